@@ -1,0 +1,34 @@
+"""Stoker: a fast model server for the hardware you already have."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from stoker.core.errors import RequestError, StokerError
+from stoker.core.sampling import SamplingParams
+from stoker.core.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from stoker.api.llm import LLM, CompletionOutput, RequestOutput
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+    "StokerError",
+    "__version__",
+]
+
+# Imported on first use, so that `import stoker` and `stoker --help` stay quick.
+_LAZY = {
+    "LLM": "stoker.api.llm",
+    "CompletionOutput": "stoker.api.llm",
+    "RequestOutput": "stoker.api.llm",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name in _LAZY:
+        return getattr(import_module(_LAZY[name]), name)
+    raise AttributeError(f"module 'stoker' has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""What runs a model's step, and the choice among them."""

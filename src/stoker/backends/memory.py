@@ -1,0 +1,28 @@
+"""Host memory for weights and the KV cache."""
+
+import mmap
+
+import numpy as np
+
+from stoker import host
+from stoker.core.arrays import Bytes
+from stoker.core.errors import StokerError
+from stoker.core.units import format_bytes
+
+_SMALLER = {"float": "; try --weights int8", "int8": "; try --weights int4"}
+
+
+def check_weights_fit(num_bytes: int, weight_format: str) -> None:
+    """Before loading: running out later would end in the kernel's silent kill."""
+    free = host.free_memory()
+    if num_bytes > free:
+        raise StokerError(
+            f"the model needs {format_bytes(num_bytes)} of memory with {weight_format} weights, "
+            f"but {format_bytes(free)} is free{_SMALLER.get(weight_format, '')}"
+        )
+
+
+def zeroed_pages(num_bytes: int) -> Bytes:
+    """Page-aligned zeros that take memory only as they are written."""
+    pages = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    return np.frombuffer(pages, np.uint8)

@@ -1,0 +1,149 @@
+"""Compiles a graph for a device and runs steps on it."""
+
+import math
+import os
+from typing import Any
+
+import numpy as np
+
+from stoker import host
+from stoker.backends.memory import check_weights_fit, zeroed_pages
+from stoker.backends.openvino import paged_attention, weights
+from stoker.backends.openvino.exported import read_exported
+from stoker.backends.openvino.graph import Graph, build_graph
+from stoker.backends.openvino.runtime import ov
+from stoker.checkpoint.source import EXPORTED_GRAPH, Checkpoint
+from stoker.checkpoint.tensors import Tensors
+from stoker.core.arrays import Floats
+from stoker.core.backend import StepBatch
+from stoker.core.config import EngineConfig
+from stoker.core.errors import StokerError, last_line
+from stoker.models.ops import Model
+
+# The CPU plugin repacks the weights for its kernels, and keeps the originals too.
+_COPIES_OF_WEIGHTS = 2
+_FIRST_ROW = np.zeros(1, np.int32)
+
+
+class OpenVINOBackend:
+    def __init__(
+        self,
+        config: EngineConfig,
+        checkpoint: Checkpoint,
+        model: Model,
+        max_model_len: int,
+        threads: int,
+    ) -> None:
+        self._core = ov.Core()
+        self._device = _find_device(self._core, config.device)
+        self._is_cpu = self._device == "CPU"
+        graph, weight_format = self._load_graph(config, checkpoint, model, max_model_len, threads)
+        self._token_inputs = graph.token_inputs
+        properties = self._properties(config, threads)
+        try:
+            self.compiled = self._core.compile_model(graph.model, self._device, properties)
+        except RuntimeError as error:
+            raise StokerError(
+                f"OpenVINO cannot compile the model for {self._device}: {last_line(error)}"
+            ) from None
+        self._request = self.compiled.create_infer_request()
+        self._cache_ports = paged_attention.cache_ports(self.compiled)
+        self._cache: list[Any] = []  # keeps the memory alive
+
+        self.block_size = paged_attention.block_size(self._device)
+        self.block_bytes = sum(map(_port_block_bytes, self._cache_ports))
+        precision = self.compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+        self.description = (
+            f"OpenVINO on {self._device}, {weight_format} weights, {precision} activations, "
+            f"{self._cache_ports[0].element_type.get_type_name()} KV cache"
+        )
+
+    def _load_graph(
+        self,
+        config: EngineConfig,
+        checkpoint: Checkpoint,
+        model: Model,
+        max_model_len: int,
+        threads: int,
+    ) -> tuple[Graph, str]:
+        if checkpoint.is_exported:
+            if config.weights is not None:
+                raise StokerError(
+                    f"{checkpoint.name} was exported with its weight format; leave out --weights"
+                )
+            path = checkpoint.folder / EXPORTED_GRAPH
+            if not path.with_suffix(".bin").exists():
+                raise StokerError(f"the weights {path.with_suffix('.bin')} are missing")
+            check_weights_fit(path.with_suffix(".bin").stat().st_size, "exported")
+            return read_exported(self._core, path), "exported"
+        weight_format = config.weights or "int8"
+        tensors = Tensors(checkpoint.folder)
+        tensors.check(model.weights)
+        size = sum(weights.served_bytes(weight, weight_format, tensors) for weight in model.weights)
+        check_weights_fit(size * (_COPIES_OF_WEIGHTS if self._is_cpu else 1), weight_format)
+        return build_graph(model, tensors, weight_format, max_model_len, threads), weight_format
+
+    def _properties(self, config: EngineConfig, threads: int) -> dict[str, Any]:
+        properties: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY"}
+        if config.kv_cache_dtype != "auto":
+            properties["KV_CACHE_PRECISION"] = config.kv_cache_dtype
+        if self._is_cpu:
+            properties["INFERENCE_NUM_THREADS"] = threads
+            # Pinned threads of two servers on one machine would land on the same cores.
+            properties["ENABLE_CPU_PINNING"] = False
+            if config.weights == "float":
+                properties["INFERENCE_PRECISION_HINT"] = "f32"
+        properties.update(eval(os.environ.get("XP", "{}")))
+        return properties
+
+    def free_memory(self) -> int:
+        if self._is_cpu:
+            return host.free_memory()
+        total = self._core.get_property(self._device, "GPU_DEVICE_TOTAL_MEM_SIZE")
+        used = self._core.get_property(self._device, "GPU_MEMORY_STATISTICS")
+        return int(total - sum(used.values()))
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        for port in self._cache_ports:
+            shape = ov.Shape([num_blocks, *_block_shape(port)])
+            if self._is_cpu:
+                memory = zeroed_pages(num_blocks * _port_block_bytes(port))
+                tensor = ov.Tensor(memory, shape, port.element_type)
+            else:
+                memory = tensor = self.compiled.get_context().create_tensor(port.element_type, shape, {})
+            self._cache.append(memory)
+            self._request.set_tensor(port.any_name, tensor)
+
+    def forward(self, batch: StepBatch) -> Floats:
+        num_wanted = len(batch.wanted_rows)
+        inputs = {
+            **self._token_inputs(batch),
+            **paged_attention.index_inputs(batch),
+            "wanted_rows": batch.wanted_rows if num_wanted else _FIRST_ROW,  # it cannot be empty
+        }
+        for name, values in inputs.items():
+            self._request.set_tensor(name, ov.Tensor(values, shared_memory=True))
+        self._request.infer(share_outputs=True)
+        logits: Floats = self._request.get_output_tensor(0).data
+        return logits.reshape(-1, logits.shape[-1])[:num_wanted]
+
+
+def _find_device(core: Any, requested: str) -> str:
+    device = requested.upper()
+    if device == "CPU":
+        return device
+    usable = [name for name in core.available_devices if name.startswith(("CPU", "GPU"))]
+    # A lone GPU is listed as "GPU", several as "GPU.0", "GPU.1" and so on.
+    if {device, f"{device}.0", device.removesuffix(".0")}.isdisjoint(set(usable) - {"CPU"}):
+        raise StokerError(
+            f"the device {requested} is not available; OpenVINO can use {', '.join(usable)}"
+        )
+    return device
+
+
+def _block_shape(port: Any) -> list[int]:
+    return [dimension.get_length() for dimension in list(port.partial_shape)[1:]]
+
+
+def _port_block_bytes(port: Any) -> int:
+    return int(math.prod(_block_shape(port)) * port.element_type.bitwidth // 8)

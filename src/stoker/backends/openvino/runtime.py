@@ -1,0 +1,20 @@
+"""Imports OpenVINO without its telemetry. Nothing else in Stoker imports it directly."""
+
+import sys
+
+# `import openvino` tries to import its model converter, which reports to Intel unless the user has
+# opted out. Marking the converter absent for that moment skips it and changes no one's settings.
+_CONVERTER = "openvino.tools.ovc"
+_hide_converter = _CONVERTER not in sys.modules
+if _hide_converter:
+    sys.modules[_CONVERTER] = None  # type: ignore[assignment]
+try:
+    import openvino as ov
+    import openvino.opset13 as opset
+    from openvino._offline_transformations import paged_attention_transformation
+    from openvino._pyopenvino.op import _PagedAttentionExtension as PagedAttentionOp
+finally:
+    if _hide_converter:
+        del sys.modules[_CONVERTER]
+
+__all__ = ["PagedAttentionOp", "opset", "ov", "paged_attention_transformation"]

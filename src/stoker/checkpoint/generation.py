@@ -1,0 +1,45 @@
+"""The checkpoint's stop tokens and default sampling."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from stoker.checkpoint.config import Config
+from stoker.core.errors import RequestError, StokerError
+from stoker.core.files import read_json
+from stoker.core.sampling import SamplingParams
+
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class GenerationDefaults:
+    eos_token_ids: frozenset[int]
+    sampling: dict[str, Any]
+    max_tokens: int | None
+
+    @classmethod
+    def read(cls, folder: Path, config: Config, tokenizer_eos: int | None) -> Self:
+        path = folder / "generation_config.json"
+        values = Config(read_json(path, optional=True))
+        listed = values.get("eos_token_id", config.get("eos_token_id", []))
+        eos = listed if isinstance(listed, list) else [listed]
+        if any(type(token) is not int for token in eos):
+            raise StokerError(f"{path}: eos_token_id must be token ids, not {listed!r}")
+        # Fine-tunes often change only the tokenizer's end token.
+        if tokenizer_eos is not None:
+            eos = [*eos, tokenizer_eos]
+        sampling = {key: values.get(key) for key in _SAMPLING_KEYS if values.get(key) is not None}
+        if values.get("do_sample") is False:
+            sampling["temperature"] = 0.0
+        max_tokens = values.get("max_new_tokens")
+        try:
+            SamplingParams(**sampling, max_tokens=max_tokens)
+        except RequestError as error:
+            raise StokerError(f"{path}: {error}") from None
+        return cls(frozenset(eos), sampling, max_tokens)
+
+    def fill(self, params: SamplingParams) -> SamplingParams:
+        """`params`, with the checkpoint's value wherever the request gave none."""
+        unset = {key: value for key, value in self.sampling.items() if getattr(params, key) is None}
+        return replace(params, **unset) if unset else params

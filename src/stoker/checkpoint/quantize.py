@@ -1,0 +1,47 @@
+"""Weights to unsigned integers with a scale and a zero point, in slabs that fit the CPU's cache."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.checkpoint.tensors import Weight
+from stoker.core.arrays import Bytes, Floats
+
+_SLAB_VALUES = 2**20
+_SMALLEST_SCALE = 2.0**-24  # float16's smallest
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """`weight ≈ (codes - zero_points) * scales`."""
+
+    codes: Bytes  # [rows, groups, group size]
+    zero_points: Bytes  # [rows, groups, 1]
+    scales: NDArray[np.float16]  # [rows, groups, 1]
+
+
+def slabs(weight: Weight, row_multiple: int = 1) -> Iterator[Weight]:
+    """Runs of rows that cover a matrix, each small enough to widen to float32."""
+    num_rows, width = weight.shape
+    step = max(_SLAB_VALUES // width // row_multiple, 1) * row_multiple
+    for start in range(0, num_rows, step):
+        yield weight.rows(start, min(step, num_rows - start))
+
+
+def quantize(values: Floats, bits: int, group_size: int) -> Quantized:
+    """Rounds to nearest over each group's range. Overwrites `values`."""
+    top = 2**bits - 1
+    groups = values.reshape(len(values), -1, group_size)
+    low = np.minimum(groups.min(axis=2, keepdims=True), 0)
+    high = np.maximum(groups.max(axis=2, keepdims=True), 0)
+    # Codes are chosen against the scale as it is stored, so that its rounding adds no error.
+    # The smallest step is added because subnormal scales would otherwise round down by a lot.
+    scales = ((high - low) / top + _SMALLEST_SCALE).astype(np.float16)
+    inverse = 1 / scales.astype(np.float32)
+    zero_points = np.rint(-low * inverse).clip(0, top)
+    groups *= inverse
+    groups += zero_points + 0.5  # the cast below truncates
+    np.clip(groups, 0, top, out=groups)
+    return Quantized(groups.astype(np.uint8), zero_points.astype(np.uint8), scales)

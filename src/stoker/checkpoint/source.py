@@ -1,0 +1,110 @@
+"""From a hub name or a folder to files on disk."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from stoker.checkpoint.tensors import INDEX_FILE, SINGLE_FILE, shard_names
+from stoker.core.errors import StokerError, first_line
+
+EXPORTED_GRAPH = "openvino_model.xml"
+
+# Named one by one: repositories also hold code, pickles and other formats of the same weights.
+_SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+    INDEX_FILE,
+    EXPORTED_GRAPH,
+]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A folder whose small files are present. Weights are fetched apart, once they are wanted."""
+
+    name: str
+    folder: Path
+    commit: str | None = None  # None for a local folder
+
+    @property
+    def is_exported(self) -> bool:
+        """Whether it holds a graph exported by optimum-intel."""
+        return (self.folder / EXPORTED_GRAPH).exists()
+
+    def fetch_weights(self) -> None:
+        if self.commit is None:
+            return
+        if self.is_exported:
+            names = ["openvino_model.bin"]
+        else:
+            names = shard_names(self.folder) or [SINGLE_FILE]
+        if not all((self.folder / name).exists() for name in names):
+            _download(self.name, self.commit, names, progress=True)
+
+
+def locate(model: str, revision: str | None = None) -> Checkpoint:
+    path = Path(model).expanduser()
+    if path.is_dir():
+        if revision is not None:
+            raise StokerError(f"a revision applies to hub models, but {model} is a folder")
+        return Checkpoint(model, path)
+    if path.exists():
+        raise StokerError(f"{model} is a file; give the folder that holds config.json")
+    if model.startswith((".", "/", "~")) or model.count("/") > 1:
+        raise StokerError(f"there is no folder {model}")
+    folder = _download(model, revision, _SMALL_FILES, progress=False)
+    return Checkpoint(model, folder, commit=folder.name)
+
+
+def _download(model: str, revision: str | None, patterns: list[str], *, progress: bool) -> Path:
+    # Read when the library is imported. A user's own setting stands.
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
+
+    class Silent(tqdm):
+        def __init__(self, *args: object, **kwargs: object) -> None:
+            super().__init__(*args, **{**kwargs, "disable": True})  # type: ignore[no-untyped-call]
+
+    with _hub_errors(model, revision):
+        return Path(
+            snapshot_download(
+                model,
+                revision=revision,
+                allow_patterns=patterns,
+                tqdm_class=None if progress else Silent,
+            )
+        )
+
+
+@contextmanager
+def _hub_errors(model: str, revision: str | None) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError:
+        raise StokerError(
+            f"{model} is gated: accept its licence at https://huggingface.co/{model} "
+            "and set HF_TOKEN to a token of that account"
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise StokerError(f"{model} has no revision {revision!r}") from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise StokerError(
+            f"{model!r} is neither a folder nor a model on the hub; a private one needs HF_TOKEN"
+        ) from None
+    except errors.LocalEntryNotFoundError as error:
+        cause = first_line(error.__cause__) if error.__cause__ else "offline mode is on"
+        raise StokerError(
+            f"{model} is not wholly in the local cache, and cannot be downloaded: {cause}"
+        ) from None
+    except Exception as error:  # the hub's HTTP library differs between its releases
+        raise StokerError(f"cannot download {model}: {first_line(error)}") from None

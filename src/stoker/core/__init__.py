@@ -1,0 +1,1 @@
+"""The types that every layer shares. Nothing here knows a model, a device or a protocol."""

@@ -1,0 +1,87 @@
+"""The interface between the engine, which owns block ids, and a back end, which owns bytes."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, Self
+
+import numpy as np
+
+from stoker.core.arrays import Floats, Ints
+
+
+@dataclass(frozen=True)
+class CacheSpec:
+    """What one attention layer keeps for each token."""
+
+    num_kv_heads: int
+    head_size: int
+    window: int | None = None  # a token sees this many tokens, itself included; None: all
+
+
+class Chunk(NamedTuple):
+    """One sequence's share of a step."""
+
+    token_ids: Sequence[int]
+    past_len: int  # tokens already in the cache
+    block_ids: Sequence[int]  # exactly those that hold the past and the new tokens
+    num_wanted: int  # logits are wanted for this many of the last tokens
+
+
+@dataclass(frozen=True)
+class StepBatch:
+    """The new tokens of all sequences in a step, laid end to end."""
+
+    token_ids: Ints  # [tokens]
+    positions: Ints  # [tokens]
+    past_lens: Ints  # [sequences]
+    token_starts: Ints  # [sequences + 1], into token_ids
+    block_ids: Ints  # all block tables, end to end
+    block_starts: Ints  # [sequences + 1], into block_ids
+    wanted_rows: Ints  # ascending indices into token_ids
+
+    @classmethod
+    def from_chunks(cls, chunks: Iterable[Chunk]) -> Self:
+        tokens: list[int] = []
+        positions: list[int] = []
+        past_lens: list[int] = []
+        blocks: list[int] = []
+        wanted: list[int] = []
+        token_starts, block_starts = [0], [0]
+        for token_ids, past_len, block_ids, num_wanted in chunks:
+            tokens += token_ids
+            positions += range(past_len, past_len + len(token_ids))
+            past_lens.append(past_len)
+            token_starts.append(len(tokens))
+            blocks += block_ids
+            block_starts.append(len(blocks))
+            wanted += range(len(tokens) - num_wanted, len(tokens))
+        fields = (tokens, positions, past_lens, token_starts, blocks, block_starts, wanted)
+        return cls(*(np.array(values, np.int32) for values in fields))
+
+
+class Backend(Protocol):
+    """A loaded model. One thread calls it at a time."""
+
+    @property
+    def description(self) -> str:
+        """The device and precisions in use, for the log."""
+
+    @property
+    def block_size(self) -> int:
+        """Tokens in a KV block."""
+
+    @property
+    def block_bytes(self) -> int:
+        """Memory that one block takes over all layers."""
+
+    def free_memory(self) -> int:
+        """Bytes still free where the cache will live."""
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        """Called once, before the first step."""
+
+    def forward(self, batch: StepBatch) -> Floats:
+        """Caches the new tokens and returns logits `[wanted rows, vocabulary]`.
+
+        The caller may edit the array, which is valid until the next call.
+        """

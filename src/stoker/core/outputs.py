@@ -1,0 +1,70 @@
+"""What a Generator answers."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """A token's log-probability under the model, before temperature, bias and penalties."""
+
+    token_id: int
+    logprob: float
+    rank: int  # 1 is the likeliest
+    token_bytes: bytes  # may be only a part of a UTF-8 character
+
+    @property
+    def decoded_token(self) -> str:
+        return self.token_bytes.decode(errors="replace")
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprobs:
+    """The token at one position, and the likeliest tokens there."""
+
+    token: Logprob
+    top: list[Logprob]
+
+
+@dataclass(frozen=True, slots=True)
+class PromptReport:
+    token_ids: list[int]
+    num_cached_tokens: int
+    logprobs: list[TokenLogprobs] | None  # from the second token on: the first has no context
+    first_token: bytes
+
+
+@dataclass(slots=True)
+class Delta:
+    """What one choice gained. Its deltas, joined, are the whole answer."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[TokenLogprobs] | None = None
+    prompt: PromptReport | None = None  # on a choice's first delta
+    finish_reason: FinishReason | None = None  # on its last
+    stop_reason: str | int | None = None  # the requested stop string or token that ended it
+
+
+def join_deltas(deltas: list[Delta]) -> list[Delta]:
+    """One whole delta per choice, in index order."""
+    by_index: dict[int, list[Delta]] = {}
+    for delta in deltas:
+        by_index.setdefault(delta.index, []).append(delta)
+    return [
+        Delta(
+            index=index,
+            text="".join(part.text for part in parts),
+            token_ids=[token for part in parts for token in part.token_ids],
+            logprobs=None
+            if parts[0].logprobs is None
+            else [entry for part in parts for entry in part.logprobs or ()],
+            prompt=parts[0].prompt,
+            finish_reason=parts[-1].finish_reason,
+            stop_reason=parts[-1].stop_reason,
+        )
+        for index, parts in sorted(by_index.items())
+    ]

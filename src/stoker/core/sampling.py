@@ -1,0 +1,101 @@
+"""How to choose tokens, and when to stop."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+
+from stoker.core.errors import RequestError
+
+MAX_CHOICES = 128
+MAX_LOGPROBS = 20
+MAX_STOP_STRINGS = 64
+MAX_STOP_STRING_LENGTH = 1024
+MAX_LISTED_TOKENS = 4096  # in logit_bias, and in stop_token_ids
+
+# name: (type, lowest, highest), both ends included
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "n": (Integral, 1, MAX_CHOICES),
+    "max_tokens": (Integral, 0, math.inf),
+    "min_tokens": (Integral, 0, math.inf),
+    "temperature": (Real, 0, 100),
+    "top_k": (Integral, -1, math.inf),
+    "top_p": (Real, 0, 1),
+    "min_p": (Real, 0, 1),
+    "presence_penalty": (Real, -2, 2),
+    "frequency_penalty": (Real, -2, 2),
+    "repetition_penalty": (Real, 0.01, 100),
+    "seed": (Integral, -(2**63), 2**64 - 1),
+    "logprobs": (Integral, 0, MAX_LOGPROBS),
+    "prompt_logprobs": (Integral, 0, MAX_LOGPROBS),
+}
+_NEVER_NONE = {"n", "min_tokens", "presence_penalty", "frequency_penalty"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """Sampling settings, under vLLM's names.
+
+    `temperature`, `top_k`, `top_p`, `min_p`, `repetition_penalty` and `max_tokens` take the
+    checkpoint's defaults (`generation_config.json`) when they are None.
+    """
+
+    n: int = 1
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    stop: str | Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, bounds in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None or name in _NEVER_NONE:
+                _check_number(name, value, *bounds)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise RequestError(
+                f"min_tokens ({self.min_tokens}) is more than max_tokens ({self.max_tokens})",
+                "min_tokens",
+            )
+        # Copies, so that the caller's later edits cannot reach a running request.
+        stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+        object.__setattr__(self, "stop", stop)
+        object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids or ()))
+        object.__setattr__(self, "logit_bias", dict(self.logit_bias or {}))
+
+        _check_count("stop", len(stop), MAX_STOP_STRINGS)
+        for text in stop:
+            if not isinstance(text, str) or not 0 < len(text) <= MAX_STOP_STRING_LENGTH:
+                raise RequestError(
+                    f"each stop string must have 1 to {MAX_STOP_STRING_LENGTH} characters", "stop"
+                )
+        _check_count("stop_token_ids", len(self.stop_token_ids), MAX_LISTED_TOKENS)
+        _check_count("logit_bias", len(self.logit_bias), MAX_LISTED_TOKENS)
+        for bias in self.logit_bias.values():
+            _check_number("logit_bias", bias, Real, -100, 100)
+
+
+def _check_number(name: str, value: object, kind: type, lowest: float, highest: float) -> None:
+    if isinstance(value, kind) and not isinstance(value, bool) and lowest <= value <= highest:  # type: ignore[operator]
+        return
+    noun = "an integer" if kind is Integral else "a number"
+    bounds = f"of at least {lowest}" if highest == math.inf else f"from {lowest} to {highest}"
+    raise RequestError(f"{name} must be {noun} {bounds}, not {value!r}", name)
+
+
+def _check_count(name: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise RequestError(f"{name} has {count} entries; the limit is {limit}", name)

@@ -1,0 +1,62 @@
+"""One choice of one request, as the engine tracks it."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from stoker.core.block_hash import chain_hash
+from stoker.core.sampling import SamplingParams
+
+
+class Score(NamedTuple):
+    """Log-probabilities at one position."""
+
+    token_id: int
+    logprob: float
+    rank: int
+    top: list[tuple[int, float]]  # (token id, logprob), likeliest first
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    token_ids: list[int]  # the prompt, then what was generated
+    params: SamplingParams
+    max_tokens: int
+    stop_token_ids: frozenset[int]  # every token that ends it, EOS included
+    noise_seed: int  # 64 bits
+    root_hash: bytes
+    prompt_scores: list[Score] | None = None  # filled during prefill, if not None
+
+    num_prompt_tokens: int = field(init=False)
+    num_computed: int = 0  # tokens whose keys and values are in the cache
+    num_cached_tokens: int | None = None  # of the prompt, when it was first admitted
+    block_ids: list[int] = field(default_factory=list)
+    admitted_at: float | None = None  # time.monotonic, at first admission
+    _block_hashes: list[bytes] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.num_prompt_tokens = len(self.token_ids)
+
+    @property
+    def num_generated(self) -> int:
+        return len(self.token_ids) - self.num_prompt_tokens
+
+    @property
+    def num_pending(self) -> int:
+        """Tokens to compute before the next can be sampled; 1 while decoding."""
+        return len(self.token_ids) - self.num_computed
+
+    @property
+    def first_wanted(self) -> int:
+        """The first position whose logits are still needed. The cache cannot stand in for it."""
+        if self.prompt_scores is not None and len(self.prompt_scores) < self.num_prompt_tokens - 1:
+            return len(self.prompt_scores)
+        return len(self.token_ids) - 1
+
+    def block_hash(self, index: int, block_size: int) -> bytes:
+        """Of a full block."""
+        hashes = self._block_hashes
+        while len(hashes) <= index:
+            start = len(hashes) * block_size
+            parent = hashes[-1] if hashes else self.root_hash
+            hashes.append(chain_hash(parent, self.token_ids[start : start + block_size]))
+        return hashes[index]

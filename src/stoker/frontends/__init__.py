@@ -1,0 +1,1 @@
+"""Wire protocols, translated to and from the Generator interface."""

@@ -1,0 +1,23 @@
+"""Phi-3 and Phi-4: stacked projections, partial rotation and LongRoPE."""
+
+from stoker.checkpoint.config import Config
+from stoker.models.builder import DecoderBuilder
+from stoker.models.decoder import Attention, Decoder, GatedMlp
+
+
+def phi3(config: Config) -> Decoder:
+    config = config.with_defaults(rms_norm_eps=1e-5, original_max_position_embeddings=4096)
+    # Early checkpoints gave LongRoPE other names.
+    build = DecoderBuilder(config, rope_aliases={"su": "longrope", "yarn": "longrope"})
+
+    def attention(layer: int) -> Attention:
+        sizes = (build.query_size, build.kv_size, build.kv_size)
+        qkv = build.fused_linears(f"model.layers.{layer}.self_attn.qkv_proj", *sizes)
+        return build.attention(layer, qkv=qkv, window=config.nullable("sliding_window"))
+
+    def mlp(layer: int) -> GatedMlp:
+        name = f"model.layers.{layer}.mlp"
+        width = config.count("intermediate_size")
+        return build.fused_mlp(f"{name}.gate_up_proj", f"{name}.down_proj", width)
+
+    return build.decoder(attention, mlp)

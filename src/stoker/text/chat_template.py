@@ -1,0 +1,154 @@
+"""Finding a model's chat template and rendering a conversation with it."""
+
+import os.path
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import jinja2
+from jinja2 import nodes
+
+from stoker.core.errors import RequestError, StokerError, first_line
+from stoker.core.files import read_text
+from stoker.core.request import ChatPrompt
+from stoker.text.messages import Message, normalize_messages
+from stoker.text.sandbox import template_environment
+
+_RESERVED_KWARGS = {
+    "messages",
+    "tools",
+    "documents",
+    "add_generation_prompt",
+    "continue_final_message",
+    "chat_template",
+}
+# Shows where the final message ends. The space reveals whether the template trims messages.
+_END_MARK = "STOKER_END_OF_FINAL_MESSAGE "
+
+
+class _Template:
+    def __init__(self, source: str) -> None:
+        environment = template_environment()
+        try:
+            tree = environment.parse(source)
+            self.compiled = environment.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise StokerError(
+                f"the chat template is not valid Jinja: line {error.lineno}: {error.message}"
+            ) from None
+        self.reads_parts = any(_loops_over_content(tree))
+        self.has_developer_role = any(c.value == "developer" for c in tree.find_all(nodes.Const))
+
+
+class ChatTemplate:
+    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
+        """`sources` are by name; "default" is used, or "tool_use" when there are tools."""
+        self._templates = {
+            name: _Template(sources[name]) for name in ("default", "tool_use") if name in sources
+        }
+        self._special_tokens = special_tokens
+
+    @classmethod
+    def load(
+        cls,
+        folder: Path,
+        tokenizer_config: Mapping[str, Any],
+        special_tokens: Mapping[str, str],
+        override: str | None = None,
+    ) -> Self:
+        """`override` is a file's path, or the template itself."""
+        if override is None:
+            return cls(_checkpoint_sources(folder, tokenizer_config), special_tokens)
+        # os.path, because Path.exists raises on text too long to be a file name.
+        is_inline = ("{{" in override or "{%" in override) and not os.path.exists(override)  # noqa: PTH110
+        source = override if is_inline else read_text(Path(override).expanduser())
+        if "{{" not in source and "{%" not in source:
+            raise StokerError(f"{override} is not a chat template: it has no Jinja in it")
+        return cls({"default": source}, special_tokens)
+
+    def render(self, chat: ChatPrompt) -> str:
+        template = self._templates.get("tool_use") if chat.tools is not None else None
+        template = template or self._templates.get("default")
+        if template is None:
+            raise RequestError(
+                "this model has no chat template; give one with --chat-template, "
+                "or use plain completions",
+                "messages",
+            )
+        if reserved := _RESERVED_KWARGS.intersection(chat.template_kwargs):
+            raise RequestError(
+                f"{min(reserved)} cannot be set in chat_template_kwargs", "chat_template_kwargs"
+            )
+        messages = normalize_messages(
+            chat.messages,
+            keep_parts=template.reads_parts,
+            has_developer_role=template.has_developer_role,
+        )
+        if chat.continue_final_message:
+            if chat.add_generation_prompt:
+                raise RequestError(
+                    "continue_final_message needs add_generation_prompt to be false",
+                    "continue_final_message",
+                )
+            _mark_end(messages[-1])
+        variables = {
+            **self._special_tokens,
+            **chat.template_kwargs,
+            "messages": messages,
+            "tools": chat.tools,
+            "documents": chat.documents,
+            "add_generation_prompt": chat.add_generation_prompt,
+        }
+        try:
+            text = template.compiled.render(variables)
+        except Exception as error:  # a template can fail in any way that Python can
+            raise RequestError(
+                f"the chat template rejected the messages: {first_line(error)}", "messages"
+            ) from None
+        return _cut_at_mark(text) if chat.continue_final_message else text
+
+
+def _checkpoint_sources(folder: Path, tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
+    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    if (folder / "chat_template.jinja").exists():
+        files["default"] = folder / "chat_template.jinja"
+    if files:
+        return {name: read_text(path) for name, path in files.items()}
+    configured = tokenizer_config.get("chat_template") or []
+    if isinstance(configured, str):
+        return {"default": configured}
+    try:
+        return {entry["name"]: str(entry["template"]) for entry in configured}
+    except (KeyError, TypeError):
+        raise StokerError("tokenizer_config.json: chat_template is malformed") from None
+
+
+def _loops_over_content(tree: nodes.Template) -> Iterator[bool]:
+    """For each loop, whether it runs over something called "content"."""
+    for loop in tree.find_all(nodes.For):
+        source: nodes.Node | None = loop.iter
+        while isinstance(source, nodes.Filter):
+            source = source.node
+        match source:
+            case nodes.Getattr(attr="content") | nodes.Name(name="content"):
+                yield True
+            case nodes.Getitem(arg=nodes.Const(value="content")):
+                yield True
+
+
+def _mark_end(message: Message) -> None:
+    content = message["content"]
+    if isinstance(content, list) and content:
+        content[-1]["text"] += _END_MARK
+    else:
+        message["content"] = (content or "") + _END_MARK
+
+
+def _cut_at_mark(text: str) -> str:
+    head, mark, tail = text.rpartition(_END_MARK.rstrip())
+    if not mark:
+        raise RequestError(
+            "the chat template leaves out the final message, so it cannot be continued",
+            "continue_final_message",
+        )
+    return head if tail.startswith(" ") else head.rstrip()

@@ -1,0 +1,136 @@
+"""A checkpoint's tokenizer.json, with the exact bytes of each token."""
+
+import json
+import re
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from stoker.core.errors import RequestError, StokerError, first_line
+from stoker.core.files import read_json, read_text
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells visible bytes as themselves, and the others from U+0100 on."""
+    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    hidden = [byte for byte in range(256) if byte not in visible]
+    return {chr(byte): byte for byte in visible} | {
+        chr(0x100 + rank): byte for rank, byte in enumerate(hidden)
+    }
+
+
+_BYTE_OF_LETTER = _byte_level_alphabet()
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        if not path.exists():
+            raise StokerError(
+                f"{folder} has no tokenizer.json; saving the tokenizer with transformers writes one"
+            )
+        source = read_text(path)
+        try:
+            self._inner = tokenizers.Tokenizer.from_str(source)
+        except Exception as error:  # the library raises nothing narrower
+            raise StokerError(f"{path} is not a valid tokenizer: {first_line(error)}") from None
+        # Settings left over from training would cut or pad prompts.
+        self._inner.no_truncation()
+        self._inner.no_padding()
+
+        self.config = read_json(folder / "tokenizer_config.json", optional=True)
+        self._add_configured_tokens()
+        self.special_tokens = _named_tokens(
+            read_json(folder / "special_tokens_map.json", optional=True)
+        ) | _named_tokens(self.config)
+        added = self._inner.get_added_tokens_decoder()
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self._added = {token_id: token.content for token_id, token in added.items()}
+
+        decoder = self._inner.decoder
+        steps = set() if decoder is None else _step_types(json.loads(decoder.__getstate__()))
+        self._is_byte_level = "ByteLevel" in steps
+        self._has_byte_fallback = "ByteFallback" in steps
+        # SentencePiece models write a space before the first word, which decoding removes.
+        self.strips_leading_space = decoder is not None and decoder.decode(["▁a"]) == "a"
+        self._bytes: dict[int, bytes] = {}
+
+    def _add_configured_tokens(self) -> None:
+        """Some checkpoints list added tokens in tokenizer_config.json alone."""
+        entries = self.config.get("added_tokens_decoder") or {}
+        options = ("single_word", "lstrip", "rstrip", "normalized", "special")
+        try:
+            for _, entry in sorted(entries.items(), key=lambda item: int(item[0])):
+                if self._inner.token_to_id(entry["content"]) is None:
+                    given = {key: entry[key] for key in options if key in entry}
+                    self._inner.add_tokens([tokenizers.AddedToken(entry["content"], **given)])
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise StokerError("tokenizer_config.json: added_tokens_decoder is malformed") from None
+
+    @property
+    def eos_token_id(self) -> int | None:
+        eos = self.special_tokens.get("eos_token")
+        return None if eos is None else self._inner.token_to_id(eos)
+
+    @cached_property
+    def longest_token(self) -> int:
+        """In characters: an upper bound on the text that one token stands for."""
+        return max(map(len, self._inner.get_vocab()))
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise RequestError("the prompt holds a lone surrogate, which is not text") from None
+        # Unlike encode, encode_batch lets other threads run.
+        (encoding,) = self._inner.encode_batch([text], add_special_tokens=add_special_tokens)
+        token_ids: list[int] = encoding.ids
+        return token_ids
+
+    def decode(self, token_ids: Iterable[int]) -> str:
+        """A whole text, special tokens included."""
+        text = b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")
+        return text.removeprefix(" ") if self.strips_leading_space else text
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What the token adds in the middle of a text; nothing for a padding row of the model."""
+        known = self._bytes.get(token_id)
+        if known is None:
+            known = self._bytes[token_id] = self._spell(token_id)
+        return known
+
+    def _spell(self, token_id: int) -> bytes:
+        if token_id in self._added:
+            return str(self._added[token_id]).encode()
+        piece: str | None = self._inner.id_to_token(token_id)
+        if piece is None:
+            return b""
+        if self._is_byte_level and all(letter in _BYTE_OF_LETTER for letter in piece):
+            return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
+        if self._has_byte_fallback and (byte := _BYTE_TOKEN.fullmatch(piece)):
+            return bytes.fromhex(byte[1])
+        decoder = self._inner.decoder
+        if decoder is None:
+            return f" {piece}".encode()
+        # After another token, so that rules for the start of a text do not apply.
+        return str(decoder.decode(["a", piece])).removeprefix("a").encode()
+
+
+def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
+    """`bos_token`, `eos_token` and the like, which chat templates use."""
+    extra = config.get("extra_special_tokens")
+    named = {}
+    for key, value in (config | (extra if isinstance(extra, dict) else {})).items():
+        content = value.get("content") if isinstance(value, dict) else value
+        if key.endswith("_token") and isinstance(content, str):
+            named[key] = content
+    return named
+
+
+def _step_types(decoder: dict[str, Any]) -> set[str]:
+    return {decoder["type"]}.union(*map(_step_types, decoder.get("decoders", [])))

@@ -1,0 +1,1 @@
+"""Models behind the interfaces that frontends call."""

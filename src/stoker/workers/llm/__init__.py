@@ -1,0 +1,1 @@
+"""The engine and the text layer behind the Generator interface."""
