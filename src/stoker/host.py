@@ -19,7 +19,9 @@ def usable_cores(root: Path = _ROOT) -> int:
     else:
         cpus = set(range(os.cpu_count() or 1))
     topology = root / "sys/devices/system/cpu"
-    cores = len({_read(topology / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})
+    cores = len(
+        {_read(topology / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus}
+    )
     for group in _cgroups(root, "cpu"):
         quota, _, period = _read(group / "cpu.max").partition(" ")
         quota = quota or _read(group / "cpu.cfs_quota_us")

@@ -19,7 +19,7 @@ class GenerationDefaults:
     max_tokens: int | None
 
     @classmethod
-    def read(cls, folder: Path, config: Config, tokenizer_eos: int | None) -> Self:
+    def read(cls, folder: Path, config: Config, vocab_size: int, tokenizer_eos: int | None) -> Self:
         path = folder / "generation_config.json"
         values = Config(read_json(path, optional=True))
         listed = values.get("eos_token_id", config.get("eos_token_id", []))
@@ -37,7 +37,9 @@ class GenerationDefaults:
             SamplingParams(**sampling, max_tokens=max_tokens)
         except RequestError as error:
             raise StokerError(f"{path}: {error}") from None
-        return cls(frozenset(eos), sampling, max_tokens)
+        return cls(
+            frozenset(token for token in eos if 0 <= token < vocab_size), sampling, max_tokens
+        )
 
     def fill(self, params: SamplingParams) -> SamplingParams:
         """`params`, with the checkpoint's value wherever the request gave none."""

@@ -21,7 +21,7 @@ class EngineConfig:
     revision: str | None = None
     chat_template: str | None = None
     backend: BackendName = "auto"
-    device: str = "CPU"
+    device: str = "auto"
     weights: WeightFormat | None = None  # int8, or an exported folder's own
     kv_cache_dtype: KVCacheDtype = "auto"
     threads: int | None = None

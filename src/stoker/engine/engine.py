@@ -33,6 +33,10 @@ class Engine:
     def is_busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
+    def reset(self) -> None:
+        """Forgets every sequence and all that is cached."""
+        self.scheduler = Scheduler(self.scheduler.limits)
+
     def step(self) -> list[Update]:
         work = self.scheduler.schedule()
         if not work:

@@ -26,6 +26,7 @@ class SchedulerCounters:
     preemptions: int = 0
     queried_tokens: int = 0  # looked up in the prefix cache
     hit_tokens: int = 0
+    computed_tokens: int = 0
 
 
 class Work(NamedTuple):
@@ -87,6 +88,7 @@ class Scheduler:
         """Records that tokens were computed, and caches the blocks that they filled."""
         filled = self._blocks_filled(sequence, num_tokens)
         sequence.num_computed += num_tokens
+        self.counters.computed_tokens += num_tokens
         for index in filled:
             block_hash = sequence.block_hash(index, self.limits.block_size)
             sequence.block_ids[index] = self.pool.publish(sequence.block_ids[index], block_hash)
@@ -149,7 +151,9 @@ class Scheduler:
         """The cached blocks that it starts with, and the hash of the first that is missing."""
         blocks: list[int] = []
         size = self.limits.block_size
-        for index in range(sequence.first_wanted // size if self.limits.enable_prefix_caching else 0):
+        for index in range(
+            sequence.first_wanted // size if self.limits.enable_prefix_caching else 0
+        ):
             block = self.pool.find(sequence.block_hash(index, size))
             if block is None:
                 return blocks, sequence.block_hash(index, size)

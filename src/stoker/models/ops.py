@@ -44,7 +44,9 @@ class Ops(Protocol[Value]):
     def rope(self, x: Value, rope: Rope) -> Value:
         """Rotates each head by its token's position."""
 
-    def paged_attention(self, q: Value, k: Value, v: Value, cache: CacheSpec, scale: float) -> Value:
+    def paged_attention(
+        self, q: Value, k: Value, v: Value, cache: CacheSpec, scale: float
+    ) -> Value:
         """Causal attention over the cached and the new tokens. Each call has its own cache."""
 
     def gated_mlp(self, x: Value, gate: Linear, up: Linear, down: Linear) -> Value:

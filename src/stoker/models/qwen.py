@@ -36,5 +36,7 @@ def _windows(build: DecoderBuilder) -> list[int | None]:
     config = build.config.with_defaults(sliding_window=4096)
     if not config.flag("use_sliding_window"):
         return build.windows(None)
-    first_layer = 0 if config.get("max_window_layers") == 0 else config.count("max_window_layers", 28)
+    first_layer = (
+        0 if config.get("max_window_layers") == 0 else config.count("max_window_layers", 28)
+    )
     return build.windows(config.nullable("sliding_window"), first_layer)

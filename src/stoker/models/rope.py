@@ -69,7 +69,9 @@ def read_rope(config: Config, head_size: int, aliases: dict[str, str] | None = N
             factor = params.number("factor", max_len / trained_len)
             kept = _yarn_kept(params, rotary_size, theta, trained_len)
             scaled_len = max(max_len, int(trained_len * factor))
-            return Rope(head_size, scaled_len, _blend(base, factor, kept), _yarn_gain(params, factor))
+            return Rope(
+                head_size, scaled_len, _blend(base, factor, kept), _yarn_gain(params, factor)
+            )
         case "longrope":
             factor = max(params.number("factor", max_len / trained_len), 1)
             gain = math.sqrt(1 + math.log(factor) / math.log(trained_len))
@@ -103,5 +105,7 @@ def _yarn_gain(params: Config, factor: float) -> float:
     growth = 0.1 * math.log(max(factor, 1))
     gain = 1 + growth
     if params.get("mscale") and params.get("mscale_all_dim"):
-        gain = (1 + growth * params.number("mscale")) / (1 + growth * params.number("mscale_all_dim"))
+        gain = (1 + growth * params.number("mscale")) / (
+            1 + growth * params.number("mscale_all_dim")
+        )
     return params.number("attention_factor", gain)

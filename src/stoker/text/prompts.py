@@ -28,7 +28,11 @@ class PromptEncoder:
         is_chat = isinstance(prompt, ChatPrompt)
         text = self._template.render(prompt) if isinstance(prompt, ChatPrompt) else prompt.text
         param = "messages" if is_chat else "prompt"
-        if max_tokens and len(text) > max_tokens and len(text) > max_tokens * self.tokenizer.longest_token:
+        if (
+            max_tokens
+            and len(text) > max_tokens
+            and len(text) > max_tokens * self.tokenizer.longest_token
+        ):
             raise RequestError(
                 f"this model's maximum context length is {max_tokens} tokens, but the prompt has "
                 f"{len(text)} characters, which is at least "

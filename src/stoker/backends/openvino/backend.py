@@ -39,7 +39,7 @@ class OpenVINOBackend:
         self._is_cpu = self._device == "CPU"
         graph, weight_format = self._load_graph(config, checkpoint, model, max_model_len, threads)
         self._token_inputs = graph.token_inputs
-        properties = self._properties(config, threads)
+        properties = self._properties(config, graph, threads)
         try:
             self.compiled = self._core.compile_model(graph.model, self._device, properties)
         except RuntimeError as error:
@@ -83,7 +83,7 @@ class OpenVINOBackend:
         check_weights_fit(size * (_COPIES_OF_WEIGHTS if self._is_cpu else 1), weight_format)
         return build_graph(model, tensors, weight_format, max_model_len, threads), weight_format
 
-    def _properties(self, config: EngineConfig, threads: int) -> dict[str, Any]:
+    def _properties(self, config: EngineConfig, graph: Graph, threads: int) -> dict[str, Any]:
         properties: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY"}
         if config.kv_cache_dtype != "auto":
             properties["KV_CACHE_PRECISION"] = config.kv_cache_dtype
@@ -91,8 +91,7 @@ class OpenVINOBackend:
             properties["INFERENCE_NUM_THREADS"] = threads
             # Pinned threads of two servers on one machine would land on the same cores.
             properties["ENABLE_CPU_PINNING"] = False
-            if config.weights == "float":
-                properties["INFERENCE_PRECISION_HINT"] = "f32"
+            properties |= graph.properties
         properties.update(eval(os.environ.get("XP", "{}")))
         return properties
 
@@ -110,7 +109,9 @@ class OpenVINOBackend:
                 memory = zeroed_pages(num_blocks * _port_block_bytes(port))
                 tensor = ov.Tensor(memory, shape, port.element_type)
             else:
-                memory = tensor = self.compiled.get_context().create_tensor(port.element_type, shape, {})
+                memory = tensor = self.compiled.get_context().create_tensor(
+                    port.element_type, shape, {}
+                )
             self._cache.append(memory)
             self._request.set_tensor(port.any_name, tensor)
 
@@ -130,8 +131,8 @@ class OpenVINOBackend:
 
 def _find_device(core: Any, requested: str) -> str:
     device = requested.upper()
-    if device == "CPU":
-        return device
+    if device in ("AUTO", "CPU"):
+        return "CPU"
     usable = [name for name in core.available_devices if name.startswith(("CPU", "GPU"))]
     # A lone GPU is listed as "GPU", several as "GPU.0", "GPU.1" and so on.
     if {device, f"{device}.0", device.removesuffix(".0")}.isdisjoint(set(usable) - {"CPU"}):

@@ -6,14 +6,16 @@ only slow, so the tests look for the fused nodes in the compiled graph.
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from stoker.backends.openvino import weights
 from stoker.backends.openvino.paged_attention import Node, PagedAttention, parameter
 from stoker.backends.openvino.runtime import opset, ov
+from stoker.checkpoint.rotation import hadamard
 from stoker.checkpoint.tensors import Tensors, Weight
 from stoker.core.backend import CacheSpec, StepBatch
 from stoker.core.config import WeightFormat
@@ -27,12 +29,13 @@ class Graph:
 
     model: Any
     token_inputs: Callable[[StepBatch], dict[str, Any]]  # its inputs other than those
+    properties: dict[str, Any] = field(default_factory=dict)  # how the CPU should compile it
 
 
 def build_graph(
     model: Model, tensors: Tensors, weight_format: WeightFormat, max_model_len: int, threads: int
 ) -> Graph:
-    with ThreadPoolExecutor(threads) as pool:
+    with ThreadPoolExecutor(threads) as pool, threadpool_limits(1, "blas"):
         ops = _GraphOps(tensors, weight_format, pool)
         logits = model(ops)
     rotations = [(rope.frequencies(max_model_len), np.float32(rope.gain)) for rope in ops.ropes]
@@ -46,7 +49,15 @@ def build_graph(
             inputs[f"sin.{index}"] = np.tile(np.sin(angles) * gain, 2)
         return inputs
 
-    return Graph(ov.Model([logits], ops.parameters), token_inputs)
+    if weight_format == "float":
+        properties: dict[str, Any] = {"INFERENCE_PRECISION_HINT": "f32"}
+    else:
+        properties = {
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": weights.input_group_size(
+                model.weights, weight_format
+            )
+        }
+    return Graph(ov.Model([logits], ops.parameters), token_inputs, properties)
 
 
 class _GraphOps:
@@ -66,7 +77,7 @@ class _GraphOps:
         return [self._token_ids, self._wanted_rows, *angles, *self._attention.parameters]
 
     def embed(self, table: Weight, scale: float) -> Node:
-        return _scaled(opset.gather(self._table(table), self._token_ids, 0), scale)
+        return _scaled(self._rotated(opset.gather(self._table(table), self._token_ids, 0)), scale)
 
     def rms_norm(self, x: Node, norm: Norm) -> Node:
         mean_square = opset.reduce_mean(opset.power(x, np.float32(2)), [-1], True)
@@ -79,12 +90,14 @@ class _GraphOps:
         return opset.reshape(self.rms_norm(heads, norm), [-1, _width(x)], False)
 
     def linear(self, x: Node, layer: Linear) -> Node:
-        return self._product(x, [layer])
+        return self._product(self._rotated(x), [layer])
 
     def linears(self, x: Node, layers: Sequence[Linear]) -> list[Node]:
         sizes = [layer.weight.shape[0] for layer in layers]
-        parts = opset.variadic_split(self._product(x, layers), 1, sizes).outputs()
-        return [opset.reshape(part, [-1, size], False) for part, size in zip(parts, sizes, strict=True)]
+        parts = opset.variadic_split(self._product(self._rotated(x), layers), 1, sizes).outputs()
+        return [
+            opset.reshape(part, [-1, size], False) for part, size in zip(parts, sizes, strict=True)
+        ]
 
     def rope(self, x: Node, rope: Rope) -> Node:
         size, half = rope.rotary_size, rope.rotary_size // 2
@@ -108,7 +121,8 @@ class _GraphOps:
         return self._attention(q, k, v, cache, scale)
 
     def gated_mlp(self, x: Node, gate: Linear, up: Linear, down: Linear) -> Node:
-        gated = opset.multiply(opset.swish(self.linear(x, gate)), self.linear(x, up))
+        x = self._rotated(x)
+        gated = opset.multiply(opset.swish(self._product(x, [gate])), self._product(x, [up]))
         return self.linear(gated, down)
 
     def add(self, residual: Node, x: Node, scale: float) -> Node:
@@ -118,7 +132,16 @@ class _GraphOps:
         return opset.gather(x, self._wanted_rows, 0)
 
     def logits(self, x: Node, head: Weight, scale: float) -> Node:
-        return opset.matmul(_scaled(x, scale), self._table(head), False, True)
+        return opset.matmul(self._rotated(_scaled(x, scale)), self._table(head), False, True)
+
+    def _rotated(self, x: Node) -> Node:
+        """Into, or back out of, the basis that quantised matrices are stored in."""
+        if self._format == "float":
+            return x
+        block = hadamard(_width(x))
+        blocks = opset.reshape(x, [-1, len(block)], False)
+        rotated = opset.matmul(blocks, opset.constant(block), False, True)
+        return opset.reshape(rotated, [-1, _width(x)], False)
 
     def _product(self, x: Node, layers: Sequence[Linear]) -> Node:
         parts = [layer.weight for layer in layers]
@@ -126,7 +149,9 @@ class _GraphOps:
         product = opset.matmul(x, matrix, False, True)
         if not any(layer.bias for layer in layers):
             return product
-        return opset.add(product, self._vector([layer.bias or layer.weight.shape[0] for layer in layers]))
+        return opset.add(
+            product, self._vector([layer.bias or layer.weight.shape[0] for layer in layers])
+        )
 
     def _table(self, table: Weight) -> Node:
         """The embedding or the head: shared if they are tied, and never below 8 bits."""

@@ -66,7 +66,9 @@ class PagedAttention:
         info = node.get_rt_info()
         info["num_k_heads"] = info["num_v_heads"] = cache.num_kv_heads
         info["k_head_size"] = info["v_head_size"] = cache.head_size
-        return opset.reshape(node.output(0), [-1, q.get_output_partial_shape(0)[1].get_length()], False)
+        return opset.reshape(
+            node.output(0), [-1, q.get_output_partial_shape(0)[1].get_length()], False
+        )
 
 
 def block_size(device: str) -> int:

@@ -1,5 +1,6 @@
 """Checkpoint matrices as graph constants, in the patterns that OpenVINO keeps compressed."""
 
+import math
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -11,10 +12,12 @@ import numpy as np
 from stoker.backends.openvino.paged_attention import Node
 from stoker.backends.openvino.runtime import opset, ov
 from stoker.checkpoint.quantize import quantize, slabs
+from stoker.checkpoint.rotation import rotate
 from stoker.checkpoint.tensors import Tensors, Weight
 from stoker.core.config import WeightFormat
 
 _INT4_GROUP = 32
+_INPUT_GROUPS = range(32, 321, 32)
 _FLOAT_TYPES = {"bfloat16": ov.Type.bf16, "float16": ov.Type.f16, "float32": ov.Type.f32}
 
 
@@ -30,6 +33,17 @@ def _packing(weight_format: WeightFormat, width: int) -> _Packing:
     return _Packing(8, width)
 
 
+def input_group_size(model_weights: Sequence[Weight], weight_format: WeightFormat) -> int:
+    """How many inputs share a scale where the CPU multiplies integers.
+
+    Large groups are faster, and rotation keeps them accurate. A group must divide every width.
+    """
+    if weight_format == "int4":
+        return _INT4_GROUP
+    common = math.gcd(*(weight.shape[1] for weight in model_weights if len(weight.shape) == 2))
+    return max((size for size in _INPUT_GROUPS if common % size == 0), default=_INPUT_GROUPS[0])
+
+
 def served_bytes(weight: Weight, weight_format: WeightFormat, tensors: Tensors) -> int:
     if weight_format == "float" or len(weight.shape) == 1:
         return weight.size * tensors.dtype(weight).itemsize
@@ -40,7 +54,7 @@ def served_bytes(weight: Weight, weight_format: WeightFormat, tensors: Tensors) 
 def matrix(
     parts: Sequence[Weight], weight_format: WeightFormat, tensors: Tensors, pool: Executor
 ) -> Node:
-    """The parts' rows, stacked, as a float32 node `[rows, width]`."""
+    """The parts' rows, stacked, as a float32 node `[rows, width]`; rotated, if quantised."""
     pieces = [slab for part in parts for slab in slabs(part)]
     ends = list(accumulate(slab.shape[0] for slab in pieces))
     spans = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
@@ -65,7 +79,7 @@ def matrix(
     scales, raw_scales = _allocate(ov.Type.f16, [*outer, 1])
 
     def fill(slab: Weight, span: slice) -> None:
-        quantized = quantize(tensors.read(slab), packing.bits, packing.group_size)
+        quantized = quantize(rotate(tensors.read(slab)), packing.bits, packing.group_size)
         flat = quantized.codes.reshape(-1, width)
         raw_codes[span] = flat if packing.bits == 8 else flat[:, ::2] | flat[:, 1::2] << 4
         raw_zero_points[span] = quantized.zero_points[..., 0]

@@ -1,0 +1,69 @@
+"""Serves an app from a background thread, which leaves the main thread to loading and signals."""
+
+import errno
+import socket
+import threading
+from types import TracebackType
+from typing import Self
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from stoker.core.errors import StokerError
+
+_GRACE_SECONDS = 5  # for requests in flight at shutdown
+_KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep idle connections
+
+
+class HttpServer:
+    def __init__(self, app: ASGIApp, host: str, port: int) -> None:
+        self._socket = _listen(host, port)
+        address = f"[{host}]" if ":" in host else host
+        self.url = f"http://{address}:{self._socket.getsockname()[1]}"
+        self._server = uvicorn.Server(
+            uvicorn.Config(
+                app,
+                log_config=None,
+                log_level="warning",
+                access_log=False,
+                lifespan="off",
+                ws="none",
+                timeout_graceful_shutdown=_GRACE_SECONDS,
+                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            )
+        )
+        self._ended = threading.Event()
+
+    def __enter__(self) -> Self:
+        threading.Thread(target=self._run, name="stoker-http", daemon=True).start()
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._server.should_exit = True
+        self._ended.wait()
+
+    def wait(self) -> None:
+        """Until a signal interrupts it."""
+        self._ended.wait()
+        raise StokerError("the HTTP server stopped unexpectedly")
+
+    def _run(self) -> None:
+        try:
+            self._server.run([self._socket])
+        finally:
+            self._socket.close()
+            self._ended.set()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise StokerError(
+                f"port {port} on {host} is already in use; choose another with --port"
+            ) from None
+        raise StokerError(f"cannot listen on {host}:{port}: {error.strerror}") from None

@@ -1,0 +1,165 @@
+"""Offline batches, in the caller's process."""
+
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from stoker.api.loading import load_text_engine
+from stoker.core.config import EngineConfig
+from stoker.core.errors import RequestError
+from stoker.core.outputs import Delta, FinishReason, Logprob, TokenLogprobs, join_deltas
+from stoker.core.request import ChatPrompt, GenerationRequest, Prompt, TextPrompt, TokenPrompt
+from stoker.core.sampling import SamplingParams
+
+Conversation = Sequence[Mapping[str, Any]]
+PromptInput = str | Sequence[int] | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class CompletionOutput:
+    """One choice. Each entry of `logprobs` maps token ids to logprobs, the chosen token first."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason | None
+    stop_reason: str | int | None
+    logprobs: list[dict[int, Logprob]] | None
+    cumulative_logprob: float | None
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    """The answer to one prompt. The first entry of `prompt_logprobs` is None."""
+
+    prompt: str | None  # None unless the prompt was text
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    num_cached_tokens: int
+    outputs: list[CompletionOutput]
+
+
+class LLM:
+    """A loaded model. Calls from several threads take turns.
+
+    `options` are those of `stoker serve` that concern the model, with underscores: `weights`,
+    `max_model_len`, `threads` and so on.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._engine = load_text_engine(EngineConfig(model=os.fspath(model), **options))
+        self._lock = threading.Lock()
+
+    def generate(
+        self,
+        prompts: PromptInput | Sequence[PromptInput],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = True,
+        cache_salt: str | None = None,
+    ) -> list[RequestOutput]:
+        """Continues each prompt: text, token ids, or `{"prompt_token_ids": [...]}`."""
+        given: Any = prompts
+        is_single = isinstance(given, str | Mapping) or (
+            len(given) > 0 and isinstance(given[0], Integral)
+        )
+        batch = [_to_prompt(prompt) for prompt in ([given] if is_single else given)]
+        return self._run(batch, sampling_params, use_tqdm, cache_salt)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        use_tqdm: bool = True,
+        cache_salt: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answers one conversation, or each of a list."""
+        given: Any = messages
+        conversations = given if given and isinstance(given[0], list | tuple) else [given]
+        batch = [
+            ChatPrompt(
+                conversation,
+                tools=tools,
+                add_generation_prompt=add_generation_prompt and not continue_final_message,
+                continue_final_message=continue_final_message,
+                template_kwargs=chat_template_kwargs or {},
+            )
+            for conversation in conversations
+        ]
+        return self._run(batch, sampling_params, use_tqdm, cache_salt)
+
+    def _run(
+        self,
+        prompts: Sequence[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] | None,
+        use_tqdm: bool,
+        cache_salt: str | None,
+    ) -> list[RequestOutput]:
+        if params is None or isinstance(params, SamplingParams):
+            params = [params or SamplingParams()] * len(prompts)
+        if len(params) != len(prompts):
+            raise RequestError(f"there are {len(prompts)} prompts but {len(params)} SamplingParams")
+        requests = [
+            GenerationRequest([prompt], settings, cache_salt=cache_salt)
+            for prompt, settings in zip(prompts, params, strict=True)
+        ]
+        deltas: list[list[Delta]] = [[] for _ in requests]
+        total = sum(settings.n for settings in params)
+        with (
+            self._lock,
+            tqdm(total=total, desc="Generating", unit="answer", disable=not use_tqdm) as progress,
+            closing(self._engine.run(requests)) as stream,
+        ):
+            for number, delta in stream:
+                deltas[number].append(delta)
+                progress.update(delta.finish_reason is not None)
+        return [_to_output(*pair) for pair in zip(prompts, deltas, strict=True)]
+
+
+def _to_prompt(given: Any) -> Prompt:
+    if isinstance(given, Mapping):
+        if len(given) != 1 or not given.keys() <= {"prompt", "prompt_token_ids"}:
+            raise RequestError("a prompt dict must hold only 'prompt' or 'prompt_token_ids'")
+        (given,) = given.values()
+    return TextPrompt(given) if isinstance(given, str) else TokenPrompt(list(given))
+
+
+def _to_output(prompt: Prompt, deltas: list[Delta]) -> RequestOutput:
+    choices = join_deltas(deltas)
+    report = choices[0].prompt
+    assert report is not None
+    return RequestOutput(
+        prompt=prompt.text if isinstance(prompt, TextPrompt) else None,
+        prompt_token_ids=report.token_ids,
+        prompt_logprobs=None if report.logprobs is None else [None, *_by_token(report.logprobs)],
+        num_cached_tokens=report.num_cached_tokens,
+        outputs=[
+            CompletionOutput(
+                index=choice.index,
+                text=choice.text,
+                token_ids=choice.token_ids,
+                finish_reason=choice.finish_reason,
+                stop_reason=choice.stop_reason,
+                logprobs=None if choice.logprobs is None else list(_by_token(choice.logprobs)),
+                cumulative_logprob=None
+                if choice.logprobs is None
+                else sum(entry.token.logprob for entry in choice.logprobs),
+            )
+            for choice in choices
+        ],
+    )
+
+
+def _by_token(entries: list[TokenLogprobs]) -> Iterator[dict[int, Logprob]]:
+    return ({item.token_id: item for item in (entry.token, *entry.top)} for entry in entries)

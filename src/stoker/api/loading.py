@@ -1,0 +1,78 @@
+"""From a config to a warm engine."""
+
+import logging
+
+from stoker import host
+from stoker.backends.choice import load_backend
+from stoker.backends.sizing import context_length, size_cache
+from stoker.checkpoint.config import Config
+from stoker.checkpoint.generation import GenerationDefaults
+from stoker.checkpoint.source import locate
+from stoker.core.backend import Backend, Chunk, StepBatch
+from stoker.core.config import EngineConfig
+from stoker.core.errors import StokerError, last_line
+from stoker.core.units import format_bytes
+from stoker.engine.engine import Engine
+from stoker.engine.scheduler import SchedulerLimits
+from stoker.models import describe_model
+from stoker.text.prompts import PromptEncoder
+from stoker.workers.llm.admission import Admission
+from stoker.workers.llm.text_engine import TextEngine
+
+logger = logging.getLogger(__name__)
+
+_PROMPT_LOGITS_PER_STEP = 2**23  # values; bounds the memory that prompt logprobs take
+
+
+def load_text_engine(config: EngineConfig) -> TextEngine:
+    # Everything that can fail cheaply comes before the weights are downloaded.
+    checkpoint = locate(config.model, config.revision)
+    model_config = Config.read(checkpoint.folder)
+    model = describe_model(model_config)
+    max_model_len = context_length(config, model)
+    encoder = PromptEncoder(checkpoint.folder, model.vocab_size, config.chat_template)
+    defaults = GenerationDefaults.read(
+        checkpoint.folder, model_config, model.vocab_size, encoder.tokenizer.eos_token_id
+    )
+    checkpoint.fetch_weights()
+
+    threads = config.threads or host.usable_cores()
+    why = "as asked" if config.threads else "one for each core that this process may use"
+    logger.info("Loading %s with %d threads (%s)", config.model, threads, why)
+    try:
+        backend = load_backend(config, checkpoint, model, max_model_len, threads)
+        cache = size_cache(config, backend, max_model_len)
+        backend.allocate_cache(cache.num_blocks)
+    except MemoryError:
+        raise StokerError(f"ran out of memory while loading {config.model}") from None
+    _warm_up(backend)
+    logger.info("Running %s", backend.description)
+    logger.info(
+        "KV cache: %d tokens (%s, %s); context length: %d",
+        cache.num_blocks * backend.block_size,
+        format_bytes(cache.num_blocks * backend.block_bytes),
+        "as asked" if config.kv_cache_tokens else "sized from free memory, taken as it fills",
+        cache.max_model_len,
+    )
+    if defaults.sampling:
+        logger.info("Default sampling, from generation_config.json: %s", defaults.sampling)
+
+    limits = SchedulerLimits(
+        block_size=backend.block_size,
+        num_blocks=cache.num_blocks,
+        max_num_seqs=config.max_num_seqs,
+        max_num_batched_tokens=config.max_num_batched_tokens,
+        max_scored_tokens=max(_PROMPT_LOGITS_PER_STEP // model.vocab_size, 1),
+        enable_prefix_caching=config.enable_prefix_caching,
+    )
+    return TextEngine(Engine(backend, limits), Admission(encoder, defaults, cache.max_model_len))
+
+
+def _warm_up(backend: Backend) -> None:
+    """One prompt step and one decoding step, in a block that no sequence holds yet."""
+    length = backend.block_size - 1
+    try:
+        backend.forward(StepBatch.from_chunks([Chunk([0] * length, 0, [0], 1)]))
+        backend.forward(StepBatch.from_chunks([Chunk([0], length, [0], 1)]))
+    except RuntimeError as error:
+        raise StokerError(f"cannot run {backend.description}: {last_line(error)}") from None

@@ -1,0 +1,40 @@
+"""What the load generator sends."""
+
+import random
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+# Past the special tokens that vocabularies start with, and within the smallest in common use.
+_TOKEN_RANGE = (1_000, 30_000)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Prompts are random token ids, so no server gains from its prefix cache."""
+
+    num_prompts: int
+    max_concurrency: int
+    input_len: int
+    output_len: int
+    request_rate: float | None = None  # a second, with Poisson arrivals; None: all at once
+    seed: int | None = None  # None: new prompts in every run
+
+    def body(self, model: str, rng: random.Random) -> dict[str, Any]:
+        return {
+            "model": model,
+            "prompt": [rng.randrange(*_TOKEN_RANGE) for _ in range(self.input_len)],
+            "max_tokens": self.output_len,
+            "ignore_eos": True,
+            "temperature": 0.8,
+            "top_k": 40,
+            "top_p": 0.95,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+
+    def arrival_times(self, rng: random.Random) -> list[float]:
+        """Seconds from the start."""
+        rate = self.request_rate
+        gaps = (rng.expovariate(rate) if rate else 0.0 for _ in range(self.num_prompts - 1))
+        return list(accumulate(gaps, initial=0.0))

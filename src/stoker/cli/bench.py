@@ -1,0 +1,52 @@
+"""`stoker bench`."""
+
+import asyncio
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stoker.bench.workload import Workload
+from stoker.cli.options import option
+from stoker.core.errors import StokerError
+
+
+def bench(
+    url: Annotated[str, typer.Argument(help="An OpenAI-style server, with or without /v1.")],
+    model: Annotated[str | None, typer.Option(help="Default: the first that it lists.")] = None,
+    num_prompts: Annotated[int, typer.Option(help="Requests in all.", min=1)] = 16,
+    max_concurrency: Annotated[int, typer.Option(help="Most requests at once.", min=1)] = 16,
+    input_len: Annotated[int, typer.Option(help="Tokens in each prompt.", min=1)] = 128,
+    output_len: Annotated[int, typer.Option(help="Tokens in each answer.", min=1)] = 128,
+    request_rate: Annotated[
+        float | None,
+        typer.Option(help="Poisson arrivals a second. Default: all at once.", min=0.001),
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="Default: new prompts in every run.")] = None,
+    api_key: Annotated[str | None, option("api_key", "The server's key.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
+    output: Annotated[Path | None, typer.Option(help="Also write the JSON to this file.")] = None,
+) -> None:
+    """Measure a server's throughput and latency."""
+    from rich.console import Console
+
+    from stoker.bench.load import run_load
+    from stoker.bench.report import summarize, tables
+
+    workload = Workload(num_prompts, max_concurrency, input_len, output_len, request_rate, seed)
+    report = summarize(asyncio.run(run_load(url, workload, model, api_key)), workload)
+    text = json.dumps(report, indent=2)
+    if as_json:
+        print(text)
+    elif report["completed"]:
+        Console().print(*tables(report))
+    if output is not None:
+        try:
+            output.write_text(text + "\n")
+        except OSError as error:
+            raise StokerError(f"cannot write {output}: {error.strerror}") from None
+    if report["failed"]:
+        raise StokerError(
+            f"{report['failed']} of {num_prompts} requests failed: {report['errors'][0]!r}"
+        )

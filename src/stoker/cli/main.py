@@ -1,0 +1,41 @@
+"""The `stoker` command. Commands import what they need when they run, so help stays quick."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+from stoker.cli.bench import bench
+from stoker.cli.chat import chat
+from stoker.cli.serve import serve
+from stoker.core.errors import StokerError
+from stoker.core.version import VERSION
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (serve, chat, bench):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"stoker {VERSION}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    """A fast model server for the hardware you already have."""
+
+
+def main() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("stoker").setLevel(logging.INFO)
+    try:
+        app(prog_name="stoker")
+    except StokerError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,59 @@
+"""Every failure, in the shape of OpenAI's errors."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from stoker.core.errors import RequestError, StokerError, UnavailableError, UnknownModelError
+from stoker.frontends.responses import json_response
+
+
+def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
+    """The HTTP status and the body."""
+    param = code = None
+    match error:
+        case RequestError():
+            status = 404 if isinstance(error, UnknownModelError) else 400
+            message, param, code = str(error), error.param, error.code
+        case RequestValidationError():
+            status, (message, param) = 400, _first_problem(error)
+        case HTTPException():
+            status, message = error.status_code, error.detail
+            code = "invalid_api_key" if status == 401 else None
+        case StokerError():
+            status, message = 503 if isinstance(error, UnavailableError) else 500, str(error)
+        case _:
+            status, message = 500, "internal error; the server's log has the cause"
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def error_response(error: Exception) -> Response:
+    status, body = describe_error(error)
+    headers: Mapping[str, str] | None = getattr(error, "headers", None)
+    return json_response(body, status, {"Retry-After": "5"} if status == 503 else headers)
+
+
+def handle_errors(app: FastAPI) -> None:
+    async def handler(_: Request, error: Exception) -> Response:
+        return error_response(error)
+
+    for kind in (StokerError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, handler)
+
+
+def _first_problem(error: RequestValidationError) -> tuple[str, str | None]:
+    problem = error.errors()[0]
+    path = problem["loc"][1:]  # after "body"
+    param = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path).lstrip(".")
+    if problem["type"] == "value_error":
+        return str(problem["ctx"]["error"]), param or None
+    if not param:
+        return "the body must be a JSON object", None
+    if problem["type"] == "extra_forbidden":
+        return f"the parameter {param[:100]} is not supported", param[:100]
+    return f"{param}: {problem['msg']}", param

@@ -1,0 +1,74 @@
+"""What a request must pass before a route sees it: the API key, and the limits on its body."""
+
+import codecs
+import hmac
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
+
+import pydantic_core
+from fastapi import Request
+from fastapi.routing import APIRoute
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from stoker.frontends.errors import error_response
+
+MAX_BODY_BYTES = 16 * 2**20
+OPEN_PATHS = frozenset({"/health", "/metrics"})
+
+
+class RequireApiKey:
+    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+        self._app = app
+        self._keys = [key.encode() for key in keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] == "http" and scope["path"] not in OPEN_PATHS and not self._allows(scope):
+            message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
+            app = error_response(HTTPException(401, message, {"WWW-Authenticate": "Bearer"}))
+        await app(scope, receive, send)
+
+    def _allows(self, scope: Scope) -> bool:
+        scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
+        given = token.strip().encode("latin-1")
+        return scheme.lower() == "bearer" and any(hmac.compare_digest(given, k) for k in self._keys)
+
+
+class JsonRoute(APIRoute):
+    """Reads a body of bounded size as JSON, whatever its Content-Type (`curl -d` says "form")."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def handle_as_json(request: Request) -> Response:
+            MutableHeaders(scope=request.scope)["content-type"] = "application/json"
+            return await handle(_JsonRequest(request.scope, request.receive))
+
+        return handle_as_json
+
+
+class _JsonRequest(Request):
+    async def body(self) -> bytes:
+        if not hasattr(self, "_body"):
+            _check_size(int(self.headers.get("content-length", 0)))
+            received = bytearray()
+            async for chunk in self.stream():
+                received += chunk
+                _check_size(len(received))
+            self._body = bytes(received).removeprefix(codecs.BOM_UTF8)
+        return self._body
+
+    async def json(self) -> Any:
+        # This parser also refuses deep nesting, NaN and lone surrogates.
+        try:
+            return pydantic_core.from_json(await self.body(), allow_inf_nan=False)
+        except ValueError as error:
+            raise HTTPException(400, f"the body is not valid JSON: {error}") from None
+
+
+def _check_size(num_bytes: int) -> None:
+    if num_bytes > MAX_BODY_BYTES:
+        raise HTTPException(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes")

@@ -1,0 +1,135 @@
+"""Deltas as OpenAI's responses and stream chunks."""
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import AsyncIterator
+
+from stoker.core.errors import StokerError
+from stoker.core.outputs import Delta, join_deltas
+from stoker.frontends.errors import describe_error
+from stoker.frontends.openai.logprobs import (
+    CompletionLogprobs,
+    Json,
+    chat_logprobs,
+    prompt_logprobs,
+)
+from stoker.frontends.openai.schemas import CompletionBody, GenerationBody
+from stoker.frontends.responses import data_event
+
+
+class Answer(ABC):
+    """Formats one request's deltas, whole or streamed."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, body: GenerationBody, model: str) -> None:
+        self._body = body
+        self._header = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "object": self.chunk_object if body.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
+
+    async def whole(self, deltas: AsyncIterator[Delta]) -> Json:
+        joined = join_deltas([delta async for delta in deltas])
+        return {**self._parts(joined), "usage": self._usage()}
+
+    async def events(self, deltas: AsyncIterator[Delta]) -> AsyncIterator[bytes]:
+        options = self._body.stream_options
+        try:
+            async for delta in deltas:
+                chunk = self._parts([delta])
+                if options.include_usage:
+                    chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+                yield data_event(chunk)
+        except StokerError as error:
+            yield data_event(describe_error(error)[1])
+        else:
+            if options.include_usage:
+                yield data_event({**self._header, "choices": [], "usage": self._usage()})
+        yield b"data: [DONE]\n\n"
+
+    def _parts(self, deltas: list[Delta]) -> Json:
+        """Counts the deltas, and puts them in a response or chunk."""
+        parts: Json = {**self._header, "choices": []}
+        for delta in deltas:
+            self._completion_tokens += len(delta.token_ids)
+            choice = {
+                "index": delta.index,
+                **self._content(delta),
+                "finish_reason": delta.finish_reason,
+                "stop_reason": delta.stop_reason,
+            }
+            parts["choices"].append(choice)
+            if self._body.return_token_ids:
+                choice["token_ids"] = delta.token_ids
+            if (prompt := delta.prompt) is None:
+                continue
+            if delta.index % self._body.n == 0:  # a prompt counts once, whatever n is
+                self._prompt_tokens += len(prompt.token_ids)
+                self._cached_tokens += prompt.num_cached_tokens
+            holder = self._prompt_holder(parts, choice)
+            if self._body.return_token_ids:
+                holder["prompt_token_ids"] = prompt.token_ids
+            if self._body.prompt_logprobs is not None:
+                holder["prompt_logprobs"] = prompt_logprobs(prompt.logprobs or [])
+        return parts
+
+    def _usage(self) -> Json:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+        }
+
+    @abstractmethod
+    def _content(self, delta: Delta) -> Json:
+        """A choice's text and logprobs."""
+
+    @abstractmethod
+    def _prompt_holder(self, response: Json, choice: Json) -> Json:
+        """Where vLLM puts what describes the prompt."""
+
+
+class ChatAnswer(Answer):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def _content(self, delta: Delta) -> Json:
+        message = {"content": delta.text}
+        if delta.prompt is not None:
+            message["role"] = "assistant"
+        return {
+            "delta" if self._body.stream else "message": message,
+            "logprobs": None if delta.logprobs is None else chat_logprobs(delta.logprobs),
+        }
+
+    def _prompt_holder(self, response: Json, choice: Json) -> Json:
+        return response
+
+
+class CompletionAnswer(Answer):
+    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, body: CompletionBody, model: str) -> None:
+        super().__init__(body, model)
+        self._echo = body.echo
+        self._logprobs: dict[int, CompletionLogprobs] = defaultdict(
+            lambda: CompletionLogprobs(body.logprobs or 0)
+        )
+
+    def _content(self, delta: Delta) -> Json:
+        logprobs = None
+        if delta.logprobs is not None:
+            echoed = delta.prompt if self._echo else None
+            logprobs = self._logprobs[delta.index].format(delta.logprobs, echoed)
+        return {"text": delta.text, "logprobs": logprobs}
+
+    def _prompt_holder(self, response: Json, choice: Json) -> Json:
+        return choice

@@ -1,0 +1,71 @@
+"""OpenAI's routes, and vLLM's for tokens."""
+
+from fastapi import APIRouter
+from starlette.responses import Response
+
+from stoker.core.generator import Generator, ModelCard
+from stoker.core.request import GenerationRequest
+from stoker.frontends.guards import JsonRoute
+from stoker.frontends.openai.answers import Answer, ChatAnswer, CompletionAnswer
+from stoker.frontends.openai.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from stoker.frontends.responses import EventStream, Exchange, Respond, json_response
+
+
+def openai_routes(generator: Generator) -> APIRouter:
+    # Declaring 4XX replaces FastAPI's 422, which is never sent.
+    failure = {"description": '`{"error": {"message", "type", "param", "code"}}`'}
+    router = APIRouter(route_class=JsonRoute, responses={"4XX": failure, "5XX": failure})
+
+    def exchange(request: GenerationRequest, answer: Answer, stream: bool) -> Response:
+        async def run(respond: Respond) -> None:
+            async with generator.generate(request) as deltas:
+                if stream:
+                    await respond(EventStream(answer.events(deltas)))
+                else:
+                    await respond(json_response(await answer.whole(deltas)))
+
+        return Exchange(run)
+
+    @router.post("/v1/chat/completions")
+    async def chat_completions(body: ChatBody) -> Response:
+        """Answers a conversation."""
+        answer = ChatAnswer(body, generator.model(body.model).name)
+        return exchange(body.to_request(), answer, body.stream)
+
+    @router.post("/v1/completions")
+    async def completions(body: CompletionBody) -> Response:
+        """Continues text or token ids."""
+        answer = CompletionAnswer(body, generator.model(body.model).name)
+        return exchange(body.to_request(), answer, body.stream)
+
+    @router.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": list(map(_model, generator.models()))})
+
+    @router.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return json_response(_model(generator.model(name)))
+
+    @router.post("/tokenize")
+    async def tokenize(body: TokenizeBody) -> Response:
+        """The tokens that a prompt or a conversation becomes."""
+        tokens = await generator.tokenize(body.model, body.to_prompt())
+        max_len = generator.model(body.model).max_model_len
+        return json_response({"count": len(tokens), "max_model_len": max_len, "tokens": tokens})
+
+    @router.post("/detokenize")
+    async def detokenize(body: DetokenizeBody) -> Response:
+        return json_response({"prompt": await generator.detokenize(body.model, body.tokens)})
+
+    return router
+
+
+def _model(card: ModelCard) -> dict[str, object]:
+    return {
+        "id": card.name,
+        "object": "model",
+        "created": card.created,
+        "owned_by": "stoker",
+        "root": card.source,
+        "max_model_len": card.max_model_len,
+    }

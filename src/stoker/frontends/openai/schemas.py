@@ -1,0 +1,230 @@
+"""Request bodies, and their translation into the internal request.
+
+An unknown parameter is refused, since ignoring it could change the answer unnoticed.
+"""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation, model_validator
+
+from stoker.core.errors import RequestError
+from stoker.core.request import ChatPrompt, GenerationRequest, Prompt, TextPrompt, TokenPrompt
+from stoker.core.sampling import MAX_LOGPROBS, SamplingParams
+
+MAX_SEQUENCES = 1024  # prompts times n, in one request
+_COMPLETION_MAX_TOKENS = 16  # OpenAI's default
+
+Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
+TokenIds = Annotated[list[int], Field(fail_fast=True)]
+LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+
+# Bookkeeping that cannot change an answer.
+_IGNORED = {
+    "user",
+    "store",
+    "metadata",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "parallel_tool_calls",
+    "prediction",
+    "request_id",
+    "include_obfuscation",
+}
+# Features that Stoker lacks, with the value that asks for none of it.
+_ACCEPTED_WHEN_OFF: dict[str, object] = {
+    "best_of": 1,
+    "use_beam_search": False,
+    "length_penalty": 1,
+    "suffix": "",
+    "response_format": {"type": "text"},
+    "modalities": ["text"],
+    "priority": 0,
+    "bad_words": [],
+    "functions": [],
+    "echo": False,
+    "return_token_ids": False,
+}
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_what_asks_for_nothing(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {
+            key: value
+            for key, value in data.items()
+            if value is not None
+            and (
+                key in cls.model_fields
+                or (key not in _IGNORED and _ACCEPTED_WHEN_OFF.get(key) != value)
+            )
+        }
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class SamplingFields(Body):
+    """Passed to SamplingParams as they are."""
+
+    n: int = 1
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    stop: SkipValidation[str | list[str]] = []
+    stop_token_ids: TokenIds = []
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+
+
+class GenerationBody(SamplingFields):
+    model: str | None = None
+    max_tokens: int | None = None
+    logit_bias: dict[str, float] = {}
+    prompt_logprobs: LogprobCount | None = None
+    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+
+    def _request(
+        self, prompts: list[Prompt], echo: bool = False, **params: Any
+    ) -> GenerationRequest:
+        if not isinstance(self.stop, str | list):
+            raise RequestError("stop must be a string or a list of strings", "stop")
+        try:
+            logit_bias = {int(token): bias for token, bias in self.logit_bias.items()}
+        except ValueError:
+            raise RequestError("the keys of logit_bias must be token ids", "logit_bias") from None
+        shared = {name: getattr(self, name) for name in SamplingFields.model_fields}
+        sampling = SamplingParams(**(shared | params), logit_bias=logit_bias)
+        if len(prompts) * self.n > MAX_SEQUENCES:
+            raise RequestError(
+                f"the request asks for {len(prompts) * self.n} choices; "
+                f"the limit is {MAX_SEQUENCES}",
+                "prompt",
+            )
+        return GenerationRequest(prompts, sampling, self.model, self.cache_salt, echo)
+
+
+class CompletionBody(GenerationBody):
+    prompt: SkipValidation[str | list[int] | list[str] | list[list[int]]]
+    echo: bool = False
+    logprobs: LogprobCount | None = None
+    add_special_tokens: bool = True
+
+    def to_request(self) -> GenerationRequest:
+        prompt_logprobs = self.prompt_logprobs
+        if self.echo and self.logprobs is not None:
+            prompt_logprobs = max(self.logprobs, prompt_logprobs or 0)
+        default_limit = max(_COMPLETION_MAX_TOKENS, self.min_tokens)
+        if self.max_tokens == 0 and not self.echo and prompt_logprobs is None:
+            raise RequestError("max_tokens must be at least 1, unless echo is set", "max_tokens")
+        return self._request(
+            self._prompts(),
+            self.echo,
+            max_tokens=default_limit if self.max_tokens is None else self.max_tokens,
+            logprobs=self.logprobs,
+            prompt_logprobs=prompt_logprobs,
+        )
+
+    def _prompts(self) -> list[Prompt]:
+        given: Any = self.prompt
+        is_batch = isinstance(given, list) and given and isinstance(given[0], str | list)
+        items = given if is_batch else [given]
+        if len(items) > MAX_SEQUENCES or not all(isinstance(item, str | list) for item in items):
+            raise RequestError(
+                f"prompt must be a string, token ids, or a list of up to {MAX_SEQUENCES} of either",
+                "prompt",
+            )
+        return [
+            TextPrompt(item, self.add_special_tokens)
+            if isinstance(item, str)
+            else TokenPrompt(item)
+            for item in items
+        ]
+
+
+class TemplateFields(Body):
+    tools: Objects | None = None
+    documents: Objects | None = None
+    add_generation_prompt: bool | None = None  # true, unless the final message is continued
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def chat_prompt(self, messages: list[dict[str, Any]], add_special_tokens: bool) -> ChatPrompt:
+        add_prompt = self.add_generation_prompt
+        return ChatPrompt(
+            messages,
+            tools=self.tools or None,
+            documents=self.documents,
+            add_generation_prompt=not self.continue_final_message
+            if add_prompt is None
+            else add_prompt,
+            continue_final_message=self.continue_final_message,
+            template_kwargs=self.chat_template_kwargs,
+            add_special_tokens=add_special_tokens,
+        )
+
+
+class ChatBody(TemplateFields, GenerationBody):
+    messages: Objects
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: LogprobCount = 0
+    tool_choice: SkipValidation[str | dict[str, Any]] = "auto"
+    add_special_tokens: bool = False
+
+    def to_request(self) -> GenerationRequest:
+        if self.tool_choice != "none" and (self.tools or self.tool_choice != "auto"):
+            raise RequestError(
+                "tool calls are not supported; with tool_choice 'none', tools are still shown "
+                "to the model",
+                "tool_choice",
+            )
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        name = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        limit = getattr(self, name)
+        if limit is not None and limit < 1:
+            raise RequestError(f"{name} must be at least 1, not {limit}", name)
+        return self._request(
+            [self.chat_prompt(self.messages, self.add_special_tokens)],
+            max_tokens=limit,
+            logprobs=self.top_logprobs if self.logprobs else None,
+            prompt_logprobs=self.prompt_logprobs,
+        )
+
+
+class TokenizeBody(TemplateFields):
+    model: str | None = None
+    prompt: str | None = None
+    messages: Objects | None = None
+    add_special_tokens: bool | None = None  # true for a prompt, false for messages
+
+    def to_prompt(self) -> Prompt:
+        if self.prompt is not None and self.messages is None:
+            return TextPrompt(self.prompt, self.add_special_tokens is not False)
+        if self.messages is not None and self.prompt is None:
+            return self.chat_prompt(self.messages, bool(self.add_special_tokens))
+        raise RequestError("give either prompt or messages", "prompt")
+
+
+class DetokenizeBody(Body):
+    model: str | None = None
+    tokens: TokenIds

@@ -1,0 +1,79 @@
+"""Checks a request against the model and turns it into sequences, before the engine sees it."""
+
+import time
+from dataclasses import dataclass
+
+from stoker.checkpoint.generation import GenerationDefaults
+from stoker.core.block_hash import root_hash
+from stoker.core.errors import RequestError
+from stoker.core.request import ChatPrompt, GenerationRequest, Prompt, TextPrompt
+from stoker.core.sampling import SamplingParams
+from stoker.engine.sampler import noise_seed
+from stoker.engine.sequence import Sequence
+from stoker.text.prompts import PromptEncoder
+from stoker.workers.llm.choice import Choice
+
+
+@dataclass(frozen=True)
+class Admission:
+    """Safe to call from several threads."""
+
+    encoder: PromptEncoder
+    defaults: GenerationDefaults
+    max_model_len: int
+
+    def prepare(self, request: GenerationRequest) -> list[Choice]:
+        arrived_at = time.monotonic()
+        params = self.defaults.fill(request.params)
+        self.encoder.check_token_ids(params.logit_bias, "logit_bias")
+        self.encoder.check_token_ids(params.stop_token_ids, "stop_token_ids")
+        stop_token_ids = frozenset(params.stop_token_ids)
+        if not params.ignore_eos:
+            stop_token_ids |= self.defaults.eos_token_ids
+        root = root_hash(request.cache_salt)
+
+        choices: list[Choice] = []
+        for prompt in request.prompts:
+            token_ids = self.encoder.encode(prompt, self.max_model_len)
+            max_tokens = self._output_limit(prompt, len(token_ids), params)
+            echo = self._prompt_text(prompt, token_ids) if request.echo else ""
+            for number in range(params.n):
+                sequence = Sequence(
+                    token_ids=list(token_ids),
+                    params=params,
+                    max_tokens=max_tokens,
+                    stop_token_ids=stop_token_ids,
+                    noise_seed=noise_seed(params.seed, number),
+                    root_hash=root,
+                    prompt_scores=None if params.prompt_logprobs is None else [],
+                )
+                is_chat = isinstance(prompt, ChatPrompt) and not prompt.continue_final_message
+                choices.append(
+                    Choice(
+                        len(choices), sequence, self.encoder.tokenizer, arrived_at, echo, is_chat
+                    )
+                )
+        return choices
+
+    def _prompt_text(self, prompt: Prompt, token_ids: list[int]) -> str:
+        if isinstance(prompt, TextPrompt):
+            return prompt.text
+        return self.encoder.tokenizer.decode(token_ids)
+
+    def _output_limit(self, prompt: Prompt, num_prompt_tokens: int, params: SamplingParams) -> int:
+        param = "messages" if isinstance(prompt, ChatPrompt) else "prompt"
+        if not num_prompt_tokens:
+            raise RequestError("the prompt is empty", param)
+        room = self.max_model_len - num_prompt_tokens
+        needed = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
+        if needed > room:
+            raise RequestError(
+                f"this model's maximum context length is {self.max_model_len} tokens, but the "
+                f"request needs {num_prompt_tokens + needed}: {num_prompt_tokens} in the prompt "
+                f"and {needed} for the output",
+                param,
+                "context_length_exceeded",
+            )
+        if params.max_tokens is not None:
+            return params.max_tokens
+        return min(room, max(self.defaults.max_tokens or room, needed))

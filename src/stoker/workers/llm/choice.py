@@ -1,0 +1,84 @@
+"""Turns one sequence's tokens into deltas of text."""
+
+from stoker.core.outputs import Delta, Logprob, PromptReport, TokenLogprobs
+from stoker.engine.engine import Update
+from stoker.engine.sequence import Score, Sequence
+from stoker.text.detokenizer import Detokenizer
+from stoker.text.stop_strings import StopStrings
+from stoker.text.tokenizer import Tokenizer
+
+
+class Choice:
+    def __init__(
+        self,
+        index: int,
+        sequence: Sequence,
+        tokenizer: Tokenizer,
+        arrived_at: float,
+        echo: str,
+        starts_text: bool,
+    ) -> None:
+        self.index = index
+        self.sequence = sequence
+        self.num_output_tokens = 0
+        # time.monotonic
+        self.arrived_at = arrived_at
+        self.first_token_at: float | None = None
+        self.last_token_at = arrived_at
+
+        params = sequence.params
+        self._tokenizer = tokenizer
+        self._echo = echo
+        self._is_first_delta = True
+        self._stops = StopStrings(params.stop, keep_stop=params.include_stop_str_in_output)
+        self._detokenizer = Detokenizer(
+            tokenizer, skip_special_tokens=params.skip_special_tokens, starts_text=starts_text
+        )
+
+    def absorb(self, update: Update) -> Delta:
+        """A stop string can finish the choice before the engine does."""
+        params = self.sequence.params
+        delta = Delta(self.index, "", [], finish_reason=update.finish_reason)
+        for token in update.token_ids:
+            delta.token_ids.append(token)
+            self.num_output_tokens += 1
+            if token in self.sequence.stop_token_ids:
+                delta.stop_reason = token if token in params.stop_token_ids else None
+                if not params.include_stop_str_in_output:
+                    break
+            may_stop = self.num_output_tokens >= params.min_tokens
+            delta.text += self._stops.push(self._detokenizer.push(token), may_stop=may_stop)
+            if self._stops.matched is not None:
+                delta.finish_reason, delta.stop_reason = "stop", self._stops.matched
+                break
+        if delta.finish_reason and self._stops.matched is None:
+            delta.text += self._stops.flush() + self._detokenizer.flush()
+        if params.logprobs is not None:
+            delta.logprobs = [
+                self._spelled(score) for score in update.scores[: len(delta.token_ids)]
+            ]
+        if self._is_first_delta:
+            self._is_first_delta = False
+            delta.text = self._echo + delta.text
+            delta.prompt = self._prompt_report()
+        return delta
+
+    def _prompt_report(self) -> PromptReport:
+        sequence = self.sequence
+        scores = sequence.prompt_scores
+        return PromptReport(
+            token_ids=sequence.token_ids[: sequence.num_prompt_tokens],
+            num_cached_tokens=sequence.num_cached_tokens or 0,
+            logprobs=None if scores is None else [self._spelled(score) for score in scores],
+            first_token=self._tokenizer.token_bytes(sequence.token_ids[0]),
+        )
+
+    def _spelled(self, score: Score) -> TokenLogprobs:
+        spell = self._tokenizer.token_bytes
+        return TokenLogprobs(
+            Logprob(score.token_id, score.logprob, score.rank, spell(score.token_id)),
+            [
+                Logprob(token, logprob, rank, spell(token))
+                for rank, (token, logprob) in enumerate(score.top, 1)
+            ],
+        )

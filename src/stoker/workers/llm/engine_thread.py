@@ -1,0 +1,106 @@
+"""Runs the engine on a thread of its own, so that a long step never holds up the event loop."""
+
+import asyncio
+import logging
+import queue
+import threading
+from dataclasses import dataclass, field
+
+from prometheus_client import CollectorRegistry
+
+from stoker.core.errors import UnavailableError, first_line
+from stoker.core.outputs import Delta
+from stoker.workers.llm.choice import Choice
+from stoker.workers.llm.metrics import EngineMetrics
+from stoker.workers.llm.text_engine import Outcome, TextEngine
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Job:
+    """A request's choices, and where their outcomes go."""
+
+    choices: list[Choice]
+    outcomes: asyncio.Queue[Outcome] = field(default_factory=asyncio.Queue)
+
+
+class EngineThread:
+    """All methods but `stop` belong to one event loop, whose thread owns `_jobs`."""
+
+    def __init__(self, engine: TextEngine, registry: CollectorRegistry, model_name: str) -> None:
+        self._engine = engine
+        self._commands: queue.SimpleQueue[tuple[str, list[Choice]]] = queue.SimpleQueue()
+        self._jobs: dict[Choice, Job] = {}
+        self._loop: asyncio.AbstractEventLoop | None = None
+        # Each has one writer. Their difference is what arrived during the current step.
+        self._num_submitted = self._num_added = 0
+        self._metrics = EngineMetrics(
+            registry,
+            model_name,
+            engine.engine.scheduler,
+            num_arriving=lambda: self._num_submitted - self._num_added,
+        )
+        self.failure: str | None = None
+        self._thread = threading.Thread(target=self._run, name="stoker-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, job: Job) -> None:
+        self._loop = asyncio.get_running_loop()
+        # After `_loop` is set: a failure is either seen here or reported to the loop.
+        if self.failure is not None:
+            raise UnavailableError(self.failure)
+        self._jobs.update(dict.fromkeys(job.choices, job))
+        self._num_submitted += len(job.choices)
+        self._commands.put(("add", job.choices))
+
+    def withdraw(self, job: Job) -> None:
+        """Ends every submitted job, finished or not."""
+        for choice in job.choices:
+            del self._jobs[choice]
+        self._commands.put(("cancel", job.choices))
+
+    def stop(self) -> None:
+        self._commands.put(("stop", []))
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while self._obey_commands():
+                self._step()
+        except Exception as error:
+            logger.exception("The engine died")
+            self.failure = f"the engine died: {first_line(error)}"
+            if self._loop is not None:
+                self._loop.call_soon_threadsafe(self._fail_jobs, self.failure)
+
+    def _obey_commands(self) -> bool:
+        """Sleeps until there is work. False once told to stop."""
+        while not self._engine.engine.is_busy or not self._commands.empty():
+            match self._commands.get():
+                case "add", choices:
+                    self._engine.add(choices)
+                    self._num_added += len(choices)
+                case "cancel", choices:
+                    self._metrics.record_end("abort", len(self._engine.cancel(choices)))
+                case _:
+                    return False
+        return True
+
+    def _step(self) -> None:
+        outcomes = self._engine.step()
+        deltas = [(choice, delta) for choice, delta in outcomes if isinstance(delta, Delta)]
+        self._metrics.record_step(deltas)
+        if len(deltas) < len(outcomes):
+            self._metrics.record_end("error", len(outcomes) - len(deltas))
+        if outcomes and self._loop is not None and not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._deliver, outcomes)
+
+    def _deliver(self, outcomes: list[tuple[Choice, Outcome]]) -> None:
+        for choice, outcome in outcomes:
+            if job := self._jobs.get(choice):
+                job.outcomes.put_nowait(outcome)
+
+    def _fail_jobs(self, failure: str) -> None:
+        for job in set(self._jobs.values()):
+            job.outcomes.put_nowait(UnavailableError(failure))

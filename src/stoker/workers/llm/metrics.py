@@ -1,0 +1,158 @@
+"""Prometheus metrics under vLLM's names and labels, which dashboards and routers already read."""
+
+import time
+from collections.abc import Callable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from stoker.core.outputs import Delta
+from stoker.engine.scheduler import Scheduler
+from stoker.workers.llm.choice import Choice
+
+_LABELS = ("model_name", "engine")
+_SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5, 7.5)]
+_TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+
+_GAUGES = {
+    "num_requests_running": "Sequences that hold KV blocks.",
+    "num_requests_waiting": "Sequences in the queue.",
+    "kv_cache_usage_perc": "Share of KV blocks that running sequences hold, from 0 to 1.",
+}
+_COUNTERS = {
+    "prompt_tokens": "Prompt tokens, cached or not.",
+    "generation_tokens": "Generated tokens.",
+    "num_preemptions": "Times that a sequence gave up its blocks.",
+    "prefix_cache_queries": "Prompt tokens looked up in the prefix cache.",
+    "prefix_cache_hits": "Prompt tokens found in the prefix cache.",
+}
+_HISTOGRAMS = {
+    "time_to_first_token_seconds": "From arrival to the first token.",
+    "inter_token_latency_seconds": "Between one output of a sequence and the next.",
+    "request_time_per_output_token_seconds": "A request's mean time per token after its first.",
+    "e2e_request_latency_seconds": "From arrival to the last token.",
+    "request_queue_time_seconds": "From arrival to admission.",
+    "request_prefill_time_seconds": "From admission to the first token.",
+    "request_decode_time_seconds": "From the first token to the last.",
+    "request_inference_time_seconds": "From admission to the last token.",
+    "request_prompt_tokens": "Prompt tokens of a finished request.",
+    "request_generation_tokens": "Generated tokens of a finished request.",
+    "request_max_num_generation_tokens": "Generated tokens of a finished request.",
+    "request_params_max_tokens": "The output limit of a finished request.",
+    "request_params_n": "The choices that a finished request asked for.",
+    "iteration_tokens_total": "Tokens computed in one step.",
+}
+
+
+class EngineMetrics:
+    """Written by the engine's thread. Each choice counts as a request, as in vLLM."""
+
+    def __init__(
+        self,
+        registry: CollectorRegistry,
+        model_name: str,
+        scheduler: Scheduler,
+        num_arriving: Callable[[], int],
+    ) -> None:
+        """`num_arriving` counts the sequences that the scheduler has yet to be told of."""
+        self._scheduler = scheduler
+        labels = (model_name, "0")
+        gauges = {
+            name: Gauge(f"vllm:{name}", text, _LABELS, registry=registry).labels(*labels)
+            for name, text in _GAUGES.items()
+        }
+        self._counters = {
+            name: Counter(f"vllm:{name}", text, _LABELS, registry=registry).labels(*labels)
+            for name, text in _COUNTERS.items()
+        }
+        self._histograms = {
+            name: Histogram(
+                f"vllm:{name}",
+                text,
+                _LABELS,
+                registry=registry,
+                buckets=_SECONDS if name.endswith("_seconds") else _TOKENS,
+            ).labels(*labels)
+            for name, text in _HISTOGRAMS.items()
+        }
+        finished = Counter(
+            "vllm:request_success",
+            "Requests that ended, by reason.",
+            (*_LABELS, "finished_reason"),
+            registry=registry,
+        )
+        self._finished = {
+            reason: finished.labels(*labels, reason)
+            for reason in ("stop", "length", "abort", "error")
+        }
+        geometry = {
+            "block_size": scheduler.limits.block_size,
+            "num_gpu_blocks": scheduler.limits.num_blocks,
+            "enable_prefix_caching": scheduler.limits.enable_prefix_caching,
+            "engine": 0,
+        }
+        info = Gauge("vllm:cache_config_info", "The KV cache.", geometry, registry=registry)
+        info.labels(**geometry).set(1)
+
+        # Read when scraped, so they are current in the middle of a long step too.
+        pool = scheduler.pool
+        gauges["num_requests_running"].set_function(lambda: len(scheduler.running))
+        gauges["kv_cache_usage_perc"].set_function(lambda: 1 - pool.num_free / pool.num_blocks)
+        gauges["num_requests_waiting"].set_function(lambda: len(scheduler.waiting) + num_arriving())
+        self._totals = self._read_totals()
+
+    def record_step(self, deltas: list[tuple[Choice, Delta]]) -> None:
+        totals = self._read_totals()
+        for name, total in totals.items():
+            if growth := total - self._totals[name]:
+                if name in self._counters:
+                    self._counters[name].inc(growth)
+                else:
+                    self._histograms[name].observe(growth)
+        self._totals = totals
+
+        now = time.monotonic()
+        self._counters["generation_tokens"].inc(sum(len(delta.token_ids) for _, delta in deltas))
+        for choice, delta in deltas:
+            if choice.first_token_at is None:
+                choice.first_token_at = now
+                self._histograms["time_to_first_token_seconds"].observe(now - choice.arrived_at)
+                self._counters["prompt_tokens"].inc(choice.sequence.num_prompt_tokens)
+            else:
+                self._histograms["inter_token_latency_seconds"].observe(now - choice.last_token_at)
+            choice.last_token_at = now
+            if delta.finish_reason:
+                self.record_end(delta.finish_reason)
+                self._record_request(choice, choice.first_token_at, now)
+
+    def record_end(self, reason: str, count: int = 1) -> None:
+        self._finished[reason].inc(count)
+
+    def _read_totals(self) -> dict[str, int]:
+        counters = self._scheduler.counters
+        return {
+            "num_preemptions": counters.preemptions,
+            "prefix_cache_queries": counters.queried_tokens,
+            "prefix_cache_hits": counters.hit_tokens,
+            "iteration_tokens_total": counters.computed_tokens,
+        }
+
+    def _record_request(self, choice: Choice, first_token_at: float, now: float) -> None:
+        sequence = choice.sequence
+        admitted_at = sequence.admitted_at or choice.arrived_at
+        values = {
+            "e2e_request_latency_seconds": now - choice.arrived_at,
+            "request_queue_time_seconds": admitted_at - choice.arrived_at,
+            "request_prefill_time_seconds": first_token_at - admitted_at,
+            "request_decode_time_seconds": now - first_token_at,
+            "request_inference_time_seconds": now - admitted_at,
+            "request_prompt_tokens": sequence.num_prompt_tokens,
+            "request_generation_tokens": choice.num_output_tokens,
+            "request_max_num_generation_tokens": choice.num_output_tokens,
+            "request_params_max_tokens": sequence.max_tokens,
+            "request_params_n": sequence.params.n,
+        }
+        if choice.num_output_tokens > 1:
+            per_token = (now - first_token_at) / (choice.num_output_tokens - 1)
+            values["request_time_per_output_token_seconds"] = per_token
+        for name, value in values.items():
+            self._histograms[name].observe(value)

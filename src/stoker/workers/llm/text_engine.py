@@ -1,0 +1,75 @@
+"""The engine, speaking text."""
+
+from collections.abc import Generator, Iterable
+
+from stoker.core.errors import StokerError
+from stoker.core.outputs import Delta
+from stoker.core.request import GenerationRequest
+from stoker.engine.engine import Engine
+from stoker.engine.sequence import Sequence
+from stoker.workers.llm.admission import Admission
+from stoker.workers.llm.choice import Choice
+
+Outcome = Delta | StokerError
+
+
+class TextEngine:
+    """One thread adds, cancels and steps; any thread may use `admission`."""
+
+    def __init__(self, engine: Engine, admission: Admission) -> None:
+        self.engine = engine
+        self.admission = admission
+        self._choices: dict[Sequence, Choice] = {}
+
+    def add(self, choices: Iterable[Choice]) -> None:
+        for choice in choices:
+            self._choices[choice.sequence] = choice
+            self.engine.scheduler.add(choice.sequence)
+
+    def cancel(self, choices: Iterable[Choice]) -> list[Choice]:
+        """Returns those that were still unfinished."""
+        unfinished = [choice for choice in choices if self._choices.pop(choice.sequence, None)]
+        for choice in unfinished:
+            self.engine.scheduler.remove(choice.sequence)
+        return unfinished
+
+    def run(
+        self, requests: Iterable[GenerationRequest]
+    ) -> Generator[tuple[int, Delta], None, None]:
+        """Steps on the caller's thread, and yields each delta with its request's number.
+
+        Nothing starts unless every request is valid. Closing it cancels what is unfinished.
+        """
+        numbers = {
+            choice: number
+            for number, request in enumerate(requests)
+            for choice in self.admission.prepare(request)
+        }
+        self.add(numbers)
+        try:
+            while self.engine.is_busy:
+                for choice, outcome in self.step():
+                    if not isinstance(outcome, Delta):
+                        raise outcome
+                    yield numbers[choice], outcome
+        finally:
+            # Ctrl-C can land in the middle of a step's bookkeeping, so none of it is trusted.
+            if self._choices or self.engine.is_busy:
+                self._choices.clear()
+                self.engine.reset()
+
+    def step(self) -> list[tuple[Choice, Outcome]]:
+        outcomes: list[tuple[Choice, Outcome]] = []
+        for update in self.engine.step():
+            choice = self._choices[update.sequence]
+            if update.failed or update.finish_reason:
+                del self._choices[update.sequence]
+            if update.failed:
+                cause = "the model's logits are not finite, or every token is ruled out"
+                outcomes.append((choice, StokerError(f"no token can be sampled: {cause}")))
+                continue
+            delta = choice.absorb(update)
+            if delta.finish_reason:
+                self.cancel([choice])
+            outcomes.append((choice, delta))
+        return outcomes

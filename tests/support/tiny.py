@@ -1,0 +1,79 @@
+"""Tiny random checkpoints, saved by transformers, which is also the oracle for their logits."""
+
+import json
+
+import numpy as np
+import tokenizers
+
+VOCAB_SIZE = 403  # no multiple of any tile
+MAX_LEN = 512
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+_SHARED = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 128,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": MAX_LEN,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+
+
+def save_tiny_checkpoint(folder, model_type="llama", dtype="float32", shard_size="1GB", **config):
+    """Weights are large enough that a wrong rope or a missing norm or bias shows in the logits."""
+    import torch
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(0)
+    settings = transformers.AutoConfig.for_model(model_type, **{**_SHARED, **config})
+    model = transformers.AutoModelForCausalLM.from_config(settings)
+    with torch.no_grad():
+        for name, values in model.named_parameters():
+            if "norm" in name:
+                values.uniform_(0.5, 1.5)
+            elif values.ndim == 1:
+                values.normal_(0, 0.5)
+            else:
+                values.normal_(0, 1.3 * values.shape[1] ** -0.5)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
+    save_tiny_tokenizer(folder)
+    return folder
+
+
+def save_tiny_tokenizer(folder):
+    """Byte-level BPE, with <|endoftext|>, <|im_start|> and <|im_end|> as ids 0 to 2."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=VOCAB_SIZE - 3,  # models often have more rows than tokens
+        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
+        initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator([json.__doc__], trainer)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"eos_token": "<|im_end|>", "chat_template": CHAT_TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def reference_logits(folder, prompts):
+    """For each prompt, float32 logits [tokens, vocabulary]."""
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        return [model(torch.tensor([ids]), use_cache=False).logits[0].numpy() for ids in prompts]
+
+
+def random_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(3, VOCAB_SIZE - 3, count).tolist()
