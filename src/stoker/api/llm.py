@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from numbers import Integral
@@ -53,28 +53,31 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        self._engine = load_text_engine(EngineConfig(model=os.fspath(model), **options))
+        settings = {
+            name: os.fspath(value) if isinstance(value, os.PathLike) else value
+            for name, value in {"model": model, **options}.items()
+        }
+        self._engine = load_text_engine(EngineConfig(**settings))
         self._lock = threading.Lock()
 
     def generate(
         self,
-        prompts: PromptInput | Sequence[PromptInput],
+        prompts: PromptInput | Iterable[PromptInput],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
         cache_salt: str | None = None,
     ) -> list[RequestOutput]:
         """Continues each prompt: text, token ids, or `{"prompt_token_ids": [...]}`."""
-        given: Any = prompts
-        is_single = isinstance(given, str | Mapping) or (
-            len(given) > 0 and isinstance(given[0], Integral)
-        )
-        batch = [_to_prompt(prompt) for prompt in ([given] if is_single else given)]
+        given = [prompts] if isinstance(prompts, str | Mapping) else _to_list(prompts, "prompts")
+        if given and isinstance(given[0], Integral):
+            given = [given]
+        batch = [_to_prompt(prompt) for prompt in given]
         return self._run(batch, sampling_params, use_tqdm, cache_salt)
 
     def chat(
         self,
-        messages: Conversation | Sequence[Conversation],
+        messages: Conversation | Iterable[Conversation],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: bool = True,
@@ -85,11 +88,11 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answers one conversation, or each of a list."""
-        given: Any = messages
+        given = _to_list(messages, "messages")
         conversations = given if given and isinstance(given[0], list | tuple) else [given]
         batch = [
             ChatPrompt(
-                conversation,
+                _to_list(conversation, "a conversation"),
                 tools=tools,
                 add_generation_prompt=add_generation_prompt and not continue_final_message,
                 continue_final_message=continue_final_message,
@@ -108,6 +111,9 @@ class LLM:
     ) -> list[RequestOutput]:
         if params is None or isinstance(params, SamplingParams):
             params = [params or SamplingParams()] * len(prompts)
+        params = _to_list(params, "sampling_params")
+        if not all(isinstance(settings, SamplingParams) for settings in params):
+            raise RequestError("sampling_params must be a SamplingParams, or a list of them")
         if len(params) != len(prompts):
             raise RequestError(f"there are {len(prompts)} prompts but {len(params)} SamplingParams")
         requests = [
@@ -127,12 +133,19 @@ class LLM:
         return [_to_output(*pair) for pair in zip(prompts, deltas, strict=True)]
 
 
+def _to_list(given: object, name: str) -> list[Any]:
+    # Bytes would pass for token ids, and a dict for its keys.
+    if not isinstance(given, Iterable) or isinstance(given, str | bytes | bytearray | Mapping):
+        raise RequestError(f"{name} cannot be of type {type(given).__name__}")
+    return list(given)
+
+
 def _to_prompt(given: Any) -> Prompt:
     if isinstance(given, Mapping):
         if len(given) != 1 or not given.keys() <= {"prompt", "prompt_token_ids"}:
             raise RequestError("a prompt dict must hold only 'prompt' or 'prompt_token_ids'")
         (given,) = given.values()
-    return TextPrompt(given) if isinstance(given, str) else TokenPrompt(list(given))
+    return TextPrompt(given) if isinstance(given, str) else TokenPrompt(_to_list(given, "a prompt"))
 
 
 def _to_output(prompt: Prompt, deltas: list[Delta]) -> RequestOutput:

@@ -34,6 +34,7 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
     app = create_app(worker, registry, config.api_keys)
     try:
         with HttpServer(app, config.host, config.port) as server:
+            logger.info("Listening at %s, which answers 503 until the model is ready", server.url)
             engine = load_text_engine(engine_config)
             # What loading left lives for good; a collector that walked it would stall streams.
             gc.collect()

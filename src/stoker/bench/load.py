@@ -16,6 +16,22 @@ _CONNECT_SECONDS = 10
 _SILENCE_SECONDS = 600
 
 
+class _Choice(msgspec.Struct):
+    text: str | None = None
+    finish_reason: str | None = None
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+
+
+class _Chunk(msgspec.Struct):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
 @dataclass
 class Timing:
     """One request. Times are time.perf_counter."""
@@ -79,8 +95,11 @@ async def _time_request(session: aiohttp.ClientSession, url: str, body: dict[str
             is_finished = False
             async for line in response.content:
                 if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
-                    is_finished |= _record(timing, msgspec.json.decode(line[5:]))
-    except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
+                    is_finished |= _record(timing, msgspec.json.decode(line[5:], type=_Chunk))
+    except msgspec.DecodeError as error:
+        timing.error = f"the stream holds a malformed event: {error}"
+        return timing
+    except (aiohttp.ClientError, TimeoutError) as error:
         timing.error = first_line(error)
         return timing
     if not is_finished:
@@ -91,20 +110,20 @@ async def _time_request(session: aiohttp.ClientSession, url: str, body: dict[str
     return timing
 
 
-def _record(timing: Timing, chunk: dict[str, Any]) -> bool:
+def _record(timing: Timing, chunk: _Chunk) -> bool:
     """Returns whether the chunk ends the answer."""
-    if chunk.get("error"):
-        timing.error = str(chunk["error"])
-    if usage := chunk.get("usage"):
-        timing.prompt_tokens = usage.get("prompt_tokens", 0)
-        timing.output_tokens = usage.get("completion_tokens", 0)
-    if not chunk.get("choices"):
+    if chunk.error:
+        timing.error = str(chunk.error)
+    if chunk.usage is not None:
+        timing.prompt_tokens = chunk.usage.prompt_tokens or 0
+        timing.output_tokens = chunk.usage.completion_tokens or 0
+    if not chunk.choices:
         return False
-    choice = chunk["choices"][0]
+    choice = chunk.choices[0]
     # Some servers end with a chunk that holds only the reason.
-    if choice.get("text") or not choice.get("finish_reason") or not timing.chunk_times:
+    if choice.text or not choice.finish_reason or not timing.chunk_times:
         timing.chunk_times.append(time.perf_counter())
-    return bool(choice.get("finish_reason"))
+    return bool(choice.finish_reason)
 
 
 async def _failure(response: aiohttp.ClientResponse) -> str:

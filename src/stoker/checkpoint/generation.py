@@ -25,16 +25,24 @@ class GenerationDefaults:
         listed = values.get("eos_token_id", config.get("eos_token_id", []))
         eos = listed if isinstance(listed, list) else [listed]
         if any(type(token) is not int for token in eos):
-            raise StokerError(f"{path}: eos_token_id must be token ids, not {listed!r}")
+            file = "config.json" if values.get("eos_token_id") is None else path
+            raise StokerError(f"{file}: eos_token_id must be token ids, not {listed!r}")
         # Fine-tunes often change only the tokenizer's end token.
         if tokenizer_eos is not None:
             eos = [*eos, tokenizer_eos]
         sampling = {key: values.get(key) for key in _SAMPLING_KEYS if values.get(key) is not None}
-        if values.get("do_sample") is False:
+        do_sample = values.get("do_sample", True)
+        if not isinstance(do_sample, bool):
+            raise StokerError(f"{path}: do_sample must be true or false, not {do_sample!r}")
+        if not do_sample:
             sampling["temperature"] = 0.0
         max_tokens = values.get("max_new_tokens")
+        if max_tokens is not None and (type(max_tokens) is not int or max_tokens < 1):
+            raise StokerError(
+                f"{path}: max_new_tokens must be a positive integer, not {max_tokens!r}"
+            )
         try:
-            SamplingParams(**sampling, max_tokens=max_tokens)
+            SamplingParams(**sampling)
         except RequestError as error:
             raise StokerError(f"{path}: {error}") from None
         return cls(

@@ -45,25 +45,27 @@ class Checkpoint:
             names = ["openvino_model.bin"]
         else:
             names = shard_names(self.folder) or [SINGLE_FILE]
-        if not all((self.folder / name).exists() for name in names):
-            _download(self.name, self.commit, names, progress=True)
+        for name in names:
+            if not (self.folder / name).exists():
+                _download_file(self.name, self.commit, name)
 
 
 def locate(model: str, revision: str | None = None) -> Checkpoint:
-    path = Path(model).expanduser()
-    if path.is_dir():
+    # os.path, because Path's methods raise on an unknown user or a name that is too long.
+    path = Path(os.path.expanduser(model))  # noqa: PTH111
+    if os.path.isdir(path):  # noqa: PTH112
         if revision is not None:
             raise StokerError(f"a revision applies to hub models, but {model} is a folder")
         return Checkpoint(model, path)
-    if path.exists():
+    if os.path.exists(path):  # noqa: PTH110
         raise StokerError(f"{model} is a file; give the folder that holds config.json")
     if model.startswith((".", "/", "~")) or model.count("/") > 1:
         raise StokerError(f"there is no folder {model}")
-    folder = _download(model, revision, _SMALL_FILES, progress=False)
+    folder = _download_small_files(model, revision)
     return Checkpoint(model, folder, commit=folder.name)
 
 
-def _download(model: str, revision: str | None, patterns: list[str], *, progress: bool) -> Path:
+def _download_small_files(model: str, revision: str | None) -> Path:
     # Read when the library is imported. A user's own setting stands.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import snapshot_download
@@ -76,16 +78,21 @@ def _download(model: str, revision: str | None, patterns: list[str], *, progress
     with _hub_errors(model, revision):
         return Path(
             snapshot_download(
-                model,
-                revision=revision,
-                allow_patterns=patterns,
-                tqdm_class=None if progress else Silent,
+                model, revision=revision, allow_patterns=_SMALL_FILES, tqdm_class=Silent
             )
         )
 
 
+def _download_file(model: str, commit: str, name: str) -> None:
+    """On this thread: Ctrl-C would have to wait for the threads of snapshot_download to finish."""
+    from huggingface_hub import hf_hub_download
+
+    with _hub_errors(model, commit, name):
+        hf_hub_download(model, name, revision=commit)
+
+
 @contextmanager
-def _hub_errors(model: str, revision: str | None) -> Iterator[None]:
+def _hub_errors(model: str, revision: str | None, file: str = "such file") -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
@@ -106,5 +113,8 @@ def _hub_errors(model: str, revision: str | None) -> Iterator[None]:
         raise StokerError(
             f"{model} is not wholly in the local cache, and cannot be downloaded: {cause}"
         ) from None
+    except errors.EntryNotFoundError:
+        hint = "; only safetensors weights are read" if file == SINGLE_FILE else ""
+        raise StokerError(f"{model} has no {file} on the hub{hint}") from None
     except Exception as error:  # the hub's HTTP library differs between its releases
         raise StokerError(f"cannot download {model}: {first_line(error)}") from None

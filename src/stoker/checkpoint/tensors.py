@@ -76,7 +76,8 @@ class Tensors:
                     self._stored[name] = _Stored(path, view.get_dtype(), tuple(view.get_shape()))
         except (SafetensorError, OSError) as error:
             raise StokerError(
-                f"{path} is cut off or damaged ({error}); download it again"
+                f"{path} is cut off or damaged ({error}); download it again "
+                "(in a git clone, with `git lfs pull`)"
             ) from None
 
     def check(self, weights: Iterable[Weight]) -> None:
@@ -110,8 +111,11 @@ class Tensors:
 
 
 def shard_names(folder: Path) -> list[str]:
-    """The files that the index lists; none if there is no index."""
-    if not (folder / INDEX_FILE).exists():
+    """The files that the index lists; none if there is no index.
+
+    As in transformers, a single file wins over an index, which an earlier save may have left.
+    """
+    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
         return []
     weight_map = read_json(folder / INDEX_FILE).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:

@@ -1,5 +1,6 @@
 """`stoker chat`."""
 
+import io
 import re
 import sys
 from contextlib import closing, suppress
@@ -35,6 +36,10 @@ def chat(
     opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
     history = opening
     is_terminal = sys.stdin.isatty()
+    # A wrong locale then costs one refused line or a "?", rather than the conversation.
+    for stream, errors in ((sys.stdin, "surrogateescape"), (sys.stdout, "replace")):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors=errors)
     if is_terminal:
         with suppress(ImportError):
             import readline  # noqa: F401 (gives input() line editing)
@@ -49,14 +54,18 @@ def chat(
                     reply = _answer(engine, GenerationRequest([ChatPrompt(asked)], params))
                     history = [*asked, {"role": "assistant", "content": reply}]
                 except RequestError as error:
-                    print(f"error: {error}", file=sys.stderr)
+                    is_full = error.code == "context_length_exceeded" and history != opening
+                    hint = "; /clear starts over" if is_full else ""
+                    print(f"error: {error}{hint}", file=sys.stderr)
 
 
 def _answer(engine: "TextEngine", request: GenerationRequest) -> str:
-    reply = ""
+    reply, finish_reason = "", None
     with suppress(KeyboardInterrupt), closing(engine.run([request])) as deltas:
         for _, delta in deltas:
-            reply += delta.text
+            reply, finish_reason = reply + delta.text, delta.finish_reason
             print(_CONTROL_CHARACTERS.sub("", delta.text), end="", flush=True)
-    print()
+    print(flush=True)
+    if finish_reason == "length":
+        print("(the answer stopped at the token limit)", file=sys.stderr)
     return reply

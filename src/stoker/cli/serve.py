@@ -30,8 +30,10 @@ def serve(
     keys = api_key or [os.environ.get("STOKER_API_KEY", "unset")]
     if not host.strip() or not all(key.strip() for key in keys):
         raise StokerError("--host, --api-key and STOKER_API_KEY must not be empty")
+    # HTTP strips a header's outer whitespace, so a key that kept it could never match.
+    config = ServerConfig(
+        host, port, tuple(served_model_name or ()), tuple(key.strip() for key in api_key or ())
+    )
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
-        serve(
-            engine, ServerConfig(host, port, tuple(served_model_name or ()), tuple(api_key or ()))
-        )
+        serve(engine, config)

@@ -13,6 +13,10 @@ class RequestError(StokerError, ValueError):
         self.param = param
         self.code = code
 
+    def in_batch(self, index: int, size: int) -> "RequestError":
+        """The same error, saying which of several prompts is at fault."""
+        return RequestError(f"prompt {index}: {self}", self.param, self.code) if size > 1 else self
+
 
 class UnknownModelError(RequestError):
     """The request names a model that is not served here."""

@@ -21,8 +21,10 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     if optional and not path.exists():
         return {}
     try:
-        value = json.loads(read_text(path))
-    except (json.JSONDecodeError, RecursionError) as error:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise StokerError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
         raise StokerError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise StokerError(f"{path} must hold a JSON object")

@@ -1,9 +1,11 @@
 """How to choose tokens, and when to stop."""
 
 import math
-from collections.abc import Mapping, Sequence
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
+from typing import Any
 
 from stoker.core.errors import RequestError
 
@@ -64,16 +66,18 @@ class SamplingParams:
         for name, bounds in _RANGES.items():
             value = getattr(self, name)
             if value is not None or name in _NEVER_NONE:
-                _check_number(name, value, *bounds)
+                object.__setattr__(self, name, _number(name, value, *bounds))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(
                 f"min_tokens ({self.min_tokens}) is more than max_tokens ({self.max_tokens})",
                 "min_tokens",
             )
         # Copies, so that the caller's later edits cannot reach a running request.
-        stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+        stop = (self.stop,) if isinstance(self.stop, str) else _items("stop", self.stop)
         object.__setattr__(self, "stop", stop)
-        object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids or ()))
+        object.__setattr__(self, "stop_token_ids", _items("stop_token_ids", self.stop_token_ids))
+        if not isinstance(self.logit_bias, Mapping | None):
+            raise RequestError("logit_bias must map token ids to numbers", "logit_bias")
         object.__setattr__(self, "logit_bias", dict(self.logit_bias or {}))
 
         _check_count("stop", len(stop), MAX_STOP_STRINGS)
@@ -85,15 +89,24 @@ class SamplingParams:
         _check_count("stop_token_ids", len(self.stop_token_ids), MAX_LISTED_TOKENS)
         _check_count("logit_bias", len(self.logit_bias), MAX_LISTED_TOKENS)
         for bias in self.logit_bias.values():
-            _check_number("logit_bias", bias, Real, -100, 100)
+            _number("logit_bias", bias, Real, -100, 100)
 
 
-def _check_number(name: str, value: object, kind: type, lowest: float, highest: float) -> None:
-    if isinstance(value, kind) and not isinstance(value, bool) and lowest <= value <= highest:  # type: ignore[operator]
-        return
+def _number(name: str, value: Any, kind: type, lowest: float, highest: float) -> float:
+    """As a built-in number: NumPy's integers overflow in the arithmetic on seeds."""
+    if issubclass(type(value), kind) and type(value) is not bool and lowest <= value <= highest:
+        return int(value) if kind is Integral else float(value)
     noun = "an integer" if kind is Integral else "a number"
     bounds = f"of at least {lowest}" if highest == math.inf else f"from {lowest} to {highest}"
-    raise RequestError(f"{name} must be {noun} {bounds}, not {value!r}", name)
+    raise RequestError(f"{name} must be {noun} {bounds}, not {reprlib.repr(value)}", name)
+
+
+def _items(name: str, given: object) -> tuple[Any, ...]:
+    if given is None:
+        return ()
+    if not isinstance(given, Iterable) or isinstance(given, Mapping):
+        raise RequestError(f"{name} must be a list, not {reprlib.repr(given)}", name)
+    return tuple(given)
 
 
 def _check_count(name: str, count: int, limit: int) -> None:

@@ -11,6 +11,8 @@ from starlette.responses import Response
 from stoker.core.errors import RequestError, StokerError, UnavailableError, UnknownModelError
 from stoker.frontends.responses import json_response
 
+_MAX_MESSAGE_LENGTH = 1000  # messages quote the request, which may be huge
+
 
 def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
     """The HTTP status and the body."""
@@ -28,6 +30,9 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
             status, message = 503 if isinstance(error, UnavailableError) else 500, str(error)
         case _:
             status, message = 500, "internal error; the server's log has the cause"
+    if len(message) > _MAX_MESSAGE_LENGTH:
+        half = _MAX_MESSAGE_LENGTH // 2
+        message = f"{message[:half]}...{message[-half:]}"
     kind = "invalid_request_error" if status < 500 else "server_error"
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
@@ -39,7 +44,9 @@ def error_response(error: Exception) -> Response:
 
 
 def handle_errors(app: FastAPI) -> None:
-    async def handler(_: Request, error: Exception) -> Response:
+    async def handler(request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException) and error.status_code in (404, 405):
+            error.detail = f"there is no route {request.method} {request.scope['path']}"
         return error_response(error)
 
     for kind in (StokerError, RequestValidationError, HTTPException, Exception):
@@ -50,10 +57,11 @@ def _first_problem(error: RequestValidationError) -> tuple[str, str | None]:
     problem = error.errors()[0]
     path = problem["loc"][1:]  # after "body"
     param = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path).lstrip(".")
+    param = param[:100]
     if problem["type"] == "value_error":
         return str(problem["ctx"]["error"]), param or None
     if not param:
         return "the body must be a JSON object", None
     if problem["type"] == "extra_forbidden":
-        return f"the parameter {param[:100]} is not supported", param[:100]
+        return f"the parameter {param} is not supported", param
     return f"{param}: {problem['msg']}", param

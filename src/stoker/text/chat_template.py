@@ -22,6 +22,8 @@ _RESERVED_KWARGS = {
     "continue_final_message",
     "chat_template",
 }
+_STANDARD_ROLES = {"system", "user", "assistant", "tool"}
+_MAX_CUSTOM_ROLES = 64  # each costs a search through the prompt
 # Shows where the final message ends. The space reveals whether the template trims messages.
 _END_MARK = "STOKER_END_OF_FINAL_MESSAGE "
 
@@ -37,7 +39,7 @@ class _Template:
                 f"the chat template is not valid Jinja: line {error.lineno}: {error.message}"
             ) from None
         self.reads_parts = any(_loops_over_content(tree))
-        self.has_developer_role = any(c.value == "developer" for c in tree.find_all(nodes.Const))
+        self.literals = {c.value for c in tree.find_all(nodes.Const) if isinstance(c.value, str)}
 
 
 class ChatTemplate:
@@ -59,9 +61,9 @@ class ChatTemplate:
         """`override` is a file's path, or the template itself."""
         if override is None:
             return cls(_checkpoint_sources(folder, tokenizer_config), special_tokens)
-        # os.path, because Path.exists raises on text too long to be a file name.
+        # os.path, because Path's methods raise on text too long to be a file name.
         is_inline = ("{{" in override or "{%" in override) and not os.path.exists(override)  # noqa: PTH110
-        source = override if is_inline else read_text(Path(override).expanduser())
+        source = override if is_inline else read_text(Path(os.path.expanduser(override)))  # noqa: PTH111
         if "{{" not in source and "{%" not in source:
             raise StokerError(f"{override} is not a chat template: it has no Jinja in it")
         return cls({"default": source}, special_tokens)
@@ -82,7 +84,7 @@ class ChatTemplate:
         messages = normalize_messages(
             chat.messages,
             keep_parts=template.reads_parts,
-            has_developer_role=template.has_developer_role,
+            has_developer_role="developer" in template.literals,
         )
         if chat.continue_final_message:
             if chat.add_generation_prompt:
@@ -105,6 +107,7 @@ class ChatTemplate:
             raise RequestError(
                 f"the chat template rejected the messages: {first_line(error)}", "messages"
             ) from None
+        _check_roles(messages, template, text)
         return _cut_at_mark(text) if chat.continue_final_message else text
 
 
@@ -134,6 +137,33 @@ def _loops_over_content(tree: nodes.Template) -> Iterator[bool]:
                 yield True
             case nodes.Getitem(arg=nodes.Const(value="content")):
                 yield True
+
+
+def _check_roles(messages: list[Message], template: _Template, text: str) -> None:
+    """Many templates skip, without a word, a message whose role they do not know."""
+    known = _STANDARD_ROLES | template.literals
+    unknown = {message["role"] for message in messages} - known
+    if len(unknown) > _MAX_CUSTOM_ROLES:
+        raise RequestError(
+            f"the messages have {len(unknown)} roles of their own; "
+            f"the limit is {_MAX_CUSTOM_ROLES}",
+            "messages",
+        )
+    for index, message in enumerate(messages):
+        role = message["role"]
+        if role in unknown and not _is_shown(message, text):
+            raise RequestError(
+                f"the chat template leaves out messages[{index}], whose role is {role!r}; "
+                "use system, user, assistant or tool",
+                f"messages[{index}].role",
+            )
+        unknown.discard(role)
+
+
+def _is_shown(message: Message, text: str) -> bool:
+    content = message["content"]
+    texts = [content] if isinstance(content, str) else [part["text"] for part in content[:1]]
+    return all(piece.strip() in text for piece in texts)
 
 
 def _mark_end(message: Message) -> None:

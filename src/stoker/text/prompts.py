@@ -1,5 +1,6 @@
 """The one place where a prompt becomes tokens."""
 
+import reprlib
 from collections.abc import Iterable
 from numbers import Integral
 from pathlib import Path
@@ -8,6 +9,9 @@ from stoker.core.errors import RequestError
 from stoker.core.request import ChatPrompt, Prompt, TokenPrompt
 from stoker.text.chat_template import ChatTemplate
 from stoker.text.tokenizer import Tokenizer
+
+# Text of up to this many characters is always tokenised, so that an error can give exact numbers.
+_QUICK_TO_TOKENIZE = 2**18
 
 
 class PromptEncoder:
@@ -21,8 +25,10 @@ class PromptEncoder:
         )
 
     def encode(self, prompt: Prompt, max_tokens: int | None = None) -> list[int]:
-        """Text that cannot possibly fit in `max_tokens` is refused without being tokenised."""
+        """A large prompt that cannot possibly fit in `max_tokens` is refused unread."""
         if isinstance(prompt, TokenPrompt):
+            if max_tokens and len(prompt.token_ids) > max(max_tokens, _QUICK_TO_TOKENIZE):
+                raise _too_long(max_tokens, f"{len(prompt.token_ids)} tokens", "prompt")
             self.check_token_ids(prompt.token_ids, "prompt")
             return [int(token) for token in prompt.token_ids]
         is_chat = isinstance(prompt, ChatPrompt)
@@ -30,16 +36,12 @@ class PromptEncoder:
         param = "messages" if is_chat else "prompt"
         if (
             max_tokens
-            and len(text) > max_tokens
+            and len(text) > _QUICK_TO_TOKENIZE
             and len(text) > max_tokens * self.tokenizer.longest_token
         ):
-            raise RequestError(
-                f"this model's maximum context length is {max_tokens} tokens, but the prompt has "
-                f"{len(text)} characters, which is at least "
-                f"{len(text) // self.tokenizer.longest_token} tokens",
-                param,
-                "context_length_exceeded",
-            )
+            fewest = -(-len(text) // self.tokenizer.longest_token)
+            size = f"{len(text)} characters, which is at least {fewest} tokens"
+            raise _too_long(max_tokens, size, param)
         token_ids = self.tokenizer.encode(text, prompt.add_special_tokens)
         # A tokenizer may know added tokens for which the model has no row.
         self.check_token_ids([max(token_ids, default=0)], param)
@@ -52,7 +54,15 @@ class PromptEncoder:
             )
             if not is_integer or not 0 <= token < self._vocab_size:  # type: ignore[operator]
                 raise RequestError(
-                    f"{param} holds the token id {token!r}, but this model's ids run "
+                    f"{param} holds the token id {reprlib.repr(token)}, but this model's ids run "
                     f"from 0 to {self._vocab_size - 1}",
                     param,
                 )
+
+
+def _too_long(max_tokens: int, size: str, param: str) -> RequestError:
+    return RequestError(
+        f"this model's maximum context length is {max_tokens} tokens, but the prompt has {size}",
+        param,
+        "context_length_exceeded",
+    )

@@ -86,9 +86,9 @@ class Tokenizer:
         try:
             text.encode()
         except UnicodeEncodeError:
-            raise RequestError("the prompt holds a lone surrogate, which is not text") from None
-        # Unlike encode, encode_batch lets other threads run.
-        (encoding,) = self._inner.encode_batch([text], add_special_tokens=add_special_tokens)
+            raise RequestError("the prompt is not valid Unicode: it has a lone surrogate") from None
+        # Unlike encode, this lets other threads run, and computes no offsets.
+        (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         token_ids: list[int] = encoding.ids
         return token_ids
 
@@ -105,9 +105,10 @@ class Tokenizer:
         return known
 
     def _spell(self, token_id: int) -> bytes:
-        if token_id in self._added:
-            return str(self._added[token_id]).encode()
-        piece: str | None = self._inner.id_to_token(token_id)
+        piece: str | None = self._added.get(token_id)
+        if piece is not None and (self._is_byte_level or self._inner.decoder is None):
+            return piece.encode()
+        piece = piece or self._inner.id_to_token(token_id)
         if piece is None:
             return b""
         if self._is_byte_level and all(letter in _BYTE_OF_LETTER for letter in piece):

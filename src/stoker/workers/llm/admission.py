@@ -33,9 +33,12 @@ class Admission:
         root = root_hash(request.cache_salt)
 
         choices: list[Choice] = []
-        for prompt in request.prompts:
-            token_ids = self.encoder.encode(prompt, self.max_model_len)
-            max_tokens = self._output_limit(prompt, len(token_ids), params)
+        for index, prompt in enumerate(request.prompts):
+            try:
+                token_ids = self.encoder.encode(prompt, self.max_model_len)
+                max_tokens = self._output_limit(prompt, len(token_ids), params)
+            except RequestError as error:
+                raise error.in_batch(index, len(request.prompts)) from None
             echo = self._prompt_text(prompt, token_ids) if request.echo else ""
             for number in range(params.n):
                 sequence = Sequence(

@@ -4,7 +4,10 @@ import asyncio
 import logging
 import queue
 import threading
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 from prometheus_client import CollectorRegistry
 
@@ -71,8 +74,12 @@ class EngineThread:
         except Exception as error:
             logger.exception("The engine died")
             self.failure = f"the engine died: {first_line(error)}"
-            if self._loop is not None:
-                self._loop.call_soon_threadsafe(self._fail_jobs, self.failure)
+            self._call_on_loop(partial(self._fail_jobs, self.failure))
+
+    def _call_on_loop(self, callback: Callable[[], None]) -> None:
+        if self._loop is not None:
+            with suppress(RuntimeError):  # at shutdown, the loop closes first
+                self._loop.call_soon_threadsafe(callback)
 
     def _obey_commands(self) -> bool:
         """Sleeps until there is work. False once told to stop."""
@@ -93,8 +100,8 @@ class EngineThread:
         self._metrics.record_step(deltas)
         if len(deltas) < len(outcomes):
             self._metrics.record_end("error", len(outcomes) - len(deltas))
-        if outcomes and self._loop is not None and not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self._deliver, outcomes)
+        if outcomes:
+            self._call_on_loop(partial(self._deliver, outcomes))
 
     def _deliver(self, outcomes: list[tuple[Choice, Outcome]]) -> None:
         for choice, outcome in outcomes:

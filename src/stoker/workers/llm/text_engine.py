@@ -1,8 +1,8 @@
 """The engine, speaking text."""
 
-from collections.abc import Generator, Iterable
+from collections.abc import Collection, Generator, Iterable
 
-from stoker.core.errors import StokerError
+from stoker.core.errors import RequestError, StokerError
 from stoker.core.outputs import Delta
 from stoker.core.request import GenerationRequest
 from stoker.engine.engine import Engine
@@ -34,19 +34,20 @@ class TextEngine:
         return unfinished
 
     def run(
-        self, requests: Iterable[GenerationRequest]
+        self, requests: Collection[GenerationRequest]
     ) -> Generator[tuple[int, Delta], None, None]:
         """Steps on the caller's thread, and yields each delta with its request's number.
 
         Nothing starts unless every request is valid. Closing it cancels what is unfinished.
         """
-        numbers = {
-            choice: number
-            for number, request in enumerate(requests)
-            for choice in self.admission.prepare(request)
-        }
-        self.add(numbers)
+        numbers: dict[Choice, int] = {}
+        for number, request in enumerate(requests):
+            try:
+                numbers |= dict.fromkeys(self.admission.prepare(request), number)
+            except RequestError as error:
+                raise error.in_batch(number, len(requests)) from None
         try:
+            self.add(numbers)
             while self.engine.is_busy:
                 for choice, outcome in self.step():
                     if not isinstance(outcome, Delta):

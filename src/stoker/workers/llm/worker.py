@@ -62,8 +62,8 @@ class LLMWorker:
         )
 
     async def tokenize(self, model: str | None, prompt: Prompt) -> list[int]:
-        self.model(model)
-        return await asyncio.to_thread(self._ready().admission.encoder.encode, prompt)
+        max_len = self.model(model).max_model_len
+        return await asyncio.to_thread(self._ready().admission.encoder.encode, prompt, max_len)
 
     async def detokenize(self, model: str | None, token_ids: Sequence[int]) -> str:
         self.model(model)
