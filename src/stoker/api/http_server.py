@@ -3,6 +3,7 @@
 import errno
 import socket
 import threading
+from collections.abc import Callable
 from types import TracebackType
 from typing import Self
 
@@ -12,11 +13,14 @@ from starlette.types import ASGIApp
 from stoker.core.errors import StokerError
 
 _GRACE_SECONDS = 5  # for requests in flight at shutdown
+_LAST_WORDS_SECONDS = 3  # after the grace period, for sending errors to slow clients
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep idle connections
 
 
 class HttpServer:
-    def __init__(self, app: ASGIApp, host: str, port: int) -> None:
+    def __init__(self, app: ASGIApp, host: str, port: int, stop_work: Callable[[], None]) -> None:
+        """`stop_work` is called at shutdown, and must make the remaining requests end."""
+        self._stop_work = stop_work
         self._socket = _listen(host, port)
         address = f"[{host}]" if ":" in host else host
         self.url = f"http://{address}:{self._socket.getsockname()[1]}"
@@ -28,7 +32,7 @@ class HttpServer:
                 access_log=False,
                 lifespan="off",
                 ws="none",
-                timeout_graceful_shutdown=_GRACE_SECONDS,
+                timeout_graceful_shutdown=_GRACE_SECONDS + _LAST_WORDS_SECONDS,
                 timeout_keep_alive=_KEEP_ALIVE_SECONDS,
             )
         )
@@ -42,6 +46,10 @@ class HttpServer:
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         self._server.should_exit = True
+        try:
+            self._ended.wait(_GRACE_SECONDS)
+        finally:  # a second signal cuts the grace period short
+            self._stop_work()
         self._ended.wait()
 
     def wait(self) -> None:

@@ -32,16 +32,13 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
     names = config.served_model_names or (engine_config.model,)
     worker = LLMWorker(engine_config.model, names, registry)
     app = create_app(worker, registry, config.api_keys)
-    try:
-        with HttpServer(app, config.host, config.port) as server:
-            logger.info("Listening at %s, which answers 503 until the model is ready", server.url)
-            engine = load_text_engine(engine_config)
-            # What loading left lives for good; a collector that walked it would stall streams.
-            gc.collect()
-            gc.freeze()
-            worker.start(engine)
-            elapsed = time.monotonic() - started_at
-            logger.info("Serving %s at %s (ready in %.1f s)", names[0], server.url, elapsed)
-            server.wait()
-    finally:
-        worker.stop()
+    with HttpServer(app, config.host, config.port, worker.stop) as server:
+        logger.info("Listening at %s, which answers 503 until the model is ready", server.url)
+        engine = load_text_engine(engine_config)
+        # What loading left lives for good; a collector that walked it would stall streams.
+        gc.collect()
+        gc.freeze()
+        worker.start(engine)
+        elapsed = time.monotonic() - started_at
+        logger.info("Serving %s at %s (ready in %.1f s)", names[0], server.url, elapsed)
+        server.wait()

@@ -1,5 +1,6 @@
 """From a hub name or a folder to files on disk."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,6 +9,8 @@ from pathlib import Path
 
 from stoker.checkpoint.tensors import INDEX_FILE, SINGLE_FILE, shard_names
 from stoker.core.errors import StokerError, first_line
+
+logger = logging.getLogger(__name__)
 
 EXPORTED_GRAPH = "openvino_model.xml"
 
@@ -45,8 +48,10 @@ class Checkpoint:
             names = ["openvino_model.bin"]
         else:
             names = shard_names(self.folder) or [SINGLE_FILE]
-        for name in names:
+        for number, name in enumerate(names, 1):
             if not (self.folder / name).exists():
+                # The progress bar shows on terminals only.
+                logger.info("Downloading %s (%d of %d)", name, number, len(names))
                 _download_file(self.name, self.commit, name)
 
 

@@ -64,6 +64,7 @@ class EngineThread:
         self._commands.put(("cancel", job.choices))
 
     def stop(self) -> None:
+        self._fail("the server is shutting down")
         self._commands.put(("stop", []))
         self._thread.join()
 
@@ -73,8 +74,11 @@ class EngineThread:
                 self._step()
         except Exception as error:
             logger.exception("The engine died")
-            self.failure = f"the engine died: {first_line(error)}"
-            self._call_on_loop(partial(self._fail_jobs, self.failure))
+            self._fail(f"the engine died: {first_line(error)}")
+
+    def _fail(self, failure: str) -> None:
+        self.failure = failure
+        self._call_on_loop(partial(self._fail_jobs, failure))
 
     def _call_on_loop(self, callback: Callable[[], None]) -> None:
         if self._loop is not None:
