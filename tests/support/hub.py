@@ -1,0 +1,91 @@
+"""A model hub on loopback, for HF_ENDPOINT."""
+
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+MODEL = "acme/tiny"
+
+
+@dataclass
+class Hub:
+    revisions: dict[str, dict[str, bytes]]  # the files of MODEL, by branch
+    url: str = ""
+    token: str | None = None  # gates the files, but not their list
+    stalls: bool = False  # in the middle of the weights
+    downloads: list[str] = field(default_factory=list)
+    closed: threading.Event = field(default_factory=threading.Event)
+
+
+@contextmanager
+def serve_hub(folder):
+    hub = Hub({"main": {path.name: path.read_bytes() for path in folder.iterdir()}})
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+        server.hub = hub
+        hub.url = f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield hub
+        finally:
+            hub.closed.set()
+            server.shutdown()
+
+
+def _digest(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub = self.server.hub
+        route = re.fullmatch(
+            rf"(?:/api/models)?/{MODEL}(?:/(revision|tree|resolve)/([^/]+)/?(.*))?",
+            self.path.partition("?")[0],
+        )
+        if route is None:
+            return self._refuse(404, "RepoNotFound")
+        kind, revision, name = route[1], route[2] or "main", route[3]
+        branches = [key for key in hub.revisions if revision in (key, _digest(key.encode()))]
+        if not branches:
+            return self._refuse(404, "RevisionNotFound")
+        files, commit = hub.revisions[branches[0]], _digest(branches[0].encode())
+        if kind == "tree":
+            tree = [
+                {"type": "file", "path": path, "size": len(data), "oid": _digest(data)}
+                for path, data in files.items()
+            ]
+            return self._reply(200, json.dumps(tree).encode(), {})
+        if kind != "resolve":
+            info = {"id": MODEL, "sha": commit, "siblings": [{"rfilename": path} for path in files]}
+            return self._reply(200, json.dumps(info).encode(), {})
+        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+            return self._refuse(401, "GatedRepo")
+        if name not in files:
+            return self._refuse(404, "EntryNotFound")
+        if self.command == "GET":
+            hub.downloads.append(name)
+            if hub.stalls and name.endswith(".safetensors"):
+                return hub.closed.wait()
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{_digest(files[name])}"'}
+        return self._reply(200, files[name], headers)
+
+    do_HEAD = do_GET
+
+    def _refuse(self, status, code):
+        self._reply(status, b"{}", {"X-Error-Code": code})
+
+    def _reply(self, status, body, headers):
+        self.send_response(status)
+        for name, value in {"Content-Length": str(len(body)), **headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            with suppress(ConnectionError):
+                self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
