@@ -32,7 +32,19 @@ def read_exported(core: Any, path: Path) -> Graph:
             "position_ids": batch.positions.astype(np.int64),
         }
 
-    return Graph(model, token_inputs)
+    # Float weights are chosen for exactness, which the bf16 that some CPUs default to would undo.
+    properties = {} if _is_quantised(model) else {"INFERENCE_PRECISION_HINT": "f32"}
+    return Graph(model, token_inputs, properties)
+
+
+def _is_quantised(model: Any) -> bool:
+    constants = (node.output(0) for node in model.get_ops() if node.get_type_name() == "Constant")
+    return any(
+        len(constant.shape) > 1
+        and constant.element_type.bitwidth <= 8
+        and constant.element_type != ov.Type.boolean
+        for constant in constants
+    )
 
 
 def _gather_wanted_rows(model: Any) -> None:
