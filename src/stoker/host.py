@@ -51,6 +51,14 @@ def free_memory(root: Path = _ROOT) -> int:
     return max(free, 0)
 
 
+def cpu_flags(root: Path = _ROOT) -> set[str]:
+    """The x86 features that Linux reports; none elsewhere."""
+    for line in _read(root / "proc/cpuinfo").splitlines():
+        if line.startswith("flags"):
+            return set(line.partition(":")[2].split())
+    return set()
+
+
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """This process's cgroup folder and its ancestors, in either cgroup version."""
     for line in _read(root / "proc/self/cgroup").splitlines():

@@ -45,5 +45,5 @@ def run_together(backend, prompts, chunk_sizes, seed=0):
 
 
 def relative_error(actual, expected):
-    """The worst row's."""
-    return (np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)).max()
+    """Of each row."""
+    return np.linalg.norm(actual - expected, axis=1) / np.linalg.norm(expected, axis=1)

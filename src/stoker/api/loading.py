@@ -65,7 +65,8 @@ def load_text_engine(config: EngineConfig) -> TextEngine:
         max_scored_tokens=max(_PROMPT_LOGITS_PER_STEP // model.vocab_size, 1),
         enable_prefix_caching=config.enable_prefix_caching,
     )
-    return TextEngine(Engine(backend, limits), Admission(encoder, defaults, cache.max_model_len))
+    engine = Engine(backend, limits, speculate=config.speculation and backend.is_repeatable)
+    return TextEngine(engine, Admission(encoder, defaults, cache.max_model_len))
 
 
 def _warm_up(backend: Backend) -> None:

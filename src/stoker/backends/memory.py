@@ -1,6 +1,7 @@
 """Host memory for weights and the KV cache."""
 
 import mmap
+from contextlib import suppress
 
 import numpy as np
 
@@ -25,4 +26,7 @@ def check_weights_fit(num_bytes: int, weight_format: str) -> None:
 def zeroed_pages(num_bytes: int) -> Bytes:
     """Page-aligned zeros that take memory only as they are written."""
     pages = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):  # the kernel may be built without them
+            pages.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(pages, np.uint8)

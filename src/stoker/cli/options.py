@@ -19,16 +19,17 @@ def option(name: str, help: str, *declarations: str, **settings: Any) -> Any:
 _HELP = {
     "revision": "Branch, tag or commit of a hub model.",
     "chat_template": "A Jinja file, or the template itself, in place of the model's.",
-    "backend": "What runs the model.",
+    "backend": "What runs the model. auto prefers native.",
     "device": "CPU, GPU, GPU.1 and so on; auto is the CPU.",
     "weights": "How weights are held in memory. Default: int8.",
-    "kv_cache_dtype": "How keys and values are held.",
+    "kv_cache_dtype": "How OpenVINO holds keys and values.",
     "threads": "Default: the physical cores that this process may use.",
     "max_model_len": "Most tokens in a prompt plus its output. Default: the model's.",
     "max_num_seqs": "Most sequences running at once; the rest queue.",
     "max_num_batched_tokens": "Most tokens in one step; longer prompts are split.",
     "kv_cache_tokens": "Size of the KV cache. Default: at most half of the free memory.",
     "enable_prefix_caching": "Reuse the KV cache of earlier prompts.",
+    "speculation": "Guess tokens from the prompt, on the native back end. Never changes the output.",
 }
 
 

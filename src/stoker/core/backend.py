@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 
 from stoker.core.arrays import Floats, Ints
+from stoker.core.draw import Draw
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,10 @@ class Backend(Protocol):
     def block_bytes(self) -> int:
         """Memory that one block takes over all layers."""
 
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether a token's logits have the same bits however steps are put together."""
+
     def free_memory(self) -> int:
         """Bytes still free where the cache will live."""
 
@@ -85,3 +90,6 @@ class Backend(Protocol):
 
         The caller may edit the array, which is valid until the next call.
         """
+
+    def draw(self, draws: Sequence[Draw]) -> list[int]:
+        """Tokens from the latest logits, as edited; `core.draw.draw_tokens` defines which."""

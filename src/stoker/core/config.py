@@ -5,7 +5,7 @@ from typing import Literal, get_args
 
 from stoker.core.errors import StokerError
 
-BackendName = Literal["auto", "openvino"]
+BackendName = Literal["auto", "native", "openvino"]
 WeightFormat = Literal["int8", "int4", "float"]
 KVCacheDtype = Literal["auto", "u8", "f16", "bf16", "f32"]
 
@@ -30,6 +30,7 @@ class EngineConfig:
     max_num_batched_tokens: int = 256
     kv_cache_tokens: int | None = None
     enable_prefix_caching: bool = True
+    speculation: bool = True  # where it cannot change the output
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():

@@ -1,14 +1,16 @@
-"""The step: schedule, run the model, sample."""
+"""The step: schedule, draft, run the model, sample."""
 
+import time
 from dataclasses import dataclass
 
 from stoker.core.arrays import Floats
 from stoker.core.backend import Backend, Chunk, StepBatch
-from stoker.core.draw import NO_TOKEN, draw_tokens
+from stoker.core.draw import NO_TOKEN
 from stoker.core.outputs import FinishReason
-from stoker.engine.sampler import prepare_draw, score
+from stoker.engine.sampler import prepare_draws, score
 from stoker.engine.scheduler import Scheduler, SchedulerLimits, Work
 from stoker.engine.sequence import Score, Sequence
+from stoker.engine.speculation import StepCosts
 
 
 @dataclass(slots=True)
@@ -25,8 +27,10 @@ class Update:
 class Engine:
     """Not thread-safe: one thread adds, removes and steps."""
 
-    def __init__(self, backend: Backend, limits: SchedulerLimits) -> None:
+    def __init__(self, backend: Backend, limits: SchedulerLimits, speculate: bool = False) -> None:
         self._backend = backend
+        self._speculate = speculate
+        self._costs = StepCosts()
         self.scheduler = Scheduler(limits)
 
     @property
@@ -41,10 +45,14 @@ class Engine:
         work = self.scheduler.schedule()
         if not work:
             return []
-        chunks = [self._chunk(item) for item in work]
-        logits = self._backend.forward(StepBatch.from_chunks(chunks))
+        started_at = time.perf_counter()
+        is_decoding = all(item.sequence.num_pending == 1 for item in work)
+        drafts = self._draft(work) if self._speculate and is_decoding else {}
+        chunks = [self._chunk(item, drafts.get(item.sequence, [])) for item in work]
+        batch = StepBatch.from_chunks(chunks)
+        logits = self._backend.forward(batch)
 
-        ready: list[tuple[Sequence, int]] = []  # with the row that gives its next token
+        ready: list[tuple[Sequence, int, list[int]]] = []  # with its next token's row, and draft
         end_row = 0
         for (sequence, num_tokens), chunk in zip(work, chunks, strict=True):
             start_row, end_row = end_row, end_row + chunk.num_wanted
@@ -52,23 +60,76 @@ class Engine:
                 _score_prompt(sequence, sequence.prompt_scores, logits[start_row:end_row])
             self.scheduler.advance(sequence, num_tokens)
             if not sequence.num_pending:
-                ready.append((sequence, end_row - 1))
+                draft = drafts.get(sequence, [])
+                ready.append((sequence, end_row - 1 - len(draft), draft))
+        updates = self._sample(logits, ready)
 
-        updates = _sample(logits, ready)
-        for update in updates:
-            if update.finish_reason or update.failed:
-                self.scheduler.remove(update.sequence)
+        num_generated = sum(len(update.token_ids) for update in updates) if is_decoding else None
+        self._costs.record(time.perf_counter() - started_at, len(batch.token_ids), num_generated)
         return updates
 
-    def _chunk(self, work: Work) -> Chunk:
+    def _draft(self, work: list[Work]) -> dict[Sequence, list[int]]:
+        min_chance = self._costs.min_chance(len(work))
+        budget = self.scheduler.limits.max_num_batched_tokens - len(work)
+        drafts = {}
+        for sequence, _ in work if min_chance < 1 else ():
+            if draft := sequence.lookup.draft(sequence.token_ids, min_chance):
+                wanted = min(len(draft), budget, sequence.max_tokens - sequence.num_generated - 1)
+                if wanted > 0 and (count := self.scheduler.make_room(sequence, wanted)):
+                    drafts[sequence] = draft[:count]
+                    budget -= count
+        return drafts
+
+    def _chunk(self, work: Work, draft: list[int]) -> Chunk:
         sequence = work.sequence
         start, end = sequence.num_computed, sequence.num_computed + work.num_tokens
         return Chunk(
-            sequence.token_ids[start:end],
+            sequence.token_ids[start:end] + draft,
             start,
-            sequence.block_ids[: self.scheduler.blocks_for(end)],
-            max(end - max(start, sequence.first_wanted), 0),
+            sequence.block_ids[: self.scheduler.blocks_for(end + len(draft))],
+            max(end - max(start, sequence.first_wanted), 0) + len(draft),
         )
+
+    def _sample(self, logits: Floats, ready: list[tuple[Sequence, int, list[int]]]) -> list[Update]:
+        unedited = {
+            sequence: logits[row : row + 1 + len(draft)].copy()
+            for sequence, row, draft in ready
+            if sequence.params.logprobs is not None
+        }
+        draws = [draw for item in ready for draw in prepare_draws(logits, *item)]
+        tokens = self._backend.draw(draws) if draws else []
+        updates = []
+        end = 0
+        for sequence, _, draft in ready:
+            start, end = end, end + 1 + len(draft)
+            update = self._accept(sequence, tokens[start:end], draft)
+            if (num_top := sequence.params.logprobs) is not None:
+                pairs = zip(unedited[sequence], update.token_ids, strict=False)
+                update.scores = [score(row, token, num_top) for row, token in pairs]
+            if update.finish_reason or update.failed:
+                self.scheduler.remove(sequence)
+            updates.append(update)
+        return updates
+
+    def _accept(self, sequence: Sequence, tokens: list[int], draft: list[int]) -> Update:
+        """Each token was drawn supposing that the draft was right up to it."""
+        update = Update(sequence, [], [])
+        for count, token in enumerate(tokens):
+            update.failed = token == NO_TOKEN
+            if update.failed:
+                break
+            if sequence.max_tokens:
+                sequence.token_ids.append(token)
+                update.token_ids.append(token)
+            if update.token_ids and token in sequence.stop_token_ids:
+                update.finish_reason = "stop"
+            elif sequence.num_generated >= sequence.max_tokens:
+                update.finish_reason = "length"
+            if update.finish_reason or count == len(draft) or token != draft[count]:
+                break
+            self.scheduler.advance(sequence, 1)
+            self.scheduler.counters.accepted_tokens += 1
+        return update
 
 
 def _score_prompt(sequence: Sequence, scores: list[Score], rows: Floats) -> None:
@@ -76,22 +137,3 @@ def _score_prompt(sequence: Sequence, scores: list[Score], rows: Floats) -> None
     following = sequence.token_ids[len(scores) + 1 : sequence.num_prompt_tokens]
     num_top = sequence.params.prompt_logprobs or 0
     scores += (score(row, token, num_top) for row, token in zip(rows, following, strict=False))
-
-
-def _sample(logits: Floats, ready: list[tuple[Sequence, int]]) -> list[Update]:
-    unedited = {row: logits[row].copy() for seq, row in ready if seq.params.logprobs is not None}
-    tokens = draw_tokens(logits, [prepare_draw(logits, row, sequence) for sequence, row in ready])
-    updates = []
-    for (sequence, row), token in zip(ready, tokens, strict=True):
-        update = Update(sequence, [], [], failed=token == NO_TOKEN)
-        updates.append(update)
-        if sequence.max_tokens and not update.failed:
-            sequence.token_ids.append(token)
-            update.token_ids.append(token)
-            if sequence.params.logprobs is not None:
-                update.scores.append(score(unedited[row], token, sequence.params.logprobs))
-        if update.token_ids and token in sequence.stop_token_ids:
-            update.finish_reason = "stop"
-        elif sequence.num_generated >= sequence.max_tokens:
-            update.finish_reason = "length"
-    return updates

@@ -17,33 +17,42 @@ def noise_seed(seed: int | None, choice: int) -> int:
     return secrets.randbits(64) if seed is None else _mix(seed % 2**64, choice)
 
 
-def prepare_draw(logits: Floats, row: int, sequence: Sequence) -> Draw:
-    """Edits the row for bias, `min_tokens` and penalties, and says how to draw from it."""
+def prepare_draws(logits: Floats, sequence: Sequence, row: int, draft: list[int]) -> list[Draw]:
+    """For the sequence's next token at `row`, and for the one after each drafted token."""
     params = sequence.params
-    if params.logit_bias:
-        logits[row, list(params.logit_bias)] += np.fromiter(params.logit_bias.values(), np.float32)
-    if sequence.num_generated < params.min_tokens:
-        logits[row, list(sequence.stop_token_ids)] = -np.inf
-    if params.repetition_penalty not in (None, 1):
-        seen = np.array(sequence.token_ids)
-        values, penalty = logits[row, seen], np.float32(params.repetition_penalty)
-        logits[row, seen] = np.where(values > 0, values / penalty, values * penalty)
-    if (params.frequency_penalty or params.presence_penalty) and sequence.num_generated:
-        generated = sequence.token_ids[sequence.num_prompt_tokens :]
-        seen, counts = np.unique(generated, return_counts=True)
-        logits[row, seen] -= params.frequency_penalty * counts + params.presence_penalty
-
     temperature = 1.0 if params.temperature is None else params.temperature
     is_greedy = temperature < _LOWEST_TEMPERATURE or params.top_k == 1
-    return Draw(
-        row,
+    settings = (
         0.0 if is_greedy else temperature,
         min(max(params.top_k or 0, 0), logits.shape[1]),
         1.0 if params.top_p is None else params.top_p,
         params.min_p or 0.0,
-        # Keyed by position, so preemption and the rest of the batch cannot shift the noise.
-        _mix(sequence.noise_seed, len(sequence.token_ids)),
     )
+    draws = []
+    for count in range(len(draft) + 1):
+        _edit_logits(logits, row + count, sequence, draft[:count])
+        # Keyed by position, so that drafts, preemption and the batch cannot shift the noise.
+        key = _mix(sequence.noise_seed, len(sequence.token_ids) + count)
+        draws.append(Draw(row + count, *settings, key))
+    return draws
+
+
+def _edit_logits(logits: Floats, row: int, sequence: Sequence, drafted: list[int]) -> None:
+    """Bias, `min_tokens` and penalties, as if the drafted tokens had been generated."""
+    params = sequence.params
+    num_generated = sequence.num_generated + len(drafted)
+    if params.logit_bias:
+        logits[row, list(params.logit_bias)] += np.fromiter(params.logit_bias.values(), np.float32)
+    if num_generated < params.min_tokens:
+        logits[row, list(sequence.stop_token_ids)] = -np.inf
+    if params.repetition_penalty not in (None, 1):
+        seen = np.array(sequence.token_ids + drafted)
+        values, penalty = logits[row, seen], np.float32(params.repetition_penalty)
+        logits[row, seen] = np.where(values > 0, values / penalty, values * penalty)
+    if (params.frequency_penalty or params.presence_penalty) and num_generated:
+        generated = sequence.token_ids[sequence.num_prompt_tokens :] + drafted
+        seen, counts = np.unique(generated, return_counts=True)
+        logits[row, seen] -= params.frequency_penalty * counts + params.presence_penalty
 
 
 def score(logits: Floats, token_id: int, num_top: int) -> Score:

@@ -27,6 +27,9 @@ class SchedulerCounters:
     queried_tokens: int = 0  # looked up in the prefix cache
     hit_tokens: int = 0
     computed_tokens: int = 0
+    drafts: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Work(NamedTuple):
@@ -92,6 +95,16 @@ class Scheduler:
         for index in filled:
             block_hash = sequence.block_hash(index, self.limits.block_size)
             sequence.block_ids[index] = self.pool.publish(sequence.block_ids[index], block_hash)
+
+    def make_room(self, sequence: Sequence, num_drafted: int) -> int:
+        """For as many drafted tokens as fit in free blocks, which it returns. Preempts no one."""
+        missing = self.blocks_for(len(sequence.token_ids) + num_drafted) - len(sequence.block_ids)
+        sequence.block_ids += self.pool.allocate(min(max(missing, 0), self.pool.num_free))
+        room = len(sequence.block_ids) * self.limits.block_size - len(sequence.token_ids)
+        granted = min(num_drafted, room)
+        self.counters.drafts += granted > 0
+        self.counters.drafted_tokens += granted
+        return granted
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.limits.block_size)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from stoker.core.block_hash import chain_hash
 from stoker.core.sampling import SamplingParams
+from stoker.engine.speculation import Lookup
 
 
 class Score(NamedTuple):
@@ -31,6 +32,7 @@ class Sequence:
     num_cached_tokens: int | None = None  # of the prompt, when it was first admitted
     block_ids: list[int] = field(default_factory=list)
     admitted_at: float | None = None  # time.monotonic, at first admission
+    lookup: Lookup = field(default_factory=Lookup)
     _block_hashes: list[bytes] = field(default_factory=list)
 
     def __post_init__(self) -> None:

@@ -1,7 +1,7 @@
 """Compiles a graph for a device and runs steps on it."""
 
 import math
-import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from stoker.checkpoint.tensors import Tensors
 from stoker.core.arrays import Floats
 from stoker.core.backend import StepBatch
 from stoker.core.config import EngineConfig
+from stoker.core.draw import Draw, draw_tokens
 from stoker.core.errors import StokerError, last_line
 from stoker.models.ops import Model
 
@@ -26,6 +27,8 @@ _FIRST_ROW = np.zeros(1, np.int32)
 
 
 class OpenVINOBackend:
+    is_repeatable = False
+
     def __init__(
         self,
         config: EngineConfig,
@@ -49,6 +52,7 @@ class OpenVINOBackend:
         self._request = self.compiled.create_infer_request()
         self._cache_ports = paged_attention.cache_ports(self.compiled)
         self._cache: list[Any] = []  # keeps the memory alive
+        self._logits: Floats = np.empty((0, model.vocab_size), np.float32)
 
         self.block_size = paged_attention.block_size(self._device)
         self.block_bytes = sum(map(_port_block_bytes, self._cache_ports))
@@ -92,7 +96,8 @@ class OpenVINOBackend:
             # Pinned threads of two servers on one machine would land on the same cores.
             properties["ENABLE_CPU_PINNING"] = False
             properties |= graph.properties
-        properties.update(eval(os.environ.get("XP", "{}")))
+            if config.kv_cache_dtype == "f32":  # bf16 attention cannot read it
+                properties["INFERENCE_PRECISION_HINT"] = "f32"
         return properties
 
     def free_memory(self) -> int:
@@ -126,7 +131,11 @@ class OpenVINOBackend:
             self._request.set_tensor(name, ov.Tensor(values, shared_memory=True))
         self._request.infer(share_outputs=True)
         logits: Floats = self._request.get_output_tensor(0).data
-        return logits.reshape(-1, logits.shape[-1])[:num_wanted]
+        self._logits = logits.reshape(-1, logits.shape[-1])[:num_wanted]
+        return self._logits
+
+    def draw(self, draws: Sequence[Draw]) -> list[int]:
+        return draw_tokens(self._logits, draws)
 
 
 def _find_device(core: Any, requested: str) -> str:

@@ -24,6 +24,9 @@ _COUNTERS = {
     "num_preemptions": "Times that a sequence gave up its blocks.",
     "prefix_cache_queries": "Prompt tokens looked up in the prefix cache.",
     "prefix_cache_hits": "Prompt tokens found in the prefix cache.",
+    "spec_decode_num_drafts": "Drafts that were checked.",
+    "spec_decode_num_draft_tokens": "Tokens in those drafts.",
+    "spec_decode_num_accepted_tokens": "Drafted tokens that were right.",
 }
 _HISTOGRAMS = {
     "time_to_first_token_seconds": "From arrival to the first token.",
@@ -133,6 +136,9 @@ class EngineMetrics:
             "num_preemptions": counters.preemptions,
             "prefix_cache_queries": counters.queried_tokens,
             "prefix_cache_hits": counters.hit_tokens,
+            "spec_decode_num_drafts": counters.drafts,
+            "spec_decode_num_draft_tokens": counters.drafted_tokens,
+            "spec_decode_num_accepted_tokens": counters.accepted_tokens,
             "iteration_tokens_total": counters.computed_tokens,
         }
 

@@ -1,0 +1,107 @@
+"""The programs under test, each started on loopback and measured in the same terms."""
+
+import asyncio
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from peers import NO_TELEMETRY
+
+from stoker.bench.load import run_load
+from stoker.bench.workload import Workload
+
+START_SECONDS = 300
+
+
+@dataclass
+class Server:
+    url: str
+    process: subprocess.Popen
+
+    def measure(self, num_prompts, input_len, output_len):
+        workload = Workload(num_prompts, num_prompts, input_len, output_len)
+        run = asyncio.run(run_load(self.url, workload, None, None))
+        for timing in run.timings:
+            if timing.error or (timing.prompt_tokens, timing.output_tokens) != (
+                input_len,
+                output_len,
+            ):
+                raise RuntimeError(f"{self.process.args[0]} did not do the work: {timing}")
+        first = run.timings[0]
+        return {"seconds": run.seconds, "ttft": first.chunk_times[0] - first.sent_at}
+
+    def post(self, path, **body):
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
+        with urllib.request.urlopen(request) as response:
+            return json.load(response)
+
+    def metric(self, name):
+        with urllib.request.urlopen(f"{self.url}/metrics") as response:
+            lines = response.read().decode().splitlines()
+        return next(float(line.split()[-1]) for line in lines if line.startswith(name + "{"))
+
+
+@dataclass
+class InProcess:
+    process: subprocess.Popen
+
+    def measure(self, *workload):
+        print(json.dumps(workload), file=self.process.stdin, flush=True)
+        return json.loads(self.process.stdout.readline())
+
+
+@contextmanager
+def _running(command, **streams):
+    with subprocess.Popen(command, env=os.environ | NO_TELEMETRY, text=True, **streams) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+@contextmanager
+def _server(*command):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [*command, "--host", "127.0.0.1", "--port", str(port)]
+    with tempfile.TemporaryFile("w+") as log, _running(command, stdout=log, stderr=log) as process:
+        server = Server(f"http://127.0.0.1:{port}", process)
+        deadline = time.monotonic() + START_SECONDS
+        while not _is_healthy(server.url):
+            if process.poll() is not None or time.monotonic() > deadline:
+                log.seek(0)
+                raise RuntimeError(f"{command} did not start:\n{log.read()}")
+            time.sleep(0.05)
+        yield server
+
+
+def _is_healthy(url):
+    with suppress(OSError), urllib.request.urlopen(f"{url}/health"):
+        return True
+    return False
+
+
+def stoker(model, *flags):
+    return _server(sys.executable, "-m", "stoker", "serve", model, *flags)
+
+
+def llama_cpp(peers, checkpoint, quantization, threads, slots, context):
+    program, model = peers.llama_program("llama-server"), peers.gguf(checkpoint, quantization)
+    return _server(program, "-m", model, "-t", str(threads), "-np", str(slots), "-c", str(context))
+
+
+@contextmanager
+def openvino_genai(peers, checkpoint, threads):
+    worker = Path(__file__).with_name("genai_worker.py")
+    command = [peers.genai_python(), worker, peers.exported(checkpoint), str(threads)]
+    with _running(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        yield InProcess(process)

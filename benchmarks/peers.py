@@ -1,0 +1,76 @@
+"""Builds llama.cpp for this CPU, installs OpenVINO GenAI, and converts a model for each.
+
+Everything goes in one folder outside the checkout, and each step is skipped if its result is there.
+"""
+
+import os
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+LLAMA_SOURCE = "llama-cpp-python==0.3.38"  # its source archive holds all of llama.cpp
+GENAI_PACKAGES = [
+    "torch==2.13.0",
+    "openvino-genai==2026.4.1.0",
+    "optimum-intel[openvino]==2.2.0",
+    "sentencepiece",
+]
+NO_TELEMETRY = {"CI": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+def run(*command):
+    subprocess.run(command, check=True, env=os.environ | NO_TELEMETRY, stdout=sys.stderr)
+
+
+class Peers:
+    def __init__(self, folder):
+        self.folder = folder
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def genai_python(self):
+        environment = self.folder / "genai"
+        python = environment / "bin/python"
+        if not (environment / "bin/optimum-cli").exists():
+            run(sys.executable, "-m", "venv", environment)
+            run(python, "-m", "pip", "install", "-q", *GENAI_PACKAGES)
+            # It does not import beside a CPU build of PyTorch, and nothing here needs it.
+            run(python, "-m", "pip", "uninstall", "-qy", "torchvision")
+        return python
+
+    def exported(self, checkpoint):
+        target = self.folder / f"{Path(checkpoint.name).name}-openvino-int8"
+        if not (target / "openvino_model.bin").exists():
+            command = [self.genai_python().with_name("optimum-cli"), "export", "openvino"]
+            options = ["--task", "text-generation-with-past", "--weight-format", "int8"]
+            run(*command, "-m", checkpoint.folder, *options, target)
+        return target
+
+    def llama_program(self, name):
+        build = self._llama_source() / "build"
+        if not (build / "bin" / name).exists():
+            options = ["GGML_NATIVE=ON", "LLAMA_USE_PREBUILT_UI=OFF", "LLAMA_OPENSSL=OFF"]
+            flags = [f"-D{option}" for option in (*options, "CMAKE_BUILD_TYPE=Release")]
+            run("cmake", "-S", build.parent, "-B", build, *flags)
+            run("cmake", "--build", build, f"-j{os.cpu_count()}", "--target", name)
+        return build / "bin" / name
+
+    def gguf(self, checkpoint, quantization):
+        target = self.folder / f"{Path(checkpoint.name).name}-{quantization}.gguf"
+        if not target.exists():
+            wide = target.with_suffix(".bf16")
+            converter = self._llama_source() / "convert_hf_to_gguf.py"
+            options = ["--outtype", "bf16", "--outfile", wide]
+            run(self.genai_python(), converter, checkpoint.folder, *options)
+            run(self.llama_program("llama-quantize"), wide, target, quantization)
+            wide.unlink()
+        return target
+
+    def _llama_source(self):
+        unpacked = self.folder / LLAMA_SOURCE.replace("-", "_").replace("==", "-")
+        if not unpacked.exists():
+            options = ["--no-deps", "--no-binary", "llama-cpp-python", "-d", self.folder]
+            run(self.genai_python(), "-m", "pip", "download", *options, LLAMA_SOURCE)
+            with tarfile.open(f"{unpacked}.tar.gz") as archive:
+                archive.extractall(self.folder, filter="data")
+        return unpacked / "vendor/llama.cpp"

@@ -1,0 +1,234 @@
+/* The class Plan: converts arguments, and leaves the checking of sizes to the runtime. */
+#include "arrays.h"
+
+#include <string.h>
+
+#include "../runtime/draw.h"
+
+typedef struct {
+    PyObject_HEAD
+    Plan *plan;
+    Held *weights;
+    bool is_running; /* guarded by the GIL */
+} PlanObject;
+
+static PyObject *plan_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    static char *names[] = {"instruction_set", "threads", NULL};
+    const char *name;
+    int threads;
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "si", names, &name, &threads)) return NULL;
+    if (threads < 1 || threads > MAX_THREADS)
+        return none_or_raise("the number of threads is out of range");
+    const Kernels *kernels = find_kernels(name);
+    PlanObject *self = kernels ? (PlanObject *)PyType_GenericAlloc(type, 0) : NULL;
+    if (self && !(self->plan = plan_create(kernels, threads))) {
+        Py_DECREF(self);
+        return PyErr_Format(PyExc_ValueError, "cannot start %d threads", threads);
+    }
+    return (PyObject *)self;
+}
+
+static void plan_dealloc(PlanObject *self) {
+    PyTypeObject *type = Py_TYPE((PyObject *)self);
+    plan_destroy(self->plan);
+    release_arrays(&self->weights);
+    PyObject_Free(self);
+    Py_DECREF(type);
+}
+
+/* Checked after the arguments are converted, since converting can let other threads run. */
+static bool is_free(const PlanObject *self) {
+    if (self->is_running)
+        PyErr_SetString(PyExc_RuntimeError, "the plan is running on another thread");
+    return !self->is_running;
+}
+
+/* A matrix is (tiles, bias or None, outputs, bits). */
+static bool to_matrix(PlanObject *self, PyObject *tuple, PackedMatrix *matrix) {
+    PyObject *tiles, *bias;
+    return PyArg_ParseTuple(tuple, "OOii", &tiles, &bias, &matrix->outputs, &matrix->bits) &&
+           hold_array(&self->weights, tiles, BYTES, READ, &matrix->tiles) &&
+           hold_array(&self->weights, bias, FLOATS, OPTIONAL, &matrix->bias);
+}
+
+/* A norm is (weight, eps), or None. */
+static bool to_norm(PlanObject *self, PyObject *tuple, NormWeights *norm) {
+    PyObject *weight;
+    return tuple == Py_None || (PyArg_ParseTuple(tuple, "Of", &weight, &norm->eps) &&
+                                hold_array(&self->weights, weight, FLOATS, READ, &norm->weight));
+}
+
+static PyObject *add(PlanObject *self, bool is_parsed, const Op *op) {
+    return is_parsed && is_free(self) ? none_or_raise(plan_add(self->plan, *op)) : NULL;
+}
+
+static PyObject *add_buffer(PlanObject *self, PyObject *args) {
+    int width, wanted_only;
+    if (!PyArg_ParseTuple(args, "ip", &width, &wanted_only) || !is_free(self)) return NULL;
+    const char *problem = plan_add_buffer(self->plan, width, wanted_only);
+    return problem ? none_or_raise(problem) : PyLong_FromLong(self->plan->num_buffers - 1);
+}
+
+static PyObject *add_embed(PlanObject *self, PyObject *args) {
+    Op op = {.kind = EMBED};
+    PyObject *table;
+    return add(self,
+               PyArg_ParseTuple(args, "Ofi", &table, &op.scale, &op.output) &&
+                   to_matrix(self, table, &op.matrix),
+               &op);
+}
+
+static PyObject *add_angles(PlanObject *self, PyObject *args) {
+    Op op = {.kind = ANGLES};
+    PyObject *frequencies;
+    return add(self,
+               PyArg_ParseTuple(args, "Ofi", &frequencies, &op.scale, &op.output) &&
+                   hold_array(&self->weights, frequencies, FLOATS, READ, &op.frequencies),
+               &op);
+}
+
+static PyObject *add_product(PlanObject *self, PyObject *args) {
+    Op op = {0};
+    PyObject *norm, *matrix, *down;
+    int accumulate;
+    if (!PyArg_ParseTuple(args, "iOOOfpi", &op.input, &norm, &matrix, &down, &op.scale, &accumulate,
+                          &op.output))
+        return NULL;
+    op.kind = down == Py_None ? LINEAR : GATED_MLP;
+    op.accumulate = accumulate;
+    return add(self,
+               to_norm(self, norm, &op.norm) && to_matrix(self, matrix, &op.matrix) &&
+                   (op.kind == LINEAR || to_matrix(self, down, &op.down)),
+               &op);
+}
+
+static PyObject *add_attention(PlanObject *self, PyObject *args) {
+    Op op = {.kind = ATTENTION};
+    AttentionSettings *a = &op.attention;
+    PyObject *query_norm, *key_norm;
+    return add(
+        self,
+        PyArg_ParseTuple(args, "i(iiii)OOifi", &op.input, &a->heads, &a->kv_heads, &a->head_size,
+                         &a->window, &query_norm, &key_norm, &a->angles, &op.scale, &op.output) &&
+            to_norm(self, query_norm, &a->query_norm) && to_norm(self, key_norm, &a->key_norm),
+        &op);
+}
+
+static PyObject *add_gather(PlanObject *self, PyObject *args) {
+    Op op = {.kind = GATHER};
+    return add(self, PyArg_ParseTuple(args, "ii", &op.input, &op.output), &op);
+}
+
+static PyObject *block_bytes(PlanObject *self, PyObject *Py_UNUSED(args)) {
+    return PyLong_FromSize_t(self->plan->block_bytes);
+}
+
+static PyThreadState *begin_running(PlanObject *self) {
+    self->is_running = true;
+    return PyEval_SaveThread();
+}
+
+static void end_running(PlanObject *self, PyThreadState *state) {
+    PyEval_RestoreThread(state);
+    self->is_running = false;
+}
+
+/* A copy, so that no other thread can change an index once it is checked. */
+static bool copy_ints(Held **held, PyObject *batch, const char *name, Ints *ints) {
+    PyObject *array = PyObject_GetAttrString(batch, name);
+    Span span;
+    bool is_held = array && hold_array(held, array, INTS, READ, &span);
+    Py_XDECREF(array);
+    if (!is_held) return false;
+    int32_t *copy = PyMem_Malloc(span.bytes);
+    if (!copy) return PyErr_NoMemory();
+    if (span.bytes) memcpy(copy, span.data, span.bytes);
+    *ints = (Ints){copy, span.bytes / sizeof(int32_t)};
+    return true;
+}
+
+static PyObject *run(PlanObject *self, PyObject *args) {
+    enum { FIELDS = 7 };
+    static const char *const names[FIELDS] = {"token_ids",    "positions", "past_lens",
+                                              "token_starts", "block_ids", "block_starts",
+                                              "wanted_rows"};
+    Step step = {0};
+    Ints *fields[FIELDS] = {&step.token_ids,    &step.positions, &step.past_lens,
+                            &step.token_starts, &step.block_ids, &step.block_starts,
+                            &step.wanted_rows};
+    PyObject *batch, *cache, *logits, *result = NULL;
+    Held *held = NULL;
+    bool is_parsed = PyArg_ParseTuple(args, "OOO", &batch, &cache, &logits) &&
+                     hold_array(&held, cache, BYTES, WRITE, &step.cache) &&
+                     hold_array(&held, logits, FLOATS, WRITE, &step.logits);
+    for (int i = 0; i < FIELDS && is_parsed; i++)
+        is_parsed = copy_ints(&held, batch, names[i], fields[i]);
+    if (is_parsed && is_free(self)) {
+        PyThreadState *state = begin_running(self);
+        const char *problem = plan_run(self->plan, &step);
+        end_running(self, state);
+        result = none_or_raise(problem);
+    }
+    for (int i = 0; i < FIELDS; i++) PyMem_Free((void *)fields[i]->data);
+    release_arrays(&held);
+    return result;
+}
+
+static bool to_draw(PyObject *tuple, Span logits, size_t stride, int vocab_size, Draw *draw) {
+    int row;
+    unsigned long long key;
+    if (!PyArg_ParseTuple(tuple, "ididdK", &row, &draw->temperature, &draw->top_k, &draw->top_p,
+                          &draw->min_p, &key))
+        return false;
+    if (row < 0 || row * stride + vocab_size > logits.bytes / sizeof(float))
+        return none_or_raise("a row is out of range");
+    draw->logits = (float *)logits.data + row * stride;
+    draw->key = key;
+    return true;
+}
+
+static PyObject *drawn_tokens(PlanObject *self, Draw *draws, int count, int vocab_size) {
+    PyThreadState *state = begin_running(self);
+    const char *problem = draw_tokens(self->plan, draws, count, vocab_size);
+    end_running(self, state);
+    PyObject *tokens = problem ? none_or_raise(problem) : PyList_New(count);
+    for (int i = 0; tokens && i < count; i++) {
+        PyObject *token = PyLong_FromLong(draws[i].token);
+        if (!token || PyList_SetItem(tokens, i, token) < 0) Py_CLEAR(tokens);
+    }
+    return tokens;
+}
+
+static PyObject *draw(PlanObject *self, PyObject *args) {
+    PyObject *array, *requests, *result = NULL;
+    int stride, vocab_size;
+    if (!PyArg_ParseTuple(args, "OiiO!", &array, &stride, &vocab_size, &PyTuple_Type, &requests))
+        return NULL;
+    Py_ssize_t count = PyTuple_Size(requests);
+    if (vocab_size < 1 || stride < vocab_size || count > MAX_STEP_TOKENS)
+        return none_or_raise("a size is out of range");
+    Draw *draws = PyMem_Calloc(count, sizeof(Draw));
+    if (!draws) return PyErr_NoMemory();
+    Held *held = NULL;
+    Span logits;
+    bool is_parsed = hold_array(&held, array, FLOATS, READ, &logits);
+    for (Py_ssize_t i = 0; i < count && is_parsed; i++)
+        is_parsed = to_draw(PyTuple_GetItem(requests, i), logits, stride, vocab_size, &draws[i]);
+    if (is_parsed && is_free(self)) result = drawn_tokens(self, draws, (int)count, vocab_size);
+    release_arrays(&held);
+    PyMem_Free(draws);
+    return result;
+}
+
+#define METHOD(name) {#name, (PyCFunction)name, METH_VARARGS, NULL}
+static PyMethodDef methods[] = {
+    METHOD(add_buffer),    METHOD(add_embed),     METHOD(add_angles),  METHOD(add_product),
+    METHOD(add_attention), METHOD(add_gather),    METHOD(block_bytes), METHOD(run),
+    METHOD(draw),          {NULL, NULL, 0, NULL},
+};
+
+static PyType_Slot slots[] = {
+    {Py_tp_new, plan_new}, {Py_tp_dealloc, plan_dealloc}, {Py_tp_methods, methods}, {0, NULL}};
+
+PyType_Spec plan_spec = {"stoker.backends.native._kernels.Plan", sizeof(PlanObject), 0,
+                         Py_TPFLAGS_DEFAULT, slots};

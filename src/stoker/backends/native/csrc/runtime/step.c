@@ -1,0 +1,116 @@
+/* Checks a step, and runs the plan's operations in order. */
+#include <math.h>
+#include <string.h>
+
+#include "run.h"
+
+static bool all_below(Ints values, size_t limit) {
+    for (size_t i = 0; i < values.count; i++)
+        if (values.data[i] < 0 || (size_t)values.data[i] >= limit) return false;
+    return true;
+}
+
+/* Whether `starts` cuts `total` items into `parts` runs, none of them empty. */
+static bool is_partition(Ints starts, size_t parts, size_t total) {
+    if (starts.count != parts + 1 || starts.data[0] != 0) return false;
+    for (size_t i = 0; i < parts; i++)
+        if (starts.data[i + 1] <= starts.data[i]) return false;
+    return (size_t)starts.data[parts] == total;
+}
+
+static const char *check_step(const Plan *plan, const Step *step) {
+    const Op *last = plan->num_ops ? &plan->ops[plan->num_ops - 1] : NULL;
+    if (!last || last->kind != LINEAR || !plan->buffers[last->output].wanted_only)
+        return "the plan does not end in a product over the wanted rows";
+    size_t tokens = step->token_ids.count, sequences = step->past_lens.count;
+    if (tokens < 1 || tokens > MAX_STEP_TOKENS) return "the number of tokens is out of range";
+    if (!all_below(step->token_ids, plan->vocab_size)) return "a token id is out of range";
+    if (step->positions.count != tokens) return "there must be a position for each token";
+    if (!all_below(step->positions, MAX_POSITION) || !all_below(step->past_lens, MAX_POSITION))
+        return "a position or a past length is out of range";
+    if (!is_partition(step->token_starts, sequences, tokens))
+        return "token_starts does not divide the tokens among the sequences";
+    if (!is_partition(step->block_starts, sequences, step->block_ids.count))
+        return "block_starts does not divide the blocks among the sequences";
+    if (plan->block_bytes && !all_below(step->block_ids, step->cache.bytes / plan->block_bytes))
+        return "a block id is out of range";
+    for (size_t i = 0; i < sequences; i++) {
+        int length =
+            step->past_lens.data[i] + (step->token_starts.data[i + 1] - step->token_starts.data[i]);
+        if (ceil_div(length, BLOCK) > step->block_starts.data[i + 1] - step->block_starts.data[i])
+            return "a sequence has too few blocks";
+    }
+    if (step->wanted_rows.count > tokens || !all_below(step->wanted_rows, tokens))
+        return "a wanted row is out of range";
+    size_t row_bytes = sizeof(float) * buffer_stride(&plan->buffers[last->output]);
+    return step->logits.bytes < step->wanted_rows.count * row_bytes ? "the logits do not fit"
+                                                                    : NULL;
+}
+
+Rows buffer_rows(const Plan *plan, const Step *step, int index) {
+    const Buffer *buffer = &plan->buffers[index];
+    bool is_logits = index == plan->ops[plan->num_ops - 1].output;
+    return (Rows){
+        .data = is_logits ? step->logits.data : buffer->memory.data,
+        .stride = buffer_stride(buffer),
+        .count = (int)(buffer->wanted_only ? step->wanted_rows : step->token_ids).count,
+        .width = buffer->width,
+    };
+}
+
+static void embed_token(void *context, int row, int thread) {
+    (void)thread;
+    const Run *run = context;
+    const PackedMatrix *packed = &run->op->matrix;
+    Matrix table = {.tiles = packed->tiles.data,
+                    .groups = ceil_div(run->output.width, GROUP),
+                    .bits = packed->bits};
+    run->plan->kernels->unpack_row(&table, run->step->token_ids.data[row], run->op->scale,
+                                   row_at(&run->output, row));
+}
+
+static void write_angles(void *context, int row, int thread) {
+    (void)thread;
+    const Run *run = context;
+    const float *frequencies = run->op->frequencies.data;
+    float *out = row_at(&run->output, row);
+    int half = run->output.width / 2;
+    for (int i = 0; i < half; i++) {
+        /* The angle is rounded to a float, as it was in training. The rest is in doubles, so that
+         * maths libraries that differ in their last bit give the same floats. */
+        float angle = (float)run->step->positions.data[row] * frequencies[i];
+        out[i] = (float)(cos(angle) * run->op->scale);
+        out[half + i] = (float)(sin(angle) * run->op->scale);
+    }
+}
+
+static bool run_op(Plan *plan, const Step *step, const Op *op) {
+    Run run = {plan, step, op, .output = buffer_rows(plan, step, op->output)};
+    if (op->kind == EMBED || op->kind == ANGLES) {
+        pool_run(plan->pool, op->kind == EMBED ? embed_token : write_angles, &run,
+                 run.output.count);
+        return true;
+    }
+    run.input = buffer_rows(plan, step, op->input);
+    if (op->kind == ATTENTION) return run_attention(&run);
+    if (op->kind != GATHER) return !run.output.count || run_product(&run);
+    for (int row = 0; row < run.output.count; row++)
+        memcpy(row_at(&run.output, row), row_at(&run.input, step->wanted_rows.data[row]),
+               sizeof(float) * run.output.stride);
+    return true;
+}
+
+const char *plan_run(Plan *plan, const Step *step) {
+    const char *problem = check_step(plan, step);
+    if (problem) return problem;
+    for (int i = 0; i < plan->num_buffers; i++) {
+        Rows rows = buffer_rows(plan, step, i);
+        if (i != plan->ops[plan->num_ops - 1].output &&
+            !scratch_reserve(&plan->buffers[i].memory, sizeof(float) * rows.count * rows.stride))
+            return OUT_OF_MEMORY;
+    }
+    for (int i = 0; i < plan->num_ops && !problem; i++)
+        if (!run_op(plan, step, &plan->ops[i])) problem = OUT_OF_MEMORY;
+    pool_rest(plan->pool);
+    return problem;
+}
