@@ -1,5 +1,7 @@
 """Builds the native kernels. Everything else is in pyproject.toml."""
 
+import os
+import shlex
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -22,6 +24,8 @@ kernels = Extension(
         "-fno-math-errno",
         "-fvisibility=hidden",
         "-pthread",
+        # Last, so that they win: CI builds with sanitizers this way.
+        *shlex.split(os.environ.get("STOKER_EXTRA_CFLAGS", "")),
     ],
     extra_link_args=["-pthread"],
     libraries=["m"],

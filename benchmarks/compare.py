@@ -43,12 +43,14 @@ def start(name, workload, checkpoint, peers, threads):
             return contenders.openvino_genai(peers, checkpoint, threads)
         case ["llama", bits]:
             # Its context is divided among its slots, so a long prompt needs fewer of them.
-            slots, context = (1, 8192) if workload == "long" else (16, 32768)
+            slots, context = (1, 8192) if workload == "long" else (16, 16 * 2048)
             quantization = f"{bits.upper()}_0"
             return contenders.llama_cpp(peers, checkpoint, quantization, threads, slots, context)
         case [backend, weights]:
             flags = ["--backend", backend, "--weights", weights, "--threads", str(threads)]
-            return contenders.stoker(checkpoint.name, *flags, "--no-speculation")
+            # Like the peers, it takes its cache at the start.
+            flags += ["--kv-cache-tokens", "8192", "--no-speculation"]
+            return contenders.stoker(checkpoint.name, *flags)
     return nullcontext(HardwareLimit(checkpoint, peers.folder, threads))
 
 

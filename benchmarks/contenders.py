@@ -26,8 +26,8 @@ class Server:
     url: str
     process: subprocess.Popen
 
-    def measure(self, num_prompts, input_len, output_len):
-        workload = Workload(num_prompts, num_prompts, input_len, output_len)
+    def measure(self, num_prompts, input_len, output_len, seed=None):
+        workload = Workload(num_prompts, num_prompts, input_len, output_len, seed=seed)
         run = asyncio.run(run_load(self.url, workload, None, None))
         for timing in run.timings:
             if timing.error or (timing.prompt_tokens, timing.output_tokens) != (
@@ -43,11 +43,6 @@ class Server:
         request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
         with urllib.request.urlopen(request) as response:
             return json.load(response)
-
-    def metric(self, name):
-        with urllib.request.urlopen(f"{self.url}/metrics") as response:
-            lines = response.read().decode().splitlines()
-        return next(float(line.split()[-1]) for line in lines if line.startswith(name + "{"))
 
 
 @dataclass

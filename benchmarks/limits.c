@@ -17,8 +17,8 @@ enum { BYTES = 384 << 20, PASSES = 4, ROUNDS = 50000000, MAX_THREADS = 1024 };
 #define MULTIPLY EACH_SUM("%{vex%} vpdpbusd %%ymm14, %%ymm15, %%ymm\\r")
 #define PER_ROUND (12 * 32)
 #else
-#define MULTIPLY                                                                                   \
-    EACH_SUM("vpmaddubsw %%ymm14, %%ymm15, %%ymm12\n vpmaddwd %%ymm12, %%ymm13, %%ymm12\n"         \
+#define MULTIPLY                                                                           \
+    EACH_SUM("vpmaddubsw %%ymm14, %%ymm15, %%ymm12\n vpmaddwd %%ymm12, %%ymm13, %%ymm12\n" \
              "vpaddd %%ymm12, %%ymm\\r, %%ymm\\r")
 #define PER_ROUND (12 * 32)
 #endif

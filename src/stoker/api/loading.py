@@ -42,7 +42,7 @@ def load_text_engine(config: EngineConfig) -> TextEngine:
     try:
         backend = load_backend(config, checkpoint, model, max_model_len, threads)
         cache = size_cache(config, backend, max_model_len)
-        backend.allocate_cache(cache.num_blocks)
+        backend.allocate_cache(cache.num_blocks, commit=config.kv_cache_tokens is not None)
     except MemoryError:
         raise StokerError(f"ran out of memory while loading {config.model}") from None
     _warm_up(backend)

@@ -23,10 +23,16 @@ def check_weights_fit(num_bytes: int, weight_format: str) -> None:
         )
 
 
-def zeroed_pages(num_bytes: int) -> Bytes:
-    """Page-aligned zeros that take memory only as they are written."""
-    pages = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+def zeroed_pages(num_bytes: int, commit: bool = False) -> Bytes:
+    """Page-aligned zeros, which take memory now if `commit`, and else as they are written."""
+    try:
+        pages = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise MemoryError(error.strerror) from None
     if hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):  # the kernel may be built without them
             pages.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(pages, np.uint8)
+    zeros = np.frombuffer(pages, np.uint8)
+    if commit:
+        zeros[:: mmap.PAGESIZE] = 0
+    return zeros

@@ -27,9 +27,9 @@ _HELP = {
     "max_model_len": "Most tokens in a prompt plus its output. Default: the model's.",
     "max_num_seqs": "Most sequences running at once; the rest queue.",
     "max_num_batched_tokens": "Most tokens in one step; longer prompts are split.",
-    "kv_cache_tokens": "Size of the KV cache. Default: at most half of the free memory.",
+    "kv_cache_tokens": "KV cache size, taken at start. Default: up to half of the free memory.",
     "enable_prefix_caching": "Reuse the KV cache of earlier prompts.",
-    "speculation": "Guess tokens from the prompt, on the native back end. Never changes the output.",
+    "speculation": "Draft tokens from the prompt (native only). Never changes the output.",
 }
 
 

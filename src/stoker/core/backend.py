@@ -82,8 +82,8 @@ class Backend(Protocol):
     def free_memory(self) -> int:
         """Bytes still free where the cache will live."""
 
-    def allocate_cache(self, num_blocks: int) -> None:
-        """Called once, before the first step."""
+    def allocate_cache(self, num_blocks: int, commit: bool = False) -> None:
+        """Called once, before the first step. Unless `commit`, memory may be taken as it fills."""
 
     def forward(self, batch: StepBatch) -> Floats:
         """Caches the new tokens and returns logits `[wanted rows, vocabulary]`.

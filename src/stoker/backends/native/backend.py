@@ -61,8 +61,8 @@ class NativeBackend:
     def free_memory(self) -> int:
         return host.free_memory()
 
-    def allocate_cache(self, num_blocks: int) -> None:
-        self._cache = zeroed_pages(num_blocks * self.block_bytes)
+    def allocate_cache(self, num_blocks: int, commit: bool = False) -> None:
+        self._cache = zeroed_pages(num_blocks * self.block_bytes, commit)
 
     def forward(self, batch: StepBatch) -> Floats:
         rows, stride = len(batch.wanted_rows), self._logits.shape[1]

@@ -14,7 +14,7 @@ class Role(Enum):
 
 
 def choose_bits(weight_format: WeightFormat, role: Role, layer: int, num_layers: int) -> int:
-    """Bits go where they lowered the KL divergence most for their bytes (benchmarks/accuracy.py)."""
+    """Bits go where they lower the KL divergence most per byte (benchmarks/accuracy.py)."""
     if weight_format == "int8":
         return 8 if role in (Role.QKV, Role.GATE_UP) else 7
     is_sensitive = (

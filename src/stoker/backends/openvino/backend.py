@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from stoker import host
+from stoker.backends.drawing import fastest_draw
 from stoker.backends.memory import check_weights_fit, zeroed_pages
 from stoker.backends.openvino import paged_attention, weights
 from stoker.backends.openvino.exported import read_exported
@@ -17,12 +18,13 @@ from stoker.checkpoint.tensors import Tensors
 from stoker.core.arrays import Floats
 from stoker.core.backend import StepBatch
 from stoker.core.config import EngineConfig
-from stoker.core.draw import Draw, draw_tokens
+from stoker.core.draw import Draw
 from stoker.core.errors import StokerError, last_line
 from stoker.models.ops import Model
 
 # The CPU plugin repacks the weights for its kernels, and keeps the originals too.
 _COPIES_OF_WEIGHTS = 2
+_PRECISION = "INFERENCE_PRECISION_HINT"
 _FIRST_ROW = np.zeros(1, np.int32)
 
 
@@ -52,11 +54,12 @@ class OpenVINOBackend:
         self._request = self.compiled.create_infer_request()
         self._cache_ports = paged_attention.cache_ports(self.compiled)
         self._cache: list[Any] = []  # keeps the memory alive
+        self._draw_tokens = fastest_draw()
         self._logits: Floats = np.empty((0, model.vocab_size), np.float32)
 
         self.block_size = paged_attention.block_size(self._device)
         self.block_bytes = sum(map(_port_block_bytes, self._cache_ports))
-        precision = self.compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+        precision = self.compiled.get_property(_PRECISION).get_type_name()
         self.description = (
             f"OpenVINO on {self._device}, {weight_format} weights, {precision} activations, "
             f"{self._cache_ports[0].element_type.get_type_name()} KV cache"
@@ -89,15 +92,25 @@ class OpenVINOBackend:
 
     def _properties(self, config: EngineConfig, graph: Graph, threads: int) -> dict[str, Any]:
         properties: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY"}
-        if config.kv_cache_dtype != "auto":
-            properties["KV_CACHE_PRECISION"] = config.kv_cache_dtype
+        cache_dtype: str = config.kv_cache_dtype
         if self._is_cpu:
             properties["INFERENCE_NUM_THREADS"] = threads
             # Pinned threads of two servers on one machine would land on the same cores.
             properties["ENABLE_CPU_PINNING"] = False
             properties |= graph.properties
-            if config.kv_cache_dtype == "f32":  # bf16 attention cannot read it
-                properties["INFERENCE_PRECISION_HINT"] = "f32"
+            if cache_dtype in ("f16", "f32"):  # bf16 attention cannot read them
+                properties[_PRECISION] = "f32"
+            default = self._core.get_property("CPU", _PRECISION).get_type_name()
+            computes_in_bf16 = properties.get(_PRECISION, default) == "bf16"
+            if cache_dtype == "auto":
+                # OpenVINO's own default is u8, which is slower, as each token requantises a block.
+                cache_dtype = "bf16" if computes_in_bf16 else "f16"
+            elif cache_dtype == "bf16" and not computes_in_bf16:
+                raise StokerError(
+                    "a bf16 KV cache needs quantised weights and a CPU with bf16; use f16"
+                )
+        if cache_dtype != "auto":
+            properties["KV_CACHE_PRECISION"] = cache_dtype
         return properties
 
     def free_memory(self) -> int:
@@ -107,11 +120,11 @@ class OpenVINOBackend:
         used = self._core.get_property(self._device, "GPU_MEMORY_STATISTICS")
         return int(total - sum(used.values()))
 
-    def allocate_cache(self, num_blocks: int) -> None:
+    def allocate_cache(self, num_blocks: int, commit: bool = False) -> None:
         for port in self._cache_ports:
             shape = ov.Shape([num_blocks, *_block_shape(port)])
             if self._is_cpu:
-                memory = zeroed_pages(num_blocks * _port_block_bytes(port))
+                memory = zeroed_pages(num_blocks * _port_block_bytes(port), commit)
                 tensor = ov.Tensor(memory, shape, port.element_type)
             else:
                 memory = tensor = self.compiled.get_context().create_tensor(
@@ -135,7 +148,7 @@ class OpenVINOBackend:
         return self._logits
 
     def draw(self, draws: Sequence[Draw]) -> list[int]:
-        return draw_tokens(self._logits, draws)
+        return self._draw_tokens(self._logits, draws)
 
 
 def _find_device(core: Any, requested: str) -> str:

@@ -90,11 +90,11 @@ class _GraphOps:
         return opset.reshape(self.rms_norm(heads, norm), [-1, _width(x)], False)
 
     def linear(self, x: Node, layer: Linear) -> Node:
-        return self._product(self._rotated(x), [layer])
+        return self._product(x, [layer])
 
     def linears(self, x: Node, layers: Sequence[Linear]) -> list[Node]:
         sizes = [layer.weight.shape[0] for layer in layers]
-        parts = opset.variadic_split(self._product(self._rotated(x), layers), 1, sizes).outputs()
+        parts = opset.variadic_split(self._product(x, layers), 1, sizes).outputs()
         return [
             opset.reshape(part, [-1, size], False) for part, size in zip(parts, sizes, strict=True)
         ]
@@ -121,9 +121,8 @@ class _GraphOps:
         return self._attention(q, k, v, cache, scale)
 
     def gated_mlp(self, x: Node, gate: Linear, up: Linear, down: Linear) -> Node:
-        x = self._rotated(x)
-        gated = opset.multiply(opset.swish(self._product(x, [gate])), self._product(x, [up]))
-        return self.linear(gated, down)
+        gates, ups = self.linears(x, [gate, up])
+        return self.linear(opset.multiply(opset.swish(gates), ups), down)
 
     def add(self, residual: Node, x: Node, scale: float) -> Node:
         return opset.add(residual, _scaled(x, scale))
@@ -146,7 +145,7 @@ class _GraphOps:
     def _product(self, x: Node, layers: Sequence[Linear]) -> Node:
         parts = [layer.weight for layer in layers]
         matrix = weights.matrix(parts, self._format, self._tensors, self._pool)
-        product = opset.matmul(x, matrix, False, True)
+        product = opset.matmul(self._rotated(x), matrix, False, True)
         if not any(layer.bias for layer in layers):
             return product
         return opset.add(

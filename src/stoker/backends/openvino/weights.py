@@ -17,7 +17,7 @@ from stoker.checkpoint.tensors import Tensors, Weight
 from stoker.core.config import WeightFormat
 
 _INT4_GROUP = 32
-_INPUT_GROUPS = range(32, 321, 32)
+_INPUT_GROUPS = range(32, 161, 32)
 _FLOAT_TYPES = {"bfloat16": ov.Type.bf16, "float16": ov.Type.f16, "float32": ov.Type.f32}
 
 
@@ -36,7 +36,8 @@ def _packing(weight_format: WeightFormat, width: int) -> _Packing:
 def input_group_size(model_weights: Sequence[Weight], weight_format: WeightFormat) -> int:
     """How many inputs share a scale where the CPU multiplies integers.
 
-    Large groups are faster, and rotation keeps them accurate. A group must divide every width.
+    Groups larger than OpenVINO's 32 are faster, and rotation keeps them accurate. A group must
+    divide every width.
     """
     if weight_format == "int4":
         return _INT4_GROUP

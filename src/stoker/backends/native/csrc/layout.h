@@ -74,6 +74,13 @@ typedef struct {
     int rotary_half; /* 0: no rope */
 } HeadRecipe;
 
+/* One KV head's pages for one sequence. */
+typedef struct {
+    const uint8_t *base; /* the head's page in block 0 */
+    const int32_t *block_ids;
+    int count;
+} PageTable;
+
 /* Query rows of one sequence that share a KV head. Row r is at position
  * first_position + (first_row + r) / group_size. */
 typedef struct {
@@ -81,9 +88,9 @@ typedef struct {
     const float *query_scales; /* [rows]; they include the softmax scale, in base 2 */
     int rows, first_row, group_size, first_position;
     int padded, window;
-    const uint8_t *pages; /* this head's page in block 0 */
     size_t block_bytes;
-    const int32_t *block_ids;
+    PageTable pages;
+    PageTable following; /* what the thread is likely to read next, which is fetched ahead */
 } QueryRows;
 
 /* One row's attention over some of the keys: softmax weights are 2^(score - exponent). */

@@ -5,6 +5,12 @@
 
 enum { MAXIMA_RUN = 64 };
 
+/* A panel's columns in a matrix of floats. */
+typedef struct {
+    float *first_row;
+    size_t stride;
+} Destination;
+
 typedef struct {
     const char *name;
 
@@ -16,12 +22,11 @@ typedef struct {
     /* RMS-normalises first, if `norm` is given; it is padded to whole groups. */
     void (*quantize_row)(const float *x, int width, const float *norm, float eps, Codes *out,
                          int row);
-    /* `sums` is [rows][PANEL]. */
+    /* `sums` is [rows][PANEL]. Their `destination`, if any, is fetched on the way. */
     void (*multiply_panel)(const Matrix *matrix, int panel, const Codes *x, int first_row, int rows,
-                           float *sums);
+                           float *sums, Destination destination);
     /* out = scale * sums, plus its own value if `accumulate`. */
-    void (*store_panel)(const float *sums, int rows, float scale, bool accumulate, float *out,
-                        size_t stride);
+    void (*store_panel)(const float *sums, int rows, float scale, bool accumulate, Destination out);
     /* `sums` is four panels' [rows][PANEL]: the two halves of a group of gates, then of ups. */
     void (*gate_group)(const float *sums, int first_row, int rows, int group, Codes *out);
 

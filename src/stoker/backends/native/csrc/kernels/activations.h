@@ -41,6 +41,9 @@ static void quantize_row(const float *x, int width, const float *norm, float eps
     for (int start = 0; start < width; start += GROUP) {
         const float *run = x + start;
         if (width - start < GROUP) run = __builtin_memcpy(tail, run, sizeof(float) * (width - start));
+        /* The next row, and where its codes will go. */
+        prefetch_bytes(x + start, sizeof(float) * round_up(width, GROUP), sizeof(float) * GROUP);
+        prefetch_bytes(out->codes, ((size_t)(start / GROUP) * out->stride + row + 1) * GROUP, GROUP);
         vf values[GROUP_VECS];
         UNROLL for (int v = 0; v < GROUP_VECS; v++) {
             values[v] = load_f(run + v * LANES);

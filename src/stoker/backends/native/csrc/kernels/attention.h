@@ -6,12 +6,13 @@
 
 #include "heads.h"
 
-enum { TILE_BLOCKS = KEY_TILE / BLOCK, BLOCK_VECS = BLOCK / LANES };
+enum { TILE_BLOCKS = KEY_TILE / BLOCK, BLOCK_VECS = BLOCK / LANES, PAGES_AHEAD = 2 };
 
 /* A tile of keys, as up to TILE_ROWS query rows see it. */
 typedef struct {
     const Page *pages[TILE_BLOCKS];
-    int first_block, end_block;                     /* those that any of the rows sees */
+    const Page *upcoming[TILE_BLOCKS]; /* each is fetched while its page is read; or NULL */
+    int first_block, end_block;        /* those that any of the rows sees */
     int first_key[TILE_ROWS], last_key[TILE_ROWS];  /* that each row sees, from the tile's start */
     _Alignas(64) float scores[TILE_ROWS][KEY_TILE]; /* then, their weights */
     _Alignas(64) int16_t weights[TILE_ROWS][KEY_TILE];
@@ -28,8 +29,10 @@ INLINE float power_of_two(float n) {
 }
 
 INLINE void add_pair_products(int rows, vi sums[TILE_ROWS][TILE_VECS], const int16_t *left,
-                              int left_stride, const int16_t *right, int right_stride, int pairs) {
+                              int left_stride, const int16_t *right, int right_stride, int pairs,
+                              const int16_t *upcoming) {
     UNROLL_BY(2) for (int pair = 0; pair < pairs; pair++, right += right_stride) {
+        if (upcoming) prefetch_bytes(upcoming, sizeof(int16_t) * pair * 2 * BLOCK, sizeof(int16_t) * 2 * BLOCK);
         vi columns[TILE_VECS];
         UNROLL for (int v = 0; v < TILE_VECS; v++) columns[v] = load_i(right + 2 * v * LANES);
         UNROLL for (int r = 0; r < rows; r++) {
@@ -41,12 +44,13 @@ INLINE void add_pair_products(int rows, vi sums[TILE_ROWS][TILE_VECS], const int
 
 INLINE void score_block(int rows, KeyTile *tile, int block, const int16_t *queries,
                         const float *query_scales, int padded) {
-    const Page *page = tile->pages[block];
+    const Page *page = tile->pages[block], *upcoming = tile->upcoming[block];
+    if (upcoming) prefetch_bytes(upcoming, 0, sizeof(Page));
     for (int key = 0; key < BLOCK; key += TILE_VECS * LANES) {
         vi sums[TILE_ROWS][TILE_VECS];
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int v = 0; v < TILE_VECS; v++) sums[r][v] = (vi){0};
-        add_pair_products(rows, sums, queries, padded, page->data + 2 * key, 2 * BLOCK, padded / 2);
+        add_pair_products(rows, sums, queries, padded, page->data + 2 * key, 2 * BLOCK, padded / 2, upcoming && !key ? upcoming->data : NULL);
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int v = 0; v < TILE_VECS; v++) {
                 vf scales = load_f(page->key_scales + key + v * LANES) * query_scales[r];
@@ -111,7 +115,8 @@ INLINE void add_values(int rows, const KeyTile *tile, int element, float *partia
         UNROLL for (int v = 0; v < TILE_VECS; v++) sums[r][v] = (vi){0};
     for (int block = tile->first_block; block < tile->end_block; block++) {
         const int16_t *values = tile->pages[block]->data + BLOCK * padded + 2 * element;
-        add_pair_products(rows, sums, tile->weights[0] + block * BLOCK, KEY_TILE, values, 2 * padded, BLOCK / 2);
+        const Page *upcoming = element % 32 ? NULL : tile->upcoming[block];
+        add_pair_products(rows, sums, tile->weights[0] + block * BLOCK, KEY_TILE, values, 2 * padded, BLOCK / 2, upcoming ? upcoming->data + BLOCK * (padded + element) : NULL);
     }
     UNROLL for (int r = 0; r < rows; r++)
         UNROLL for (int v = 0; v < TILE_VECS; v++) {
@@ -129,12 +134,15 @@ INLINE int first_visible(const QueryRows *q, int position) {
     return q->window ? max_int(position - q->window + 1, 0) : 0;
 }
 
+/* Past the rows' own pages come the following ones, and then NULL. */
 INLINE const Page *page_of(const QueryRows *q, int block) {
-    return (const Page *)(q->pages + q->block_ids[block] * q->block_bytes);
+    const PageTable *table = &q->pages;
+    if (block >= table->count) block -= table->count, table = &q->following;
+    if (block >= table->count) return NULL;
+    return (const Page *)(table->base + table->block_ids[block] * q->block_bytes);
 }
 
-/* `upcoming` is how many blocks to fetch ahead, from this tile's start. */
-static void attend_tile(const QueryRows *q, int first_row, int rows, int first_key, int upcoming,
+static void attend_tile(const QueryRows *q, int first_row, int rows, int first_key,
                         float *partials) {
     KeyTile tile;
     int padded = q->padded, position = last_visible(q, first_row);
@@ -150,9 +158,7 @@ static void attend_tile(const QueryRows *q, int first_row, int rows, int first_k
 
     for (int block = tile.first_block; block < tile.end_block; block++) {
         tile.pages[block] = page_of(q, first_key / BLOCK + block);
-        size_t keys_end = sizeof(Page) + (size_t)2 * BLOCK * padded;
-        if (upcoming) prefetch_bytes(tile.pages[block], keys_end, page_bytes(padded) - keys_end);
-        if (block + 1 < upcoming) prefetch_bytes(page_of(q, first_key / BLOCK + block + 1), 0, keys_end);
+        tile.upcoming[block] = first_row ? NULL : page_of(q, first_key / BLOCK + block + PAGES_AHEAD);
         WITH_CONSTANT_ROWS(rows, TILE_ROWS, score_block, &tile, block, q->queries + first_row * padded,
                            q->query_scales + first_row, padded)
     }
@@ -173,8 +179,7 @@ static void attend_span(const QueryRows *q, int span, float *partials) {
     int end = min_int((span + 1) * KEY_SPAN, last_visible(q, q->rows - 1) + 1);
     for (int key = span * KEY_SPAN; key < end; key += KEY_TILE)
         for (int row = 0; row < q->rows; row += TILE_ROWS) {
-            int upcoming = row ? 0 : ceil_div(end - key, BLOCK);
-            attend_tile(q, row, min_int(q->rows - row, TILE_ROWS), key, upcoming,
+            attend_tile(q, row, min_int(q->rows - row, TILE_ROWS), key,
                         (float *)partial_at(partials, row, q->padded));
         }
 }

@@ -7,7 +7,7 @@
 enum {
     RUN = 8,              /* lines that are compressed together */
     DIRECT_ROWS = 2,      /* up to here, codes go from memory to the multiplier in registers */
-    STRETCH_GROUPS = 5,   /* tiles that are expanded at a time; they stay in the L1 cache */
+    STRETCH_GROUPS = 8,   /* tiles that are expanded at a time; they stay in the L1 cache */
     PREFETCH_AHEAD = 4096 /* bytes; enough to cover the latency of memory */
 };
 
@@ -117,7 +117,7 @@ INLINE void register_tile(int rows, bool narrow, Stretch *stretch, const int8_t 
             vi sums[PRODUCT_ROWS][TILE_VECS];
             UNROLL for (int r = 0; r < rows; r++)
                 UNROLL for (int v = 0; v < TILE_VECS; v++) sums[r][v] = splat_i(scales[r].offset);
-            UNROLL_BY(2) for (int line = 0; line < GROUP_LINES; line++)
+            UNROLL for (int line = 0; line < GROUP_LINES; line++)
                 UNROLL for (int r = 0; r < rows; r++) {
                     vi inputs = broadcast4(x + r * GROUP + 4 * line);
                     UNROLL for (int v = 0; v < TILE_VECS; v++)
@@ -134,7 +134,7 @@ INLINE void register_tile(int rows, bool narrow, Stretch *stretch, const int8_t 
 }
 
 INLINE void multiply_groups(int bits, const uint8_t *tile, int groups, const Codes *x, int first_row,
-                            int rows, float *totals) {
+                            int rows, float *totals, Destination out) {
     const int8_t *codes = x->codes + (size_t)first_row * GROUP;
     const GroupScale *scales = x->scales + first_row;
     size_t stride = x->stride;
@@ -155,6 +155,9 @@ INLINE void multiply_groups(int bits, const uint8_t *tile, int groups, const Cod
         uintptr_t upcoming = (uintptr_t)tile + (STRETCH_GROUPS - count) * tile_bytes(bits);
         Stretch stretch = {expanded, count, stride, upcoming, lines_to_fetch};
         for (int row = 0; row < rows; row += PRODUCT_ROWS) {
+            if (out.first_row && done + count == groups)
+                for (int r = row; r < min_int(row + PRODUCT_ROWS, rows); r++)
+                    prefetch_bytes(out.first_row + r * out.stride, 0, sizeof(float) * PANEL);
             size_t index = done * stride + row;
             WITH_CONSTANT_ROWS(min_int(rows - row, PRODUCT_ROWS), PRODUCT_ROWS, register_tile, bits == 4, &stretch,
                                codes + index * GROUP, scales + index, totals + row * PANEL)
@@ -162,23 +165,22 @@ INLINE void multiply_groups(int bits, const uint8_t *tile, int groups, const Cod
     }
 }
 
-static void multiply_panel(const Matrix *matrix, int panel, const Codes *x, int first_row, int rows,
-                           float *sums) {
+static void multiply_panel(const Matrix *matrix, int panel, const Codes *x, int first_row, int rows, float *sums, Destination out) {
     for (int vec = 0; vec < PANEL_VECS; vec++) {
         vf bias = matrix->bias ? load_f(matrix->bias + (size_t)panel * PANEL + vec * LANES) : (vf){0};
         for (int row = 0; row < rows; row++) store_f(sums + row * PANEL + vec * LANES, bias);
     }
     const uint8_t *tiles = panel_tiles(matrix, panel);
     switch (matrix->bits) {
-    case 4: multiply_groups(4, tiles, matrix->groups, x, first_row, rows, sums); break;
-    case 7: multiply_groups(7, tiles, matrix->groups, x, first_row, rows, sums); break;
-    default: multiply_groups(8, tiles, matrix->groups, x, first_row, rows, sums);
+    case 4: multiply_groups(4, tiles, matrix->groups, x, first_row, rows, sums, out); break;
+    case 7: multiply_groups(7, tiles, matrix->groups, x, first_row, rows, sums, out); break;
+    default: multiply_groups(8, tiles, matrix->groups, x, first_row, rows, sums, out);
     }
 }
 
-static void store_panel(const float *sums, int rows, float scale, bool accumulate, float *out,
-                        size_t stride) {
-    for (int row = 0; row < rows; row++, out += stride, sums += PANEL)
+static void store_panel(const float *sums, int rows, float scale, bool accumulate, Destination destination) {
+    float *out = destination.first_row;
+    for (int row = 0; row < rows; row++, out += destination.stride, sums += PANEL)
         UNROLL for (int i = 0; i < PANEL; i += LANES) {
             vf product = load_f(sums + i) * scale;
             store_f(out + i, accumulate ? load_f(out + i) + product : product);

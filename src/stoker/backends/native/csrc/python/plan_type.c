@@ -43,10 +43,16 @@ static bool is_free(const PlanObject *self) {
     return !self->is_running;
 }
 
+static bool is_tuple(PyObject *object) {
+    if (!PyTuple_Check(object)) PyErr_SetString(PyExc_TypeError, "expected a tuple");
+    return PyTuple_Check(object);
+}
+
 /* A matrix is (tiles, bias or None, outputs, bits). */
 static bool to_matrix(PlanObject *self, PyObject *tuple, PackedMatrix *matrix) {
     PyObject *tiles, *bias;
-    return PyArg_ParseTuple(tuple, "OOii", &tiles, &bias, &matrix->outputs, &matrix->bits) &&
+    return is_tuple(tuple) &&
+           PyArg_ParseTuple(tuple, "OOii", &tiles, &bias, &matrix->outputs, &matrix->bits) &&
            hold_array(&self->weights, tiles, BYTES, READ, &matrix->tiles) &&
            hold_array(&self->weights, bias, FLOATS, OPTIONAL, &matrix->bias);
 }
@@ -54,8 +60,9 @@ static bool to_matrix(PlanObject *self, PyObject *tuple, PackedMatrix *matrix) {
 /* A norm is (weight, eps), or None. */
 static bool to_norm(PlanObject *self, PyObject *tuple, NormWeights *norm) {
     PyObject *weight;
-    return tuple == Py_None || (PyArg_ParseTuple(tuple, "Of", &weight, &norm->eps) &&
-                                hold_array(&self->weights, weight, FLOATS, READ, &norm->weight));
+    return tuple == Py_None ||
+           (is_tuple(tuple) && PyArg_ParseTuple(tuple, "Of", &weight, &norm->eps) &&
+            hold_array(&self->weights, weight, FLOATS, READ, &norm->weight));
 }
 
 static PyObject *add(PlanObject *self, bool is_parsed, const Op *op) {
@@ -177,8 +184,8 @@ static PyObject *run(PlanObject *self, PyObject *args) {
 static bool to_draw(PyObject *tuple, Span logits, size_t stride, int vocab_size, Draw *draw) {
     int row;
     unsigned long long key;
-    if (!PyArg_ParseTuple(tuple, "ididdK", &row, &draw->temperature, &draw->top_k, &draw->top_p,
-                          &draw->min_p, &key))
+    if (!is_tuple(tuple) || !PyArg_ParseTuple(tuple, "ididdK", &row, &draw->temperature,
+                                              &draw->top_k, &draw->top_p, &draw->min_p, &key))
         return false;
     if (row < 0 || row * stride + vocab_size > logits.bytes / sizeof(float))
         return none_or_raise("a row is out of range");

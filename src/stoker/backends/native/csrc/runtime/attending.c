@@ -27,6 +27,7 @@ typedef struct {
     int padded, group_size;
     size_t thread_bytes;
     AttentionTask *tasks;
+    size_t num_tasks;
 } Attention;
 
 static uint8_t *head_pages(const Attention *a, int kv_head) {
@@ -77,6 +78,17 @@ static float *head_of(const Attention *a, const AttentionTask *task, int row, co
     return row_at(rows, token_of(a, task, row)) + head * a->settings->head_size;
 }
 
+/* From the start of a span to the last key that the task's rows see. */
+static PageTable page_table(const Attention *a, const AttentionTask *task, int span) {
+    const Step *step = a->run->step;
+    int first = span * (KEY_SPAN / BLOCK);
+    int last_key =
+        step->past_lens.data[task->sequence] + (task->first_row + task->rows - 1) / a->group_size;
+    const int32_t *block_ids = step->block_ids.data + step->block_starts.data[task->sequence];
+    return (PageTable){head_pages(a, task->kv_head), block_ids + first,
+                       last_key / BLOCK + 1 - first};
+}
+
 static QueryRows prepare_queries(const Attention *a, const AttentionTask *task, int16_t *codes,
                                  float *scales) {
     const Run *run = a->run;
@@ -84,6 +96,7 @@ static QueryRows prepare_queries(const Attention *a, const AttentionTask *task, 
         const float *angles = angles_of(a, token_of(a, task, row));
         const float *head = head_of(a, task, row, &run->input);
         prefetch_head(a, head, 2);
+        prefetch_head(a, head_of(a, task, row, &run->output), 0);
         float scale =
             run->plan->kernels->prepare_query(&a->query, head, angles, codes + row * a->padded);
         scales[row] = scale * run->op->scale * 1.44269504f; /* log2(e) */
@@ -97,9 +110,12 @@ static QueryRows prepare_queries(const Attention *a, const AttentionTask *task, 
         .first_position = run->step->past_lens.data[task->sequence],
         .padded = a->padded,
         .window = a->settings->window,
-        .pages = head_pages(a, task->kv_head),
+        .pages = page_table(a, task, 0),
+        .following = task + 1 < a->tasks + a->num_tasks
+                         ? page_table(a, task + 1, task[1].first_span + task[1].span)
+                         : (PageTable){0},
         .block_bytes = run->plan->block_bytes,
-        .block_ids = run->step->block_ids.data + run->step->block_starts.data[task->sequence],
+
     };
 }
 
@@ -195,7 +211,7 @@ bool run_attention(const Run *run) {
         !scratch_reserve(&plan->split_partials, count.partials * partial_bytes))
         return false;
     a.tasks = plan->attention_tasks.data;
-    list_tasks(&a, divide, a.tasks);
+    a.num_tasks = list_tasks(&a, divide, a.tasks).tasks;
 
     pool_run(plan->pool, cache_sequence, &a, (int)run->step->past_lens.count * s->kv_heads);
     pool_run(plan->pool, attend, &a, (int)count.tasks);

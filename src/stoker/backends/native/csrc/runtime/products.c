@@ -8,6 +8,7 @@ enum {
 
 typedef struct {
     const Run *run;
+    int block_rows;
     Matrix matrix;
     Codes input;
     Codes gated; /* for a gated MLP: what its second matrix multiplies */
@@ -39,49 +40,62 @@ static void quantize_rows(void *context, int task, int thread) {
                                          &product->input, row);
 }
 
-static void multiply_to_output(void *context, int panel, int thread) {
+/* Tasks go by block of rows first. A thread's tasks are consecutive, so in prefill it keeps to the
+ * same rows from one operation to the next, and they stay in its cache. */
+typedef struct {
+    int column, first_row, rows;
+} Share;
+
+static Share share_of(const Product *product, int task, int columns) {
+    int first_row = task / columns * product->block_rows;
+    return (Share){task % columns, first_row,
+                   min_int(product->block_rows, product->run->input.count - first_row)};
+}
+
+static void multiply_to_output(void *context, int task, int thread) {
     (void)thread;
     const Product *product = context;
     const Run *run = product->run;
     const Kernels *kernels = run->plan->kernels;
+    Share share = share_of(product, task, product->matrix.panels);
     _Alignas(64) float sums[ROW_BLOCK * PANEL];
-    for (int first = 0; first < product->run->input.count; first += ROW_BLOCK) {
-        int rows = min_int(ROW_BLOCK, product->run->input.count - first);
-        kernels->multiply_panel(&product->matrix, panel, &product->input, first, rows, sums);
-        kernels->store_panel(sums, rows, run->op->scale, run->op->accumulate,
-                             row_at(&run->output, first) + panel * PANEL, run->output.stride);
-    }
+    Destination out = {row_at(&run->output, share.first_row) + share.column * PANEL,
+                       run->output.stride};
+    kernels->multiply_panel(&product->matrix, share.column, &product->input, share.first_row,
+                            share.rows, sums, out);
+    kernels->store_panel(sums, share.rows, run->op->scale, run->op->accumulate, out);
 }
 
 /* One group of the MLP's hidden layer, which is never stored as floats. */
-static void multiply_and_gate(void *context, int group, int thread) {
+static void multiply_and_gate(void *context, int task, int thread) {
     (void)thread;
     enum { PANELS = 2 * GROUP / PANEL };
     Product *product = context;
     const Kernels *kernels = product->run->plan->kernels;
+    Share share = share_of(product, task, product->matrix.panels / PANELS);
     _Alignas(64) float sums[PANELS * ROW_BLOCK * PANEL];
-    for (int first = 0; first < product->run->input.count; first += ROW_BLOCK) {
-        int rows = min_int(ROW_BLOCK, product->run->input.count - first);
-        for (int i = 0; i < PANELS; i++)
-            kernels->multiply_panel(&product->matrix, group * PANELS + i, &product->input, first,
-                                    rows, sums + i * rows * PANEL);
-        kernels->gate_group(sums, first, rows, group, &product->gated);
-    }
+    for (int i = 0; i < PANELS; i++)
+        kernels->multiply_panel(&product->matrix, share.column * PANELS + i, &product->input,
+                                share.first_row, share.rows, sums + i * share.rows * PANEL,
+                                (Destination){0});
+    kernels->gate_group(sums, share.first_row, share.rows, share.column, &product->gated);
 }
 
 bool run_product(const Run *run) {
     Plan *plan = run->plan;
-    int rows = run->input.count;
-    Product product = {.run = run, .matrix = unpacked(&run->op->matrix, run->input.width)};
+    int rows = run->input.count, blocks = ceil_div(rows, ROW_BLOCK);
+    Product product = {.run = run,
+                       .block_rows = ceil_div(rows, blocks),
+                       .matrix = unpacked(&run->op->matrix, run->input.width)};
     if (!reserve_codes(&plan->codes[0], rows, &product.matrix, &product.input)) return false;
     pool_run(plan->pool, quantize_rows, &product, ceil_div(rows, QUANTIZE_ROWS));
     if (run->op->kind == GATED_MLP) {
         Matrix down = unpacked(&run->op->down, run->op->matrix.outputs / 2);
         if (!reserve_codes(&plan->codes[1], rows, &down, &product.gated)) return false;
-        pool_run(plan->pool, multiply_and_gate, &product, down.groups);
+        pool_run(plan->pool, multiply_and_gate, &product, blocks * down.groups);
         product.matrix = down;
         product.input = product.gated;
     }
-    pool_run(plan->pool, multiply_to_output, &product, product.matrix.panels);
+    pool_run(plan->pool, multiply_to_output, &product, blocks * product.matrix.panels);
     return true;
 }

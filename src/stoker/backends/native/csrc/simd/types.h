@@ -10,7 +10,11 @@
 #pragma once
 
 #define INLINE static inline __attribute__((always_inline))
+#if defined(STOKER_NO_UNROLL) /* instrumented builds take minutes to compile unrolled */
+#define UNROLL_BY(count)
+#else
 #define UNROLL_BY(count) PRAGMA(GCC unroll count)
+#endif
 #define UNROLL UNROLL_BY(16)
 
 typedef float vf __attribute__((vector_size(4 * LANES)));

@@ -1,0 +1,62 @@
+import logging
+import sys
+
+import pytest
+
+from stoker import LLM, SamplingParams, StokerError, host
+from stoker.backends.choice import choose_backend
+from stoker.backends.native import _kernels
+from stoker.checkpoint.source import locate
+from stoker.core.config import EngineConfig
+
+
+@pytest.fixture
+def choose(tiny_llama, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "stoker")
+    monkeypatch.setattr(host, "cpu_flags", set)
+    monkeypatch.setattr(_kernels, "instruction_sets", lambda: ["avx2", "portable"])
+    return lambda **options: choose_backend(
+        EngineConfig(model="", **options), locate(str(tiny_llama))
+    )
+
+
+def test_auto_prefers_native(choose):
+    assert (choose(), choose(weights="int4"), choose(device="cpu")) == ("native",) * 3
+    assert choose(backend="openvino") == "openvino"
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"weights": "float"}, "int8 or int4"),
+        ({"device": "GPU"}, "GPU"),
+        ({"kv_cache_dtype": "u8"}, "u8"),
+    ],
+)
+def test_what_native_cannot_do_goes_to_openvino_or_is_refused(choose, caplog, options, cause):
+    assert choose(**options) == "openvino"
+    assert cause in caplog.text
+    with pytest.raises(StokerError, match=cause):
+        choose(backend="native", **options)
+
+
+def test_auto_leaves_amx_to_openvino(choose, monkeypatch):
+    monkeypatch.setattr(host, "cpu_flags", lambda: {"avx2", "amx_int8"})
+    assert (choose(), choose(backend="native")) == ("openvino", "native")
+
+
+def test_cpu_flags(tmp_path):
+    assert host.cpu_flags(tmp_path) == set()
+    (tmp_path / "proc").mkdir()
+    (tmp_path / "proc/cpuinfo").write_text("processor\t: 0\nflags\t\t: avx2 amx_int8\n")
+    assert host.cpu_flags(tmp_path) == {"avx2", "amx_int8"}
+
+
+def test_without_the_kernels_openvino_serves_and_says_why(tiny_llama, monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "stoker")
+    monkeypatch.setitem(sys.modules, _kernels.__name__, None)
+    monkeypatch.delattr("stoker.backends.native._kernels")
+    params = SamplingParams(max_tokens=3, ignore_eos=True)
+    (result,) = LLM(tiny_llama).generate("hello", params, use_tqdm=False)
+    assert len(result.outputs[0].token_ids) == 3
+    assert "Using OpenVINO, because the native kernels were not built" in caplog.text

@@ -1,0 +1,36 @@
+from types import SimpleNamespace
+
+import pytest
+
+from stoker.backends.sizing import CacheSize, size_cache
+from stoker.core.config import EngineConfig
+from stoker.core.errors import StokerError
+
+
+def size(free_blocks, **options):
+    backend = SimpleNamespace(
+        block_size=32, block_bytes=2**20, free_memory=lambda: free_blocks << 20
+    )
+    config = EngineConfig(model="", max_num_seqs=4, **options)
+    return size_cache(config, backend, options.get("max_model_len", 3200))
+
+
+def test_the_default_is_half_the_memory_or_what_the_sequences_can_fill():
+    assert size(free_blocks=600) == CacheSize(300, 3200)
+    assert size(free_blocks=10_000) == CacheSize(400, 3200)
+
+
+def test_the_default_context_shrinks_to_the_cache_with_a_warning(caplog):
+    assert size(free_blocks=100) == CacheSize(50, 1600)
+    assert "1600 tokens; the model allows 3200" in caplog.text
+
+
+def test_a_context_that_was_asked_for_is_never_shrunk():
+    assert size(free_blocks=100, max_model_len=2560) == CacheSize(80, 2560)
+    with pytest.raises(StokerError, match="2560 does not fit in a KV cache of 1024 tokens"):
+        size(free_blocks=100, max_model_len=2560, kv_cache_tokens=1000)
+
+
+def test_a_cache_larger_than_the_memory_is_refused():
+    with pytest.raises(StokerError, match="needs 200 MiB, but 100 MiB is free"):
+        size(free_blocks=100, kv_cache_tokens=6400)

@@ -1,0 +1,86 @@
+"""Whatever the limits, arrivals and cancellations, a sequence gets what it would get alone."""
+
+from collections import defaultdict
+from unittest.mock import patch
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.fake_backend import BLOCK_SIZE, VOCAB_SIZE, fake_engine, make_sequence, run_to_end
+
+from stoker.engine.speculation import StepCosts
+
+MAX_LEN = 40
+tokens = st.lists(st.integers(0, VOCAB_SIZE - 1), max_size=8)
+requests = st.fixed_dictionaries(
+    {
+        "prompt": st.builds(
+            lambda shared, own: ([0, 1, 2] * 6)[:shared] + own, st.integers(1, 16), tokens
+        ),
+        "max_tokens": st.integers(0, 16),
+        "salt": st.sampled_from([None, None, "a"]),
+        "seed": st.integers(0, 3),
+        "temperature": st.sampled_from([0, 1]),
+        "frequency_penalty": st.sampled_from([0, 0.2]),
+        "repetition_penalty": st.sampled_from([None, 1.2]),
+        "stop_token_ids": st.sampled_from([(), (5,)]),
+        "min_tokens": st.sampled_from([0, 6]),
+        "logprobs": st.sampled_from([None, 2]),
+        "prompt_logprobs": st.sampled_from([None, None, 1]),
+    }
+)
+limits = st.fixed_dictionaries(
+    {
+        "num_blocks": st.integers(MAX_LEN // BLOCK_SIZE, 16),
+        "max_num_seqs": st.integers(1, 6),
+        "max_num_batched_tokens": st.integers(1, 24),
+        "max_scored_tokens": st.integers(1, 8),
+        "enable_prefix_caching": st.booleans(),
+        "speculate": st.booleans(),
+    }
+)
+# A request, the step at which it arrives, and perhaps how many steps later it is cancelled.
+traffic = st.lists(
+    st.tuples(requests, st.integers(0, 10), st.none() | st.none() | st.integers(0, 12)),
+    min_size=1,
+    max_size=8,
+)
+
+
+def outcome(sequence, updates):
+    scores = [score for update in updates for score in update.scores]
+    return sequence.token_ids, scores, sequence.prompt_scores, updates[-1].finish_reason
+
+
+@settings(max_examples=300)
+@given(limits, traffic)
+def test_sequences_do_not_affect_each_other(limits, traffic):
+    engine, backend = fake_engine(**limits)
+    sequences = [make_sequence(**request) for request, _, _ in traffic]
+    updates, cancelled = defaultdict(list), set()
+    scheduler = engine.scheduler
+    with patch.object(StepCosts, "min_chance", return_value=0.05):
+        for step in range(2_000):
+            for sequence, (_, arrival, patience) in zip(sequences, traffic, strict=True):
+                if step == arrival:
+                    scheduler.add(sequence)
+                is_active = sequence in scheduler.running or sequence in scheduler.waiting
+                if patience is not None and step == arrival + patience and is_active:
+                    scheduler.remove(sequence)
+                    cancelled.add(sequence)
+            if step > 10 and not engine.is_busy:
+                break
+            for update in engine.step():
+                updates[update.sequence].append(update)
+            held = {block for sequence in scheduler.running for block in sequence.block_ids}
+            assert scheduler.pool.num_free == limits["num_blocks"] - len(held)
+            assert len(scheduler.running) <= limits["max_num_seqs"]
+
+    assert not engine.is_busy
+    assert all(len(b.token_ids) <= limits["max_num_batched_tokens"] for b in backend.batches)
+    for sequence, (request, _, _) in zip(sequences, traffic, strict=True):
+        alone = make_sequence(**request)
+        expected = outcome(alone, run_to_end(fake_engine()[0], alone))
+        if sequence in cancelled:
+            assert sequence.token_ids == alone.token_ids[: len(sequence.token_ids)]
+        else:
+            assert outcome(sequence, updates[sequence]) == expected

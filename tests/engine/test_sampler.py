@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+from support.fake_backend import make_sequence
+
+from stoker.engine.sampler import noise_seed, prepare_draws, score
+
+
+def edited(generated=(), draft=(), **params):
+    """Each row of logits, after a prompt of the tokens 0 and 1."""
+    sequence = make_sequence([0, 1], **params)
+    sequence.token_ids += generated
+    logits = np.tile(np.float32([2, -2, 1, 1]), (1 + len(draft), 1))
+    prepare_draws(logits, sequence, 0, list(draft))
+    return logits.tolist()
+
+
+def test_repetition_penalty_covers_the_prompt_once_per_token():
+    assert edited([2, 2], repetition_penalty=2) == [[1, -4, 0.5, 1]]
+
+
+def test_frequency_and_presence_penalties_cover_only_the_output():
+    assert edited([2, 2, 3], frequency_penalty=0.5, presence_penalty=0.25) == [[2, -2, -0.25, 0.25]]
+
+
+def test_logit_bias():
+    assert edited(logit_bias={1: 5, 3: -100}) == [[2, 3, 1, -99]]
+
+
+def test_drafted_tokens_count_toward_penalties_and_min_tokens():
+    rows = edited(draft=[2, 2], frequency_penalty=1, min_tokens=2, stop_token_ids=[3])
+    assert rows == [[2, -2, 1, -np.inf], [2, -2, 0, -np.inf], [2, -2, -1, 1]]
+
+
+def test_choices_of_a_seeded_request_get_their_own_noise():
+    assert noise_seed(7, 0) == noise_seed(7, 0)
+    assert len({noise_seed(7, 0), noise_seed(7, 1), noise_seed(8, 0), noise_seed(-7, 0)}) == 4
+    assert noise_seed(None, 0) != noise_seed(None, 0)
+
+
+def test_score():
+    result = score(np.log(np.float32([1, 4, 3, 2])), token_id=3, num_top=2)
+    assert (result.rank, result.logprob) == (3, pytest.approx(np.log(0.2)))
+    assert dict(result.top) == pytest.approx({1: np.log(0.4), 2: np.log(0.3)})

@@ -1,0 +1,84 @@
+"""A back end whose logits depend on exactly what its cache holds."""
+
+import zlib
+
+import numpy as np
+
+from stoker.core.block_hash import root_hash
+from stoker.core.draw import draw_tokens
+from stoker.core.sampling import SamplingParams
+from stoker.engine.engine import Engine
+from stoker.engine.scheduler import SchedulerLimits
+from stoker.engine.sequence import Sequence
+
+VOCAB_SIZE = 6
+BLOCK_SIZE = 4
+
+
+def logits_after(context):
+    """Mostly set by the last token, so that text repeats and drafts are often right."""
+    noise = np.random.default_rng(zlib.crc32(bytes(context))).normal(size=VOCAB_SIZE)
+    noise[(context[-1] + 1) % 3] += 2.5
+    return noise.astype(np.float32)
+
+
+class FakeBackend:
+    """Caches the tokens themselves, so a wrong, stale or overwritten block changes the output."""
+
+    def __init__(self, num_blocks):
+        self.slots = np.full((num_blocks, BLOCK_SIZE), 255)
+        self.batches = []
+
+    def forward(self, batch):
+        self.batches.append(batch)
+        places = []
+        for index, past in enumerate(batch.past_lens):
+            table = batch.block_ids[batch.block_starts[index] : batch.block_starts[index + 1]]
+            tokens = batch.token_ids[batch.token_starts[index] : batch.token_starts[index + 1]]
+            assert len(table) == -(-(past + len(tokens)) // BLOCK_SIZE)
+            for position, token in enumerate(tokens, past):
+                self.slots[table[position // BLOCK_SIZE], position % BLOCK_SIZE] = token
+                places.append((table, position))
+        assert batch.positions.tolist() == [position for _, position in places]
+        wanted = [places[row] for row in batch.wanted_rows]
+        rows = [
+            logits_after(self.slots[table].ravel()[: end + 1].tolist()) for table, end in wanted
+        ]
+        self.logits = np.array(rows, np.float32).reshape(-1, VOCAB_SIZE)
+        return self.logits
+
+    def draw(self, draws):
+        return draw_tokens(self.logits, draws)
+
+
+def fake_engine(num_blocks=64, speculate=False, **limits):
+    backend = FakeBackend(num_blocks)
+    defaults = {"max_num_seqs": 8, "max_num_batched_tokens": 64, "max_scored_tokens": 64}
+    engine = Engine(
+        backend, SchedulerLimits(BLOCK_SIZE, num_blocks, **defaults | limits), speculate
+    )
+    return engine, backend
+
+
+def make_sequence(prompt, max_tokens=8, salt=None, seed=0, **params):
+    params = SamplingParams(**params)
+    return Sequence(
+        token_ids=list(prompt),
+        params=params,
+        max_tokens=max_tokens,
+        stop_token_ids=frozenset(params.stop_token_ids),
+        noise_seed=seed,
+        root_hash=root_hash(salt),
+        prompt_scores=None if params.prompt_logprobs is None else [],
+    )
+
+
+def run_to_end(engine, *sequences):
+    for sequence in sequences:
+        engine.scheduler.add(sequence)
+    updates = []
+    for _ in range(10_000):
+        if not engine.is_busy:
+            return updates
+        updates += engine.step()
+    raise AssertionError("the engine makes no progress")
