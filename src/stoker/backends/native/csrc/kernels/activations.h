@@ -7,7 +7,7 @@ INLINE int32_t group_offset(vi lane_totals, int bits) {
     if (bits == 8) return 0;
 #endif
     vu totals = (vu)lane_totals;
-    UNROLL for (int stride = LANES / 2; stride; stride /= 2)
+    UNROLLED_FOR (int stride = LANES / 2; stride; stride /= 2)
         if (stride != 2) totals += (vu)swap_lanes((vf)totals, stride);
     /* Lane 0 has the first pair of every four inputs, and lane 2 the second. */
     uint32_t first = -(totals[0] << (bits - 1)), second = -(totals[2] << (bits - 1));
@@ -20,14 +20,14 @@ INLINE int32_t group_offset(vi lane_totals, int bits) {
 INLINE void quantize_group(vf x[GROUP_VECS], Codes *out, int group, int row) {
     hadamard(x);
     vf magnitude = vabs(x[0]);
-    UNROLL for (int v = 1; v < GROUP_VECS; v++) magnitude = vmax(magnitude, vabs(x[v]));
+    UNROLLED_FOR (int v = 1; v < GROUP_VECS; v++) magnitude = vmax(magnitude, vabs(x[v]));
     /* One side of a product has at most 7 bits, so that AVX2's sums of two cannot saturate. */
     float limit = out->bits == 8 ? 63 : 127, largest = highest_lane(magnitude)[0];
     vf gain = splat_f(quantizer_gain(largest, limit));
 
     size_t index = (size_t)group * out->stride + row;
     vu totals = {0};
-    UNROLL for (int v = 0; v < GROUP_VECS; v++) {
+    UNROLLED_FOR (int v = 0; v < GROUP_VECS; v++) {
         vi codes = rounded_product(x[v], gain);
         narrow8(out->codes + index * GROUP + v * LANES, codes);
         totals += (vu)codes;
@@ -40,12 +40,14 @@ static void quantize_row(const float *x, int width, const float *norm, float eps
     float inverse = norm ? inverse_rms(x, width, eps) : 1, tail[GROUP] = {0};
     for (int start = 0; start < width; start += GROUP) {
         const float *run = x + start;
-        if (width - start < GROUP) run = __builtin_memcpy(tail, run, sizeof(float) * (width - start));
+        if (width - start < GROUP)
+            run = __builtin_memcpy(tail, run, sizeof(float) * (width - start));
         /* The next row, and where its codes will go. */
         prefetch_bytes(x + start, sizeof(float) * round_up(width, GROUP), sizeof(float) * GROUP);
-        prefetch_bytes(out->codes, ((size_t)(start / GROUP) * out->stride + row + 1) * GROUP, GROUP);
+        prefetch_bytes(out->codes, ((size_t)(start / GROUP) * out->stride + row + 1) * GROUP,
+                       GROUP);
         vf values[GROUP_VECS];
-        UNROLL for (int v = 0; v < GROUP_VECS; v++) {
+        UNROLLED_FOR (int v = 0; v < GROUP_VECS; v++) {
             values[v] = load_f(run + v * LANES);
             if (norm) values[v] = values[v] * inverse * load_f(norm + start + v * LANES);
         }
@@ -57,8 +59,9 @@ static void gate_group(const float *sums, int first_row, int rows, int group, Co
     size_t panel_size = (size_t)rows * PANEL;
     for (int row = 0; row < rows; row++) {
         vf values[GROUP_VECS];
-        UNROLL for (int v = 0; v < GROUP_VECS; v++) {
-            const float *at = sums + v / PANEL_VECS * panel_size + row * PANEL + v % PANEL_VECS * LANES;
+        UNROLLED_FOR (int v = 0; v < GROUP_VECS; v++) {
+            const float *at =
+                sums + v / PANEL_VECS * panel_size + row * PANEL + v % PANEL_VECS * LANES;
             vf gate = load_f(at), up = load_f(at + 2 * panel_size);
             values[v] = gate * up / (1 + vexp2(-vmax(gate * LOG2_E, splat_f(-60))));
         }

@@ -31,13 +31,17 @@ INLINE float power_of_two(float n) {
 INLINE void add_pair_products(int rows, vi sums[TILE_ROWS][TILE_VECS], const int16_t *left,
                               int left_stride, const int16_t *right, int right_stride, int pairs,
                               const int16_t *upcoming) {
-    UNROLL_BY(2) for (int pair = 0; pair < pairs; pair++, right += right_stride) {
-        if (upcoming) prefetch_bytes(upcoming, sizeof(int16_t) * pair * 2 * BLOCK, sizeof(int16_t) * 2 * BLOCK);
+    UNROLL_BY(2)
+    for (int pair = 0; pair < pairs; pair++, right += right_stride) {
+        if (upcoming)
+            prefetch_bytes(upcoming, sizeof(int16_t) * pair * 2 * BLOCK,
+                           sizeof(int16_t) * 2 * BLOCK);
         vi columns[TILE_VECS];
-        UNROLL for (int v = 0; v < TILE_VECS; v++) columns[v] = load_i(right + 2 * v * LANES);
-        UNROLL for (int r = 0; r < rows; r++) {
+        UNROLLED_FOR (int v = 0; v < TILE_VECS; v++) columns[v] = load_i(right + 2 * v * LANES);
+        UNROLLED_FOR (int r = 0; r < rows; r++) {
             vi both = broadcast4(left + r * left_stride + 2 * pair);
-            UNROLL for (int v = 0; v < TILE_VECS; v++) sums[r][v] = dot16(sums[r][v], columns[v], both);
+            UNROLLED_FOR (int v = 0; v < TILE_VECS; v++)
+                sums[r][v] = dot16(sums[r][v], columns[v], both);
         }
     }
 }
@@ -48,13 +52,15 @@ INLINE void score_block(int rows, KeyTile *tile, int block, const int16_t *queri
     if (upcoming) prefetch_bytes(upcoming, 0, sizeof(Page));
     for (int key = 0; key < BLOCK; key += TILE_VECS * LANES) {
         vi sums[TILE_ROWS][TILE_VECS];
-        UNROLL for (int r = 0; r < rows; r++)
-            UNROLL for (int v = 0; v < TILE_VECS; v++) sums[r][v] = (vi){0};
-        add_pair_products(rows, sums, queries, padded, page->data + 2 * key, 2 * BLOCK, padded / 2, upcoming && !key ? upcoming->data : NULL);
-        UNROLL for (int r = 0; r < rows; r++)
-            UNROLL for (int v = 0; v < TILE_VECS; v++) {
+        UNROLLED_FOR (int r = 0; r < rows; r++)
+            UNROLLED_FOR (int v = 0; v < TILE_VECS; v++) sums[r][v] = (vi){0};
+        add_pair_products(rows, sums, queries, padded, page->data + 2 * key, 2 * BLOCK, padded / 2,
+                          upcoming && !key ? upcoming->data : NULL);
+        UNROLLED_FOR (int r = 0; r < rows; r++)
+            UNROLLED_FOR (int v = 0; v < TILE_VECS; v++) {
                 vf scales = load_f(page->key_scales + key + v * LANES) * query_scales[r];
-                store_f(tile->scores[r] + block * BLOCK + key + v * LANES, to_float(sums[r][v]) * scales);
+                store_f(tile->scores[r] + block * BLOCK + key + v * LANES,
+                        to_float(sums[r][v]) * scales);
             }
     }
 }
@@ -67,10 +73,11 @@ INLINE vi is_visible(const KeyTile *tile, int row, int key) {
 /* From scores to integer weights, which carry the values' scales. Three loops over the rows, so
  * that one row's reductions overlap the next row's work. */
 INLINE void weigh_keys(bool masked, int rows, KeyTile *tile, float *partials, int padded) {
-    int first = masked ? tile->first_block * BLOCK : 0, end = masked ? tile->end_block * BLOCK : KEY_TILE;
+    int first = masked ? tile->first_block * BLOCK : 0,
+        end = masked ? tile->end_block * BLOCK : KEY_TILE;
     for (int r = 0; r < rows; r++) {
         vf highest = splat_f(-INF);
-        UNROLL for (int key = first; key < end; key += LANES) {
+        UNROLLED_FOR (int key = first; key < end; key += LANES) {
             vf scores = load_f(tile->scores[r] + key);
             if (masked) scores = select_f(is_visible(tile, r, key), scores, splat_f(-INF));
             highest = vmax(highest, scores);
@@ -83,10 +90,10 @@ INLINE void weigh_keys(bool masked, int rows, KeyTile *tile, float *partials, in
     for (int r = 0; r < rows; r++) {
         Partial *partial = partial_at(partials, r, padded);
         vf sums[SUM_VECS], largest = {0}, exponent = splat_f(partial->exponent);
-        UNROLL for (int v = 0; v < SUM_VECS; v++)
+        UNROLLED_FOR (int v = 0; v < SUM_VECS; v++)
             sums[v] = load_f(partial->lane_sums + v * LANES) * tile->decay[r];
         for (int start = first; start < end; start += BLOCK)
-            UNROLL for (int v = 0; v < BLOCK_VECS; v++) {
+            UNROLLED_FOR (int v = 0; v < BLOCK_VECS; v++) {
                 int key = start + v * LANES;
                 vf weights = vexp2(load_f(tile->scores[r] + key) - exponent);
                 vf scaled = weights * load_f(tile->pages[start / BLOCK]->value_scales + v * LANES);
@@ -98,28 +105,31 @@ INLINE void weigh_keys(bool masked, int rows, KeyTile *tile, float *partials, in
                 largest = vmax(largest, scaled);
                 store_f(tile->scores[r] + key, scaled);
             }
-        UNROLL for (int v = 0; v < SUM_VECS; v++) store_f(partial->lane_sums + v * LANES, sums[v]);
+        UNROLLED_FOR (int v = 0; v < SUM_VECS; v++)
+            store_f(partial->lane_sums + v * LANES, sums[v]);
         tile->weight_scales[r] = highest_lane(largest)[0];
     }
     for (int r = 0; r < rows; r++) {
         vf gain = splat_f(quantizer_gain(tile->weight_scales[r], VALUE_LIMIT));
         tile->weight_scales[r] *= 1 / VALUE_LIMIT;
-        UNROLL for (int key = first; key < end; key += LANES)
+        UNROLLED_FOR (int key = first; key < end; key += LANES)
             narrow16(tile->weights[r] + key, rounded_product(load_f(tile->scores[r] + key), gain));
     }
 }
 
 INLINE void add_values(int rows, const KeyTile *tile, int element, float *partials, int padded) {
     vi sums[TILE_ROWS][TILE_VECS];
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < TILE_VECS; v++) sums[r][v] = (vi){0};
+    UNROLLED_FOR (int r = 0; r < rows; r++)
+        UNROLLED_FOR (int v = 0; v < TILE_VECS; v++) sums[r][v] = (vi){0};
     for (int block = tile->first_block; block < tile->end_block; block++) {
         const int16_t *values = tile->pages[block]->data + BLOCK * padded + 2 * element;
         const Page *upcoming = element % 32 ? NULL : tile->upcoming[block];
-        add_pair_products(rows, sums, tile->weights[0] + block * BLOCK, KEY_TILE, values, 2 * padded, BLOCK / 2, upcoming ? upcoming->data + BLOCK * (padded + element) : NULL);
+        add_pair_products(rows, sums, tile->weights[0] + block * BLOCK, KEY_TILE, values,
+                          2 * padded, BLOCK / 2,
+                          upcoming ? upcoming->data + BLOCK * (padded + element) : NULL);
     }
-    UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < TILE_VECS; v++) {
+    UNROLLED_FOR (int r = 0; r < rows; r++)
+        UNROLLED_FOR (int v = 0; v < TILE_VECS; v++) {
             float *at = partial_at(partials, r, padded)->values + element + v * LANES;
             vf added = to_float(sums[r][v]) * tile->weight_scales[r];
             store_f(at, vfma(load_f(at), splat_f(tile->decay[r]), added));
@@ -158,9 +168,10 @@ static void attend_tile(const QueryRows *q, int first_row, int rows, int first_k
 
     for (int block = tile.first_block; block < tile.end_block; block++) {
         tile.pages[block] = page_of(q, first_key / BLOCK + block);
-        tile.upcoming[block] = first_row ? NULL : page_of(q, first_key / BLOCK + block + PAGES_AHEAD);
-        WITH_CONSTANT_ROWS(rows, TILE_ROWS, score_block, &tile, block, q->queries + first_row * padded,
-                           q->query_scales + first_row, padded)
+        tile.upcoming[block] =
+            first_row ? NULL : page_of(q, first_key / BLOCK + block + PAGES_AHEAD);
+        WITH_CONSTANT_ROWS(rows, TILE_ROWS, score_block, &tile, block,
+                           q->queries + first_row * padded, q->query_scales + first_row, padded)
     }
     if (tile.first_key[rows - 1] <= 0 && tile.last_key[0] >= KEY_TILE - 1)
         weigh_keys(false, rows, &tile, partials, padded);
@@ -173,7 +184,8 @@ static void attend_tile(const QueryRows *q, int first_row, int rows, int first_k
 static void attend_span(const QueryRows *q, int span, float *partials) {
     for (int row = 0; row < q->rows; row++) {
         Partial *partial = partial_at(partials, row, q->padded);
-        for (int i = 0; i < PARTIAL_EXTRA + q->padded; i += LANES) store_f((float *)partial + i, (vf){0});
+        for (int i = 0; i < PARTIAL_EXTRA + q->padded; i += LANES)
+            store_f((float *)partial + i, (vf){0});
         partial->exponent = -INF;
     }
     int end = min_int((span + 1) * KEY_SPAN, last_visible(q, q->rows - 1) + 1);
@@ -186,19 +198,23 @@ static void attend_span(const QueryRows *q, int span, float *partials) {
 
 static void merge_partial(Partial *into, const Partial *next, int padded) {
     float exponent = next->exponent > into->exponent ? next->exponent : into->exponent;
-    float own = power_of_two(into->exponent - exponent), other = power_of_two(next->exponent - exponent);
+    float own = power_of_two(into->exponent - exponent),
+          other = power_of_two(next->exponent - exponent);
     for (int i = 0; i < 16; i += LANES)
-        store_f(into->lane_sums + i, load_f(into->lane_sums + i) * own + load_f(next->lane_sums + i) * other);
+        store_f(into->lane_sums + i,
+                load_f(into->lane_sums + i) * own + load_f(next->lane_sums + i) * other);
     for (int i = 0; i < padded; i += LANES)
-        store_f(into->values + i, load_f(into->values + i) * own + load_f(next->values + i) * other);
+        store_f(into->values + i,
+                load_f(into->values + i) * own + load_f(next->values + i) * other);
     into->exponent = exponent;
 }
 
 static void finish_partial(const Partial *partial, int head_size, float *out) {
     vf sums[SUM_VECS];
-    UNROLL for (int v = 0; v < SUM_VECS; v++) sums[v] = load_f(partial->lane_sums + v * LANES);
+    UNROLLED_FOR (int v = 0; v < SUM_VECS; v++) sums[v] = load_f(partial->lane_sums + v * LANES);
     float inverse = 1 / fold_sums(sums);
     int i = 0;
-    for (; i + LANES <= head_size; i += LANES) store_f(out + i, load_f(partial->values + i) * inverse);
+    for (; i + LANES <= head_size; i += LANES)
+        store_f(out + i, load_f(partial->values + i) * inverse);
     for (; i < head_size; i++) out[i] = partial->values[i] * inverse;
 }

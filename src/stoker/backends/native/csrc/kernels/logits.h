@@ -11,7 +11,7 @@ static bool run_maxima(const float *values, int count, float *maxima) {
             run = tail;
         }
         vf highest = splat_f(-INF);
-    UNROLL for (int i = 0; i < MAXIMA_RUN; i += LANES) {
+        UNROLLED_FOR (int i = 0; i < MAXIMA_RUN; i += LANES) {
             is_number &= load_f(run + i) <= INF;
             highest = vmax(highest, load_f(run + i));
         }

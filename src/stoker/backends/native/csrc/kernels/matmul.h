@@ -14,7 +14,7 @@ enum {
 /* One vector from each of a run's lines. */
 INLINE void expand_run(const uint8_t *stored, int bits, vb lines[RUN]) {
     vb last = {0};
-    UNROLL for (int i = 0; i < bits; i++) {
+    UNROLLED_FOR (int i = 0; i < bits; i++) {
         vb bytes = (vb)load_i(stored + i * LINE);
         if (bits == 4) {
             lines[2 * i] = bytes & 0x0F;
@@ -47,43 +47,53 @@ INLINE vf add_group(vf total, vi sum, bool narrow, vf weight_scales, float input
     return vfma(to_float(sum), weight_scales * input_scale, total);
 }
 
-INLINE vf tile_scales(const uint8_t *tile, int vec) { return (vf)(widen16(tile + 2 * vec * LANES) << 16); }
+INLINE vf tile_scales(const uint8_t *tile, int vec) {
+    return (vf)(widen16(tile + 2 * vec * LANES) << 16);
+}
 
 /* For decoding, which is bound by memory. */
 INLINE void direct_tile(int rows, int bits, const uint8_t *tile, const int8_t *x,
                         const GroupScale *scales, float *totals) {
     for (int vec = 0; vec < PANEL_VECS; vec++) {
         vi sums[DIRECT_ROWS];
-        UNROLL for (int r = 0; r < rows; r++) sums[r] = splat_i(scales[r].offset);
-        UNROLL for (int run = 0; run < GROUP_LINES / RUN; run++) {
+        UNROLLED_FOR (int r = 0; r < rows; r++) sums[r] = splat_i(scales[r].offset);
+        UNROLLED_FOR (int run = 0; run < GROUP_LINES / RUN; run++) {
             vb lines[RUN];
             expand_run(tile + TILE_HEADER + run * bits * LINE + vec * sizeof(vb), bits, lines);
-            UNROLL for (int i = 0; i < RUN; i++)
-                UNROLL for (int r = 0; r < rows; r++) {
+            UNROLLED_FOR (int i = 0; i < RUN; i++)
+                UNROLLED_FOR (int r = 0; r < rows; r++) {
                     vi inputs = broadcast4(x + r * GROUP + 4 * (run * RUN + i));
                     sums[r] = add_products(sums[r], lines[i], inputs, bits == 4);
                 }
         }
-        UNROLL for (int r = 0; r < rows; r++) {
+        UNROLLED_FOR (int r = 0; r < rows; r++) {
             float *at = totals + r * PANEL + vec * LANES;
-            store_f(at, add_group(load_f(at), sums[r], bits == 4, tile_scales(tile, vec), scales[r].scale));
+            store_f(at, add_group(load_f(at), sums[r], bits == 4, tile_scales(tile, vec),
+                                  scales[r].scale));
         }
     }
 }
 
-/* A tile expanded once, for all rows to share. */
+/* A tile with a byte for each code, which is how 8-bit tiles are stored. */
 typedef struct {
-    vb lines[GROUP_LINES][PANEL_VECS];
-    vf scales[PANEL_VECS];
+    uint8_t header[TILE_HEADER], lines[GROUP_LINES][LINE];
 } Expanded;
 
+INLINE bool needs_expanding(int bits) {
+#if defined(HAS_SIGNED_DOT)
+    if (bits == 8) return true;
+#endif
+    return bits != 8;
+}
+
 INLINE void expand_tile(const uint8_t *tile, int bits, Expanded *out) {
+    __builtin_memcpy(out->header, tile, TILE_HEADER);
     for (int vec = 0; vec < PANEL_VECS; vec++) {
-        out->scales[vec] = tile_scales(tile, vec);
-        UNROLL for (int run = 0; run < GROUP_LINES / RUN; run++) {
+        UNROLLED_FOR (int run = 0; run < GROUP_LINES / RUN; run++) {
             vb lines[RUN];
             expand_run(tile + TILE_HEADER + run * bits * LINE + vec * sizeof(vb), bits, lines);
-            UNROLL for (int i = 0; i < RUN; i++) out->lines[run * RUN + i][vec] = lines[i];
+            UNROLLED_FOR (int i = 0; i < RUN; i++)
+                store_i(out->lines[run * RUN + i] + vec * sizeof(vb), (vi)lines[i]);
         }
     }
 }
@@ -99,10 +109,11 @@ typedef struct {
 
 INLINE void register_tile(int rows, bool narrow, Stretch *stretch, const int8_t *codes,
                           const GroupScale *first_scales, float *out) {
-    UNROLL_BY(1) for (int first = 0; first < PANEL_VECS; first += TILE_VECS) {
+    UNROLL_BY(1)
+    for (int first = 0; first < PANEL_VECS; first += TILE_VECS) {
         vf totals[PRODUCT_ROWS][TILE_VECS];
-        UNROLL for (int r = 0; r < rows; r++)
-            UNROLL for (int v = 0; v < TILE_VECS; v++)
+        UNROLLED_FOR (int r = 0; r < rows; r++)
+            UNROLLED_FOR (int v = 0; v < TILE_VECS; v++)
                 totals[r][v] = load_f(out + r * PANEL + (first + v) * LANES);
         for (int group = 0; group < stretch->groups; group++) {
             const Expanded *tile = &stretch->tiles[group];
@@ -115,59 +126,70 @@ INLINE void register_tile(int rows, bool narrow, Stretch *stretch, const int8_t 
             prefetch_bytes(x, rows * GROUP, rows * GROUP);
             prefetch_bytes(scales, 2 * rows * sizeof(GroupScale), 1);
             vi sums[PRODUCT_ROWS][TILE_VECS];
-            UNROLL for (int r = 0; r < rows; r++)
-                UNROLL for (int v = 0; v < TILE_VECS; v++) sums[r][v] = splat_i(scales[r].offset);
-            UNROLL for (int line = 0; line < GROUP_LINES; line++)
-                UNROLL for (int r = 0; r < rows; r++) {
+            UNROLLED_FOR (int r = 0; r < rows; r++)
+                UNROLLED_FOR (int v = 0; v < TILE_VECS; v++) sums[r][v] = splat_i(scales[r].offset);
+            UNROLLED_FOR (int line = 0; line < GROUP_LINES; line++)
+                UNROLLED_FOR (int r = 0; r < rows; r++) {
                     vi inputs = broadcast4(x + r * GROUP + 4 * line);
-                    UNROLL for (int v = 0; v < TILE_VECS; v++)
-                        sums[r][v] = add_products(sums[r][v], tile->lines[line][first + v], inputs, narrow);
+                    UNROLLED_FOR (int v = 0; v < TILE_VECS; v++)
+                        sums[r][v] = add_products(
+                            sums[r][v], (vb)load_i(tile->lines[line] + (first + v) * sizeof(vb)),
+                            inputs, narrow);
                 }
-            UNROLL for (int r = 0; r < rows; r++)
-                UNROLL for (int v = 0; v < TILE_VECS; v++)
-                    totals[r][v] = add_group(totals[r][v], sums[r][v], narrow, tile->scales[first + v], scales[r].scale);
+            UNROLLED_FOR (int r = 0; r < rows; r++)
+                UNROLLED_FOR (int v = 0; v < TILE_VECS; v++)
+                    totals[r][v] = add_group(totals[r][v], sums[r][v], narrow,
+                                             tile_scales(tile->header, first + v), scales[r].scale);
         }
-        UNROLL for (int r = 0; r < rows; r++)
-            UNROLL for (int v = 0; v < TILE_VECS; v++)
+        UNROLLED_FOR (int r = 0; r < rows; r++)
+            UNROLLED_FOR (int v = 0; v < TILE_VECS; v++)
                 store_f(out + r * PANEL + (first + v) * LANES, totals[r][v]);
     }
 }
 
-INLINE void multiply_groups(int bits, const uint8_t *tile, int groups, const Codes *x, int first_row,
-                            int rows, float *totals, Destination out) {
+INLINE void multiply_groups(int bits, const uint8_t *tile, int groups, const Codes *x,
+                            int first_row, int rows, float *totals, Destination out) {
     const int8_t *codes = x->codes + (size_t)first_row * GROUP;
     const GroupScale *scales = x->scales + first_row;
     size_t stride = x->stride;
     if (rows <= DIRECT_ROWS) {
         for (; groups--; tile += tile_bytes(bits), codes += stride * GROUP, scales += stride) {
             prefetch_bytes(tile, PREFETCH_AHEAD, tile_bytes(bits));
-            if (rows == 1) direct_tile(1, bits, tile, codes, scales, totals);
-            else direct_tile(DIRECT_ROWS, bits, tile, codes, scales, totals);
+            if (rows == 1)
+                direct_tile(1, bits, tile, codes, scales, totals);
+            else
+                direct_tile(DIRECT_ROWS, bits, tile, codes, scales, totals);
         }
         return;
     }
-    Expanded expanded[STRETCH_GROUPS];
+    _Alignas(64) Expanded expanded[STRETCH_GROUPS];
     int lines_to_fetch = ceil_div((int)tile_bytes(bits) / 64, ceil_div(rows, PRODUCT_ROWS));
     for (int done = 0; done < groups; done += STRETCH_GROUPS) {
         int count = min_int(STRETCH_GROUPS, groups - done);
-        for (int i = 0; i < count; i++, tile += tile_bytes(bits)) expand_tile(tile, bits, &expanded[i]);
-        /* Ends STRETCH_GROUPS tiles ahead, however short this stretch is. */
-        uintptr_t upcoming = (uintptr_t)tile + (STRETCH_GROUPS - count) * tile_bytes(bits);
-        Stretch stretch = {expanded, count, stride, upcoming, lines_to_fetch};
+        const Expanded *tiles = needs_expanding(bits) ? expanded : (const Expanded *)tile;
+        for (int i = 0; i < count; i++, tile += tile_bytes(bits))
+            if (needs_expanding(bits)) expand_tile(tile, bits, &expanded[i]);
+        /* The fetching ends past the next stretch, however short this one is. */
+        uintptr_t upcoming =
+            (uintptr_t)tile + (STRETCH_GROUPS - count) * tile_bytes(bits) + PREFETCH_AHEAD;
+        Stretch stretch = {tiles, count, stride, upcoming, lines_to_fetch};
         for (int row = 0; row < rows; row += PRODUCT_ROWS) {
             if (out.first_row && done + count == groups)
                 for (int r = row; r < min_int(row + PRODUCT_ROWS, rows); r++)
                     prefetch_bytes(out.first_row + r * out.stride, 0, sizeof(float) * PANEL);
             size_t index = done * stride + row;
-            WITH_CONSTANT_ROWS(min_int(rows - row, PRODUCT_ROWS), PRODUCT_ROWS, register_tile, bits == 4, &stretch,
-                               codes + index * GROUP, scales + index, totals + row * PANEL)
+            WITH_CONSTANT_ROWS(min_int(rows - row, PRODUCT_ROWS), PRODUCT_ROWS, register_tile,
+                               bits == 4, &stretch, codes + index * GROUP, scales + index,
+                               totals + row * PANEL)
         }
     }
 }
 
-static void multiply_panel(const Matrix *matrix, int panel, const Codes *x, int first_row, int rows, float *sums, Destination out) {
+static void multiply_panel(const Matrix *matrix, int panel, const Codes *x, int first_row, int rows,
+                           float *sums, Destination out) {
     for (int vec = 0; vec < PANEL_VECS; vec++) {
-        vf bias = matrix->bias ? load_f(matrix->bias + (size_t)panel * PANEL + vec * LANES) : (vf){0};
+        vf bias =
+            matrix->bias ? load_f(matrix->bias + (size_t)panel * PANEL + vec * LANES) : (vf){0};
         for (int row = 0; row < rows; row++) store_f(sums + row * PANEL + vec * LANES, bias);
     }
     const uint8_t *tiles = panel_tiles(matrix, panel);
@@ -178,10 +200,11 @@ static void multiply_panel(const Matrix *matrix, int panel, const Codes *x, int 
     }
 }
 
-static void store_panel(const float *sums, int rows, float scale, bool accumulate, Destination destination) {
+static void store_panel(const float *sums, int rows, float scale, bool accumulate,
+                        Destination destination) {
     float *out = destination.first_row;
     for (int row = 0; row < rows; row++, out += destination.stride, sums += PANEL)
-        UNROLL for (int i = 0; i < PANEL; i += LANES) {
+        UNROLLED_FOR (int i = 0; i < PANEL; i += LANES) {
             vf product = load_f(sums + i) * scale;
             store_f(out + i, accumulate ? load_f(out + i) + product : product);
         }

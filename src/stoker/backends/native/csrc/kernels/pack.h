@@ -34,7 +34,8 @@ INLINE vf search_scale(const vf x[GROUP], int bits) {
     for (int candidate = 0; candidate < SCALE_CANDIDATES; candidate++) {
         float level = lowest + (highest - lowest) * (float)candidate / (SCALE_CANDIDATES - 1);
         vf scale = to_bfloat16(extreme / -level), gain = reciprocal(scale), errors[4] = {{0}};
-        for (int i = 0; i < GROUP; i += 4) UNROLL for (int j = 0; j < 4; j++) {
+        for (int i = 0; i < GROUP; i += 4)
+            UNROLLED_FOR (int j = 0; j < 4; j++) {
                 vf miss = vfma(nearest_level(x[i + j] * gain, bias), -scale, x[i + j]);
                 errors[j] = vfma(miss, miss, errors[j]);
             }
@@ -60,7 +61,10 @@ static bool pack_panel(const float *values, int rows, int width, int bits, uint8
     float bias = (float)(1 << (bits - 1));
     for (int start = 0; start < width; start += GROUP, tile += tile_bytes(bits))
         for (int vec = 0; vec < PANEL_VECS; vec++) {
-            union { vf vectors[GROUP]; float lanes[GROUP][LANES]; } x = {{{0}}};
+            union {
+                vf vectors[GROUP];
+                float lanes[GROUP][LANES];
+            } x = {{{0}}};
             for (int lane = 0; lane < min_int(LANES, rows - vec * LANES); lane++) {
                 const float *row = values + (size_t)(vec * LANES + lane) * width + start;
                 for (int i = 0; i < min_int(GROUP, width - start); i++) x.lanes[i][lane] = row[i];
@@ -76,7 +80,8 @@ static bool pack_panel(const float *values, int rows, int width, int bits, uint8
                 lines[i / 4] |= (vu)rounded_product(code, splat_f(1)) << 8 * (i % 4);
             }
             for (int run = 0; run < GROUP_LINES / RUN; run++)
-                compress_run(lines + run * RUN, bits, tile + TILE_HEADER + run * bits * LINE + vec * sizeof(vu));
+                compress_run(lines + run * RUN, bits,
+                             tile + TILE_HEADER + run * bits * LINE + vec * sizeof(vu));
         }
     for (int lane = 0; lane < LANES; lane++)
         if (!is_finite[lane]) return false;
@@ -90,11 +95,15 @@ static void unpack_row(const Matrix *matrix, int row, float scale, float *out) {
         for (int run = 0; run < GROUP_LINES / RUN; run++) {
             const uint8_t *stored = tile + TILE_HEADER + run * bits * LINE + vec * sizeof(vb);
             vb lines[RUN];
-            if (bits == 4) expand_run(stored, 4, lines);
-            else if (bits == 7) expand_run(stored, 7, lines);
-            else for (int i = 0; i < RUN; i++) lines[i] = (vb)load_i(stored + i * LINE);
+            if (bits == 4)
+                expand_run(stored, 4, lines);
+            else if (bits == 7)
+                expand_run(stored, 7, lines);
+            else
+                for (int i = 0; i < RUN; i++) lines[i] = (vb)load_i(stored + i * LINE);
             for (int i = 0; i < 4 * RUN; i++)
-                out[4 * RUN * run + i] = (float)(lines[i / 4][4 * lane + i % 4] - (1 << (bits - 1)));
+                out[4 * RUN * run + i] =
+                    (float)(lines[i / 4][4 * lane + i % 4] - (1 << (bits - 1)));
         }
         vf x[GROUP_VECS];
         for (int v = 0; v < GROUP_VECS; v++) x[v] = load_f(out + v * LANES);

@@ -57,7 +57,7 @@ INLINE vi rounded_product(vf a, vf b) {
 INLINE vf swap_lanes(vf x, int stride) {
 #if defined(__clang__)
     vf swapped = x;
-    UNROLL for (int i = 0; i < LANES; i++) swapped[i] = x[i ^ stride];
+    UNROLLED_FOR (int i = 0; i < LANES; i++) swapped[i] = x[i ^ stride];
     return swapped;
 #else
     return __builtin_shuffle(x, lane_index() ^ stride);
@@ -66,16 +66,16 @@ INLINE vf swap_lanes(vf x, int stride) {
 
 /* In every lane. */
 INLINE vf highest_lane(vf x) {
-    UNROLL for (int stride = LANES / 2; stride; stride /= 2) x = vmax(x, swap_lanes(x, stride));
+    UNROLLED_FOR (int stride = LANES / 2; stride; stride /= 2) x = vmax(x, swap_lanes(x, stride));
     return x;
 }
 
 /* Destroys `sums`. */
 INLINE float fold_sums(vf sums[SUM_VECS]) {
-    UNROLL for (int half = SUM_VECS / 2; half; half /= 2)
-        UNROLL for (int i = 0; i < half; i++) sums[i] += sums[i + half];
+    UNROLLED_FOR (int half = SUM_VECS / 2; half; half /= 2)
+        UNROLLED_FOR (int i = 0; i < half; i++) sums[i] += sums[i + half];
     vf x = sums[0];
-    UNROLL for (int stride = LANES / 2; stride; stride /= 2) x += swap_lanes(x, stride);
+    UNROLLED_FOR (int stride = LANES / 2; stride; stride /= 2) x += swap_lanes(x, stride);
     return x[0];
 }
 
@@ -85,7 +85,7 @@ INLINE float sum_of_squares(const float *x, int count) {
     for (int i = 0; i < count; i += 16) {
         const float *run = x + i;
         if (count - i < 16) run = __builtin_memcpy(tail, run, sizeof(float) * (count - i));
-        UNROLL for (int v = 0; v < SUM_VECS; v++)
+        UNROLLED_FOR (int v = 0; v < SUM_VECS; v++)
             sums[v] = vfma(load_f(run + v * LANES), load_f(run + v * LANES), sums[v]);
     }
     return fold_sums(sums);
@@ -113,12 +113,13 @@ INLINE vf vexp2(vf x) {
 
 /* The Hadamard transform of one group, not normalised: applied twice it multiplies by GROUP. */
 INLINE void hadamard(vf x[GROUP_VECS]) {
-    UNROLL for (int stride = 1; stride < LANES; stride *= 2) {
+    UNROLLED_FOR (int stride = 1; stride < LANES; stride *= 2) {
         vf sign = select_f((lane_index() & stride) != 0, splat_f(-1), splat_f(1));
-        UNROLL for (int v = 0; v < GROUP_VECS; v++) x[v] = vfma(x[v], sign, swap_lanes(x[v], stride));
+        UNROLLED_FOR (int v = 0; v < GROUP_VECS; v++)
+            x[v] = vfma(x[v], sign, swap_lanes(x[v], stride));
     }
-    UNROLL for (int stride = 1; stride < GROUP_VECS; stride *= 2)
-        UNROLL for (int v = 0; v < GROUP_VECS; v++)
+    UNROLLED_FOR (int stride = 1; stride < GROUP_VECS; stride *= 2)
+        UNROLLED_FOR (int v = 0; v < GROUP_VECS; v++)
             if (!(v & stride)) {
                 vf low = x[v], high = x[v + stride];
                 x[v] = low + high;
@@ -128,6 +129,6 @@ INLINE void hadamard(vf x[GROUP_VECS]) {
 
 /* The address may be past the end of an allocation: a prefetch never faults. */
 INLINE void prefetch_bytes(const void *base, size_t offset, size_t count) {
-    UNROLL for (size_t i = 0; i < count; i += 64)
+    UNROLLED_FOR (size_t i = 0; i < count; i += 64)
         __builtin_prefetch((const void *)((uintptr_t)base + offset + i));
 }

@@ -15,7 +15,8 @@
 #else
 #define UNROLL_BY(count) PRAGMA(GCC unroll count)
 #endif
-#define UNROLL UNROLL_BY(16)
+#define UNROLLED_FOR \
+    UNROLL_BY(16) for
 
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
