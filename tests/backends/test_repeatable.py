@@ -41,9 +41,7 @@ def test_chunks_batch_and_threads_do_not_matter(logits_of, chunk_sizes, num_neig
     assert np.array_equal(logits_of(chunk_sizes, neighbours, threads), logits_of.whole)
 
 
-@pytest.mark.parametrize(
-    "instruction_set", [s for s in _kernels.instruction_sets()[1:] if s != "portable"]
-)
+@pytest.mark.parametrize("instruction_set", _kernels.instruction_sets()[1:])
 def test_the_instruction_set_does_not_matter(logits_of, monkeypatch, instruction_set):
     monkeypatch.setattr(_kernels, "instruction_sets", lambda: [instruction_set])
     assert np.array_equal(logits_of([1, 2, 50]), logits_of.whole)

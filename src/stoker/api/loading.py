@@ -54,6 +54,13 @@ def load_text_engine(config: EngineConfig) -> TextEngine:
         "as asked" if config.kv_cache_tokens else "sized from free memory, taken as it fills",
         cache.max_model_len,
     )
+    if config.max_num_seqs >= config.max_num_batched_tokens:
+        logger.warning(
+            "Decoding can take a whole step and hold prompts up; raise --max-num-batched-tokens "
+            "(%d) well above --max-num-seqs (%d)",
+            config.max_num_batched_tokens,
+            config.max_num_seqs,
+        )
     if defaults.sampling:
         logger.info("Default sampling, from generation_config.json: %s", defaults.sampling)
 

@@ -55,7 +55,7 @@ def _why_native_cannot(config: EngineConfig, checkpoint: Checkpoint) -> str | No
     except ModuleNotFoundError:
         return (
             "the native kernels were not built when Stoker was installed; install a C compiler "
-            "and Python's headers, then reinstall Stoker"
+            "and Python's headers, then reinstall it (pip install -v shows the build)"
         )
     except ImportError as error:
         return f"the native kernels do not load ({error})"

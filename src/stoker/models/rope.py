@@ -21,9 +21,8 @@ class Rope:
     max_len: int
     short_frequencies: Frequencies  # radians per position, [rotary_size / 2]
     gain: float = 1.0  # multiplies both cosine and sine
-    # LongRoPE has a second set, for sequences past `short_len`.
-    long_frequencies: Frequencies | None = None
-    short_len: int | None = None
+    long_frequencies: Frequencies | None = None  # LongRoPE's, for contexts past `short_len`
+    short_len: int | None = None  # the default context, if it is not `max_len`
 
     @property
     def rotary_size(self) -> int:
@@ -59,7 +58,9 @@ def read_rope(config: Config, head_size: int, aliases: dict[str, str] | None = N
         case "default" | "dynamic":  # dynamic scaling only starts past max_position_embeddings
             return Rope(head_size, max_len, base)
         case "linear":
-            return Rope(head_size, max_len, base / params.number("factor"))
+            # Checkpoints differ on whether max_position_embeddings is already stretched.
+            factor = params.number("factor")
+            return Rope(head_size, int(max_len * max(factor, 1)), base / factor, short_len=max_len)
         case "llama3":
             turns = trained_len * base / (2 * math.pi)
             low, high = params.number("low_freq_factor"), params.number("high_freq_factor")

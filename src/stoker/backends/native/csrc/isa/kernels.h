@@ -57,12 +57,15 @@ int usable_kernels(const Kernels *sets[MAX_KERNEL_SETS]);
 #define HAVE_AVX_VNNI_KERNELS 1
 #endif
 #elif defined(__aarch64__)
+/* Before version 16, Clang declares the dot product only if the whole build targets it. */
+#if !defined(__clang__) || __clang_major__ >= 16 || defined(__ARM_FEATURE_DOTPROD)
 #define HAVE_ARM_KERNELS 1
+#endif
 #endif
 
 /* Code between these may use the named features, whatever the compiler's flags are. */
 #define PRAGMA(text) _Pragma(#text)
-#if defined(STOKER_SIMDE)
+#if defined(STOKER_SIMDE) || defined(__ARM_FEATURE_DOTPROD)
 #define BEGIN_TARGET(features)
 #define END_TARGET
 #elif defined(__clang__)

@@ -5,8 +5,9 @@
 #include "run.h"
 
 enum {
-    TASK_ROWS = 96,      /* query rows that share one pass over a KV head */
-    TASKS_PER_THREAD = 8 /* with fewer than this, long contexts are divided by span */
+    TASK_ROWS = 96,            /* query rows that share one pass over a KV head */
+    TASKS_PER_THREAD = 8,      /* with fewer than this, long contexts are divided by span, */
+    MAX_SPLIT_BYTES = 16 << 20 /* unless the partial results would take more than this */
 };
 
 /* Query rows of one sequence and KV head. They are numbered token by token, then head by head. */
@@ -204,6 +205,7 @@ bool run_attention(const Run *run) {
     a.thread_bytes = TASK_ROWS * (2 * partial_bytes + sizeof(int16_t) * a.padded);
 
     bool divide = threads > 1 && list_tasks(&a, false, NULL).tasks < TASKS_PER_THREAD * threads;
+    divide = divide && list_tasks(&a, true, NULL).partials * partial_bytes <= MAX_SPLIT_BYTES;
     TaskCount count = list_tasks(&a, divide, NULL);
     if (count.tasks > INT32_MAX ||
         !scratch_reserve(&plan->thread_memory, threads * a.thread_bytes) ||

@@ -1,10 +1,21 @@
 /* Primitives one lane at a time, for where there is no instruction to name. */
 #pragma once
 
-INLINE vf vfma(vf a, vf b, vf c) {
-    /* The product is exact as a double, so this all but always equals a fused operation, and it
-     * is many times faster than libm's exact emulation. */
-    for (int i = 0; i < LANES; i++) c[i] = (float)((double)a[i] * b[i] + c[i]);
+INLINE float fused(float a, float b, float c) {
+#if !defined(__FP_FAST_FMAF)
+    /* libm's emulation is slow. Rounding through a double gives the same float, unless that double
+     * is halfway between two floats or too small to be a normal one. */
+    union {
+        double value;
+        uint64_t bits;
+    } sum = {(double)a * b + c};
+    bool is_tiny = sum.value != 0 && __builtin_fabs(sum.value) < 0x1p-126;
+    if ((sum.bits & 0x1FFFFFFF) != 0x10000000 && !is_tiny) return (float)sum.value;
+#endif
+    return __builtin_fmaf(a, b, c);
+}
+static vf vfma(vf a, vf b, vf c) {
+    for (int i = 0; i < LANES; i++) c[i] = fused(a[i], b[i], c[i]);
     return c;
 }
 INLINE vu widen16(const void *p) {
