@@ -1,4 +1,4 @@
-"""Start-up, memory, the prefix cache, idling, Python's share and speculation, through HTTP.
+"""Start-up, memory, the prefix cache, idling, Python's share, speculation and contention.
 
 python benchmarks/behaviour.py [MODEL] [--only NAME ...]
 """
@@ -7,6 +7,7 @@ import argparse
 import inspect
 import random
 import statistics
+import sys
 import textwrap
 import time
 from pathlib import Path
@@ -140,8 +141,26 @@ def speculation(model):
         print(f"speculation, solo: {statistics.median(ratios):.3f}x")
 
 
+def contention(model):
+    """Solo with more threads than cores, and beside a program that keeps one core busy."""
+    flags = ["--backend", "native", "--no-speculation", "--threads"]
+    cores = host.usable_cores()
+    with (
+        contenders.stoker(model, *flags, str(cores)) as fitting,
+        contenders.stoker(model, *flags, str(4 * cores)) as crowded,
+    ):
+        rounds = []
+        for _ in range(3):
+            seconds = [server.measure(1, 16, 128)["seconds"] for server in (fitting, crowded)]
+            with contenders.running([sys.executable, "-c", "while True: pass"]):
+                seconds.append(fitting.measure(1, 16, 128)["seconds"])
+            rounds.append([seconds[0] / other for other in seconds[1:]])
+    oversubscribed, shared = map(statistics.median, zip(*rounds, strict=True))
+    print(f"solo on 4 threads a core: {oversubscribed:.2f}x; with one core busy: {shared:.2f}x")
+
+
 def main():
-    checks = {check.__name__: check for check in (serving, python_share, speculation)}
+    checks = {check.__name__: check for check in (serving, python_share, speculation, contention)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--only", nargs="+", choices=checks, default=list(checks))

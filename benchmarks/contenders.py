@@ -55,7 +55,7 @@ class InProcess:
 
 
 @contextmanager
-def _running(command, **streams):
+def running(command, **streams):
     with subprocess.Popen(command, env=os.environ | NO_TELEMETRY, text=True, **streams) as process:
         try:
             yield process
@@ -68,7 +68,7 @@ def _server(*command):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]
-    with tempfile.TemporaryFile("w+") as log, _running(command, stdout=log, stderr=log) as process:
+    with tempfile.TemporaryFile("w+") as log, running(command, stdout=log, stderr=log) as process:
         server = Server(f"http://127.0.0.1:{port}", process)
         deadline = time.monotonic() + START_SECONDS
         while not _is_healthy(server.url):
@@ -98,5 +98,5 @@ def llama_cpp(peers, checkpoint, quantization, threads, slots, context):
 def openvino_genai(peers, checkpoint, threads):
     worker = Path(__file__).with_name("genai_worker.py")
     command = [peers.genai_python(), worker, peers.exported(checkpoint), str(threads)]
-    with _running(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+    with running(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         yield InProcess(process)

@@ -1,9 +1,11 @@
 """Serves an app from a background thread, which leaves the main thread to loading and signals."""
 
+import asyncio
 import errno
 import socket
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from types import TracebackType
 from typing import Self
 
@@ -17,6 +19,17 @@ _LAST_WORDS_SECONDS = 3  # after the grace period, for sending errors to slow cl
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep idle connections
 
 
+class _SleepingServer(uvicorn.Server):
+    """Waits to be stopped. uvicorn's own loop polls ten times a second, even when idle."""
+
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.stop_requested: Future[None] = Future()
+
+    async def main_loop(self) -> None:
+        await asyncio.wrap_future(self.stop_requested)
+
+
 class HttpServer:
     def __init__(self, app: ASGIApp, host: str, port: int, stop_work: Callable[[], None]) -> None:
         """`stop_work` is called at shutdown, and must make the remaining requests end."""
@@ -24,7 +37,7 @@ class HttpServer:
         self._socket = _listen(host, port)
         address = f"[{host}]" if ":" in host else host
         self.url = f"http://{address}:{self._socket.getsockname()[1]}"
-        self._server = uvicorn.Server(
+        self._server = _SleepingServer(
             uvicorn.Config(
                 app,
                 log_config=None,
@@ -45,7 +58,7 @@ class HttpServer:
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._server.should_exit = True
+        self._server.stop_requested.set_result(None)
         try:
             self._ended.wait(_GRACE_SECONDS)
         finally:  # a second signal cuts the grace period short

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-# Past the special tokens that vocabularies start with, and within the smallest in common use.
-_TOKEN_RANGE = (1_000, 30_000)
+COMMON_VOCAB_SIZE = 30_000  # within the smallest in common use
 
 
 @dataclass(frozen=True)
@@ -19,11 +18,13 @@ class Workload:
     output_len: int
     request_rate: float | None = None  # a second, with Poisson arrivals; None: all at once
     seed: int | None = None  # None: new prompts in every run
+    vocab_size: int = COMMON_VOCAB_SIZE
 
     def body(self, model: str, rng: random.Random) -> dict[str, Any]:
+        first = self.vocab_size // 30  # past the special tokens that vocabularies start with
         return {
             "model": model,
-            "prompt": [rng.randrange(*_TOKEN_RANGE) for _ in range(self.input_len)],
+            "prompt": [rng.randrange(first, self.vocab_size) for _ in range(self.input_len)],
             "max_tokens": self.output_len,
             "ignore_eos": True,
             "temperature": 0.8,

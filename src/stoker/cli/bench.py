@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from stoker.bench.workload import Workload
+from stoker.bench.workload import COMMON_VOCAB_SIZE, Workload
 from stoker.cli.options import option
 from stoker.core.errors import StokerError
 
@@ -24,6 +24,9 @@ def bench(
         typer.Option(help="Poisson arrivals a second. Default: all at once.", min=0.001),
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Default: new prompts in every run.")] = None,
+    vocab_size: Annotated[
+        int, typer.Option(help="Prompts use token ids below this.", min=1)
+    ] = COMMON_VOCAB_SIZE,
     api_key: Annotated[str | None, option("api_key", "The server's key.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
     output: Annotated[Path | None, typer.Option(help="Also write the JSON to this file.")] = None,
@@ -34,7 +37,9 @@ def bench(
     from stoker.bench.load import run_load
     from stoker.bench.report import summarize, tables
 
-    workload = Workload(num_prompts, max_concurrency, input_len, output_len, request_rate, seed)
+    workload = Workload(
+        num_prompts, max_concurrency, input_len, output_len, request_rate, seed, vocab_size
+    )
     report = summarize(asyncio.run(run_load(url, workload, model, api_key)), workload)
     text = json.dumps(report, indent=2)
     if as_json:
