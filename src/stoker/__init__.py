@@ -8,11 +8,13 @@ from stoker.core.sampling import SamplingParams
 from stoker.core.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from stoker.api.indexer import KVIndexer
     from stoker.api.llm import LLM, CompletionOutput, RequestOutput
 
 __all__ = [
     "LLM",
     "CompletionOutput",
+    "KVIndexer",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
@@ -24,6 +26,7 @@ __all__ = [
 _LAZY = {
     "LLM": "stoker.api.llm",
     "CompletionOutput": "stoker.api.llm",
+    "KVIndexer": "stoker.api.indexer",
     "RequestOutput": "stoker.api.llm",
 }
 

@@ -20,7 +20,7 @@ EOS = 2
 @cache
 def admission(folder):
     return Admission(
-        PromptEncoder(folder, 403), GenerationDefaults(frozenset([EOS]), {}, None), 512
+        PromptEncoder.load(folder, 403), GenerationDefaults(frozenset([EOS]), {}, None), 512
     )
 
 

@@ -4,7 +4,6 @@ import zlib
 
 import numpy as np
 
-from stoker.core.block_hash import root_hash
 from stoker.core.draw import draw_tokens
 from stoker.core.sampling import SamplingParams
 from stoker.engine.engine import Engine
@@ -68,7 +67,7 @@ def make_sequence(prompt, max_tokens=8, salt=None, seed=0, **params):
         max_tokens=max_tokens,
         stop_token_ids=frozenset(params.stop_token_ids),
         noise_seed=seed,
-        root_hash=root_hash(salt),
+        cache_salt=salt,
         prompt_scores=None if params.prompt_logprobs is None else [],
     )
 

@@ -59,7 +59,7 @@ def pair(request):
     # This class reads tokenizer.json as it is. AutoTokenizer rebuilds SmolLM2's without the step
     # that splits digits, with which the model was trained.
     oracle = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-    return PromptEncoder(folder, 2**20), oracle
+    return PromptEncoder.load(folder, 2**20), oracle
 
 
 @pytest.fixture(scope="module")
@@ -207,4 +207,4 @@ def test_truncation_left_in_a_tokenizer_cuts_no_prompt(tiny_llama, tmp_path, ora
     truncation = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
     path.write_text(json.dumps({**json.loads(path.read_text()), "truncation": truncation}))
     text = "far more than two tokens"
-    assert PromptEncoder(path.parent, 403).encode(TextPrompt(text)) == oracle.encode(text)
+    assert PromptEncoder.load(path.parent, 403).encode(TextPrompt(text)) == oracle.encode(text)

@@ -20,7 +20,7 @@ TEXTS = st.lists(st.sampled_from(FRAGMENTS) | LETTERS).map("".join)
 
 
 def open_pair(folder):
-    return Tokenizer(folder), tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return Tokenizer.read(folder), tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
 
 
 @pytest.fixture(scope="module", params=[SMOLLM, GRANITE, "llama2", "metaspace"])

@@ -6,6 +6,8 @@ import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass
 from types import TracebackType
 from typing import Self
 
@@ -19,21 +21,43 @@ _LAST_WORDS_SECONDS = 3  # after the grace period, for sending errors to slow cl
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep idle connections
 
 
+@dataclass(frozen=True)
+class Hooks:
+    # On the main thread, after the grace period. It must make the remaining requests end.
+    stop_work: Callable[[], None]
+    drain: Callable[[], None] = lambda: None  # on the loop, as the grace period begins
+    lifetime: Callable[[], AbstractAsyncContextManager[object]] = nullcontext  # around all of it
+
+
 class _SleepingServer(uvicorn.Server):
     """Waits to be stopped. uvicorn's own loop polls ten times a second, even when idle."""
 
-    def __init__(self, config: uvicorn.Config) -> None:
+    def __init__(self, config: uvicorn.Config, hooks: Hooks) -> None:
         super().__init__(config)
+        self._hooks = hooks
+        self.loop: Future[asyncio.AbstractEventLoop] = Future()  # set once it serves
         self.stop_requested: Future[None] = Future()
 
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        async with self._hooks.lifetime():
+            await super().serve(sockets)
+
     async def main_loop(self) -> None:
+        self.loop.set_result(asyncio.get_running_loop())
         await asyncio.wrap_future(self.stop_requested)
+        self._hooks.drain()
+
+
+@dataclass(frozen=True)
+class ServerConfig:
+    host: str
+    port: int
+    api_keys: tuple[str, ...] = ()
 
 
 class HttpServer:
-    def __init__(self, app: ASGIApp, host: str, port: int, stop_work: Callable[[], None]) -> None:
-        """`stop_work` is called at shutdown, and must make the remaining requests end."""
-        self._stop_work = stop_work
+    def __init__(self, app: ASGIApp, host: str, port: int, hooks: Hooks) -> None:
+        self._stop_work = hooks.stop_work
         self._socket = _listen(host, port)
         address = f"[{host}]" if ":" in host else host
         self.url = f"http://{address}:{self._socket.getsockname()[1]}"
@@ -47,12 +71,14 @@ class HttpServer:
                 ws="none",
                 timeout_graceful_shutdown=_GRACE_SECONDS + _LAST_WORDS_SECONDS,
                 timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            )
+            ),
+            hooks,
         )
         self._ended = threading.Event()
 
     def __enter__(self) -> Self:
         threading.Thread(target=self._run, name="stoker-http", daemon=True).start()
+        self.loop = self._server.loop.result()
         return self
 
     def __exit__(
@@ -73,6 +99,10 @@ class HttpServer:
     def _run(self) -> None:
         try:
             self._server.run([self._socket])
+        except BaseException as error:
+            if self._server.loop.done():
+                raise
+            self._server.loop.set_exception(error)
         finally:
             self._socket.close()
             self._ended.set()

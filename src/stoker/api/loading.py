@@ -30,7 +30,7 @@ def load_text_engine(config: EngineConfig) -> TextEngine:
     model_config = Config.read(checkpoint.folder)
     model = describe_model(model_config)
     max_model_len = context_length(config, model)
-    encoder = PromptEncoder(checkpoint.folder, model.vocab_size, config.chat_template)
+    encoder = PromptEncoder.load(checkpoint.folder, model.vocab_size, config.chat_template)
     defaults = GenerationDefaults.read(
         checkpoint.folder, model_config, model.vocab_size, encoder.tokenizer.eos_token_id
     )

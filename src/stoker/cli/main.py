@@ -8,12 +8,13 @@ import typer
 
 from stoker.cli.bench import bench
 from stoker.cli.chat import chat
+from stoker.cli.route import route
 from stoker.cli.serve import serve
 from stoker.core.errors import StokerError
 from stoker.core.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, chat, bench):
+for command in (serve, route, chat, bench):
     app.command()(command)
 
 

@@ -4,9 +4,10 @@ The hash is cryptographic because a hit is trusted without comparing tokens, and
 client must not be able to craft a prompt that collides with another's.
 """
 
-from array import array
 from collections.abc import Sequence
 from hashlib import sha256
+
+from stoker.core.kv_events import pack_tokens
 
 
 def root_hash(cache_salt: str | None) -> bytes:
@@ -16,4 +17,4 @@ def root_hash(cache_salt: str | None) -> bytes:
 
 
 def chain_hash(parent: bytes, token_ids: Sequence[int]) -> bytes:
-    return sha256(b"link:" + parent + array("i", token_ids).tobytes()).digest()
+    return sha256(b"link:" + parent + pack_tokens(token_ids)).digest()

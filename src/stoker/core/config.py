@@ -1,4 +1,4 @@
-"""The settings of one served model."""
+"""The settings of one served model, and the names that flags choose among."""
 
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -8,6 +8,9 @@ from stoker.core.errors import StokerError
 BackendName = Literal["auto", "native", "openvino"]
 WeightFormat = Literal["int8", "int4", "float"]
 KVCacheDtype = Literal["auto", "u8", "f16", "bf16", "f32"]
+PolicyName = Literal["cache-aware", "round-robin", "least-loaded"]
+
+DEFAULT_MAX_INDEX_ENTRIES = 10_000_000  # about 2 GB when full
 
 _CHOICES = {"backend": BackendName, "weights": WeightFormat, "kv_cache_dtype": KVCacheDtype}
 _COUNTS = ("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens")

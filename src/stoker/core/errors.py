@@ -1,5 +1,7 @@
 """Errors whose message is meant for the user, as it stands."""
 
+from collections.abc import Iterable
+
 
 class StokerError(Exception):
     """A failure with a known cause, named in one line."""
@@ -21,9 +23,13 @@ class RequestError(StokerError, ValueError):
 class UnknownModelError(RequestError):
     """The request names a model that is not served here."""
 
+    def __init__(self, name: str | None, known: Iterable[str]) -> None:
+        message = f"the model {name!r} does not exist; this server has {', '.join(known)}"
+        super().__init__(message, "model", "model_not_found")
+
 
 class UnavailableError(StokerError):
-    """Nothing can be served now: the model is loading, or the engine is dead."""
+    """Nothing can be served now: the model is loading, the engine is dead, or no worker is up."""
 
 
 def first_line(error: BaseException) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from stoker.core.outputs import Delta
 from stoker.core.request import GenerationRequest, Prompt
@@ -13,8 +13,20 @@ from stoker.core.request import GenerationRequest, Prompt
 class ModelCard:
     name: str
     source: str  # the hub name or folder
-    max_model_len: int
+    max_model_len: int | None  # None: a server behind the router does not say
     created: int  # Unix time
+    parent: str | None = None  # the base model of a LoRA adapter
+
+
+class Route(NamedTuple):
+    worker: str
+    matched_tokens: int  # of the prompts, which the router expects that worker to have cached
+
+
+@dataclass
+class Generation:
+    deltas: AsyncIterator[Delta]
+    route: Route | None = None  # set by a router, and again if it moves the request
 
 
 class Generator(Protocol):
@@ -31,7 +43,5 @@ class Generator(Protocol):
 
     async def detokenize(self, model: str | None, token_ids: Sequence[int]) -> str: ...
 
-    def generate(
-        self, request: GenerationRequest
-    ) -> AbstractAsyncContextManager[AsyncIterator[Delta]]:
+    def generate(self, request: GenerationRequest) -> AbstractAsyncContextManager[Generation]:
         """Entering raises RequestError for a bad request; leaving cancels what is unfinished."""

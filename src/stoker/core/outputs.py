@@ -37,6 +37,13 @@ class PromptReport:
 
 
 @dataclass(slots=True)
+class Usage:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+
+
+@dataclass(slots=True)
 class Delta:
     """What one choice gained. Its deltas, joined, are the whole answer."""
 
@@ -47,6 +54,8 @@ class Delta:
     prompt: PromptReport | None = None  # on a choice's first delta
     finish_reason: FinishReason | None = None  # on its last
     stop_reason: str | int | None = None  # the requested stop string or token that ended it
+    reasoning: str = ""  # thinking that a server behind the router has set apart from the text
+    usage: Usage | None = None  # the whole request's, where it cannot be counted from the deltas
 
 
 def join_deltas(deltas: list[Delta]) -> list[Delta]:
@@ -65,6 +74,8 @@ def join_deltas(deltas: list[Delta]) -> list[Delta]:
             prompt=parts[0].prompt,
             finish_reason=parts[-1].finish_reason,
             stop_reason=parts[-1].stop_reason,
+            reasoning="".join(part.reasoning for part in parts),
+            usage=parts[-1].usage,
         )
         for index, parts in sorted(by_index.items())
     ]

@@ -1,25 +1,31 @@
-"""What a frontend asks of a Generator."""
+"""What a frontend asks of a Generator. A router sends the same objects on to its workers."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
+
+from stoker.core.errors import RequestError
 from stoker.core.sampling import SamplingParams
 
+MAX_SEQUENCES = 1024  # prompts times n, in one request
+MAX_SALT_LENGTH = 1024
 
-@dataclass(frozen=True)
-class TextPrompt:
+
+class _Message(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """An older worker thus refuses a feature that it lacks, but only when it is asked for."""
+
+
+class TextPrompt(_Message, frozen=True, tag="text"):
     text: str
     add_special_tokens: bool = True
 
 
-@dataclass(frozen=True)
-class TokenPrompt:
-    token_ids: Sequence[int]
+class TokenPrompt(_Message, frozen=True, tag="tokens"):
+    token_ids: Sequence[Any]  # as given; they are checked against the model's vocabulary
 
 
-@dataclass(frozen=True)
-class ChatPrompt:
+class ChatPrompt(_Message, frozen=True, tag="chat"):
     """A conversation in OpenAI's message format, with the chat template's options."""
 
     messages: Sequence[Mapping[str, Any]]
@@ -27,15 +33,29 @@ class ChatPrompt:
     documents: Sequence[Mapping[str, Any]] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    template_kwargs: Mapping[str, Any] = {}
     add_special_tokens: bool = False  # templates write the BOS token themselves
 
 
 Prompt = TextPrompt | TokenPrompt | ChatPrompt
 
 
-@dataclass(frozen=True)
-class GenerationRequest:
+class Progress(_Message, frozen=True):
+    """How far a choice had come on another worker."""
+
+    token_ids: list[int] = []  # generated
+    num_characters: int = 0  # of text delivered, which can lag behind the tokens
+    is_finished: bool = False
+
+
+class Encoded(_Message, frozen=True):
+    """The prompts' tokens, which spare a worker that has the same tokenizer from making them."""
+
+    fingerprint: str
+    token_ids: Sequence[Sequence[int]]
+
+
+class GenerationRequest(_Message, frozen=True):
     """`params.n` choices for each prompt. Choice `j` of prompt `i` has index `i * n + j`."""
 
     prompts: Sequence[Prompt]
@@ -43,3 +63,26 @@ class GenerationRequest:
     model: str | None = None  # None: the default model
     cache_salt: str | None = None
     echo: bool = False  # start each choice's text with its prompt's
+    stream: bool = True  # else no delta is passed on before the last, so a retry can start over
+    needs_token_ids: bool = False  # else deltas may lack them, as some servers' do
+    encoded: Encoded | None = None
+    progress: Mapping[int, Progress] = {}  # by index, for the choices that are to be continued
+
+    def __post_init__(self) -> None:
+        if not 0 < self.num_choices <= MAX_SEQUENCES:
+            raise RequestError(
+                f"the request asks for {self.num_choices} choices; the limit is {MAX_SEQUENCES}",
+                "prompt",
+            )
+        if self.cache_salt is not None and not 0 < len(self.cache_salt) <= MAX_SALT_LENGTH:
+            raise RequestError(
+                f"cache_salt must have 1 to {MAX_SALT_LENGTH} characters", "cache_salt"
+            )
+        if self.encoded is not None and len(self.encoded.token_ids) != len(self.prompts):
+            raise RequestError("encoded must have one entry for each prompt", "encoded")
+        if not all(0 <= index < self.num_choices for index in self.progress):
+            raise RequestError("progress names a choice that the request lacks", "progress")
+
+    @property
+    def num_choices(self) -> int:
+        return len(self.prompts) * self.params.n

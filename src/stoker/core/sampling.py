@@ -112,3 +112,11 @@ def _items(name: str, given: object) -> tuple[Any, ...]:
 def _check_count(name: str, count: int, limit: int) -> None:
     if count > limit:
         raise RequestError(f"{name} has {count} entries; the limit is {limit}", name)
+
+
+_DEFAULTS = vars(SamplingParams())
+
+
+def changed_settings(params: SamplingParams) -> dict[str, Any]:
+    """Those that are not at their defaults."""
+    return {name: value for name, value in vars(params).items() if value != _DEFAULTS[name]}

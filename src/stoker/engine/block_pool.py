@@ -3,6 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
+from stoker.engine.cache_changes import Change, Content
+
 
 class BlockPool:
     """Each block is held (count > 0), idle (unheld but still cached), or empty."""
@@ -14,7 +16,10 @@ class BlockPool:
         self._empty = list(reversed(range(num_blocks)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # the next to be evicted comes first
         self._block_of_hash: dict[bytes, int] = {}
-        self._hash_of_block: dict[int, bytes] = {}
+        # In the order of storing. A block is evicted after all that continue it, so this order
+        # has each parent before its children.
+        self._contents: dict[int, Content] = {}
+        self._changes: list[Change] | None = None
 
     @property
     def num_free(self) -> int:
@@ -46,25 +51,41 @@ class BlockPool:
             self._holders[block] -= 1
             if self._holders[block] > 0:
                 continue
-            if block in self._hash_of_block:
+            if block in self._contents:
                 self._idle[block] = None
             else:
                 self._empty.append(block)
 
-    def publish(self, block: int, block_hash: bytes) -> int:
+    def publish(self, block: int, content: Content) -> int:
         """Makes a full block findable, and returns the block that its holder is to use.
 
         If that content is cached already, the holder moves to the cached block.
         """
-        cached = self._block_of_hash.setdefault(block_hash, block)
+        cached = self._block_of_hash.setdefault(content.block_hash, block)
         if cached == block:
-            self._hash_of_block[block] = block_hash
+            self._contents[block] = content
+            self._record(Change(content, is_stored=True))
         else:
             self.hold([cached])
             self.release([block])
         return cached
 
+    def snapshot(self) -> list[Change]:
+        """The changes that would fill an empty pool with what is cached now."""
+        return [Change(content, is_stored=True) for content in self._contents.values()]
+
+    def take_changes(self) -> list[Change]:
+        """Since the last call. None are kept before the first."""
+        changes, self._changes = self._changes, []
+        return changes or []
+
     def _evict(self) -> int:
         block, _ = self._idle.popitem(last=False)
-        del self._block_of_hash[self._hash_of_block.pop(block)]
+        content = self._contents.pop(block)
+        del self._block_of_hash[content.block_hash]
+        self._record(Change(content, is_stored=False))
         return block
+
+    def _record(self, change: Change) -> None:
+        if self._changes is not None:
+            self._changes.append(change)

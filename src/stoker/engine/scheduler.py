@@ -93,8 +93,8 @@ class Scheduler:
         sequence.num_computed += num_tokens
         self.counters.computed_tokens += num_tokens
         for index in filled:
-            block_hash = sequence.block_hash(index, self.limits.block_size)
-            sequence.block_ids[index] = self.pool.publish(sequence.block_ids[index], block_hash)
+            content = sequence.block_content(index, self.limits.block_size)
+            sequence.block_ids[index] = self.pool.publish(sequence.block_ids[index], content)
 
     def make_room(self, sequence: Sequence, num_drafted: int) -> int:
         """For as many drafted tokens as fit in free blocks, which it returns. Preempts no one."""
@@ -155,9 +155,10 @@ class Scheduler:
             sequence.num_computed = len(cached) * size
             if sequence.admitted_at is None:
                 sequence.admitted_at = time.monotonic()
-                sequence.num_cached_tokens = sequence.num_computed
+                # One that was begun on another worker can hit past the end of its prompt.
+                sequence.num_cached_tokens = min(sequence.num_computed, sequence.num_prompt_tokens)
                 self.counters.queried_tokens += sequence.num_prompt_tokens
-                self.counters.hit_tokens += sequence.num_computed
+                self.counters.hit_tokens += sequence.num_cached_tokens
             self._schedule_chunk(plan, sequence)
 
     def _find_prefix(self, sequence: Sequence) -> tuple[list[int], bytes | None]:

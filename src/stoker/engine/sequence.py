@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from stoker.core.block_hash import chain_hash
+from stoker.core.block_hash import chain_hash, root_hash
+from stoker.core.kv_events import pack_tokens
 from stoker.core.sampling import SamplingParams
+from stoker.engine.cache_changes import Content
 from stoker.engine.speculation import Lookup
 
 
@@ -24,7 +26,7 @@ class Sequence:
     max_tokens: int
     stop_token_ids: frozenset[int]  # every token that ends it, EOS included
     noise_seed: int  # 64 bits
-    root_hash: bytes
+    cache_salt: str | None = None
     prompt_scores: list[Score] | None = None  # filled during prefill, if not None
 
     num_prompt_tokens: int = field(init=False)
@@ -59,6 +61,14 @@ class Sequence:
         hashes = self._block_hashes
         while len(hashes) <= index:
             start = len(hashes) * block_size
-            parent = hashes[-1] if hashes else self.root_hash
+            parent = hashes[-1] if hashes else root_hash(self.cache_salt)
             hashes.append(chain_hash(parent, self.token_ids[start : start + block_size]))
         return hashes[index]
+
+    def block_content(self, index: int, block_size: int) -> Content:
+        return Content(
+            self.block_hash(index, block_size),
+            self.block_hash(index - 1, block_size) if index else None,
+            pack_tokens(self.token_ids[index * block_size : (index + 1) * block_size]),
+            self.cache_salt,
+        )

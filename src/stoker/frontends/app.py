@@ -22,9 +22,9 @@ def create_app(
         app.add_middleware(RequireApiKey, keys=api_keys)
     app.include_router(openai_routes(generator))
 
-    @app.get("/health", responses={503: {"description": "Loading, or the engine is dead"}})
+    @app.get("/health", responses={503: {"description": "Nothing can be served now"}})
     async def health() -> Response:
-        """200 once the model is warm, for as long as the engine lives."""
+        """200 once the model is warm, while the engine lives; on a router, while a worker is up."""
         generator.check_health()
         return Response()
 

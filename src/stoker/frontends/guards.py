@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 import pydantic_core
-from fastapi import Request
+from fastapi import APIRouter, Request
 from fastapi.routing import APIRoute
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
@@ -17,24 +17,32 @@ from stoker.frontends.errors import error_response
 
 MAX_BODY_BYTES = 16 * 2**20
 OPEN_PATHS = frozenset({"/health", "/metrics"})
+KEY_PROBLEM = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
+
+
+class ApiKeys:
+    def __init__(self, keys: Sequence[str]) -> None:
+        self._keys = [key.encode() for key in keys]
+
+    def allow(self, authorization: str) -> bool:
+        scheme, _, token = authorization.partition(" ")
+        given = token.strip().encode("latin-1", "replace")
+        return scheme.lower() == "bearer" and any(hmac.compare_digest(given, k) for k in self._keys)
 
 
 class RequireApiKey:
     def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
         self._app = app
-        self._keys = [key.encode() for key in keys]
+        self._keys = ApiKeys(keys)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
         if scope["type"] == "http" and scope["path"] not in OPEN_PATHS and not self._allows(scope):
-            message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
-            app = error_response(HTTPException(401, message, {"WWW-Authenticate": "Bearer"}))
+            app = error_response(HTTPException(401, KEY_PROBLEM, {"WWW-Authenticate": "Bearer"}))
         await app(scope, receive, send)
 
     def _allows(self, scope: Scope) -> bool:
-        scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
-        given = token.strip().encode("latin-1")
-        return scheme.lower() == "bearer" and any(hmac.compare_digest(given, k) for k in self._keys)
+        return self._keys.allow(Headers(scope=scope).get("authorization", ""))
 
 
 class JsonRoute(APIRoute):
@@ -48,6 +56,12 @@ class JsonRoute(APIRoute):
             return await handle(_JsonRequest(request.scope, request.receive))
 
         return handle_as_json
+
+
+def json_router() -> APIRouter:
+    # Declaring 4XX replaces FastAPI's 422, which is never sent.
+    failure = {"description": '`{"error": {"message", "type", "param", "code"}}`'}
+    return APIRouter(route_class=JsonRoute, responses={"4XX": failure, "5XX": failure})
 
 
 class _JsonRequest(Request):

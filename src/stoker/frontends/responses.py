@@ -23,11 +23,11 @@ def data_event(body: object) -> bytes:
 
 
 class EventStream(StreamingResponse):
-    """Server-sent events, inside an Exchange, which does the watching for a disconnect."""
+    """A stream inside an Exchange, which does the watching for a disconnect."""
 
-    def __init__(self, events: AsyncIterator[bytes]) -> None:
+    def __init__(self, events: AsyncIterator[bytes], media_type: str = "text/event-stream") -> None:
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        super().__init__(events, headers=headers, media_type="text/event-stream")
+        super().__init__(events, headers=headers, media_type=media_type)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self.stream_response(send)

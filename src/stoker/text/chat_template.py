@@ -45,9 +45,8 @@ class _Template:
 class ChatTemplate:
     def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
         """`sources` are by name; "default" is used, or "tool_use" when there are tools."""
-        self._templates = {
-            name: _Template(sources[name]) for name in ("default", "tool_use") if name in sources
-        }
+        self.sources = {name: sources[name] for name in ("default", "tool_use") if name in sources}
+        self._templates = {name: _Template(source) for name, source in self.sources.items()}
         self._special_tokens = special_tokens
 
     @classmethod

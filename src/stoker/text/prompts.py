@@ -2,27 +2,82 @@
 
 import reprlib
 from collections.abc import Iterable
+from functools import cached_property
+from hashlib import sha256
 from numbers import Integral
 from pathlib import Path
+from typing import Any, Self
 
-from stoker.core.errors import RequestError
-from stoker.core.request import ChatPrompt, Prompt, TokenPrompt
+import msgspec
+
+from stoker.core.errors import RequestError, StokerError
+from stoker.core.request import ChatPrompt, Prompt, TextPrompt, TokenPrompt
 from stoker.text.chat_template import ChatTemplate
 from stoker.text.tokenizer import Tokenizer
 
 # Text of up to this many characters is always tokenised, so that an error can give exact numbers.
 _QUICK_TO_TOKENIZE = 2**18
+_ANY_VOCAB_SIZE = 2**32  # for a caller that has no model
+
+
+class _Export(msgspec.Struct):
+    tokenizer: str
+    config: dict[str, Any]
+    special_tokens: dict[str, str]
+    templates: dict[str, str]
+    vocab_size: int
 
 
 class PromptEncoder:
     """Safe to call from several threads."""
 
-    def __init__(self, folder: Path, vocab_size: int, chat_template: str | None = None) -> None:
-        self.tokenizer = Tokenizer(folder)
+    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, vocab_size: int) -> None:
+        self.tokenizer = tokenizer
+        self._template = template
         self._vocab_size = vocab_size
-        self._template = ChatTemplate.load(
-            folder, self.tokenizer.config, self.tokenizer.special_tokens, chat_template
-        )
+
+    @classmethod
+    def load(
+        cls, folder: Path, vocab_size: int = _ANY_VOCAB_SIZE, chat_template: str | None = None
+    ) -> Self:
+        tokenizer = Tokenizer.read(folder)
+        special_tokens = tokenizer.special_tokens
+        template = ChatTemplate.load(folder, tokenizer.config, special_tokens, chat_template)
+        return cls(tokenizer, template, vocab_size)
+
+    @classmethod
+    def from_export(cls, exported: bytes) -> Self:
+        try:
+            parts = msgspec.json.decode(exported, type=_Export)
+        except msgspec.DecodeError as error:
+            raise StokerError(f"the exported tokenizer cannot be read: {error}") from None
+        tokenizer = Tokenizer(parts.tokenizer, parts.config, parts.special_tokens, "the export")
+        return cls(tokenizer, ChatTemplate(parts.templates, parts.special_tokens), parts.vocab_size)
+
+    def export(self) -> bytes:
+        """All that another process needs to make the same tokens."""
+        return self._exported(self.tokenizer.source())
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for encoders that make the same tokens from the same files."""
+        return sha256(self._exported(self.tokenizer.digest)).hexdigest()
+
+    def _exported(self, tokenizer: str) -> bytes:
+        config = {"added_tokens_decoder": self.tokenizer.config.get("added_tokens_decoder")}
+        special_tokens, templates = self.tokenizer.special_tokens, self._template.sources
+        parts = _Export(tokenizer, config, special_tokens, templates, self._vocab_size)
+        return msgspec.json.encode(parts)
+
+    def render(self, chat: ChatPrompt, template: str | None = None) -> TextPrompt:
+        """`template` is Jinja source, to use in place of the model's."""
+        chosen = self._template
+        if template is not None:
+            try:
+                chosen = ChatTemplate({"default": template}, self.tokenizer.special_tokens)
+            except StokerError as error:
+                raise RequestError(str(error), "chat_template") from None
+        return TextPrompt(chosen.render(chat), chat.add_special_tokens)
 
     def encode(self, prompt: Prompt, max_tokens: int | None = None) -> list[int]:
         """A large prompt that cannot possibly fit in `max_tokens` is refused unread."""

@@ -4,8 +4,9 @@ import json
 import re
 from collections.abc import Iterable
 from functools import cached_property
+from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import tokenizers
 
@@ -28,26 +29,22 @@ _BYTE_OF_LETTER = _byte_level_alphabet()
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
-        path = folder / "tokenizer.json"
-        if not path.exists():
-            raise StokerError(
-                f"{folder} has no tokenizer.json; saving the tokenizer with transformers writes one"
-            )
-        source = read_text(path)
+    def __init__(
+        self, source: str, config: dict[str, Any], special_tokens: dict[str, str], origin: object
+    ) -> None:
+        """`source` is the text of tokenizer.json, and `origin` says in an error where it is."""
         try:
             self._inner = tokenizers.Tokenizer.from_str(source)
         except Exception as error:  # the library raises nothing narrower
-            raise StokerError(f"{path} is not a valid tokenizer: {first_line(error)}") from None
+            raise StokerError(f"{origin} is not a valid tokenizer: {first_line(error)}") from None
+        self.digest = sha256(source.encode()).hexdigest()
         # Settings left over from training would cut or pad prompts.
         self._inner.no_truncation()
         self._inner.no_padding()
 
-        self.config = read_json(folder / "tokenizer_config.json", optional=True)
+        self.config = config
+        self.special_tokens = special_tokens
         self._add_configured_tokens()
-        self.special_tokens = _named_tokens(
-            read_json(folder / "special_tokens_map.json", optional=True)
-        ) | _named_tokens(self.config)
         added = self._inner.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self._added = {token_id: token.content for token_id, token in added.items()}
@@ -59,6 +56,20 @@ class Tokenizer:
         # SentencePiece models write a space before the first word, which decoding removes.
         self.strips_leading_space = decoder is not None and decoder.decode(["▁a"]) == "a"
         self._bytes: dict[int, bytes] = {}
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / "tokenizer.json"
+        if not path.exists():
+            raise StokerError(
+                f"{folder} has no tokenizer.json; saving the tokenizer with transformers writes one"
+            )
+        config = read_json(folder / "tokenizer_config.json", optional=True)
+        named = _named_tokens(read_json(folder / "special_tokens_map.json", optional=True))
+        return cls(read_text(path), config, named | _named_tokens(config), path)
+
+    def source(self) -> str:
+        return str(self._inner.to_str())
 
     def _add_configured_tokens(self) -> None:
         """Some checkpoints list added tokens in tokenizer_config.json alone."""

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 
 from stoker.core.errors import StokerError
-from stoker.core.outputs import Delta, join_deltas
+from stoker.core.outputs import Delta, Usage, join_deltas
 from stoker.frontends.errors import describe_error
 from stoker.frontends.openai.logprobs import (
     CompletionLogprobs,
@@ -34,7 +34,8 @@ class Answer(ABC):
             "created": int(time.time()),
             "model": model,
         }
-        self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
+        self._counted = Usage()
+        self._reported: Usage | None = None
 
     async def whole(self, deltas: AsyncIterator[Delta]) -> Json:
         joined = join_deltas([delta async for delta in deltas])
@@ -59,7 +60,8 @@ class Answer(ABC):
         """Counts the deltas, and puts them in a response or chunk."""
         parts: Json = {**self._header, "choices": []}
         for delta in deltas:
-            self._completion_tokens += len(delta.token_ids)
+            self._counted.completion_tokens += len(delta.token_ids)
+            self._reported = delta.usage or self._reported
             choice = {
                 "index": delta.index,
                 **self._content(delta),
@@ -72,8 +74,8 @@ class Answer(ABC):
             if (prompt := delta.prompt) is None:
                 continue
             if delta.index % self._body.n == 0:  # a prompt counts once, whatever n is
-                self._prompt_tokens += len(prompt.token_ids)
-                self._cached_tokens += prompt.num_cached_tokens
+                self._counted.prompt_tokens += len(prompt.token_ids)
+                self._counted.cached_tokens += prompt.num_cached_tokens
             holder = self._prompt_holder(parts, choice)
             if self._body.return_token_ids:
                 holder["prompt_token_ids"] = prompt.token_ids
@@ -82,11 +84,12 @@ class Answer(ABC):
         return parts
 
     def _usage(self) -> Json:
+        usage = self._reported or self._counted
         return {
-            "prompt_tokens": self._prompt_tokens,
-            "completion_tokens": self._completion_tokens,
-            "total_tokens": self._prompt_tokens + self._completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         }
 
     @abstractmethod
@@ -105,6 +108,8 @@ class ChatAnswer(Answer):
         message = {"content": delta.text}
         if delta.prompt is not None:
             message["role"] = "assistant"
+        if delta.reasoning:  # vLLM's name, and SGLang's
+            message["reasoning"] = message["reasoning_content"] = delta.reasoning
         return {
             "delta" if self._body.stream else "message": message,
             "logprobs": None if delta.logprobs is None else chat_logprobs(delta.logprobs),

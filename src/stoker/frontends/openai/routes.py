@@ -5,24 +5,27 @@ from starlette.responses import Response
 
 from stoker.core.generator import Generator, ModelCard
 from stoker.core.request import GenerationRequest
-from stoker.frontends.guards import JsonRoute
+from stoker.frontends.guards import json_router
 from stoker.frontends.openai.answers import Answer, ChatAnswer, CompletionAnswer
 from stoker.frontends.openai.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from stoker.frontends.responses import EventStream, Exchange, Respond, json_response
 
 
 def openai_routes(generator: Generator) -> APIRouter:
-    # Declaring 4XX replaces FastAPI's 422, which is never sent.
-    failure = {"description": '`{"error": {"message", "type", "param", "code"}}`'}
-    router = APIRouter(route_class=JsonRoute, responses={"4XX": failure, "5XX": failure})
+    router = json_router()
 
-    def exchange(request: GenerationRequest, answer: Answer, stream: bool) -> Response:
+    def exchange(request: GenerationRequest, answer: Answer) -> Response:
         async def run(respond: Respond) -> None:
-            async with generator.generate(request) as deltas:
-                if stream:
-                    await respond(EventStream(answer.events(deltas)))
-                else:
-                    await respond(json_response(await answer.whole(deltas)))
+            async with generator.generate(request) as generation:
+                response = (
+                    EventStream(answer.events(generation.deltas))
+                    if request.stream
+                    else json_response(await answer.whole(generation.deltas))
+                )
+                if route := generation.route:
+                    response.headers["x-stoker-worker"] = route.worker
+                    response.headers["x-stoker-matched-tokens"] = str(route.matched_tokens)
+                await respond(response)
 
         return Exchange(run)
 
@@ -30,13 +33,13 @@ def openai_routes(generator: Generator) -> APIRouter:
     async def chat_completions(body: ChatBody) -> Response:
         """Answers a conversation."""
         answer = ChatAnswer(body, generator.model(body.model).name)
-        return exchange(body.to_request(), answer, body.stream)
+        return exchange(body.to_request(), answer)
 
     @router.post("/v1/completions")
     async def completions(body: CompletionBody) -> Response:
         """Continues text or token ids."""
         answer = CompletionAnswer(body, generator.model(body.model).name)
-        return exchange(body.to_request(), answer, body.stream)
+        return exchange(body.to_request(), answer)
 
     @router.get("/v1/models")
     async def models() -> Response:
@@ -67,5 +70,6 @@ def _model(card: ModelCard) -> dict[str, object]:
         "created": card.created,
         "owned_by": "stoker",
         "root": card.source,
+        "parent": card.parent,
         "max_model_len": card.max_model_len,
     }

@@ -8,10 +8,16 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation, model_validator
 
 from stoker.core.errors import RequestError
-from stoker.core.request import ChatPrompt, GenerationRequest, Prompt, TextPrompt, TokenPrompt
+from stoker.core.request import (
+    MAX_SEQUENCES,
+    ChatPrompt,
+    GenerationRequest,
+    Prompt,
+    TextPrompt,
+    TokenPrompt,
+)
 from stoker.core.sampling import MAX_LOGPROBS, SamplingParams
 
-MAX_SEQUENCES = 1024  # prompts times n, in one request
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default
 
 Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
@@ -97,7 +103,7 @@ class GenerationBody(SamplingFields):
     max_tokens: int | None = None
     logit_bias: dict[str, float] = {}
     prompt_logprobs: LogprobCount | None = None
-    cache_salt: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
+    cache_salt: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
@@ -113,13 +119,9 @@ class GenerationBody(SamplingFields):
             raise RequestError("the keys of logit_bias must be token ids", "logit_bias") from None
         shared = {name: getattr(self, name) for name in SamplingFields.model_fields}
         sampling = SamplingParams(**(shared | params), logit_bias=logit_bias)
-        if len(prompts) * self.n > MAX_SEQUENCES:
-            raise RequestError(
-                f"the request asks for {len(prompts) * self.n} choices; "
-                f"the limit is {MAX_SEQUENCES}",
-                "prompt",
-            )
-        return GenerationRequest(prompts, sampling, self.model, self.cache_salt, echo)
+        return GenerationRequest(
+            prompts, sampling, self.model, self.cache_salt, echo, self.stream, self.return_token_ids
+        )
 
 
 class CompletionBody(GenerationBody):

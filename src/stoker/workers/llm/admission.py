@@ -4,9 +4,15 @@ import time
 from dataclasses import dataclass
 
 from stoker.checkpoint.generation import GenerationDefaults
-from stoker.core.block_hash import root_hash
 from stoker.core.errors import RequestError
-from stoker.core.request import ChatPrompt, GenerationRequest, Prompt, TextPrompt
+from stoker.core.request import (
+    ChatPrompt,
+    GenerationRequest,
+    Progress,
+    Prompt,
+    TextPrompt,
+    TokenPrompt,
+)
 from stoker.core.sampling import SamplingParams
 from stoker.engine.sampler import noise_seed
 from stoker.engine.sequence import Sequence
@@ -30,12 +36,14 @@ class Admission:
         stop_token_ids = frozenset(params.stop_token_ids)
         if not params.ignore_eos:
             stop_token_ids |= self.defaults.eos_token_ids
-        root = root_hash(request.cache_salt)
 
         choices: list[Choice] = []
         for index, prompt in enumerate(request.prompts):
             try:
-                token_ids = self.encoder.encode(prompt, self.max_model_len)
+                given = prompt
+                if request.encoded and request.encoded.fingerprint == self.encoder.fingerprint:
+                    given = TokenPrompt(request.encoded.token_ids[index])
+                token_ids = self.encoder.encode(given, self.max_model_len)
                 max_tokens = self._output_limit(prompt, len(token_ids), params)
             except RequestError as error:
                 raise error.in_batch(index, len(request.prompts)) from None
@@ -47,7 +55,7 @@ class Admission:
                     max_tokens=max_tokens,
                     stop_token_ids=stop_token_ids,
                     noise_seed=noise_seed(params.seed, number),
-                    root_hash=root,
+                    cache_salt=request.cache_salt,
                     prompt_scores=None if params.prompt_logprobs is None else [],
                 )
                 is_chat = isinstance(prompt, ChatPrompt) and not prompt.continue_final_message
@@ -56,7 +64,19 @@ class Admission:
                         len(choices), sequence, self.encoder.tokenizer, arrived_at, echo, is_chat
                     )
                 )
+        for index, progress in request.progress.items():
+            self._check_progress(progress, choices[index].sequence)
+            choices[index].resume(progress)
         return choices
+
+    def _check_progress(self, progress: Progress, sequence: Sequence) -> None:
+        if len(progress.token_ids) > sequence.max_tokens or progress.num_characters < 0:
+            raise RequestError(
+                f"a choice with room for {sequence.max_tokens} tokens cannot continue after "
+                f"{len(progress.token_ids)} tokens and {progress.num_characters} characters",
+                "progress",
+            )
+        self.encoder.check_token_ids(progress.token_ids, "progress")
 
     def _prompt_text(self, prompt: Prompt, token_ids: list[int]) -> str:
         if isinstance(prompt, TextPrompt):

@@ -1,6 +1,9 @@
 """Turns one sequence's tokens into deltas of text."""
 
+from dataclasses import replace
+
 from stoker.core.outputs import Delta, Logprob, PromptReport, TokenLogprobs
+from stoker.core.request import Progress
 from stoker.engine.engine import Update
 from stoker.engine.sequence import Score, Sequence
 from stoker.text.detokenizer import Detokenizer
@@ -21,6 +24,8 @@ class Choice:
         self.index = index
         self.sequence = sequence
         self.num_output_tokens = 0
+        self.is_finished = False  # set by `resume` alone
+        self.last_delta: Delta | None = None  # what such a choice has yet to deliver
         # time.monotonic
         self.arrived_at = arrived_at
         self.first_token_at: float | None = None
@@ -30,10 +35,34 @@ class Choice:
         self._tokenizer = tokenizer
         self._echo = echo
         self._is_first_delta = True
+        # Where another worker's text had come, against ours: it lacks the one, and has the other.
+        self._owed_text = ""
+        self._num_to_skip = 0
         self._stops = StopStrings(params.stop, keep_stop=params.include_stop_str_in_output)
         self._detokenizer = Detokenizer(
             tokenizer, skip_special_tokens=params.skip_special_tokens, starts_text=starts_text
         )
+
+    def resume(self, progress: Progress) -> None:
+        """Goes over what was generated elsewhere, so that all state is as it was there."""
+        self.is_finished = progress.is_finished
+        if self.is_finished:
+            return
+        sequence, tokens = self.sequence, progress.token_ids
+        sequence.token_ids += tokens
+        sequence.prompt_scores = None  # they went with the first delta
+        update = Update(sequence, tokens, [])
+        if not sequence.stop_token_ids.isdisjoint(tokens):
+            update.finish_reason = "stop"
+        elif len(tokens) == sequence.max_tokens:
+            update.finish_reason = "length"
+        self._num_to_skip = progress.num_characters
+        delta = self.absorb(update)
+        self._owed_text = delta.text
+        # Other servers send the reason after the last token, and may die between the two.
+        if delta.finish_reason:
+            self.is_finished = True
+            self.last_delta = replace(delta, token_ids=[], prompt=None)
 
     def absorb(self, update: Update) -> Delta:
         """A stop string can finish the choice before the engine does."""
@@ -61,6 +90,10 @@ class Choice:
             self._is_first_delta = False
             delta.text = self._echo + delta.text
             delta.prompt = self._prompt_report()
+        if self._owed_text or self._num_to_skip:
+            text = self._owed_text + delta.text
+            delta.text, self._owed_text = text[self._num_to_skip :], ""
+            self._num_to_skip = max(self._num_to_skip - len(text), 0)
         return delta
 
     def _prompt_report(self) -> PromptReport:

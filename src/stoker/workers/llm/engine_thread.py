@@ -4,7 +4,7 @@ import asyncio
 import logging
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,7 +13,9 @@ from prometheus_client import CollectorRegistry
 
 from stoker.core.errors import UnavailableError, first_line
 from stoker.core.outputs import Delta
+from stoker.kvevents.publisher import Publisher
 from stoker.workers.llm.choice import Choice
+from stoker.workers.llm.event_hub import EventHub
 from stoker.workers.llm.metrics import EngineMetrics
 from stoker.workers.llm.text_engine import Outcome, TextEngine
 
@@ -31,9 +33,15 @@ class Job:
 class EngineThread:
     """All methods but `stop` belong to one event loop, whose thread owns `_jobs`."""
 
-    def __init__(self, engine: TextEngine, registry: CollectorRegistry, model_name: str) -> None:
+    def __init__(
+        self,
+        engine: TextEngine,
+        registry: CollectorRegistry,
+        model_name: str,
+        publisher: Publisher | None,
+    ) -> None:
         self._engine = engine
-        self._commands: queue.SimpleQueue[tuple[str, list[Choice]]] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._jobs: dict[Choice, Job] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
         # Each has one writer. Their difference is what arrived during the current step.
@@ -44,29 +52,49 @@ class EngineThread:
             engine.engine.scheduler,
             num_arriving=lambda: self._num_submitted - self._num_added,
         )
+        self._events = EventHub(
+            engine.engine.scheduler, publisher, self._commands.put, self._call_on_loop
+        )
         self.failure: str | None = None
         self._thread = threading.Thread(target=self._run, name="stoker-engine", daemon=True)
         self._thread.start()
 
+    @property
+    def num_sequences(self) -> int:
+        scheduler = self._engine.engine.scheduler
+        arriving = self._num_submitted - self._num_added
+        return len(scheduler.running) + len(scheduler.waiting) + arriving
+
+    def follow_events(self) -> AsyncGenerator[bytes, None]:
+        self._attach()
+        self._events.check_room()
+        return self._events.follow()
+
+    def close_events(self) -> None:
+        self._events.close()
+
     def submit(self, job: Job) -> None:
-        self._loop = asyncio.get_running_loop()
-        # After `_loop` is set: a failure is either seen here or reported to the loop.
-        if self.failure is not None:
-            raise UnavailableError(self.failure)
+        self._attach()
         self._jobs.update(dict.fromkeys(job.choices, job))
         self._num_submitted += len(job.choices)
-        self._commands.put(("add", job.choices))
+        self._commands.put(partial(self._add, job.choices))
 
     def withdraw(self, job: Job) -> None:
         """Ends every submitted job, finished or not."""
         for choice in job.choices:
             del self._jobs[choice]
-        self._commands.put(("cancel", job.choices))
+        self._commands.put(partial(self._cancel, job.choices))
 
     def stop(self) -> None:
         self._fail("the server is shutting down")
-        self._commands.put(("stop", []))
+        self._commands.put(None)
         self._thread.join()
+
+    def _attach(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        # After `_loop` is set: a failure is either seen here or reported to the loop.
+        if self.failure is not None:
+            raise UnavailableError(self.failure)
 
     def _run(self) -> None:
         try:
@@ -88,18 +116,21 @@ class EngineThread:
     def _obey_commands(self) -> bool:
         """Sleeps until there is work. False once told to stop."""
         while not self._engine.engine.is_busy or not self._commands.empty():
-            match self._commands.get():
-                case "add", choices:
-                    self._engine.add(choices)
-                    self._num_added += len(choices)
-                case "cancel", choices:
-                    self._metrics.record_end("abort", len(self._engine.cancel(choices)))
-                case _:
-                    return False
+            if (command := self._commands.get()) is None:
+                return False
+            command()
         return True
+
+    def _add(self, choices: list[Choice]) -> None:
+        self._engine.add(choices)
+        self._num_added += len(choices)
+
+    def _cancel(self, choices: list[Choice]) -> None:
+        self._metrics.record_end("abort", len(self._engine.cancel(choices)))
 
     def _step(self) -> None:
         outcomes = self._engine.step()
+        self._events.flush()
         deltas = [(choice, delta) for choice, delta in outcomes if isinstance(delta, Delta)]
         self._metrics.record_step(deltas)
         if len(deltas) < len(outcomes):
@@ -113,5 +144,6 @@ class EngineThread:
                 job.outcomes.put_nowait(outcome)
 
     def _fail_jobs(self, failure: str) -> None:
+        self._events.close()
         for job in set(self._jobs.values()):
             job.outcomes.put_nowait(UnavailableError(failure))

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from stoker.core.outputs import Delta
+from stoker.core.units import SECONDS_BUCKETS
 from stoker.engine.scheduler import Scheduler
 from stoker.workers.llm.choice import Choice
 
 _LABELS = ("model_name", "engine")
-_SECONDS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5, 7.5)]
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 
 _GAUGES = {
@@ -73,7 +73,7 @@ class EngineMetrics:
                 text,
                 _LABELS,
                 registry=registry,
-                buckets=_SECONDS if name.endswith("_seconds") else _TOKENS,
+                buckets=SECONDS_BUCKETS if name.endswith("_seconds") else _TOKENS,
             ).labels(*labels)
             for name, text in _HISTOGRAMS.items()
         }

@@ -2,16 +2,22 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from prometheus_client import CollectorRegistry
 
-from stoker.core.errors import UnavailableError, UnknownModelError
-from stoker.core.generator import ModelCard
+from stoker.core.errors import RequestError, UnavailableError, UnknownModelError
+from stoker.core.generator import Generation, ModelCard
 from stoker.core.outputs import Delta
 from stoker.core.request import GenerationRequest, Prompt
+from stoker.core.version import VERSION
+from stoker.core.worker_protocol import WorkerStatus
+from stoker.engine.scheduler import SchedulerLimits
+from stoker.kvevents.publisher import Publisher
 from stoker.workers.llm.admission import Admission
 from stoker.workers.llm.engine_thread import EngineThread, Job
 from stoker.workers.llm.text_engine import TextEngine
@@ -22,24 +28,41 @@ class _Loaded:
     admission: Admission
     thread: EngineThread
     cards: list[ModelCard]
+    limits: SchedulerLimits
 
 
 class LLMWorker:
     """Exists before its model does, so that the server can say that it is still loading."""
 
-    def __init__(self, source: str, names: Sequence[str], registry: CollectorRegistry) -> None:
+    def __init__(
+        self,
+        source: str,
+        names: Sequence[str],
+        registry: CollectorRegistry,
+        publisher: Publisher | None = None,
+        shares_events: bool = True,
+    ) -> None:
         self._source = source
         self._names = names
         self._registry = registry
+        self._publisher = publisher
+        self._shares_events = shares_events
+        self._instance = uuid.uuid4().hex
         self._loaded: _Loaded | None = None
 
     def start(self, engine: TextEngine) -> None:
         max_len, now = engine.admission.max_model_len, int(time.time())
         self._loaded = _Loaded(
             engine.admission,
-            EngineThread(engine, self._registry, self._names[0]),
+            EngineThread(engine, self._registry, self._names[0], self._publisher),
             [ModelCard(name, self._source, max_len, now) for name in self._names],
+            engine.engine.scheduler.limits,
         )
+
+    def drain(self) -> None:
+        """On the event loop, when the server stops taking requests."""
+        if self._loaded is not None:
+            self._loaded.thread.close_events()
 
     def stop(self) -> None:
         if self._loaded is not None:
@@ -55,11 +78,7 @@ class LLMWorker:
         for card in self.models():
             if not name or card.name == name:
                 return card
-        raise UnknownModelError(
-            f"the model {name!r} does not exist; this server has {', '.join(self._names)}",
-            "model",
-            "model_not_found",
-        )
+        raise UnknownModelError(name, self._names)
 
     async def tokenize(self, model: str | None, prompt: Prompt) -> list[int]:
         max_len = self.model(model).max_model_len
@@ -72,15 +91,41 @@ class LLMWorker:
         return await asyncio.to_thread(encoder.tokenizer.decode, token_ids)
 
     @asynccontextmanager
-    async def generate(self, request: GenerationRequest) -> AsyncIterator[AsyncIterator[Delta]]:
+    async def generate(self, request: GenerationRequest) -> AsyncIterator[Generation]:
         self.model(request.model)
         loaded = self._ready()
-        job = Job(await asyncio.to_thread(loaded.admission.prepare, request))
+        choices = await asyncio.to_thread(loaded.admission.prepare, request)
+        job = Job([choice for choice in choices if not choice.is_finished])
         loaded.thread.submit(job)
         try:
-            yield _deltas(job)
+            yield Generation(_deltas(job, [c.last_delta for c in choices if c.last_delta]))
         finally:
             loaded.thread.withdraw(job)
+
+    async def status(self) -> WorkerStatus:
+        loaded = self._ready()
+        limits, encoder = loaded.limits, loaded.admission.encoder
+        return WorkerStatus(
+            loaded.cards,
+            num_sequences=loaded.thread.num_sequences,
+            block_size=limits.block_size,
+            cache_tokens=limits.num_blocks * limits.block_size * limits.enable_prefix_caching,
+            has_events=self._shares_events,
+            tokenizer=encoder.fingerprint,
+            version=VERSION,
+            instance=self._instance,
+        )
+
+    async def export_tokenizer(self) -> bytes:
+        return await asyncio.to_thread(self._ready().admission.encoder.export)
+
+    def kv_events(self) -> AsyncGenerator[bytes, None]:
+        if not self._shares_events:
+            raise RequestError("this worker was started with --no-share-kv-events")
+        return self._ready().thread.follow_events()
+
+    def kv_event_sources(self) -> dict[str, Any]:
+        return self._publisher.describe() if self._publisher else {}
 
     def _ready(self) -> _Loaded:
         if self._loaded is None:
@@ -90,7 +135,9 @@ class LLMWorker:
         return self._loaded
 
 
-async def _deltas(job: Job) -> AsyncIterator[Delta]:
+async def _deltas(job: Job, owed: list[Delta]) -> AsyncIterator[Delta]:
+    for delta in owed:
+        yield delta
     num_unfinished = len(job.choices)
     while num_unfinished:
         outcome = await job.outcomes.get()

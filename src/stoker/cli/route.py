@@ -1,0 +1,104 @@
+"""`stoker route`."""
+
+from typing import Annotated, Any
+
+from stoker.cli import server_options as shared
+from stoker.cli.options import option
+from stoker.core.config import DEFAULT_MAX_INDEX_ENTRIES, PolicyName
+from stoker.core.errors import StokerError
+
+
+def _scoring(name: str, help: str, **settings: Any) -> Any:
+    return option(name, help, rich_help_panel="Index and scoring", **settings)
+
+
+def route(
+    worker: Annotated[
+        list[str] | None,
+        option("worker", "URL[,events=ENDPOINT][,replay=ENDPOINT][,ranks=N]. Repeat it for each."),
+    ] = None,
+    policy: Annotated[PolicyName, option("policy", "How a worker is chosen.")] = "cache-aware",
+    host: shared.Host = shared.DEFAULT_HOST,
+    port: shared.Port = shared.DEFAULT_PORT,
+    api_key: shared.ApiKeys = None,
+    worker_api_key: Annotated[
+        str | None, option("worker_api_key", "The workers' key. Default: the first --api-key.")
+    ] = None,
+    health_check_interval: Annotated[
+        float, option("health_check_interval", "Seconds between checks.", min=0.01, max=3600)
+    ] = 1,
+    health_check_timeout: Annotated[
+        float,
+        option("health_check_timeout", "Seconds that a check may take.", min=0.01, max=3600),
+    ] = 4,
+    model: Annotated[
+        list[str] | None,
+        _scoring("model", "NAME or NAME=SOURCE: a tokenizer to load from the hub or a folder."),
+    ] = None,
+    chat_template: Annotated[
+        str | None, _scoring("chat_template", "A Jinja file, or the template, for each --model.")
+    ] = None,
+    kv_events_listen: Annotated[
+        str | None,
+        _scoring("kv_events_listen", "A ZMQ endpoint for pods that publish under kv@POD@MODEL."),
+    ] = None,
+    grpc_port: Annotated[
+        int | None, _scoring("grpc_port", "Serve scores over gRPC too.", min=0, max=65535)
+    ] = None,
+    tier_weight: Annotated[
+        list[str] | None, _scoring("tier_weight", "TIER=WEIGHT, as in cpu=0.5. Repeatable.")
+    ] = None,
+    max_index_entries: Annotated[
+        int, _scoring("max_index_entries", "Most blocks to remember, over all holders.", min=1)
+    ] = DEFAULT_MAX_INDEX_ENTRIES,
+    trust_request_chat_template: Annotated[
+        bool, _scoring("trust_request_chat_template", "Let a scoring request bring a template.")
+    ] = False,
+) -> None:
+    """Route requests to the workers that have their prompts cached."""
+    from stoker.api.route import ScoringConfig, route
+    from stoker.router.address import Address
+    from stoker.router.router import RouterConfig
+
+    addresses = {address.url: address for address in map(Address.parse, worker or ())}
+    if not addresses and not (model and kv_events_listen):
+        raise StokerError("give --worker URL, or --model NAME with --kv-events-listen ENDPOINT")
+    if chat_template is not None and not model:
+        raise StokerError("--chat-template needs --model; Stoker workers supply their own")
+    server = shared.server_config(host, port, api_key)
+    key = (worker_api_key or "").strip() or next(iter(server.api_keys), None)
+    if key is not None and addresses and not key.isprintable():
+        raise StokerError("the workers' API key holds a character that HTTP cannot carry")
+    router = RouterConfig(
+        workers=list(addresses.values()),
+        policy=policy,
+        worker_api_key=key,
+        kv_events_listen=kv_events_listen,
+        health_check_interval=health_check_interval,
+        health_check_timeout=health_check_timeout,
+    )
+    scoring = ScoringConfig(
+        tokenizers=dict(map(_tokenizer, model or ())),
+        chat_template=chat_template,
+        tier_weights=dict(map(_tier_weight, tier_weight or ())),
+        max_entries=max_index_entries,
+        trust_request_chat_template=trust_request_chat_template,
+        grpc_port=grpc_port,
+    )
+    with shared.until_signalled():
+        route(router, scoring, server)
+
+
+def _tokenizer(text: str) -> tuple[str, str]:
+    name, equals, source = text.partition("=")
+    if not name or (equals and not source):
+        raise StokerError(f"--model must be NAME or NAME=SOURCE, not {text!r}")
+    return name, source or name
+
+
+def _tier_weight(text: str) -> tuple[str, float]:
+    tier, _, weight = text.partition("=")
+    try:
+        return tier.strip(), float(weight)
+    except ValueError:
+        raise StokerError(f"--tier-weight must be like cpu=0.5, not {text!r}") from None

@@ -1,0 +1,60 @@
+"""Changes to a KV cache. The engine emits them, and the index consumes them.
+
+Block hashes are the publisher's own: opaque, and comparable only within its lifetime.
+"""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+TOKEN_BYTES = 4
+MAIN_TIER = "gpu"  # where a model computes, whatever the device
+
+
+def pack_tokens(token_ids: Sequence[int]) -> bytes:
+    """Raises struct.error unless each is an integer of 32 unsigned bits."""
+    return struct.pack(f"<{len(token_ids)}I", *token_ids)
+
+
+def unpack_tokens(packed: bytes) -> tuple[int, ...]:
+    return struct.unpack(f"<{len(packed) // TOKEN_BYTES}I", packed)
+
+
+@dataclass(slots=True)
+class BlocksStored:
+    """Consecutive blocks of one sequence."""
+
+    block_hashes: list[int]
+    parent_hash: int | None  # None: the sequence starts here
+    tokens: bytes  # packed; empty when blocks are copied from another tier
+    block_size: int
+    tier: str = MAIN_TIER
+    group: int = 0  # a hybrid model has a cache for each group of layers
+    is_full_attention: bool = True  # else the group drops early blocks as a matter of course
+    lora_name: str | None = None
+    cache_salt: str | None = None
+    extras: list[bytes] | None = None  # for each block, what it holds beside tokens, like an image
+
+
+@dataclass(slots=True)
+class BlocksRemoved:
+    block_hashes: list[int]
+    tier: str = MAIN_TIER
+    group: int = 0
+
+
+@dataclass(slots=True)
+class CacheCleared:
+    """On every tier."""
+
+
+KVEvent = BlocksStored | BlocksRemoved | CacheCleared
+
+
+class CacheId(NamedTuple):
+    """One publisher of events."""
+
+    pod: str
+    model: str
+    rank: int = 0  # each data-parallel rank has a cache of its own

@@ -1,0 +1,90 @@
+"""How a router talks to a Stoker worker, over the worker's HTTP port.
+
+Streams are made of frames: a length in four big-endian bytes, then that much msgpack.
+"""
+
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
+from dataclasses import fields
+from typing import Any, Protocol
+
+import msgspec
+
+from stoker.core.errors import RequestError
+from stoker.core.generator import Generator, ModelCard
+from stoker.core.outputs import Delta
+from stoker.core.request import GenerationRequest
+from stoker.core.sampling import SamplingParams, changed_settings
+
+STATUS_PATH = "/stoker/v1/status"
+TOKENIZER_PATH = "/stoker/v1/tokenizer"
+# Batches as vLLM publishes them. An empty frame ends the snapshot; later ones keep the line open.
+EVENTS_PATH = "/stoker/v1/kv_events"
+GENERATE_PATH = "/stoker/v1/generate"  # a frame for each Output
+
+_LENGTH_BYTES = 4
+_PARAMS = {field.name for field in fields(SamplingParams)}
+
+
+class WorkerStatus(msgspec.Struct, frozen=True):
+    models: list[ModelCard]  # the first is the name that its cache goes by
+    num_sequences: int = 0  # running or waiting
+    block_size: int | None = None
+    cache_tokens: int | None = None
+    has_events: bool = False
+    tokenizer: str = ""  # a fingerprint of TOKENIZER_PATH's answer
+    version: str = ""
+    instance: str = ""  # new at each start
+
+
+class Output(msgspec.Struct, omit_defaults=True):
+    delta: Delta | None = None
+    error: str | None = None
+    may_retry: bool = False  # the worker is at fault, rather than the request
+
+
+class RoutableWorker(Generator, Protocol):
+    """What the worker's side of these routes needs."""
+
+    async def status(self) -> WorkerStatus: ...
+
+    async def export_tokenizer(self) -> bytes: ...
+
+    def kv_events(self) -> AsyncGenerator[bytes, None]:
+        """The payloads of EVENTS_PATH. Raises at once if there can be none."""
+
+    def kv_event_sources(self) -> dict[str, Any]:
+        """Its ZMQ publisher, as vLLM describes its own."""
+
+
+def encode_request(request: GenerationRequest) -> bytes:
+    """As JSON, without the sampling settings that are at their defaults."""
+    body = msgspec.to_builtins(request)
+    body["params"] = changed_settings(request.params)
+    return msgspec.json.encode(body)
+
+
+def decode_request(body: Any) -> GenerationRequest:
+    try:
+        request = msgspec.convert(body, GenerationRequest, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise RequestError(f"the request is not valid: {error}") from None
+    if unknown := body["params"].keys() - _PARAMS:
+        raise RequestError(f"the parameter {min(unknown)} is not supported", min(unknown))
+    return request
+
+
+def frame(payload: bytes) -> bytes:
+    return len(payload).to_bytes(_LENGTH_BYTES) + payload
+
+
+async def read_frames(chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
+    """A frame that is cut off is dropped."""
+    pending = bytearray()
+    async for chunk in chunks:
+        pending += chunk
+        while len(pending) >= _LENGTH_BYTES:
+            end = _LENGTH_BYTES + int.from_bytes(pending[:_LENGTH_BYTES])
+            if len(pending) < end:
+                break
+            yield bytes(pending[_LENGTH_BYTES:end])
+            del pending[:end]

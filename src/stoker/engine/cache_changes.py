@@ -1,0 +1,50 @@
+"""What the block pool caches and evicts, as KV events."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from stoker.core.kv_events import BlocksRemoved, BlocksStored, KVEvent
+
+_MAX_BLOCKS_PER_EVENT = 256
+
+
+class Content(NamedTuple):
+    """What a cached block holds."""
+
+    block_hash: bytes
+    parent_hash: bytes | None  # None for a sequence's first block
+    tokens: bytes  # packed
+    cache_salt: str | None
+
+
+class Change(NamedTuple):
+    content: Content
+    is_stored: bool  # else evicted
+
+
+def as_events(changes: Iterable[Change], block_size: int) -> list[KVEvent]:
+    """Joins neighbours into one event where it can."""
+    events: list[KVEvent] = []
+    for content, is_stored in changes:
+        last = events[-1] if events else None
+        block_hash = _short(content.block_hash)
+        if not is_stored:
+            if not isinstance(last, BlocksRemoved):
+                events.append(last := BlocksRemoved([]))
+            last.block_hashes.append(block_hash)
+            continue
+        parent = None if content.parent_hash is None else _short(content.parent_hash)
+        if (
+            not isinstance(last, BlocksStored)
+            or last.block_hashes[-1] != parent
+            or len(last.block_hashes) >= _MAX_BLOCKS_PER_EVENT
+        ):
+            last = BlocksStored([], parent, b"", block_size, cache_salt=content.cache_salt)
+            events.append(last)
+        last.block_hashes.append(block_hash)
+        last.tokens += content.tokens
+    return events
+
+
+def _short(block_hash: bytes) -> int:
+    return int.from_bytes(block_hash[-8:])

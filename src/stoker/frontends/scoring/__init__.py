@@ -1,0 +1,1 @@
+"""Pod scores, served as llm-d's KV-cache manager serves them."""

@@ -1,0 +1,32 @@
+"""The HTTP routes."""
+
+from fastapi import APIRouter
+from starlette.responses import Response
+
+from stoker.core.errors import RequestError
+from stoker.core.scoring import Scorer
+from stoker.frontends.guards import json_router
+from stoker.frontends.responses import json_response
+from stoker.frontends.scoring.schemas import ChatScoreBody, CompletionScoreBody
+
+
+def scoring_routes(scorer: Scorer, trust_request_chat_template: bool) -> APIRouter:
+    router = json_router()
+
+    @router.post("/score_completions")
+    async def score_completions(body: CompletionScoreBody) -> Response:
+        """Cached blocks of the prompt, for each pod; null if it is shorter than a block."""
+        return json_response((await scorer.score(body.to_request())).by_pod)
+
+    @router.post("/score_chat_completions")
+    async def score_chat_completions(body: ChatScoreBody) -> Response:
+        """The same for a conversation, with the text that it is rendered to."""
+        if body.chat_template and not trust_request_chat_template:
+            raise RequestError(
+                "a request may carry a chat template only with --trust-request-chat-template",
+                "chat_template",
+            )
+        scores = await scorer.score(body.to_request())
+        return json_response({"podScores": scores.by_pod, "templated_messages": scores.rendered})
+
+    return router

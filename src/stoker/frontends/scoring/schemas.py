@@ -1,0 +1,49 @@
+"""Scoring requests. Callers often send a whole generation request, so the rest is ignored."""
+
+from typing import Annotated, Any
+
+from pydantic import ConfigDict, Field, SkipValidation
+
+from stoker.core.errors import RequestError
+from stoker.core.request import MAX_SALT_LENGTH, Prompt, TextPrompt, TokenPrompt
+from stoker.core.scoring import ScoreRequest
+from stoker.frontends.openai.schemas import Body, Objects, TemplateFields
+
+
+class _ScoreBody(Body):
+    model_config = ConfigDict(extra="ignore")
+
+    model: str | None = None
+    pod_identifiers: list[str] = Field(default_factory=list)
+    cache_salt: Annotated[str, Field(min_length=1, max_length=MAX_SALT_LENGTH)] | None = None
+
+
+class CompletionScoreBody(_ScoreBody):
+    prompt: SkipValidation[str | list[int]]
+    add_special_tokens: bool = True
+
+    def to_request(self) -> ScoreRequest:
+        given: Any = self.prompt
+        if not isinstance(given, str | list) or not given:
+            raise RequestError("prompt must be a string or token ids, and not empty", "prompt")
+        prompt: Prompt = (
+            TextPrompt(given, self.add_special_tokens)
+            if isinstance(given, str)
+            else TokenPrompt(given)
+        )
+        return ScoreRequest(prompt, self.model, self.pod_identifiers, self.cache_salt)
+
+
+class ChatScoreBody(TemplateFields, _ScoreBody):
+    """llm-d's render request."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    messages: Objects
+    chat_template: str = ""
+    add_special_tokens: bool = False
+
+    def to_request(self) -> ScoreRequest:
+        prompt = self.chat_prompt(self.messages, self.add_special_tokens)
+        template = self.chat_template or None
+        return ScoreRequest(prompt, self.model, self.pod_identifiers, self.cache_salt, template)

@@ -1,0 +1,53 @@
+"""The index's own names for blocks. A key covers a block's tokens and all that precede them.
+
+A collision only misroutes a request, so the hash need not be cryptographic.
+"""
+
+import secrets
+import struct
+from collections.abc import Sequence
+
+from xxhash import xxh3_64_intdigest
+
+from stoker.core.errors import RequestError
+from stoker.core.kv_events import TOKEN_BYTES, pack_tokens
+
+_SEED = secrets.randbits(64)  # keys never leave the process, so clients need not know it
+
+
+def root_key(lora_name: str | None, cache_salt: str | None) -> int:
+    return xxh3_64_intdigest(ascii((lora_name, cache_salt)).encode(), _SEED)
+
+
+def chain_keys(
+    parent: int, tokens: bytes, block_size: int, extras: Sequence[bytes] | None = None
+) -> list[int]:
+    """One key for each full block of packed tokens."""
+    step = block_size * TOKEN_BYTES
+    starts = range(0, len(tokens) - step + 1, step)
+    if extras is None:
+        return [parent := xxh3_64_intdigest(tokens[at : at + step], parent) for at in starts]
+    return [
+        parent := xxh3_64_intdigest(tokens[at : at + step] + extra, parent)
+        for at, extra in zip(starts, extras, strict=True)
+    ]
+
+
+class PromptKeys:
+    """A prompt's keys, computed once for each block size that is asked for."""
+
+    def __init__(
+        self, token_ids: Sequence[int], lora_name: str | None = None, cache_salt: str | None = None
+    ) -> None:
+        try:
+            self._tokens = pack_tokens(token_ids)
+        except (struct.error, TypeError):
+            raise RequestError("token ids must be integers from 0 to 2**32 - 1", "prompt") from None
+        self.num_tokens = len(token_ids)
+        self._root = root_key(lora_name, cache_salt)
+        self._by_size: dict[int, list[int]] = {}
+
+    def keys(self, block_size: int) -> list[int]:
+        if block_size not in self._by_size:
+            self._by_size[block_size] = chain_keys(self._root, self._tokens, block_size)
+        return self._by_size[block_size]

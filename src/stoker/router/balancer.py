@@ -1,0 +1,117 @@
+"""Places requests on targets, and keeps count of what it has placed. No I/O and no clock."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from stoker.core.config import PolicyName
+from stoker.core.kv_events import CacheId
+from stoker.kvindex.index import KVIndex, Match
+from stoker.kvindex.keys import PromptKeys
+from stoker.router.policies import POLICIES, Option, cache_tokens, decode_work
+from stoker.router.target import Target
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a request asks for beside its prompts."""
+
+    num_sequences: int = 1
+    max_tokens: int | None = None
+    reads_cache: bool = True  # prompt logprobs need every token computed
+
+
+class Ticket:
+    """One request's share of a target's load, until it is closed."""
+
+    def __init__(
+        self, option: Option, prompts: Mapping[PromptKeys, int], demand: Demand, now: float
+    ) -> None:
+        """`prompts` has what `Target.assume` returned for each."""
+        self.target = option.target
+        self.num_tokens = option.num_tokens
+        self.matched = option.matched
+        self._prompts = prompts
+        self._sent_at = now
+        self._num_sequences = demand.num_sequences
+        self._decode_work = decode_work(demand.num_sequences, demand.max_tokens)
+        self._is_answered = self._is_closed = False
+        self._count(1)
+        self.target.load.begin_prefill(self, option.num_tokens - option.matched, now)
+
+    def answered(self, now: float, num_cached: int | None = None) -> None:
+        """At the first token. Later calls do nothing."""
+        if self._is_answered or self._is_closed:
+            return
+        self._is_answered = True
+        num_computed = self.num_tokens - (self.matched if num_cached is None else num_cached)
+        self.target.load.end_prefill(self, now, num_computed)
+        for prompt in self._prompts:
+            self.target.await_events(prompt, self._sent_at, now)
+
+    def close(self, now: float) -> None:
+        """Later calls do nothing."""
+        if self._is_closed:
+            return
+        self._is_closed = True
+        self._count(-1)
+        if not self._is_answered:
+            self.target.load.end_prefill(self, now)
+            for prompt, num_kept in self._prompts.items():
+                self.target.assumed.retract(prompt, self._sent_at, num_kept)
+
+    def _count(self, sign: int) -> None:
+        load = self.target.load
+        load.num_requests += sign
+        load.num_sequences += sign * self._num_sequences
+        load.decode_work += sign * self._decode_work
+
+
+class Balancer:
+    def __init__(self, index: KVIndex, policy: PolicyName) -> None:
+        self._index = index
+        self._policy = POLICIES[policy]
+        self._turn = 0
+
+    def place(
+        self, candidates: Mapping[Target, Sequence[PromptKeys]], demand: Demand, now: float
+    ) -> Ticket:
+        """`candidates` has the prompts as each target would tokenise them."""
+        found: dict[tuple[str, PromptKeys], dict[CacheId, Match]] = {}
+
+        def matches(target: Target, prompt: PromptKeys) -> dict[CacheId, Match]:
+            if target.feed is None:
+                return {}
+            key = target.feed.cache.model, prompt
+            if key not in found:
+                found[key] = self._index.match(*key)
+            return found[key]
+
+        options = []
+        for target, prompts in candidates.items():
+            num_tokens = matched = 0
+            saved = 0.0
+            for prompt in prompts:
+                num_tokens += prompt.num_tokens
+                if demand.reads_cache:
+                    count, worth = target.expect(prompt, matches(target, prompt), now)
+                    matched += count
+                    saved += worth
+            options.append(Option(target, num_tokens, matched, num_tokens - saved))
+
+        costs = self._policy(options, now)
+        _, best = min(zip(costs, options, strict=True), key=lambda o: (o[0], o[1].target.last_turn))
+        chosen = best.target
+        self._turn += 1
+        chosen.last_turn = self._turn
+        assumed = {p: chosen.assume(p, matches(chosen, p), now) for p in candidates[chosen]}
+        _count_intake(options, chosen, best.num_tokens - best.matched)
+        return Ticket(best, assumed, demand, now)
+
+
+def _count_intake(options: Sequence[Option], chosen: Target, num_tokens: int) -> None:
+    """Intake fades as the whole fleet's cache turns over, so a fair share settles at a cacheful."""
+    kept = math.exp(-num_tokens / sum(cache_tokens(option.target) for option in options))
+    for option in options:
+        option.target.load.intake *= kept
+    chosen.load.intake += num_tokens

@@ -1,0 +1,111 @@
+"""Finds the workers that can take one request, and has the balancer choose among them."""
+
+import time
+from collections.abc import Callable, Hashable, Mapping
+from typing import NamedTuple
+
+from stoker.core.errors import RequestError, StokerError
+from stoker.core.generator import ModelCard
+from stoker.core.request import GenerationRequest
+from stoker.kvindex.keys import PromptKeys
+from stoker.router.balancer import Balancer, Demand, Ticket
+from stoker.router.readers import Reading
+from stoker.router.worker import Service, Worker
+
+
+class Placement(NamedTuple):
+    service: Service
+    ticket: Ticket
+    reading: Reading
+
+
+class Dispatch:
+    """Remembers the request's tokens, for when it has to be placed again."""
+
+    def __init__(self, services: Callable[[], list[Service]], balancer: Balancer) -> None:
+        """`services` gives those that are up and have the request's model."""
+        self._services = services
+        self._balancer = balancer
+        self._tokens: dict[Hashable, list[list[int]] | None] = {}  # by reader
+
+    async def place(
+        self, request: GenerationRequest, failures: Mapping[Worker, int]
+    ) -> Placement | None:
+        """The caller must close the ticket."""
+        services = self._capable(request)
+        # Workers come and go during an await, so the list is only final once nothing is missing.
+        while unread := [each for each in services if each.reader.key not in self._tokens]:
+            await self._read(request, unread)
+            services = self._capable(request)
+
+        readings = {
+            service: Reading(
+                service.reader,
+                self._tokens[service.reader.key],
+                _card(service, request).max_model_len,
+            )
+            for service in services
+        }
+        if request.progress:
+            services = [s for s in services if s.remote.can_continue(request, readings[s])]
+        if not services:
+            return None
+        services = _best(services, lambda service: _shortfall(request, readings[service]))
+        services = _best(services, lambda service: failures.get(service.worker, 0))
+
+        keys: dict[Hashable, list[PromptKeys]] = {}
+        candidates, owners = {}, {}
+        for service in services:
+            lora_name = request.model if _card(service, request).parent else None
+            if (group := (service.reader.key, lora_name)) not in keys:
+                prompts = readings[service].tokens or ()
+                keys[group] = [PromptKeys(ids, lora_name, request.cache_salt) for ids in prompts]
+            for target in service.targets:
+                candidates[target], owners[target] = keys[group], service
+        params = request.params
+        demand = Demand(request.num_choices, params.max_tokens, params.prompt_logprobs is None)
+        ticket = self._balancer.place(candidates, demand, time.monotonic())
+        service = owners[ticket.target]
+        service.worker.num_started += request.num_choices
+        return Placement(service, ticket, readings[service])
+
+    def _capable(self, request: GenerationRequest) -> list[Service]:
+        refusals = {service: service.remote.refusal(request) for service in self._services()}
+        capable = [service for service, refusal in refusals.items() if refusal is None]
+        if refusals and not capable and not request.progress:
+            service, param = next(iter(refusals.items()))
+            raise RequestError(
+                f"this model's {service.remote.kind} workers do not support {param} in such a "
+                "request",
+                param,
+            )
+        return capable
+
+    async def _read(self, request: GenerationRequest, services: list[Service]) -> None:
+        """For the first of these readers. Some ask their worker, so the least busy is used."""
+        key = services[0].reader.key
+        alike = [service for service in services if service.reader.key == key]
+        reader = min(alike, key=lambda service: service.targets[0].load.num_requests).reader
+        limit = max(_card(service, request).max_model_len or 0 for service in alike) or None
+        try:
+            self._tokens[key] = [await reader.read(prompt, limit) for prompt in request.prompts]
+        except StokerError:  # the worker has the last word on what is wrong with a request
+            self._tokens[key] = None
+
+
+def _card(service: Service, request: GenerationRequest) -> ModelCard:
+    return service.worker.models[request.model or ""]
+
+
+def _shortfall(request: GenerationRequest, reading: Reading) -> int:
+    """Tokens by which the request exceeds the worker's context length."""
+    if reading.max_model_len is None or not reading.real_tokens:
+        return 0
+    needed = max(map(len, reading.real_tokens)) + (request.params.max_tokens or 1)
+    return max(needed - reading.max_model_len, 0)
+
+
+def _best(services: list[Service], penalty: Callable[[Service], int]) -> list[Service]:
+    penalties = [penalty(service) for service in services]
+    lowest = min(penalties)
+    return [each for each, value in zip(services, penalties, strict=True) if value == lowest]

@@ -1,0 +1,114 @@
+"""The router's state, for `/workers` and for Prometheus."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from stoker.core.units import SECONDS_BUCKETS
+from stoker.kvindex.index import KVIndex
+from stoker.router.balancer import Ticket
+from stoker.router.target import Target
+from stoker.router.worker import Worker
+
+_COUNTERS = {
+    "requests": "Requests that the worker accepted.",
+    "failures": "Times that the worker failed a request, which was then tried again.",
+    "prompt_tokens": "Prompt tokens of accepted requests.",
+    "matched_tokens": "Those that the router expected to be cached.",
+    "cached_tokens": "Those that the worker then reported as cached.",
+}
+_GAUGES = {
+    "healthy": "1 while the worker is given requests.",
+    "requests_in_flight": "Requests that the worker has from this router.",
+    "prefill_tokens": "Their prompt tokens that still wait to be computed.",
+    "other_sequences": "Sequences that it has from elsewhere.",
+    "indexed_blocks": "Blocks that its events have announced.",
+    "assumed_blocks": "Blocks that it is taken to hold without an event.",
+}
+
+
+def describe_workers(workers: Sequence[Worker], index: KVIndex) -> list[dict[str, Any]]:
+    entries = index.entries_by_cache()
+    descriptions = []
+    for worker in workers:
+        targets = worker.service.targets if worker.service else []
+        feeds = [target.feed for target in targets if target.feed is not None]
+        descriptions.append(
+            {
+                "url": worker.url,
+                "kind": worker.kind,
+                "models": list(worker.models),
+                "healthy": worker.service is not None,
+                "problem": worker.problem,
+                "kv_events": _event_state(targets),
+                "ranks": len(targets),
+                "requests_in_flight": sum(target.load.num_requests for target in targets),
+                "prefill_tokens": sum(target.load.prefill_tokens for target in targets),
+                "other_sequences": round(sum(t.load.num_other_sequences for t in targets)),
+                "indexed_blocks": sum(entries.get(feed.cache, 0) for feed in feeds),
+                "assumed_blocks": sum(len(target.assumed) for target in targets),
+            }
+        )
+    return descriptions
+
+
+def _event_state(targets: Sequence[Target]) -> str:
+    if not any(target.feed and target.feed.is_connected for target in targets):
+        return "none"
+    return "exact" if all(target.is_exact for target in targets) else "partial"
+
+
+class RouterMetrics(Collector):
+    def __init__(
+        self, registry: CollectorRegistry, index: KVIndex, workers: Callable[[], Sequence[Worker]]
+    ) -> None:
+        self._index = index
+        self._workers = workers
+        self._counters = {
+            name: Counter(f"stoker_router_{name}", text, ["worker"], registry=registry)
+            for name, text in _COUNTERS.items()
+        }
+        self._first_token = Histogram(
+            "stoker_router_time_to_first_token_seconds",
+            "From arrival at the router to the first token.",
+            registry=registry,
+            buckets=SECONDS_BUCKETS,
+        )
+        registry.register(self)
+
+    def record_placement(self, worker: str, ticket: Ticket) -> None:
+        self._counters["requests"].labels(worker).inc()
+        self._counters["prompt_tokens"].labels(worker).inc(ticket.num_tokens)
+        self._counters["matched_tokens"].labels(worker).inc(ticket.matched)
+
+    def record_cached(self, worker: str, num_tokens: int) -> None:
+        self._counters["cached_tokens"].labels(worker).inc(max(num_tokens, 0))
+
+    def record_failure(self, worker: str) -> None:
+        self._counters["failures"].labels(worker).inc()
+
+    def record_first_token(self, seconds: float) -> None:
+        self._first_token.observe(seconds)
+
+    def collect(self) -> Iterator[Metric]:
+        index = self._index
+        descriptions = describe_workers(self._workers(), index)
+        for name, text in _GAUGES.items():
+            gauge = GaugeMetricFamily(f"stoker_router_{name}", text, labels=["worker"])
+            for worker in descriptions:
+                gauge.add_metric([worker["url"]], worker[name])
+            yield gauge
+        yield GaugeMetricFamily("stoker_index_entries", "Blocks, per holder.", index.num_entries)
+        yield CounterMetricFamily("stoker_index_events", "KV events read.", index.num_events)
+        yield CounterMetricFamily(
+            "stoker_index_trimmed_entries", "Entries dropped for room.", index.num_trimmed
+        )
+        skipped = CounterMetricFamily(
+            "stoker_index_skipped_events", "KV events that were of no use.", labels=["reason"]
+        )
+        for reason, count in index.skipped.items():
+            skipped.add_metric([reason], count)
+        yield skipped

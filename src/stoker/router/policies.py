@@ -1,0 +1,83 @@
+"""Ways to choose among targets. Each gives every option a cost, and the lowest wins."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from stoker.core.config import PolicyName
+from stoker.router.target import Target
+
+# Generating a token takes about as long as prefilling two, and most answers are short.
+_DECODE_COST = 2
+_TYPICAL_OUTPUT_TOKENS = 128
+# A token computed again delays this request, but also those that queue behind it, and it evicts
+# another that would have been a hit.
+_MISS_WEIGHT = 4.0
+# What a prompt token costs on a cache that has just turned over, against one with room to spare.
+# It exceeds the miss weight so that even a perfect match gives way to an empty cache in the end;
+# otherwise a shared system prompt would draw all chats of a quiet fleet to one worker.
+_CROWDING_WEIGHT = 1.5 * _MISS_WEIGHT
+_PRIOR_TOKENS = 2000  # a worker counts as of average speed until it has been timed on this many
+_UNKNOWN_CACHE_TOKENS = 2**20
+
+
+class Option(NamedTuple):
+    target: Target
+    num_tokens: int  # in the prompts
+    matched: int
+    uncached: float  # what is left to compute, counting the cost of loading from lower tiers
+
+
+Policy = Callable[[Sequence[Option], float], list[float]]
+
+
+def decode_work(num_sequences: float, max_tokens: int | None = None) -> int:
+    tokens = _TYPICAL_OUTPUT_TOKENS if max_tokens is None else max_tokens
+    return round(num_sequences * min(tokens, _TYPICAL_OUTPUT_TOKENS) * _DECODE_COST)
+
+
+def cache_tokens(target: Target) -> int:
+    return target.cache_tokens or _UNKNOWN_CACHE_TOKENS
+
+
+def least_wait(options: Sequence[Option], now: float) -> list[float]:
+    """In tokens of prefill at the fleet's mean speed."""
+    timed_tokens = timed_seconds = 0.0
+    for option in options:
+        load = option.target.load
+        load.fade(now)
+        timed_tokens += load.timed_tokens
+        timed_seconds += load.timed_seconds
+    mean = timed_seconds / timed_tokens if timed_tokens >= 1 and timed_seconds else None
+
+    costs = []
+    for target, num_tokens, _, uncached in options:
+        load = target.load
+        slowness = 1.0
+        if mean is not None:
+            slowness = (load.timed_seconds / mean + _PRIOR_TOKENS) / (
+                load.timed_tokens + _PRIOR_TOKENS
+            )
+        ahead = load.backlog(now, mean and mean * slowness) + load.decode_work
+        ahead += decode_work(load.num_other_sequences) if load.num_other_sequences else 0
+        crowding = (load.intake + uncached) / cache_tokens(target)
+        costs.append(
+            (_MISS_WEIGHT * uncached + ahead) * slowness + _CROWDING_WEIGHT * num_tokens * crowding
+        )
+    return costs
+
+
+def least_loaded(options: Sequence[Option], now: float) -> list[float]:
+    loads = (option.target.load for option in options)
+    return [load.num_sequences + load.num_other_sequences for load in loads]
+
+
+def round_robin(options: Sequence[Option], now: float) -> list[float]:
+    """Ties go to the target that has waited longest."""
+    return [0.0] * len(options)
+
+
+POLICIES: dict[PolicyName, Policy] = {
+    "cache-aware": least_wait,
+    "round-robin": round_robin,
+    "least-loaded": least_loaded,
+}

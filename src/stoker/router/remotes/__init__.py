@@ -1,0 +1,1 @@
+"""Speaking to one worker, in its own dialect."""

@@ -1,0 +1,145 @@
+"""HTTP to one worker, with every failure sorted by who is at fault."""
+
+import os
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import aiohttp
+import msgspec
+
+from stoker.core.errors import RequestError, StokerError, first_line
+
+T = TypeVar("T")
+
+_CONNECT_SECONDS = 3
+_IDLE_SECONDS = 4  # vLLM and SGLang close a connection that has been idle for 5
+_REQUEST_AT_FAULT = (400, 413, 422)
+_MAX_ERROR_BYTES = 2**14
+
+
+class WorkerError(StokerError):
+    """The worker failed, and another may not."""
+
+
+class WorkerUnreachableError(WorkerError):
+    """It never saw the request."""
+
+
+class WorkerSilentError(WorkerError):
+    """It did not answer in time."""
+
+
+class MissingRouteError(WorkerError):
+    """It answered 404 or 405."""
+
+
+class Connection:
+    def __init__(self, url: str, api_key: str | None, patience: float) -> None:
+        """`patience` is the seconds that a question about its state may take."""
+        self.url = url
+        self.patience = patience
+        self._headers = {"Content-Type": "application/json"}
+        if api_key is not None:
+            self._headers["Authorization"] = f"Bearer {api_key}"
+        self._session: aiohttp.ClientSession | None = None
+
+    async def reset(self) -> None:
+        """Fails every request in flight."""
+        session, self._session = self._session, None
+        if session is not None:
+            await session.close()
+
+    @asynccontextmanager
+    async def open(
+        self,
+        path: str,
+        body: bytes | None = None,
+        headers: Mapping[str, str] | None = None,
+        seconds: float | None = None,
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A 200 response. Leaving before its end closes the socket, which cancels the request."""
+        if self._session is None:
+            self._session = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
+                cookie_jar=aiohttp.DummyCookieJar(),
+                headers=self._headers,
+            )
+        try:
+            response = await self._session.request(
+                "GET" if body is None else "POST",
+                self.url + path,
+                data=body,
+                headers=headers,
+                allow_redirects=False,
+                timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS),
+            )
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise _translated(error) from None
+        async with response:
+            if response.status != 200:
+                raise await _refusal(response)
+            yield response
+
+    async def fetch(
+        self, path: str, body: object | None = None, seconds: float | None = None
+    ) -> bytes:
+        data = None if body is None else msgspec.json.encode(body)
+        async with self.open(path, data, seconds=seconds or self.patience) as response:
+            return b"".join([chunk async for chunk in chunks(response)])
+
+    async def fetch_json(self, path: str, kind: type[T], body: object | None = None) -> T:
+        try:
+            return msgspec.json.decode(await self.fetch(path, body), type=kind)
+        except msgspec.DecodeError as error:
+            raise WorkerError(f"its answer at {path} cannot be read: {error}") from None
+
+
+async def chunks(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+    try:
+        async for chunk in response.content.iter_any():
+            yield chunk
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise _translated(error) from None
+
+
+def reported_error(status: object, body: Any) -> StokerError:
+    """From an error body in any of the shapes that servers use."""
+    details = body.get("error", body) if isinstance(body, dict) else body
+    if not isinstance(details, dict):
+        details = {"message": details}
+    message = " ".join(str(details.get("message") or details.get("detail") or "").split())
+    if (status or details.get("code")) in _REQUEST_AT_FAULT:
+        param, code = (details.get(key) for key in ("param", "code"))
+        return RequestError(
+            message or "the worker refused the request",
+            param if isinstance(param, str) else None,
+            code if isinstance(code, str) else None,
+        )
+    if status in (401, 403):
+        return WorkerError(f"it answered {status}; give its key with --worker-api-key")
+    kind = MissingRouteError if status in (404, 405) else WorkerError
+    return kind(f"it answered {status or 'with an error'}: {message[:200]}".removesuffix(": "))
+
+
+async def _refusal(response: aiohttp.ClientResponse) -> StokerError:
+    text = b""
+    async for chunk in chunks(response):
+        text += chunk
+        if len(text) > _MAX_ERROR_BYTES:
+            break
+    try:
+        body = msgspec.json.decode(text)
+    except msgspec.DecodeError:
+        body = text.decode(errors="replace")
+    return reported_error(response.status, body)
+
+
+def _translated(error: Exception) -> WorkerError:
+    if isinstance(error, aiohttp.ClientConnectorError):
+        is_plain = isinstance(error.os_error, ConnectionError) and error.errno
+        cause = os.strerror(error.errno or 0) if is_plain else first_line(error)
+        return WorkerUnreachableError(f"it cannot be reached: {cause}")
+    if isinstance(error, TimeoutError):
+        return WorkerSilentError("it did not answer in time")
+    return WorkerError("the connection to it broke")

@@ -1,0 +1,116 @@
+"""Finds the quickest way to a foreign worker's exact tokens.
+
+A tokenizer of the router's own is quickest, but the worker may run another template, or a library
+that reads the same files differently. So each is tried against the worker's /tokenize first.
+"""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+
+import msgspec
+
+from stoker.core.errors import StokerError
+from stoker.core.generator import ModelCard
+from stoker.core.request import ChatPrompt, Prompt, TextPrompt, TokenPrompt
+from stoker.router.readers import Encoders, LocalReader, PromptReader, TextReader, checked_tokens
+from stoker.router.remotes.connection import Connection, WorkerSilentError, WorkerUnreachableError
+from stoker.router.remotes.foreign_request import prompt_fields
+from stoker.text.prompts import PromptEncoder
+
+logger = logging.getLogger(__name__)
+
+_LOAD_SECONDS = 20
+_TEXT = "It's 12345.678  times\n\n  naïve, 你好 🙂\tdef f(x): return x[0]  # 2026-01-31 "
+_TURNS = (("user", "Hi"), ("assistant", "Hello."), ("user", _TEXT))
+# One of each kind but "tools", which has too many forms for a sample to vouch for.
+_SAMPLES: list[Prompt] = [
+    TextPrompt(_TEXT),
+    ChatPrompt([{"role": role, "content": text} for role, text in _TURNS]),
+    ChatPrompt([{"role": "user", "content": [{"type": "text", "text": text} for text in "ab"]}]),
+]
+
+
+class _Tokens(msgspec.Struct):
+    tokens: list[int]
+
+
+class RemoteReader:
+    """Asks the worker, unless a local encoder is known to agree with it."""
+
+    def __init__(self, connection: Connection, model: str) -> None:
+        self._connection = connection
+        self._model = model
+        self.key: tuple[object, ...] = ()
+        self.encoder: PromptEncoder | None = None
+        self.local_kinds: set[str] = set()  # of prompts
+
+    async def read(self, prompt: Prompt, max_tokens: int | None) -> list[int]:
+        if isinstance(prompt, TokenPrompt):
+            return checked_tokens(prompt)
+        if self.encoder is not None and _kind(prompt) in self.local_kinds:
+            return await asyncio.to_thread(self.encoder.encode, prompt, max_tokens)
+        body = {"model": self._model, **prompt_fields(prompt)}
+        return (await self._connection.fetch_json("/tokenize", _Tokens, body)).tokens
+
+
+async def choose_reader(
+    connection: Connection, models: Sequence[ModelCard], source: str, encoders: Encoders
+) -> PromptReader:
+    """`source` is where the worker says that its tokenizer came from."""
+    name = models[0].name
+    reader = RemoteReader(connection, name)
+    expected = [await _tokens_or_none(reader, sample) for sample in _SAMPLES]
+    encoder = next((encoders.given[m.name] for m in models if m.name in encoders.given), None)
+    encoder = encoder or await _load(source, encoders, connection.url)
+    if not any(expected):
+        if encoder is not None:
+            return LocalReader(encoder)
+        logger.warning(
+            "%s has no /tokenize, so its prompts are compared as text; name its tokenizer with "
+            "--model %s=SOURCE",
+            connection.url,
+            name,
+        )
+        return TextReader()
+
+    if encoder is not None:
+        local = LocalReader(encoder)
+        agrees = {
+            _kind(sample): await _tokens_or_none(local, sample) == tokens or tokens is None
+            for sample, tokens in zip(_SAMPLES, expected, strict=True)
+        }
+        reader.encoder = encoder
+        reader.local_kinds = {kind for kind, is_same in agrees.items() if is_same}
+        if len(reader.local_kinds) < len(agrees):
+            logger.info("%s tokenises in its own way, so it is asked for tokens", connection.url)
+    reader.key = (name, repr(expected), encoder and encoder.fingerprint)
+    return reader
+
+
+async def _load(source: str, encoders: Encoders, url: str) -> PromptEncoder | None:
+    try:
+        async with asyncio.timeout(_LOAD_SECONDS):
+            return await encoders.from_source(source)
+    except (StokerError, TimeoutError) as error:
+        logger.info("The tokenizer of %s is not at hand: %s", url, str(error) or "it took too long")
+        return None
+
+
+async def _tokens_or_none(reader: PromptReader, prompt: Prompt) -> list[int] | None:
+    try:
+        return await reader.read(prompt, None)
+    except (WorkerSilentError, WorkerUnreachableError):
+        raise
+    except StokerError:
+        return None
+
+
+def _kind(prompt: Prompt) -> str:
+    """Servers reshape tools, tool calls and content parts, each in its own way."""
+    if not isinstance(prompt, ChatPrompt):
+        return "text"
+    if prompt.tools or any(message.get("tool_calls") for message in prompt.messages):
+        return "tools"
+    has_parts = any(isinstance(message.get("content"), list) for message in prompt.messages)
+    return "parts" if has_parts else "chat"

@@ -1,0 +1,90 @@
+"""A Stoker worker, over the routes of core/worker_protocol.py."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+
+import msgspec
+
+from stoker.core import worker_protocol as protocol
+from stoker.core.errors import StokerError
+from stoker.core.outputs import Delta
+from stoker.core.request import Encoded, GenerationRequest
+from stoker.core.version import VERSION
+from stoker.core.worker_protocol import Output, WorkerStatus, read_frames
+from stoker.kvevents.feed import Feed
+from stoker.kvevents.wire import decode_batch
+from stoker.router.readers import Encoders, LocalReader, PromptReader, Reading
+from stoker.router.remotes.connection import Connection, WorkerError, chunks
+from stoker.router.remotes.remote import Follower
+
+_TOKENIZER_SECONDS = 60
+_RECONNECT_SECONDS = 1
+
+_decode_output = msgspec.msgpack.Decoder(Output).decode
+
+
+class StokerRemote:
+    kind = "stoker"
+
+    def __init__(self, connection: Connection, on_disconnect: Callable[[], None]) -> None:
+        self._connection = connection
+        self._on_disconnect = on_disconnect
+        self._is_same_release = False
+
+    async def status(self) -> WorkerStatus:
+        status = await self._connection.fetch_json(protocol.STATUS_PATH, WorkerStatus)
+        self._is_same_release = status.version == VERSION
+        return status
+
+    async def followers(self, status: WorkerStatus) -> Sequence[Follower]:
+        return [self._follow] if status.has_events else []
+
+    async def reader(self, status: WorkerStatus, encoders: Encoders) -> PromptReader:
+        async def fetch() -> bytes:
+            return await self._connection.fetch(protocol.TOKENIZER_PATH, seconds=_TOKENIZER_SECONDS)
+
+        return LocalReader(await encoders.exported(status.tokenizer, fetch))
+
+    def refusal(self, request: GenerationRequest) -> str | None:
+        return None
+
+    def can_continue(self, request: GenerationRequest, reading: Reading) -> bool:
+        return True
+
+    @asynccontextmanager
+    async def generate(
+        self, request: GenerationRequest, reading: Reading, rank: int | None
+    ) -> AsyncIterator[AsyncIterator[Delta]]:
+        # Another release may turn messages into text differently.
+        if reading.tokens is not None and reading.reader.encoder and self._is_same_release:
+            encoded = Encoded(reading.reader.encoder.fingerprint, reading.tokens)
+            request = msgspec.structs.replace(request, encoded=encoded)
+        body = protocol.encode_request(request)
+        async with self._connection.open(protocol.GENERATE_PATH, body) as response:
+            yield _deltas(read_frames(chunks(response)))
+
+    async def _follow(self, feed: Feed) -> None:
+        while True:
+            with suppress(StokerError):
+                async with self._connection.open(protocol.EVENTS_PATH) as response:
+                    async for payload in read_frames(chunks(response)):
+                        if payload:
+                            feed.apply(decode_batch(payload))
+                        else:
+                            feed.is_connected = True
+            feed.is_connected = False
+            feed.restart()
+            self._on_disconnect()
+            await asyncio.sleep(_RECONNECT_SECONDS)
+
+
+async def _deltas(frames: AsyncIterator[bytes]) -> AsyncIterator[Delta]:
+    async for payload in frames:
+        try:
+            output = _decode_output(payload)
+        except msgspec.DecodeError as error:
+            raise WorkerError(f"its answer cannot be read: {error}") from None
+        if output.delta is None:
+            raise (WorkerError if output.may_retry else StokerError)(output.error)
+        yield output.delta

@@ -1,0 +1,197 @@
+"""The fleet as a Generator, and as a Scorer."""
+
+import asyncio
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import msgspec
+from prometheus_client import CollectorRegistry
+
+from stoker.core.config import PolicyName
+from stoker.core.errors import RequestError, UnavailableError, UnknownModelError
+from stoker.core.generator import Generation, ModelCard
+from stoker.core.request import GenerationRequest, Prompt
+from stoker.core.scoring import ScoreRequest, Scores
+from stoker.kvevents.subscriber import Listener
+from stoker.kvindex.index import KVIndex
+from stoker.router.address import Address
+from stoker.router.balancer import Balancer
+from stoker.router.dispatch import Dispatch
+from stoker.router.metrics import RouterMetrics, describe_workers
+from stoker.router.readers import Encoders, LocalReader, PromptReader, TextReader
+from stoker.router.relay import Relay
+from stoker.router.remotes.connection import WorkerError
+from stoker.router.scoring import MAX_SCORED_TOKENS, encode_for_scoring, score_tokens
+from stoker.router.worker import Service, Surroundings, Worker
+from stoker.text.prompts import PromptEncoder
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterConfig:
+    workers: Sequence[Address] = ()
+    policy: PolicyName = "cache-aware"
+    worker_api_key: str | None = None
+    kv_events_listen: str | None = None
+    health_check_interval: float = 1  # seconds
+    health_check_timeout: float = 4
+
+
+class Router:
+    """Belongs to one event loop."""
+
+    def __init__(
+        self,
+        config: RouterConfig,
+        index: KVIndex,
+        encoders: Mapping[str, PromptEncoder],
+        registry: CollectorRegistry,
+    ) -> None:
+        """`encoders` are by model name. Those of the workers' models are found unaided."""
+        self._index = index
+        self._encoders = encoders
+        self._balancer = Balancer(index, config.policy)
+        endpoint = config.kv_events_listen
+        self.listener = None if endpoint is None else Listener(index, endpoint)
+        surroundings = Surroundings(
+            index,
+            Encoders(encoders),
+            self.listener,
+            config.worker_api_key,
+            config.health_check_interval,
+            config.health_check_timeout,
+        )
+        self._workers = [Worker(address, surroundings) for address in config.workers]
+        self._metrics = RouterMetrics(registry, index, lambda: self._workers)
+        self._tasks: list[asyncio.Task[None]] = []
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        self._tasks = [asyncio.create_task(worker.watch()) for worker in self._workers]
+        if self.listener is not None:
+            self._tasks.append(asyncio.create_task(self.listener.run()))
+        try:
+            yield
+        finally:
+            self.stop()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def stop(self) -> None:
+        """Lets go of every worker, which ends the requests in flight with an error."""
+        for task in self._tasks:
+            if not task.cancelling():
+                task.cancel()
+
+    async def first_checks(self) -> None:
+        for worker in self._workers:
+            await worker.was_checked.wait()
+
+    def describe_workers(self) -> list[dict[str, Any]]:
+        return describe_workers(self._workers, self._index)
+
+    def check_health(self) -> None:
+        if self._workers:
+            self._check_any_up()
+
+    def models(self) -> list[ModelCard]:
+        self.check_health()
+        names = {name: None for each in self._workers if each.service for name in each.models}
+        return [self.model(name) for name in names]
+
+    def model(self, name: str | None) -> ModelCard:
+        self._check_any_up()
+        name = name or self._only_model()
+        cards = [worker.models[name] for worker in self._workers if name in worker.models]
+        if not cards:
+            raise UnknownModelError(name, (card.name for card in self.models()))
+        return max(cards, key=lambda card: card.max_model_len or 0)
+
+    async def tokenize(self, model: str | None, prompt: Prompt) -> list[int]:
+        card = self.model(model)
+        return await _read(self._reader(card.name), prompt, card.max_model_len)
+
+    async def detokenize(self, model: str | None, token_ids: Sequence[int]) -> str:
+        name = self.model(model).name
+        encoder = _needed(self._reader(name).encoder, name)
+        await asyncio.to_thread(encoder.check_token_ids, token_ids, "tokens")
+        return await asyncio.to_thread(encoder.tokenizer.decode, token_ids)
+
+    @asynccontextmanager
+    async def generate(self, request: GenerationRequest) -> AsyncIterator[Generation]:
+        name = self.model(request.model).name
+        dispatch = Dispatch(partial(self._services, name), self._balancer)
+        relay = Relay(msgspec.structs.replace(request, model=name), dispatch, self._metrics)
+        try:
+            await relay.connect()
+            yield relay.generation
+        finally:
+            await relay.close()
+
+    async def score(self, request: ScoreRequest) -> Scores:
+        name = request.model or self._only_model()
+        base = self._index.base_model(name)
+        models = {(base or name, base and name)}
+        for service in self._services(name):
+            lora_name = name if service.worker.models[name].parent else None
+            models |= {(t.feed.cache.model, lora_name) for t in service.targets if t.feed}
+
+        encoder = self._encoders.get(name) or self._encoders.get(base or name)
+        reader = self._reader(name) if encoder is None else LocalReader(encoder)
+        if isinstance(reader, LocalReader) or request.chat_template is not None:
+            encoder = _needed(reader.encoder, name)
+            token_ids, rendered = await asyncio.to_thread(encode_for_scoring, encoder, request)
+        else:
+            token_ids, rendered = await _read(reader, request.prompt, MAX_SCORED_TOKENS), ""
+        return score_tokens(self._index, request, models, token_ids, rendered)
+
+    def _services(self, model: str) -> list[Service]:
+        return [each.service for each in self._workers if each.service and model in each.models]
+
+    def _reader(self, model: str) -> PromptReader:
+        readers = [service.reader for service in self._services(model)]
+        if not readers and (known := self._known_models()) and model not in known:
+            raise UnknownModelError(model, known)
+        if not readers:
+            raise UnavailableError(f"no worker for the model {model!r} is up")
+        reader = max(readers, key=lambda each: isinstance(each, LocalReader))
+        if isinstance(reader, TextReader):
+            _needed(None, model)
+        return reader
+
+    def _known_models(self) -> list[str]:
+        names = [*self._encoders, *(name for worker in self._workers for name in worker.models)]
+        return list(dict.fromkeys(names))
+
+    def _only_model(self) -> str:
+        """For a request that names none. Aliases and adapters do not count."""
+        names = {next(iter(worker.models)) for worker in self._workers if worker.models}
+        names = names or set(self._encoders)
+        if len(names) > 1:
+            raise RequestError(f"model is required: one of {', '.join(sorted(names))}", "model")
+        if not names:
+            raise UnavailableError("no worker is up")
+        return names.pop()
+
+    def _check_any_up(self) -> None:
+        if not self._workers:
+            raise UnavailableError("this router has no workers; it only scores pods")
+        if not any(worker.service for worker in self._workers):
+            first = self._workers[0]
+            raise UnavailableError(f"no worker is up; as for {first.url}, {first.problem}")
+
+
+async def _read(reader: PromptReader, prompt: Prompt, max_tokens: int | None) -> list[int]:
+    try:
+        return await reader.read(prompt, max_tokens)
+    except WorkerError as error:
+        raise UnavailableError(f"a worker was asked for the tokens, but {error}") from None
+
+
+def _needed(encoder: PromptEncoder | None, model: str) -> PromptEncoder:
+    if encoder is None:
+        raise RequestError(
+            f"the router lacks the tokenizer of {model!r}; give it one with --model", "model"
+        )
+    return encoder

@@ -1,0 +1,186 @@
+"""One worker, watched: it is admitted once it answers, and ejected when it stops."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from stoker.core.errors import StokerError
+from stoker.core.generator import ModelCard
+from stoker.core.kv_events import CacheId
+from stoker.core.worker_protocol import WorkerStatus
+from stoker.kvevents.feed import Feed
+from stoker.kvevents.subscriber import Listener
+from stoker.kvindex.index import KVIndex
+from stoker.router.address import Address
+from stoker.router.readers import Encoders, PromptReader
+from stoker.router.remotes.connection import Connection, MissingRouteError, WorkerSilentError
+from stoker.router.remotes.foreign import ForeignRemote
+from stoker.router.remotes.remote import Follower, Remote
+from stoker.router.remotes.stoker import StokerRemote
+from stoker.router.target import Target
+
+logger = logging.getLogger(__name__)
+
+_SILENCES_TO_EJECT = 2  # one may be the router's own stall
+_FIRST_EVENTS_SECONDS = 2
+_MIN_CHECK_GAP_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What all of a router's workers share."""
+
+    index: KVIndex
+    encoders: Encoders
+    listener: Listener | None
+    api_key: str | None
+    check_interval: float  # seconds
+    check_timeout: float
+
+
+@dataclass(frozen=True, eq=False)
+class Service:
+    """A worker, from one admission to its next ejection."""
+
+    worker: "Worker"
+    remote: Remote
+    reader: PromptReader
+    targets: list[Target]  # by data-parallel rank
+
+
+class Worker:
+    def __init__(self, address: Address, surroundings: Surroundings) -> None:
+        self.address = address
+        self.url = address.url
+        self.service: Service | None = None  # None while it is out
+        self.problem: str | None = "it has not been checked yet"
+        self.kind: str | None = None
+        self.models: dict[str, ModelCard] = {}  # kept while it is out
+        self.was_checked = asyncio.Event()
+        self._shared = surroundings
+        self._connection = Connection(self.url, surroundings.api_key, surroundings.check_timeout)
+        self._identity: tuple[str, str] | None = None
+        self._followers: list[asyncio.Task[None]] = []
+        self._own_feeds: list[Feed] = []
+        self._num_silences = 0
+        self._check_now = asyncio.Event()
+        self.num_started = 0  # sequences sent to it, in all
+
+    async def watch(self) -> None:
+        """Until cancelled."""
+        try:
+            while True:
+                self._check_now.clear()
+                await self._check()
+                self.was_checked.set()
+                await asyncio.sleep(_MIN_CHECK_GAP_SECONDS)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(self._shared.check_interval):
+                        await self._check_now.wait()
+        finally:
+            self._withdraw()
+            await self._connection.reset()
+
+    def check_soon(self) -> None:
+        self._check_now.set()
+
+    def eject(self, problem: str) -> None:
+        """Requests in flight go on: a worker that is draining will finish them."""
+        if problem != self.problem:
+            logger.warning("Worker %s is out: %s", self.url, problem)
+        self.problem = problem
+        self._withdraw()
+
+    async def _check(self) -> None:
+        try:
+            await self._ask()
+            self._num_silences = 0
+        except WorkerSilentError as error:
+            self._num_silences += 1
+            if self._num_silences < _SILENCES_TO_EJECT and self.service is not None:
+                self.check_soon()
+                return
+            self.eject(str(error))
+            await self._connection.reset()
+        except StokerError as error:
+            self.eject(str(error))
+        except Exception:
+            logger.exception("The check of worker %s failed", self.url)
+            self.eject("its check failed; the router's log has the cause")
+
+    async def _ask(self) -> None:
+        if service := self.service:
+            own = sum(target.load.num_sequences for target in service.targets) - self.num_started
+            status = await service.remote.status()
+            if _identity(status) == self._identity:
+                self._update(service.targets, status, num_own=own + self.num_started)
+                return
+            self._withdraw()
+        await self._admit(*await self._identify())
+
+    async def _identify(self) -> tuple[Remote, WorkerStatus]:
+        remote: Remote = StokerRemote(self._connection, self.check_soon)
+        try:
+            return remote, await remote.status()
+        except MissingRouteError:
+            remote = ForeignRemote(self._connection, self.address)
+            return remote, await remote.status()
+
+    async def _admit(self, remote: Remote, status: WorkerStatus) -> None:
+        reader = await remote.reader(status, self._shared.encoders)
+        await self._follow(await remote.followers(status), status.models[0].name)
+        ranks = range(max(len(self._own_feeds), self.address.ranks))
+        targets = [Target(status.block_size, status.cache_tokens, rank) for rank in ranks]
+        self._update(targets, status, num_own=0)
+        self.kind, self._identity = remote.kind, _identity(status)
+        self.service, self.problem = Service(self, remote, reader, targets), None
+        has_events = all(target.feed and target.feed.is_connected for target in targets)
+        logger.info(
+            "Worker %s is in: %s, serving %s, %s KV events",
+            *(self.url, remote.kind, ", ".join(self.models), "with" if has_events else "without"),
+        )
+
+    async def _follow(self, followers: Sequence[Follower], model: str) -> None:
+        """Waits a moment for what it holds already, so that the first request is placed well."""
+        for rank, follow in enumerate(followers):
+            feed = Feed(self._shared.index, CacheId(self.url, model, rank))
+            self._own_feeds.append(feed)
+            self._followers.append(asyncio.create_task(self._run_follower(follow, feed)))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FIRST_EVENTS_SECONDS):
+                while not all(feed.is_connected for feed in self._own_feeds):
+                    await asyncio.sleep(0.01)
+
+    async def _run_follower(self, follow: Follower, feed: Feed) -> None:
+        try:
+            await follow(feed)
+        except StokerError as error:
+            logger.warning("Worker %s has no KV events: %s", self.url, error)
+
+    def _update(self, targets: list[Target], status: WorkerStatus, num_own: int) -> None:
+        """`num_own` is the most sequences of ours that its report can include."""
+        self.models = {card.name: card for card in status.models}
+        for target in targets:
+            target.load.num_other_sequences = max(status.num_sequences - num_own, 0) / len(targets)
+            target.feed = self._feed(target.rank)
+
+    def _feed(self, rank: int) -> Feed | None:
+        """Its own subscription, or else what it publishes to the router's socket."""
+        own = self._own_feeds[rank] if rank < len(self._own_feeds) else None
+        if (own and own.is_connected) or (listener := self._shared.listener) is None:
+            return own
+        pods = self.address.pod_names
+        heard = (listener.feed(CacheId(pod, name, rank)) for pod in pods for name in self.models)
+        return next(filter(None, heard), own)
+
+    def _withdraw(self) -> None:
+        for task in self._followers:
+            task.cancel()
+        self.service, self._followers, self._own_feeds = None, [], []
+        self._shared.index.clear_pod(self.url)
+
+
+def _identity(status: WorkerStatus) -> tuple[str, str]:
+    return status.instance, status.models[0].name
