@@ -63,15 +63,19 @@ def running(command, **streams):
             process.terminate()
 
 
-@contextmanager
-def _server(*command):
+def _free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def _server(*command, health_path="/health"):
+    port = _free_port()
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]
     with tempfile.TemporaryFile("w+") as log, running(command, stdout=log, stderr=log) as process:
         server = Server(f"http://127.0.0.1:{port}", process)
         deadline = time.monotonic() + START_SECONDS
-        while not _is_healthy(server.url):
+        while not _is_healthy(server.url + health_path):
             if process.poll() is not None or time.monotonic() > deadline:
                 log.seek(0)
                 raise RuntimeError(f"{command} did not start:\n{log.read()}")
@@ -80,13 +84,27 @@ def _server(*command):
 
 
 def _is_healthy(url):
-    with suppress(OSError), urllib.request.urlopen(f"{url}/health"):
+    with suppress(OSError), urllib.request.urlopen(url):
         return True
     return False
 
 
 def stoker(model, *flags):
     return _server(sys.executable, "-m", "stoker", "serve", model, *flags)
+
+
+def stoker_router(workers, *flags):
+    listed = [part for worker in workers for part in ("--worker", worker.url)]
+    return _server(sys.executable, "-m", "stoker", "route", *listed, *flags)
+
+
+def sglang_router(workers):
+    return _server(
+        *(sys.executable, "-m", "sglang_router.launch_router", "--policy", "cache_aware"),
+        *("--prometheus-host", "127.0.0.1", "--prometheus-port", str(_free_port())),
+        *("--worker-urls", *(worker.url for worker in workers)),
+        health_path="/readiness",
+    )
 
 
 def llama_cpp(peers, checkpoint, quantization, threads, slots, context):

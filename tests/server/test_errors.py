@@ -48,7 +48,7 @@ INVALID = [
     (TEXT, {"stop": [""]}, "stop", "1 to 1024 characters"),
     (TEXT, {"stop": ["a"] * 65}, "stop", "65 entries; the limit is 64"),
     (TEXT, {"stop_token_ids": [403]}, "stop_token_ids", "403"),
-    (TEXT, {"cache_salt": ""}, "cache_salt", "at least 1"),
+    (TEXT, {"cache_salt": ""}, "cache_salt", "1 to 1024"),
     (TEXT, {"best_of": 2}, "best_of", "not supported"),
     (TEXT, {"suffix": "x"}, "suffix", "not supported"),
     (TEXT, {"truncate_prompt_tokens": 5}, "truncate_prompt_tokens", "not supported"),

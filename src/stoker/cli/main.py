@@ -10,11 +10,12 @@ from stoker.cli.bench import bench
 from stoker.cli.chat import chat
 from stoker.cli.route import route
 from stoker.cli.serve import serve
+from stoker.cli.simulate import simulate
 from stoker.core.errors import StokerError
 from stoker.core.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, route, chat, bench):
+for command in (serve, route, chat, bench, simulate):
     app.command()(command)
 
 

@@ -3,7 +3,7 @@
 Block hashes are the publisher's own: opaque, and comparable only within its lifetime.
 """
 
-import struct
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,12 +13,17 @@ MAIN_TIER = "gpu"  # where a model computes, whatever the device
 
 
 def pack_tokens(token_ids: Sequence[int]) -> bytes:
-    """Raises struct.error unless each is an integer of 32 unsigned bits."""
-    return struct.pack(f"<{len(token_ids)}I", *token_ids)
+    """Raises TypeError or ValueError unless each is an integer of 32 unsigned bits."""
+    packed = array("I")
+    try:  # three times as fast as the constructor or struct.pack
+        packed.fromlist(token_ids if isinstance(token_ids, list) else list(token_ids))
+    except OverflowError:
+        raise ValueError("a token id is out of range") from None
+    return packed.tobytes()
 
 
-def unpack_tokens(packed: bytes) -> tuple[int, ...]:
-    return struct.unpack(f"<{len(packed) // TOKEN_BYTES}I", packed)
+def unpack_tokens(packed: bytes) -> list[int]:
+    return array("I", packed).tolist()
 
 
 @dataclass(slots=True)

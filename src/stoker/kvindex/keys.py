@@ -4,7 +4,6 @@ A collision only misroutes a request, so the hash need not be cryptographic.
 """
 
 import secrets
-import struct
 from collections.abc import Sequence
 
 from xxhash import xxh3_64_intdigest
@@ -41,7 +40,7 @@ class PromptKeys:
     ) -> None:
         try:
             self._tokens = pack_tokens(token_ids)
-        except (struct.error, TypeError):
+        except (ValueError, TypeError):
             raise RequestError("token ids must be integers from 0 to 2**32 - 1", "prompt") from None
         self.num_tokens = len(token_ids)
         self._root = root_key(lora_name, cache_salt)
@@ -51,3 +50,6 @@ class PromptKeys:
         if block_size not in self._by_size:
             self._by_size[block_size] = chain_keys(self._root, self._tokens, block_size)
         return self._by_size[block_size]
+
+    def prefix_key(self, num_tokens: int) -> int:
+        return xxh3_64_intdigest(self._tokens[: num_tokens * TOKEN_BYTES], self._root)

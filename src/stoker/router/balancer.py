@@ -1,14 +1,16 @@
 """Places requests on targets, and keeps count of what it has placed. No I/O and no clock."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from stoker.core.config import PolicyName
 from stoker.core.kv_events import CacheId
 from stoker.kvindex.index import KVIndex, Match
 from stoker.kvindex.keys import PromptKeys
-from stoker.router.policies import POLICIES, Option, cache_tokens, decode_work
+from stoker.router.policies import POLICIES, Option, Situation, cache_tokens, decode_work
 from stoker.router.target import Target
 
 
@@ -25,7 +27,12 @@ class Ticket:
     """One request's share of a target's load, until it is closed."""
 
     def __init__(
-        self, option: Option, prompts: Mapping[PromptKeys, int], demand: Demand, now: float
+        self,
+        option: Option,
+        prompts: Mapping[PromptKeys, int],
+        demand: Demand,
+        now: float,
+        on_close: Callable[[], None],
     ) -> None:
         """`prompts` has what `Target.assume` returned for each."""
         self.target = option.target
@@ -33,6 +40,7 @@ class Ticket:
         self.matched = option.matched
         self._prompts = prompts
         self._sent_at = now
+        self._on_close = on_close
         self._num_sequences = demand.num_sequences
         self._decode_work = decode_work(demand.num_sequences, demand.max_tokens)
         self._is_answered = self._is_closed = False
@@ -55,6 +63,7 @@ class Ticket:
             return
         self._is_closed = True
         self._count(-1)
+        self._on_close()
         if not self._is_answered:
             self.target.load.end_prefill(self, now)
             for prompt, num_kept in self._prompts.items():
@@ -72,6 +81,7 @@ class Balancer:
         self._index = index
         self._policy = POLICIES[policy]
         self._turn = 0
+        self._sharers: Counter[int] = Counter()  # open tickets, by the longest prefix they matched
 
     def place(
         self, candidates: Mapping[Target, Sequence[PromptKeys]], demand: Demand, now: float
@@ -99,14 +109,22 @@ class Balancer:
                     saved += worth
             options.append(Option(target, num_tokens, matched, num_tokens - saved))
 
-        costs = self._policy(options, now)
+        longest = max(options, key=lambda option: option.matched)
+        prefix = candidates[longest.target][0].prefix_key(longest.matched) if longest.matched else 0
+        costs = self._policy(options, Situation(now, self._sharers[prefix] if prefix else 0))
+        self._sharers[prefix] += 1
         _, best = min(zip(costs, options, strict=True), key=lambda o: (o[0], o[1].target.last_turn))
         chosen = best.target
         self._turn += 1
         chosen.last_turn = self._turn
         assumed = {p: chosen.assume(p, matches(chosen, p), now) for p in candidates[chosen]}
         _count_intake(options, chosen, best.num_tokens - best.matched)
-        return Ticket(best, assumed, demand, now)
+        return Ticket(best, assumed, demand, now, partial(self._stop_sharing, prefix))
+
+    def _stop_sharing(self, prefix: int) -> None:
+        self._sharers[prefix] -= 1
+        if not self._sharers[prefix]:
+            del self._sharers[prefix]
 
 
 def _count_intake(options: Sequence[Option], chosen: Target, num_tokens: int) -> None:

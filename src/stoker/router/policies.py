@@ -11,7 +11,7 @@ _DECODE_COST = 2
 _TYPICAL_OUTPUT_TOKENS = 128
 # A token computed again delays this request, but also those that queue behind it, and it evicts
 # another that would have been a hit.
-_MISS_WEIGHT = 4.0
+_MISS_WEIGHT = 8.0
 # What a prompt token costs on a cache that has just turned over, against one with room to spare.
 # It exceeds the miss weight so that even a perfect match gives way to an empty cache in the end;
 # otherwise a shared system prompt would draw all chats of a quiet fleet to one worker.
@@ -27,7 +27,12 @@ class Option(NamedTuple):
     uncached: float  # what is left to compute, counting the cost of loading from lower tiers
 
 
-Policy = Callable[[Sequence[Option], float], list[float]]
+class Situation(NamedTuple):
+    now: float
+    num_sharers: int  # requests in flight whose best match was the same prefix as this one's
+
+
+Policy = Callable[[Sequence[Option], Situation], list[float]]
 
 
 def decode_work(num_sequences: float, max_tokens: int | None = None) -> int:
@@ -39,8 +44,11 @@ def cache_tokens(target: Target) -> int:
     return target.cache_tokens or _UNKNOWN_CACHE_TOKENS
 
 
-def least_wait(options: Sequence[Option], now: float) -> list[float]:
+def least_wait(options: Sequence[Option], situation: Situation) -> list[float]:
     """In tokens of prefill at the fleet's mean speed."""
+    now = situation.now
+    # A second copy of a prefix that many are using is no waste, so a hot one spills over sooner.
+    miss_weight = 1 + (_MISS_WEIGHT - 1) / (1 + situation.num_sharers)
     timed_tokens = timed_seconds = 0.0
     for option in options:
         load = option.target.load
@@ -61,17 +69,17 @@ def least_wait(options: Sequence[Option], now: float) -> list[float]:
         ahead += decode_work(load.num_other_sequences) if load.num_other_sequences else 0
         crowding = (load.intake + uncached) / cache_tokens(target)
         costs.append(
-            (_MISS_WEIGHT * uncached + ahead) * slowness + _CROWDING_WEIGHT * num_tokens * crowding
+            (miss_weight * uncached + ahead) * slowness + _CROWDING_WEIGHT * num_tokens * crowding
         )
     return costs
 
 
-def least_loaded(options: Sequence[Option], now: float) -> list[float]:
+def least_loaded(options: Sequence[Option], situation: Situation) -> list[float]:
     loads = (option.target.load for option in options)
     return [load.num_sequences + load.num_other_sequences for load in loads]
 
 
-def round_robin(options: Sequence[Option], now: float) -> list[float]:
+def round_robin(options: Sequence[Option], situation: Situation) -> list[float]:
     """Ties go to the target that has waited longest."""
     return [0.0] * len(options)
 

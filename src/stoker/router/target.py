@@ -49,7 +49,8 @@ class Target:
         worth += matched - known
         if matched == prompt.num_tokens and matched:  # the last token is always computed
             matched -= self._reuse_step()
-        return matched, min(worth, matched)
+            worth *= matched / prompt.num_tokens
+        return matched, worth
 
     def assume(self, prompt: PromptKeys, matches: Mapping[CacheId, Match], now: float) -> int:
         """Returns the tokens that stay assumed even if the request is abandoned."""

@@ -1,0 +1,65 @@
+"""`stoker simulate`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, get_args
+
+import typer
+
+from stoker.core.config import PolicyName
+from stoker.core.errors import StokerError
+
+
+def simulate(
+    trace: Annotated[Path, typer.Argument(help="Requests in Mooncake's JSON Lines format.")],
+    workers: Annotated[int, typer.Option(help="Workers in the fleet.", min=1, max=4096)] = 8,
+    kv_cache_tokens: Annotated[int, typer.Option(help="In each worker.", min=1)] = 300_000,
+    policy: Annotated[
+        list[str] | None, typer.Option(help="Repeat it for several. Default: all.")
+    ] = None,
+    utilization: Annotated[
+        float,
+        typer.Option(help="Scale arrivals to this load under round-robin. 0 keeps them.", min=0),
+    ] = 0.7,
+    block_size: Annotated[int, typer.Option(help="Tokens for each hash id.", min=1)] = 512,
+    prefill_speed: Annotated[float, typer.Option(help="Tokens a second.", min=1)] = 10_000,
+    decode_speed: Annotated[
+        float, typer.Option(help="Tokens a second for each stream, at best.", min=0.01)
+    ] = 50,
+    max_num_seqs: Annotated[int, typer.Option(help="In each worker.", min=1)] = 64,
+    max_num_batched_tokens: Annotated[int, typer.Option(help="In one step.", min=1)] = 8192,
+    plot: Annotated[Path | None, typer.Option(help="Draw to this SVG, PNG or PDF file.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+) -> None:
+    """Compare routing policies on recorded traffic, with no model."""
+    from rich.console import Console
+    from tqdm import tqdm
+
+    from stoker.simulation.report import save_plot, table
+    from stoker.simulation.study import run_study
+    from stoker.simulation.trace import read_trace
+    from stoker.simulation.worker import Hardware
+
+    known = get_args(PolicyName)
+    if unknown := set(policy or ()).difference(known):
+        raise StokerError(f"--policy must be one of {', '.join(known)}, not {min(unknown)!r}")
+    if not all(value < 1e12 for value in (utilization, prefill_speed, decode_speed)):
+        raise StokerError("--utilization and the speeds must be finite numbers")
+    policies = [name for name in known if not policy or name in policy]
+    hardware = Hardware(
+        cache_tokens=kv_cache_tokens,
+        block_size=block_size,
+        prefill_speed=prefill_speed,
+        decode_speed=decode_speed,
+        max_num_seqs=max_num_seqs,
+        max_num_batched_tokens=max_num_batched_tokens,
+    )
+    requests = read_trace(trace)
+    with tqdm(total=len(requests) * len(policies), unit="req", leave=False, disable=None) as bar:
+        study = run_study(requests, workers, hardware, policies, utilization or None, bar.update)
+    if as_json:
+        print(json.dumps(study.summary(), indent=2))
+    else:
+        Console().print(table(study))
+    if plot is not None:
+        save_plot(study, plot)

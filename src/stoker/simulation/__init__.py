@@ -1,0 +1,1 @@
+"""Replays recorded traffic through the real balancer, index and scheduler, with no model."""
