@@ -51,6 +51,11 @@ _ACCEPTED_WHEN_OFF: dict[str, object] = {
     "functions": [],
     "echo": False,
     "return_token_ids": False,
+    # SGLang's router adds these to every request.
+    "no_stop_trim": False,
+    "return_hidden_states": False,
+    "separate_reasoning": True,
+    "stream_reasoning": True,
 }
 
 
