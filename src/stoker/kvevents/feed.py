@@ -1,6 +1,6 @@
 """Puts one publisher's numbered batches into the index, in order."""
 
-from stoker.core.kv_events import CacheId
+from stoker.core.kv_events import CacheCleared, CacheId
 from stoker.kvevents.wire import Batch
 from stoker.kvindex.index import KVIndex
 
@@ -53,4 +53,5 @@ class Feed:
             self.index.count_skipped("unreadable", batch.num_unreadable)
         if batch.num_elsewhere:
             self.index.count_skipped("shared_storage", batch.num_elsewhere)
+        self.is_complete = self.is_complete or CacheCleared() in batch.events
         self.index.apply(self.cache, batch.events)

@@ -1,5 +1,6 @@
 """A worker as the operator names it: `URL[,events=ENDPOINT][,replay=ENDPOINT][,ranks=N]`."""
 
+import re
 from dataclasses import dataclass
 from typing import Self
 from urllib.parse import urlsplit
@@ -9,7 +10,8 @@ from stoker.core.errors import StokerError
 MAX_RANKS = 256
 
 _OPTIONS = ("events", "replay", "ranks")
-_LOCAL_HOSTS = ("*", "0.0.0.0", "[::]", "::", "[::1]", "::1", "127.0.0.1", "localhost")
+_WILDCARDS = ("*", "0.0.0.0", "[::]", "::")
+_LOOPBACKS = ("[::1]", "::1", "127.0.0.1", "localhost")
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,8 @@ class Address:
         if "replay" in options and "events" not in options:
             raise StokerError("a worker with replay= needs events= too")
         for endpoint in (options[name] for name in ("events", "replay") if name in options):
-            is_tcp = endpoint.startswith("tcp://") and endpoint.rpartition(":")[2].isdecimal()
+            tcp = re.fullmatch(r"tcp://\S+:(\d{1,5})", endpoint)
+            is_tcp = tcp and 0 < int(tcp[1]) <= 2**16 - int(ranks)
             if not is_tcp and not endpoint.startswith("ipc://"):
                 raise StokerError(f"{endpoint!r} is not an endpoint like tcp://127.0.0.1:5557")
         return cls(_base_url(url), options.get("events"), options.get("replay"), int(ranks))
@@ -45,12 +48,15 @@ class Address:
         parts = urlsplit(self.url)
         return parts.netloc, parts.hostname or ""
 
-    def reach(self, endpoint: str, rank: int = 0) -> str:
-        """An endpoint as the worker describes it, as seen from here. Each rank has its own port."""
+    def reach(self, endpoint: str, rank: int = 0, *, is_given: bool = False) -> str:
+        """An endpoint as seen from here. Each rank has its own port.
+
+        Loopback means the worker's machine, unless the endpoint `is_given` by the operator.
+        """
         if not endpoint.startswith("tcp://"):
             return endpoint
         host, _, port = endpoint.removeprefix("tcp://").rpartition(":")
-        if host in _LOCAL_HOSTS:
+        if host in _WILDCARDS or (host in _LOOPBACKS and not is_given):
             host = self.pod_names[1]
         if ":" in host and not host.startswith("["):
             host = f"[{host}]"

@@ -12,6 +12,7 @@ from stoker.core.errors import RequestError, UnavailableError
 from stoker.core.generator import Generation, Route
 from stoker.core.outputs import Delta
 from stoker.core.request import GenerationRequest, Progress
+from stoker.router.balancer import Ticket
 from stoker.router.dispatch import Dispatch, Placement
 from stoker.router.metrics import RouterMetrics
 from stoker.router.remotes.connection import WorkerError, WorkerUnreachableError
@@ -54,7 +55,7 @@ class Relay:
             self._placement = placement
             service, ticket, reading = placement
             self.generation.route = Route(service.worker.url, ticket.matched)
-            self._attempt.callback(lambda ticket=ticket: ticket.close(time.monotonic()))  # type: ignore[misc]
+            self._attempt.callback(_close, ticket)
             rank = ticket.target.rank if len(service.targets) > 1 else None
             try:
                 self._upstream = await self._attempt.enter_async_context(
@@ -138,13 +139,18 @@ class Relay:
 
     async def _fail(self, error: WorkerError) -> None:
         assert self._placement is not None
-        worker = self._placement.service.worker
+        service = self._placement.service
+        worker = service.worker
         await self.close()
         self._failures[worker] += 1
         self._last_failure = f"worker {worker.url} failed: {error}"
         self._metrics.record_failure(worker.url)
-        if isinstance(error, WorkerUnreachableError):
-            worker.eject(str(error))
-        else:
+        if not isinstance(error, WorkerUnreachableError):
             self._num_attempts += 1
+        elif worker.service is service:  # else this is old news, and would undo a readmission
+            worker.eject(str(error))
         worker.check_soon()
+
+
+def _close(ticket: Ticket) -> None:
+    ticket.close(time.monotonic())

@@ -105,6 +105,12 @@ class Router:
         name = name or self._only_model()
         cards = [worker.models[name] for worker in self._workers if name in worker.models]
         if not cards:
+            # It may be the model of a worker that is still loading, and clients give up on a 404.
+            if unknown := next((each for each in self._workers if not each.models), None):
+                raise UnavailableError(
+                    f"no worker that is up has the model {name!r}; "
+                    f"as for {unknown.url}, {unknown.problem}"
+                )
             raise UnknownModelError(name, (card.name for card in self.models()))
         return max(cards, key=lambda card: card.max_model_len or 0)
 

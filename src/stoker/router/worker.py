@@ -14,7 +14,7 @@ from stoker.kvevents.feed import Feed
 from stoker.kvevents.subscriber import Listener
 from stoker.kvindex.index import KVIndex
 from stoker.router.address import Address
-from stoker.router.readers import Encoders, PromptReader
+from stoker.router.readers import Encoders, PromptReader, TextReader
 from stoker.router.remotes.connection import Connection, MissingRouteError, WorkerSilentError
 from stoker.router.remotes.foreign import ForeignRemote
 from stoker.router.remotes.remote import Follower, Remote
@@ -81,7 +81,7 @@ class Worker:
                         await self._check_now.wait()
         finally:
             self._withdraw()
-            await self._connection.reset()
+            await self._connection.close()
 
     def check_soon(self) -> None:
         self._check_now.set()
@@ -103,9 +103,11 @@ class Worker:
                 self.check_soon()
                 return
             self.eject(str(error))
-            await self._connection.reset()
+            await self._connection.close()
         except StokerError as error:
             self.eject(str(error))
+            # If its host has vanished, or it froze while draining, no connection will ever break.
+            self._connection.abandon(_SILENCES_TO_EJECT * self._shared.check_timeout)
         except Exception:
             logger.exception("The check of worker %s failed", self.url)
             self.eject("its check failed; the router's log has the cause")
@@ -115,7 +117,7 @@ class Worker:
             own = sum(target.load.num_sequences for target in service.targets) - self.num_started
             status = await service.remote.status()
             if _identity(status) == self._identity:
-                self._update(service.targets, status, num_own=own + self.num_started)
+                self._update(service, status, num_own=own + self.num_started)
                 return
             self._withdraw()
         await self._admit(*await self._identify())
@@ -133,9 +135,10 @@ class Worker:
         await self._follow(await remote.followers(status), status.models[0].name)
         ranks = range(max(len(self._own_feeds), self.address.ranks))
         targets = [Target(status.block_size, status.cache_tokens, rank) for rank in ranks]
-        self._update(targets, status, num_own=0)
+        service = Service(self, remote, reader, targets)
+        self._update(service, status, num_own=0)
         self.kind, self._identity = remote.kind, _identity(status)
-        self.service, self.problem = Service(self, remote, reader, targets), None
+        self.service, self.problem = service, None
         has_events = all(target.feed and target.feed.is_connected for target in targets)
         logger.info(
             "Worker %s is in: %s, serving %s, %s KV events",
@@ -159,12 +162,15 @@ class Worker:
         except StokerError as error:
             logger.warning("Worker %s has no KV events: %s", self.url, error)
 
-    def _update(self, targets: list[Target], status: WorkerStatus, num_own: int) -> None:
+    def _update(self, service: Service, status: WorkerStatus, num_own: int) -> None:
         """`num_own` is the most sequences of ours that its report can include."""
         self.models = {card.name: card for card in status.models}
-        for target in targets:
-            target.load.num_other_sequences = max(status.num_sequences - num_own, 0) / len(targets)
-            target.feed = self._feed(target.rank)
+        num_others = max(status.num_sequences - num_own, 0)
+        for target in service.targets:
+            target.load.num_other_sequences = num_others / len(service.targets)
+            # Without the tokens, events would match no prompt, and yet overrule the assumptions.
+            if not isinstance(service.reader, TextReader):
+                target.feed = self._feed(target.rank)
 
     def _feed(self, rank: int) -> Feed | None:
         """Its own subscription, or else what it publishes to the router's socket."""

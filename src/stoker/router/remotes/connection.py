@@ -1,9 +1,11 @@
 """HTTP to one worker, with every failure sorted by who is at fault."""
 
+import asyncio
 import os
-from collections.abc import AsyncIterator, Mapping
+import time
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import asynccontextmanager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import aiohttp
 import msgspec
@@ -34,6 +36,11 @@ class MissingRouteError(WorkerError):
     """It answered 404 or 405."""
 
 
+class Reply(NamedTuple):
+    content_type: str
+    chunks: AsyncIterator[bytes]
+
+
 class Connection:
     def __init__(self, url: str, api_key: str | None, patience: float) -> None:
         """`patience` is the seconds that a question about its state may take."""
@@ -43,9 +50,18 @@ class Connection:
         if api_key is not None:
             self._headers["Authorization"] = f"Bearer {api_key}"
         self._session: aiohttp.ClientSession | None = None
+        self._waits: dict[asyncio.Timeout, float] = {}  # with the time at which each began
 
-    async def reset(self) -> None:
+    def abandon(self, silent_seconds: float = 0) -> None:
+        """Fails the requests that have heard nothing for so long."""
+        now = time.monotonic()
+        for wait, began_at in self._waits.items():
+            if now - began_at >= silent_seconds and not wait.expired():
+                wait.reschedule(0)
+
+    async def close(self) -> None:
         """Fails every request in flight."""
+        self.abandon()  # closing a session does not wake those that read from it
         session, self._session = self._session, None
         if session is not None:
             await session.close()
@@ -57,7 +73,7 @@ class Connection:
         body: bytes | None = None,
         headers: Mapping[str, str] | None = None,
         seconds: float | None = None,
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
+    ) -> AsyncIterator[Reply]:
         """A 200 response. Leaving before its end closes the socket, which cancels the request."""
         if self._session is None:
             self._session = aiohttp.ClientSession(
@@ -65,8 +81,9 @@ class Connection:
                 cookie_jar=aiohttp.DummyCookieJar(),
                 headers=self._headers,
             )
-        try:
-            response = await self._session.request(
+        session = self._session
+        response = await self._wait_for(
+            session.request(
                 "GET" if body is None else "POST",
                 self.url + path,
                 data=body,
@@ -74,33 +91,43 @@ class Connection:
                 allow_redirects=False,
                 timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS),
             )
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise _translated(error) from None
+        )
+
+        async def chunks() -> AsyncIterator[bytes]:
+            while not session.closed:
+                if not (chunk := await self._wait_for(response.content.readany())):
+                    return
+                yield chunk
+            raise WorkerError("the connection to it was closed")
+
         async with response:
             if response.status != 200:
-                raise await _refusal(response)
-            yield response
+                raise await _refusal(response.status, chunks())
+            yield Reply(response.content_type, chunks())
 
     async def fetch(
         self, path: str, body: object | None = None, seconds: float | None = None
     ) -> bytes:
         data = None if body is None else msgspec.json.encode(body)
-        async with self.open(path, data, seconds=seconds or self.patience) as response:
-            return b"".join([chunk async for chunk in chunks(response)])
+        async with self.open(path, data, seconds=seconds or self.patience) as reply:
+            return b"".join([chunk async for chunk in reply.chunks])
 
     async def fetch_json(self, path: str, kind: type[T], body: object | None = None) -> T:
         try:
             return msgspec.json.decode(await self.fetch(path, body), type=kind)
-        except msgspec.DecodeError as error:
+        except (msgspec.DecodeError, UnicodeError) as error:
             raise WorkerError(f"its answer at {path} cannot be read: {error}") from None
 
-
-async def chunks(response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
-    try:
-        async for chunk in response.content.iter_any():
-            yield chunk
-    except (aiohttp.ClientError, TimeoutError) as error:
-        raise _translated(error) from None
+    async def _wait_for(self, step: Awaitable[T]) -> T:
+        try:
+            async with asyncio.timeout(None) as wait:
+                self._waits[wait] = time.monotonic()
+                try:
+                    return await step
+                finally:
+                    del self._waits[wait]
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise _translated(error) from None
 
 
 def reported_error(status: object, body: Any) -> StokerError:
@@ -122,17 +149,17 @@ def reported_error(status: object, body: Any) -> StokerError:
     return kind(f"it answered {status or 'with an error'}: {message[:200]}".removesuffix(": "))
 
 
-async def _refusal(response: aiohttp.ClientResponse) -> StokerError:
+async def _refusal(status: int, chunks: AsyncIterator[bytes]) -> StokerError:
     text = b""
-    async for chunk in chunks(response):
+    async for chunk in chunks:
         text += chunk
         if len(text) > _MAX_ERROR_BYTES:
             break
     try:
         body = msgspec.json.decode(text)
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, UnicodeError):
         body = text.decode(errors="replace")
-    return reported_error(response.status, body)
+    return reported_error(status, body)
 
 
 def _translated(error: Exception) -> WorkerError:

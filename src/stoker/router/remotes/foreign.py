@@ -17,7 +17,7 @@ from stoker.kvevents.subscriber import EventSource, Subscription
 from stoker.router.address import Address
 from stoker.router.readers import Encoders, PromptReader, Reading
 from stoker.router.remotes import foreign_request
-from stoker.router.remotes.connection import Connection, MissingRouteError, WorkerError, chunks
+from stoker.router.remotes.connection import Connection, MissingRouteError, WorkerError
 from stoker.router.remotes.foreign_answer import AnswerReader
 from stoker.router.remotes.foreign_state import advertised_sources, read_metrics
 from stoker.router.remotes.foreign_tokens import choose_reader
@@ -67,8 +67,8 @@ class ForeignRemote:
         if address.events is not None:
             sources = [
                 EventSource(
-                    address.reach(address.events, rank),
-                    address.replay and address.reach(address.replay, rank),
+                    address.reach(address.events, rank, is_given=True),
+                    address.replay and address.reach(address.replay, rank, is_given=True),
                 )
                 for rank in range(address.ranks)
             ]
@@ -96,9 +96,9 @@ class ForeignRemote:
     ) -> AsyncIterator[AsyncIterator[Delta]]:
         path, body = foreign_request.translate(request, reading, self.kind)
         headers = None if rank is None else {"X-Data-Parallel-Rank": str(rank)}
-        async with self._connection.open(path, msgspec.json.encode(body), headers) as response:
-            is_stream = response.content_type == "text/event-stream"
-            yield AnswerReader(request, reading).deltas(chunks(response), is_stream)
+        async with self._connection.open(path, msgspec.json.encode(body), headers) as reply:
+            is_stream = reply.content_type == "text/event-stream"
+            yield AnswerReader(request, reading).deltas(reply.chunks, is_stream)
 
     async def _optional(self, path: str, seconds: float | None = None) -> bytes:
         """Empty if it has no such route."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from stoker.core.errors import RequestError
 from stoker.core.outputs import Delta, Logprob, PromptReport, TokenLogprobs, Usage
 from stoker.core.request import GenerationRequest
 from stoker.router.readers import Reading
@@ -53,7 +54,9 @@ class AnswerReader:
                 self._usage = self._read_usage(usage)
             deltas = (self._delta(choice, body) for choice in body.get("choices") or ())
             return [delta for delta in deltas if delta is not None]
-        except (msgspec.DecodeError, LookupError, TypeError, AttributeError) as error:
+        except RequestError:
+            raise
+        except (msgspec.DecodeError, ValueError, LookupError, TypeError, AttributeError) as error:
             raise WorkerError(f"its answer cannot be read: {error!r}") from None
 
     def _read_usage(self, usage: Json) -> Usage:
@@ -75,7 +78,7 @@ class AnswerReader:
         delta = Delta(
             index,
             (choice.get("text") or message.get("content") or "") + "",  # a string, or TypeError
-            choice.get("token_ids") or choice.get("response_token_ids") or [],
+            list(choice.get("token_ids") or choice.get("response_token_ids") or ()),
             reasoning=(message.get("reasoning") or message.get("reasoning_content") or "") + "",
         )
         if reason := choice.get("finish_reason"):
@@ -103,8 +106,9 @@ class AnswerReader:
             if is_echoed and scores:  # the frontend puts the report's before the delta's
                 del entries[: len(scores)]
             delta.prompt = PromptReport(prompt_ids, 0, scores, first_token)
-        if self._request.params.logprobs is not None:
-            delta.logprobs = entries
+        if (num_top := self._request.params.logprobs) is not None:
+            # Completions list the chosen token among the likeliest, whatever its rank.
+            delta.logprobs = [TokenLogprobs(each.token, each.top[:num_top]) for each in entries]
         return delta
 
 
@@ -154,7 +158,7 @@ async def _events(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
     async for chunk in chunks:
         *lines, pending = (pending + chunk).split(b"\n")
         for line in lines:
-            if line.startswith(b"data:") and (payload := line[5:].strip()) != b"[DONE]":
+            if line.startswith(b"data:") and (payload := line[5:].strip()) not in (b"", b"[DONE]"):
                 yield payload
 
 

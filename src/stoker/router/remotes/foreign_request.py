@@ -5,10 +5,13 @@ from typing import Any
 from stoker.core.request import ChatPrompt, GenerationRequest, Prompt, TextPrompt
 from stoker.core.sampling import changed_settings
 from stoker.router.readers import Reading
+from stoker.text.detokenizer import Detokenizer
 
 Json = dict[str, Any]
 
 _SGLANG_NAMES = {"include_stop_str_in_output": "no_stop_trim"}
+# vLLM has defaults of its own for these, which would overrule a client that asks for the usual.
+_VLLM_DEFAULTED = ("presence_penalty", "frequency_penalty", "skip_special_tokens")
 # Each would take generated tokens that come as part of the prompt for something else.
 _NEEDS_OUTPUT_APART = {"presence_penalty", "frequency_penalty", "repetition_penalty", "stop"}
 
@@ -42,8 +45,13 @@ def can_continue(request: GenerationRequest, reading: Reading) -> bool:
         return False
     token_ids = request.progress[0].token_ids
     is_seeded = params.seed is not None and params.temperature != 0
-    skipped = encoder.tokenizer.special_ids if params.skip_special_tokens else ()
-    text = encoder.tokenizer.decode(token for token in token_ids if token not in skipped)
+    prompt = request.prompts[0]
+    detokenizer = Detokenizer(
+        encoder.tokenizer,
+        skip_special_tokens=params.skip_special_tokens,
+        starts_text=isinstance(prompt, ChatPrompt) and not prompt.continue_final_message,
+    )
+    text = "".join(map(detokenizer.push, token_ids))
     return (
         not (is_seeded or request.echo or _NEEDS_OUTPUT_APART & changed_settings(params).keys())
         and len(token_ids) < _output_limit(request, reading)
@@ -51,7 +59,7 @@ def can_continue(request: GenerationRequest, reading: Reading) -> bool:
         and set(params.stop_token_ids).isdisjoint(token_ids[-1:])
         # No text was held back, and no character is half made.
         and len(text) == request.progress[0].num_characters
-        and not text.endswith("\ufffd")
+        and not detokenizer.flush()
     )
 
 
@@ -60,6 +68,8 @@ def translate(request: GenerationRequest, reading: Reading, kind: str) -> tuple[
     names = _SGLANG_NAMES if kind == "sglang" else {}
     body = {names.get(key, key): value for key, value in changed_settings(request.params).items()}
     body["model"] = request.model
+    if kind == "vllm":
+        body |= {name: getattr(request.params, name) for name in _VLLM_DEFAULTED}
     if body.get("top_k") == 0:
         body["top_k"] = -1
     if not _wants_prompt_logprobs(request):
@@ -68,12 +78,17 @@ def translate(request: GenerationRequest, reading: Reading, kind: str) -> tuple[
         body["cache_salt"] = request.cache_salt
     if _is_streamed(request, kind):
         body |= {"stream": True, "stream_options": {"include_usage": True}}
+    first = request.prompts[0]
     if request.progress:
-        return "/v1/completions", body | _continuation(request, reading)
+        token_ids, limits = _continuation(request, reading)
+        body |= limits
+        # SGLang's completions lack the model's default sampling, which its chats have.
+        if not (kind == "sglang" and isinstance(first, ChatPrompt)):
+            return "/v1/completions", body | {"prompt": token_ids, "return_token_ids": True}
+        body |= {"input_ids": token_ids, "separate_reasoning": False}
     if _returns_token_ids(request, kind):
         body["return_token_ids"] = True
 
-    first = request.prompts[0]
     if isinstance(first, ChatPrompt):
         if "logprobs" in body:
             body |= {"logprobs": True, "top_logprobs": body["logprobs"]}
@@ -82,6 +97,8 @@ def translate(request: GenerationRequest, reading: Reading, kind: str) -> tuple[
         return "/v1/chat/completions", body | prompt_fields(first)
     if request.echo:
         body["echo"] = True
+        if kind == "sglang" and body.get("logprobs") == 0:  # it would not score the prompt
+            body["logprobs"] = 1
     body |= prompt_fields(first)
     if len(request.prompts) > 1:
         body["prompt"] = [prompt_fields(prompt)["prompt"] for prompt in request.prompts]
@@ -108,15 +125,13 @@ def prompt_fields(prompt: Prompt) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _continuation(request: GenerationRequest, reading: Reading) -> Json:
+def _continuation(request: GenerationRequest, reading: Reading) -> tuple[list[int], Json]:
+    """The new prompt, and what is left of the limits."""
     assert reading.tokens is not None
     generated, params = request.progress[0].token_ids, request.params
-    prompt = [*reading.tokens[0], *generated]
-    return {
-        "prompt": prompt,
+    return [*reading.tokens[0], *generated], {
         "max_tokens": _output_limit(request, reading) - len(generated),
         "min_tokens": max(params.min_tokens - len(generated), 0),
-        "return_token_ids": True,
     }
 
 
@@ -144,4 +159,6 @@ def _is_streamed(request: GenerationRequest, kind: str) -> bool:
 def _returns_token_ids(request: GenerationRequest, kind: str) -> bool:
     if kind == "sglang" and isinstance(request.prompts[0], ChatPrompt):
         return not _is_streamed(request, kind)
+    if kind == "vllm":
+        return not request.echo  # given both, it leaves the prompt out of the text
     return kind != "openai"

@@ -15,7 +15,7 @@ from stoker.core.worker_protocol import Output, WorkerStatus, read_frames
 from stoker.kvevents.feed import Feed
 from stoker.kvevents.wire import decode_batch
 from stoker.router.readers import Encoders, LocalReader, PromptReader, Reading
-from stoker.router.remotes.connection import Connection, WorkerError, chunks
+from stoker.router.remotes.connection import Connection, WorkerError
 from stoker.router.remotes.remote import Follower
 
 _TOKENIZER_SECONDS = 60
@@ -61,14 +61,14 @@ class StokerRemote:
             encoded = Encoded(reading.reader.encoder.fingerprint, reading.tokens)
             request = msgspec.structs.replace(request, encoded=encoded)
         body = protocol.encode_request(request)
-        async with self._connection.open(protocol.GENERATE_PATH, body) as response:
-            yield _deltas(read_frames(chunks(response)))
+        async with self._connection.open(protocol.GENERATE_PATH, body) as reply:
+            yield _deltas(read_frames(reply.chunks))
 
     async def _follow(self, feed: Feed) -> None:
         while True:
             with suppress(StokerError):
-                async with self._connection.open(protocol.EVENTS_PATH) as response:
-                    async for payload in read_frames(chunks(response)):
+                async with self._connection.open(protocol.EVENTS_PATH) as reply:
+                    async for payload in read_frames(reply.chunks):
                         if payload:
                             feed.apply(decode_batch(payload))
                         else:
