@@ -2,6 +2,8 @@
 
 hold-loading: loading waits. hold: the next step waits. slow: each step takes longer.
 crash: the next step fails. no-memory: hardly any memory is free.
+unwell: routers' health checks fail. stall: choice i of a request whose cache salt is "stall-N"
+falls silent after N + i tokens.
 """
 
 import os
@@ -13,10 +15,12 @@ def main():
     from stoker import host
     from stoker.api import serve
     from stoker.cli.main import main
+    from stoker.core.errors import UnavailableError
     from stoker.workers.llm.text_engine import TextEngine
+    from stoker.workers.llm.worker import LLMWorker
 
     switches = Path(os.environ["SWITCHES"])
-    load, step = serve.load_text_engine, TextEngine.step
+    load, step, status = serve.load_text_engine, TextEngine.step, LLMWorker.status
 
     def wait_while(name):
         while (switches / name).exists():
@@ -32,8 +36,21 @@ def main():
             time.sleep(0.1)
         if (switches / "crash").exists():
             raise RuntimeError("the device fell off")
-        return step(self)
+        outcomes = step(self)
+        if (switches / "stall").exists():
+            self.cancel([choice for choice, _ in outcomes if is_to_stall(choice)])
+        return outcomes
 
+    def is_to_stall(choice):
+        word, _, count = (choice.sequence.cache_salt or "").partition("-")
+        return word == "stall" and choice.num_output_tokens >= int(count) + choice.index
+
+    async def rigged_status(self):
+        if (switches / "unwell").exists():
+            raise UnavailableError("it feels unwell")
+        return await status(self)
+
+    LLMWorker.status = rigged_status
     serve.load_text_engine, TextEngine.step = rigged_load, rigged_step
     if (switches / "no-memory").exists():
         host.free_memory = lambda *_: 1000

@@ -77,8 +77,11 @@ class Reply(NamedTuple):
 class Server:
     """`stoker serve` on a free loopback port, for the length of a `with` block."""
 
+    subcommand = "serve"
+    api_key = None  # sent with each request that names no other
+
     def __init__(self, *arguments, env=None, program=STOKER, wait=True):
-        self._command = [*program, "serve", *map(str, arguments)]
+        self._command = [*program, self.subcommand, *map(str, arguments)]
         self._env = environment(**{"STOKER_PORT": 0, "STOKER_THREADS": 1, **(env or {})})
         self._wait = wait
 
@@ -123,7 +126,8 @@ class Server:
         """Returns the connection, without waiting for the reply."""
         connection = self.connect()
         data = json.dumps(body).encode() if isinstance(body, dict | list) else body
-        connection.request(method, path, data, headers or {})
+        key = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        connection.request(method, path, data, key | (headers or {}))
         return connection
 
     def request(self, method, path, body=None, headers=None):
