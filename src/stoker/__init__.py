@@ -10,16 +10,19 @@ from stoker.core.version import VERSION as __version__
 if TYPE_CHECKING:
     from stoker.api.indexer import KVIndexer
     from stoker.api.llm import LLM, CompletionOutput, RequestOutput
+    from stoker.api.tensor_models import ModelServer, register_model
 
 __all__ = [
     "LLM",
     "CompletionOutput",
     "KVIndexer",
+    "ModelServer",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
     "StokerError",
     "__version__",
+    "register_model",
 ]
 
 # Imported on first use, so that `import stoker` and `stoker --help` stay quick.
@@ -27,7 +30,9 @@ _LAZY = {
     "LLM": "stoker.api.llm",
     "CompletionOutput": "stoker.api.llm",
     "KVIndexer": "stoker.api.indexer",
+    "ModelServer": "stoker.api.tensor_models",
     "RequestOutput": "stoker.api.llm",
+    "register_model": "stoker.api.tensor_models",
 }
 
 

@@ -4,11 +4,12 @@ import io
 import re
 import sys
 from contextlib import closing, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stoker.cli.options import with_engine_options
+from stoker.cli.options import MODEL_HELP, with_engine_options
 from stoker.core.config import EngineConfig
 from stoker.core.errors import RequestError
 from stoker.core.request import ChatPrompt, GenerationRequest
@@ -24,6 +25,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 @with_engine_options
 def chat(
     config: EngineConfig,
+    model: Annotated[str, typer.Argument(help=MODEL_HELP, envvar="STOKER_MODEL")],
     system_prompt: Annotated[str | None, typer.Option(help="The system message.")] = None,
     temperature: Annotated[float | None, typer.Option(help="Default: the model's.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="Most tokens in an answer.", min=1)] = None,
@@ -32,7 +34,7 @@ def chat(
     from stoker.api.loading import load_text_engine
 
     params = SamplingParams(temperature=temperature, max_tokens=max_tokens)
-    engine = load_text_engine(config)
+    engine = load_text_engine(replace(config, model=model))
     opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
     history = opening
     is_terminal = sys.stdin.isatty()

@@ -1,6 +1,5 @@
 """The `stoker` command. Commands import what they need when they run, so help stays quick."""
 
-import logging
 import sys
 from typing import Annotated
 
@@ -11,11 +10,13 @@ from stoker.cli.chat import chat
 from stoker.cli.route import route
 from stoker.cli.serve import serve
 from stoker.cli.simulate import simulate
+from stoker.cli.triton_worker import triton_worker
 from stoker.core.errors import StokerError
+from stoker.core.logs import set_up_logging
 from stoker.core.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, route, chat, bench, simulate):
+for command in (serve, route, triton_worker, chat, bench, simulate):
     app.command()(command)
 
 
@@ -35,8 +36,7 @@ def _root(
 
 
 def main() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger("stoker").setLevel(logging.INFO)
+    set_up_logging()
     try:
         app(prog_name="stoker")
     except StokerError as error:

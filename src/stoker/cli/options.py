@@ -1,14 +1,19 @@
-"""The flags that describe a model, shared by the commands that load one."""
+"""Turning configs into flags, and the flags that describe a model."""
 
 import functools
 import inspect
-from collections.abc import Callable
-from dataclasses import MISSING, fields
+from collections.abc import Callable, Mapping
+from dataclasses import fields
+from inspect import Parameter
 from typing import Annotated, Any, get_type_hints
 
 import typer
 
 from stoker.core.config import EngineConfig
+
+MODEL_HELP = "A Hugging Face name or a folder."
+
+_BY_NAME = Parameter.KEYWORD_ONLY
 
 
 def option(name: str, help: str, *declarations: str, **settings: Any) -> Any:
@@ -33,33 +38,41 @@ _HELP = {
 }
 
 
-def with_engine_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Replaces a command's first parameter, an EngineConfig, with a flag for each field."""
-    types = get_type_hints(EngineConfig)
+def with_options(
+    config_type: type,
+    help: Mapping[str, str],
+    panel: str,
+    build: Callable[..., object] | None = None,
+    other_flags: Mapping[str, tuple[Any, Any]] = {},
+    settings: Mapping[str, Mapping[str, Any]] = {},
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Replaces a command's parameter of a config's type with a flag for each name in `help`.
+
+    A flag has its field's type and default, or those in `other_flags`. `build` is given them all.
+    """
+    types = get_type_hints(config_type)
+    known = {field.name: (types[field.name], field.default) for field in fields(config_type)}
     added = []
-    for field in fields(EngineConfig):
-        if field.default is MISSING:
-            info = typer.Argument(help="A Hugging Face name or a folder.", envvar="STOKER_MODEL")
-        else:
-            info = option(field.name, _HELP[field.name], rich_help_panel="Model")
-        added.append(
-            inspect.Parameter(
-                field.name,
-                inspect.Parameter.KEYWORD_ONLY,
-                default=inspect.Parameter.empty if field.default is MISSING else field.default,
-                annotation=Annotated[types[field.name], info],
-            )
-        )
-    own = [
-        parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
-        for parameter in list(inspect.signature(command).parameters.values())[1:]
-    ]
+    for name, text in help.items():
+        kind, default = other_flags.get(name) or known[name]
+        info = option(name, text, rich_help_panel=panel, **settings.get(name, {}))
+        added.append(Parameter(name, _BY_NAME, default=default, annotation=Annotated[kind, info]))
 
-    @functools.wraps(command)
-    def run(**values: Any) -> None:
-        config = EngineConfig(**{parameter.name: values.pop(parameter.name) for parameter in added})
-        command(config, **values)
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        parameters = inspect.signature(command).parameters.values()
+        (replaced,) = (each.name for each in parameters if each.annotation is config_type)
+        kept = [each.replace(kind=_BY_NAME) for each in parameters if each.name != replaced]
 
-    run.__signature__ = inspect.Signature([*added, *own])  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in (*added, *own)}
-    return run
+        @functools.wraps(command)
+        def run(**values: Any) -> None:
+            config = (build or config_type)(**{name: values.pop(name) for name in help})
+            command(**{replaced: config}, **values)
+
+        run.__signature__ = inspect.Signature([*kept, *added])  # type: ignore[attr-defined]
+        run.__annotations__ = {each.name: each.annotation for each in (*kept, *added)}
+        return run
+
+    return decorate
+
+
+with_engine_options = with_options(EngineConfig, _HELP, "Model")

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any
 
-from stoker.cli import server_options as shared
 from stoker.cli.options import option
-from stoker.core.config import DEFAULT_MAX_INDEX_ENTRIES, PolicyName
+from stoker.cli.server_options import until_signalled, with_router_options
+from stoker.core.config import DEFAULT_MAX_INDEX_ENTRIES, PolicyName, ServerConfig
 from stoker.core.errors import StokerError
 
 
@@ -12,15 +12,14 @@ def _scoring(name: str, help: str, **settings: Any) -> Any:
     return option(name, help, rich_help_panel="Index and scoring", **settings)
 
 
+@with_router_options
 def route(
+    server: ServerConfig,
     worker: Annotated[
         list[str] | None,
         option("worker", "URL[,events=ENDPOINT][,replay=ENDPOINT][,ranks=N]. Repeat it for each."),
     ] = None,
     policy: Annotated[PolicyName, option("policy", "How a worker is chosen.")] = "cache-aware",
-    host: shared.Host = shared.DEFAULT_HOST,
-    port: shared.Port = shared.DEFAULT_PORT,
-    api_key: shared.ApiKeys = None,
     worker_api_key: Annotated[
         str | None, option("worker_api_key", "The workers' key. Default: the first --api-key.")
     ] = None,
@@ -42,9 +41,6 @@ def route(
         str | None,
         _scoring("kv_events_listen", "A ZMQ endpoint for pods that publish under kv@POD@MODEL."),
     ] = None,
-    grpc_port: Annotated[
-        int | None, _scoring("grpc_port", "Serve scores over gRPC too.", min=0, max=65535)
-    ] = None,
     tier_weight: Annotated[
         list[str] | None, _scoring("tier_weight", "TIER=WEIGHT, as in cpu=0.5. Repeatable.")
     ] = None,
@@ -58,20 +54,20 @@ def route(
     """Route requests to the workers that have their prompts cached."""
     from stoker.api.route import ScoringConfig, route
     from stoker.router.address import Address
-    from stoker.router.router import RouterConfig
+    from stoker.router.fleet import FleetConfig
 
     addresses = {address.url: address for address in map(Address.parse, worker or ())}
-    if not addresses and not (model and kv_events_listen):
-        raise StokerError("give --worker URL, or --model NAME with --kv-events-listen ENDPOINT")
+    if not addresses and not (model and kv_events_listen) and not server.admin_key:
+        raise StokerError(
+            "give --worker URL, --model NAME with --kv-events-listen ENDPOINT, or --admin-key"
+        )
     if chat_template is not None and not model:
         raise StokerError("--chat-template needs --model; Stoker workers supply their own")
-    server = shared.server_config(host, port, api_key)
     key = (worker_api_key or "").strip() or next(iter(server.api_keys), None)
-    if key is not None and addresses and not key.isprintable():
+    if key is not None and not key.isprintable():
         raise StokerError("the workers' API key holds a character that HTTP cannot carry")
-    router = RouterConfig(
+    fleet = FleetConfig(
         workers=list(addresses.values()),
-        policy=policy,
         worker_api_key=key,
         kv_events_listen=kv_events_listen,
         health_check_interval=health_check_interval,
@@ -83,10 +79,9 @@ def route(
         tier_weights=dict(map(_tier_weight, tier_weight or ())),
         max_entries=max_index_entries,
         trust_request_chat_template=trust_request_chat_template,
-        grpc_port=grpc_port,
     )
-    with shared.until_signalled():
-        route(router, scoring, server)
+    with until_signalled():
+        route(fleet, policy, scoring, server)
 
 
 def _tokenizer(text: str) -> tuple[str, str]:

@@ -1,22 +1,31 @@
 """`stoker serve`."""
 
-from typing import Annotated
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from stoker.cli import server_options as shared
-from stoker.cli.options import option, with_engine_options
-from stoker.core.config import EngineConfig
+import typer
+
+from stoker.cli.options import MODEL_HELP, option, with_engine_options
+from stoker.cli.server_options import until_signalled, with_worker_options
+from stoker.core.config import EngineConfig, ServerConfig
+from stoker.core.errors import StokerError
+
+
+def _tensor(name: str, help: str) -> Any:
+    return option(name, help, rich_help_panel="Tensor models")
 
 
 @with_engine_options
+@with_worker_options
 def serve(
     engine: EngineConfig,
-    host: shared.Host = shared.DEFAULT_HOST,
-    port: shared.Port = shared.DEFAULT_PORT,
+    server: ServerConfig,
+    model: Annotated[str | None, typer.Argument(help=MODEL_HELP, envvar="STOKER_MODEL")] = None,
     served_model_name: Annotated[
         list[str] | None,
         option("served_model_name", "The model's name in the API. Repeat it for aliases."),
     ] = None,
-    api_key: shared.ApiKeys = None,
     share_kv_events: Annotated[
         bool,
         option("share_kv_events", "Let routers read what is cached, prompts included, over HTTP."),
@@ -25,12 +34,37 @@ def serve(
         str | None,
         option("kv_events_config", "Also publish KV events over ZMQ. JSON, with vLLM's keys."),
     ] = None,
+    model_repository: Annotated[
+        Path | None, _tensor("model_repository", "A Triton repository, to serve over KServe v2.")
+    ] = None,
+    model_control_mode: Annotated[
+        Literal["none", "explicit"],
+        _tensor("model_control_mode", "explicit lets clients load and unload its models."),
+    ] = "none",
+    load_model: Annotated[
+        list[str] | None,
+        _tensor("load_model", "With explicit: a model to load at start, or * for all. Repeatable."),
+    ] = None,
 ) -> None:
-    """Serve a model over OpenAI's API."""
-    from stoker.api.serve import WorkerConfig, serve
+    """Serve a language model over OpenAI's API, tensor models over KServe v2, or both."""
+    if model is None and model_repository is None:
+        raise typer.BadParameter("give a MODEL, or --model-repository")
+    is_explicit = model_control_mode == "explicit"
+    if load_model and not is_explicit:
+        raise StokerError("--load-model needs --model-control-mode explicit")
+    if model_repository is None and (is_explicit or server.grpc_port is not None):
+        raise StokerError("--grpc-port and --model-control-mode need --model-repository")
+
+    from stoker.api.serve import LanguageConfig, RepositoryConfig, serve
     from stoker.kvevents.publisher import PublisherConfig
 
-    publisher = None if kv_events_config is None else PublisherConfig.parse(kv_events_config)
-    worker = WorkerConfig(tuple(served_model_name or ()), share_kv_events, publisher)
-    with shared.until_signalled():
-        serve(engine, worker, shared.server_config(host, port, api_key))
+    language = repository = None
+    if model is not None:
+        publisher = None if kv_events_config is None else PublisherConfig.parse(kv_events_config)
+        names = tuple(served_model_name or ())
+        language = LanguageConfig(replace(engine, model=model), names, share_kv_events, publisher)
+    if model_repository is not None:
+        at_start = tuple(load_model or ()) if is_explicit else ("*",)
+        repository = RepositoryConfig(model_repository, engine.threads, at_start, is_explicit)
+    with until_signalled():
+        serve(language, repository, server)

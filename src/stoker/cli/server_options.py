@@ -2,35 +2,46 @@
 
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Annotated
+from typing import Any
 
-from stoker.cli.options import option
+from stoker.cli.options import with_options
+from stoker.core.config import ServerConfig
 from stoker.core.errors import StokerError
 
-if TYPE_CHECKING:
-    from stoker.api.http_server import ServerConfig
+Command = Callable[..., None]
 
-DEFAULT_HOST = "127.0.0.1"
-DEFAULT_PORT = 8000
+_HELP = {
+    "host": "Address to listen on.",
+    "port": "0 takes a free one.",
+    "grpc_port": "Also serve gRPC: tensor models, and a router's scores.",
+    "api_key": "A key that clients must send. Repeat it for several.",
+}
+_WORKER_HELP = {
+    "router": "The URL of a running router to join, and to leave on exit.",
+    "admin_key": "That router's admin key.",
+    "advertise_url": "This server's URL as the router sees it.",
+}
+_ROUTER_HELP = {"admin_key": "A key with which workers may join. Without one, none can."}
+_PORT = {"min": 0, "max": 65535}
+_SETTINGS = {"port": _PORT, "grpc_port": _PORT}
 
-Host = Annotated[str, option("host", "Address to listen on.")]
-Port = Annotated[int, option("port", "0 takes a free one.", min=0, max=65535)]
-ApiKeys = Annotated[
-    list[str] | None, option("api_key", "A key that clients must send. Repeat it for several.")
-]
 
-
-def server_config(host: str, port: int, api_keys: list[str] | None) -> "ServerConfig":
-    from stoker.api.http_server import ServerConfig
-
+def _build(api_key: list[str] | None, **values: Any) -> ServerConfig:
     # An unset shell variable must not open the server to everyone.
-    keys = api_keys or [os.environ.get("STOKER_API_KEY", "unset")]
-    if not host.strip() or not all(key.strip() for key in keys):
+    if not api_key and not os.environ.get("STOKER_API_KEY", "unset").strip():
         raise StokerError("--host, --api-key and STOKER_API_KEY must not be empty")
-    # HTTP strips a header's outer whitespace, so a key that kept it could never match.
-    return ServerConfig(host, port, tuple(key.strip() for key in api_keys or ()))
+    return ServerConfig(api_keys=tuple(api_key or ()), **values)
+
+
+def _with_server_options(help: dict[str, str]) -> Callable[[Command], Command]:
+    flags = {"api_key": (list[str] | None, None)}
+    return with_options(ServerConfig, help, "Server", _build, flags, _SETTINGS)
+
+
+with_worker_options = _with_server_options(_HELP | _WORKER_HELP)
+with_router_options = _with_server_options(_HELP | _ROUTER_HELP)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The settings of one served model, and the names that flags choose among."""
+"""The settings of a model and of a server."""
 
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -20,7 +20,7 @@ _COUNTS = ("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens",
 class EngineConfig:
     """None means: decide from the checkpoint and the machine."""
 
-    model: str
+    model: str = ""
     revision: str | None = None
     chat_template: str | None = None
     backend: BackendName = "auto"
@@ -45,3 +45,30 @@ class EngineConfig:
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < 1):
                 raise StokerError(f"{name} must be a positive integer, not {value!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerConfig:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    grpc_port: int | None = None
+    api_keys: tuple[str, ...] = ()
+    # A worker joins `router` with the admin key. A router admits the workers that have it.
+    router: str | None = None
+    admin_key: str | None = None
+    advertise_url: str | None = None
+
+    def __post_init__(self) -> None:
+        # HTTP strips a header's outer whitespace, so a key that kept it could never match.
+        object.__setattr__(self, "api_keys", tuple(key.strip() for key in self.api_keys))
+        if not self.host.strip() or not all(self.api_keys):
+            raise StokerError("--host, --api-key and STOKER_API_KEY must not be empty")
+        for port in (self.port, self.grpc_port or 0):
+            if not isinstance(port, int) or not 0 <= port <= 65535:
+                raise StokerError(f"a port must be from 0 to 65535, not {port!r}")
+        if self.admin_key is not None:
+            object.__setattr__(self, "admin_key", key := self.admin_key.strip())
+            if not (key and key.isascii() and key.isprintable()):
+                raise StokerError("the admin key must be printable ASCII, and not empty")
+        elif self.router is not None:
+            raise StokerError("joining a router needs its admin key; set STOKER_ADMIN_KEY")

@@ -28,8 +28,44 @@ class UnknownModelError(RequestError):
         super().__init__(message, "model", "model_not_found")
 
 
+class ModelNotReadyError(RequestError):
+    """The request names a tensor model, or a version, that is absent or not loaded."""
+
+
+class TooLargeError(RequestError):
+    """The request is past a limit of size."""
+
+
+class ForbiddenError(StokerError):
+    """The operator has not turned this on."""
+
+
+class UnsupportedError(StokerError):
+    """The request is well formed, but cannot be served in this way."""
+
+
 class UnavailableError(StokerError):
     """Nothing can be served now: the model is loading, the engine is dead, or no worker is up."""
+
+
+# The most specific first. Errors cross between Stoker's processes as their status.
+_STATUSES: dict[type[StokerError], int] = {
+    ModelNotReadyError: 404,
+    UnknownModelError: 404,
+    TooLargeError: 413,
+    RequestError: 400,
+    ForbiddenError: 403,
+    UnsupportedError: 501,
+    UnavailableError: 503,
+}
+
+
+def http_status(error: BaseException) -> int:
+    return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
+
+
+def error_of_status(status: int, message: str) -> StokerError:
+    return next((kind for kind, own in _STATUSES.items() if own == status), StokerError)(message)
 
 
 def first_line(error: BaseException) -> str:

@@ -12,6 +12,7 @@ import msgspec
 from stoker.core.errors import RequestError
 from stoker.core.generator import Generator, ModelCard
 from stoker.core.outputs import Delta
+from stoker.core.predictor import InferRequest, InferResponse
 from stoker.core.request import GenerationRequest
 from stoker.core.sampling import SamplingParams, changed_settings
 
@@ -20,6 +21,10 @@ TOKENIZER_PATH = "/stoker/v1/tokenizer"
 # Batches as vLLM publishes them. An empty frame ends the snapshot; later ones keep the line open.
 EVENTS_PATH = "/stoker/v1/kv_events"
 GENERATE_PATH = "/stoker/v1/generate"  # a frame for each Output
+TENSOR_MODELS_PATH = "/stoker/v1/tensor_models"
+STATISTICS_PATH = "/stoker/v1/tensor_statistics"
+INFER_PATH = "/stoker/v1/infer"  # takes a TensorQuery and gives TensorOutputs, all as packets
+JOIN_PATH = "/admin/workers"  # on the router
 
 _LENGTH_BYTES = 4
 _PARAMS = {field.name for field in fields(SamplingParams)}
@@ -34,12 +39,26 @@ class WorkerStatus(msgspec.Struct, frozen=True):
     tokenizer: str = ""  # a fingerprint of TOKENIZER_PATH's answer
     version: str = ""
     instance: str = ""  # new at each start
+    tensor_models: str = ""  # a digest of TENSOR_MODELS_PATH's answer, if it has that route
 
 
 class Output(msgspec.Struct, omit_defaults=True):
     delta: Delta | None = None
     error: str | None = None
     may_retry: bool = False  # the worker is at fault, rather than the request
+
+
+class TensorQuery(msgspec.Struct):
+    request: InferRequest
+    is_stream: bool
+
+
+class TensorOutput(msgspec.Struct, omit_defaults=True):
+    """The last has no response."""
+
+    response: InferResponse | None = None
+    status: int = 200
+    error: str = ""
 
 
 class RoutableWorker(Generator, Protocol):

@@ -1,31 +1,27 @@
 """The HTTP application."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from fastapi import FastAPI
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from starlette.responses import Response
+from starlette.types import ASGIApp
 
-from stoker.core.generator import Generator
 from stoker.core.version import VERSION
 from stoker.frontends.errors import handle_errors
 from stoker.frontends.guards import RequireApiKey
-from stoker.frontends.openai.routes import openai_routes
+from stoker.frontends.kserve.service import KServe
 
 
-def create_app(
-    generator: Generator, registry: CollectorRegistry, api_keys: Sequence[str] = ()
-) -> FastAPI:
+def create_app(check_health: Callable[[], None], registry: CollectorRegistry) -> FastAPI:
+    """With the routes that every server has."""
     app = FastAPI(title="Stoker", version=VERSION, redoc_url=None)
     handle_errors(app)
-    if api_keys:
-        app.add_middleware(RequireApiKey, keys=api_keys)
-    app.include_router(openai_routes(generator))
 
     @app.get("/health", responses={503: {"description": "Nothing can be served now"}})
     async def health() -> Response:
-        """200 once the model is warm, while the engine lives; on a router, while a worker is up."""
-        generator.check_health()
+        """200 once the models are warm, while they run; on a router, while a worker is up."""
+        check_health()
         return Response()
 
     @app.get("/metrics")
@@ -38,3 +34,12 @@ def create_app(
         return {"version": VERSION}
 
     return app
+
+
+def finish_app(app: ASGIApp, kserve: KServe | None, api_keys: Sequence[str]) -> ASGIApp:
+    """Puts KServe's routes in front of the framework, and the API key in front of both."""
+    if kserve is not None:
+        from stoker.frontends.kserve.http import KServeRoutes  # protobuf is slow to import
+
+        app = KServeRoutes(app, kserve)
+    return RequireApiKey(app, api_keys) if api_keys else app

@@ -8,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from stoker.core.errors import RequestError, StokerError, UnavailableError, UnknownModelError
+from stoker.core.errors import RequestError, StokerError, http_status
 from stoker.frontends.responses import json_response
 
 _MAX_MESSAGE_LENGTH = 1000  # messages quote the request, which may be huge
@@ -19,15 +19,14 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
     param = code = None
     match error:
         case RequestError():
-            status = 404 if isinstance(error, UnknownModelError) else 400
-            message, param, code = str(error), error.param, error.code
+            status, message, param, code = http_status(error), str(error), error.param, error.code
         case RequestValidationError():
             status, (message, param) = 400, _first_problem(error)
         case HTTPException():
             status, message = error.status_code, error.detail
             code = "invalid_api_key" if status == 401 else None
         case StokerError():
-            status, message = 503 if isinstance(error, UnavailableError) else 500, str(error)
+            status, message = http_status(error), str(error)
         case _:
             status, message = 500, "internal error; the server's log has the cause"
     if len(message) > _MAX_MESSAGE_LENGTH:
@@ -35,6 +34,11 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
         message = f"{message[:half]}...{message[-half:]}"
     kind = "invalid_request_error" if status < 500 else "server_error"
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def is_kserve_path(path: str) -> bool:
+    """Its clients expect an error as `{"error": "text"}`."""
+    return path.startswith("/v2/") or path == "/v2"
 
 
 def error_response(error: Exception) -> Response:

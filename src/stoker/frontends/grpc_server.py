@@ -8,34 +8,44 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
+from stoker.core.config import ServerConfig
 from stoker.core.errors import StokerError
+from stoker.core.predictor import MAX_TENSOR_BYTES
 from stoker.frontends.errors import describe_error
-from stoker.frontends.guards import KEY_PROBLEM, MAX_BODY_BYTES, ApiKeys
+from stoker.frontends.guards import KEY_PROBLEM, ApiKeys
+from stoker.kserve.protos import GRPC_CODES, SERVICE
 
 logger = logging.getLogger(__name__)
 
-_GRACE_SECONDS = 1
-_CODES = {
-    400: grpc.StatusCode.INVALID_ARGUMENT,
-    404: grpc.StatusCode.NOT_FOUND,
-    503: grpc.StatusCode.UNAVAILABLE,
-}
+_GRACE_SECONDS = 6  # a little past the moment at which the requests that remain are failed
+_OPEN_METHODS = {f"/{SERVICE}/ServerLive", f"/{SERVICE}/ServerReady"}
+
+
+def describe_failure(error: Exception) -> tuple[grpc.StatusCode, str]:
+    if isinstance(error, DecodeError):
+        return grpc.StatusCode.INVALID_ARGUMENT, "the message is malformed"
+    if not isinstance(error, StokerError):
+        logger.exception("A gRPC call failed")
+    status, body = describe_error(error)
+    return GRPC_CODES.get(status, grpc.StatusCode.INTERNAL), body["error"]["message"]
+
+
+def unary_bytes(handle: Callable[[bytes], Awaitable[bytes]]) -> Any:
+    async def run(payload: bytes, context: Any) -> Any:
+        try:
+            return await handle(payload)
+        except Exception as error:
+            failure = describe_failure(error)
+        return await context.abort(*failure)
+
+    return grpc.unary_unary_rpc_method_handler(run)
 
 
 def unary(handle: Callable[[Any], Awaitable[Any]], request_type: Any) -> Any:
-    async def run(payload: bytes, context: Any) -> Any:
-        try:
-            return (await handle(request_type.FromString(payload))).SerializeToString()
-        except DecodeError:
-            code, message = _CODES[400], "the message is malformed"
-        except Exception as error:
-            if not isinstance(error, StokerError):
-                logger.exception("A gRPC call failed")
-            status, body = describe_error(error)
-            code, message = _CODES.get(status, grpc.StatusCode.INTERNAL), body["error"]["message"]
-        return await context.abort(code, message)
+    async def run(payload: bytes) -> Any:
+        return (await handle(request_type.FromString(payload))).SerializeToString()
 
-    return grpc.unary_unary_rpc_method_handler(run)
+    return unary_bytes(run)
 
 
 class _RequireApiKey(grpc.aio.ServerInterceptor):
@@ -44,7 +54,8 @@ class _RequireApiKey(grpc.aio.ServerInterceptor):
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         metadata = dict(handler_call_details.invocation_metadata or ())
-        if self._keys.allow(metadata.get("authorization", "")):
+        is_open = handler_call_details.method in _OPEN_METHODS
+        if is_open or self._keys.allow(metadata.get("authorization", "")):
             return await continuation(handler_call_details)
 
         async def refuse(requests: Any, context: Any) -> None:
@@ -55,13 +66,15 @@ class _RequireApiKey(grpc.aio.ServerInterceptor):
 
 @asynccontextmanager
 async def serving_grpc(
-    services: Sequence[grpc.GenericRpcHandler], host: str, port: int, api_keys: Sequence[str]
-) -> AsyncIterator[None]:
+    services: Sequence[grpc.GenericRpcHandler], config: ServerConfig
+) -> AsyncIterator[str]:
+    """Gives the address that it listens on."""
+    host, port, api_keys = config.host, config.grpc_port, config.api_keys
     server = grpc.aio.server(
         handlers=services,
         interceptors=[_RequireApiKey(ApiKeys(api_keys))] if api_keys else [],
         # By default, a second server would share the port and take half of the calls.
-        options=[("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_BODY_BYTES)],
+        options=[("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_TENSOR_BYTES)],
     )
     address = f"[{host}]" if ":" in host else host
     try:
@@ -73,6 +86,6 @@ async def serving_grpc(
     await server.start()
     logger.info("Listening for gRPC at %s:%d", address, port)
     try:
-        yield
+        yield f"{address}:{port}"
     finally:
         await server.stop(_GRACE_SECONDS)

@@ -13,10 +13,12 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from stoker.frontends.errors import error_response
+from stoker.core.worker_protocol import JOIN_PATH
+from stoker.frontends.errors import error_response, is_kserve_path
+from stoker.frontends.responses import json_response
 
 MAX_BODY_BYTES = 16 * 2**20
-OPEN_PATHS = frozenset({"/health", "/metrics"})
+OPEN_PATHS = frozenset({"/health", "/metrics", "/v2/health/live", "/v2/health/ready"})
 KEY_PROBLEM = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
 
 
@@ -37,11 +39,17 @@ class RequireApiKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["type"] == "http" and scope["path"] not in OPEN_PATHS and not self._allows(scope):
-            app = error_response(HTTPException(401, KEY_PROBLEM, {"WWW-Authenticate": "Bearer"}))
+        if scope["type"] == "http" and not self._allows(scope):
+            headers = {"WWW-Authenticate": "Bearer"}
+            if is_kserve_path(scope["path"]):
+                app = json_response({"error": KEY_PROBLEM}, 401, headers)
+            else:
+                app = error_response(HTTPException(401, KEY_PROBLEM, headers))
         await app(scope, receive, send)
 
     def _allows(self, scope: Scope) -> bool:
+        if scope["path"] in OPEN_PATHS or scope["path"] == JOIN_PATH:  # which has its own key
+            return True
         return self._keys.allow(Headers(scope=scope).get("authorization", ""))
 
 

@@ -1,16 +1,29 @@
 """The routes through which routers use a worker."""
 
-from collections.abc import AsyncIterator
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
+from hashlib import sha256
 
 import msgspec
 from fastapi import APIRouter, Request
+from pydantic import BaseModel
 from starlette.responses import Response
 
 from stoker.core import worker_protocol as protocol
-from stoker.core.errors import StokerError, UnavailableError
+from stoker.core.errors import RequestError, StokerError, UnavailableError, http_status
 from stoker.core.outputs import Delta
-from stoker.core.worker_protocol import Output, RoutableWorker, frame
+from stoker.core.packets import PacketReader, encode_packet, in_pieces
+from stoker.core.predictor import MAX_TENSOR_BYTES, Predictor
+from stoker.core.version import VERSION
+from stoker.core.worker_protocol import (
+    Output,
+    RoutableWorker,
+    TensorOutput,
+    TensorQuery,
+    WorkerStatus,
+    frame,
+)
 from stoker.frontends.guards import JsonRoute
 from stoker.frontends.responses import EventStream, Exchange, Respond, json_response
 
@@ -19,7 +32,59 @@ _BINARY = "application/octet-stream"
 _encode = msgspec.msgpack.Encoder().encode
 
 
-def worker_routes(worker: RoutableWorker) -> APIRouter:
+class _StatisticsQuery(BaseModel):
+    name: str
+    version: str
+
+
+def status_route(worker: RoutableWorker | None, predictor: Predictor | None) -> APIRouter:
+    router = APIRouter(include_in_schema=False)
+    instance = uuid.uuid4().hex
+
+    @router.get(protocol.STATUS_PATH)
+    async def status() -> Response:
+        own = {"version": VERSION, "instance": instance}
+        if predictor is not None:
+            predictor.check_health()
+            own["tensor_models"] = sha256(_encode(predictor.states())).hexdigest()
+        language = await worker.status() if worker else WorkerStatus([])
+        return json_response(msgspec.structs.replace(language, **own))
+
+    return router
+
+
+def tensor_routes(predictor: Predictor) -> APIRouter:
+    router = APIRouter(include_in_schema=False)
+
+    @router.post(protocol.INFER_PATH)
+    async def infer(request: Request) -> Response:
+        # A packet pads its tensors, so it is a little larger than the request that it came as.
+        reader = PacketReader(2 * MAX_TENSOR_BYTES)
+        query = None
+        async for chunk in request.stream():
+            query = next(reader.feed(chunk, TensorQuery), query)
+        if query is None:
+            raise RequestError("the message is cut off")
+        pieces = _tensor_outputs(predictor, query)
+
+        async def run(respond: Respond) -> None:
+            async with aclosing(pieces):
+                await respond(EventStream(pieces, _BINARY))
+
+        return Exchange(run)
+
+    @router.get(protocol.TENSOR_MODELS_PATH)
+    async def tensor_models() -> Response:
+        return json_response(predictor.states())
+
+    @router.post(protocol.STATISTICS_PATH)
+    async def statistics(query: _StatisticsQuery) -> Response:
+        return json_response(await predictor.statistics(query.name, query.version))
+
+    return router
+
+
+def generation_routes(worker: RoutableWorker) -> APIRouter:
     router = APIRouter(route_class=JsonRoute, include_in_schema=False)
 
     @router.post(protocol.GENERATE_PATH)
@@ -31,10 +96,6 @@ def worker_routes(worker: RoutableWorker) -> APIRouter:
                 await respond(EventStream(_outputs(generation.deltas), _BINARY))
 
         return Exchange(run)
-
-    @router.get(protocol.STATUS_PATH)
-    async def status() -> Response:
-        return json_response(await worker.status())
 
     @router.get(protocol.TOKENIZER_PATH)
     async def tokenizer() -> Response:
@@ -64,3 +125,20 @@ async def _outputs(deltas: AsyncIterator[Delta]) -> AsyncIterator[bytes]:
     except StokerError as error:
         failure = Output(error=str(error), may_retry=isinstance(error, UnavailableError))
         yield frame(_encode(failure))
+
+
+async def _tensor_outputs(predictor: Predictor, query: TensorQuery) -> AsyncGenerator[bytes, None]:
+    last = TensorOutput()
+    try:
+        if query.is_stream:
+            async with aclosing(predictor.stream(query.request)) as responses:
+                async for response in responses:
+                    for piece in in_pieces(encode_packet(TensorOutput(response))):
+                        yield piece
+        else:
+            response = await predictor.infer(query.request)
+            for piece in in_pieces(encode_packet(TensorOutput(response))):
+                yield piece
+    except StokerError as error:
+        last = TensorOutput(status=http_status(error), error=str(error) or "the model failed")
+    yield b"".join(encode_packet(last))

@@ -42,6 +42,10 @@ class Address:
                 raise StokerError(f"{endpoint!r} is not an endpoint like tcp://127.0.0.1:5557")
         return cls(_base_url(url), options.get("events"), options.get("replay"), int(ranks))
 
+    @classmethod
+    def of_url(cls, url: str) -> Self:
+        return cls(_base_url(url))
+
     @property
     def pod_names(self) -> tuple[str, str]:
         """What it may call itself in an event's topic."""

@@ -47,13 +47,12 @@ class Ticket:
         self._count(1)
         self.target.load.begin_prefill(self, option.num_tokens - option.matched, now)
 
-    def answered(self, now: float, num_cached: int | None = None) -> None:
+    def answered(self, now: float) -> None:
         """At the first token. Later calls do nothing."""
         if self._is_answered or self._is_closed:
             return
         self._is_answered = True
-        num_computed = self.num_tokens - (self.matched if num_cached is None else num_cached)
-        self.target.load.end_prefill(self, now, num_computed)
+        self.target.load.end_prefill(self, now, self.num_tokens - self.matched)
         for prompt in self._prompts:
             self.target.await_events(prompt, self._sent_at, now)
 

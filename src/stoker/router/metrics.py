@@ -1,6 +1,6 @@
 """The router's state, for `/workers` and for Prometheus."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
@@ -8,10 +8,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from stoker.core.units import SECONDS_BUCKETS
-from stoker.kvindex.index import KVIndex
 from stoker.router.balancer import Ticket
+from stoker.router.fleet import Fleet
 from stoker.router.target import Target
-from stoker.router.worker import Worker
 
 _COUNTERS = {
     "requests": "Requests that the worker accepted.",
@@ -30,22 +29,23 @@ _GAUGES = {
 }
 
 
-def describe_workers(workers: Sequence[Worker], index: KVIndex) -> list[dict[str, Any]]:
-    entries = index.entries_by_cache()
+def describe_workers(fleet: Fleet) -> list[dict[str, Any]]:
+    entries = fleet.index.entries_by_cache()
     descriptions = []
-    for worker in workers:
+    for worker in fleet:
         targets = worker.service.targets if worker.service else []
         feeds = [target.feed for target in targets if target.feed is not None]
         descriptions.append(
             {
                 "url": worker.url,
                 "kind": worker.kind,
-                "models": list(worker.models),
-                "healthy": worker.service is not None,
+                "models": worker.model_names(),
+                "healthy": worker.is_up,
                 "problem": worker.problem,
                 "kv_events": _event_state(targets),
                 "ranks": len(targets),
-                "requests_in_flight": sum(target.load.num_requests for target in targets),
+                "requests_in_flight": sum(target.load.num_requests for target in targets)
+                + worker.tensors.num_requests,
                 "prefill_tokens": sum(target.load.prefill_tokens for target in targets),
                 "other_sequences": round(sum(t.load.num_other_sequences for t in targets)),
                 "indexed_blocks": sum(entries.get(feed.cache, 0) for feed in feeds),
@@ -62,11 +62,8 @@ def _event_state(targets: Sequence[Target]) -> str:
 
 
 class RouterMetrics(Collector):
-    def __init__(
-        self, registry: CollectorRegistry, index: KVIndex, workers: Callable[[], Sequence[Worker]]
-    ) -> None:
-        self._index = index
-        self._workers = workers
+    def __init__(self, registry: CollectorRegistry, fleet: Fleet) -> None:
+        self._fleet = fleet
         self._counters = {
             name: Counter(f"stoker_router_{name}", text, ["worker"], registry=registry)
             for name, text in _COUNTERS.items()
@@ -79,8 +76,11 @@ class RouterMetrics(Collector):
         )
         registry.register(self)
 
-    def record_placement(self, worker: str, ticket: Ticket) -> None:
+    def record_request(self, worker: str) -> None:
         self._counters["requests"].labels(worker).inc()
+
+    def record_placement(self, worker: str, ticket: Ticket) -> None:
+        self.record_request(worker)
         self._counters["prompt_tokens"].labels(worker).inc(ticket.num_tokens)
         self._counters["matched_tokens"].labels(worker).inc(ticket.matched)
 
@@ -94,8 +94,8 @@ class RouterMetrics(Collector):
         self._first_token.observe(seconds)
 
     def collect(self) -> Iterator[Metric]:
-        index = self._index
-        descriptions = describe_workers(self._workers(), index)
+        index = self._fleet.index
+        descriptions = describe_workers(self._fleet)
         for name, text in _GAUGES.items():
             gauge = GaugeMetricFamily(f"stoker_router_{name}", text, labels=["worker"])
             for worker in descriptions:

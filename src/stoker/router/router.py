@@ -1,116 +1,54 @@
-"""The fleet as a Generator, and as a Scorer."""
+"""The fleet's language models as a Generator, and as a Scorer."""
 
 import asyncio
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import msgspec
-from prometheus_client import CollectorRegistry
 
 from stoker.core.config import PolicyName
 from stoker.core.errors import RequestError, UnavailableError, UnknownModelError
 from stoker.core.generator import Generation, ModelCard
 from stoker.core.request import GenerationRequest, Prompt
 from stoker.core.scoring import ScoreRequest, Scores
-from stoker.kvevents.subscriber import Listener
-from stoker.kvindex.index import KVIndex
-from stoker.router.address import Address
 from stoker.router.balancer import Balancer
 from stoker.router.dispatch import Dispatch
-from stoker.router.metrics import RouterMetrics, describe_workers
-from stoker.router.readers import Encoders, LocalReader, PromptReader, TextReader
+from stoker.router.fleet import Fleet
+from stoker.router.metrics import RouterMetrics
+from stoker.router.readers import LocalReader, PromptReader, TextReader
 from stoker.router.relay import Relay
 from stoker.router.remotes.connection import WorkerError
 from stoker.router.scoring import MAX_SCORED_TOKENS, encode_for_scoring, score_tokens
-from stoker.router.worker import Service, Surroundings, Worker
+from stoker.router.worker import Service
 from stoker.text.prompts import PromptEncoder
-
-
-@dataclass(frozen=True, kw_only=True)
-class RouterConfig:
-    workers: Sequence[Address] = ()
-    policy: PolicyName = "cache-aware"
-    worker_api_key: str | None = None
-    kv_events_listen: str | None = None
-    health_check_interval: float = 1  # seconds
-    health_check_timeout: float = 4
 
 
 class Router:
     """Belongs to one event loop."""
 
-    def __init__(
-        self,
-        config: RouterConfig,
-        index: KVIndex,
-        encoders: Mapping[str, PromptEncoder],
-        registry: CollectorRegistry,
-    ) -> None:
-        """`encoders` are by model name. Those of the workers' models are found unaided."""
-        self._index = index
-        self._encoders = encoders
-        self._balancer = Balancer(index, config.policy)
-        endpoint = config.kv_events_listen
-        self.listener = None if endpoint is None else Listener(index, endpoint)
-        surroundings = Surroundings(
-            index,
-            Encoders(encoders),
-            self.listener,
-            config.worker_api_key,
-            config.health_check_interval,
-            config.health_check_timeout,
-        )
-        self._workers = [Worker(address, surroundings) for address in config.workers]
-        self._metrics = RouterMetrics(registry, index, lambda: self._workers)
-        self._tasks: list[asyncio.Task[None]] = []
-
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        self._tasks = [asyncio.create_task(worker.watch()) for worker in self._workers]
-        if self.listener is not None:
-            self._tasks.append(asyncio.create_task(self.listener.run()))
-        try:
-            yield
-        finally:
-            self.stop()
-            await asyncio.gather(*self._tasks, return_exceptions=True)
-
-    def stop(self) -> None:
-        """Lets go of every worker, which ends the requests in flight with an error."""
-        for task in self._tasks:
-            if not task.cancelling():
-                task.cancel()
-
-    async def first_checks(self) -> None:
-        for worker in self._workers:
-            await worker.was_checked.wait()
-
-    def describe_workers(self) -> list[dict[str, Any]]:
-        return describe_workers(self._workers, self._index)
+    def __init__(self, fleet: Fleet, policy: PolicyName, metrics: RouterMetrics) -> None:
+        self._fleet = fleet
+        self._index = fleet.index
+        self._encoders = fleet.encoders
+        self._balancer = Balancer(fleet.index, policy)
+        self._metrics = metrics
 
     def check_health(self) -> None:
-        if self._workers:
-            self._check_any_up()
+        if self._fleet:
+            self._fleet.check_any_up()
 
     def models(self) -> list[ModelCard]:
         self.check_health()
-        names = {name: None for each in self._workers if each.service for name in each.models}
+        names = {name: None for each in self._fleet if each.service for name in each.models}
         return [self.model(name) for name in names]
 
     def model(self, name: str | None) -> ModelCard:
-        self._check_any_up()
+        self._fleet.check_any_up()
         name = name or self._only_model()
-        cards = [worker.models[name] for worker in self._workers if name in worker.models]
+        cards = [worker.models[name] for worker in self._fleet if name in worker.models]
         if not cards:
-            # It may be the model of a worker that is still loading, and clients give up on a 404.
-            if unknown := next((each for each in self._workers if not each.models), None):
-                raise UnavailableError(
-                    f"no worker that is up has the model {name!r}; "
-                    f"as for {unknown.url}, {unknown.problem}"
-                )
+            self._fleet.check_all_known(name)
             raise UnknownModelError(name, (card.name for card in self.models()))
         return max(cards, key=lambda card: card.max_model_len or 0)
 
@@ -153,7 +91,7 @@ class Router:
         return score_tokens(self._index, request, models, token_ids, rendered)
 
     def _services(self, model: str) -> list[Service]:
-        return [each.service for each in self._workers if each.service and model in each.models]
+        return [each.service for each in self._fleet if each.service and model in each.models]
 
     def _reader(self, model: str) -> PromptReader:
         readers = [service.reader for service in self._services(model)]
@@ -167,25 +105,18 @@ class Router:
         return reader
 
     def _known_models(self) -> list[str]:
-        names = [*self._encoders, *(name for worker in self._workers for name in worker.models)]
+        names = [*self._encoders, *(name for worker in self._fleet for name in worker.models)]
         return list(dict.fromkeys(names))
 
     def _only_model(self) -> str:
         """For a request that names none. Aliases and adapters do not count."""
-        names = {next(iter(worker.models)) for worker in self._workers if worker.models}
+        names = {next(iter(worker.models)) for worker in self._fleet if worker.models}
         names = names or set(self._encoders)
         if len(names) > 1:
             raise RequestError(f"model is required: one of {', '.join(sorted(names))}", "model")
         if not names:
-            raise UnavailableError("no worker is up")
+            raise UnavailableError("no worker with a language model is up")
         return names.pop()
-
-    def _check_any_up(self) -> None:
-        if not self._workers:
-            raise UnavailableError("this router has no workers; it only scores pods")
-        if not any(worker.service for worker in self._workers):
-            first = self._workers[0]
-            raise UnavailableError(f"no worker is up; as for {first.url}, {first.problem}")
 
 
 async def _read(reader: PromptReader, prompt: Prompt, max_tokens: int | None) -> list[int]:

@@ -19,6 +19,7 @@ from stoker.router.remotes.connection import Connection, MissingRouteError, Work
 from stoker.router.remotes.foreign import ForeignRemote
 from stoker.router.remotes.remote import Follower, Remote
 from stoker.router.remotes.stoker import StokerRemote
+from stoker.router.remotes.tensors import TensorRemote
 from stoker.router.target import Target
 
 logger = logging.getLogger(__name__)
@@ -35,14 +36,13 @@ class Surroundings:
     index: KVIndex
     encoders: Encoders
     listener: Listener | None
-    api_key: str | None
     check_interval: float  # seconds
     check_timeout: float
 
 
 @dataclass(frozen=True, eq=False)
 class Service:
-    """A worker, from one admission to its next ejection."""
+    """A worker's language model, from one admission to its next ejection."""
 
     worker: "Worker"
     remote: Remote
@@ -51,22 +51,39 @@ class Service:
 
 
 class Worker:
-    def __init__(self, address: Address, surroundings: Surroundings) -> None:
+    def __init__(self, address: Address, api_key: str | None, surroundings: Surroundings) -> None:
         self.address = address
         self.url = address.url
-        self.service: Service | None = None  # None while it is out
+        self.service: Service | None = None  # None while it is out, or has no language model
         self.problem: str | None = "it has not been checked yet"
         self.kind: str | None = None
         self.models: dict[str, ModelCard] = {}  # kept while it is out
         self.was_checked = asyncio.Event()
         self._shared = surroundings
-        self._connection = Connection(self.url, surroundings.api_key, surroundings.check_timeout)
-        self._identity: tuple[str, str] | None = None
+        self._connection = Connection(self.url, api_key, surroundings.check_timeout)
+        self.tensors = TensorRemote(self._connection)
+        self._remote: Remote | None = None  # None while it is out
+        self._is_retired = False
+        self._identity: tuple[str, ...] = ()
         self._followers: list[asyncio.Task[None]] = []
         self._own_feeds: list[Feed] = []
         self._num_silences = 0
         self._check_now = asyncio.Event()
         self.num_started = 0  # sequences sent to it, in all
+
+    @property
+    def is_up(self) -> bool:
+        return self._remote is not None
+
+    @property
+    def is_in_use(self) -> bool:
+        return self._connection.num_open > 0
+
+    def retire(self) -> None:
+        """Takes it out for good, but leaves it its requests in flight."""
+        self._withdraw()
+        self._is_retired, self.problem = True, "it has left"
+        self.was_checked.set()
 
     async def watch(self) -> None:
         """Until cancelled."""
@@ -83,12 +100,16 @@ class Worker:
             self._withdraw()
             await self._connection.close()
 
+    def model_names(self) -> list[str]:
+        ready = (state.name for state in self.tensors.catalogue.states if state.info)
+        return [*self.models, *dict.fromkeys(ready)]
+
     def check_soon(self) -> None:
         self._check_now.set()
 
     def eject(self, problem: str) -> None:
         """Requests in flight go on: a worker that is draining will finish them."""
-        if problem != self.problem:
+        if problem != self.problem and not self._is_retired:
             logger.warning("Worker %s is out: %s", self.url, problem)
         self.problem = problem
         self._withdraw()
@@ -99,7 +120,7 @@ class Worker:
             self._num_silences = 0
         except WorkerSilentError as error:
             self._num_silences += 1
-            if self._num_silences < _SILENCES_TO_EJECT and self.service is not None:
+            if self._num_silences < _SILENCES_TO_EJECT and self.is_up:
                 self.check_soon()
                 return
             self.eject(str(error))
@@ -113,14 +134,20 @@ class Worker:
             self.eject("its check failed; the router's log has the cause")
 
     async def _ask(self) -> None:
-        if service := self.service:
-            own = sum(target.load.num_sequences for target in service.targets) - self.num_started
-            status = await service.remote.status()
+        if remote := self._remote:
+            service = self.service
+            targets = service.targets if service else ()
+            own = sum(target.load.num_sequences for target in targets) - self.num_started
+            status = await remote.status()
             if _identity(status) == self._identity:
-                self._update(service, status, num_own=own + self.num_started)
+                await self.tensors.refresh(status.tensor_models)
+                if service is not None:
+                    self._update(service, status, num_own=own + self.num_started)
                 return
             self._withdraw()
-        await self._admit(*await self._identify())
+        remote, status = await self._identify()
+        if not self._is_retired:  # it is then checked only so that a freeze ends its requests
+            await self._admit(remote, status)
 
     async def _identify(self) -> tuple[Remote, WorkerStatus]:
         remote: Remote = StokerRemote(self._connection, self.check_soon)
@@ -131,19 +158,27 @@ class Worker:
             return remote, await remote.status()
 
     async def _admit(self, remote: Remote, status: WorkerStatus) -> None:
+        await self.tensors.refresh(status.tensor_models)
+        service = await self._language_service(remote, status) if status.models else None
+        if self._is_retired:
+            return
+        self.models = {card.name: card for card in status.models}
+        self.kind, self._identity = remote.kind, _identity(status)
+        self._remote, self.service, self.problem = remote, service, None
+        served = ", ".join(self.model_names()) or "no model"
+        if service is not None:
+            has_events = all(each.feed and each.feed.is_connected for each in service.targets)
+            served += f", {'with' if has_events else 'without'} KV events"
+        logger.info("Worker %s is in: %s, serving %s", self.url, remote.kind, served)
+
+    async def _language_service(self, remote: Remote, status: WorkerStatus) -> Service:
         reader = await remote.reader(status, self._shared.encoders)
         await self._follow(await remote.followers(status), status.models[0].name)
         ranks = range(max(len(self._own_feeds), self.address.ranks))
         targets = [Target(status.block_size, status.cache_tokens, rank) for rank in ranks]
         service = Service(self, remote, reader, targets)
         self._update(service, status, num_own=0)
-        self.kind, self._identity = remote.kind, _identity(status)
-        self.service, self.problem = service, None
-        has_events = all(target.feed and target.feed.is_connected for target in targets)
-        logger.info(
-            "Worker %s is in: %s, serving %s, %s KV events",
-            *(self.url, remote.kind, ", ".join(self.models), "with" if has_events else "without"),
-        )
+        return service
 
     async def _follow(self, followers: Sequence[Follower], model: str) -> None:
         """Waits a moment for what it holds already, so that the first request is placed well."""
@@ -184,9 +219,10 @@ class Worker:
     def _withdraw(self) -> None:
         for task in self._followers:
             task.cancel()
-        self.service, self._followers, self._own_feeds = None, [], []
-        self._shared.index.clear_pod(self.url)
+        self._remote, self.service, self._followers, self._own_feeds = None, None, [], []
+        if not self._is_retired:  # another may have joined under its URL since
+            self._shared.index.clear_pod(self.url)
 
 
-def _identity(status: WorkerStatus) -> tuple[str, str]:
-    return status.instance, status.models[0].name
+def _identity(status: WorkerStatus) -> tuple[str, ...]:
+    return status.instance, *(card.name for card in status.models[:1])

@@ -5,10 +5,11 @@ from typing import Any
 import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
-from stoker.core.errors import RequestError
+from stoker.core.errors import RequestError, TooLargeError
 from stoker.core.request import TextPrompt
 from stoker.core.scoring import Scorer, ScoreRequest
 from stoker.frontends.grpc_server import unary
+from stoker.frontends.guards import MAX_BODY_BYTES
 
 _SCHEMA = """
 name: "indexer.proto" package: "indexer.v1" syntax: "proto3"
@@ -43,6 +44,8 @@ def scoring_service(scorer: Scorer) -> grpc.GenericRpcHandler:
     async def get_pod_scores(request: Any) -> Any:
         if not request.prompt:
             raise RequestError("the prompt is empty", "prompt")
+        if request.ByteSize() > MAX_BODY_BYTES:
+            raise TooLargeError(f"the message is larger than the limit of {MAX_BODY_BYTES} bytes")
         pods = list(request.pod_identifiers)
         scores = await scorer.score(
             ScoreRequest(TextPrompt(request.prompt), request.model_name, pods)

@@ -32,6 +32,10 @@ class WorkerSilentError(WorkerError):
     """It did not answer in time."""
 
 
+class WorkerBusyError(WorkerError):
+    """It is well, but cannot take the request now."""
+
+
 class MissingRouteError(WorkerError):
     """It answered 404 or 405."""
 
@@ -50,6 +54,7 @@ class Connection:
         if api_key is not None:
             self._headers["Authorization"] = f"Bearer {api_key}"
         self._session: aiohttp.ClientSession | None = None
+        self.num_open = 0  # requests, of any kind
         self._waits: dict[asyncio.Timeout, float] = {}  # with the time at which each began
 
     def abandon(self, silent_seconds: float = 0) -> None:
@@ -70,20 +75,32 @@ class Connection:
     async def open(
         self,
         path: str,
-        body: bytes | None = None,
+        body: bytes | AsyncIterator[bytes] | None = None,
         headers: Mapping[str, str] | None = None,
         seconds: float | None = None,
     ) -> AsyncIterator[Reply]:
         """A 200 response. Leaving before its end closes the socket, which cancels the request."""
+        self.num_open += 1
+        try:
+            async with await self._send(path, body, headers, seconds) as response:
+                chunks = self._chunks(response)
+                if response.status != 200:
+                    raise await _refusal(response.status, chunks)
+                yield Reply(response.content_type, chunks)
+        finally:
+            self.num_open -= 1
+
+    async def _send(
+        self, path: str, body: object, headers: Mapping[str, str] | None, seconds: float | None
+    ) -> aiohttp.ClientResponse:
         if self._session is None:
             self._session = aiohttp.ClientSession(
                 connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
                 cookie_jar=aiohttp.DummyCookieJar(),
                 headers=self._headers,
             )
-        session = self._session
-        response = await self._wait_for(
-            session.request(
+        return await self._wait_for(
+            self._session.request(
                 "GET" if body is None else "POST",
                 self.url + path,
                 data=body,
@@ -93,17 +110,17 @@ class Connection:
             )
         )
 
+    def _chunks(self, response: aiohttp.ClientResponse) -> AsyncIterator[bytes]:
+        session = self._session
+
         async def chunks() -> AsyncIterator[bytes]:
-            while not session.closed:
+            while session is not None and not session.closed:
                 if not (chunk := await self._wait_for(response.content.readany())):
                     return
                 yield chunk
             raise WorkerError("the connection to it was closed")
 
-        async with response:
-            if response.status != 200:
-                raise await _refusal(response.status, chunks())
-            yield Reply(response.content_type, chunks())
+        return chunks()
 
     async def fetch(
         self, path: str, body: object | None = None, seconds: float | None = None

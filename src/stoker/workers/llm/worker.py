@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -14,7 +13,6 @@ from stoker.core.errors import RequestError, UnavailableError, UnknownModelError
 from stoker.core.generator import Generation, ModelCard
 from stoker.core.outputs import Delta
 from stoker.core.request import GenerationRequest, Prompt
-from stoker.core.version import VERSION
 from stoker.core.worker_protocol import WorkerStatus
 from stoker.engine.scheduler import SchedulerLimits
 from stoker.kvevents.publisher import Publisher
@@ -47,7 +45,6 @@ class LLMWorker:
         self._registry = registry
         self._publisher = publisher
         self._shares_events = shares_events
-        self._instance = uuid.uuid4().hex
         self._loaded: _Loaded | None = None
 
     def start(self, engine: TextEngine) -> None:
@@ -112,8 +109,6 @@ class LLMWorker:
             cache_tokens=limits.num_blocks * limits.block_size * limits.enable_prefix_caching,
             has_events=self._shares_events,
             tokenizer=encoder.fingerprint,
-            version=VERSION,
-            instance=self._instance,
         )
 
     async def export_tokenizer(self) -> bytes:

@@ -1,0 +1,62 @@
+"""What every Stoker server has: an HTTP port, perhaps a gRPC one, and an orderly end."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+
+from fastapi import FastAPI
+from prometheus_client import CollectorRegistry, ProcessCollector
+
+from stoker.api.http_server import Hooks, HttpServer, Lifetime
+from stoker.core.config import ServerConfig
+from stoker.core.scoring import Scorer
+from stoker.frontends.app import create_app, finish_app
+from stoker.frontends.kserve.service import KServe
+
+Callback = Callable[[], None]
+
+
+@dataclass
+class Server:
+    """Parts add their routes and hooks, and then it is run."""
+
+    config: ServerConfig
+    registry: CollectorRegistry = field(default_factory=CollectorRegistry)
+    health_checks: list[Callback] = field(default_factory=list)
+    lifetimes: list[Lifetime] = field(default_factory=list)
+    hooks: Hooks = field(default_factory=Hooks)
+    kserve: KServe | None = None
+    scorer: Scorer | None = None
+    grpc_address: str | None = None  # once it runs
+    app: FastAPI = field(init=False)
+
+    def __post_init__(self) -> None:
+        ProcessCollector(registry=self.registry)
+        self.app = create_app(self.check_health, self.registry)
+
+    def check_health(self) -> None:
+        for check in self.health_checks:
+            check()
+
+    def listen(self) -> HttpServer:
+        """A context manager."""
+        app = finish_app(self.app, self.kserve, self.config.api_keys)
+        return HttpServer(app, self.config.host, self.config.port, self._lifetime, self.hooks)
+
+    @asynccontextmanager
+    async def _lifetime(self) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            for lifetime in self.lifetimes:
+                await stack.enter_async_context(lifetime())
+            if self.config.grpc_port is not None:
+                self.grpc_address = await stack.enter_async_context(self._grpc())
+            yield
+
+    def _grpc(self) -> AbstractAsyncContextManager[str]:
+        from stoker.frontends.grpc_server import serving_grpc
+        from stoker.frontends.kserve.grpc_service import kserve_service
+        from stoker.frontends.scoring.grpc_service import scoring_service
+
+        services = [kserve_service(self.kserve)] if self.kserve else []
+        services += [scoring_service(self.scorer)] if self.scorer else []
+        return serving_grpc(services, self.config)

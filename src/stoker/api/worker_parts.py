@@ -1,0 +1,39 @@
+"""Putting language and tensor models into a Server."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING
+
+from stoker.api.server import Server
+from stoker.core.predictor import ModelControl, Predictor
+from stoker.frontends.kserve.service import KServe
+from stoker.frontends.worker_routes import tensor_routes
+
+if TYPE_CHECKING:
+    from stoker.workers.tensor.worker import TensorWorker
+
+
+def add_predictor(
+    server: Server, predictor: Predictor, control: ModelControl | None = None
+) -> None:
+    server.kserve = KServe(predictor, control)
+    server.health_checks.append(predictor.check_health)
+    server.app.include_router(tensor_routes(predictor))
+
+
+def add_tensor_worker(
+    server: Server, worker: "TensorWorker", control: ModelControl | None = None
+) -> None:
+    from stoker.workers.tensor.metrics import TensorMetrics
+
+    @asynccontextmanager
+    async def lifetime() -> AsyncIterator[None]:
+        try:
+            yield
+        finally:
+            await worker.close()
+
+    add_predictor(server, worker, control)
+    server.registry.register(TensorMetrics(worker))
+    server.lifetimes.append(lifetime)
+    server.hooks.abort.append(worker.abort)

@@ -1,0 +1,40 @@
+"""`stoker triton-worker`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stoker.cli.options import option
+from stoker.cli.server_options import until_signalled, with_worker_options
+from stoker.core.config import ServerConfig
+from stoker.core.errors import StokerError
+
+
+@with_worker_options
+def triton_worker(
+    server: ServerConfig,
+    flags: Annotated[
+        list[str] | None, typer.Argument(help="After --, more flags for the Triton it launches.")
+    ] = None,
+    triton: Annotated[
+        str | None, option("triton", "HOST:PORT of a running Triton's gRPC, to attach to.")
+    ] = None,
+    model_repository: Annotated[
+        Path | None, option("model_repository", "Launch Triton on this repository instead.")
+    ] = None,
+    tritonserver: Annotated[str, option("tritonserver", "The program to launch.")] = "tritonserver",
+) -> None:
+    """Put a real Triton server behind a router."""
+    from stoker.api.triton_worker import attach, launch
+
+    with until_signalled():
+        if model_repository is not None and triton is None:
+            launch(tritonserver, model_repository, flags or (), server)
+        elif triton is not None and model_repository is None and not flags:
+            address = triton.removeprefix("grpc://")
+            if "/" in address or not address.rpartition(":")[2].isdecimal():
+                raise StokerError(f"--triton must be like 127.0.0.1:8001, not {triton!r}")
+            attach(address, server)
+        else:
+            raise StokerError("give either --triton HOST:PORT or --model-repository DIR [-- FLAGS]")

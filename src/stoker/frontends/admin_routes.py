@@ -1,0 +1,59 @@
+"""The routes through which workers join and leave a router."""
+
+from collections.abc import Awaitable, Callable
+
+from fastapi import APIRouter, Depends, Request
+from pydantic import BaseModel
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from stoker.core.errors import ForbiddenError, RequestError
+from stoker.core.worker_protocol import JOIN_PATH
+from stoker.frontends.guards import ApiKeys, json_router
+
+_ANY_HOSTS = ("0.0.0.0", "[::]")
+
+
+class Member(BaseModel):
+    url: str  # a host of 0.0.0.0 or [::] stands for the caller's address
+    api_key: str | None = None
+
+
+def admin_routes(
+    admin_key: str | None,
+    join: Callable[[str, str | None], Awaitable[None]],
+    leave: Callable[[str], None],
+) -> APIRouter:
+    """A worker sees every request that it is sent, so the clients' keys do not open these."""
+
+    async def require_admin_key(request: Request) -> None:
+        if admin_key is None:
+            raise ForbiddenError("joining is off; start the router with --admin-key")
+        if not ApiKeys([admin_key]).allow(request.headers.get("authorization", "")):
+            raise HTTPException(401, "the admin key is missing or wrong")
+
+    router = json_router()
+    guarded = [Depends(require_admin_key)]
+
+    @router.post(JOIN_PATH, dependencies=guarded)
+    async def join_router(member: Member, request: Request) -> Response:
+        """Adds a worker, and answers once it is given requests."""
+        if member.api_key is not None and not member.api_key.isprintable():
+            raise RequestError("api_key holds a character that HTTP cannot carry", "api_key")
+        await join(_reachable(member.url, request), member.api_key)
+        return Response()
+
+    @router.delete(JOIN_PATH, dependencies=guarded)
+    async def leave_router(member: Member, request: Request) -> Response:
+        """Removes a worker that has joined. Its requests in flight go on."""
+        leave(_reachable(member.url, request))
+        return Response()
+
+    return router
+
+
+def _reachable(url: str, request: Request) -> str:
+    caller = request.client.host if request.client else "127.0.0.1"
+    for host in _ANY_HOSTS:
+        url = url.replace(f"://{host}:", f"://[{caller}]:" if ":" in caller else f"://{caller}:")
+    return url

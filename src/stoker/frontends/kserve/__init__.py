@@ -1,0 +1,1 @@
+"""KServe v2 over HTTP and gRPC, as Triton speaks it."""

@@ -1,0 +1,156 @@
+"""The workers that a router knows: those that it was given, and those that have joined it."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from stoker.core.errors import RequestError, UnavailableError
+from stoker.kvevents.subscriber import Listener
+from stoker.kvindex.index import KVIndex
+from stoker.router.address import Address
+from stoker.router.readers import Encoders
+from stoker.router.worker import Surroundings, Worker
+from stoker.text.prompts import PromptEncoder
+
+logger = logging.getLogger(__name__)
+
+MAX_WORKERS = 4096
+
+_FORGET_SECONDS = 60  # a worker that joined, and has been out for so long, is taken to be gone
+_DRAIN_SECONDS = 600
+
+
+@dataclass(frozen=True, kw_only=True)
+class FleetConfig:
+    workers: Sequence[Address] = ()
+    worker_api_key: str | None = None
+    kv_events_listen: str | None = None
+    health_check_interval: float = 1  # seconds
+    health_check_timeout: float = 4
+
+
+class Fleet:
+    """Belongs to one event loop. Iterating gives the workers, up or not."""
+
+    def __init__(
+        self, config: FleetConfig, index: KVIndex, encoders: Mapping[str, PromptEncoder]
+    ) -> None:
+        """`encoders` are by model name. Those of the workers' models are found unaided."""
+        self.index = index
+        self.encoders = encoders
+        endpoint = config.kv_events_listen
+        self.listener = None if endpoint is None else Listener(index, endpoint)
+        self._config = config
+        self._surroundings = Surroundings(
+            index,
+            Encoders(encoders),
+            self.listener,
+            config.health_check_interval,
+            config.health_check_timeout,
+        )
+        self._workers: dict[str, Worker] = {}
+        self._listed = {address.url for address in config.workers}
+        self._watchers: dict[Worker, asyncio.Task[None]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def __iter__(self) -> Iterator[Worker]:
+        return iter(self._workers.values())
+
+    def __len__(self) -> int:
+        return len(self._workers)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        for address in self._config.workers:
+            self._add(address, None)
+        if self.listener is not None:
+            self._spawn(self.listener.run())
+        try:
+            yield
+        finally:
+            self.abort()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def abort(self) -> None:
+        """Lets go of every worker, which ends the requests in flight with an error."""
+        for task in self._tasks:
+            if not task.cancelling():
+                task.cancel()
+
+    async def first_checks(self) -> None:
+        for worker in list(self):
+            await worker.was_checked.wait()
+
+    def check_any_up(self) -> None:
+        if not self._workers:
+            raise UnavailableError("this router has no workers")
+        if not any(worker.is_up for worker in self):
+            first = next(iter(self))
+            raise UnavailableError(f"no worker is up; as for {first.url}, {first.problem}")
+
+    def check_all_known(self, model: str) -> None:
+        """Before a 404, on which clients give up: a worker that is loading may have the model."""
+        if unknown := next((worker for worker in self if worker.kind is None), None):
+            raise UnavailableError(
+                f"no worker that is up has the model {model!r}; "
+                f"as for {unknown.url}, {unknown.problem}"
+            )
+
+    async def join(self, url: str, api_key: str | None) -> None:
+        """Returns once it is given requests. A worker repeats this, in case the router restarts."""
+        address = Address.of_url(url)
+        if (known := self._workers.get(address.url)) is not None:
+            if known.is_up or address.url in self._listed:
+                return
+            self._remove(known)
+        if len(self._workers) >= MAX_WORKERS:
+            raise UnavailableError(f"this router has its limit of {MAX_WORKERS} workers")
+        worker = self._add(address, api_key)
+        await worker.was_checked.wait()
+        if not worker.is_up:
+            self._remove(worker)
+            raise RequestError(f"the router cannot use {worker.url}: {worker.problem}", "url")
+        self._spawn(self._forget_when_gone(worker))
+
+    def leave(self, url: str) -> None:
+        """Its requests in flight go on."""
+        url = Address.of_url(url).url
+        if url in self._workers and url not in self._listed:
+            logger.info("Worker %s has left", url)
+            self._remove(self._workers[url])
+
+    def _add(self, address: Address, api_key: str | None) -> Worker:
+        worker = Worker(address, api_key or self._config.worker_api_key, self._surroundings)
+        self._workers[address.url] = worker
+        self._watchers[worker] = self._spawn(worker.watch())
+        return worker
+
+    def _remove(self, worker: Worker) -> None:
+        if watcher := self._watchers.pop(worker, None):
+            del self._workers[worker.url]
+            worker.retire()
+            self._spawn(self._drain(worker, watcher))
+
+    async def _drain(self, worker: Worker, watcher: asyncio.Task[None]) -> None:
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        while worker.is_in_use and time.monotonic() < deadline:
+            await asyncio.sleep(0.1)
+        watcher.cancel()
+
+    async def _forget_when_gone(self, worker: Worker) -> None:
+        was_up = True
+        while worker in self._watchers:
+            await asyncio.sleep(_FORGET_SECONDS)
+            if not (was_up or worker.is_up):
+                self._remove(worker)
+            was_up = worker.is_up
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task

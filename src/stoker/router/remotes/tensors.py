@@ -1,0 +1,60 @@
+"""The tensor models of a Stoker worker, over the routes of core/worker_protocol.py."""
+
+from collections.abc import AsyncGenerator, AsyncIterator
+from typing import Any
+
+from stoker.core import worker_protocol as protocol
+from stoker.core.catalogue import Catalogue
+from stoker.core.datatypes import Buffer
+from stoker.core.errors import error_of_status
+from stoker.core.packets import PacketReader, encode_packet, in_pieces
+from stoker.core.predictor import InferRequest, InferResponse, ModelState, Statistics
+from stoker.core.worker_protocol import TensorOutput, TensorQuery
+from stoker.router.remotes.connection import Connection, WorkerBusyError, WorkerError
+
+
+class TensorRemote:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._digest = ""
+        self.catalogue = Catalogue()
+        self.num_requests = 0  # in flight
+        self.last_turn = 0  # when it was last chosen, in the router's count of requests
+
+    async def refresh(self, digest: str) -> None:
+        if digest != self._digest:
+            path = protocol.TENSOR_MODELS_PATH
+            states = await self._connection.fetch_json(path, list[ModelState]) if digest else []
+            self.catalogue, self._digest = Catalogue(states), digest
+
+    async def statistics(self, name: str, version: str) -> list[Statistics]:
+        query = {"name": name, "version": version}
+        return await self._connection.fetch_json(
+            protocol.STATISTICS_PATH, list[dict[str, Any]], query
+        )
+
+    async def responses(
+        self, request: InferRequest, is_stream: bool
+    ) -> AsyncGenerator[InferResponse, None]:
+        """Raises WorkerError where another worker might do better."""
+        parts = encode_packet(TensorQuery(request, is_stream))
+        body = bytes(parts[0]) if len(parts) == 1 else _pieces(parts)
+        reader, last = PacketReader(), None
+        async with self._connection.open(protocol.INFER_PATH, body) as reply:
+            async for chunk in reply.chunks:
+                for output in reader.feed(chunk, TensorOutput):
+                    if output.response is None:
+                        last = output
+                    else:
+                        yield output.response
+        if last is None:
+            raise WorkerError("its answer ended early")
+        if last.status in (404, 503):  # it has unloaded the model, or its queue is full
+            raise WorkerBusyError(last.error)
+        if last.error:
+            raise error_of_status(last.status, last.error)
+
+
+async def _pieces(parts: list[Buffer]) -> AsyncIterator[bytes]:
+    for piece in in_pieces(parts):
+        yield piece

@@ -1,0 +1,1 @@
+"""Batched tensor models behind the Predictor interface."""

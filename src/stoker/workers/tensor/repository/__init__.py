@@ -1,0 +1,1 @@
+"""Triton's model repositories: their files, and the back ends that run what is in them."""

@@ -1,0 +1,79 @@
+"""A set of loaded models as a Predictor."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Mapping
+
+from stoker.core.catalogue import Catalogue
+from stoker.core.errors import UnavailableError
+from stoker.core.predictor import InferRequest, InferResponse, ModelInfo, ModelState, Statistics
+from stoker.workers.tensor.model import TensorModel
+
+_UNLOAD_GRACE_SECONDS = 30
+
+# By version: the model, or why it is unavailable. An empty version stands for all.
+Versions = Mapping[str, TensorModel | str]
+
+
+class TensorWorker:
+    """Belongs to the event loop."""
+
+    def __init__(self) -> None:
+        self.is_loading = True
+        self._entries: dict[str, Versions] = {}
+        self._models: dict[tuple[str, str], TensorModel] = {}
+        self._catalogue = Catalogue()
+        self._retiring: set[TensorModel] = set()
+
+    async def install(self, name: str, versions: Versions) -> None:
+        """The versions that these replace finish their requests first."""
+        replaced = {model for key, model in self._models.items() if key[0] == name}
+        self._entries[name] = versions
+        states, self._models = [], {}
+        for each_name, each in self._entries.items():
+            for version, model in each.items():
+                if isinstance(model, str):
+                    states.append(ModelState(each_name, version, reason=model))
+                else:
+                    states.append(ModelState(each_name, version, model.info))
+                    self._models[each_name, version] = model
+        self._catalogue = Catalogue(states)
+        self._retiring |= replaced
+        await asyncio.gather(*(model.close(_UNLOAD_GRACE_SECONDS) for model in replaced))
+        self._retiring -= replaced
+
+    def models(self) -> list[TensorModel]:
+        return list(self._models.values())
+
+    def abort(self) -> None:
+        """Ends the requests in flight with an error."""
+        for model in (*self.models(), *self._retiring):
+            model.abort()
+
+    async def close(self) -> None:
+        await asyncio.gather(*(model.close(0) for model in (*self.models(), *self._retiring)))
+
+    def check_health(self) -> None:
+        if self.is_loading:
+            raise UnavailableError("the models are still loading")
+
+    def states(self) -> list[ModelState]:
+        return self._catalogue.states
+
+    def info(self, name: str, version: str) -> ModelInfo:
+        if info := self._catalogue.get(name, version):
+            return info
+        self.check_health()
+        return self._catalogue.find(name, version)
+
+    async def statistics(self, name: str, version: str) -> list[Statistics]:
+        chosen = self._catalogue.select(name, version)
+        return [self._models[info.name, info.version].statistics() for info in chosen]
+
+    async def infer(self, request: InferRequest) -> InferResponse:
+        return await self._model(request).infer(request)
+
+    def stream(self, request: InferRequest) -> AsyncGenerator[InferResponse, None]:
+        return self._model(request).stream(request)
+
+    def _model(self, request: InferRequest) -> TensorModel:
+        return self._models[request.model, self.info(request.model, request.version).version]
