@@ -55,7 +55,7 @@ def stoker_logprobs(checkpoint, prompts, backend_name, weights):
     def chunk_logits(prompt, start):
         blocks = range((start + CHUNK) // backend.block_size)
         chunk = Chunk(prompt[start : start + CHUNK], start, blocks, CHUNK)
-        return backend.forward(StepBatch.from_chunks([chunk])).copy()
+        return backend.forward(StepBatch.from_chunks([chunk])).to_array().copy()
 
     starts = range(0, NUM_TOKENS, CHUNK)
     logits = [np.concatenate([chunk_logits(ids, start) for start in starts]) for ids in prompts]

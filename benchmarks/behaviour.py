@@ -71,7 +71,7 @@ def serving(model):
 def python_share(model):
     """Of the time that crowd takes, how much the engine spends outside the kernels."""
     spent = []
-    for name in ("forward", "draw"):
+    for name in ("forward", "_draw"):
 
         def timed_call(*args, call=getattr(NativeBackend, name)):  # noqa: B008
             seconds, result = timed(call, *args)

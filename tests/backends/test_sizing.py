@@ -9,7 +9,7 @@ from stoker.core.errors import StokerError
 
 def size(free_blocks, **options):
     backend = SimpleNamespace(
-        block_size=32, block_bytes=2**20, free_memory=lambda: free_blocks << 20
+        cache_share=0.5, block_size=32, block_bytes=2**20, free_memory=lambda: free_blocks << 20
     )
     config = EngineConfig(model="", max_num_seqs=4, **options)
     return size_cache(config, backend, options.get("max_model_len", 3200))

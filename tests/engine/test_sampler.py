@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 from support.fake_backend import make_sequence
 
-from stoker.engine.sampler import noise_seed, prepare_draws, score
+from stoker.backends.host_logits import HostLogits
+from stoker.core.logits import Edit, ScoreQuery
+from stoker.engine.sampler import noise_seed, prepare_edit
 
 
 def edited(generated=(), draft=(), **params):
@@ -10,7 +12,8 @@ def edited(generated=(), draft=(), **params):
     sequence = make_sequence([0, 1], **params)
     sequence.token_ids += generated
     logits = np.tile(np.float32([2, -2, 1, 1]), (1 + len(draft), 1))
-    prepare_draws(logits, sequence, 0, list(draft))
+    edits = (prepare_edit(sequence, row, list(draft[:row])) for row in range(len(logits)))
+    HostLogits(logits).draw([], list(filter(None, edits)))
     return logits.tolist()
 
 
@@ -37,7 +40,10 @@ def test_choices_of_a_seeded_request_get_their_own_noise():
     assert noise_seed(None, 0) != noise_seed(None, 0)
 
 
-def test_score():
-    result = score(np.log(np.float32([1, 4, 3, 2])), token_id=3, num_top=2)
+def test_a_score_ignores_edits():
+    logits = HostLogits(np.log(np.float32([[1, 4, 3, 2]])))
+    logits.draw([], [Edit(0, allowed=np.int32([0b0101]))])
+    assert np.isfinite(logits.to_array()).tolist() == [[True, False, True, False]]
+    (result,) = logits.score([ScoreQuery(0, token_id=3, num_top=2)])
     assert (result.rank, result.logprob) == (3, pytest.approx(np.log(0.2)))
     assert dict(result.top) == pytest.approx({1: np.log(0.4), 2: np.log(0.3)})

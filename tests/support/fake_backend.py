@@ -4,7 +4,7 @@ import zlib
 
 import numpy as np
 
-from stoker.core.draw import draw_tokens
+from stoker.backends.host_logits import HostLogits
 from stoker.core.sampling import SamplingParams
 from stoker.engine.engine import Engine
 from stoker.engine.scheduler import SchedulerLimits
@@ -43,11 +43,7 @@ class FakeBackend:
         rows = [
             logits_after(self.slots[table].ravel()[: end + 1].tolist()) for table, end in wanted
         ]
-        self.logits = np.array(rows, np.float32).reshape(-1, VOCAB_SIZE)
-        return self.logits
-
-    def draw(self, draws):
-        return draw_tokens(self.logits, draws)
+        return HostLogits(np.array(rows, np.float32).reshape(-1, VOCAB_SIZE))
 
 
 def fake_engine(num_blocks=64, speculate=False, **limits):

@@ -37,7 +37,7 @@ def run_together(backend, prompts, chunk_sizes, seed=0):
             tokens = prompts[i][start : start + chunk_sizes[(step + i) % len(chunk_sizes)]]
             num_blocks = -(-(start + len(tokens)) // backend.block_size)
             chunks.append(Chunk(tokens, start, tables[i][:num_blocks], len(tokens)))
-        logits = iter(backend.forward(StepBatch.from_chunks(chunks)).copy())
+        logits = iter(backend.forward(StepBatch.from_chunks(chunks)).to_array().copy())
         for i, chunk in zip(active, chunks, strict=True):
             rows[i] += [next(logits) for _ in chunk.token_ids]
         step += 1

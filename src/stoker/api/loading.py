@@ -8,9 +8,8 @@ from stoker.backends.sizing import context_length, size_cache
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.generation import GenerationDefaults
 from stoker.checkpoint.source import locate
-from stoker.core.backend import Backend, Chunk, StepBatch
 from stoker.core.config import EngineConfig
-from stoker.core.errors import StokerError, last_line
+from stoker.core.errors import StokerError
 from stoker.core.units import format_bytes
 from stoker.engine.engine import Engine
 from stoker.engine.scheduler import SchedulerLimits
@@ -45,7 +44,7 @@ def load_text_engine(config: EngineConfig) -> TextEngine:
         backend.allocate_cache(cache.num_blocks, commit=config.kv_cache_tokens is not None)
     except MemoryError:
         raise StokerError(f"ran out of memory while loading {config.model}") from None
-    _warm_up(backend)
+    backend.warm_up()
     logger.info("Running %s", backend.description)
     logger.info(
         "KV cache: %d tokens (%s, %s); context length: %d",
@@ -72,15 +71,5 @@ def load_text_engine(config: EngineConfig) -> TextEngine:
         max_scored_tokens=max(_PROMPT_LOGITS_PER_STEP // model.vocab_size, 1),
         enable_prefix_caching=config.enable_prefix_caching,
     )
-    engine = Engine(backend, limits, speculate=config.speculation and backend.is_repeatable)
+    engine = Engine(backend, limits, speculate=config.speculation and backend.suits_speculation)
     return TextEngine(engine, Admission(encoder, defaults, cache.max_model_len))
-
-
-def _warm_up(backend: Backend) -> None:
-    """One prompt step and one decoding step, in a block that no sequence holds yet."""
-    length = backend.block_size - 1
-    try:
-        backend.forward(StepBatch.from_chunks([Chunk([0] * length, 0, [0], 1)]))
-        backend.forward(StepBatch.from_chunks([Chunk([0], length, [0], 1)]))
-    except RuntimeError as error:
-        raise StokerError(f"cannot run {backend.description}: {last_line(error)}") from None

@@ -12,7 +12,7 @@ from stoker.models.ops import Model
 logger = logging.getLogger(__name__)
 
 # Of the memory free after loading. The rest is for activations, requests and other programs.
-_CACHE_SHARE = 0.5
+HOST_CACHE_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def size_cache(config: EngineConfig, backend: Backend, max_model_len: int) -> Ca
     if config.kv_cache_tokens is not None:
         num_blocks = blocks_for(config.kv_cache_tokens)
     else:
-        affordable = int(free * _CACHE_SHARE) // backend.block_bytes
+        affordable = int(free * backend.cache_share) // backend.block_bytes
         num_blocks = min(affordable, config.max_num_seqs * blocks_for(max_model_len))
         num_blocks = max(num_blocks, blocks_for(config.max_model_len or 1))
     capacity = num_blocks * backend.block_size

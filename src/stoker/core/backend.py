@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
-from stoker.core.arrays import Floats, Ints
-from stoker.core.draw import Draw
+from stoker.core.arrays import Ints
+from stoker.core.logits import Logits
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,12 @@ class Backend(Protocol):
         """Memory that one block takes over all layers."""
 
     @property
-    def is_repeatable(self) -> bool:
-        """Whether a token's logits have the same bits however steps are put together."""
+    def suits_speculation(self) -> bool:
+        """Whether checking drafts is quick, and leaves the output alone."""
+
+    @property
+    def cache_share(self) -> float:
+        """How much of the free memory the cache takes by default."""
 
     def free_memory(self) -> int:
         """Bytes still free where the cache will live."""
@@ -85,11 +89,19 @@ class Backend(Protocol):
     def allocate_cache(self, num_blocks: int, commit: bool = False) -> None:
         """Called once, before the first step. Unless `commit`, memory may be taken as it fills."""
 
-    def forward(self, batch: StepBatch) -> Floats:
-        """Caches the new tokens and returns logits `[wanted rows, vocabulary]`.
+    def warm_up(self) -> None:
+        """Called next. Does whatever would make a first step slow, and may write to any block."""
 
-        The caller may edit the array, which is valid until the next call.
-        """
+    def forward(self, batch: StepBatch) -> Logits:
+        """Caches the new tokens, and returns the logits of the wanted rows."""
 
-    def draw(self, draws: Sequence[Draw]) -> list[int]:
-        """Tokens from the latest logits, as edited; `core.draw.draw_tokens` defines which."""
+    def counters(self) -> "BackendCounters":
+        """Any thread may ask."""
+
+
+class BackendCounters(NamedTuple):
+    """Totals since the back end was loaded."""
+
+    compilations: int = 0
+    padding_tokens: int = 0
+    padding_attention_blocks: int = 0

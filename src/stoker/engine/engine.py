@@ -3,13 +3,13 @@
 import time
 from dataclasses import dataclass
 
-from stoker.core.arrays import Floats
 from stoker.core.backend import Backend, Chunk, StepBatch
 from stoker.core.draw import NO_TOKEN
+from stoker.core.logits import Logits, Score, ScoreQuery
 from stoker.core.outputs import FinishReason
-from stoker.engine.sampler import prepare_draws, score
+from stoker.engine.sampler import prepare_draw, prepare_edit
 from stoker.engine.scheduler import Scheduler, SchedulerLimits, Work
-from stoker.engine.sequence import Score, Sequence
+from stoker.engine.sequence import Sequence
 from stoker.engine.speculation import StepCosts
 
 
@@ -57,7 +57,7 @@ class Engine:
         for (sequence, num_tokens), chunk in zip(work, chunks, strict=True):
             start_row, end_row = end_row, end_row + chunk.num_wanted
             if sequence.prompt_scores is not None:
-                _score_prompt(sequence, sequence.prompt_scores, logits[start_row:end_row])
+                sequence.prompt_scores += score_prompt(sequence, logits, range(start_row, end_row))
             self.scheduler.advance(sequence, num_tokens)
             if not sequence.num_pending:
                 draft = drafts.get(sequence, [])
@@ -90,25 +90,30 @@ class Engine:
             max(end - max(start, sequence.first_wanted), 0) + len(draft),
         )
 
-    def _sample(self, logits: Floats, ready: list[tuple[Sequence, int, list[int]]]) -> list[Update]:
-        unedited = {
-            sequence: logits[row : row + 1 + len(draft)].copy()
-            for sequence, row, draft in ready
-            if sequence.params.logprobs is not None
-        }
-        draws = [draw for item in ready for draw in prepare_draws(logits, *item)]
-        tokens = self._backend.draw(draws) if draws else []
+    def _sample(self, logits: Logits, ready: list[tuple[Sequence, int, list[int]]]) -> list[Update]:
+        draws, edits = [], []
+        for sequence, row, draft in ready:
+            for count in range(len(draft) + 1):
+                draws.append(prepare_draw(sequence, row + count, count))
+                if edit := prepare_edit(sequence, row + count, draft[:count]):
+                    edits.append(edit)
+        tokens = logits.draw(draws, edits)
         updates = []
+        wanted: list[tuple[list[Score], ScoreQuery]] = []
         end = 0
-        for sequence, _, draft in ready:
+        for sequence, row, draft in ready:
             start, end = end, end + 1 + len(draft)
             update = self._accept(sequence, tokens[start:end], draft)
             if (num_top := sequence.params.logprobs) is not None:
-                pairs = zip(unedited[sequence], update.token_ids, strict=False)
-                update.scores = [score(row, token, num_top) for row, token in pairs]
+                for at, token in enumerate(update.token_ids, row):
+                    wanted.append((update.scores, ScoreQuery(at, token, num_top)))
             if update.finish_reason or update.failed:
                 self.scheduler.remove(sequence)
             updates.append(update)
+        if wanted:
+            found = logits.score([query for _, query in wanted])
+            for (scores, _), score in zip(wanted, found, strict=True):
+                scores.append(score)
         return updates
 
     def _accept(self, sequence: Sequence, tokens: list[int], draft: list[int]) -> Update:
@@ -132,8 +137,10 @@ class Engine:
         return update
 
 
-def _score_prompt(sequence: Sequence, scores: list[Score], rows: Floats) -> None:
-    """Each row scores the prompt token that follows it."""
-    following = sequence.token_ids[len(scores) + 1 : sequence.num_prompt_tokens]
+def score_prompt(sequence: Sequence, logits: Logits, rows: range) -> list[Score]:
+    """The scores that it lacks, as far as the rows go. Each scores the token that follows it."""
+    first = len(sequence.prompt_scores or ()) + 1
+    following = sequence.token_ids[first : sequence.num_prompt_tokens]
     num_top = sequence.params.prompt_logprobs or 0
-    scores += (score(row, token, num_top) for row, token in zip(rows, following, strict=False))
+    queries = [ScoreQuery(*pair, num_top) for pair in zip(rows, following, strict=False)]
+    return logits.score(queries) if queries else []

@@ -1,22 +1,13 @@
 """One choice of one request, as the engine tracks it."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from stoker.core.block_hash import chain_hash, root_hash
 from stoker.core.kv_events import pack_tokens
+from stoker.core.logits import Score
 from stoker.core.sampling import SamplingParams
 from stoker.engine.cache_changes import Content
 from stoker.engine.speculation import Lookup
-
-
-class Score(NamedTuple):
-    """Log-probabilities at one position."""
-
-    token_id: int
-    logprob: float
-    rank: int
-    top: list[tuple[int, float]]  # (token id, logprob), likeliest first
 
 
 @dataclass(eq=False, slots=True)

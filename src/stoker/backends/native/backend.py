@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stoker import host
+from stoker.backends.dynamic import DynamicBackend
+from stoker.backends.host_logits import HostLogits
 from stoker.backends.memory import check_weights_fit, zeroed_pages
 from stoker.backends.native import _kernels
 from stoker.backends.native.packing import pack_matrices, round_up
@@ -19,9 +20,9 @@ from stoker.core.errors import StokerError
 from stoker.models.ops import Model
 
 
-class NativeBackend:
+class NativeBackend(DynamicBackend):
     block_size = _kernels.BLOCK
-    is_repeatable = True
+    suits_speculation = True
 
     def __init__(
         self,
@@ -58,18 +59,16 @@ class NativeBackend:
         self._cache: Bytes = np.empty(0, np.uint8)
         self._logits: Floats = np.empty((0, round_up(model.vocab_size, _kernels.GROUP)), np.float32)
 
-    def free_memory(self) -> int:
-        return host.free_memory()
-
     def allocate_cache(self, num_blocks: int, commit: bool = False) -> None:
         self._cache = zeroed_pages(num_blocks * self.block_bytes, commit)
 
-    def forward(self, batch: StepBatch) -> Floats:
+    def forward(self, batch: StepBatch) -> HostLogits:
         rows, stride = len(batch.wanted_rows), self._logits.shape[1]
         if rows > len(self._logits):
             self._logits = zeroed_pages(4 * rows * stride).view(np.float32).reshape(rows, stride)
         self._plan.run(batch, self._cache, self._logits)
-        return self._logits[:rows, : self._vocab_size]
+        return HostLogits(self._logits[:rows, : self._vocab_size], self._draw)
 
-    def draw(self, draws: Sequence[Draw]) -> list[int]:
+    def _draw(self, view: Floats, draws: Sequence[Draw]) -> list[int]:
+        """From the padded rows that `view` is of."""
         return self._plan.draw(self._logits, self._logits.shape[1], self._vocab_size, tuple(draws))

@@ -1,13 +1,13 @@
 """Compiles a graph for a device and runs steps on it."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from stoker import host
-from stoker.backends.drawing import fastest_draw
+from stoker.backends.dynamic import DynamicBackend
+from stoker.backends.host_logits import HostLogits, fastest_draw
 from stoker.backends.memory import check_weights_fit, zeroed_pages
 from stoker.backends.openvino import paged_attention, weights
 from stoker.backends.openvino.exported import read_exported
@@ -18,7 +18,6 @@ from stoker.checkpoint.tensors import Tensors
 from stoker.core.arrays import Floats
 from stoker.core.backend import StepBatch
 from stoker.core.config import EngineConfig
-from stoker.core.draw import Draw
 from stoker.core.errors import StokerError, last_line
 from stoker.models.ops import Model
 
@@ -28,8 +27,8 @@ _PRECISION = "INFERENCE_PRECISION_HINT"
 _FIRST_ROW = np.zeros(1, np.int32)
 
 
-class OpenVINOBackend:
-    is_repeatable = False
+class OpenVINOBackend(DynamicBackend):
+    suits_speculation = False  # its logits vary with the batch
 
     def __init__(
         self,
@@ -55,7 +54,6 @@ class OpenVINOBackend:
         self._cache_ports = paged_attention.cache_ports(self.compiled)
         self._cache: list[Any] = []  # keeps the memory alive
         self._draw_tokens = fastest_draw()
-        self._logits: Floats = np.empty((0, model.vocab_size), np.float32)
 
         self.block_size = paged_attention.block_size(self._device)
         self.block_bytes = sum(map(_port_block_bytes, self._cache_ports))
@@ -133,7 +131,7 @@ class OpenVINOBackend:
             self._cache.append(memory)
             self._request.set_tensor(port.any_name, tensor)
 
-    def forward(self, batch: StepBatch) -> Floats:
+    def forward(self, batch: StepBatch) -> HostLogits:
         num_wanted = len(batch.wanted_rows)
         inputs = {
             **self._token_inputs(batch),
@@ -144,11 +142,7 @@ class OpenVINOBackend:
             self._request.set_tensor(name, ov.Tensor(values, shared_memory=True))
         self._request.infer(share_outputs=True)
         logits: Floats = self._request.get_output_tensor(0).data
-        self._logits = logits.reshape(-1, logits.shape[-1])[:num_wanted]
-        return self._logits
-
-    def draw(self, draws: Sequence[Draw]) -> list[int]:
-        return self._draw_tokens(self._logits, draws)
+        return HostLogits(logits.reshape(-1, logits.shape[-1])[:num_wanted], self._draw_tokens)
 
 
 def _find_device(core: Any, requested: str) -> str:

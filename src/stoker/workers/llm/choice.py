@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+from stoker.core.logits import Score
 from stoker.core.outputs import Delta, Logprob, PromptReport, TokenLogprobs
 from stoker.core.request import Progress
 from stoker.engine.engine import Update
-from stoker.engine.sequence import Score, Sequence
+from stoker.engine.sequence import Sequence
 from stoker.text.detokenizer import Detokenizer
 from stoker.text.stop_strings import StopStrings
 from stoker.text.tokenizer import Tokenizer

@@ -1,0 +1,1 @@
+"""Padding shapes to a few, for devices that compile for each. Pure functions, with no tensors."""

@@ -1,0 +1,1 @@
+"""Stoker's back ends inside other servers. Each is loaded by its host, through an entry point."""
