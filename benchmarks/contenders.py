@@ -18,7 +18,7 @@ from peers import NO_TELEMETRY
 from stoker.bench.load import run_load
 from stoker.bench.workload import Workload
 
-START_SECONDS = 300
+START_SECONDS = 900
 
 
 @dataclass
@@ -37,6 +37,16 @@ class Server:
                 raise RuntimeError(f"{self.process.args[0]} did not do the work: {timing}")
         first = run.timings[0]
         return {"seconds": run.seconds, "ttft": first.chunk_times[0] - first.sent_at}
+
+    def time_first_token(self, **body):
+        """Also waits for the last."""
+        data = json.dumps({**body, "stream": True}).encode()
+        started_at = time.perf_counter()
+        with urllib.request.urlopen(f"{self.url}/v1/completions", data) as response:
+            response.readline()
+            seconds = time.perf_counter() - started_at
+            response.read()
+        return seconds
 
     def post(self, path, **body):
         headers = {"Content-Type": "application/json"}

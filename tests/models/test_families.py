@@ -87,6 +87,11 @@ VARIANTS = {
     "openvino-float": (EXACT, 1e-4, 1e-4),
     "openvino-int8": ({"backend": "openvino"}, 0.07, 0.25),
     "openvino-int4": ({"backend": "openvino", "weights": "int4"}, 0.5, 1.1),
+    "torch-float32": ({"backend": "torch"}, 1e-4, 1e-4),
+    "torch-padded": ({"backend": "torch", "static_shapes": True}, 1e-4, 1e-4),
+    "torch-int8": ({"backend": "torch", "weights": "int8"}, 0.07, 0.25),
+    "torch-bf16": ({"backend": "torch", "dtype": "bf16"}, 0.07, 0.25),
+    "torch-f16": ({"backend": "torch", "dtype": "f16"}, 0.01, 0.04),
     "native-int8": ({"backend": "native"}, 0.09, 0.25),
     "native-int4": ({"backend": "native", "weights": "int4"}, 0.5, 1.1),
 }
@@ -101,7 +106,11 @@ def family(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_logits_match_transformers(family, variant):
+def test_logits_match_transformers(family, variant, monkeypatch, tmp_path):
+    # Padding is under test here, and compiling each family would take an hour.
+    monkeypatch.setattr("torch.compile", lambda function, **_: function)
+    for name in ("STOKER_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
     folder, expected = family
     options, mean_limit, worst_limit = VARIANTS[variant]
     actual = run_together(open_backend(folder, **options), PROMPTS, CHUNK_SIZES)

@@ -15,7 +15,7 @@ NUM_BLOCKS = 256
 def open_backend(folder, max_model_len=None, threads=2, **options):
     checkpoint = locate(str(folder))
     model = describe_model(Config.read(checkpoint.folder))
-    config = EngineConfig(model=str(folder), **options)
+    config = EngineConfig(model=str(folder), **{"max_num_batched_tokens": 512} | options)
     backend = load_backend(config, checkpoint, model, max_model_len or model.default_len, threads)
     backend.allocate_cache(NUM_BLOCKS)
     return backend

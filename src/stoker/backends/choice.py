@@ -1,8 +1,11 @@
 """Choosing and loading a back end. Each is imported only if it is chosen."""
 
 import logging
+import sys
 from collections.abc import Callable
 from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 
 from stoker import host
 from stoker.checkpoint.source import Checkpoint
@@ -14,22 +17,42 @@ from stoker.models.ops import Model
 logger = logging.getLogger(__name__)
 
 _KERNELS = "stoker.backends.native._kernels"
+# NVIDIA, AMD, Gaudi, Intel, and any GPU under WSL.
+_DEVICE_NODES = ("/dev/nvidiactl", "/dev/kfd", "/dev/accel", "/dev/dri", "/dev/dxg")
 
 
 def load_backend(
     config: EngineConfig, checkpoint: Checkpoint, model: Model, max_model_len: int, threads: int
 ) -> Backend:
     load: Callable[[EngineConfig, Checkpoint, Model, int, int], Backend]
-    if choose_backend(config, checkpoint) == "native":
-        from stoker.backends.native.backend import NativeBackend as load
-    else:
-        from stoker.backends.openvino.backend import OpenVINOBackend as load
+    match choose_backend(config, checkpoint):
+        case "native":
+            from stoker.backends.native.backend import NativeBackend as load
+        case "torch":
+            from stoker.backends.torch.backend import TorchBackend as load
+        case _:
+            from stoker.backends.openvino.backend import OpenVINOBackend as load
     return load(config, checkpoint, model, max_model_len, threads)
 
 
 def choose_backend(config: EngineConfig, checkpoint: Checkpoint) -> str:
+    torch_option = _torch_option(config)
+    if config.backend == "torch" or (config.backend == "auto" and torch_option):
+        if find_spec("torch") is None:
+            raise StokerError(
+                f"{torch_option or 'the torch back end'} needs PyTorch; install Stoker's extra, "
+                'as in `pip install ".[torch]"`'
+            )
+        if obstacle := _why_torch_cannot(config, checkpoint):
+            raise StokerError(f"the torch back end cannot be used: {obstacle}")
+        return "torch"
+    if torch_option:
+        raise StokerError(f"{torch_option} needs --backend torch, not {config.backend}")
     if config.backend == "openvino":
         return config.backend
+    if config.backend == "auto" and (device := _accelerator(config, checkpoint)):
+        logger.info("Using PyTorch, because it can see the device %s", device)
+        return "torch"
     obstacle = _why_native_cannot(config, checkpoint)
     if config.backend == "native":
         if obstacle:
@@ -39,6 +62,40 @@ def choose_backend(config: EngineConfig, checkpoint: Checkpoint) -> str:
         logger.info("Using OpenVINO, because %s", reason)
         return "openvino"
     return "native"
+
+
+def _torch_option(config: EngineConfig) -> str | None:
+    """An option that only the torch back end can honour."""
+    given = {
+        f"--device {config.device}": config.device.lower().startswith(("cuda", "xpu", "hpu")),
+        "--dtype": config.dtype != "auto",
+        "--static-shapes": config.static_shapes,
+        "--bucket-strategy": config.bucket_strategy,
+        "--bucket-file": config.bucket_file,
+    }
+    return next((flag for flag, is_given in given.items() if is_given), None)
+
+
+def _why_torch_cannot(config: EngineConfig, checkpoint: Checkpoint) -> str | None:
+    if checkpoint.is_exported:
+        return "the checkpoint is an exported OpenVINO graph"
+    if config.weights == "int4":
+        return "it has float and int8 weights, not int4"
+    if config.kv_cache_dtype != "auto":
+        return "its KV cache follows --dtype, not --kv-cache-dtype"
+    return None
+
+
+def _accelerator(config: EngineConfig, checkpoint: Checkpoint) -> str | None:
+    if config.device.lower() != "auto" or _why_torch_cannot(config, checkpoint):
+        return None
+    # Importing PyTorch takes seconds and hundreds of megabytes, so it needs a reason.
+    has_driver = any(Path(node).exists() for node in _DEVICE_NODES)
+    if sys.modules.get("torch") is None and not (has_driver and find_spec("torch")):
+        return None
+    from stoker.backends.torch.devices import visible_accelerator
+
+    return visible_accelerator()
 
 
 def _why_native_cannot(config: EngineConfig, checkpoint: Checkpoint) -> str | None:

@@ -13,9 +13,9 @@ from stoker.core.units import format_bytes
 _SMALLER = {"float": "; try --weights int8", "int8": "; try --weights int4"}
 
 
-def check_weights_fit(num_bytes: int, weight_format: str) -> None:
+def check_weights_fit(num_bytes: int, weight_format: str, free: int | None = None) -> None:
     """Before loading: running out later would end in the kernel's silent kill."""
-    free = host.free_memory()
+    free = host.free_memory() if free is None else free
     if num_bytes > free:
         raise StokerError(
             f"the model needs {format_bytes(num_bytes)} of memory with {weight_format} weights, "
@@ -23,13 +23,13 @@ def check_weights_fit(num_bytes: int, weight_format: str) -> None:
         )
 
 
-def zeroed_pages(num_bytes: int, commit: bool = False) -> Bytes:
+def zeroed_pages(num_bytes: int, commit: bool = False, huge: bool = True) -> Bytes:
     """Page-aligned zeros, which take memory now if `commit`, and else as they are written."""
     try:
         pages = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as error:
         raise MemoryError(error.strerror) from None
-    if hasattr(mmap, "MADV_HUGEPAGE"):
+    if huge and hasattr(mmap, "MADV_HUGEPAGE"):
         with suppress(OSError):  # the kernel may be built without them
             pages.madvise(mmap.MADV_HUGEPAGE)
     zeros = np.frombuffer(pages, np.uint8)

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from stoker.cli.bench import bench
+from stoker.cli.buckets import buckets
 from stoker.cli.chat import chat
 from stoker.cli.route import route
 from stoker.cli.serve import serve
@@ -18,6 +19,7 @@ from stoker.core.version import VERSION
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (serve, route, triton_worker, chat, bench, simulate):
     app.command()(command)
+app.add_typer(buckets, name="buckets")
 
 
 def _print_version(wanted: bool) -> None:

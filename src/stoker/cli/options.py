@@ -24,9 +24,9 @@ def option(name: str, help: str, *declarations: str, **settings: Any) -> Any:
 _HELP = {
     "revision": "Branch, tag or commit of a hub model.",
     "chat_template": "A Jinja file, or the template itself, in place of the model's.",
-    "backend": "What runs the model. auto prefers native.",
-    "device": "CPU, GPU, GPU.1 and so on; auto is the CPU.",
-    "weights": "How weights are held in memory. Default: int8.",
+    "backend": "What runs the model. auto prefers an accelerator, then native.",
+    "device": "cpu; GPU or GPU.1 for OpenVINO; cuda, cuda:1, xpu or hpu for PyTorch.",
+    "weights": "How weights are held in memory. Default: int8, or float on PyTorch.",
     "kv_cache_dtype": "How OpenVINO holds keys and values.",
     "threads": "Default: the physical cores that this process may use.",
     "max_model_len": "Most tokens in a prompt plus its output. Default: the model's.",
@@ -34,7 +34,14 @@ _HELP = {
     "max_num_batched_tokens": "Most tokens in one step; longer prompts are split.",
     "kv_cache_tokens": "KV cache size, taken at start. Default: up to half of the free memory.",
     "enable_prefix_caching": "Reuse the KV cache of earlier prompts.",
-    "speculation": "Draft tokens from the prompt (native only). Never changes the output.",
+    "speculation": "Draft tokens from the prompt. Not on OpenVINO.",
+    "dtype": "What PyTorch computes in. Default: float32 on a CPU, else 16 bits.",
+    "gpu_memory_utilization": "Share of an accelerator's free memory for the KV cache and graphs.",
+    "static_shapes": "Pad steps to buckets that are compiled at start. Default: on cuda and hpu.",
+    "bucket_strategy": "How buckets are spaced. Default: compact, or Gaudi's VLLM_* variables.",
+    "bucket_file": "A file that lists the buckets.",
+    "skip_warmup": "Compile each bucket when it is first used.",
+    "cache_dir": "Where compiled graphs are kept. Default: the user's cache folder.",
 }
 
 

@@ -5,14 +5,23 @@ from typing import Literal, get_args
 
 from stoker.core.errors import StokerError
 
-BackendName = Literal["auto", "native", "openvino"]
+BackendName = Literal["auto", "native", "openvino", "torch"]
+Dtype = Literal["auto", "float32", "bfloat16", "float16", "f32", "bf16", "f16", "float", "half"]
+BucketStrategy = Literal["compact", "exp", "lin", "pad"]
 WeightFormat = Literal["int8", "int4", "float"]
 KVCacheDtype = Literal["auto", "u8", "f16", "bf16", "f32"]
 PolicyName = Literal["cache-aware", "round-robin", "least-loaded"]
 
 DEFAULT_MAX_INDEX_ENTRIES = 10_000_000  # about 2 GB when full
 
-_CHOICES = {"backend": BackendName, "weights": WeightFormat, "kv_cache_dtype": KVCacheDtype}
+_CHOICES = {
+    "backend": BackendName,
+    "weights": WeightFormat,
+    "kv_cache_dtype": KVCacheDtype,
+    "dtype": Dtype,
+    "bucket_strategy": BucketStrategy,
+}
+_OPTIONAL = ("weights", "bucket_strategy")
 _COUNTS = ("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens")
 
 
@@ -25,7 +34,7 @@ class EngineConfig:
     chat_template: str | None = None
     backend: BackendName = "auto"
     device: str = "auto"
-    weights: WeightFormat | None = None  # int8, or an exported folder's own
+    weights: WeightFormat | None = None  # int8; float on PyTorch; an exported folder's own
     kv_cache_dtype: KVCacheDtype = "auto"
     threads: int | None = None
     max_model_len: int | None = None
@@ -33,18 +42,30 @@ class EngineConfig:
     max_num_batched_tokens: int = 256
     kv_cache_tokens: int | None = None
     enable_prefix_caching: bool = True
-    speculation: bool = True  # where it cannot change the output
+    speculation: bool = True  # on the back ends that suit it
+    # The rest are for PyTorch.
+    dtype: Dtype = "auto"
+    gpu_memory_utilization: float = 0.9
+    static_shapes: bool | None = None
+    bucket_strategy: BucketStrategy | None = None
+    bucket_file: str | None = None
+    skip_warmup: bool = False
+    cache_dir: str | None = None
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
             value = getattr(self, name)
-            if value not in get_args(choices) and (name, value) != ("weights", None):
+            if value not in get_args(choices) and (value is not None or name not in _OPTIONAL):
                 listed = ", ".join(get_args(choices))
                 raise StokerError(f"{name} must be one of {listed}, not {value!r}")
         for name in _COUNTS:
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < 1):
                 raise StokerError(f"{name} must be a positive integer, not {value!r}")
+        if not isinstance(share := self.gpu_memory_utilization, int | float) or not 0 < share <= 1:
+            raise StokerError(
+                f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}"
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

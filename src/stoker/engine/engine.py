@@ -28,7 +28,7 @@ class Engine:
     """Not thread-safe: one thread adds, removes and steps."""
 
     def __init__(self, backend: Backend, limits: SchedulerLimits, speculate: bool = False) -> None:
-        self._backend = backend
+        self.backend = backend
         self._speculate = speculate
         self._costs = StepCosts()
         self.scheduler = Scheduler(limits)
@@ -50,7 +50,7 @@ class Engine:
         drafts = self._draft(work) if self._speculate and is_decoding else {}
         chunks = [self._chunk(item, drafts.get(item.sequence, [])) for item in work]
         batch = StepBatch.from_chunks(chunks)
-        logits = self._backend.forward(batch)
+        logits = self.backend.forward(batch)
 
         ready: list[tuple[Sequence, int, list[int]]] = []  # with its next token's row, and draft
         end_row = 0

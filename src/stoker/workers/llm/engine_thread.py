@@ -49,7 +49,7 @@ class EngineThread:
         self._metrics = EngineMetrics(
             registry,
             model_name,
-            engine.engine.scheduler,
+            engine.engine,
             num_arriving=lambda: self._num_submitted - self._num_added,
         )
         self._events = EventHub(

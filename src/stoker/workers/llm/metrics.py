@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from stoker.core.outputs import Delta
 from stoker.core.units import SECONDS_BUCKETS
-from stoker.engine.scheduler import Scheduler
+from stoker.engine.engine import Engine
 from stoker.workers.llm.choice import Choice
 
 _LABELS = ("model_name", "engine")
@@ -27,6 +27,11 @@ _COUNTERS = {
     "spec_decode_num_drafts": "Drafts that were checked.",
     "spec_decode_num_draft_tokens": "Tokens in those drafts.",
     "spec_decode_num_accepted_tokens": "Drafted tokens that were right.",
+}
+_BACKEND_COUNTERS = {
+    "compilations": "Graphs that the back end has compiled or captured, warm-up included.",
+    "padding_tokens": "Tokens computed only to fill a bucket.",
+    "padding_attention_blocks": "KV blocks attended to only to fill a bucket.",
 }
 _HISTOGRAMS = {
     "time_to_first_token_seconds": "From arrival to the first token.",
@@ -53,11 +58,12 @@ class EngineMetrics:
         self,
         registry: CollectorRegistry,
         model_name: str,
-        scheduler: Scheduler,
+        engine: Engine,
         num_arriving: Callable[[], int],
     ) -> None:
         """`num_arriving` counts the sequences that the scheduler has yet to be told of."""
-        self._scheduler = scheduler
+        self._scheduler = scheduler = engine.scheduler
+        self._backend = engine.backend
         labels = (model_name, "0")
         gauges = {
             name: Gauge(f"vllm:{name}", text, _LABELS, registry=registry).labels(*labels)
@@ -66,6 +72,9 @@ class EngineMetrics:
         self._counters = {
             name: Counter(f"vllm:{name}", text, _LABELS, registry=registry).labels(*labels)
             for name, text in _COUNTERS.items()
+        } | {
+            name: Counter(f"stoker_{name}", text, _LABELS, registry=registry).labels(*labels)
+            for name, text in _BACKEND_COUNTERS.items()
         }
         self._histograms = {
             name: Histogram(
@@ -102,6 +111,7 @@ class EngineMetrics:
         gauges["kv_cache_usage_perc"].set_function(lambda: 1 - pool.num_free / pool.num_blocks)
         gauges["num_requests_waiting"].set_function(lambda: len(scheduler.waiting) + num_arriving())
         self._totals = self._read_totals()
+        self._counters["compilations"].inc(self._totals["compilations"])
 
     def record_step(self, deltas: list[tuple[Choice, Delta]]) -> None:
         totals = self._read_totals()
@@ -140,6 +150,7 @@ class EngineMetrics:
             "spec_decode_num_draft_tokens": counters.drafted_tokens,
             "spec_decode_num_accepted_tokens": counters.accepted_tokens,
             "iteration_tokens_total": counters.computed_tokens,
+            **self._backend.counters()._asdict(),
         }
 
     def _record_request(self, choice: Choice, first_token_at: float, now: float) -> None:

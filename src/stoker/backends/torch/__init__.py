@@ -1,0 +1,1 @@
+"""Runs models with PyTorch, on accelerators and on the CPU."""

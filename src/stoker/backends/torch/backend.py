@@ -1,0 +1,168 @@
+"""Loads a model onto a device, sizes its cache, and runs steps."""
+
+import logging
+import os
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from stoker.backends.host_logits import HostLogits, fastest_draw
+from stoker.backends.memory import check_weights_fit
+from stoker.backends.sizing import HOST_CACHE_SHARE
+from stoker.backends.torch import warm_up
+from stoker.backends.torch.device_logits import DeviceLogits
+from stoker.backends.torch.devices import open_device
+from stoker.backends.torch.recorder import record
+from stoker.backends.torch.runner import Runner
+from stoker.backends.torch.weights import Weights
+from stoker.bucketing.shapes import Bucket, Buckets, ExactShapes, Limits
+from stoker.bucketing.strategies import BucketSettings, skips_warmup
+from stoker.checkpoint.source import Checkpoint
+from stoker.checkpoint.tensors import Tensors
+from stoker.core.backend import BackendCounters, StepBatch
+from stoker.core.config import EngineConfig
+from stoker.core.errors import StokerError
+from stoker.core.logits import Logits
+from stoker.models.ops import Model
+
+logger = logging.getLogger(__name__)
+
+_DTYPES = {
+    **dict.fromkeys(("float32", "f32", "float"), torch.float32),
+    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
+    **dict.fromkeys(("float16", "f16", "half"), torch.float16),
+}
+_GRAPH_SHARE = 0.1  # of an accelerator's usable memory, where shapes are static
+
+
+class TorchBackend:
+    suits_speculation = True  # drafts shift logits by rounding alone, as other sequences do
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        checkpoint: Checkpoint,
+        model: Model,
+        max_model_len: int,
+        threads: int,
+    ) -> None:
+        self._device = device = open_device(config, threads)
+        self._settings = None
+        if device.is_static:
+            self._settings = BucketSettings.read(
+                config.bucket_strategy, config.bucket_file, os.environ
+            )
+        self._skips_warmup = config.skip_warmup or skips_warmup(os.environ)
+        self._dtype = _DTYPES.get(config.dtype) or device.default_dtype()
+        self.block_size = device.block_size
+        self._limits = Limits(
+            max_num_seqs=config.max_num_seqs,
+            max_num_batched_tokens=config.max_num_batched_tokens,
+            max_model_len=max_model_len,
+            block_size=self.block_size,
+            num_blocks=0,
+        )
+        per_token = sum(2 * spec.num_kv_heads * spec.head_size for spec in model.cache_specs)
+        self.block_bytes = per_token * self.block_size * self._dtype.itemsize
+        self.cache_share = HOST_CACHE_SHARE
+        if not device.is_host:
+            for_graphs = _graph_share() if device.is_static else 0
+            self.cache_share = config.gpu_memory_utilization * (1 - for_graphs)
+
+        weight_format = config.weights or "float"
+        tensors = Tensors(checkpoint.folder)
+        tensors.check(model.weights)
+        weights = Weights(
+            tensors, device.handle, self._dtype, weight_format == "int8", max_model_len
+        )
+        num_bytes = sum(map(weights.num_bytes, model.weights))
+        check_weights_fit(num_bytes, weight_format, device.free_memory())
+        with device.computing():
+            self._program = record(model, weights)
+        self._step_bytes = 0 if device.is_host else self._profile()
+        self._vocab_size = model.vocab_size
+        self._draw = fastest_draw()
+        self._runner: Runner
+        self.description = (
+            f"PyTorch on {device.name}, {weight_format} weights, "
+            f"{str(self._dtype).removeprefix('torch.')} activations and KV cache, "
+            f"{'static' if device.is_static else 'dynamic'} shapes"
+        )
+
+    def free_memory(self) -> int:
+        return max(self._device.free_memory() - self._step_bytes, 0)
+
+    def allocate_cache(self, num_blocks: int, commit: bool = False) -> None:
+        length = min(self._limits.max_model_len, num_blocks * self.block_size)
+        limits = replace(self._limits, num_blocks=num_blocks, max_model_len=length)
+        shapes = self._settings.buckets(limits) if self._settings else _exact(limits)
+        self._device.commits_memory = commit
+        try:
+            with self._device.computing():
+                self._runner = Runner(self._program, self._device, self._dtype, shapes, limits)
+        except RuntimeError as error:
+            if warm_up.is_out_of_memory(error):
+                raise MemoryError from None
+            raise
+
+    def warm_up(self) -> None:
+        runner, device = self._runner, self._device
+        if not isinstance(runner.shapes, Buckets):
+            small = _one_of_each(2, Bucket(1, 2, 0), Bucket(1, 1, 1), self._limits)
+            for piece in warm_up.pieces(runner, small, device):
+                warm_up.run_piece(*piece, device)
+        elif self._skips_warmup:
+            logger.warning("Warm-up is skipped, so each bucket compiles when it is first used")
+        else:
+            warm_up.warm_up(runner, runner.shapes, device)
+
+    def forward(self, batch: StepBatch) -> Logits:
+        runner, num_rows = self._runner, len(batch.wanted_rows)
+        with self._device.computing():
+            runner.run_body(batch, runner.shapes.fit_tokens(len(batch.token_ids)))
+            if not num_rows:
+                return HostLogits(np.empty((0, self._vocab_size), np.float32))
+            logits = runner.run_head(batch, runner.shapes.fit_rows(num_rows))
+        if self._device.is_host:
+            return HostLogits(logits.numpy()[:num_rows], self._draw)
+        return DeviceLogits(logits, num_rows)
+
+    def counters(self) -> BackendCounters:
+        runner = self._runner
+        compilations = self._device.compilations()
+        return BackendCounters(compilations, runner.padding_tokens, runner.padding_blocks)
+
+    def _profile(self) -> int:
+        """The memory that the largest step takes, run uncompiled on a cache of one spare block."""
+        limits, device = self._limits, self._device.eager()
+        largest = _one_of_each(
+            limits.max_num_batched_tokens,
+            Bucket(1, max(limits.max_query, 2), limits.max_context),
+            Bucket(limits.max_batch, 1, limits.max_decode_blocks),
+            limits,
+        )
+
+        def run() -> None:
+            with device.computing():
+                runner = Runner(self._program, device, self._dtype, _exact(limits), limits)
+            for name, piece in warm_up.pieces(runner, largest, device):
+                warm_up.run_piece(name, piece, device)
+
+        return device.peak_memory(run)
+
+
+def _exact(limits: Limits) -> ExactShapes:
+    return ExactShapes(limits.block_size, limits.max_decode_blocks)
+
+
+def _one_of_each(num_tokens: int, prompt: Bucket, decode: Bucket, limits: Limits) -> Buckets:
+    num_tokens = min(num_tokens, limits.max_num_batched_tokens)
+    return Buckets(limits.block_size, (prompt,), (decode,), (num_tokens,), (num_tokens,))
+
+
+def _graph_share() -> float:
+    text = os.environ.get("VLLM_GRAPH_RESERVED_MEM") or str(_GRAPH_SHARE)
+    if not text.replace(".", "", 1).isdecimal() or float(text) >= 1:
+        raise StokerError(f"VLLM_GRAPH_RESERVED_MEM must be from 0 to below 1, not {text!r}")
+    return float(text)

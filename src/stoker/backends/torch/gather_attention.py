@@ -1,0 +1,137 @@
+"""Attention in plain PyTorch: it gathers the blocks that a call needs, and masks the rest.
+
+A call's shapes follow from its bucket alone, since it reads and writes buffers of a fixed size.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from stoker.backends.torch.attention import Indices, Launch, LayerCache, padded, run_offsets
+from stoker.backends.torch.devices.base import Device
+from stoker.bucketing.calls import Call, Shapes, plan_calls
+from stoker.bucketing.shapes import Bucket, Limits
+from stoker.core.backend import StepBatch
+
+
+class GatherAttention:
+    uses_buckets = True
+
+    def __init__(self, device: Device, shapes: Shapes, limits: Limits) -> None:
+        self._device = device
+        self._shapes = shapes
+        self._limits = limits
+        self._spare_block = limits.num_blocks
+        self._spare_row = limits.max_num_batched_tokens
+
+    def plan(self, batch: StepBatch, num_tokens: int, only: Bucket | None) -> list[Launch]:
+        lengths = np.diff(batch.token_starts).tolist()
+        calls = plan_calls(self._shapes, batch.past_lens.tolist(), lengths)
+        return [
+            (self._decode if call.bucket.query == 1 else self._prompt)(
+                batch, call.bucket, np.array(call.sequences, np.intp)
+            )
+            for call in (calls if only is None else [Call(only, [])])
+        ]
+
+    def bind(self, layer: LayerCache) -> Callable[[Hashable, Sequence[Tensor]], None]:
+        fixed = [layer.keys, layer.values, layer.queries, layer.outputs, layer.scale, layer.window]
+        decode, prompt = (self._device.bind(each, fixed) for each in (_decode, _prompt))
+        return lambda key, arrays: (decode if key == "decode" else prompt)(*arrays)
+
+    def _decode(self, batch: StepBatch, bucket: Bucket, sequences: Indices) -> Launch:
+        counts = np.diff(batch.block_starts)[sequences]
+        places = run_offsets(counts)
+        blocks = batch.block_ids[np.repeat(batch.block_starts[sequences], counts) + places]
+        owners = np.repeat(np.arange(len(sequences)), counts)
+        distances = batch.past_lens[sequences][owners] - places * self._limits.block_size
+        arrays = [
+            padded(batch.token_starts[sequences], bucket.batch, self._spare_row),
+            padded(blocks, bucket.blocks, self._spare_block),
+            padded(owners, bucket.blocks, 0),
+            padded(distances, bucket.blocks, -1),
+        ]
+        return Launch("decode", arrays, bucket.blocks - len(blocks))
+
+    def _prompt(self, batch: StepBatch, bucket: Bucket, sequences: Indices) -> Launch:
+        limits = self._limits
+        # The new tokens may begin part of the way into a block.
+        width = bucket.blocks + (bucket.query - 2) // limits.block_size + 2
+        width = min(width, limits.sequence_blocks)
+        rows = _runs(batch.token_starts, sequences, bucket.batch, bucket.query)
+        places = _runs(batch.block_starts, sequences, bucket.batch, width)
+        arrays = [
+            np.where(rows < 0, self._spare_row, rows),
+            np.append(batch.positions, 0)[rows],
+            np.append(batch.block_ids, self._spare_block)[places],
+        ]
+        return Launch("prompt", arrays, int((places < 0).sum()))
+
+
+def _runs(starts: Indices, sequences: Indices, height: int, width: int) -> Indices:
+    """A row for each sequence, with the indices from its start to the next, and then -1."""
+    firsts, ends = (padded(starts[each], height, 0)[:, None] for each in (sequences, sequences + 1))
+    indices = firsts + np.arange(width)
+    return np.where(indices < ends, indices, -1)
+
+
+def _visible(distances: Tensor, window: int | None) -> Tensor:
+    return distances >= 0 if window is None else (distances >= 0) & (distances < window)
+
+
+def _prompt(
+    keys: Tensor,
+    values: Tensor,
+    queries: Tensor,
+    outputs: Tensor,
+    scale: float,
+    window: int | None,
+    rows: Tensor,  # [batch, query]
+    positions: Tensor,  # likewise
+    tables: Tensor,  # [batch, blocks]
+) -> None:
+    k, v = (cache[:, tables].flatten(2, 3).transpose(0, 1) for cache in (keys, values))
+    distances = positions[:, None, :, None] - torch.arange(k.shape[2], device=k.device)
+    attended = functional.scaled_dot_product_attention(
+        queries[rows].transpose(1, 2),
+        k,
+        v,
+        _visible(distances, window),
+        scale=scale,
+        enable_gqa=True,
+    )
+    outputs[rows] = attended.transpose(1, 2)
+
+
+def _decode(
+    keys: Tensor,
+    values: Tensor,
+    queries: Tensor,
+    outputs: Tensor,
+    scale: float,
+    window: int | None,
+    rows: Tensor,  # [batch]
+    blocks: Tensor,  # of all sequences, end to end, so a short one is not padded to a long one
+    owners: Tensor,  # of each block
+    distances: Tensor,  # from the start of each block to its owner's new token
+) -> None:
+    num_kv_heads, _, block_size, head_size = keys.shape
+    q = torch.unflatten(queries[rows], 1, (num_kv_heads, -1)).transpose(0, 1) * scale
+    # [KV heads, blocks, heads in a group, block size]
+    scores = (q.index_select(1, owners) @ keys.index_select(1, blocks).transpose(2, 3)).float()
+    offsets = torch.arange(block_size, device=keys.device)
+    scores = torch.where(_visible(distances[:, None, None] - offsets, window), scores, -torch.inf)
+
+    # A softmax over all the blocks that have one owner.
+    block_peaks = scores.amax(3)
+    peaks = scores.new_full(q.shape[:3], torch.finfo(torch.float32).min)
+    peaks = peaks.scatter_reduce(1, owners[:, None].expand_as(block_peaks), block_peaks, "amax")
+    weights = torch.exp(scores - peaks.index_select(1, owners)[..., None])
+    parts = (weights.to(values.dtype) @ values.index_select(1, blocks)).float()
+    totals = torch.zeros_like(peaks).index_add(1, owners, weights.sum(3))
+    sums = peaks.new_zeros((*peaks.shape, head_size)).index_add(1, owners, parts)
+    attended = sums / totals.clamp(min=1)[..., None]  # only a padding row has a total below 1
+    outputs[rows] = attended.transpose(0, 1).flatten(1, 2).to(outputs.dtype)
