@@ -5,7 +5,13 @@ import os
 
 def is_on() -> bool:
     """An unknown value counts as on, since the alternative is the host's own model, unannounced."""
-    return os.environ.get("STOKER_PLUGIN", "").strip().lower() not in ("", "0", "false", "no", "off")
+    return os.environ.get("STOKER_PLUGIN", "").strip().lower() not in (
+        "",
+        "0",
+        "false",
+        "no",
+        "off",
+    )
 
 
 def vllm_platform() -> str | None:
@@ -29,6 +35,9 @@ def sglang_platform() -> str | None:
 
 def sglang_general() -> None:
     if sglang_platform():
+        from stoker.plugins.startup import enter_host
+
+        enter_host("sglang")
         try:
             from stoker.plugins.sglang.hooks import register
 

@@ -1,0 +1,111 @@
+"""A back end under a host's scheduler, which owns the pages of the KV cache."""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from stoker import host
+from stoker.backends.choice import choose_backend, load_backend
+from stoker.backends.sizing import context_length, size_cache
+from stoker.checkpoint.config import Config
+from stoker.checkpoint.source import Checkpoint, locate
+from stoker.checkpoint.tensors import Tensors
+from stoker.core.backend import Chunk, StepBatch
+from stoker.core.config import EngineConfig
+from stoker.core.errors import StokerError
+from stoker.core.logits import Logits
+from stoker.core.units import format_bytes
+from stoker.models import describe_model
+from stoker.models.ops import Model
+
+logger = logging.getLogger(__name__)
+
+_BLOCK_SIZE = 32  # the native back end's, and a multiple of OpenVINO's on any device
+
+
+class Source(NamedTuple):
+    checkpoint: Checkpoint
+    model: Model
+    max_model_len: int
+    backend: str
+    page_size: int  # the smallest that the host may use: it must choose before the model loads
+
+
+def engine_config(model: str, revision: str | None, **settings: Any) -> EngineConfig:
+    # Offline, a host swaps the name for its folder, and keeps the revision.
+    return EngineConfig(
+        model=model, revision=None if Path(model).is_dir() else revision, **settings
+    )
+
+
+def open_source(config: EngineConfig) -> Source:
+    """All that can fail short of loading. Hosts report failures best from their first process."""
+    checkpoint = locate(config.model, config.revision)
+    model = describe_model(Config.read(checkpoint.folder))
+    max_model_len = context_length(config, model)
+    backend = choose_backend(config, checkpoint)
+    checkpoint.fetch_weights()
+    if not checkpoint.is_exported:
+        Tensors(checkpoint.folder).check(model.weights)
+    return Source(checkpoint, model, max_model_len, backend, _page_size(config, backend))
+
+
+def _page_size(config: EngineConfig, backend: str) -> int:
+    if backend != "torch":
+        return _BLOCK_SIZE
+    from stoker.backends.torch.devices import DEVICES, visible_accelerator
+
+    name = config.device.lower().partition(":")[0]
+    kind = DEVICES.get(visible_accelerator() or "cpu" if name == "auto" else name)
+    return kind.block_size if kind else _BLOCK_SIZE
+
+
+class Runner:
+    def __init__(self, config: EngineConfig, page_size: int) -> None:
+        checkpoint, model, self._max_model_len, *_ = open_source(config)
+        self._config = config
+        self.vocab_size = model.vocab_size
+        self.page_size = page_size
+        threads = config.threads or host.usable_cores()
+        logger.info("Loading %s with %d threads", config.model, threads)
+        try:
+            self._backend = load_backend(config, checkpoint, model, self._max_model_len, threads)
+        except MemoryError:
+            raise StokerError(f"ran out of memory while loading {config.model}") from None
+        self._blocks_per_page, left = divmod(page_size, self._backend.block_size)
+        if left:
+            raise StokerError(f"the page size must be a multiple of {self._backend.block_size}")
+        self.page_bytes = self._blocks_per_page * self._backend.block_bytes
+
+    def affordable_pages(self, cache_bytes: int | None = None) -> int:
+        """As `stoker serve` would size the cache. The host fits its context length to it."""
+        if cache_bytes is not None:
+            num_tokens = max(cache_bytes // self.page_bytes, 1) * self.page_size
+            self._config = replace(self._config, kv_cache_tokens=num_tokens)
+        config = replace(self._config, max_model_len=None)
+        size = size_cache(config, self._backend, self._max_model_len)
+        return -(-size.num_blocks // self._blocks_per_page)
+
+    def allocate(self, num_pages: int) -> None:
+        is_asked = self._config.kv_cache_tokens is not None
+        try:
+            self._backend.allocate_cache(num_pages * self._blocks_per_page, commit=is_asked)
+        except MemoryError:
+            raise StokerError("ran out of memory while allocating the KV cache") from None
+        self._backend.warm_up()
+        logger.info("Running %s", self._backend.description)
+        size = format_bytes(num_pages * self.page_bytes)
+        logger.info("KV cache: %d tokens (%s)", num_pages * self.page_size, size)
+
+    def forward(self, chunks: Iterable[Chunk]) -> Logits:
+        """A chunk lists the host's pages as its `block_ids`, and may list more than it needs."""
+        return self._backend.forward(StepBatch.from_chunks(map(self._in_blocks, chunks)))
+
+    def _in_blocks(self, chunk: Chunk) -> Chunk:
+        blocks, each = chunk.block_ids, self._blocks_per_page
+        if each > 1:
+            blocks = [page * each + part for page in blocks for part in range(each)]
+        needed = -(-(chunk.past_len + len(chunk.token_ids)) // self._backend.block_size)
+        return Chunk(chunk.token_ids, chunk.past_len, blocks[:needed], chunk.num_wanted)

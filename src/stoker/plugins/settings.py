@@ -1,0 +1,40 @@
+"""What a host has no flag for comes from the variables that `stoker serve` reads."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from stoker.core.config import EngineConfig
+from stoker.core.errors import StokerError
+
+_WORDS = ("backend", "weights", "device", "dtype", "kv_cache_dtype", "bucket_strategy")
+_PATHS = ("bucket_file", "cache_dir")
+_COUNTS = ("threads", "kv_cache_tokens")
+_SWITCHES = ("static_shapes", "skip_warmup")
+_TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
+    ("0", "false", "no", "off"), False
+)
+
+
+def read_settings(environment: Mapping[str, str] = os.environ) -> dict[str, Any]:
+    """Fields of `EngineConfig`, checked."""
+    settings: dict[str, Any] = {}
+    for name in (*_WORDS, *_PATHS, *_COUNTS, *_SWITCHES):
+        variable = f"STOKER_{name.upper()}"
+        if not (text := environment.get(variable, "").strip()):
+            continue
+        if name in _SWITCHES:
+            settings[name] = read_switch(variable, text)
+        else:
+            settings[name] = int(text) if name in _COUNTS and text.isdecimal() else text
+        try:
+            EngineConfig(**settings)
+        except StokerError as error:
+            raise StokerError(f"{variable}: {error}") from None
+    return settings
+
+
+def read_switch(variable: str, text: str) -> bool:
+    if text.lower() not in _TRUTH:
+        raise StokerError(f"{variable} must be 1 or 0, not {text!r}")
+    return _TRUTH[text.lower()]

@@ -1,0 +1,1 @@
+"""An SGLang platform and model. SGLang schedules and edits logits; Stoker runs the model."""

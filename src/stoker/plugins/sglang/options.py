@@ -1,0 +1,86 @@
+"""SGLang's options: those that the plugin chooses, those it refuses, and those it passes on."""
+
+from typing import Any
+
+from stoker.core.config import EngineConfig
+from stoker.plugins.runner import engine_config, open_source
+from stoker.plugins.settings import read_settings
+from stoker.plugins.startup import refuse
+
+_CHUNK_TOKENS = 512  # SGLang's default suits a GPU; on a CPU it would stall decoding for seconds
+
+# The values that each option may have. The first is SGLang's default.
+_ALLOWED: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("tp_size", "pp_size", "dp_size", "attn_cp_size", "dcp_size", "nnodes"), (1,)),
+    "attention_backend": (None, "torch_native"),
+    "cpu_offload_gb": (0,),
+    "device": (None, "cpu"),
+    "disaggregation_mode": ("null",),
+    "json_model_override_args": ("{}",),
+    "kv_cache_dtype": ("auto",),
+    "load_format": ("auto", "safetensors"),
+    "model_impl": ("auto", "sglang"),
+    "sampling_backend": (None, "pytorch"),
+}
+_UNSUPPORTED = (
+    *("enable_lora", "lora_paths", "speculative_algorithm", "dllm_algorithm", "quantization"),
+    *("is_embedding", "enable_multimodal", "enable_mis", "enable_torch_compile", "download_dir"),
+    *("enable_return_hidden_states", "return_hidden_states_mode", "enable_return_routed_experts"),
+    *("enable_hierarchical_cache", "enable_lmcache", "enable_flexkv", "enable_hisparse"),
+    *("enable_unified_memory", "enable_page_major_kv_layout", "enable_memory_saver"),
+    *("enable_watermark", "enable_deterministic_inference", "rl_on_policy_target"),
+    *("prefill_attention_backend", "decode_attention_backend"),
+)
+_INSTEAD = {
+    "download_dir": " (set HF_HOME)",
+    "dp_size": " (use `stoker route`)",
+    "device": " (set STOKER_DEVICE)",
+    "kv_cache_dtype": " (set STOKER_KV_CACHE_DTYPE)",
+    "quantization": " (set STOKER_WEIGHTS)",
+}
+
+
+def _refuse_unsupported(args: Any) -> None:
+    used = {name: getattr(args, name, None) for name in _UNSUPPORTED}
+    used |= {name: getattr(args, name, fine[0]) not in fine for name, fine in _ALLOWED.items()}
+    refuse({f"--{name.replace('_', '-')}{_INSTEAD.get(name, '')}": used[name] for name in used})
+
+
+def choose_options(args: Any) -> None:
+    """`args` is what the user asked for, before SGLang has filled anything in."""
+    _refuse_unsupported(args)
+    args.device = "cpu"  # where SGLang's own tensors are, whatever runs the model
+    args.attention_backend = "torch_native"  # never called, but it needs no kernels
+    args.load_format = "dummy"  # SGLang reads no weights; the model has no parameters to fill
+    args.disable_overlap_schedule = True  # a step runs on the scheduler's own thread
+    args.disable_hybrid_swa_memory = True  # every layer has the same pages
+    args.sleep_on_idle = True  # or the scheduler spins on a core
+    args.chunked_prefill_size = args.chunked_prefill_size or max(_CHUNK_TOKENS, args.page_size or 0)
+    args.max_running_requests = args.max_running_requests or EngineConfig.max_num_seqs
+    source = open_source(translate(args))
+    size = source.page_size
+    args.page_size = args.page_size or size
+    refuse(
+        {
+            f"--page-size other than a multiple of {size}": args.page_size % size,
+            "--mem-fraction-static on this back end (use --max-total-tokens)": (
+                args.mem_fraction_static and source.backend != "torch"
+            ),
+        }
+    )
+    args.mem_fraction_static = args.mem_fraction_static or EngineConfig.gpu_memory_utilization
+    args.context_length = source.max_model_len
+
+
+def translate(args: Any) -> EngineConfig:
+    settings = read_settings() | {"max_model_len": args.context_length}
+    if args.mem_fraction_static:
+        settings["gpu_memory_utilization"] = args.mem_fraction_static
+    if args.max_total_tokens:
+        settings["kv_cache_tokens"] = args.max_total_tokens
+    if (most := args.chunked_prefill_size) <= 0:
+        # Unchunked, a prompt is admitted whole even if it is past the budget.
+        most = max(args.max_prefill_tokens, args.context_length or 0)
+    settings["max_num_seqs"] = args.max_running_requests
+    settings["max_num_batched_tokens"] = max(most, args.max_running_requests)
+    return engine_config(args.model_path, args.revision, **settings)

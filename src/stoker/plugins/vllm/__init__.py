@@ -1,0 +1,1 @@
+"""A vLLM platform with its own worker. vLLM schedules; Stoker runs the model and samples."""

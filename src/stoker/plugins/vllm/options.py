@@ -1,0 +1,90 @@
+"""vLLM's options: those that the plugin passes on, those it chooses, and those it refuses."""
+
+from dataclasses import replace
+from typing import Any
+
+from stoker.checkpoint.source import locate
+from stoker.core.config import EngineConfig
+from stoker.plugins.runner import engine_config, open_source
+from stoker.plugins.startup import refuse
+from stoker.plugins.vllm.openvino_variables import read_vllm_settings
+
+WORKER = "stoker.plugins.vllm.worker.StokerWorker"
+
+
+def translate(config: Any) -> tuple[EngineConfig, int | None]:
+    """Also gives the KV cache's size in bytes, if it was asked for in bytes."""
+    model, cache, scheduler = config.model_config, config.cache_config, config.scheduler_config
+    engine = engine_config(
+        model.model,
+        model.revision,
+        max_num_seqs=scheduler.max_num_seqs,
+        max_num_batched_tokens=scheduler.max_num_batched_tokens,
+        gpu_memory_utilization=cache.gpu_memory_utilization or EngineConfig.gpu_memory_utilization,
+        max_model_len=model.max_model_len if (model.original_max_model_len or 0) > 0 else None,
+    )
+    settings = read_vllm_settings(locate(engine.model, engine.revision).is_exported)
+    engine = replace(engine, **settings.engine)
+    if cache.num_gpu_blocks_override:
+        num_tokens = cache.num_gpu_blocks_override * cache.block_size
+        return replace(engine, kv_cache_tokens=num_tokens), None
+    return engine, cache.kv_cache_memory_bytes or settings.cache_bytes
+
+
+def choose_options(config: Any) -> None:
+    model, cache = config.model_config, config.cache_config
+    _refuse_unsupported(config)
+    source = open_source(translate(config)[0])
+    size = source.page_size
+    if not cache.user_specified_block_size:
+        cache.block_size = size
+    refuse(
+        {
+            f"--block-size other than a multiple of {size}": cache.block_size % size,
+            "--prefix-match-unit": cache.prefix_match_unit not in (None, cache.block_size),
+            "--gpu-memory-utilization on this back end (use --kv-cache-memory-bytes)": (
+                cache.gpu_memory_utilization and source.backend != "torch"
+            ),
+        }
+    )
+    model.max_model_len = min(model.max_model_len, source.max_model_len)
+    if model.original_max_model_len is None:
+        model.original_max_model_len = -1  # vLLM then shortens the context to fit the cache
+    config.parallel_config.worker_cls = WORKER
+    # A step runs on the scheduler's own thread, so there is nothing to overlap.
+    config.scheduler_config.async_scheduling = False
+
+
+def _refuse_unsupported(config: Any) -> None:
+    model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
+    offload = config.offload_config
+    refuse(
+        {
+            "--tensor-parallel-size": parallel.tensor_parallel_size > 1,
+            "--pipeline-parallel-size": parallel.pipeline_parallel_size > 1,
+            "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
+            "--data-parallel-size (use `stoker route`)": parallel.data_parallel_size > 1,
+            "--worker-cls": parallel.worker_cls != "auto",
+            "--enable-lora": config.lora_config,
+            "--speculative-config": config.speculative_config,
+            "--kv-transfer-config": config.kv_transfer_config,
+            "--watermark-config": config.watermark_config,
+            "--enable-return-routed-experts": config.aux_output_config.enable_return_routed_experts,
+            "--cpu-offload-gb": offload.uva.cpu_offload_gb,
+            "--load-format": config.load_config.load_format not in ("auto", "hf", "safetensors"),
+            "--download-dir (set HF_HOME)": config.load_config.download_dir,
+            "--runner pooling": model.runner_type != "generate",
+            "--quantization (set STOKER_WEIGHTS)": model.quantization,
+            "--model-impl": model.model_impl not in ("auto", "vllm"),
+            "--hf-overrides": model.hf_overrides,
+            "--hf-config-path": model.hf_config_path,
+            "--disable-sliding-window": model.disable_sliding_window and model.get_sliding_window(),
+            "--logits-processors": model.logits_processors,
+            "--logprobs-mode": model.logprobs_mode != "raw_logprobs",
+            "--masked-token-ids": model.masked_token_ids,
+            "--return-sampling-mask": model.return_sampling_mask,
+            "--enable-prompt-embeds": model.enable_prompt_embeds,
+            "--kv-cache-dtype (set STOKER_KV_CACHE_DTYPE)": cache.cache_dtype != "auto",
+            "--kv-offloading-size": cache.kv_offloading_size,
+        }
+    )

@@ -1,0 +1,32 @@
+"""What runs first in each of vLLM's processes."""
+
+from typing import Any
+
+import torch
+from vllm import ModelRegistry
+from vllm.platforms import current_platform
+
+from stoker.core.errors import StokerError
+from stoker.plugins.startup import enter_host
+
+
+class Placeholder(torch.nn.Module):
+    """Never built: vLLM reads from these signatures that the model generates text."""
+
+    def __init__(self, vllm_config: Any, prefix: str = "") -> None: ...
+    def embed_input_ids(self, input_ids: Any) -> None: ...
+    def forward(self, input_ids: Any, positions: Any) -> None: ...
+    def compute_logits(self, hidden_states: Any) -> None: ...
+
+
+def register() -> None:
+    enter_host("vllm")
+    if not type(current_platform).__module__.startswith("stoker."):
+        raise StokerError(
+            f"STOKER_PLUGIN is set, but vLLM chose {type(current_platform).__name__}; "
+            "unset VLLM_TARGET_DEVICE"
+        )
+    # vLLM would import its own model in a subprocess, just to inspect it. That is slow, and fails
+    # where GPU libraries are missing. Which models are supported is for Stoker to say.
+    for architecture in list(ModelRegistry.get_supported_archs()):
+        ModelRegistry.register_model(architecture, Placeholder)

@@ -1,0 +1,153 @@
+"""Runs the steps that vLLM's scheduler decides on."""
+
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import AttentionSpec
+from vllm.v1.outputs import LogprobsLists, LogprobsTensors, ModelRunnerOutput
+from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+
+from stoker.core.draw import NO_TOKEN
+from stoker.core.logits import Logits, Score
+from stoker.engine.sampler import prepare_draw
+from stoker.plugins.runner import Runner
+from stoker.plugins.vllm.options import translate
+from stoker.plugins.vllm.requests import Request
+
+logger = logging.getLogger(__name__)
+
+_PROMPT_LOGITS = 2**23  # values; bounds the memory that one request's prompt logprobs take
+
+
+class StokerWorker(WorkerBase):
+    def init_device(self) -> None:
+        self._requests: dict[str, Request] = {}
+
+    def load_model(self, **_: object) -> None:
+        config, self._cache_bytes = translate(self.vllm_config)
+        self._runner = Runner(config, self.cache_config.block_size)
+        # vLLM only counts blocks, so one made-up layer stands for all, with a block's true size.
+        size = self._runner.page_size
+        head_size = -(-self._runner.page_bytes // (2 * size))
+        self._spec = AttentionSpec(
+            block_size=size, num_kv_heads=1, head_size=head_size, dtype=torch.uint8
+        )
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        return ("generate",)
+
+    def get_kv_cache_layer_configs(self) -> dict[str, Any]:
+        return {"stoker": FullAttentionManager.layer_config(self._spec)}
+
+    def get_supported_kv_cache_layouts(self) -> list[str]:
+        return ["LBNHC"]
+
+    def determine_available_memory(self) -> int:
+        # vLLM keeps one block back.
+        num_pages = self._runner.affordable_pages(self._cache_bytes) + 1
+        return num_pages * 2 * int(self._spec.block_size * self._spec.head_size)
+
+    def update_max_model_len(self, max_model_len: int) -> None:
+        self.model_config.max_model_len = max_model_len
+
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        self._runner.allocate(kv_cache_config.num_blocks)
+
+    def compile_or_warm_up_model(self) -> Any:
+        return CompilationTimes(0.0, 0.0)
+
+    def probe_forward(self) -> None:
+        """Allocation has run the model already."""
+
+    def reset_encoder_cache(self) -> None:
+        """There is none, but vLLM asks when it is paused."""
+
+    def execute_model(self, step: Any) -> Any:
+        for request_id in (*step.finished_req_ids, *(step.preempted_req_ids or ())):
+            self._requests.pop(request_id, None)
+        vocab_size, reasoning = self._runner.vocab_size, self.vllm_config.reasoning_config
+        for data in step.scheduled_new_reqs:
+            self._requests[data.req_id] = Request(data, vocab_size, reasoning)
+        cached = step.scheduled_cached_reqs
+        for request_id, blocks in zip(cached.req_ids, cached.new_block_ids, strict=True):
+            self._requests[request_id].sequence.block_ids += blocks[0] if blocks else ()
+        if not step.num_scheduled_tokens:
+            return ModelRunnerOutput(req_ids=[])
+        self._run(step.num_scheduled_tokens)
+        return None  # vLLM makes the grammar masks, and then calls sample_tokens
+
+    def _run(self, scheduled: dict[str, int]) -> None:
+        most_rows = max(_PROMPT_LOGITS // self._runner.vocab_size, 1)
+        chunks = []
+        for request_id, num_tokens in scheduled.items():
+            request = self._requests[request_id]
+            # A scored prompt reads no other request's blocks, so it can run ahead in slices.
+            while (chunk := request.chunk(num_tokens)).num_wanted > most_rows:
+                part = request.chunk(num_tokens - chunk.num_wanted + most_rows)
+                request.advance(part, self._runner.forward([part]), 0)
+                num_tokens -= len(part.token_ids)
+            chunks.append(chunk)
+        self._logits: Logits = self._runner.forward(chunks)
+        self._scheduled = list(scheduled)
+        self._ready: dict[str, int] = {}  # the row of each request that is due a token
+        row = 0
+        for request_id, chunk in zip(scheduled, chunks, strict=True):
+            request = self._requests[request_id]
+            request.advance(chunk, self._logits, row)
+            row += chunk.num_wanted
+            if not request.sequence.num_pending:
+                self._ready[request_id] = row - 1
+
+    def sample_tokens(self, grammars: Any) -> Any:
+        masks = {}
+        if grammars is not None:
+            ids = grammars.structured_output_request_ids
+            masks = dict(zip(ids, grammars.grammar_bitmask, strict=False))
+        ready = [(id_, self._requests[id_], row) for id_, row in self._ready.items()]
+        draws = [prepare_draw(request.sequence, row) for _, request, row in ready]
+        edits = [edit for id_, request, row in ready if (edit := request.edit(row, masks.get(id_)))]
+        tokens = self._logits.draw(draws, edits)
+
+        output = ModelRunnerOutput(req_ids=self._scheduled)
+        sampled, scores = {}, {}
+        for (id_, request, row), token in zip(ready, tokens, strict=True):
+            if (forced := request.forced_token()) is not None:
+                token = forced
+            elif token == NO_TOKEN:
+                # A worker has no way to fail one request.
+                logger.warning("Request %s has no token left to draw, and is given a stop", id_)
+                token = min(request.sequence.stop_token_ids, default=0)
+            request.sequence.token_ids.append(token)
+            sampled[id_] = [token]
+            if score := request.score(self._logits, row, token):
+                scores[id_] = score
+            if request.sequence.num_generated == 1:
+                _add_prompt_logprobs(output, id_, request)
+        output.sampled_token_ids = [sampled.get(id_, []) for id_ in self._scheduled]
+        if scores:
+            output.logprobs = LogprobsLists(*_table([scores.get(id_) for id_ in self._scheduled]))
+        return output
+
+
+def _add_prompt_logprobs(output: Any, request_id: str, request: Request) -> None:
+    if request.prompt_scores:
+        table = map(torch.from_numpy, _table(list(request.prompt_scores)))
+        output.prompt_logprobs_dict[request_id] = LogprobsTensors(*table)
+    if request.listed_logprobs:
+        output.prompt_token_id_logprobs_dict[request_id] = torch.tensor(request.listed_logprobs)
+
+
+def _table(scores: list[Score | None]) -> tuple[Any, Any, Any]:
+    """Token ids, logprobs and ranks. A row has the scored token first, and then the likeliest."""
+    shape = len(scores), 1 + max(len(score.top) for score in scores if score)
+    ids, logprobs = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
+    ranks = np.zeros(len(scores), np.int32)
+    for row, score in enumerate(scores):
+        if score:
+            pairs = [(score.token_id, score.logprob), *score.top]
+            ids[row, : len(pairs)], logprobs[row, : len(pairs)] = zip(*pairs, strict=True)
+            ranks[row] = score.rank
+    return ids, logprobs, ranks
