@@ -8,6 +8,7 @@ import typer
 from stoker.cli.bench import bench
 from stoker.cli.buckets import buckets
 from stoker.cli.chat import chat
+from stoker.cli.doctor import doctor
 from stoker.cli.route import route
 from stoker.cli.serve import serve
 from stoker.cli.simulate import simulate
@@ -17,7 +18,7 @@ from stoker.core.logs import set_up_logging
 from stoker.core.version import VERSION
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, route, triton_worker, chat, bench, simulate):
+for command in (serve, route, triton_worker, chat, bench, simulate, doctor):
     app.command()(command)
 app.add_typer(buckets, name="buckets")
 
