@@ -9,10 +9,11 @@ import numpy as np
 
 from stoker.backends.openvino.runtime import ov
 from stoker.core.datatypes import DTYPES, Tensor
-from stoker.core.errors import RequestError, StokerError
+from stoker.core.errors import StokerError
 from stoker.core.predictor import Tensors
 from stoker.kserve.model_config import ModelConfig, data_type_of, datatype_of
 from stoker.workers.tensor.call import Call
+from stoker.workers.tensor.repository import exactness
 from stoker.workers.tensor.signature import fits
 from stoker.workers.tensor.stacking import deal_out, stack
 
@@ -24,8 +25,6 @@ _DATATYPES = {
     **{f"i{bits}": f"INT{bits}" for bits in (8, 16, 32, 64)},
     **{f"u{bits}": f"UINT{bits}" for bits in (8, 16, 32, 64)},
 }
-_INT32 = np.iinfo(np.int32)
-_WIDER_THAN_INT32 = {DTYPES[name] for name in ("INT64", "UINT64", "UINT32")}
 
 
 class Graph:
@@ -56,6 +55,7 @@ class Graph:
         for entries, ports in sides:
             for entry in entries:
                 _complete_entry(entry, _find(ports, entry.name), config.max_batch_size > 0)
+        exactness.check_precision(config)
 
     def compile(self, config: ModelConfig, num_instances: int, threads: int) -> list["GraphRunner"]:
         # Sizes that the config fixes let OpenVINO choose faster kernels.
@@ -71,15 +71,17 @@ class Graph:
         }
         try:
             self._model.reshape(shapes)
+            watches = exactness.watch_integers(self._model)
             compiled = self._core.compile_model(self._model, "CPU", properties)
         except RuntimeError as error:
             raise StokerError(f"OpenVINO cannot compile it: {_cause(error)}") from None
-        return [GraphRunner(compiled, config) for _ in range(num_instances)]
+        return [GraphRunner(compiled, config, watches) for _ in range(num_instances)]
 
 
 class GraphRunner:
-    def __init__(self, compiled: Any, config: ModelConfig) -> None:
+    def __init__(self, compiled: Any, config: ModelConfig, watches: list[exactness.Watch]) -> None:
         self._request = compiled.create_infer_request()
+        self._watches = watches
         self._is_batched = config.max_batch_size > 0
         self._input_types = {e.name: compiled.input(e.name).element_type for e in config.input}
         self._output_dtypes = {e.name: DTYPES[datatype_of(e.data_type)] for e in config.output}
@@ -96,11 +98,13 @@ class GraphRunner:
         inputs = stack(calls)
         try:
             for name, tensor in inputs.items():
-                _check_integers(name, tensor)
+                exactness.check_input(name, tensor)
                 self._request.set_tensor(name, _shared(tensor, self._input_types[name]))
             self._request.infer()
         except RuntimeError as error:
             raise StokerError(f"OpenVINO cannot run the request: {_cause(error)}") from None
+        for watch in self._watches:
+            watch.check(self._request.get_output_tensor(watch.output).data)
         outputs = {}
         for name, dtype in self._output_dtypes.items():
             result = self._request.get_tensor(name)
@@ -113,14 +117,6 @@ def _shared(tensor: Tensor, element_type: Any) -> Any:
     if not tensor.size:
         return ov.Tensor(element_type, list(tensor.shape))
     return ov.Tensor(tensor.reshape(-1).view(np.uint8), ov.Shape(list(tensor.shape)), element_type)
-
-
-def _check_integers(name: str, tensor: Tensor) -> None:
-    is_wide = tensor.dtype in _WIDER_THAN_INT32 and tensor.size
-    if is_wide and (int(tensor.min()) < _INT32.min or int(tensor.max()) > _INT32.max):
-        raise RequestError(
-            f"{name!r} holds an integer beyond the 32 bits that OpenVINO computes in"
-        )
 
 
 def _complete_entry(entry: Any, port: Any, is_batched: bool) -> None:
