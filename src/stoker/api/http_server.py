@@ -14,6 +14,7 @@ from typing import Any, Self
 import uvicorn
 from starlette.types import ASGIApp
 
+from stoker.api.http_protocol import OneWriteProtocol
 from stoker.core.errors import StokerError
 
 Lifetime = Callable[[], AbstractAsyncContextManager[object]]
@@ -65,6 +66,7 @@ class HttpServer:
         self._server = _SleepingServer(
             uvicorn.Config(
                 app,
+                http=OneWriteProtocol,
                 log_config=None,
                 log_level="warning",
                 access_log=False,

@@ -25,6 +25,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
 
+_PLAIN_DTYPES = {name: dtype for name, dtype in DTYPES.items() if name not in ("BOOL", "BYTES")}
 _LENGTH = struct.Struct("<I")  # before each element of BYTES
 
 
@@ -43,6 +44,13 @@ def check_layout(name: str, datatype: str, shape: Sequence[int]) -> int:
 
 def from_binary(name: str, datatype: str, shape: Sequence[int], data: Buffer) -> Tensor:
     """A view of `data`, but for BYTES."""
+    if (plain := _PLAIN_DTYPES.get(datatype)) is not None and len(shape) <= MAX_RANK:
+        try:  # NumPy's own checks are quicker, and those below then name the fault
+            tensor: Tensor = np.ndarray(shape, plain, data)
+            if 0 < tensor.nbytes == len(data) and -1 not in shape:
+                return tensor
+        except (TypeError, ValueError):
+            pass
     count = check_layout(name, datatype, shape)
     if datatype == "BYTES":
         return from_values(name, datatype, shape, split_elements(name, data, count))

@@ -6,7 +6,9 @@ that each array is aligned.
 
 import struct
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from contextvars import ContextVar
+from functools import cache
+from typing import Any, Generic, TypeVar, cast
 
 import msgspec
 import numpy as np
@@ -25,6 +27,7 @@ _ARRAY = 1  # msgpack's extension type
 
 _encode_place = msgspec.msgpack.Encoder().encode
 _decode_place = msgspec.msgpack.Decoder(tuple[str, tuple[int, ...], int, int]).decode
+_arrays: ContextVar[memoryview] = ContextVar("arrays")  # of the packet that is being decoded
 
 
 def encode_packet(message: object) -> list[Buffer]:
@@ -47,20 +50,6 @@ def encode_packet(message: object) -> list[Buffer]:
     return [b"".join(parts)] if size < _JOINED_BYTES else parts
 
 
-def decode_packet(header_size: int, body: memoryview, kind: type[T]) -> T:
-    """`body` is what follows the prefix. The arrays are views of it."""
-    arrays = body[header_size + -header_size % _ALIGNMENT :]
-
-    def view(code: int, where: memoryview) -> Any:
-        datatype, shape, start, size = _decode_place(where)
-        return from_binary("a tensor", datatype, shape, arrays[start : start + size])
-
-    try:
-        return msgspec.msgpack.decode(body[:header_size], type=kind, ext_hook=view)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise RequestError(f"the message is malformed: {error}") from None
-
-
 def in_pieces(parts: Iterable[Buffer]) -> Iterator[bytes]:
     """For a writer that would otherwise copy all that the socket does not take at once."""
     for part in parts:
@@ -73,16 +62,17 @@ def allocate(size: int) -> memoryview:
     return np.empty(size, np.uint8).data
 
 
-class PacketReader:
-    """Gathers packets from chunks of any size."""
+class PacketReader(Generic[T]):
+    """Gathers packets from chunks of any size. Their arrays are writable."""
 
-    def __init__(self, max_bytes: int = 2**40) -> None:
+    def __init__(self, kind: type[T], max_bytes: int = 2**40) -> None:
+        self._decode = _decoder(cast(Any, kind)).decode
         self._max_bytes = max_bytes
         self._prefix = b""
         self._header_size = self._filled = 0
         self._body: memoryview | None = None
 
-    def feed(self, chunk: bytes, kind: type[T]) -> Iterator[T]:
+    def feed(self, chunk: bytes) -> Iterator[T]:
         rest = memoryview(chunk)
         while rest:
             if self._body is None:
@@ -98,5 +88,26 @@ class PacketReader:
             self._body[self._filled : self._filled + count] = rest[:count]
             self._filled, rest = self._filled + count, rest[count:]
             if self._filled == len(self._body):
-                body, self._body = self._body, None
-                yield decode_packet(self._header_size, body, kind)
+                yield self._take(self._body)
+
+    def _take(self, body: memoryview) -> T:
+        self._body, size = None, self._header_size
+        token = _arrays.set(body[size + -size % _ALIGNMENT :])
+        try:
+            message: T = self._decode(body[:size])
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise RequestError(f"the message is malformed: {error}") from None
+        finally:
+            _arrays.reset(token)
+        return message
+
+
+@cache
+def _decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
+    """Making one takes longer than decoding a small message."""
+    return msgspec.msgpack.Decoder(kind, ext_hook=_view)
+
+
+def _view(code: int, where: memoryview) -> Any:
+    datatype, shape, start, size = _decode_place(where)
+    return from_binary("a tensor", datatype, shape, _arrays.get()[start : start + size])

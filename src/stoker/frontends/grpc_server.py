@@ -1,5 +1,6 @@
 """A gRPC server on the running event loop, with the API key and the errors of the HTTP one."""
 
+import ctypes
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
@@ -9,7 +10,7 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from stoker.core.config import ServerConfig
-from stoker.core.errors import StokerError
+from stoker.core.errors import RequestError, StokerError
 from stoker.core.predictor import MAX_TENSOR_BYTES
 from stoker.frontends.errors import describe_error
 from stoker.frontends.guards import KEY_PROBLEM, ApiKeys
@@ -18,6 +19,7 @@ from stoker.kserve.protos import GRPC_CODES, SERVICE
 logger = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 6  # a little past the moment at which the requests that remain are failed
+_TRIM_BYTES = 2**24
 _OPEN_METHODS = {f"/{SERVICE}/ServerLive", f"/{SERVICE}/ServerReady"}
 
 
@@ -31,14 +33,25 @@ def describe_failure(error: Exception) -> tuple[grpc.StatusCode, str]:
 
 
 def unary_bytes(handle: Callable[[bytes], Awaitable[bytes]]) -> Any:
-    async def run(payload: bytes, context: Any) -> Any:
+    """The same on the wire as a unary method, whose request gRPC would hold to the end."""
+
+    async def run(requests: Any, context: Any) -> Any:
         try:
-            return await handle(payload)
+            return await handle(await _read(context))
         except Exception as error:
             failure = describe_failure(error)
         return await context.abort(*failure)
 
-    return grpc.unary_unary_rpc_method_handler(run)
+    return grpc.stream_unary_rpc_method_handler(run)
+
+
+async def _read(context: Any) -> bytes:
+    payload = await context.read()
+    if not isinstance(payload, bytes):
+        raise RequestError("the call holds no request")
+    if len(payload) >= _TRIM_BYTES and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)  # gRPC has just freed two more copies, in small pieces that glibc would keep
+    return payload
 
 
 def unary(handle: Callable[[Any], Awaitable[Any]], request_type: Any) -> Any:

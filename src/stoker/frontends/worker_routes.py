@@ -59,10 +59,10 @@ def tensor_routes(predictor: Predictor) -> APIRouter:
     @router.post(protocol.INFER_PATH)
     async def infer(request: Request) -> Response:
         # A packet pads its tensors, so it is a little larger than the request that it came as.
-        reader = PacketReader(2 * MAX_TENSOR_BYTES)
+        reader = PacketReader(TensorQuery, 2 * MAX_TENSOR_BYTES)
         query = None
         async for chunk in request.stream():
-            query = next(reader.feed(chunk, TensorQuery), query)
+            query = next(reader.feed(chunk), query)
         if query is None:
             raise RequestError("the message is cut off")
         pieces = _tensor_outputs(predictor, query)

@@ -5,6 +5,7 @@ message before it is parsed, and are appended to one after it is serialised.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 from google.protobuf.message import DecodeError
@@ -27,6 +28,10 @@ from stoker.kserve.requests import add_tensor, class_count, refuse_shared_memory
 _RAW_INPUTS, _RAW_OUTPUTS, _STREAMED_RESPONSE = 7, 6, 2
 _LARGE_BYTES = 2**16
 _MAX_FIELDS = 10_000  # Python steps over each, so a message with more is left to protobuf
+_MAX_KNOWN_REQUESTS = 256
+
+_Layout = list[tuple[str, str, Sequence[int]]]  # names, datatypes and shapes
+_known_requests: dict[bytes, tuple[_Layout, dict[str, int], Parameters]] = {}
 
 _CONTENTS = {
     "BOOL": "bool_contents",
@@ -59,6 +64,29 @@ def read_request(message: Any, raw: Sequence[Buffer]) -> InferRequest:
     )
 
 
+def read_unary_request(payload: bytes) -> InferRequest:
+    """A client's requests often differ only in their raw contents, so the rest is remembered."""
+    message, raw = parse_request(payload)
+    if len(payload) >= _LARGE_BYTES or not raw or message.id:
+        return read_request(message, raw)
+    raw = raw[:]
+    message.ClearField("raw_input_contents")
+    if (known := _known_requests.get(key := message.SerializeToString())) is None:
+        request = read_request(message, raw)
+        if len(_known_requests) == _MAX_KNOWN_REQUESTS:
+            _known_requests.clear()
+        layout = [(name, DATATYPES[t.dtype], t.shape) for name, t in request.inputs.items()]
+        _known_requests[key] = layout, dict(request.outputs), dict(request.parameters)
+        return request
+    layout, outputs, parameters = known
+    if len(layout) != len(raw):
+        return read_request(message, raw)
+    inputs = {each[0]: from_binary(*each, data) for each, data in zip(layout, raw, strict=True)}
+    return InferRequest(
+        message.model_name, message.model_version, inputs, dict(outputs), dict(parameters)
+    )
+
+
 def write_request(request: InferRequest) -> bytes:
     message = service_pb.ModelInferRequest(
         model_name=request.model, model_version=request.version, id=request.id
@@ -67,7 +95,9 @@ def write_request(request: InferRequest) -> bytes:
         output = message.outputs.add(name=name)
         _set_parameters(output.parameters, {"classification": num_classes} if num_classes else {})
     _set_parameters(message.parameters, request.parameters)
-    return b"".join(_with_tensors(message, message.inputs, request.inputs, _RAW_INPUTS))
+    for name, tensor in request.inputs.items():
+        message.inputs.add(name=name, datatype=DATATYPES[tensor.dtype], shape=tensor.shape)
+    return b"".join([message.SerializeToString(), *_raw_contents(request.inputs, _RAW_INPUTS)])
 
 
 def read_response(message: Any, raw: Sequence[Buffer] = ()) -> InferResponse:
@@ -82,11 +112,13 @@ def parse_response(payload: bytes) -> InferResponse:
 
 def write_response(request: InferRequest, response: InferResponse, *, streamed: bool) -> bytes:
     """A ModelInferResponse, or a ModelStreamInferResponse that holds one."""
-    message = service_pb.ModelInferResponse(
-        model_name=request.model, model_version=response.version, id=request.id
-    )
-    _set_parameters(message.parameters, response.parameters)
-    parts = _with_tensors(message, message.outputs, response.outputs, _RAW_OUTPUTS)
+    layout = tuple([(name, each.dtype, each.shape) for name, each in response.outputs.items()])
+    parts: list[Buffer] = [_response_start(request.model, response.version, layout)]
+    if request.id or response.parameters:  # protobuf merges messages that follow one another
+        message = service_pb.ModelInferResponse(id=request.id)
+        _set_parameters(message.parameters, response.parameters)
+        parts.append(message.SerializeToString())
+    parts += _raw_contents(response.outputs, _RAW_OUTPUTS)
     if streamed:
         parts.insert(0, _field_start(_STREAMED_RESPONSE, sum(map(len, parts))))
     return b"".join(parts)
@@ -120,13 +152,19 @@ def _from_contents(entry: Any) -> Tensor:
     return from_values(name, datatype, shape, getattr(entry.contents, _CONTENTS[datatype]))
 
 
-def _with_tensors(message: Any, entries: Any, tensors: Tensors, number: int) -> list[Buffer]:
-    parts: list[Buffer] = [b""]
-    for name, tensor in tensors.items():
-        entries.add(name=name, datatype=DATATYPES[tensor.dtype], shape=tensor.shape)
+@lru_cache(1024)
+def _response_start(model: str, version: str, layout: tuple[tuple[str, Any, Any], ...]) -> bytes:
+    message = service_pb.ModelInferResponse(model_name=model, model_version=version)
+    for name, dtype, shape in layout:
+        message.outputs.add(name=name, datatype=DATATYPES[dtype], shape=shape)
+    return bytes(message.SerializeToString())
+
+
+def _raw_contents(tensors: Tensors, number: int) -> list[Buffer]:
+    parts: list[Buffer] = []
+    for tensor in tensors.values():
         data = to_binary(tensor)
         parts += _field_start(number, len(data)), data
-    parts[0] = message.SerializeToString()
     return parts
 
 
@@ -147,6 +185,7 @@ def _set_parameters(target: Any, parameters: Parameters) -> None:
         setattr(target[name], f"{kind}_param", value)
 
 
+@lru_cache(1024)
 def _field_start(number: int, size: int) -> bytes:
     start = bytearray([number << 3 | 2])
     while size >= 0x80:

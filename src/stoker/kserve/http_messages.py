@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from itertools import chain
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
@@ -60,7 +60,7 @@ _decode_body = msgspec.json.Decoder(_Body).decode
 _encode = msgspec.json.Encoder().encode
 
 
-class Parsed(NamedTuple):
+class Parsed(msgspec.Struct):
     request: InferRequest
     wants_binary: Callable[[str], object]  # for an output
 
@@ -90,7 +90,7 @@ def read_request(model: str, version: str, header: Buffer, binary: memoryview) -
         raise RequestError(f"{len(binary) - used} bytes at the end of the body belong to no input")
 
     parameters = body.parameters or {}
-    if any(type(value) is int and value >= 2**64 for value in parameters.values()):
+    if parameters and any(type(value) is int and value >= 2**64 for value in parameters.values()):
         raise RequestError("a parameter does not fit in 64 bits")
     default = parameters.pop("binary_data_output", False)
     outputs, is_binary = {}, {}

@@ -112,8 +112,9 @@ class Fleet:
         worker = self._add(address, api_key)
         await worker.was_checked.wait()
         if not worker.is_up:
+            error = RequestError(f"the router cannot use {worker.url}: {worker.problem}", "url")
             self._remove(worker)
-            raise RequestError(f"the router cannot use {worker.url}: {worker.problem}", "url")
+            raise error
         self._spawn(self._forget_when_gone(worker))
 
     def leave(self, url: str) -> None:

@@ -27,29 +27,30 @@ def header_number(headers: Headers, name: bytes) -> int | None:
 async def read_body(
     headers: Headers, receive: Receive, limit: int, aligned_at: int = 0
 ) -> memoryview:
-    """Decompressed and writable. The byte at `aligned_at` is placed where a tensor can start."""
+    """Decompressed. A large one is writable, and a tensor can start at its byte `aligned_at`."""
+    declared = header_number(headers, b"content-length")
+    if (declared or 0) > limit:
+        raise _too_large(limit)
+    chunk, has_more = await _next_chunk(receive)
+    if not has_more and len(chunk) <= limit and b"content-encoding" not in headers:
+        return memoryview(chunk)  # it is small, so whoever needs to can copy it
     encoding = headers.get(b"content-encoding", b"identity").strip().lower()
     if encoding not in (b"identity", *_WINDOW_BITS):
         raise RequestError("Content-Encoding must be gzip or deflate")
     inflater = zlib.decompressobj(_WINDOW_BITS[encoding]) if encoding in _WINDOW_BITS else None
-    declared = header_number(headers, b"content-length")
-    if (declared or 0) > limit:
-        raise _too_large(limit)
     start = -aligned_at % _ALIGNMENT
     body = allocate(start + (limit if inflater or declared is None else declared))[start:]
     size = num_received = 0
-    has_more = True
-    while has_more:
-        message = await receive()
-        if message["type"] != "http.request":
-            raise RequestError("the client left before it had sent the body")
-        chunk, has_more = message.get("body", b""), message.get("more_body", False)
+    while True:
         num_received += len(chunk)
         for piece in _inflated(inflater, chunk) if inflater else (chunk,):
             if max(size + len(piece), num_received) > limit:
                 raise _too_large(limit)
             body[size : size + len(piece)] = piece
             size += len(piece)
+        if not has_more:
+            break
+        chunk, has_more = await _next_chunk(receive)
     if inflater and (not inflater.eof or inflater.unused_data):
         raise RequestError(f"the body is not one whole {encoding.decode()} stream")
     return body[:size]
@@ -76,6 +77,14 @@ async def send_body(
     for piece in in_pieces(parts):
         await send({"type": "http.response.body", "body": piece, "more_body": True})
     return await send({"type": "http.response.body"})
+
+
+async def _next_chunk(receive: Receive) -> tuple[bytes, bool]:
+    """And whether there is more."""
+    message = await receive()
+    if message["type"] != "http.request":
+        raise RequestError("the client left before it had sent the body")
+    return message.get("body", b""), message.get("more_body", False)
 
 
 def _inflated(inflater: "zlib._Decompress", chunk: bytes) -> Iterator[bytes]:

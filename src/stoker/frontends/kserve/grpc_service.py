@@ -21,8 +21,11 @@ def kserve_service(service: KServe) -> grpc.GenericRpcHandler:
     predictor = service.predictor
 
     async def infer(payload: bytes) -> bytes:
-        request = grpc_messages.read_request(*grpc_messages.parse_request(payload))
-        return grpc_messages.write_response(request, await predictor.infer(request), streamed=False)
+        request = grpc_messages.read_unary_request(payload)
+        del payload
+        response = await predictor.infer(request)
+        request.inputs.clear()  # before the outputs are copied
+        return grpc_messages.write_response(request, response, streamed=False)
 
     async def live(request: Any) -> object:
         return {"live": True}

@@ -8,7 +8,8 @@ import asyncio
 import logging
 import re
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple
+from functools import lru_cache
+from typing import Any
 
 import msgspec
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -34,16 +35,19 @@ _MODEL = r"/v2/models/(?P<name>.+?)(?:/versions/(?P<version>[^/]+))?"
 _encode = msgspec.json.Encoder().encode
 
 
-class _Call(NamedTuple):
+class _Call(msgspec.Struct):
     name: str
     version: str
     headers: Headers
     receive: Receive
 
 
-class _Reply(NamedTuple):
+class _Reply(msgspec.Struct):
     parts: list[Buffer]  # JSON, and then any binary tensors
     status: int = 200
+
+
+_Handler = Callable[[_Call], Awaitable[_Reply]]
 
 
 class _Options(msgspec.Struct):
@@ -60,7 +64,7 @@ class KServeRoutes:
         self._app = app
         self._service = service
         self._predictor = service.predictor
-        routes: list[tuple[str, str, Callable[[_Call], Awaitable[_Reply]]]] = [
+        routes: list[tuple[str, str, _Handler]] = [
             ("POST", f"{_MODEL}/infer", self._infer),
             ("GET", "/v2", self._server_metadata),
             ("GET", "/v2/health/live", self._live),
@@ -75,13 +79,15 @@ class KServeRoutes:
             ("POST", "/v2/repository/models/(?P<name>.+)/unload", self._unload),
         ]
         self._routes = [(method, re.compile(path), handle) for method, path, handle in routes]
+        self._route = lru_cache(256)(self._find_route)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or not is_kserve_path(scope["path"]):
             return await self._app(scope, receive, send)
         headers = dict(scope["headers"])
         try:
-            parts, status = await self._dispatch(scope, headers, receive)
+            reply = await self._dispatch(scope, headers, receive)
+            parts, status = reply.parts, reply.status
         except Exception as error:
             if not isinstance(error, StokerError):
                 logger.exception("A KServe request failed")
@@ -100,17 +106,23 @@ class KServeRoutes:
 
     async def _dispatch(self, scope: Scope, headers: Headers, receive: Receive) -> _Reply:
         path = scope["path"]
+        if (route := self._route(path)) is None:
+            return _json({"error": f"there is no route {path[:200]}"}, 404)
+        method, handle, name, version = route
+        if method != scope["method"]:
+            return _json({"error": f"{path[:200]} takes {method}"}, 405)
+        return await handle(_Call(name, version, headers, receive))
+
+    def _find_route(self, path: str) -> tuple[str, _Handler, str, str] | None:
+        """The method, the handler, and the model's name and version."""
         for method, pattern, handle in self._routes:
             if match := pattern.fullmatch(path):
-                if method != scope["method"]:
-                    return _json({"error": f"{path[:200]} takes {method}"}, 405)
                 named = match.groupdict("")
-                call = _Call(named.get("name", ""), named.get("version", ""), headers, receive)
-                return await handle(call)
-        return _json({"error": f"there is no route {path[:200]}"}, 404)
+                return method, handle, named.get("name", ""), named.get("version", "")
+        return None
 
     async def _infer(self, call: _Call) -> _Reply:
-        name, version, headers, receive = call
+        name, version, headers, receive = call.name, call.version, call.headers, call.receive
         info = self._predictor.info(name, version)
         json_size = header_number(headers, _HEADER_LENGTH)
         if (json_size or 0) > MAX_JSON_BYTES:
@@ -134,13 +146,13 @@ class KServeRoutes:
 
     async def _answer(self, parsed: http_messages.Parsed) -> _Reply:
         response = await self._predictor.infer(parsed.request)
-        if any(
-            tensor.nbytes > _SLOW_BYTES
-            and (tensor.dtype.hasobject or not parsed.wants_binary(name))
-            for name, tensor in response.outputs.items()
-        ):
-            return _Reply(await asyncio.to_thread(http_messages.write_response, parsed, response))
-        return _Reply(http_messages.write_response(parsed, response))
+        write = http_messages.write_response
+        for name, tensor in response.outputs.items():
+            if tensor.nbytes > _SLOW_BYTES and (
+                tensor.dtype.hasobject or not parsed.wants_binary(name)
+            ):
+                return _Reply(await asyncio.to_thread(write, parsed, response))
+        return _Reply(write(parsed, response))
 
     async def _server_metadata(self, call: _Call) -> _Reply:
         return _json(self._service.server_metadata())

@@ -39,10 +39,10 @@ class TensorRemote:
         """Raises WorkerError where another worker might do better."""
         parts = encode_packet(TensorQuery(request, is_stream))
         body = bytes(parts[0]) if len(parts) == 1 else _pieces(parts)
-        reader, last = PacketReader(), None
+        reader, last = PacketReader(TensorOutput), None
         async with self._connection.open(protocol.INFER_PATH, body) as reply:
             async for chunk in reply.chunks:
-                for output in reader.feed(chunk, TensorOutput):
+                for output in reader.feed(chunk):
                     if output.response is None:
                         last = output
                     else:

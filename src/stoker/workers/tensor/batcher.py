@@ -5,7 +5,9 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple
+from typing import Any
+
+import msgspec
 
 from stoker.core.errors import RequestError, StokerError, UnavailableError
 from stoker.kserve.model_config import ModelConfig
@@ -16,10 +18,23 @@ logger = logging.getLogger(__name__)
 
 DEFAULT_QUEUE_SIZE = 1024  # requests of one priority, where the config sets no limit
 
+_GATHER_SECONDS = 0.002  # at most, and only while the event loop has other work
+_IDLE_TURN_SECONDS = 30e-6
+_IDLE_TURNS = 12  # gRPC takes in one request at a time, by way of another thread
 _REJECT = 0  # ModelQueuePolicy.TimeoutAction
 
 
-class _Queued(NamedTuple):
+class _Policy:
+    """A ModelQueuePolicy, whose own fields are slow to read."""
+
+    def __init__(self, given: Any) -> None:
+        self.limit: int = given.max_queue_size or DEFAULT_QUEUE_SIZE
+        self.timeout: int = given.default_timeout_microseconds
+        self.allows_override: bool = given.allow_timeout_override
+        self.rejects: bool = given.timeout_action == _REJECT
+
+
+class _Queued(msgspec.Struct):
     call: Call
     key: Hashable  # equal for calls that can share a batch
     timer: asyncio.TimerHandle | None
@@ -33,12 +48,17 @@ class Batcher:
         counters: Counters,
         batch_key: Callable[[Call], Hashable],
     ) -> None:
-        self._settings = settings = config.dynamic_batching
+        settings = config.dynamic_batching
+        self._num_priorities: int = settings.priority_levels
+        self._default_priority: int = settings.default_priority_level
+        self._default_policy = _Policy(settings.default_queue_policy)
+        self._policies = {n: _Policy(each) for n, each in settings.priority_queue_policy.items()}
         is_dynamic = config.HasField("dynamic_batching")
         self._max_rows = config.max_batch_size if is_dynamic else 0  # 0: one call at a time
         self._preferred = frozenset(settings.preferred_batch_size)
         self._delay = settings.max_queue_delay_microseconds / 1e6
         self._name = config.name
+        self._loop = asyncio.get_running_loop()  # asking for it costs a system call
         self._free = deque(runners)
         self._counters = counters
         self._batch_key = batch_key
@@ -49,19 +69,14 @@ class Batcher:
 
     def submit(self, call: Call) -> None:
         priority = self._priority(call)
-        settings = self._settings
-        policy = settings.default_queue_policy
-        if priority in settings.priority_queue_policy:
-            policy = settings.priority_queue_policy[priority]
-        limit = policy.max_queue_size or DEFAULT_QUEUE_SIZE
+        policy = self._policies.get(priority, self._default_policy)
+        limit, timeout, timer = policy.limit, policy.timeout, None
         if len(self._queues.get(priority, ())) >= limit:
             raise UnavailableError(f"the queue of {self._name!r} is full, at {limit} requests")
-        timeout = policy.default_timeout_microseconds
-        if policy.allow_timeout_override and (own := _count(call, "timeout")):
+        if policy.allows_override and (own := _count(call, "timeout")):
             timeout = min(own, timeout or own)
-        loop, timer = asyncio.get_running_loop(), None
-        if timeout and policy.timeout_action == _REJECT:
-            timer = loop.call_later(timeout / 1e6, self._expire, call)
+        if timeout and policy.rejects:
+            timer = self._loop.call_later(timeout / 1e6, self._expire, call)
         key = self._batch_key(call) if self._max_rows else None
         self._queues.setdefault(priority, {})[call] = _Queued(call, key, timer)
         self._dispatch_soon()
@@ -80,11 +95,10 @@ class Batcher:
             task.cancel()
 
     def _priority(self, call: Call) -> int:
-        if not self._settings.priority_levels:
+        if not self._num_priorities:
             return 0
         asked = _count(call, "priority")
-        is_valid = 1 <= asked <= self._settings.priority_levels
-        return asked if is_valid else int(self._settings.default_priority_level)
+        return asked if 1 <= asked <= self._num_priorities else self._default_priority
 
     def _expire(self, call: Call) -> None:
         self.withdraw(call)
@@ -93,17 +107,30 @@ class Batcher:
     def _dispatch_soon(self) -> None:
         """Not at once, so that requests that arrive together leave together."""
         if self._free and not self._is_due:
-            self._is_due = True
-            asyncio.get_running_loop().call_soon(self._dispatch)
+            self._is_due, now = True, time.monotonic()
+            self._loop.call_soon(self._gather, now + _GATHER_SECONDS, now, 0)
+
+    def _gather(self, deadline: float, last_turn_at: float, num_idle: int) -> None:
+        """A busy event loop is likely reading more requests, which may as well share the batch.
+
+        Half of a batch is enough: the rest can then be read while the model runs.
+        """
+        now = time.monotonic()
+        num_idle = num_idle + 1 if now - last_turn_at < _IDLE_TURN_SECONDS else 0
+        has_room = 2 * sum(map(len, self._queues.values())) < self._max_rows
+        if has_room and num_idle < _IDLE_TURNS and now < deadline:
+            self._loop.call_soon(self._gather, deadline, now, num_idle)
+        else:
+            self._is_due = False
+            self._dispatch()
 
     def _dispatch(self) -> None:
-        self._is_due = False
         if self._wake_up is not None:
             self._wake_up.cancel()
         while self._free and self._queues and (batch := self._next_batch()):
             for call in batch:
                 self.withdraw(call)
-            task = asyncio.create_task(self._execute(self._free.popleft(), batch))
+            task = self._loop.create_task(self._execute(self._free.popleft(), batch))
             self._running.add(task)
             task.add_done_callback(self._running.discard)
 
@@ -114,8 +141,9 @@ class Batcher:
         batch, num_rows = [first.call], first.call.num_rows
         num_preferred = 1 if num_rows in self._preferred else 0  # calls that make such a batch
         is_full = num_rows >= self._max_rows
-        for call, key, _ in () if is_full else waiting:
-            if key != first.key or num_rows + call.num_rows > self._max_rows:
+        for queued in () if is_full else waiting:
+            call = queued.call
+            if queued.key != first.key or num_rows + call.num_rows > self._max_rows:
                 is_full = True  # whoever is passed over must not wait for this one's delay too
                 continue
             batch.append(call)
@@ -130,7 +158,7 @@ class Batcher:
         remaining = min(call.arrived_at for call in batch) + self._delay - time.monotonic()
         if is_full or remaining <= 0:
             return batch
-        self._wake_up = asyncio.get_running_loop().call_later(remaining, self._dispatch)
+        self._wake_up = self._loop.call_later(remaining, self._dispatch)
         return []
 
     async def _execute(self, runner: Runner, batch: list[Call]) -> None:
@@ -144,7 +172,8 @@ class Batcher:
                     call.finish(own)
         finally:
             self._free.append(runner)
-            self._dispatch()
+            if self._queues:
+                self._dispatch_soon()
 
     async def _run(self, runner: Runner, batch: list[Call]) -> StokerError | None:
         started_at = time.monotonic()
@@ -154,7 +183,9 @@ class Batcher:
             await runner.run(batch)
         except StokerError as error:
             return error
-        except Exception:
+        except (Exception, asyncio.CancelledError):  # a model may await a task that was cancelled
+            if (task := asyncio.current_task()) is not None and task.cancelling():
+                raise
             logger.exception("The model %r failed", self._name)
             return StokerError(f"the model {self._name!r} failed; the server's log has the cause")
         num_rows = sum(call.num_rows for call in batch)

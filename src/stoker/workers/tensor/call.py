@@ -4,12 +4,14 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Protocol
 
 from stoker.core.errors import StokerError
 from stoker.core.predictor import MAX_TENSOR_BYTES, InferRequest, InferResponse, Parameters, Tensors
 
 _MAX_UNREAD = 65_536  # responses
+_num_bytes = attrgetter("nbytes")
 
 
 class Call:
@@ -83,7 +85,7 @@ class Call:
 
 
 def _size(tensors: Tensors) -> int:
-    return sum(tensor.nbytes for tensor in tensors.values())
+    return sum(map(_num_bytes, tensors.values()))
 
 
 class Runner(Protocol):

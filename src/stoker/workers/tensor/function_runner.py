@@ -33,7 +33,7 @@ def is_generator(function: Function) -> bool:
 
 
 def _is(function: Function, test: Callable[[Any], bool]) -> bool:
-    return test(inspect.unwrap(function)) or test(type(function).__call__)
+    return any(map(test, (function, inspect.unwrap(function), type(function).__call__)))
 
 
 class FunctionRunner:

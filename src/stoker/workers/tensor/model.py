@@ -32,6 +32,9 @@ class TensorModel:
         self._batcher = Batcher(config, runners, self._counters, self._batch_key)
         self._ragged = {entry.name for entry in config.input if entry.allow_ragged_batch}
         self._batches_by_parameters = batches_by_parameters
+        self._has_one_layout = not batches_by_parameters and not any(
+            entry.optional or -1 in entry.dims for entry in config.input
+        )
         self._keeps_order = config.dynamic_batching.preserve_ordering
         self._latest_end: asyncio.Future[None] | None = None
         self._calls: set[Call] = set()
@@ -124,6 +127,8 @@ class TensorModel:
         return response
 
     def _batch_key(self, call: Call) -> Hashable:
+        if self._has_one_layout:
+            return None
         shapes = {
             name: None if name in self._ragged else tensor.shape[1:]
             for name, tensor in call.inputs.items()

@@ -1,6 +1,6 @@
 """What a model's config says of its tensors: checks on requests, reshapes and labels."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
@@ -8,6 +8,8 @@ from stoker.core.datatypes import DATATYPES, Tensor, as_tensor
 from stoker.core.errors import RequestError, StokerError
 from stoker.core.predictor import InferRequest, ModelInfo, Tensors
 from stoker.kserve.model_config import ModelConfig
+
+_MAX_LAYOUTS = 1024
 
 
 def fits(shape: Sequence[int], pattern: Sequence[int]) -> bool:
@@ -26,6 +28,7 @@ class Signature:
         self._inputs = {spec.name: spec for spec in info.inputs}
         self._outputs = {spec.name: spec for spec in info.outputs}
         self._required = {spec.name for spec in info.inputs if not spec.is_optional}
+        self._admitted: dict[Hashable, int] = {}  # layouts that have passed, and their rows
         batch_axis = [-1] if info.max_batch_size else []
         self._input_reshapes, self._output_reshapes = (
             {e.name: (*batch_axis, *e.reshape.shape) for e in entries if e.HasField("reshape")}
@@ -34,6 +37,25 @@ class Signature:
 
     def admit(self, request: InferRequest) -> tuple[Tensors, int]:
         """The inputs as the model takes them, and their rows."""
+        inputs = request.inputs
+        try:
+            layout = tuple([(name, each.dtype, each.shape) for name, each in inputs.items()])
+        except AttributeError:
+            raise RequestError("an input is no tensor") from None
+        key = layout, tuple(request.outputs.items())
+        if (num_rows := self._admitted.get(key)) is None:
+            self._check(request)
+            if len(self._admitted) == _MAX_LAYOUTS:
+                self._admitted.clear()
+            num_rows = self._admitted[key] = self._num_rows(inputs)
+        if self._input_reshapes:
+            inputs = dict(inputs)
+            for name in self._input_reshapes.keys() & inputs.keys():
+                seen, taken = self._inputs[name].shape, self._input_reshapes[name]
+                inputs[name] = _reshaped(inputs[name], seen, taken)
+        return inputs, num_rows
+
+    def _check(self, request: InferRequest) -> None:
         inputs, model = request.inputs, self._info.name
         for name, tensor in inputs.items():
             self._check_input(name, tensor)
@@ -46,12 +68,6 @@ class Signature:
                 raise RequestError(f"the model {model!r} has no output {name!r}; it has {known}")
             if num_classes < 0 or (num_classes and self._outputs[name].datatype == "BYTES"):
                 raise RequestError(f"the output {name!r} cannot be classified")
-        if self._input_reshapes:
-            inputs = dict(inputs)
-            for name in self._input_reshapes.keys() & inputs.keys():
-                seen, taken = self._inputs[name].shape, self._input_reshapes[name]
-                inputs[name] = _reshaped(inputs[name], seen, taken)
-        return inputs, self._num_rows(request.inputs)
 
     def present(self, request: InferRequest, produced: Tensors) -> Tensors:
         """The outputs that were asked for, as clients see them."""
@@ -69,14 +85,12 @@ class Signature:
             outputs[name] = self._classified(name, tensor, num_classes) if num_classes else tensor
         return outputs
 
-    def _check_input(self, name: str, tensor: object) -> None:
+    def _check_input(self, name: str, tensor: Tensor) -> None:
         if (spec := self._inputs.get(name)) is None:
             raise RequestError(
                 f"the model {self._info.name!r} has no input {name!r}; "
                 f"it has {', '.join(self._inputs)}"
             )
-        if not isinstance(tensor, np.ndarray):
-            raise RequestError(f"the input {name!r} is no tensor")
         if (datatype := DATATYPES[tensor.dtype]) != spec.datatype:
             raise RequestError(f"the input {name!r} must be {spec.datatype}, not {datatype}")
         if not fits(tensor.shape, spec.shape):

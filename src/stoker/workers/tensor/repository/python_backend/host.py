@@ -6,6 +6,7 @@ import importlib.util
 import inspect
 import json
 import logging
+import os
 import queue
 import signal
 import socket
@@ -49,10 +50,10 @@ class Host:
             self._model.finalize()
 
     def _incoming(self) -> Iterator[Any]:
-        reader = PacketReader()
+        reader = PacketReader[Any](messages.ToModel)
         with suppress(ConnectionError):
             while chunk := self._connection.recv(PIECE_BYTES):
-                yield from filter(self._needs_answer, reader.feed(chunk, messages.ToModel))
+                yield from filter(self._needs_answer, reader.feed(chunk))
 
     def _needs_answer(self, message: Any) -> bool:
         if isinstance(message, messages.Cancel):
@@ -186,6 +187,10 @@ def main() -> None:
     # A signal to the whole group is for the server, which lets running requests finish.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
+    if sys.platform == "linux":
+        # Else waking it takes the processor from the server, which has the next batch to read.
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     set_up_logging()
     connection = socket.socket(fileno=int(sys.argv.pop()))
     connection.set_inheritable(False)

@@ -34,7 +34,7 @@ class _Process(asyncio.Protocol):
     def __init__(self, name: str) -> None:
         self.calls: dict[int, Call] = {}  # that have not had their last response
         self._name = name
-        self._reader = PacketReader()
+        self._reader = PacketReader[Any](messages.FromModel)
         self._reply: asyncio.Future[messages.Done] | None = None
         self._asked: set[int] = set()  # the calls of the batch that is running
         self.ended: asyncio.Task[StokerError]
@@ -58,7 +58,10 @@ class _Process(asyncio.Protocol):
             raise self.ended.result()
         self._reply = asyncio.get_running_loop().create_future()
         self._write(message)
-        done = await self._reply
+        try:
+            done = await self._reply
+        finally:
+            self._reply = None  # which holds the outputs
         if done.failure is not None:
             raise error_of_status(done.failure.status, done.failure.message)
         return done
@@ -90,7 +93,7 @@ class _Process(asyncio.Protocol):
             self._write(messages.Cancel(number))
 
     def data_received(self, data: bytes) -> None:
-        for message in self._reader.feed(data, messages.FromModel):
+        for message in self._reader.feed(data):
             is_done = isinstance(message, messages.Done)
             for response in message.responses if is_done else [message]:
                 self._deliver(response)
