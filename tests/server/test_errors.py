@@ -61,8 +61,8 @@ INVALID = [
     (CHAT, saying([{"type": "image_url"}]), "messages[0].content[0]", "only text"),
     (CHAT, {"max_completion_tokens": 0}, "max_completion_tokens", "at least 1"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
-    (CHAT, {"response_format": {"type": "json_object"}}, "response_format", "not supported"),
-    (CHAT, {"tools": [{"type": "function"}]}, "tool_choice", "not supported"),
+    (CHAT, {"response_format": {"type": "yaml"}}, "response_format", "json_object"),
+    (CHAT, {"tools": [{"type": "function"}]}, "tools[0]", "a function"),
     (CHAT, {"chat_template": "{{ 1 }}"}, "chat_template", "not supported"),
     (CHAT, {"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs", "messages"),
     (

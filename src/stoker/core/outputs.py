@@ -1,9 +1,9 @@
 """What a Generator answers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +44,16 @@ class Usage:
 
 
 @dataclass(slots=True)
+class CallDelta:
+    """A piece of a tool call. The first has the id and the name."""
+
+    index: int
+    arguments: str  # JSON, once the pieces are joined
+    id: str | None = None
+    name: str | None = None
+
+
+@dataclass(slots=True)
 class Delta:
     """What one choice gained. Its deltas, joined, are the whole answer."""
 
@@ -54,7 +64,8 @@ class Delta:
     prompt: PromptReport | None = None  # on a choice's first delta
     finish_reason: FinishReason | None = None  # on its last
     stop_reason: str | int | None = None  # the requested stop string or token that ended it
-    reasoning: str = ""  # thinking that a server behind the router has set apart from the text
+    reasoning: str = ""  # comes before the text, as the text comes before the calls
+    tool_calls: list[CallDelta] = field(default_factory=list)
     usage: Usage | None = None  # the whole request's, where it cannot be counted from the deltas
 
 
@@ -75,7 +86,18 @@ def join_deltas(deltas: list[Delta]) -> list[Delta]:
             finish_reason=parts[-1].finish_reason,
             stop_reason=parts[-1].stop_reason,
             reasoning="".join(part.reasoning for part in parts),
+            tool_calls=_join_calls([call for part in parts for call in part.tool_calls]),
             usage=parts[-1].usage,
         )
         for index, parts in sorted(by_index.items())
+    ]
+
+
+def _join_calls(pieces: list[CallDelta]) -> list[CallDelta]:
+    by_index: dict[int, list[CallDelta]] = {}
+    for piece in pieces:
+        by_index.setdefault(piece.index, []).append(piece)
+    return [
+        replace(parts[0], arguments="".join(part.arguments for part in parts))
+        for parts in by_index.values()
     ]

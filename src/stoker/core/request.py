@@ -7,6 +7,7 @@ import msgspec
 
 from stoker.core.errors import RequestError
 from stoker.core.sampling import SamplingParams
+from stoker.core.structure import ToolUse, callable_tools
 
 MAX_SEQUENCES = 1024  # prompts times n, in one request
 MAX_SALT_LENGTH = 1024
@@ -46,6 +47,7 @@ class Progress(_Message, frozen=True):
     token_ids: list[int] = []  # generated
     num_characters: int = 0  # of text delivered, which can lag behind the tokens
     is_finished: bool = False
+    is_unparsed: bool = False  # it began on a server that leaves any reasoning in the text
 
 
 class Encoded(_Message, frozen=True):
@@ -65,6 +67,7 @@ class GenerationRequest(_Message, frozen=True):
     echo: bool = False  # start each choice's text with its prompt's
     stream: bool = True  # else no delta is passed on before the last, so a retry can start over
     needs_token_ids: bool = False  # else deltas may lack them, as some servers' do
+    tool_use: ToolUse | None = None  # None: a chat's tools are only shown to the model
     encoded: Encoded | None = None
     progress: Mapping[int, Progress] = {}  # by index, for the choices that are to be continued
 
@@ -78,6 +81,9 @@ class GenerationRequest(_Message, frozen=True):
             raise RequestError(
                 f"cache_salt must have 1 to {MAX_SALT_LENGTH} characters", "cache_salt"
             )
+        if self.tool_use is not None:
+            for prompt in self.prompts:
+                callable_tools(getattr(prompt, "tools", None) or (), self.tool_use)
         if self.encoded is not None and len(self.encoded.token_ids) != len(self.prompts):
             raise RequestError("encoded must have one entry for each prompt", "encoded")
         if not all(0 <= index < self.num_choices for index in self.progress):

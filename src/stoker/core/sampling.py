@@ -8,6 +8,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from stoker.core.errors import RequestError
+from stoker.core.structure import checked_structure
 
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
@@ -61,6 +62,8 @@ class SamplingParams:
     skip_special_tokens: bool = True
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    # One of: json (a schema), json_object (true), regex, choice (strings), grammar (Lark or GBNF).
+    structured_outputs: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         for name, bounds in _RANGES.items():
@@ -79,6 +82,13 @@ class SamplingParams:
         if not isinstance(self.logit_bias, Mapping | None):
             raise RequestError("logit_bias must map token ids to numbers", "logit_bias")
         object.__setattr__(self, "logit_bias", dict(self.logit_bias or {}))
+
+        if self.structured_outputs is not None:
+            object.__setattr__(
+                self, "structured_outputs", checked_structure(self.structured_outputs)
+            )
+            if self.min_tokens:
+                raise RequestError("min_tokens cannot be kept in a structured answer", "min_tokens")
 
         _check_count("stop", len(stop), MAX_STOP_STRINGS)
         for text in stop:

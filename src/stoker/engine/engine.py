@@ -73,7 +73,10 @@ class Engine:
         budget = self.scheduler.limits.max_num_batched_tokens - len(work)
         drafts = {}
         for sequence, _ in work if min_chance < 1 else ():
-            if draft := sequence.lookup.draft(sequence.token_ids, min_chance):
+            draft = sequence.lookup.draft(sequence.token_ids, min_chance)
+            if draft and sequence.guide is not None:
+                draft = sequence.guide.allowed_prefix(draft)
+            if draft:
                 wanted = min(len(draft), budget, sequence.max_tokens - sequence.num_generated - 1)
                 if wanted > 0 and (count := self.scheduler.make_room(sequence, wanted)):
                     drafts[sequence] = draft[:count]
@@ -93,9 +96,10 @@ class Engine:
     def _sample(self, logits: Logits, ready: list[tuple[Sequence, int, list[int]]]) -> list[Update]:
         draws, edits = [], []
         for sequence, row, draft in ready:
-            for count in range(len(draft) + 1):
+            masks = sequence.guide.masks(draft) if sequence.guide else [None] * (len(draft) + 1)
+            for count, mask in enumerate(masks):
                 draws.append(prepare_draw(sequence, row + count, count))
-                if edit := prepare_edit(sequence, row + count, draft[:count]):
+                if edit := prepare_edit(sequence, row + count, draft[:count], mask):
                     edits.append(edit)
         tokens = logits.draw(draws, edits)
         updates = []
@@ -126,7 +130,10 @@ class Engine:
             if sequence.max_tokens:
                 sequence.token_ids.append(token)
                 update.token_ids.append(token)
-            if update.token_ids and token in sequence.stop_token_ids:
+            if update.token_ids and (
+                token in sequence.stop_token_ids
+                or (sequence.guide and sequence.guide.advance(token))
+            ):
                 update.finish_reason = "stop"
             elif sequence.num_generated >= sequence.max_tokens:
                 update.finish_reason = "length"

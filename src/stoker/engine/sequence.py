@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from stoker.core.block_hash import chain_hash, root_hash
+from stoker.core.guide import Guide
 from stoker.core.kv_events import pack_tokens
 from stoker.core.logits import Score
 from stoker.core.sampling import SamplingParams
@@ -19,6 +20,7 @@ class Sequence:
     noise_seed: int  # 64 bits
     cache_salt: str | None = None
     prompt_scores: list[Score] | None = None  # filled during prefill, if not None
+    guide: Guide | None = None
 
     num_prompt_tokens: int = field(init=False)
     num_computed: int = 0  # tokens whose keys and values are in the cache

@@ -1,4 +1,4 @@
-"""Every failure, in the shape of OpenAI's errors."""
+"""Every failure, in the shape of OpenAI's errors or of Anthropic's."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,6 +12,14 @@ from stoker.core.errors import RequestError, StokerError, http_status
 from stoker.frontends.responses import json_response
 
 _MAX_MESSAGE_LENGTH = 1000  # messages quote the request, which may be huge
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
 
 
 def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
@@ -41,8 +49,16 @@ def is_kserve_path(path: str) -> bool:
     return path.startswith("/v2/") or path == "/v2"
 
 
-def error_response(error: Exception) -> Response:
+def describe_for_anthropic(error: Exception) -> tuple[int, dict[str, Any]]:
     status, body = describe_error(error)
+    kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    return status, {"type": "error", "error": {"type": kind, "message": body["error"]["message"]}}
+
+
+def error_response(error: Exception, path: str = "") -> Response:
+    """In the shape that the clients of that path read."""
+    describe = describe_for_anthropic if path.startswith("/v1/messages") else describe_error
+    status, body = describe(error)
     headers: Mapping[str, str] | None = getattr(error, "headers", None)
     return json_response(body, status, {"Retry-After": "5"} if status == 503 else headers)
 
@@ -51,7 +67,7 @@ def handle_errors(app: FastAPI) -> None:
     async def handler(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException) and error.status_code in (404, 405):
             error.detail = f"there is no route {request.method} {request.scope['path']}"
-        return error_response(error)
+        return error_response(error, request.scope["path"])
 
     for kind in (StokerError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, handler)

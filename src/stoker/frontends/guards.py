@@ -44,13 +44,17 @@ class RequireApiKey:
             if is_kserve_path(scope["path"]):
                 app = json_response({"error": KEY_PROBLEM}, 401, headers)
             else:
-                app = error_response(HTTPException(401, KEY_PROBLEM, headers))
+                app = error_response(HTTPException(401, KEY_PROBLEM, headers), scope["path"])
         await app(scope, receive, send)
 
     def _allows(self, scope: Scope) -> bool:
         if scope["path"] in OPEN_PATHS or scope["path"] == JOIN_PATH:  # which has its own key
             return True
-        return self._keys.allow(Headers(scope=scope).get("authorization", ""))
+        headers = Headers(scope=scope)
+        anthropic_key = headers.get("x-api-key", "")
+        return any(
+            map(self._keys.allow, (headers.get("authorization", ""), f"Bearer {anthropic_key}"))
+        )
 
 
 class JsonRoute(APIRoute):

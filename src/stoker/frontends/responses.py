@@ -1,14 +1,18 @@
 """HTTP responses that stop their work when the client leaves."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 
 import msgspec
 from starlette.responses import Response, StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 Respond = Callable[[Response], Awaitable[None]]
 
+KEEP_ALIVE_SECONDS = 5
+
+_COMMENT = b": keep-alive\n\n"
 _encode = msgspec.json.Encoder().encode
 
 
@@ -22,6 +26,10 @@ def data_event(body: object) -> bytes:
     return b"data: " + _encode(body) + b"\n\n"
 
 
+def named_event(name: str, fields: Mapping[str, object]) -> bytes:
+    return f"event: {name}\n".encode() + data_event({"type": name, **fields})
+
+
 class EventStream(StreamingResponse):
     """A stream inside an Exchange, which does the watching for a disconnect."""
 
@@ -30,7 +38,32 @@ class EventStream(StreamingResponse):
         super().__init__(events, headers=headers, media_type=media_type)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self.stream_response(send)
+        if self.media_type != "text/event-stream":
+            await self.stream_response(send)
+            return
+        last_sent_at = time.monotonic()
+
+        async def noting(message: Message) -> None:
+            nonlocal last_sent_at
+            last_sent_at = time.monotonic()
+            if message["type"] == "http.response.body" and not message.get("more_body"):
+                keeper.cancel()
+            await send(message)
+
+        async def keep_alive() -> None:
+            """Proxies and clients give up on a line that is silent through a long prefill."""
+            while True:
+                await asyncio.sleep(last_sent_at + KEEP_ALIVE_SECONDS - time.monotonic())
+                if time.monotonic() >= last_sent_at + KEEP_ALIVE_SECONDS:
+                    await noting(
+                        {"type": "http.response.body", "body": _COMMENT, "more_body": True}
+                    )
+
+        keeper = asyncio.ensure_future(keep_alive())
+        try:
+            await self.stream_response(noting)
+        finally:
+            keeper.cancel()
 
 
 class Exchange(Response):

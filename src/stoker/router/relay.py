@@ -28,6 +28,7 @@ class _Delivered:
     token_ids: list[int] = field(default_factory=list)
     num_characters: int = 0
     is_finished: bool = False
+    is_unparsed: bool = False
 
 
 class Relay:
@@ -43,7 +44,7 @@ class Relay:
         self._num_attempts = 0
         self._last_failure = ""
         self._delivered: dict[int, _Delivered] = {}
-        self._has_all_tokens = True  # of what was delivered
+        self._is_continuable = True
         self._held: list[Delta] = []  # of an answer that is not streamed
         self._was_answered = False
         self.generation = Generation(self._deltas())
@@ -72,9 +73,11 @@ class Relay:
         await self._attempt.aclose()
 
     async def _place(self) -> tuple[GenerationRequest, Placement]:
-        if self._delivered and self._has_all_tokens:
+        if self._delivered and self._is_continuable:
             progress = {
-                index: Progress(list(part.token_ids), part.num_characters, part.is_finished)
+                index: Progress(
+                    list(part.token_ids), part.num_characters, part.is_finished, part.is_unparsed
+                )
                 for index, part in self._delivered.items()
             }
             continued = msgspec.structs.replace(self._request, progress=progress)
@@ -82,7 +85,7 @@ class Relay:
                 return continued, placement
         if self._delivered and self._request.stream:
             raise UnavailableError(f"{self._last_failure}, and no other can continue the answer")
-        self._delivered, self._held, self._has_all_tokens = {}, [], True
+        self._delivered, self._held, self._is_continuable = {}, [], True
         if placement := await self._dispatch.place(self._request, self._failures):
             return self._request, placement
         cause = f"; {self._last_failure}" if self._last_failure else ""
@@ -128,14 +131,16 @@ class Relay:
         elif delta.prompt is not None and delta.index % self._request.params.n == 0:
             self._metrics.record_cached(service.worker.url, delta.prompt.num_cached_tokens)
 
-        part = self._delivered.get(delta.index) or self._delivered.setdefault(
-            delta.index, _Delivered()
-        )
+        is_foreign = service.remote.kind != "stoker"
+        if (part := self._delivered.get(delta.index)) is None:
+            part = self._delivered[delta.index] = _Delivered(is_unparsed=is_foreign)
         part.token_ids += delta.token_ids
         part.num_characters += len(delta.text)
         part.is_finished = delta.finish_reason is not None
-        if delta.reasoning or not (delta.token_ids or part.is_finished):
-            self._has_all_tokens = False
+        # Where another server's parser stands cannot be told from the tokens.
+        is_parsed_elsewhere = is_foreign and (delta.reasoning or self._request.tool_use)
+        if is_parsed_elsewhere or not (delta.token_ids or part.is_finished):
+            self._is_continuable = False
 
     async def _fail(self, error: WorkerError) -> None:
         assert self._placement is not None

@@ -33,8 +33,9 @@ class PromptEncoder:
 
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, vocab_size: int) -> None:
         self.tokenizer = tokenizer
+        self.templates = list(template.sources.values())
         self._template = template
-        self._vocab_size = vocab_size
+        self.vocab_size = vocab_size
 
     @classmethod
     def load(
@@ -66,7 +67,7 @@ class PromptEncoder:
     def _exported(self, tokenizer: str) -> bytes:
         config = {"added_tokens_decoder": self.tokenizer.config.get("added_tokens_decoder")}
         special_tokens, templates = self.tokenizer.special_tokens, self._template.sources
-        parts = _Export(tokenizer, config, special_tokens, templates, self._vocab_size)
+        parts = _Export(tokenizer, config, special_tokens, templates, self.vocab_size)
         return msgspec.json.encode(parts)
 
     def render(self, chat: ChatPrompt, template: str | None = None) -> TextPrompt:
@@ -107,10 +108,10 @@ class PromptEncoder:
             is_integer = type(token) is int or (
                 isinstance(token, Integral) and not isinstance(token, bool)
             )
-            if not is_integer or not 0 <= token < self._vocab_size:  # type: ignore[operator]
+            if not is_integer or not 0 <= token < self.vocab_size:  # type: ignore[operator]
                 raise RequestError(
                     f"{param} holds the token id {reprlib.repr(token)}, but this model's ids run "
-                    f"from 0 to {self._vocab_size - 1}",
+                    f"from 0 to {self.vocab_size - 1}",
                     param,
                 )
 

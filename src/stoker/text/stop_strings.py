@@ -30,7 +30,7 @@ class StopStrings:
             end, start = min(matches)
             self.matched, self._held = text[start:end], ""
             return text[: end if self._keep_stop else start]
-        safe = min(_partial_match_start(text, stop) for stop in self._stops)
+        safe = min(partial_match_start(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
 
@@ -39,7 +39,7 @@ class StopStrings:
         return held
 
 
-def _partial_match_start(text: str, stop: str) -> int:
+def partial_match_start(text: str, stop: str) -> int:
     """Where the longest end of `text` that could grow into `stop` begins."""
     start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
     while start >= 0 and not stop.startswith(text[start:]):

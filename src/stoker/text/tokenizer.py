@@ -2,11 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import tokenizers
 
@@ -26,6 +26,12 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 _BYTE_OF_LETTER = _byte_level_alphabet()
+
+
+class Encoding(Protocol):
+    ids: list[int]
+    type_ids: list[int]
+    sequence_ids: list[int | None]  # which text of a pair; None for an added special token
 
 
 class Tokenizer:
@@ -103,6 +109,13 @@ class Tokenizer:
         token_ids: list[int] = encoding.ids
         return token_ids
 
+    def encode_many(
+        self, items: Sequence[tuple[str, ...]], add_special_tokens: bool
+    ) -> list[Encoding]:
+        """Each item is one text or a pair of them, in valid Unicode."""
+        given = [item if len(item) > 1 else item[0] for item in items]
+        return list(self._inner.encode_batch_fast(given, add_special_tokens=add_special_tokens))
+
     def decode(self, token_ids: Iterable[int]) -> str:
         """A whole text, special tokens included."""
         text = b"".join(map(self.token_bytes, token_ids)).decode(errors="replace")
@@ -112,10 +125,11 @@ class Tokenizer:
         """What the token adds in the middle of a text; nothing for a padding row of the model."""
         known = self._bytes.get(token_id)
         if known is None:
-            known = self._bytes[token_id] = self._spell(token_id)
+            known = self._bytes[token_id] = self.spell(token_id)
         return known
 
-    def _spell(self, token_id: int) -> bytes:
+    def spell(self, token_id: int) -> bytes:
+        """The same, without keeping the answer."""
         piece: str | None = self._added.get(token_id)
         if piece is not None and (self._is_byte_level or self._inner.decoder is None):
             return piece.encode()

@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 
 from stoker.core.errors import StokerError
-from stoker.core.outputs import Delta, Usage, join_deltas
+from stoker.core.outputs import CallDelta, Delta, Usage, join_deltas
+from stoker.frontends.conversations import function_call
 from stoker.frontends.errors import describe_error
 from stoker.frontends.openai.logprobs import (
     CompletionLogprobs,
@@ -105,7 +106,10 @@ class ChatAnswer(Answer):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def _content(self, delta: Delta) -> Json:
-        message = {"content": delta.text}
+        message: Json = {"content": delta.text}
+        if delta.tool_calls:
+            message["content"] = delta.text or None
+            message["tool_calls"] = [_call(each, self._body.stream) for each in delta.tool_calls]
         if delta.prompt is not None:
             message["role"] = "assistant"
         if delta.reasoning:  # vLLM's name, and SGLang's
@@ -117,6 +121,13 @@ class ChatAnswer(Answer):
 
     def _prompt_holder(self, response: Json, choice: Json) -> Json:
         return response
+
+
+def _call(call: CallDelta, is_streamed: bool) -> Json:
+    place = {"index": call.index} if is_streamed else {}
+    if call.name is None:
+        return {**place, "function": {"arguments": call.arguments}}
+    return place | function_call(call.id or "", call.name, call.arguments)
 
 
 class CompletionAnswer(Answer):

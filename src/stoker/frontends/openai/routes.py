@@ -4,42 +4,37 @@ from fastapi import APIRouter
 from starlette.responses import Response
 
 from stoker.core.generator import Generator, ModelCard
-from stoker.core.request import GenerationRequest
+from stoker.frontends.anthropic.routes import anthropic_routes
+from stoker.frontends.exchanges import exchange
 from stoker.frontends.guards import json_router
-from stoker.frontends.openai.answers import Answer, ChatAnswer, CompletionAnswer
+from stoker.frontends.openai.answers import ChatAnswer, CompletionAnswer
+from stoker.frontends.openai.responses_api.answer import ResponsesAnswer
+from stoker.frontends.openai.responses_api.request import ResponsesBody
 from stoker.frontends.openai.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from stoker.frontends.responses import EventStream, Exchange, Respond, json_response
+from stoker.frontends.responses import json_response
 
 
 def openai_routes(generator: Generator) -> APIRouter:
     router = json_router()
-
-    def exchange(request: GenerationRequest, answer: Answer) -> Response:
-        async def run(respond: Respond) -> None:
-            async with generator.generate(request) as generation:
-                response = (
-                    EventStream(answer.events(generation.deltas))
-                    if request.stream
-                    else json_response(await answer.whole(generation.deltas))
-                )
-                if route := generation.route:
-                    response.headers["x-stoker-worker"] = route.worker
-                    response.headers["x-stoker-matched-tokens"] = str(route.matched_tokens)
-                await respond(response)
-
-        return Exchange(run)
+    router.include_router(anthropic_routes(generator))
 
     @router.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody) -> Response:
         """Answers a conversation."""
         answer = ChatAnswer(body, generator.model(body.model).name)
-        return exchange(body.to_request(), answer)
+        return exchange(generator, body.to_request(), answer)
 
     @router.post("/v1/completions")
     async def completions(body: CompletionBody) -> Response:
         """Continues text or token ids."""
         answer = CompletionAnswer(body, generator.model(body.model).name)
-        return exchange(body.to_request(), answer)
+        return exchange(generator, body.to_request(), answer)
+
+    @router.post("/v1/responses")
+    async def responses(body: ResponsesBody) -> Response:
+        """Answers a conversation that is given as items. Nothing is stored."""
+        answer = ResponsesAnswer(body, generator.model(body.model).name)
+        return exchange(generator, body.to_request(), answer)
 
     @router.get("/v1/models")
     async def models() -> Response:

@@ -3,7 +3,7 @@
 An unknown parameter is refused, since ignoring it could change the answer unnoticed.
 """
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, Field, SkipValidation, model_validator
 
@@ -17,6 +17,8 @@ from stoker.core.request import (
     TokenPrompt,
 )
 from stoker.core.sampling import MAX_LOGPROBS, SamplingParams
+from stoker.core.structure import ToolUse
+from stoker.frontends import conversations
 
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default
 
@@ -44,7 +46,6 @@ _ACCEPTED_WHEN_OFF: dict[str, object] = {
     "use_beam_search": False,
     "length_penalty": 1,
     "suffix": "",
-    "response_format": {"type": "text"},
     "modalities": ["text"],
     "priority": 0,
     "bad_words": [],
@@ -61,6 +62,8 @@ _ACCEPTED_WHEN_OFF: dict[str, object] = {
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
+    ignored: ClassVar[set[str]] = _IGNORED
+    accepted_when_off: ClassVar[dict[str, object]] = _ACCEPTED_WHEN_OFF
 
     @model_validator(mode="before")
     @classmethod
@@ -73,7 +76,7 @@ class Body(BaseModel):
             if value is not None
             and (
                 key in cls.model_fields
-                or (key not in _IGNORED and _ACCEPTED_WHEN_OFF.get(key) != value)
+                or (key not in cls.ignored and cls.accepted_when_off.get(key) != value)
             )
         }
 
@@ -112,9 +115,11 @@ class GenerationBody(SamplingFields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
 
     def _request(
-        self, prompts: list[Prompt], echo: bool = False, **params: Any
+        self, prompts: list[Prompt], echo: bool = False, use: ToolUse | None = None, **params: Any
     ) -> GenerationRequest:
         if not isinstance(self.stop, str | list):
             raise RequestError("stop must be a string or a list of strings", "stop")
@@ -122,10 +127,23 @@ class GenerationBody(SamplingFields):
             logit_bias = {int(token): bias for token, bias in self.logit_bias.items()}
         except ValueError:
             raise RequestError("the keys of logit_bias must be token ids", "logit_bias") from None
+        structure = conversations.structure(self.response_format, "response_format")
+        if structure is not None and self.structured_outputs is not None:
+            raise RequestError(
+                "give response_format or structured_outputs, not both", "response_format"
+            )
+        params["structured_outputs"] = structure or self.structured_outputs
         shared = {name: getattr(self, name) for name in SamplingFields.model_fields}
         sampling = SamplingParams(**(shared | params), logit_bias=logit_bias)
         return GenerationRequest(
-            prompts, sampling, self.model, self.cache_salt, echo, self.stream, self.return_token_ids
+            prompts,
+            sampling,
+            self.model,
+            self.cache_salt,
+            echo,
+            self.stream,
+            self.return_token_ids,
+            use,
         )
 
 
@@ -173,6 +191,7 @@ class TemplateFields(Body):
     add_generation_prompt: bool | None = None  # true, unless the final message is continued
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: str | None = None
 
     def chat_prompt(self, messages: list[dict[str, Any]], add_special_tokens: bool) -> ChatPrompt:
         add_prompt = self.add_generation_prompt
@@ -184,7 +203,8 @@ class TemplateFields(Body):
             if add_prompt is None
             else add_prompt,
             continue_final_message=self.continue_final_message,
-            template_kwargs=self.chat_template_kwargs,
+            template_kwargs=conversations.effort_kwargs(self.reasoning_effort)
+            | self.chat_template_kwargs,
             add_special_tokens=add_special_tokens,
         )
 
@@ -195,15 +215,10 @@ class ChatBody(TemplateFields, GenerationBody):
     logprobs: bool = False
     top_logprobs: LogprobCount = 0
     tool_choice: SkipValidation[str | dict[str, Any]] = "auto"
+    parallel_tool_calls: bool = True
     add_special_tokens: bool = False
 
     def to_request(self) -> GenerationRequest:
-        if self.tool_choice != "none" and (self.tools or self.tool_choice != "auto"):
-            raise RequestError(
-                "tool calls are not supported; with tool_choice 'none', tools are still shown "
-                "to the model",
-                "tool_choice",
-            )
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         name = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
@@ -212,9 +227,34 @@ class ChatBody(TemplateFields, GenerationBody):
             raise RequestError(f"{name} must be at least 1, not {limit}", name)
         return self._request(
             [self.chat_prompt(self.messages, self.add_special_tokens)],
+            use=conversations.tool_use(
+                self.tool_choice, bool(self.tools), self.parallel_tool_calls
+            ),
             max_tokens=limit,
             logprobs=self.top_logprobs if self.logprobs else None,
             prompt_logprobs=self.prompt_logprobs,
+        )
+
+
+class ConversationBody(Body):
+    """What the Responses and Messages APIs share, with the same additions."""
+
+    model: str | None = None
+    stream: bool = False
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: int | None = None
+    cache_salt: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+
+    def _conversation(
+        self, prompt: ChatPrompt, use: ToolUse | None, **params: Any
+    ) -> GenerationRequest:
+        params |= {name: getattr(self, name) for name in ("temperature", "top_p", "top_k", "seed")}
+        sampling = SamplingParams(**params)
+        return GenerationRequest(
+            [prompt], sampling, self.model, self.cache_salt, stream=self.stream, tool_use=use
         )
 
 

@@ -1,12 +1,14 @@
 """An answer in the form of OpenAI's API, streamed or whole, as deltas."""
 
-from collections.abc import AsyncIterator
+import uuid
+from collections import defaultdict
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 import msgspec
 
 from stoker.core.errors import RequestError
-from stoker.core.outputs import Delta, Logprob, PromptReport, TokenLogprobs, Usage
+from stoker.core.outputs import CallDelta, Delta, Logprob, PromptReport, TokenLogprobs, Usage
 from stoker.core.request import GenerationRequest
 from stoker.router.readers import Reading
 from stoker.router.remotes.connection import WorkerError, reported_error
@@ -23,6 +25,7 @@ class AnswerReader:
         self._prompts = dict(enumerate(reading.real_tokens or ()))
         self._begun = set(request.progress)
         self._unfinished = set(range(request.num_choices))
+        self._named_calls: dict[int, set[int]] = defaultdict(set)  # by choice
         self._usage: Usage | None = None
 
     async def deltas(self, chunks: AsyncIterator[bytes], is_stream: bool) -> AsyncIterator[Delta]:
@@ -67,6 +70,20 @@ class AnswerReader:
         completion_tokens = usage.get("completion_tokens", 0) + moved
         return Usage(prompt_tokens, min(cached, prompt_tokens), completion_tokens)
 
+    def _calls(self, choice: int, given: Sequence[Json]) -> list[CallDelta]:
+        """Only the first piece of each keeps its id and name, which some servers repeat."""
+        calls = []
+        for position, piece in enumerate(given):
+            function, index = piece.get("function") or {}, piece.get("index")
+            call = CallDelta(
+                position if index is None else index, (function.get("arguments") or "") + ""
+            )
+            if function.get("name") and call.index not in self._named_calls[choice]:
+                self._named_calls[choice].add(call.index)
+                call.id, call.name = piece.get("id") or f"call_{uuid.uuid4().hex}", function["name"]
+            calls.append(call)
+        return calls
+
     def _delta(self, choice: Json, body: Json) -> Delta | None:
         index = choice.get("index", 0)
         if index not in self._unfinished:
@@ -80,19 +97,24 @@ class AnswerReader:
             (choice.get("text") or message.get("content") or "") + "",  # a string, or TypeError
             list(choice.get("token_ids") or choice.get("response_token_ids") or ()),
             reasoning=(message.get("reasoning") or message.get("reasoning_content") or "") + "",
+            tool_calls=self._calls(index, message.get("tool_calls") or ()),
         )
         if reason := choice.get("finish_reason"):
             if reason in ("abort", "error"):
                 raise WorkerError(f"it ended the answer with {reason}")
             self._unfinished.remove(index)
-            delta.finish_reason = "length" if reason == "length" else "stop"
+            delta.finish_reason = "tool_calls" if self._named_calls[index] else "stop"
+            if reason == "length":
+                delta.finish_reason = "length"
             stop, params = (
                 choice.get("stop_reason", choice.get("matched_stop")),
                 self._request.params,
             )
             delta.stop_reason = stop if stop in (*params.stop, *params.stop_token_ids) else None
         given_logprobs = choice.get("logprobs") or {}
-        if not (delta.text or delta.token_ids or delta.reasoning or reason or given_logprobs):
+        if not any(
+            (delta.text, delta.token_ids, delta.reasoning, delta.tool_calls, reason, given_logprobs)
+        ):
             return None
 
         entries = _logprobs(given_logprobs)

@@ -1,9 +1,11 @@
 """The internal request, back in the form of OpenAI's API with vLLM's and SGLang's additions."""
 
+import re
 from typing import Any
 
 from stoker.core.request import ChatPrompt, GenerationRequest, Prompt, TextPrompt
 from stoker.core.sampling import changed_settings
+from stoker.core.structure import ToolUse
 from stoker.router.readers import Reading
 from stoker.text.detokenizer import Detokenizer
 
@@ -13,7 +15,18 @@ _SGLANG_NAMES = {"include_stop_str_in_output": "no_stop_trim"}
 # vLLM has defaults of its own for these, which would overrule a client that asks for the usual.
 _VLLM_DEFAULTED = ("presence_penalty", "frequency_penalty", "skip_special_tokens")
 # Each would take generated tokens that come as part of the prompt for something else.
-_NEEDS_OUTPUT_APART = {"presence_penalty", "frequency_penalty", "repetition_penalty", "stop"}
+_NEEDS_OUTPUT_APART = {
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "stop",
+    "structured_outputs",
+}
+_STRUCTURES = {
+    "vllm": {"json", "json_object", "regex", "choice", "grammar"},
+    "sglang": {"json", "json_object", "regex", "choice"},
+    "openai": {"json", "json_object"},
+}
 
 
 def unsupported(request: GenerationRequest, kind: str) -> str | None:
@@ -24,10 +37,17 @@ def unsupported(request: GenerationRequest, kind: str) -> str | None:
         return "return_token_ids"
     if _wants_prompt_logprobs(request) and (kind != "vllm" or request.stream):
         return "prompt_logprobs"
+    structure = request.params.structured_outputs or {}
+    if structure.keys() - _STRUCTURES.get(kind, _STRUCTURES["openai"]):
+        return f"structured_outputs.{min(structure)}"
+    if structure and request.tool_use:  # they keep one of the two
+        return "tools with a structured answer"
     if kind != "sglang":
         return None
     if isinstance(prompt, ChatPrompt):
-        if prompt.tools:  # it leaves them out of the prompt when none may be called
+        if (
+            prompt.tools and not request.tool_use
+        ):  # it leaves them out of the prompt when none may be called
             return "tools"
         if prompt.documents:
             return "documents"
@@ -42,6 +62,8 @@ def can_continue(request: GenerationRequest, reading: Reading) -> bool:
     """These servers can only be given the generated tokens as more prompt, which must not show."""
     encoder, params = reading.reader.encoder, request.params
     if request.num_choices > 1 or reading.tokens is None or encoder is None:
+        return False
+    if request.tool_use is not None:
         return False
     token_ids = request.progress[0].token_ids
     is_seeded = params.seed is not None and params.temperature != 0
@@ -74,6 +96,8 @@ def translate(request: GenerationRequest, reading: Reading, kind: str) -> tuple[
         body["top_k"] = -1
     if not _wants_prompt_logprobs(request):
         body.pop("prompt_logprobs", None)
+    if structure := body.pop("structured_outputs", None):
+        body |= _structure_fields(structure, kind)
     if request.cache_salt is not None:
         body["cache_salt"] = request.cache_salt
     if _is_streamed(request, kind):
@@ -93,7 +117,7 @@ def translate(request: GenerationRequest, reading: Reading, kind: str) -> tuple[
         if "logprobs" in body:
             body |= {"logprobs": True, "top_logprobs": body["logprobs"]}
         if first.tools:
-            body["tool_choice"] = "none"
+            body |= _tool_fields(request.tool_use)
         return "/v1/chat/completions", body | prompt_fields(first)
     if request.echo:
         body["echo"] = True
@@ -123,6 +147,26 @@ def prompt_fields(prompt: Prompt) -> Json:
     else:
         fields = {"prompt": prompt.token_ids}
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def _structure_fields(structure: Json, kind: str) -> Json:
+    if "json_object" in structure:
+        return {"response_format": {"type": "json_object"}}
+    if "json" in structure:
+        named = {"name": "answer", "schema": structure["json"]}
+        return {"response_format": {"type": "json_schema", "json_schema": named}}
+    if kind == "vllm":
+        return {"structured_outputs": structure}
+    return {"regex": structure.get("regex") or "|".join(map(re.escape, structure["choice"]))}
+
+
+def _tool_fields(use: ToolUse | None) -> Json:
+    if use is None:
+        return {"tool_choice": "none"}
+    if use.name is not None:
+        return {"tool_choice": {"type": "function", "function": {"name": use.name}}}
+    choice = {"tool_choice": "required" if use.is_required else "auto"}
+    return choice if use.is_parallel else {**choice, "parallel_tool_calls": False}
 
 
 def _continuation(request: GenerationRequest, reading: Reading) -> tuple[list[int], Json]:

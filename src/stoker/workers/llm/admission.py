@@ -1,7 +1,7 @@
 """Checks a request against the model and turns it into sequences, before the engine sees it."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from stoker.checkpoint.generation import GenerationDefaults
 from stoker.core.errors import RequestError
@@ -16,17 +16,23 @@ from stoker.core.request import (
 from stoker.core.sampling import SamplingParams
 from stoker.engine.sampler import noise_seed
 from stoker.engine.sequence import Sequence
+from stoker.text.guide import GrammarGuide
 from stoker.text.prompts import PromptEncoder
 from stoker.workers.llm.choice import Choice
+from stoker.workers.llm.shaping import Shaper
 
 
-@dataclass(frozen=True)
+@dataclass
 class Admission:
     """Safe to call from several threads."""
 
     encoder: PromptEncoder
     defaults: GenerationDefaults
     max_model_len: int
+    shaper: Shaper = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.shaper = Shaper(self.encoder, self.defaults.eos_token_ids)
 
     def prepare(self, request: GenerationRequest) -> list[Choice]:
         arrived_at = time.monotonic()
@@ -38,6 +44,7 @@ class Admission:
             stop_token_ids |= self.defaults.eos_token_ids
 
         choices: list[Choice] = []
+        compiled: dict[str, GrammarGuide] = {}
         for index, prompt in enumerate(request.prompts):
             try:
                 given = prompt
@@ -48,6 +55,10 @@ class Admission:
             except RequestError as error:
                 raise error.in_batch(index, len(request.prompts)) from None
             echo = self._prompt_text(prompt, token_ids) if request.echo else ""
+            shape = self.shaper.shape(request, prompt, token_ids, compiled)
+            # A grammar decides for itself whether a space comes first.
+            starts_text = isinstance(prompt, ChatPrompt) and not prompt.continue_final_message
+            starts_text &= not shape.form.is_structured
             for number in range(params.n):
                 sequence = Sequence(
                     token_ids=list(token_ids),
@@ -57,11 +68,17 @@ class Admission:
                     noise_seed=noise_seed(params.seed, number),
                     cache_salt=request.cache_salt,
                     prompt_scores=None if params.prompt_logprobs is None else [],
+                    guide=shape.guide.copy() if shape.guide else None,
                 )
-                is_chat = isinstance(prompt, ChatPrompt) and not prompt.continue_final_message
                 choices.append(
                     Choice(
-                        len(choices), sequence, self.encoder.tokenizer, arrived_at, echo, is_chat
+                        len(choices),
+                        sequence,
+                        self.encoder.tokenizer,
+                        arrived_at,
+                        echo,
+                        starts_text,
+                        shape,
                     )
                 )
         for index, progress in request.progress.items():

@@ -2,14 +2,17 @@
 
 from dataclasses import replace
 
+from stoker.core.errors import RequestError
 from stoker.core.logits import Score
 from stoker.core.outputs import Delta, Logprob, PromptReport, TokenLogprobs
 from stoker.core.request import Progress
 from stoker.engine.engine import Update
 from stoker.engine.sequence import Sequence
+from stoker.text.calls.parser import AnswerParser
 from stoker.text.detokenizer import Detokenizer
 from stoker.text.stop_strings import StopStrings
 from stoker.text.tokenizer import Tokenizer
+from stoker.workers.llm.shaping import Shape
 
 
 class Choice:
@@ -21,6 +24,7 @@ class Choice:
         arrived_at: float,
         echo: str,
         starts_text: bool,
+        shape: Shape,
     ) -> None:
         self.index = index
         self.sequence = sequence
@@ -41,8 +45,13 @@ class Choice:
         self._num_to_skip = 0
         self._stops = StopStrings(params.stop, keep_stop=params.include_stop_str_in_output)
         self._detokenizer = Detokenizer(
-            tokenizer, skip_special_tokens=params.skip_special_tokens, starts_text=starts_text
+            tokenizer,
+            skip_special_tokens=params.skip_special_tokens,
+            starts_text=starts_text,
+            kept_ids=shape.kept_ids,
         )
+        is_plain = shape.form.calls is None and shape.form.thinking == "no"
+        self._parser = None if is_plain else AnswerParser(shape.form)
 
     def resume(self, progress: Progress) -> None:
         """Goes over what was generated elsewhere, so that all state is as it was there."""
@@ -53,7 +62,9 @@ class Choice:
         sequence.token_ids += tokens
         sequence.prompt_scores = None  # they went with the first delta
         update = Update(sequence, tokens, [])
-        if not sequence.stop_token_ids.isdisjoint(tokens):
+        if progress.is_unparsed:
+            self._parser = None
+        if not sequence.stop_token_ids.isdisjoint(tokens) or self._completes_grammar(tokens):
             update.finish_reason = "stop"
         elif len(tokens) == sequence.max_tokens:
             update.finish_reason = "length"
@@ -63,7 +74,7 @@ class Choice:
         # Other servers send the reason after the last token, and may die between the two.
         if delta.finish_reason:
             self.is_finished = True
-            self.last_delta = replace(delta, token_ids=[], prompt=None)
+            self.last_delta = replace(delta, token_ids=[], prompt=None, reasoning="", tool_calls=[])
 
     def absorb(self, update: Update) -> Delta:
         """A stop string can finish the choice before the engine does."""
@@ -83,6 +94,11 @@ class Choice:
                 break
         if delta.finish_reason and self._stops.matched is None:
             delta.text += self._stops.flush() + self._detokenizer.flush()
+        if self._parser is not None:
+            parts = self._parser.push(delta.text, is_last=delta.finish_reason is not None)
+            delta.reasoning, delta.text, delta.tool_calls = parts.reasoning, parts.text, parts.calls
+            if delta.finish_reason == "stop" and self._parser.has_whole_calls:
+                delta.finish_reason = "tool_calls"
         if params.logprobs is not None:
             delta.logprobs = [
                 self._spelled(score) for score in update.scores[: len(delta.token_ids)]
@@ -96,6 +112,14 @@ class Choice:
             delta.text, self._owed_text = text[self._num_to_skip :], ""
             self._num_to_skip = max(self._num_to_skip - len(text), 0)
         return delta
+
+    def _completes_grammar(self, tokens: list[int]) -> bool:
+        if (guide := self.sequence.guide) is None:
+            return False
+        is_complete = any(guide.advance(token) for token in tokens)
+        if guide.failure:
+            raise RequestError("the answer so far does not follow the grammar", "progress")
+        return is_complete
 
     def _prompt_report(self) -> PromptReport:
         sequence = self.sequence

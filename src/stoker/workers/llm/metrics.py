@@ -134,7 +134,7 @@ class EngineMetrics:
                 self._histograms["inter_token_latency_seconds"].observe(now - choice.last_token_at)
             choice.last_token_at = now
             if delta.finish_reason:
-                self.record_end(delta.finish_reason)
+                self.record_end("length" if delta.finish_reason == "length" else "stop")
                 self._record_request(choice, choice.first_token_at, now)
 
     def record_end(self, reason: str, count: int = 1) -> None:

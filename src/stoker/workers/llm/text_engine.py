@@ -67,6 +67,8 @@ class TextEngine:
                 del self._choices[update.sequence]
             if update.failed:
                 cause = "the model's logits are not finite, or every token is ruled out"
+                if (guide := update.sequence.guide) and guide.failure:
+                    cause = f"the grammar failed: {guide.failure}"
                 outcomes.append((choice, StokerError(f"no token can be sampled: {cause}")))
                 continue
             delta = choice.absorb(update)

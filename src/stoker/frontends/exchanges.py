@@ -1,0 +1,34 @@
+"""Answers a generation request, whole or streamed, in any API's form."""
+
+from collections.abc import AsyncIterator
+from typing import Protocol
+
+from starlette.responses import Response
+
+from stoker.core.generator import Generator
+from stoker.core.outputs import Delta
+from stoker.core.request import GenerationRequest
+from stoker.frontends.responses import EventStream, Exchange, Respond, json_response
+
+
+class Answer(Protocol):
+    async def whole(self, deltas: AsyncIterator[Delta]) -> object: ...
+
+    def events(self, deltas: AsyncIterator[Delta]) -> AsyncIterator[bytes]:
+        """A failure is an event too."""
+
+
+def exchange(generator: Generator, request: GenerationRequest, answer: Answer) -> Response:
+    async def run(respond: Respond) -> None:
+        async with generator.generate(request) as generation:
+            response = (
+                EventStream(answer.events(generation.deltas))
+                if request.stream
+                else json_response(await answer.whole(generation.deltas))
+            )
+            if route := generation.route:
+                response.headers["x-stoker-worker"] = route.worker
+                response.headers["x-stoker-matched-tokens"] = str(route.matched_tokens)
+            await respond(response)
+
+    return Exchange(run)

@@ -1,0 +1,109 @@
+"""The ways in which models write tool calls, and which one a chat template teaches."""
+
+import re
+import secrets
+import string
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+THINK, END_THINK = "<think>", "</think>"
+
+# The patterns below serve both Python and the grammar. Whitespace is bounded, so it cannot loop.
+GAP = r"[ \n]{0,2}"
+_JSON_HEAD = rf'\{{{GAP}"name": ?"NAME",{GAP}"arguments": ?'
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """Calls are `marker lead call (separator call)* end`, and a call is `head arguments tail`."""
+
+    name: str
+    marker: str  # literal; empty if a call is known only by its head, at the start of an answer
+    head: str = _JSON_HEAD  # with NAME for the tool's
+    tail: str = rf"{GAP}\}}"
+    lead: str = ""
+    separator: str = ""
+    end: str = ""
+    has_xml_arguments: bool = False
+    markup: tuple[str, ...] = ()  # other text of the format that may be a special token
+
+    def head_for(self, name: str) -> str:
+        return self.head.replace("NAME", name.replace(".", r"\."))
+
+    def find_head(self) -> re.Pattern[str]:
+        return re.compile(self.head.replace("NAME", r"([A-Za-z0-9_.:-]+)"))
+
+    def new_call_id(self) -> str:
+        if self.name.startswith("mistral"):  # its templates refuse any other form
+            return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+        return f"call_{secrets.token_hex(12)}"
+
+
+# Also Qwen 2.5 and 3, and Granite 4.
+HERMES = CallFormat(
+    "hermes",
+    "<tool_call>",
+    tail=rf"{GAP}\}}{GAP}</tool_call>",
+    lead=GAP,
+    separator=f"{GAP}<tool_call>{GAP}",
+    markup=("</tool_call>",),
+)
+QWEN_XML = CallFormat(
+    "qwen-xml",
+    "<tool_call>",
+    head=r"<function=NAME>\n",
+    tail=r"</function>\n</tool_call>",
+    lead=r"\n",
+    separator=rf"{GAP}<tool_call>\n",
+    has_xml_arguments=True,
+    markup=("</tool_call>",),
+)
+LLAMA3 = CallFormat(
+    "llama3",
+    "",
+    head=r'\{(?:"type": ?"function", ?)?"name": ?"NAME", ?"parameters": ?',
+    lead=r"(?:<\|python_tag\|>)?",
+    separator="; ?",
+    markup=("<|python_tag|>",),
+)
+MISTRAL = CallFormat("mistral", "[TOOL_CALLS]", lead=r" ?\[", separator=", ?", end=r"\]")
+MISTRAL_ARGS = CallFormat(
+    "mistral-args",
+    "[TOOL_CALLS]",
+    head=r"NAME(?:\[CALL_ID\][A-Za-z0-9]{9})?\[ARGS\]",
+    tail="",
+    separator=r"\[TOOL_CALLS\]",
+    markup=("[CALL_ID]", "[ARGS]"),
+)
+GRANITE3 = CallFormat("granite", "<|tool_call|>", lead=r" ?\[", separator=", ?", end=r"\]")
+# For a model that knows no format, when it must call: the one that asks least of it.
+PLAIN = CallFormat("plain", "", separator=r"\n")
+
+# The first whose signs are all in the template.
+_SIGNS = [
+    (QWEN_XML, ["<tool_call>", "<function="]),
+    (GRANITE3, ["<|tool_call|>"]),
+    (HERMES, ["<tool_call>"]),
+    (MISTRAL_ARGS, ["[TOOL_CALLS]", "[ARGS]"]),
+    (MISTRAL, ["[TOOL_CALLS]"]),
+    (LLAMA3, ["<|python_tag|>"]),
+    (LLAMA3, ["<|start_header_id|>", '"parameters"']),
+]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    calls: CallFormat | None
+    can_think: bool
+
+    @property
+    def markup(self) -> set[str]:
+        """What must reach the parser as text, even if the tokenizer calls it special."""
+        own = (self.calls.marker, *self.calls.markup) if self.calls else ()
+        return {*own, *((THINK, END_THINK) if self.can_think else ())} - {""}
+
+
+def detect_dialect(templates: Iterable[str]) -> Dialect:
+    source = "\n".join(templates).replace('\\"', '"')
+    found = (each for each, signs in _SIGNS if all(sign in source for sign in signs))
+    return Dialect(next(found, None), END_THINK in source or THINK in source)

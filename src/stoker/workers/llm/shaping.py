@@ -1,0 +1,82 @@
+"""Works out the form of a request's answers: the grammar to hold them to, and how to parse them."""
+
+import logging
+from collections.abc import Collection
+from dataclasses import replace
+from typing import NamedTuple
+
+from stoker.core.request import ChatPrompt, GenerationRequest, Prompt
+from stoker.core.structure import callable_tools
+from stoker.text.calls.formats import END_THINK, PLAIN, THINK, detect_dialect
+from stoker.text.calls.grammar import build_grammar
+from stoker.text.calls.parser import AnswerForm, Thinking
+from stoker.text.guide import GrammarGuide, Vocabulary
+from stoker.text.prompts import PromptEncoder
+
+logger = logging.getLogger(__name__)
+
+_TAIL_TOKENS = 16  # of a prompt: enough for a tag and the whitespace after it
+
+
+class Shape(NamedTuple):
+    form: AnswerForm
+    guide: GrammarGuide | None  # to be copied for each choice
+    kept_ids: Collection[int]  # special tokens that must reach the parser
+
+
+class Shaper:
+    """Safe to call from several threads."""
+
+    def __init__(self, encoder: PromptEncoder, end_ids: Collection[int]) -> None:
+        self._tokenizer = tokenizer = encoder.tokenizer
+        self.dialect = detect_dialect(encoder.templates)
+        markup = {text.encode() for text in self.dialect.markup}
+        self._markup_ids = {
+            each for each in tokenizer.special_ids if tokenizer.spell(each) in markup
+        }
+        self.vocabulary = Vocabulary(tokenizer, encoder.vocab_size, end_ids, self._markup_ids)
+        self._has_warned = False
+
+    def shape(
+        self,
+        request: GenerationRequest,
+        prompt: Prompt,
+        token_ids: list[int],
+        compiled: dict[str, GrammarGuide],
+    ) -> Shape:
+        """`compiled` is shared by a request's prompts."""
+        structure, use = request.params.structured_outputs, request.tool_use
+        form = AnswerForm(is_structured=structure is not None)
+        if isinstance(prompt, ChatPrompt):
+            form = replace(form, thinking=self._thinking(prompt, token_ids))
+            if use is not None:
+                tools, must_call = callable_tools(prompt.tools or (), use), use.is_required
+                calls = self.dialect.calls or (PLAIN if must_call else None)
+                form = replace(form, calls=calls, tools=tools, must_call=must_call)
+                if calls is None:
+                    self._warn_once()
+        guide = None
+        if structure is not None or form.calls is not None:
+            is_parallel = use is not None and use.is_parallel and use.name is None
+            grammar = build_grammar(form, structure, is_parallel)
+            if grammar not in compiled:
+                param = "tools" if structure is None or form.must_call else "structured_outputs"
+                compiled[grammar] = self.vocabulary.compile(grammar, param)
+            guide = compiled[grammar]
+        return Shape(form, guide, self._markup_ids if guide or form.thinking != "no" else ())
+
+    def _thinking(self, prompt: ChatPrompt, token_ids: list[int]) -> Thinking:
+        if not self.dialect.can_think:
+            return "no"
+        tail = self._tokenizer.decode(token_ids[-_TAIL_TOKENS:]).rstrip()
+        if tail.endswith(THINK):
+            return "is"
+        return "no" if tail.endswith(END_THINK) or prompt.continue_final_message else "may"
+
+    def _warn_once(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "The chat template has no known format for tool calls, so the model calls tools "
+                "only when tool_choice requires it"
+            )

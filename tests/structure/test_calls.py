@@ -1,0 +1,184 @@
+"""Each family's calls and reasoning, through its grammar and its parser."""
+
+import json
+from functools import cache
+
+import jsonschema
+import pytest
+import tokenizers
+from support import scripted
+from support.tiny import CHAT_TEMPLATE
+
+from stoker import LLM, SamplingParams
+from stoker.core.outputs import join_deltas
+from stoker.core.request import ChatPrompt, GenerationRequest, Progress
+from stoker.core.structure import ToolUse, callable_tools
+from stoker.text.calls import formats
+from stoker.text.calls.parser import AnswerForm, AnswerParser
+
+WEATHER = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "enum": ['Kö"ln}', "Oslo"]},
+        "days": {"type": "array", "items": {"enum": [1, 2]}, "maxItems": 2},
+    },
+    "required": ["city"],
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "get.weather", "parameters": WEATHER}},
+    {"type": "function", "function": {"name": "now"}},
+]
+ARGUMENTS = '{"city": "Kö\\"ln}", "days": [1, 2]}'
+CALLS = [("get.weather", json.loads(ARGUMENTS)), ("now", {})]
+FIRST, SECOND = (
+    f'{{"name": "get.weather", "arguments": {ARGUMENTS}}}',
+    '{"name":"now","arguments":{}}',
+)
+# By format: what its template holds, and two calls as its models write them.
+SAMPLES = {
+    formats.HERMES: (
+        "<tool_call>",
+        f"<tool_call>\n{FIRST}\n</tool_call>\n<tool_call>{SECOND}</tool_call>",
+    ),
+    formats.QWEN_XML: (
+        "<tool_call><function=",
+        '<tool_call>\n<function=get.weather>\n<parameter=city>\nKö"ln}\n</parameter>\n'
+        "<parameter=days>\n[1, 2]\n</parameter>\n</function>\n</tool_call>\n"
+        "<tool_call>\n<function=now>\n</function>\n</tool_call>",
+    ),
+    formats.LLAMA3: (
+        '<|start_header_id|> "parameters"',
+        f"{FIRST}; {SECOND}".replace("arguments", "parameters"),
+    ),
+    formats.MISTRAL: ("[TOOL_CALLS]", f"[TOOL_CALLS] [{FIRST}, {SECOND}]"),
+    formats.MISTRAL_ARGS: (
+        "[TOOL_CALLS][ARGS]",
+        f"[TOOL_CALLS]get.weather[ARGS]{ARGUMENTS}[TOOL_CALLS]now[CALL_ID]abcDEF123[ARGS]{{}}",
+    ),
+    formats.GRANITE3: ("<|tool_call|>", f"<|tool_call|>[{FIRST},{SECOND}]"),
+}
+HERMES_CALLS = SAMPLES[formats.HERMES][1]
+each_format = pytest.mark.parametrize("calls", SAMPLES, ids=lambda calls: calls.name)
+
+
+@pytest.fixture(scope="module")
+def ask(tiny_llama, tmp_path_factory):
+    """As in real tokenizers, some of the markup is special tokens."""
+    folder = tmp_path_factory.mktemp("markup")
+    for file in tiny_llama.iterdir():
+        (folder / file.name).write_bytes(file.read_bytes())
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(["[TOOL_CALLS]", "<|tool_call|>", "</think>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+    @cache
+    def engine(signs, ending):
+        return LLM(
+            folder, chat_template=f"{{# {signs} #}}{CHAT_TEMPLATE}{ending}", threads=1
+        )._engine
+
+    def ask(signs, script=None, use=ToolUse(), ending="", progress=None, **params):  # noqa: B008
+        request = GenerationRequest(
+            [ChatPrompt([{"role": "user", "content": "Hi"}], TOOLS)],
+            SamplingParams(**{"max_tokens": 400, **params}),
+            cache_salt=script and f"say:{script}",
+            tool_use=use,
+            progress={0: progress} if progress else {},
+        )
+        return [delta for _, delta in engine(signs, ending).run([request])]
+
+    with pytest.MonkeyPatch.context() as patch:
+        scripted.install(patch.setattr)
+        yield ask
+
+
+def summary(deltas):
+    (whole,) = join_deltas(deltas)
+    calls = [(call.name, json.loads(call.arguments)) for call in whole.tool_calls]
+    return whole.reasoning, whole.text, calls, whole.finish_reason
+
+
+@each_format
+@pytest.mark.parametrize("is_required", [False, True])
+def test_calls_come_apart_from_reasoning_and_text(ask, calls, is_required):
+    signs, said = SAMPLES[calls]
+    text = "Let me <look>." if calls.marker and not is_required else ""
+    script = f"<think>\nHm.\n</think>\n\n{text}{chr(10) * bool(text)}{said}"
+    deltas = ask(f"{signs} </think>", script, ToolUse(is_required))
+    assert summary(deltas) == ("Hm.", text, CALLS, "tool_calls")
+    pieces = [call for delta in deltas for call in delta.tool_calls]
+    assert [call.index for call in pieces if call.id] == [0, 1] and len(pieces) > 4
+
+
+@each_format
+@pytest.mark.parametrize(
+    "text", ['{"name": "Bob"} <tool [TOOL <|tool \n', " \n", "<thin", '{"name": "now']
+)
+def test_text_that_only_looks_like_markup_is_kept_whole(ask, calls, text):
+    assert summary(ask(f"{SAMPLES[calls][0]} </think>", text)) == ("", text, [], "stop")
+
+
+@each_format
+def test_the_parser_does_not_depend_on_the_splits(calls):
+    form = AnswerForm("may", calls, callable_tools(TOOLS, ToolUse()))
+    text = f"<think>a \n b</think>\n{'c <d ' * bool(calls.marker)}{SAMPLES[calls][1]}"
+
+    def parse(*pieces):
+        parser = AnswerParser(form)
+        parts = [*map(parser.push, pieces), parser.push("", is_last=True)]
+        pieces = [call for part in parts for call in part.calls]
+        arguments = ["".join(call.arguments for call in pieces if call.index == i) for i in (0, 1)]
+        return "".join(p.reasoning for p in parts), "".join(p.text for p in parts), arguments
+
+    expected = parse(text)
+    assert expected[0] == "a \n b" and list(map(json.loads, expected[2])) == [CALLS[0][1], {}]
+    assert parse(*text) == expected
+    assert all(parse(text[:at], text[at:]) == expected for at in range(len(text)))
+
+
+@pytest.mark.parametrize("signs", [*(signs for signs, _ in SAMPLES.values()), "ignores tools"])
+def test_a_random_model_is_made_to_call(ask, signs):
+    for seed, use in enumerate(
+        [ToolUse(True, is_parallel=False)] * 3 + [ToolUse(True, "get.weather")]
+    ):
+        _, text, [(name, arguments)], reason = summary(ask(signs, use=use, seed=seed))
+        assert (text, reason) == ("", "tool_calls") and name == (use.name or name)
+        jsonschema.validate(arguments, WEATHER if name == "get.weather" else {"const": {}})
+
+
+def test_a_call_that_the_model_begins_cannot_go_wrong(ask):
+    _, _, calls, reason = summary(
+        ask("<tool_call>", '<tool_call>{"name": "new", "arguments": {}]</tool_call>', seed=1)
+    )
+    assert (calls, reason) == ([("now", {})], "tool_calls")
+    assert summary(ask("<tool_call>", HERMES_CALLS, ToolUse(is_parallel=False)))[2] == CALLS[:1]
+
+
+def test_without_leave_to_call_markup_is_text(ask):
+    assert summary(ask("<tool_call>", HERMES_CALLS, use=None)) == ("", HERMES_CALLS, [], "stop")
+
+
+def test_a_call_that_is_cut_off_says_so_and_leaks_nothing(ask):
+    for max_tokens in (14, 50):
+        (whole,) = join_deltas(ask("<tool_call>", HERMES_CALLS, max_tokens=max_tokens))
+        assert (whole.text, whole.finish_reason) == ("", "length")
+
+
+@pytest.mark.parametrize(("ending", "opening"), [("", "<think>"), ("<think>\n", "")])
+def test_a_schema_binds_only_the_answer(ask, ending, opening):
+    answer = '{"a": "<tool_call></think>"}'
+    structure = {"json": {"properties": {"a": {"type": "string"}}, "type": "object"}}
+    options = {"ending": ending, "structured_outputs": structure}
+    deltas = ask("<tool_call></think>", f"{opening}Not JSON.</think>\n{answer}", **options)
+    assert summary(deltas) == ("Not JSON.", answer, [], "stop")
+    deltas = ask("<tool_call></think>", f"{opening}Hm</think>{HERMES_CALLS}", **options)
+    assert summary(deltas) == ("Hm", "", CALLS, "tool_calls")
+
+
+def test_an_answer_continues_from_any_token(ask):
+    signs, script = "<tool_call></think>", f"<think>a b</think>Sure. \n{HERMES_CALLS}"
+    deltas = ask(signs, script)
+    for count in range(1, len(deltas), 3):
+        (begun,) = join_deltas(deltas[:count])
+        rest = ask(signs, script, progress=Progress(begun.token_ids, len(begun.text)))
+        assert summary(deltas[:count] + rest) == summary(deltas)
