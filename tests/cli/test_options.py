@@ -10,7 +10,7 @@ import stoker
 from stoker.cli.main import app
 
 
-@pytest.mark.parametrize("command", [[], ["serve"]])
+@pytest.mark.parametrize("command", [[], ["serve"], ["triton-worker"]])
 def test_help_imports_nothing_heavy(command):
     result = run_stoker(*command, "--help", program=[sys.executable, "-Ximporttime", "-mstoker"])
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}

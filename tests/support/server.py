@@ -74,50 +74,10 @@ class Reply(NamedTuple):
         return self.json["error"]
 
 
-class Server:
-    """`stoker serve` on a free loopback port, for the length of a `with` block."""
+class Endpoint:
+    """Plain requests to `port`, on loopback."""
 
-    subcommand = "serve"
     api_key = None  # sent with each request that names no other
-
-    def __init__(self, *arguments, env=None, program=STOKER, wait=True):
-        self._command = [*program, self.subcommand, *map(str, arguments)]
-        self._env = environment(**{"STOKER_PORT": 0, "STOKER_THREADS": 1, **(env or {})})
-        self._wait = wait
-
-    def __enter__(self):
-        self._log = tempfile.NamedTemporaryFile()
-        self.process = subprocess.Popen(
-            self._command, env=self._env, stdout=self._log, stderr=subprocess.STDOUT
-        )
-        try:
-            self.port = int(self.wait_for_log(r"Listening at http://127\.0\.0\.1:(\d+)")[1])
-            if self._wait:
-                self.wait_for_log("Serving ")
-        except BaseException:
-            self.__exit__()
-            raise
-        self.url = f"http://127.0.0.1:{self.port}"
-        self.client = openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=PATIENCE
-        )
-        return self
-
-    def __exit__(self, *_):
-        self.process.kill()
-        self.process.wait()
-        self._log.close()
-
-    @property
-    def log(self):
-        return Path(self._log.name).read_text(errors="replace")
-
-    def wait_for_log(self, pattern):
-        def search():
-            assert self.process.poll() is None, self.log
-            return re.search(pattern, self.log)
-
-        return wait_until(search)
 
     def connect(self):
         return http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
@@ -155,6 +115,56 @@ class Server:
             if sample.name == f"vllm:{name}" and labels.items() <= sample.labels.items()
         )
         return value
+
+
+class Server(Endpoint):
+    """`stoker serve` on a free loopback port, for the length of a `with` block."""
+
+    subcommand = "serve"
+    address_line = r"Listening at http://127\.0\.0\.1:(\d+)"
+
+    def __init__(self, *arguments, env=None, program=STOKER, wait=True):
+        self._command = [*program, self.subcommand, *map(str, arguments)]
+        self._env = environment(**{"STOKER_PORT": 0, "STOKER_THREADS": 1, **(env or {})})
+        self._wait = wait
+
+    def __enter__(self):
+        self._log = tempfile.NamedTemporaryFile()
+        self.process = subprocess.Popen(
+            self._command, env=self._env, stdout=self._log, stderr=subprocess.STDOUT
+        )
+        try:
+            self.port = int(self.wait_for_log(self.address_line)[1])
+            if self._wait:
+                self.wait_for_log("Serving ")
+        except BaseException:
+            self.__exit__()
+            raise
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.client = openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=PATIENCE
+        )
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        self._log.close()
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text(errors="replace")
+
+    @property
+    def grpc_address(self):
+        return self.wait_for_log(r"Listening for gRPC at (\S+)")[1]
+
+    def wait_for_log(self, pattern):
+        def search():
+            assert self.process.poll() is None, self.log
+            return re.search(pattern, self.log)
+
+        return wait_until(search)
 
 
 def read_reply(connection):

@@ -1,0 +1,7 @@
+import pytest
+from support.tensors import PROTOCOLS
+
+
+@pytest.fixture(params=PROTOCOLS)
+def protocol(request):
+    return request.param
