@@ -32,5 +32,6 @@ def run_program(tmp_path):
             timeout=300,
         )
         assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+        return result.stdout
 
     return run

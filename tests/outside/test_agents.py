@@ -39,7 +39,7 @@ for model in (
         return {"temperature": 17, "sky": "cloudy"}
 
     answer = agent.run_sync(question).output
-    assert cities == ["Oslo"] and "17" in answer, (model, cities, answer)
+    print(cities, "17" in answer)
 """
 
 
@@ -101,7 +101,5 @@ def test_messages(server):
 
 
 def test_pydantic_ai(server, run_program):
-    assert (
-        run_program("pydantic-ai-python", "-c", AGENT, server.url, MODEL, QUESTION["content"])
-        is None
-    )
+    printed = run_program("pydantic-ai-python", "-c", AGENT, server.url, MODEL, QUESTION["content"])
+    assert printed.splitlines() == ["['Oslo'] True"] * 3

@@ -18,8 +18,8 @@ Indices = NDArray[Any]
 class LayerCache:
     """The last block of a cache and the last row of a buffer are for padding to write to."""
 
-    keys: Tensor  # [KV heads, blocks + 1, block size, head size]
-    values: Tensor
+    keys: Tensor  # [KV heads, blocks + 1, head size, block size], ready to be multiplied by
+    values: Tensor  # [KV heads, blocks + 1, block size, head size]
     queries: Tensor  # [most tokens + 1, heads, head size], shared by the layers
     outputs: Tensor  # likewise
     scale: float

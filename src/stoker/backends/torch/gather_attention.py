@@ -93,7 +93,9 @@ def _prompt(
     positions: Tensor,  # likewise
     tables: Tensor,  # [batch, blocks]
 ) -> None:
-    k, v = (cache[:, tables].flatten(2, 3).transpose(0, 1) for cache in (keys, values))
+    blocks, shape = tables.flatten(), (len(keys), len(tables), -1, queries.shape[2])
+    k = keys.index_select(1, blocks).transpose(2, 3).reshape(shape).transpose(0, 1)
+    v = values.index_select(1, blocks).reshape(shape).transpose(0, 1)
     distances = positions[:, None, :, None] - torch.arange(k.shape[2], device=k.device)
     attended = functional.scaled_dot_product_attention(
         queries[rows].transpose(1, 2),
@@ -118,10 +120,10 @@ def _decode(
     owners: Tensor,  # of each block
     distances: Tensor,  # from the start of each block to its owner's new token
 ) -> None:
-    num_kv_heads, _, block_size, head_size = keys.shape
+    num_kv_heads, _, block_size, head_size = values.shape
     q = torch.unflatten(queries[rows], 1, (num_kv_heads, -1)).transpose(0, 1) * scale
     # [KV heads, blocks, heads in a group, block size]
-    scores = (q.index_select(1, owners) @ keys.index_select(1, blocks).transpose(2, 3)).float()
+    scores = (q.index_select(1, owners) @ keys.index_select(1, blocks)).float()
     offsets = torch.arange(block_size, device=keys.device)
     scores = torch.where(_visible(distances[:, None, None] - offsets, window), scores, -torch.inf)
 

@@ -45,7 +45,7 @@ class KernelAttention:
         return [Launch("tiles", [tiles, tables])]
 
     def bind(self, layer: LayerCache) -> Callable[[Hashable, Sequence[Tensor]], None]:
-        num_kv_heads, _, block_size, head_size = layer.keys.shape
+        num_kv_heads, _, block_size, head_size = layer.values.shape
 
         def run(key: Hashable, arrays: Sequence[Tensor]) -> None:
             tiles, tables = arrays
@@ -98,13 +98,16 @@ def _attend(  # type: ignore[no-untyped-def]
     peak = tl.full([ROWS], -1e30, tl.float32)
     total = tl.zeros([ROWS], tl.float32)
     summed = tl.zeros([ROWS, PADDED_SIZE], tl.float32)
-    in_block = kv_head * head_stride + slots[:, None] * HEAD_SIZE + columns[None, :]
+    in_keys = columns[:, None] * BLOCK_SIZE + slots[None, :]
+    in_values = slots[:, None] * HEAD_SIZE + columns[None, :]
     start = tl.maximum(first_position - window + 1, 0) // BLOCK_SIZE * BLOCK_SIZE
     while start < first_position + num_tokens:
-        cached = in_block + tl.load(table + start // BLOCK_SIZE) * (BLOCK_SIZE * HEAD_SIZE)
-        k = tl.load(keys + cached, mask=in_head, other=0.0)
-        v = tl.load(values + cached, mask=in_head, other=0.0)
-        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        block = kv_head * head_stride + tl.load(table + start // BLOCK_SIZE) * (
+            BLOCK_SIZE * HEAD_SIZE
+        )
+        k = tl.load(keys + block + in_keys, mask=columns[:, None] < HEAD_SIZE, other=0.0)
+        v = tl.load(values + block + in_values, mask=in_head, other=0.0)
+        scores = tl.dot(q, k, input_precision="ieee") * scale
         distances = (first_position + tokens)[:, None] - (start + slots)[None, :]
         scores = tl.where((distances >= 0) & (distances < window), scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))

@@ -17,7 +17,8 @@ from stoker.core.backend import StepBatch
 
 _Values = dict[Value, Tensor]
 _Launches = list[tuple[Hashable, Sequence[Tensor]]]
-_Stage = Callable[[_Values, Tensor, _Launches], None]
+_Slots = tuple[Tensor, Tensor]  # each token's block, and its place there
+_Stage = Callable[[_Values, _Slots, _Launches], None]
 
 
 class Runner:
@@ -58,21 +59,19 @@ class Runner:
     def run_body(self, batch: StepBatch, num_tokens: int, only: Bucket | None = None) -> None:
         size = self._limits.block_size
         owners = np.repeat(batch.block_starts[:-1], np.diff(batch.token_starts))
-        blocks = batch.block_ids[owners + batch.positions // size].astype(np.int64)
+        blocks = batch.block_ids[owners + batch.positions // size]
         arrays = [
             padded(batch.token_ids, num_tokens, 0),
             padded(batch.positions, num_tokens, 0),
-            padded(
-                blocks * size + batch.positions % size, num_tokens, self._limits.num_blocks * size
-            ),
+            padded(blocks, num_tokens, self._limits.num_blocks),
         ]
         launches = self.attention.plan(batch, num_tokens, only)
         if len(batch.token_ids):
             self.padding_tokens += num_tokens - len(batch.token_ids)
             self.padding_blocks += sum(launch.padding_blocks for launch in launches)
 
-        def body(token_ids: Tensor, positions: Tensor, slots: Tensor, *rest: Tensor) -> None:
-            remaining = iter(rest)
+        def body(token_ids: Tensor, positions: Tensor, blocks: Tensor, *rest: Tensor) -> None:
+            slots, remaining = (blocks, positions % size), iter(rest)
             given: _Launches = [
                 (each.key, [next(remaining) for _ in each.arrays]) for each in launches
             ]
@@ -102,7 +101,7 @@ class Runner:
     def _dense(self, stage: Dense) -> _Stage:
         function = self._device.bind(stage.function, stage.weights)
 
-        def run(values: _Values, slots: Tensor, launches: _Launches) -> None:
+        def run(values: _Values, slots: _Slots, launches: _Launches) -> None:
             results = function(*(values[value] for value in stage.inputs))
             values.update(zip(stage.outputs, results, strict=True))
 
@@ -114,19 +113,20 @@ class Runner:
         if heads not in self._buffers:
             rows = (limits.max_num_batched_tokens + 1, *heads)
             self._buffers[heads] = self._zeros(rows), self._zeros(rows)
-        shape = (spec.num_kv_heads, limits.num_blocks + 1, limits.block_size, spec.head_size)
-        keys, values = (self._device.allocate(shape, self._dtype) for _ in "kv")
+        size, outer = limits.block_size, (spec.num_kv_heads, limits.num_blocks + 1)
+        keys = self._device.allocate((*outer, spec.head_size, size), self._dtype)
+        values = self._device.allocate((*outer, size, spec.head_size), self._dtype)
         layer = LayerCache(keys, values, *self._buffers[heads], stage.scale, spec.window)
         attend = self.attention.bind(layer)
-        by_slot = [cache.flatten(1, 2) for cache in (keys, values)]
+        by_slot = [keys.permute(1, 3, 0, 2), values.permute(1, 2, 0, 3)]
 
-        def run(known: _Values, slots: Tensor, launches: _Launches) -> None:
+        def run(known: _Values, slots: _Slots, launches: _Launches) -> None:
             q, k, v = (
                 torch.unflatten(known[value], 1, (-1, spec.head_size)) for value in stage.inputs
             )
             for cache, new in zip(by_slot, (k, v), strict=True):
                 # A mask only multiplies by zero, so a NaN would reach the block's next holder.
-                cache[:, slots] = new.nan_to_num(0, 0, 0).transpose(0, 1)
+                cache[slots] = new.nan_to_num(0, 0, 0)
             layer.queries[: len(q)] = q
             for key, arrays in launches:
                 attend(key, arrays)

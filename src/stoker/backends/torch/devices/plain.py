@@ -1,6 +1,8 @@
 """The CPU, and Intel's GPUs."""
 
+import ctypes
 import math
+import platform
 from collections.abc import Sequence
 
 import torch
@@ -10,10 +12,17 @@ from stoker import host
 from stoker.backends.memory import zeroed_pages
 from stoker.backends.torch.devices.base import Device
 
+# M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD, in bytes.
+_MALLOC_SETTINGS = {-1: 2**27, -2: 2**26, -3: 2**25}
+
 
 class CpuDevice(Device):
     kind = "cpu"
     is_host = True
+
+    def __init__(self, index: int, threads: int, is_static: bool) -> None:
+        super().__init__(index, threads, is_static)
+        _keep_freed_memory()
 
     def default_dtype(self) -> torch.dtype:
         return torch.float32
@@ -24,6 +33,13 @@ class CpuDevice(Device):
 
     def free_memory(self) -> int:
         return host.free_memory()
+
+
+def _keep_freed_memory() -> None:
+    """Else glibc returns each large temporary to the system, and the next is faulted in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        for setting, value in _MALLOC_SETTINGS.items():
+            ctypes.CDLL(None).mallopt(setting, value)
 
 
 class XpuDevice(Device):
