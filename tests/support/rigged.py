@@ -26,9 +26,9 @@ def main():
         while (switches / name).exists():
             time.sleep(0.01)
 
-    def rigged_load(config):
+    def rigged_load(*arguments):
         wait_while("hold-loading")
-        return load(config)
+        return load(*arguments)
 
     def rigged_step(self):
         wait_while("hold")

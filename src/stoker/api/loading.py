@@ -23,7 +23,8 @@ logger = logging.getLogger(__name__)
 _PROMPT_LOGITS_PER_STEP = 2**23  # values; bounds the memory that prompt logprobs take
 
 
-def load_text_engine(config: EngineConfig) -> TextEngine:
+def load_text_engine(config: EngineConfig, memory_share: float = 1) -> TextEngine:
+    """`memory_share` scales the default size of the KV cache, for a process with several."""
     # Everything that can fail cheaply comes before the weights are downloaded.
     checkpoint = locate(config.model, config.revision)
     model_config = Config.read(checkpoint.folder)
@@ -40,7 +41,7 @@ def load_text_engine(config: EngineConfig) -> TextEngine:
     logger.info("Loading %s with %d threads (%s)", config.model, threads, why)
     try:
         backend = load_backend(config, checkpoint, model, max_model_len, threads)
-        cache = size_cache(config, backend, max_model_len)
+        cache = size_cache(config, backend, max_model_len, memory_share)
         backend.allocate_cache(cache.num_blocks, commit=config.kv_cache_tokens is not None)
     except MemoryError:
         raise StokerError(f"ran out of memory while loading {config.model}") from None

@@ -13,6 +13,7 @@ from stoker.core.config import DEFAULT_MAX_INDEX_ENTRIES, PolicyName, ServerConf
 from stoker.frontends.admin_routes import admin_routes
 from stoker.frontends.kserve.service import KServe
 from stoker.frontends.openai.routes import openai_routes
+from stoker.frontends.pooling.routes import pooling_routes
 from stoker.frontends.responses import json_response
 from stoker.frontends.scoring.routes import scoring_routes
 from stoker.kvindex.index import KVIndex
@@ -52,6 +53,7 @@ def route(
     server.lifetimes.append(fleet.running)
     server.hooks.abort.append(fleet.abort)
     server.app.include_router(openai_routes(router))
+    server.app.include_router(pooling_routes(router.pooling))
     server.app.include_router(scoring_routes(router, scoring.trust_request_chat_template))
     server.app.include_router(admin_routes(config.admin_key, fleet.join, fleet.leave))
 

@@ -1,32 +1,47 @@
-"""A language model, a repository of tensor models, or both, behind the frontends."""
+"""Language models, embedders, rerankers and a repository of tensor models, behind the frontends."""
 
 import gc
 import logging
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from stoker import host
 from stoker.api.loading import load_text_engine
 from stoker.api.membership import joined
+from stoker.api.pooling_loading import load_pooling_model
 from stoker.api.server import Server
 from stoker.api.worker_parts import add_tensor_worker
+from stoker.checkpoint.config import Config
+from stoker.checkpoint.source import locate
 from stoker.core.config import EngineConfig, ServerConfig
+from stoker.core.errors import StokerError
 from stoker.frontends.openai.routes import openai_routes
+from stoker.frontends.pooling.routes import pooling_routes
 from stoker.frontends.worker_routes import generation_routes, status_route
 from stoker.kvevents.publisher import Publisher, PublisherConfig
+from stoker.models.pooling import detect_task
 from stoker.workers.llm.worker import LLMWorker
+from stoker.workers.local_models import LocalModels, Worker
+from stoker.workers.metric_families import MetricFamilies
+from stoker.workers.pooling.worker import PoolingWorker
+from stoker.workers.turns import Turns
 
 logger = logging.getLogger(__name__)
 
 
+class ServedModel(NamedTuple):
+    source: str  # a hub name or a folder
+    names: tuple[str, ...]
+
+
 @dataclass(frozen=True)
 class LanguageConfig:
-    engine: EngineConfig
-    served_model_names: tuple[str, ...] = ()
+    models: tuple[ServedModel, ...]
+    engine: EngineConfig  # for all of them
     share_kv_events: bool = True  # with routers, over HTTP
     publisher: PublisherConfig | None = None
 
@@ -46,10 +61,13 @@ def serve(
     started_at = time.monotonic()
     server = Server(config)
     with ExitStack() as stack:
-        llm = _add_language_model(server, language, stack) if language else None
+        models = _add_models(server) if language else None
+        publisher = None
+        if language is not None and language.publisher is not None:
+            publisher = _open_publisher(language.publisher, stack)
         load_repository = _add_repository(server, repository) if repository else None
         predictor = server.kserve.predictor if server.kserve else None
-        server.app.include_router(status_route(llm, predictor))
+        server.app.include_router(status_route(models, predictor))
         http = stack.enter_context(server.listen())
         logger.info("Listening at %s, which answers 503 until the models are ready", http.url)
 
@@ -57,9 +75,9 @@ def serve(
         if load_repository is not None:
             http.run(load_repository())
         names = [state.name for state in predictor.states() if state.info] if predictor else []
-        if language is not None and llm is not None:
-            llm.start(load_text_engine(language.engine))
-            names.insert(0, llm.models()[0].name)
+        if language is not None and models is not None:
+            models.start(_load_models(language, MetricFamilies(server.registry), publisher))
+            names[:0] = (model.names[0] for model in language.models)
         # What loading left lives for good; a collector that walked it would stall streams.
         gc.collect()
         gc.freeze()
@@ -69,20 +87,52 @@ def serve(
         http.wait()
 
 
-def _add_language_model(server: Server, config: LanguageConfig, stack: ExitStack) -> LLMWorker:
-    publisher = None
-    if config.publisher is not None:
-        publisher = stack.enter_context(closing(Publisher(config.publisher)))
-        logger.info("Publishing KV events, which hold prompts, at %s", publisher.config.endpoint)
-    source = config.engine.model
-    names = config.served_model_names or (source,)
-    worker = LLMWorker(source, names, server.registry, publisher, config.share_kv_events)
-    server.app.include_router(openai_routes(worker))
-    server.app.include_router(generation_routes(worker))
-    server.health_checks.append(worker.check_health)
-    server.hooks.drain.append(worker.drain)
-    server.hooks.stop_work.append(worker.stop)
-    return worker
+def _add_models(server: Server) -> LocalModels:
+    models = LocalModels()
+    server.app.include_router(openai_routes(models))
+    server.app.include_router(pooling_routes(models))
+    server.app.include_router(generation_routes(models))
+    server.health_checks.append(models.check_health)
+    server.hooks.drain.append(models.drain)
+    server.hooks.stop_work.append(models.stop)
+    return models
+
+
+def _open_publisher(config: PublisherConfig, stack: ExitStack) -> Publisher:
+    publisher = stack.enter_context(closing(Publisher(config)))
+    logger.info("Publishing KV events, which hold prompts, at %s", publisher.config.endpoint)
+    return publisher
+
+
+def _load_models(
+    config: LanguageConfig, families: MetricFamilies, publisher: Publisher | None
+) -> list[Worker]:
+    checkpoints = [locate(model.source, config.engine.revision) for model in config.models]
+    tasks = [detect_task(each.folder, Config.read(each.folder)) for each in checkpoints]
+    num_generators = tasks.count("generate")
+    if publisher is not None and num_generators != 1:
+        raise StokerError(f"--kv-events-config needs one language model, not {num_generators}")
+    if config.engine.chat_template is not None and not num_generators:
+        raise StokerError("--chat-template needs a language model")
+    engines = [replace(config.engine, model=model.source) for model in config.models]
+    # Language models come last, since their KV caches are sized from the memory that is left.
+    pooling = {
+        at: load_pooling_model(engines[at], checkpoints[at], task)
+        for at, task in enumerate(tasks)
+        if task != "generate"
+    }
+    language = {
+        at: load_text_engine(engine, 1 / num_generators)
+        for at, engine in enumerate(engines)
+        if at not in pooling
+    }
+    turns, shares_events = Turns(), config.share_kv_events
+    return [
+        PoolingWorker(pooling[at], source, names, families, turns)
+        if at in pooling
+        else LLMWorker(language[at], source, names, families, turns, publisher, shares_events)
+        for at, (source, names) in enumerate(config.models)
+    ]
 
 
 def _add_repository(

@@ -3,15 +3,18 @@
 import logging
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
 from stoker import host
 from stoker.checkpoint.source import Checkpoint
-from stoker.core.backend import Backend
+from stoker.checkpoint.tensors import Tensors
+from stoker.core.backend import Backend, EncoderBackend
 from stoker.core.config import EngineConfig
 from stoker.core.errors import StokerError
+from stoker.models.encoder import Encoder
 from stoker.models.ops import Model
 
 logger = logging.getLogger(__name__)
@@ -33,6 +36,27 @@ def load_backend(
         case _:
             from stoker.backends.openvino.backend import OpenVINOBackend as load
     return load(config, checkpoint, model, max_model_len, threads)
+
+
+def load_encoder(
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    tensors: Tensors,
+    model: Encoder,
+    max_len: int,
+    threads: int,
+) -> EncoderBackend:
+    load: Callable[[EngineConfig, Tensors, Encoder, int, int], EncoderBackend]
+    if config.weights == "int4":
+        logger.info("Using int8 weights for the encoder, since int4 would distort its output")
+        config = replace(config, weights="int8")
+    if (name := choose_backend(config, checkpoint)) == "torch":
+        from stoker.backends.torch.encoder import TorchEncoder as load
+    else:
+        from stoker.backends.openvino.encoder import OpenVINOEncoder as load
+    if name == "native":
+        logger.info("Using OpenVINO, because the native kernels have no bidirectional attention")
+    return load(config, tensors, model, max_len, threads)
 
 
 def choose_backend(config: EngineConfig, checkpoint: Checkpoint) -> str:

@@ -30,7 +30,9 @@ def context_length(config: EngineConfig, model: Model) -> int:
     return config.max_model_len or model.default_len
 
 
-def size_cache(config: EngineConfig, backend: Backend, max_model_len: int) -> CacheSize:
+def size_cache(
+    config: EngineConfig, backend: Backend, max_model_len: int, memory_share: float = 1
+) -> CacheSize:
     def blocks_for(num_tokens: int) -> int:
         return -(-num_tokens // backend.block_size)
 
@@ -38,7 +40,7 @@ def size_cache(config: EngineConfig, backend: Backend, max_model_len: int) -> Ca
     if config.kv_cache_tokens is not None:
         num_blocks = blocks_for(config.kv_cache_tokens)
     else:
-        affordable = int(free * backend.cache_share) // backend.block_bytes
+        affordable = int(free * backend.cache_share * memory_share) // backend.block_bytes
         num_blocks = min(affordable, config.max_num_seqs * blocks_for(max_model_len))
         num_blocks = max(num_blocks, blocks_for(config.max_model_len or 1))
     capacity = num_blocks * backend.block_size

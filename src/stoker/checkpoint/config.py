@@ -11,8 +11,9 @@ from stoker.core.files import read_json
 class Config:
     """A null value counts as absent."""
 
-    def __init__(self, values: Mapping[str, Any]) -> None:
+    def __init__(self, values: Mapping[str, Any], origin: str = "config.json") -> None:
         self.values = values
+        self._origin = origin
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -21,7 +22,7 @@ class Config:
         return cls(read_json(folder / "config.json"))
 
     def with_defaults(self, **defaults: Any) -> Self:
-        return type(self)({**defaults, **self.values})
+        return type(self)({**defaults, **self.values}, self._origin)
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(key)
@@ -30,7 +31,7 @@ class Config:
     def count(self, key: str, default: int | None = None) -> int:
         value = self.get(key, default)
         if type(value) is not int or value < 1:
-            raise _invalid(key, value, "a positive integer")
+            raise self._invalid(key, value, "a positive integer")
         return value
 
     def nullable(self, key: str) -> int | None:
@@ -40,29 +41,30 @@ class Config:
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
         if type(value) not in (int, float) or not 0 < value < float("inf"):
-            raise _invalid(key, value, "a positive number")
+            raise self._invalid(key, value, "a positive number")
         return float(value)
 
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.get(key, default)
         if not isinstance(value, bool):
-            raise _invalid(key, value, "true or false")
+            raise self._invalid(key, value, "true or false")
         return value
 
     def items(self, key: str, length: int, kinds: tuple[type, ...]) -> list[Any]:
         value = self.get(key)
         if not isinstance(value, list) or len(value) != length or set(map(type, value)) - {*kinds}:
-            raise StokerError(f"config.json: {key} must be a list of {length} {kinds[0].__name__}s")
+            raise StokerError(
+                f"{self._origin}: {key} must be a list of {length} {kinds[0].__name__}s"
+            )
         return value
 
     def section(self, key: str) -> Self:
         value = self.get(key, {})
         if not isinstance(value, dict):
-            raise _invalid(key, value, "an object")
-        return type(self)(value)
+            raise self._invalid(key, value, "an object")
+        return type(self)(value, self._origin)
 
-
-def _invalid(key: str, value: object, expected: str) -> StokerError:
-    if value is None:
-        return StokerError(f"config.json lacks {key}")
-    return StokerError(f"config.json: {key} must be {expected}, not {value!r}")
+    def _invalid(self, key: str, value: object, expected: str) -> StokerError:
+        if value is None:
+            return StokerError(f"{self._origin} lacks {key}")
+        return StokerError(f"{self._origin}: {key} must be {expected}, not {value!r}")

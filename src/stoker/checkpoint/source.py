@@ -23,6 +23,9 @@ _SMALL_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "additional_chat_templates/*.jinja",
+    "modules.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
     INDEX_FILE,
     EXPORTED_GRAPH,
 ]
@@ -40,6 +43,12 @@ class Checkpoint:
     def is_exported(self) -> bool:
         """Whether it holds a graph exported by optimum-intel."""
         return (self.folder / EXPORTED_GRAPH).exists()
+
+    def fetch(self, name: str) -> Path:
+        """A file that another one names."""
+        if self.commit is not None and not (self.folder / name).exists():
+            _download_file(self.name, self.commit, name)
+        return self.folder / name
 
     def fetch_weights(self) -> None:
         if self.commit is None:
@@ -119,7 +128,7 @@ def _hub_errors(model: str, revision: str | None, file: str = "such file") -> It
             f"{model} is not wholly in the local cache, and cannot be downloaded: {cause}"
         ) from None
     except errors.EntryNotFoundError:
-        hint = "; only safetensors weights are read" if file == SINGLE_FILE else ""
+        hint = "; only safetensors weights are read" if file.endswith(SINGLE_FILE) else ""
         raise StokerError(f"{model} has no {file} on the hub{hint}") from None
     except Exception as error:  # the hub's HTTP library differs between its releases
         raise StokerError(f"cannot download {model}: {first_line(error)}") from None

@@ -46,7 +46,13 @@ class Weight:
 
 
 @dataclass(frozen=True)
+class Identity(Weight):
+    """The identity matrix, which no file holds."""
+
+
+@dataclass(frozen=True)
 class _Stored:
+    name: str
     path: Path
     dtype: str
     shape: tuple[int, ...]
@@ -65,6 +71,8 @@ class Tensors:
             )
         for name in names or [SINGLE_FILE]:
             self._read_header(folder / name)
+        for stored in list(self._stored.values()):
+            self._stored.setdefault(_usual_name(stored.name), stored)
 
     def _read_header(self, path: Path) -> None:
         if not path.exists():
@@ -73,7 +81,8 @@ class Tensors:
             with safe_open(path, "numpy") as file:
                 for name in file.keys():  # noqa: SIM118 (not a dict)
                     view = file.get_slice(name)
-                    self._stored[name] = _Stored(path, view.get_dtype(), tuple(view.get_shape()))
+                    shape = tuple(view.get_shape())
+                    self._stored[name] = _Stored(name, path, view.get_dtype(), shape)
         except (SafetensorError, OSError) as error:
             raise StokerError(
                 f"{path} is cut off or damaged ({error}); download it again "
@@ -97,17 +106,29 @@ class Tensors:
                 )
 
     def dtype(self, weight: Weight) -> np.dtype[Any]:
-        return _DTYPES[self._stored[weight.name].dtype]
+        return _DTYPES["F32" if isinstance(weight, Identity) else self._stored[weight.name].dtype]
 
     def read_stored(self, weight: Weight) -> NDArray[Any]:
+        if isinstance(weight, Identity):
+            return np.eye(weight.shape[0], weight.shape[1], weight.first_row, np.float32)
+        stored = self._stored[weight.name]
         # Mapped anew for each read: the pages of a lasting map would count as our memory.
-        with safe_open(self._stored[weight.name].path, "numpy") as file:
+        with safe_open(stored.path, "numpy") as file:
             rows = slice(weight.first_row, weight.first_row + weight.shape[0])
-            values: NDArray[Any] = file.get_slice(weight.name)[rows]
+            values: NDArray[Any] = file.get_slice(stored.name)[rows]
             return values
 
     def read(self, weight: Weight) -> Floats:
         return self.read_stored(weight).astype(np.float32, copy=False)
+
+
+def _usual_name(name: str) -> str:
+    """A model saved with a head has a prefix that the bare model lacks. The families use one."""
+    if name.startswith(("embed_tokens.", "layers.", "norm.")):
+        return f"model.{name}"
+    name = name.removeprefix("bert.").removeprefix("roberta.")
+    # The first BERT checkpoints kept TensorFlow's names.
+    return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
 def shard_names(folder: Path) -> list[str]:

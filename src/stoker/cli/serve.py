@@ -1,15 +1,20 @@
 """`stoker serve`."""
 
-from dataclasses import replace
+import os
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
-from stoker.cli.options import MODEL_HELP, option, with_engine_options
+from stoker.cli.options import option, with_engine_options
 from stoker.cli.server_options import until_signalled, with_worker_options
 from stoker.core.config import EngineConfig, ServerConfig
 from stoker.core.errors import StokerError
+
+_MODELS_HELP = (
+    "Hugging Face names or folders of language models, embedders and rerankers. "
+    "STOKER_MODEL can give one."
+)
 
 
 def _tensor(name: str, help: str) -> Any:
@@ -21,10 +26,10 @@ def _tensor(name: str, help: str) -> Any:
 def serve(
     engine: EngineConfig,
     server: ServerConfig,
-    model: Annotated[str | None, typer.Argument(help=MODEL_HELP, envvar="STOKER_MODEL")] = None,
+    models: Annotated[list[str] | None, typer.Argument(help=_MODELS_HELP, metavar="MODEL")] = None,
     served_model_name: Annotated[
         list[str] | None,
-        option("served_model_name", "The model's name in the API. Repeat it for aliases."),
+        option("served_model_name", "A name in the API. Repeat it for aliases, or for each MODEL."),
     ] = None,
     share_kv_events: Annotated[
         bool,
@@ -46,8 +51,13 @@ def serve(
         _tensor("load_model", "With explicit: a model to load at start, or * for all. Repeatable."),
     ] = None,
 ) -> None:
-    """Serve a language model over OpenAI's API, tensor models over KServe v2, or both."""
-    if model is None and model_repository is None:
+    """Serve language models, embedders and rerankers, or tensor models over KServe v2."""
+    # Read here, since the parser would split a folder's name at its spaces.
+    models = models or list(filter(None, [os.environ.get("STOKER_MODEL")]))
+    names = _served_names(models, served_model_name or [])
+    if len(models) > 1 and engine.revision is not None:
+        raise StokerError("--revision needs a single MODEL")
+    if not models and model_repository is None:
         raise typer.BadParameter("give a MODEL, or --model-repository")
     is_explicit = model_control_mode == "explicit"
     if load_model and not is_explicit:
@@ -55,16 +65,29 @@ def serve(
     if model_repository is None and (is_explicit or server.grpc_port is not None):
         raise StokerError("--grpc-port and --model-control-mode need --model-repository")
 
-    from stoker.api.serve import LanguageConfig, RepositoryConfig, serve
+    from stoker.api.serve import LanguageConfig, RepositoryConfig, ServedModel, serve
     from stoker.kvevents.publisher import PublisherConfig
 
     language = repository = None
-    if model is not None:
+    if models:
         publisher = None if kv_events_config is None else PublisherConfig.parse(kv_events_config)
-        names = tuple(served_model_name or ())
-        language = LanguageConfig(replace(engine, model=model), names, share_kv_events, publisher)
+        served = tuple(map(ServedModel, models, names))
+        language = LanguageConfig(served, engine, share_kv_events, publisher)
     if model_repository is not None:
         at_start = tuple(load_model or ()) if is_explicit else ("*",)
         repository = RepositoryConfig(model_repository, engine.threads, at_start, is_explicit)
     with until_signalled():
         serve(language, repository, server)
+
+
+def _served_names(models: list[str], given: list[str]) -> list[tuple[str, ...]]:
+    if len(models) <= 1:
+        return [tuple(given or models)]
+    if given and len(given) != len(models):
+        raise StokerError(
+            f"give --served-model-name once for each of the {len(models)} models, or not at all"
+        )
+    names = given or models
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise StokerError(f"two models are named {repeated[0]}; use --served-model-name")
+    return [(name,) for name in names]

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
-from stoker.core.arrays import Ints
+from stoker.core.arrays import Floats, Ints
 from stoker.core.logits import Logits
 
 
@@ -97,6 +97,34 @@ class Backend(Protocol):
 
     def counters(self) -> "BackendCounters":
         """Any thread may ask."""
+
+
+class EncoderBatch(NamedTuple):
+    """Whole sequences, laid end to end."""
+
+    token_ids: Ints  # [tokens]
+    positions: Ints  # [tokens]
+    segment_ids: Ints  # [tokens]: 1 in the second text of a pair, where the model tells them apart
+    token_starts: Ints  # [sequences + 1], into token_ids
+    wanted_rows: Ints  # ascending indices into token_ids; never empty
+
+
+class EncoderBackend(Protocol):
+    """A loaded encoder. One thread calls it at a time."""
+
+    @property
+    def description(self) -> str: ...
+
+    @property
+    def step_tokens(self) -> int:
+        """The most tokens in a batch, unless it is one sequence."""
+
+    def warm_up(self) -> None: ...
+
+    def encode(self, batch: EncoderBatch) -> Floats:
+        """The wanted rows' hidden states, which the next call may overwrite."""
+
+    def counters(self) -> "BackendCounters": ...
 
 
 class BackendCounters(NamedTuple):

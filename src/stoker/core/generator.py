@@ -3,10 +3,12 @@
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from stoker.core.outputs import Delta
 from stoker.core.request import GenerationRequest, Prompt
+
+Task = Literal["generate", "embed", "rerank"]
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,7 @@ class ModelCard:
     max_model_len: int | None  # None: a server behind the router does not say
     created: int  # Unix time
     parent: str | None = None  # the base model of a LoRA adapter
+    task: Task | None = "generate"  # None: a server behind the router does not say
 
 
 class Route(NamedTuple):

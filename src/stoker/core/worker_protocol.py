@@ -17,7 +17,7 @@ from stoker.core.request import GenerationRequest
 from stoker.core.sampling import SamplingParams, changed_settings
 
 STATUS_PATH = "/stoker/v1/status"
-TOKENIZER_PATH = "/stoker/v1/tokenizer"
+TOKENIZER_PATH = "/stoker/v1/tokenizer"  # this and the next take ?model=NAME
 # Batches as vLLM publishes them. An empty frame ends the snapshot; later ones keep the line open.
 EVENTS_PATH = "/stoker/v1/kv_events"
 GENERATE_PATH = "/stoker/v1/generate"  # a frame for each Output
@@ -40,6 +40,16 @@ class WorkerStatus(msgspec.Struct, frozen=True):
     version: str = ""
     instance: str = ""  # new at each start
     tensor_models: str = ""  # a digest of TENSOR_MODELS_PATH's answer, if it has that route
+    others: list["WorkerStatus"] = []  # its language models after the first
+    pooling: list[ModelCard] = []  # its embedders and rerankers
+
+    @property
+    def language_models(self) -> list["WorkerStatus"]:
+        return [self, *self.others] if self.models else []
+
+    @property
+    def cards(self) -> list[ModelCard]:
+        return [card for each in self.language_models for card in each.models] + self.pooling
 
 
 class Output(msgspec.Struct, omit_defaults=True):
@@ -61,11 +71,7 @@ class TensorOutput(msgspec.Struct, omit_defaults=True):
     error: str = ""
 
 
-class RoutableWorker(Generator, Protocol):
-    """What the worker's side of these routes needs."""
-
-    async def status(self) -> WorkerStatus: ...
-
+class RoutableModel(Protocol):
     async def export_tokenizer(self) -> bytes: ...
 
     def kv_events(self) -> AsyncGenerator[bytes, None]:
@@ -73,6 +79,14 @@ class RoutableWorker(Generator, Protocol):
 
     def kv_event_sources(self) -> dict[str, Any]:
         """Its ZMQ publisher, as vLLM describes its own."""
+
+
+class RoutableWorker(Generator, Protocol):
+    """What the worker's side of these routes needs."""
+
+    async def status(self) -> WorkerStatus: ...
+
+    def language_model(self, name: str | None) -> RoutableModel: ...
 
 
 def encode_request(request: GenerationRequest) -> bytes:

@@ -98,12 +98,13 @@ def generation_routes(worker: RoutableWorker) -> APIRouter:
         return Exchange(run)
 
     @router.get(protocol.TOKENIZER_PATH)
-    async def tokenizer() -> Response:
-        return Response(await worker.export_tokenizer(), media_type=_BINARY)
+    async def tokenizer(model: str | None = None) -> Response:
+        exported = await worker.language_model(model).export_tokenizer()
+        return Response(exported, media_type=_BINARY)
 
     @router.get(protocol.EVENTS_PATH)
-    async def kv_events() -> Response:
-        batches = worker.kv_events()
+    async def kv_events(model: str | None = None) -> Response:
+        batches = worker.language_model(model).kv_events()
 
         async def run(respond: Respond) -> None:
             async with aclosing(batches):
@@ -112,8 +113,8 @@ def generation_routes(worker: RoutableWorker) -> APIRouter:
         return Exchange(run)
 
     @router.get("/kv_event_sources")
-    async def kv_event_sources() -> Response:
-        return json_response(worker.kv_event_sources())
+    async def kv_event_sources(model: str | None = None) -> Response:
+        return json_response(worker.language_model(model).kv_event_sources())
 
     return router
 

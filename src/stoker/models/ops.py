@@ -6,13 +6,14 @@ on a value, the batch size or the back end. Every value is a matrix with one row
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar
 
 from stoker.checkpoint.tensors import Weight
 from stoker.core.backend import CacheSpec
 from stoker.models.rope import Rope
 
 Value = TypeVar("Value")
+Activation = Literal["gelu", "gelu_tanh", "relu"]
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,13 @@ class Linear:
 @dataclass(frozen=True)
 class Norm:
     weight: Weight
+    eps: float
+
+
+@dataclass(frozen=True)
+class LayerNorm:
+    weight: Weight
+    bias: Weight
     eps: float
 
 
@@ -60,6 +68,29 @@ class Ops(Protocol[Value]):
 
     def logits(self, x: Value, head: Weight, scale: float) -> Value:
         """The projection onto the vocabulary, multiplied by `scale`."""
+
+
+class EncoderOps(Protocol[Value]):
+    """For models that read a whole sequence at once, and so have no cache."""
+
+    def embed_inputs(self, tokens: Weight, positions: Weight, segments: Weight) -> Value:
+        """The sum of each token's rows in the three tables."""
+
+    def layer_norm(self, x: Value, norm: LayerNorm) -> Value: ...
+
+    def activate(self, x: Value, activation: Activation) -> Value: ...
+
+    def full_attention(self, q: Value, k: Value, v: Value, head_size: int) -> Value:
+        """Each token sees all of its own sequence. Scores are divided by `sqrt(head_size)`."""
+
+    # The rest are as in Ops.
+    def linear(self, x: Value, layer: Linear) -> Value: ...
+
+    def linears(self, x: Value, layers: Sequence[Linear]) -> list[Value]: ...
+
+    def add(self, residual: Value, x: Value, scale: float) -> Value: ...
+
+    def wanted_rows(self, x: Value) -> Value: ...
 
 
 class Model(Protocol):

@@ -33,7 +33,7 @@ def describe_workers(fleet: Fleet) -> list[dict[str, Any]]:
     entries = fleet.index.entries_by_cache()
     descriptions = []
     for worker in fleet:
-        targets = worker.service.targets if worker.service else []
+        targets = [target for service in worker.services for target in service.targets]
         feeds = [target.feed for target in targets if target.feed is not None]
         descriptions.append(
             {
@@ -43,9 +43,10 @@ def describe_workers(fleet: Fleet) -> list[dict[str, Any]]:
                 "healthy": worker.is_up,
                 "problem": worker.problem,
                 "kv_events": _event_state(targets),
-                "ranks": len(targets),
+                "ranks": len({target.rank for target in targets}),
                 "requests_in_flight": sum(target.load.num_requests for target in targets)
-                + worker.tensors.num_requests,
+                + worker.tensors.num_requests
+                + worker.pooling.num_requests,
                 "prefill_tokens": sum(target.load.prefill_tokens for target in targets),
                 "other_sequences": round(sum(t.load.num_other_sequences for t in targets)),
                 "indexed_blocks": sum(entries.get(feed.cache, 0) for feed in feeds),

@@ -12,16 +12,20 @@ from stoker.core.errors import RequestError, UnavailableError, UnknownModelError
 from stoker.core.generator import Generation, ModelCard
 from stoker.core.request import GenerationRequest, Prompt
 from stoker.core.scoring import ScoreRequest, Scores
+from stoker.core.tasks import check_task, default_model
 from stoker.router.balancer import Balancer
 from stoker.router.dispatch import Dispatch
 from stoker.router.fleet import Fleet
 from stoker.router.metrics import RouterMetrics
+from stoker.router.pooling_router import PoolingRouter
 from stoker.router.readers import LocalReader, PromptReader, TextReader
 from stoker.router.relay import Relay
 from stoker.router.remotes.connection import WorkerError
 from stoker.router.scoring import MAX_SCORED_TOKENS, encode_for_scoring, score_tokens
 from stoker.router.worker import Service
 from stoker.text.prompts import PromptEncoder
+
+_POOLING_TASKS = ("embed", "rerank")
 
 
 class Router:
@@ -33,6 +37,7 @@ class Router:
         self._encoders = fleet.encoders
         self._balancer = Balancer(fleet.index, policy)
         self._metrics = metrics
+        self.pooling = PoolingRouter(fleet, metrics)
 
     def check_health(self) -> None:
         if self._fleet:
@@ -40,7 +45,7 @@ class Router:
 
     def models(self) -> list[ModelCard]:
         self.check_health()
-        names = {name: None for each in self._fleet if each.service for name in each.models}
+        names = {name: None for each in self._fleet if each.is_up for name in each.models}
         return [self.model(name) for name in names]
 
     def model(self, name: str | None) -> ModelCard:
@@ -54,17 +59,23 @@ class Router:
 
     async def tokenize(self, model: str | None, prompt: Prompt) -> list[int]:
         card = self.model(model)
+        if card.task in _POOLING_TASKS:
+            return await self.pooling.tokenize(card.name, prompt)
         return await _read(self._reader(card.name), prompt, card.max_model_len)
 
     async def detokenize(self, model: str | None, token_ids: Sequence[int]) -> str:
-        name = self.model(model).name
-        encoder = _needed(self._reader(name).encoder, name)
+        card = self.model(model)
+        if card.task in _POOLING_TASKS:
+            return await self.pooling.detokenize(card.name, token_ids)
+        encoder = _needed(self._reader(card.name).encoder, card.name)
         await asyncio.to_thread(encoder.check_token_ids, token_ids, "tokens")
         return await asyncio.to_thread(encoder.tokenizer.decode, token_ids)
 
     @asynccontextmanager
     async def generate(self, request: GenerationRequest) -> AsyncIterator[Generation]:
-        name = self.model(request.model).name
+        card = self.model(request.model)
+        check_task(card, "generate")
+        name = card.name
         dispatch = Dispatch(partial(self._services, name), self._balancer)
         relay = Relay(msgspec.structs.replace(request, model=name), dispatch, self._metrics)
         try:
@@ -91,7 +102,7 @@ class Router:
         return score_tokens(self._index, request, models, token_ids, rendered)
 
     def _services(self, model: str) -> list[Service]:
-        return [each.service for each in self._fleet if each.service and model in each.models]
+        return [each for worker in self._fleet for each in worker.services if model in each.names]
 
     def _reader(self, model: str) -> PromptReader:
         readers = [service.reader for service in self._services(model)]
@@ -110,8 +121,9 @@ class Router:
 
     def _only_model(self) -> str:
         """For a request that names none. Aliases and adapters do not count."""
-        names = {next(iter(worker.models)) for worker in self._fleet if worker.models}
-        names = names or set(self._encoders)
+        if cards := [card for worker in self._fleet for card in worker.primary_models]:
+            return default_model(cards, None)
+        names = set(self._encoders)
         if len(names) > 1:
             raise RequestError(f"model is required: one of {', '.join(sorted(names))}", "model")
         if not names:

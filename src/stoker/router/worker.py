@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from stoker.core.errors import StokerError
 from stoker.core.generator import ModelCard
@@ -17,6 +17,7 @@ from stoker.router.address import Address
 from stoker.router.readers import Encoders, PromptReader, TextReader
 from stoker.router.remotes.connection import Connection, MissingRouteError, WorkerSilentError
 from stoker.router.remotes.foreign import ForeignRemote
+from stoker.router.remotes.pooling import PoolingRemote
 from stoker.router.remotes.remote import Follower, Remote
 from stoker.router.remotes.stoker import StokerRemote
 from stoker.router.remotes.tensors import TensorRemote
@@ -42,31 +43,34 @@ class Surroundings:
 
 @dataclass(frozen=True, eq=False)
 class Service:
-    """A worker's language model, from one admission to its next ejection."""
+    """One of a worker's language models, from one admission to its next ejection."""
 
     worker: "Worker"
     remote: Remote
     reader: PromptReader
     targets: list[Target]  # by data-parallel rank
+    own_feeds: list[Feed]  # likewise
+    names: list[str] = field(default_factory=list)  # with its aliases and adapters
 
 
 class Worker:
     def __init__(self, address: Address, api_key: str | None, surroundings: Surroundings) -> None:
         self.address = address
         self.url = address.url
-        self.service: Service | None = None  # None while it is out, or has no language model
+        self.services: list[Service] = []  # none while it is out
         self.problem: str | None = "it has not been checked yet"
         self.kind: str | None = None
         self.models: dict[str, ModelCard] = {}  # kept while it is out
+        self.primary_models: list[ModelCard] = []  # those, without aliases and adapters
         self.was_checked = asyncio.Event()
         self._shared = surroundings
         self._connection = Connection(self.url, api_key, surroundings.check_timeout)
         self.tensors = TensorRemote(self._connection)
+        self.pooling = PoolingRemote(self._connection)
         self._remote: Remote | None = None  # None while it is out
         self._is_retired = False
         self._identity: tuple[str, ...] = ()
         self._followers: list[asyncio.Task[None]] = []
-        self._own_feeds: list[Feed] = []
         self._num_silences = 0
         self._check_now = asyncio.Event()
         self.num_started = 0  # sequences sent to it, in all
@@ -74,6 +78,11 @@ class Worker:
     @property
     def is_up(self) -> bool:
         return self._remote is not None
+
+    @property
+    def service(self) -> Service | None:
+        """Its first language model."""
+        return next(iter(self.services), None)
 
     @property
     def is_in_use(self) -> bool:
@@ -135,14 +144,19 @@ class Worker:
 
     async def _ask(self) -> None:
         if remote := self._remote:
-            service = self.service
-            targets = service.targets if service else ()
-            own = sum(target.load.num_sequences for target in targets) - self.num_started
+            services = self.services
+            own = [
+                sum(target.load.num_sequences for target in service.targets) - self.num_started
+                for service in services
+            ]
             status = await remote.status()
             if _identity(status) == self._identity:
                 await self.tensors.refresh(status.tensor_models)
-                if service is not None:
-                    self._update(service, status, num_own=own + self.num_started)
+                self._list_models(status)
+                for service, part, count in zip(
+                    services, status.language_models, own, strict=False
+                ):
+                    self._update(service, part, num_own=count + self.num_started)
                 return
             self._withdraw()
         remote, status = await self._identify()
@@ -159,37 +173,45 @@ class Worker:
 
     async def _admit(self, remote: Remote, status: WorkerStatus) -> None:
         await self.tensors.refresh(status.tensor_models)
-        service = await self._language_service(remote, status) if status.models else None
+        services = [await self._language_service(remote, each) for each in status.language_models]
         if self._is_retired:
             return
-        self.models = {card.name: card for card in status.models}
+        self._list_models(status)
         self.kind, self._identity = remote.kind, _identity(status)
-        self._remote, self.service, self.problem = remote, service, None
+        self._remote, self.services, self.problem = remote, services, None
         served = ", ".join(self.model_names()) or "no model"
-        if service is not None:
-            has_events = all(each.feed and each.feed.is_connected for each in service.targets)
+        if targets := [target for service in services for target in service.targets]:
+            has_events = all(each.feed and each.feed.is_connected for each in targets)
             served += f", {'with' if has_events else 'without'} KV events"
         logger.info("Worker %s is in: %s, serving %s", self.url, remote.kind, served)
 
+    def _list_models(self, status: WorkerStatus) -> None:
+        self.models = {card.name: card for card in status.cards}
+        # A model's aliases follow it, and have its source.
+        pooling = {card.source: card for card in reversed(status.pooling)}
+        self.primary_models = [*(p.models[0] for p in status.language_models), *pooling.values()]
+
     async def _language_service(self, remote: Remote, status: WorkerStatus) -> Service:
         reader = await remote.reader(status, self._shared.encoders)
-        await self._follow(await remote.followers(status), status.models[0].name)
-        ranks = range(max(len(self._own_feeds), self.address.ranks))
+        feeds = await self._follow(await remote.followers(status), status.models[0].name)
+        ranks = range(max(len(feeds), self.address.ranks))
         targets = [Target(status.block_size, status.cache_tokens, rank) for rank in ranks]
-        service = Service(self, remote, reader, targets)
+        service = Service(self, remote, reader, targets, feeds)
         self._update(service, status, num_own=0)
         return service
 
-    async def _follow(self, followers: Sequence[Follower], model: str) -> None:
+    async def _follow(self, followers: Sequence[Follower], model: str) -> list[Feed]:
         """Waits a moment for what it holds already, so that the first request is placed well."""
+        feeds = []
         for rank, follow in enumerate(followers):
             feed = Feed(self._shared.index, CacheId(self.url, model, rank))
-            self._own_feeds.append(feed)
+            feeds.append(feed)
             self._followers.append(asyncio.create_task(self._run_follower(follow, feed)))
         with suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_EVENTS_SECONDS):
-                while not all(feed.is_connected for feed in self._own_feeds):
+                while not all(feed.is_connected for feed in feeds):
                     await asyncio.sleep(0.01)
+        return feeds
 
     async def _run_follower(self, follow: Follower, feed: Feed) -> None:
         try:
@@ -199,30 +221,30 @@ class Worker:
 
     def _update(self, service: Service, status: WorkerStatus, num_own: int) -> None:
         """`num_own` is the most sequences of ours that its report can include."""
-        self.models = {card.name: card for card in status.models}
+        service.names[:] = (card.name for card in status.models)
         num_others = max(status.num_sequences - num_own, 0)
         for target in service.targets:
             target.load.num_other_sequences = num_others / len(service.targets)
             # Without the tokens, events would match no prompt, and yet overrule the assumptions.
             if not isinstance(service.reader, TextReader):
-                target.feed = self._feed(target.rank)
+                target.feed = self._feed(service, target.rank)
 
-    def _feed(self, rank: int) -> Feed | None:
+    def _feed(self, service: Service, rank: int) -> Feed | None:
         """Its own subscription, or else what it publishes to the router's socket."""
-        own = self._own_feeds[rank] if rank < len(self._own_feeds) else None
+        own = service.own_feeds[rank] if rank < len(service.own_feeds) else None
         if (own and own.is_connected) or (listener := self._shared.listener) is None:
             return own
         pods = self.address.pod_names
-        heard = (listener.feed(CacheId(pod, name, rank)) for pod in pods for name in self.models)
+        heard = (listener.feed(CacheId(pod, name, rank)) for pod in pods for name in service.names)
         return next(filter(None, heard), own)
 
     def _withdraw(self) -> None:
         for task in self._followers:
             task.cancel()
-        self._remote, self.service, self._followers, self._own_feeds = None, None, [], []
+        self._remote, self.services, self._followers = None, [], []
         if not self._is_retired:  # another may have joined under its URL since
             self._shared.index.clear_pod(self.url)
 
 
 def _identity(status: WorkerStatus) -> tuple[str, ...]:
-    return status.instance, *(card.name for card in status.models[:1])
+    return status.instance, *(each.models[0].name for each in status.language_models)

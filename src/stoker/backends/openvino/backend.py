@@ -39,17 +39,12 @@ class OpenVINOBackend(DynamicBackend):
         threads: int,
     ) -> None:
         self._core = ov.Core()
-        self._device = _find_device(self._core, config.device)
+        self._device = find_device(self._core, config.device)
         self._is_cpu = self._device == "CPU"
         graph, weight_format = self._load_graph(config, checkpoint, model, max_model_len, threads)
         self._token_inputs = graph.token_inputs
         properties = self._properties(config, graph, threads)
-        try:
-            self.compiled = self._core.compile_model(graph.model, self._device, properties)
-        except RuntimeError as error:
-            raise StokerError(
-                f"OpenVINO cannot compile the model for {self._device}: {last_line(error)}"
-            ) from None
+        self.compiled = compile_for(self._core, graph.model, self._device, properties)
         self._request = self.compiled.create_infer_request()
         self._cache_ports = paged_attention.cache_ports(self.compiled)
         self._cache: list[Any] = []  # keeps the memory alive
@@ -145,7 +140,16 @@ class OpenVINOBackend(DynamicBackend):
         return HostLogits(logits.reshape(-1, logits.shape[-1])[:num_wanted], self._draw_tokens)
 
 
-def _find_device(core: Any, requested: str) -> str:
+def compile_for(core: Any, model: Any, device: str, properties: dict[str, Any]) -> Any:
+    try:
+        return core.compile_model(model, device, properties)
+    except RuntimeError as error:
+        raise StokerError(
+            f"OpenVINO cannot compile the model for {device}: {last_line(error)}"
+        ) from None
+
+
+def find_device(core: Any, requested: str) -> str:
     device = requested.upper()
     if device in ("AUTO", "CPU"):
         return "CPU"

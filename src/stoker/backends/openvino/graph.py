@@ -36,7 +36,7 @@ def build_graph(
     model: Model, tensors: Tensors, weight_format: WeightFormat, max_model_len: int, threads: int
 ) -> Graph:
     with ThreadPoolExecutor(threads) as pool, threadpool_limits(1, "blas"):
-        ops = _GraphOps(tensors, weight_format, pool)
+        ops = GraphOps(tensors, weight_format, pool)
         logits = model(ops)
     rotations = [(rope.frequencies(max_model_len), np.float32(rope.gain)) for rope in ops.ropes]
 
@@ -60,7 +60,7 @@ def build_graph(
     return Graph(ov.Model([logits], ops.parameters), token_inputs, properties)
 
 
-class _GraphOps:
+class GraphOps:
     def __init__(self, tensors: Tensors, weight_format: WeightFormat, pool: Executor) -> None:
         self._tensors = tensors
         self._format = weight_format
@@ -87,7 +87,7 @@ class _GraphOps:
 
     def head_norm(self, x: Node, norm: Norm) -> Node:
         heads = opset.reshape(x, [-1, norm.weight.size], False)
-        return opset.reshape(self.rms_norm(heads, norm), [-1, _width(x)], False)
+        return opset.reshape(self.rms_norm(heads, norm), [-1, width_of(x)], False)
 
     def linear(self, x: Node, layer: Linear) -> Node:
         return self._product(x, [layer])
@@ -108,14 +108,14 @@ class _GraphOps:
             )
             self.ropes[rope] = cos, sin
         cos, sin = self.ropes[rope]
-        heads = opset.reshape(x, [-1, _width(x) // rope.head_size, 1, rope.head_size], False)
+        heads = opset.reshape(x, [-1, width_of(x) // rope.head_size, 1, rope.head_size], False)
         turning = heads if size == rope.head_size else _slice(heads, 0, size)
         negated = opset.multiply(_slice(turning, half, _TO_END), np.float32(-1))
         swapped = opset.concat([negated, _slice(turning, 0, half)], -1)
         turned = opset.add(opset.multiply(turning, cos), opset.multiply(swapped, sin))
         if size < rope.head_size:
             turned = opset.concat([turned, _slice(heads, size, _TO_END)], -1)
-        return opset.reshape(turned, [-1, _width(x)], False)
+        return opset.reshape(turned, [-1, width_of(x)], False)
 
     def paged_attention(self, q: Node, k: Node, v: Node, cache: CacheSpec, scale: float) -> Node:
         return self._attention(q, k, v, cache, scale)
@@ -137,10 +137,10 @@ class _GraphOps:
         """Into, or back out of, the basis that quantised matrices are stored in."""
         if self._format == "float":
             return x
-        block = hadamard(_width(x))
+        block = hadamard(width_of(x))
         blocks = opset.reshape(x, [-1, len(block)], False)
         rotated = opset.matmul(blocks, opset.constant(block), False, True)
-        return opset.reshape(rotated, [-1, _width(x)], False)
+        return opset.reshape(rotated, [-1, width_of(x)], False)
 
     def _product(self, x: Node, layers: Sequence[Linear]) -> Node:
         parts = [layer.weight for layer in layers]
@@ -179,5 +179,5 @@ def _scaled(x: Node, scale: float) -> Node:
     return x if scale == 1 else opset.multiply(x, np.float32(scale))
 
 
-def _width(x: Node) -> int:
+def width_of(x: Node) -> int:
     return int(x.get_output_partial_shape(0)[1].get_length())

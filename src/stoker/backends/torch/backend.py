@@ -28,7 +28,7 @@ from stoker.models.ops import Model
 
 logger = logging.getLogger(__name__)
 
-_DTYPES = {
+DTYPES = {
     **dict.fromkeys(("float32", "f32", "float"), torch.float32),
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
     **dict.fromkeys(("float16", "f16", "half"), torch.float16),
@@ -54,7 +54,7 @@ class TorchBackend:
                 config.bucket_strategy, config.bucket_file, os.environ
             )
         self._skips_warmup = config.skip_warmup or skips_warmup(os.environ)
-        self._dtype = _DTYPES.get(config.dtype) or device.default_dtype()
+        self._dtype = DTYPES.get(config.dtype) or device.default_dtype()
         self.block_size = device.block_size
         self._limits = Limits(
             max_num_seqs=config.max_num_seqs,

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+_HAS_ONEDNN = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")  # type: ignore[no-untyped-call]
+
 
 def embed(token_ids: Tensor, table: Tensor, scales: Tensor | None, scale: float) -> Tensor:
     rows = table[token_ids]
@@ -14,10 +16,13 @@ def embed(token_ids: Tensor, table: Tensor, scales: Tensor | None, scale: float)
 
 
 def linear(x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None) -> Tensor:
-    if scales is None:
-        return functional.linear(x, weight, bias)
-    # Scaled before the product: in float16, a sum over unscaled codes overflows.
-    return functional.linear(x, weight * scales[:, None], bias)
+    if scales is not None:  # before the product: in float16, a sum over unscaled codes overflows
+        weight = weight * scales[:, None]
+    is_plain = x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling()
+    if _HAS_ONEDNN and is_plain and len(x) > 2:  # a third faster than MKL for a small batch
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        return product
+    return functional.linear(x, weight, bias)
 
 
 def columns(x: Tensor, start: int, end: int) -> Tensor:
@@ -29,6 +34,22 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     runs = torch.unflatten(x, 1, (-1, weight.shape[0])).float()
     normed = runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps)
     return (normed.to(x.dtype) * weight).flatten(1)
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+    return functional.layer_norm(x, weight.shape, weight, bias, eps)
+
+
+def activate(x: Tensor, activation: str) -> Tensor:
+    if activation == "relu":
+        return functional.relu(x)
+    return functional.gelu(x, approximate="none" if activation == "gelu" else "tanh")
+
+
+def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, head_size: int) -> Tensor:
+    """`mask` is `[tokens or 1, tokens]`, and true where a query sees a key."""
+    q, k, v = (torch.unflatten(x, 1, (-1, head_size)).transpose(0, 1)[None] for x in (q, k, v))
+    return functional.scaled_dot_product_attention(q, k, v, mask)[0].transpose(0, 1).flatten(1)
 
 
 def rope(x: Tensor, positions: Tensor, table: Tensor, head_size: int) -> Tensor:

@@ -71,16 +71,23 @@ class _Stretch:
 
 
 def record(model: Model, weights: Weights) -> Program:
-    recorder = _Recorder(weights)
+    recorder = Recorder(weights)
     logits = model(recorder)
     shared: dict[str, Function] = {}
     head = _dense(recorder.stretch, {logits}, shared)
+    body = link(recorder.stages, set(recorder.selected.values()), shared)
+    return Program(body, recorder.selected, head)
+
+
+def link(
+    stages: list[_Stretch | Attend], needed: set[Value], shared: dict[str, Function]
+) -> list[Dense | Attend]:
+    """Each stretch as a function that returns what is `needed` at the end, or by a later stage."""
     body: list[Dense | Attend] = []
-    needed = set(recorder.selected.values())
-    for stage in reversed(recorder.stages):
+    for stage in reversed(stages):
         body.append(stage if isinstance(stage, Attend) else _dense(stage, needed, shared))
         needed.update(stage.inputs)
-    return Program(body[::-1], recorder.selected, head)
+    return body[::-1]
 
 
 def _dense(stretch: _Stretch, needed: set[Value], shared: dict[str, Function]) -> Dense:
@@ -97,7 +104,7 @@ def _dense(stretch: _Stretch, needed: set[Value], shared: dict[str, Function]) -
     return Dense(shared.setdefault(module.code, module.forward), weights, inputs, outputs)
 
 
-class _Recorder:
+class Recorder:
     def __init__(self, weights: Weights) -> None:
         self._weights = weights
         self.stages: list[_Stretch | Attend] = []
@@ -134,7 +141,7 @@ class _Recorder:
     def paged_attention(
         self, q: Value, k: Value, v: Value, cache: CacheSpec, scale: float
     ) -> Value:
-        self._end_stretch()
+        self.end_stretch()
         self.stages.append(stage := Attend([q, k, v], Value(q.width), cache, scale))
         return stage.output
 
@@ -146,7 +153,7 @@ class _Recorder:
         return self._call(x.width, functions.add, residual, x, scale)
 
     def wanted_rows(self, x: Value) -> Value:
-        self._end_stretch()
+        self.end_stretch()
         self.selected[rows := Value(x.width)] = x
         return rows
 
@@ -163,7 +170,7 @@ class _Recorder:
         self.stretch.ops.append(op := _Op(function, arguments, Value(width)))
         return op.output
 
-    def _end_stretch(self) -> None:
+    def end_stretch(self) -> None:
         if self.stretch.ops:
             self.stages.append(self.stretch)
             self.stretch = _Stretch()

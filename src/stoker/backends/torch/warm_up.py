@@ -19,12 +19,15 @@ logger = logging.getLogger(__name__)
 
 EMPTY = StepBatch.from_chunks([])
 
-Piece = tuple[str, Callable[[], None]]
+Piece = tuple[str, Callable[[], object]]
 
 
 def warm_up(runner: Runner, buckets: Buckets, device: Device) -> None:
+    run_pieces(pieces(runner, buckets, device), device)
+
+
+def run_pieces(work: list[Piece], device: Device) -> None:
     started_at, free = time.monotonic(), device.free_memory()
-    work = pieces(runner, buckets, device)
     with tqdm(work, "Warming up", unit="bucket", leave=False, disable=None) as bar:
         for number, (name, run) in enumerate(bar, 1):
             began_at = time.monotonic()
@@ -62,7 +65,7 @@ def pieces(runner: Runner, buckets: Buckets, device: Device) -> list[Piece]:
     return work + [(f"the bucket of {count} rows", partial(run_head, count)) for count in rows]
 
 
-def run_piece(name: str, run: Callable[[], None], device: Device) -> None:
+def run_piece(name: str, run: Callable[[], object], device: Device) -> None:
     try:
         with device.computing():
             run()

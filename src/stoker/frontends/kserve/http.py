@@ -30,6 +30,7 @@ MAX_JSON_BYTES = 64 * 2**20
 _HEADER_LENGTH = b"inference-header-content-length"
 _MAX_OPTIONS_BYTES = 2**20
 _SLOW_BYTES = 2**18  # of JSON or of strings, past which they are converted off the event loop
+_RERANK = "/v2/rerank"  # Cohere's, which shares the prefix by chance
 _MODEL = r"/v2/models/(?P<name>.+?)(?:/versions/(?P<version>[^/]+))?"
 
 _encode = msgspec.json.Encoder().encode
@@ -82,7 +83,7 @@ class KServeRoutes:
         self._route = lru_cache(256)(self._find_route)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or not is_kserve_path(scope["path"]):
+        if scope["type"] != "http" or not is_kserve_path(path := scope["path"]) or path == _RERANK:
             return await self._app(scope, receive, send)
         headers = dict(scope["headers"])
         try:

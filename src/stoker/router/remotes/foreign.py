@@ -57,7 +57,7 @@ class ForeignRemote:
         with suppress(WorkerError):  # it can serve without them
             metrics = await self._optional("/metrics")
         cards = [
-            ModelCard(m.id, m.root or m.id, m.max_model_len, int(m.created or 0), m.parent)
+            ModelCard(m.id, m.root or m.id, m.max_model_len, int(m.created or 0), m.parent, None)
             for m in sorted(models, key=lambda model: model.parent is not None)
         ]
         return WorkerStatus(cards, *read_metrics(metrics.decode(errors="replace")))

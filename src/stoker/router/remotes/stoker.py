@@ -3,6 +3,8 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
+from urllib.parse import urlencode
 
 import msgspec
 
@@ -38,11 +40,16 @@ class StokerRemote:
         return status
 
     async def followers(self, status: WorkerStatus) -> Sequence[Follower]:
-        return [self._follow] if status.has_events else []
+        return (
+            [partial(self._follow, _of_model(protocol.EVENTS_PATH, status))]
+            if status.has_events
+            else []
+        )
 
     async def reader(self, status: WorkerStatus, encoders: Encoders) -> PromptReader:
         async def fetch() -> bytes:
-            return await self._connection.fetch(protocol.TOKENIZER_PATH, seconds=_TOKENIZER_SECONDS)
+            path = _of_model(protocol.TOKENIZER_PATH, status)
+            return await self._connection.fetch(path, seconds=_TOKENIZER_SECONDS)
 
         return LocalReader(await encoders.exported(status.tokenizer, fetch))
 
@@ -64,10 +71,10 @@ class StokerRemote:
         async with self._connection.open(protocol.GENERATE_PATH, body) as reply:
             yield _deltas(read_frames(reply.chunks))
 
-    async def _follow(self, feed: Feed) -> None:
+    async def _follow(self, path: str, feed: Feed) -> None:
         while True:
             with suppress(StokerError):
-                async with self._connection.open(protocol.EVENTS_PATH) as reply:
+                async with self._connection.open(path) as reply:
                     async for payload in read_frames(reply.chunks):
                         if payload:
                             feed.apply(decode_batch(payload))
@@ -77,6 +84,10 @@ class StokerRemote:
             feed.restart()
             self._on_disconnect()
             await asyncio.sleep(_RECONNECT_SECONDS)
+
+
+def _of_model(path: str, status: WorkerStatus) -> str:
+    return f"{path}?{urlencode({'model': status.models[0].name})}"
 
 
 async def _deltas(frames: AsyncIterator[bytes]) -> AsyncIterator[Delta]:

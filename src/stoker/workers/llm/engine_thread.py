@@ -9,8 +9,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from prometheus_client import CollectorRegistry
-
 from stoker.core.errors import UnavailableError, first_line
 from stoker.core.outputs import Delta
 from stoker.kvevents.publisher import Publisher
@@ -18,6 +16,8 @@ from stoker.workers.llm.choice import Choice
 from stoker.workers.llm.event_hub import EventHub
 from stoker.workers.llm.metrics import EngineMetrics
 from stoker.workers.llm.text_engine import Outcome, TextEngine
+from stoker.workers.metric_families import MetricFamilies
+from stoker.workers.turns import Turns
 
 logger = logging.getLogger(__name__)
 
@@ -36,10 +36,12 @@ class EngineThread:
     def __init__(
         self,
         engine: TextEngine,
-        registry: CollectorRegistry,
+        families: MetricFamilies,
         model_name: str,
         publisher: Publisher | None,
+        turns: Turns,
     ) -> None:
+        self._turns = turns
         self._engine = engine
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._jobs: dict[Choice, Job] = {}
@@ -47,7 +49,7 @@ class EngineThread:
         # Each has one writer. Their difference is what arrived during the current step.
         self._num_submitted = self._num_added = 0
         self._metrics = EngineMetrics(
-            registry,
+            families,
             model_name,
             engine.engine,
             num_arriving=lambda: self._num_submitted - self._num_added,
@@ -103,6 +105,8 @@ class EngineThread:
         except Exception as error:
             logger.exception("The engine died")
             self._fail(f"the engine died: {first_line(error)}")
+        finally:
+            self._turns.rest(self)
 
     def _fail(self, failure: str) -> None:
         self.failure = failure
@@ -116,6 +120,8 @@ class EngineThread:
     def _obey_commands(self) -> bool:
         """Sleeps until there is work. False once told to stop."""
         while not self._engine.engine.is_busy or not self._commands.empty():
+            if self._commands.empty():
+                self._turns.rest(self)
             if (command := self._commands.get()) is None:
                 return False
             command()
@@ -129,7 +135,8 @@ class EngineThread:
         self._metrics.record_end("abort", len(self._engine.cancel(choices)))
 
     def _step(self) -> None:
-        outcomes = self._engine.step()
+        with self._turns.take(self):
+            outcomes = self._engine.step()
         self._events.flush()
         deltas = [(choice, delta) for choice, delta in outcomes if isinstance(delta, Delta)]
         self._metrics.record_step(deltas)

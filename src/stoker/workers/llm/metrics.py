@@ -3,22 +3,23 @@
 import time
 from collections.abc import Callable
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import Counter, Gauge, Histogram
 
 from stoker.core.outputs import Delta
 from stoker.core.units import SECONDS_BUCKETS
 from stoker.engine.engine import Engine
 from stoker.workers.llm.choice import Choice
+from stoker.workers.metric_families import MetricFamilies
 
-_LABELS = ("model_name", "engine")
+LABELS = ("model_name", "engine")
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 
-_GAUGES = {
+GAUGES = {
     "num_requests_running": "Sequences that hold KV blocks.",
     "num_requests_waiting": "Sequences in the queue.",
     "kv_cache_usage_perc": "Share of KV blocks that running sequences hold, from 0 to 1.",
 }
-_COUNTERS = {
+COUNTERS = {
     "prompt_tokens": "Prompt tokens, cached or not.",
     "generation_tokens": "Generated tokens.",
     "num_preemptions": "Times that a sequence gave up its blocks.",
@@ -28,12 +29,12 @@ _COUNTERS = {
     "spec_decode_num_draft_tokens": "Tokens in those drafts.",
     "spec_decode_num_accepted_tokens": "Drafted tokens that were right.",
 }
-_BACKEND_COUNTERS = {
+BACKEND_COUNTERS = {
     "compilations": "Graphs that the back end has compiled or captured, warm-up included.",
     "padding_tokens": "Tokens computed only to fill a bucket.",
     "padding_attention_blocks": "KV blocks attended to only to fill a bucket.",
 }
-_HISTOGRAMS = {
+HISTOGRAMS = {
     "time_to_first_token_seconds": "From arrival to the first token.",
     "inter_token_latency_seconds": "Between one output of a sequence and the next.",
     "request_time_per_output_token_seconds": "A request's mean time per token after its first.",
@@ -56,7 +57,7 @@ class EngineMetrics:
 
     def __init__(
         self,
-        registry: CollectorRegistry,
+        families: MetricFamilies,
         model_name: str,
         engine: Engine,
         num_arriving: Callable[[], int],
@@ -66,31 +67,31 @@ class EngineMetrics:
         self._backend = engine.backend
         labels = (model_name, "0")
         gauges = {
-            name: Gauge(f"vllm:{name}", text, _LABELS, registry=registry).labels(*labels)
-            for name, text in _GAUGES.items()
+            name: families.get(Gauge, f"vllm:{name}", text, LABELS).labels(*labels)
+            for name, text in GAUGES.items()
         }
         self._counters = {
-            name: Counter(f"vllm:{name}", text, _LABELS, registry=registry).labels(*labels)
-            for name, text in _COUNTERS.items()
+            name: families.get(Counter, f"vllm:{name}", text, LABELS).labels(*labels)
+            for name, text in COUNTERS.items()
         } | {
-            name: Counter(f"stoker_{name}", text, _LABELS, registry=registry).labels(*labels)
-            for name, text in _BACKEND_COUNTERS.items()
+            name: families.get(Counter, f"stoker_{name}", text, LABELS).labels(*labels)
+            for name, text in BACKEND_COUNTERS.items()
         }
         self._histograms = {
-            name: Histogram(
+            name: families.get(
+                Histogram,
                 f"vllm:{name}",
                 text,
-                _LABELS,
-                registry=registry,
+                LABELS,
                 buckets=SECONDS_BUCKETS if name.endswith("_seconds") else _TOKENS,
             ).labels(*labels)
-            for name, text in _HISTOGRAMS.items()
+            for name, text in HISTOGRAMS.items()
         }
-        finished = Counter(
+        finished = families.get(
+            Counter,
             "vllm:request_success",
             "Requests that ended, by reason.",
-            (*_LABELS, "finished_reason"),
-            registry=registry,
+            (*LABELS, "finished_reason"),
         )
         self._finished = {
             reason: finished.labels(*labels, reason)
@@ -102,7 +103,7 @@ class EngineMetrics:
             "enable_prefix_caching": scheduler.limits.enable_prefix_caching,
             "engine": 0,
         }
-        info = Gauge("vllm:cache_config_info", "The KV cache.", geometry, registry=registry)
+        info = families.get(Gauge, "vllm:cache_config_info", "The KV cache.", geometry)
         info.labels(**geometry).set(1)
 
         # Read when scraped, so they are current in the middle of a long step too.

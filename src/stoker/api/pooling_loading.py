@@ -1,0 +1,104 @@
+"""From a config to a warm embedder or reranker."""
+
+import logging
+from dataclasses import replace
+
+from stoker import host
+from stoker.backends.choice import load_backend, load_encoder
+from stoker.backends.sizing import size_cache
+from stoker.checkpoint.config import Config
+from stoker.checkpoint.sentence_files import Recipe, read_recipe
+from stoker.checkpoint.source import Checkpoint
+from stoker.checkpoint.tensors import Tensors
+from stoker.core.config import EngineConfig
+from stoker.core.errors import StokerError
+from stoker.core.generator import Task
+from stoker.models.decoder import Decoder
+from stoker.models.encoder import Encoder
+from stoker.models.pooling import describe_pooled_model
+from stoker.text.prompts import PromptEncoder
+from stoker.workers.pooling.head import Head
+from stoker.workers.pooling.inputs import InputReader
+from stoker.workers.pooling.steppers import DecoderStepper, EncoderStepper
+from stoker.workers.pooling.worker import PoolingModel
+
+logger = logging.getLogger(__name__)
+
+
+def load_pooling_model(config: EngineConfig, checkpoint: Checkpoint, task: Task) -> PoolingModel:
+    if checkpoint.is_exported:
+        raise StokerError(f"{config.model}: embedders and rerankers are read from safetensors only")
+    model_config = Config.read(checkpoint.folder)
+    model = describe_pooled_model(model_config, task)
+    recipe = _completed(read_recipe(checkpoint, model_config), model, task)
+    table = model.tokens if isinstance(model, Encoder) else model.embedding
+    encoder = PromptEncoder.load(checkpoint.folder, table.shape[0])
+    # Files that state no limit have a huge number here.
+    stated = recipe.max_len or encoder.tokenizer.config.get("model_max_length")
+    limits = (stated, model.max_len, config.max_model_len)
+    max_len = min(limit for limit in limits if type(limit) is int and limit > 0)
+    checkpoint.fetch_weights()
+
+    threads = config.threads or host.usable_cores()
+    logger.info("Loading %s with %d threads", config.model, threads)
+    head = Head(recipe, table.shape[1])
+    stepper: EncoderStepper | DecoderStepper
+    try:
+        if isinstance(model, Encoder):
+            tensors = Tensors(checkpoint.folder)
+            tensors.check(model.weights)
+            if task == "rerank":
+                head.add_layer(tensors, model.classifier[0], "Tanh")
+                head.add_layer(tensors, model.classifier[1], "Identity")
+            backend = load_encoder(config, checkpoint, tensors, model, max_len, threads)
+            backend.warm_up()
+            logger.info("Running %s", backend.description)
+            stepper = EncoderStepper(backend, model, head)
+        else:
+            stepper, max_len = _load_decoder(config, checkpoint, model, head, max_len, threads)
+    except MemoryError:
+        raise StokerError(f"ran out of memory while loading {config.model}") from None
+    logger.info(
+        "Task: %s, with %s pooling, up to %d tokens", task, "+".join(recipe.pooling), max_len
+    )
+    names = encoder.tokenizer.config.get("model_input_names") or ["token_type_ids"]
+    has_segments = isinstance(model, Encoder) and model.segments.shape[0] > 1
+    reader = InputReader(encoder, recipe, max_len, has_segments and "token_type_ids" in names)
+    return PoolingModel(task, reader, stepper, head)
+
+
+def _completed(recipe: Recipe, model: Encoder | Decoder, task: Task) -> Recipe:
+    """With the usual pooling, where the files state none."""
+    if task == "rerank":
+        if recipe.pooling:
+            raise StokerError("a sequence classifier with a Pooling module is not supported")
+        return replace(recipe, pooling=("cls",))
+    if recipe.pooling:
+        return recipe
+    if isinstance(model, Encoder):
+        return replace(recipe, pooling=("mean",))
+    return replace(recipe, pooling=("lasttoken",), normalizes=True)
+
+
+def _load_decoder(
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    model: Decoder,
+    head: Head,
+    max_len: int,
+    threads: int,
+) -> tuple[DecoderStepper, int]:
+    """Also returns the length that fits in its cache."""
+    backend = load_backend(config, checkpoint, model, max_len, threads)
+    # Nothing stays cached, so it needs room for the longest sequence and a step of short ones.
+    step_tokens, max_num_seqs = config.max_num_batched_tokens, config.max_num_seqs
+    enough = max_len + step_tokens + max_num_seqs * backend.block_size
+    affordable = size_cache(
+        replace(config, kv_cache_tokens=None, max_model_len=None), backend, max_len
+    )
+    num_blocks = min(affordable.num_blocks, -(-enough // backend.block_size))
+    backend.allocate_cache(num_blocks)
+    backend.warm_up()
+    logger.info("Running %s", backend.description)
+    stepper = DecoderStepper(backend, head, num_blocks, step_tokens, max_num_seqs)
+    return stepper, affordable.max_model_len

@@ -1,0 +1,53 @@
+"""Which task a checkpoint is for, and the models whose hidden states are pooled."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from stoker.checkpoint.config import Config
+from stoker.checkpoint.sentence_files import MODULES_FILE
+from stoker.checkpoint.tensors import Identity
+from stoker.core.errors import StokerError
+from stoker.core.generator import Task
+from stoker.models import ENCODERS, architecture, describe_decoder
+from stoker.models.decoder import Decoder
+from stoker.models.encoder import Encoder
+
+_EMBEDDING_ENDINGS = ("Model", "ForMaskedLM", "ForPreTraining", "ForCausalLM")
+
+
+def detect_task(folder: Path, config: Config) -> Task:
+    name = architecture(config)
+    if str(config.get("model_type")) in ENCODERS:
+        return "rerank" if name.endswith("ForSequenceClassification") else "embed"
+    is_bare = name.endswith("Model") and not name.endswith("LMHeadModel")
+    return "embed" if is_bare or (folder / MODULES_FILE).exists() else "generate"
+
+
+def describe_pooled_model(config: Config, task: Task) -> Encoder | Decoder:
+    """Reads no weights. A decoder's logits are its hidden states."""
+    name = architecture(config)
+    if task == "embed" and name and not name.endswith(_EMBEDDING_ENDINGS):
+        raise StokerError(
+            f"the architecture {name} is not supported; rerankers must be BERT or XLM-RoBERTa "
+            "sequence classifiers"
+        )
+    if "AutoModel" in config.section("auto_map").values:
+        raise StokerError(f"{name or 'the model'} is defined by its own code, which is not run")
+    describe: Callable[[Config], Encoder] | None = ENCODERS.get(str(config.get("model_type")))
+    if describe is None:
+        return _without_head(config)
+    num_labels = len(config.section("id2label").values) or config.count("num_labels", 2)
+    if task == "rerank" and num_labels != 1:
+        raise StokerError(f"{name} has {num_labels} labels, but a reranker must have one")
+    return describe(config)
+
+
+def _without_head(config: Config) -> Decoder:
+    """With the identity for a head, it runs on every back end as any language model does."""
+    if not config.flag("is_causal", True) or config.flag("use_bidirectional_attention"):
+        raise StokerError("decoders with bidirectional attention are not supported")
+    decoder = describe_decoder(config)
+    size = decoder.embedding.shape[1]
+    weights = [each for each in decoder.weights if each.name != "lm_head.weight"]
+    return replace(decoder, head=Identity("identity", (size, size)), weights=weights, logit_scale=1)

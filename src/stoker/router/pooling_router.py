@@ -1,0 +1,107 @@
+"""The fleet's embedders and rerankers as a Pooler. A request goes where the least text waits."""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from stoker.core.errors import RequestError, UnavailableError, UnknownModelError
+from stoker.core.pooling import Pooled, PoolingRequest
+from stoker.core.request import Prompt
+from stoker.core.tasks import check_task, default_model
+from stoker.router.fleet import Fleet
+from stoker.router.metrics import RouterMetrics
+from stoker.router.relay import MAX_ATTEMPTS
+from stoker.router.remotes.connection import MissingRouteError, WorkerError, WorkerUnreachableError
+from stoker.router.remotes.pooling import refusal
+from stoker.router.worker import Worker
+
+T = TypeVar("T")
+
+_TRIES_EACH = 2  # a broken connection may be a stale one
+
+
+class PoolingRouter:
+    def __init__(self, fleet: Fleet, metrics: RouterMetrics) -> None:
+        self._fleet = fleet
+        self._metrics = metrics
+        self._turn = 0
+
+    async def pool(self, request: PoolingRequest) -> Pooled:
+        name = self._name(request)
+        named = replace(request, model=name)
+
+        def capable() -> list[Worker]:
+            holders = self._holders(name)
+            workers = [each for each in holders if not refusal(request, each.kind)]
+            if holders and not workers:
+                kind = holders[0].kind
+                param = refusal(request, kind)
+                raise RequestError(f"this model's {kind} workers do not support {param}", param)
+            return workers
+
+        async def ask(worker: Worker) -> Pooled:
+            try:
+                return (await worker.pooling.pool(named, worker.kind))._replace(worker=worker.url)
+            except MissingRouteError:
+                if worker.kind == "stoker":
+                    raise
+                # Such a server lists its models, but not what they are for.
+                raise RequestError(f"the model {name!r} does not {request.task}", "model") from None
+
+        return await self._retrying(name, capable, ask)
+
+    async def tokenize(self, name: str, prompt: Prompt) -> list[int]:
+        return await self._retrying(
+            name, lambda: self._holders(name), lambda each: each.pooling.tokenize(name, prompt)
+        )
+
+    async def detokenize(self, name: str, token_ids: Sequence[int]) -> str:
+        return await self._retrying(
+            name, lambda: self._holders(name), lambda each: each.pooling.detokenize(name, token_ids)
+        )
+
+    def _name(self, request: PoolingRequest) -> str:
+        self._fleet.check_any_up()
+        name = request.model
+        if not name:
+            if not (primary := [card for each in self._fleet for card in each.primary_models]):
+                raise UnavailableError(f"no worker that is up has a model to {request.task} with")
+            name = default_model(primary, request.task)
+        if not (cards := [each.models[name] for each in self._fleet if name in each.models]):
+            self._fleet.check_all_known(name)
+            raise UnknownModelError(name, {n: None for each in self._fleet for n in each.models})
+        check_task(max(cards, key=lambda card: card.task in (None, request.task)), request.task)
+        return name
+
+    def _holders(self, name: str) -> list[Worker]:
+        return [
+            each
+            for each in self._fleet
+            if each.is_up and name in each.models and each.models[name].task != "generate"
+        ]
+
+    async def _retrying(
+        self, name: str, workers: Callable[[], list[Worker]], ask: Callable[[Worker], Awaitable[T]]
+    ) -> T:
+        failures: Counter[Worker] = Counter()
+        num_attempts, problem = 0, f"no worker for the model {name!r} is up"
+        while num_attempts < MAX_ATTEMPTS and (
+            left := [each for each in workers() if failures[each] < _TRIES_EACH]
+        ):
+            worker = min(left, key=lambda w: (failures[w], w.pooling.size, w.pooling.last_turn))
+            self._turn += 1
+            worker.pooling.last_turn = self._turn
+            self._metrics.record_request(worker.url)
+            try:
+                return await ask(worker)
+            except WorkerError as error:
+                failures[worker] += 1
+                problem = f"worker {worker.url} failed: {error}"
+                self._metrics.record_failure(worker.url)
+                if isinstance(error, WorkerUnreachableError):
+                    worker.eject(str(error))
+                else:
+                    num_attempts += 1
+                worker.check_soon()
+        raise UnavailableError(problem)

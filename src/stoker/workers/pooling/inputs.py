@@ -1,0 +1,123 @@
+"""From a request's texts to the sequences that a model reads."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from stoker.checkpoint.sentence_files import Recipe
+from stoker.core.arrays import Ints
+from stoker.core.errors import RequestError
+from stoker.core.pooling import PoolingRequest
+from stoker.text.prompts import PromptEncoder
+from stoker.text.tokenizer import Encoding
+
+_TEXTS_AT_ONCE = 64  # so that an over-long one is refused before the rest are read
+
+
+class Input(NamedTuple):
+    token_ids: Ints
+    segment_ids: Ints
+    first_pooled: int = 0  # earlier tokens are a prompt that pooling leaves out
+
+
+class InputReader:
+    """Safe to call from several threads."""
+
+    def __init__(
+        self, encoder: PromptEncoder, recipe: Recipe, max_len: int, has_segments: bool
+    ) -> None:
+        self.encoder = encoder
+        self.max_len = max_len
+        self._recipe = recipe
+        self._has_segments = has_segments
+
+    def read(self, request: PoolingRequest) -> list[Input]:
+        limit = self.max_len if request.truncate_to in (None, -1) else request.truncate_to
+        if limit is None or limit > self.max_len:
+            raise RequestError(
+                f"truncate_prompt_tokens is {limit}, but this model reads at most {self.max_len}",
+                "truncate_prompt_tokens",
+            )
+        texts = [each for each in request.inputs if isinstance(each, str)]
+        inputs: list[Input] = []
+        for each in (
+            self._of_texts(request, texts, limit) if texts else self._of_ids(request, limit)
+        ):
+            name = f"{request.param}[{len(inputs)}]"
+            if not (length := len(each.token_ids)):
+                raise RequestError(f"{name} has no tokens", request.param)
+            if length > limit:
+                raise RequestError(
+                    f"this model's maximum context length is {limit} tokens, but {name} has "
+                    f"{length}{' with the query' if request.query else ''}; shorten it, or set "
+                    "truncate_prompt_tokens to -1",
+                    request.param,
+                    "context_length_exceeded",
+                )
+            # A tokenizer may know added tokens for which the model has no row.
+            self.encoder.check_token_ids([int(each.token_ids.max())], request.param)
+            inputs.append(each)
+        return inputs
+
+    def _of_ids(self, request: PoolingRequest, limit: int) -> Iterator[Input]:
+        if request.prompt_name is not None:
+            raise RequestError("prompt_name applies to text, not to token ids", "prompt_name")
+        for given in request.inputs:
+            self.encoder.check_token_ids(given, request.param)
+            ids = np.array(given, np.int32)
+            if request.truncate_to is not None:
+                ids = ids[:limit] if request.truncation_side == "right" else ids[-limit:]
+            yield Input(ids, np.zeros_like(ids))
+
+    def _of_texts(self, request: PoolingRequest, texts: list[str], limit: int) -> Iterator[Input]:
+        prompt = self._prompt(request.prompt_name)
+        num_skipped = self._num_skipped(prompt, request.add_special_tokens)
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            items = [
+                (prompt + text,) if request.query is None else (prompt + request.query, text)
+                for text in texts[start : start + _TEXTS_AT_ONCE]
+            ]
+            for encoding in self._encode(items, request.add_special_tokens):
+                ids = np.array(encoding.ids, np.int32)
+                has_two = self._has_segments and request.query is not None
+                segments = np.array(encoding.type_ids, np.int32) if has_two else np.zeros_like(ids)
+                if request.truncate_to is not None and len(ids) > limit:
+                    kept = _kept(encoding.sequence_ids, limit, request.truncation_side)
+                    ids, segments = ids[kept], segments[kept]
+                yield Input(ids, segments, min(num_skipped, len(ids) - 1))
+
+    def _encode(self, items: Sequence[tuple[str, ...]], add_special: bool) -> list[Encoding]:
+        if self._recipe.lowercases:
+            items = [tuple(text.lower() for text in item) for item in items]
+        return self.encoder.tokenizer.encode_many(items, add_special)
+
+    def _prompt(self, name: str | None) -> str:
+        prompts = self._recipe.prompts
+        if name is not None and name not in prompts:
+            known = ", ".join(prompts) or "none"
+            raise RequestError(f"this model has no prompt {name!r}; it has {known}", "prompt_name")
+        return self._recipe.default_prompt if name is None else prompts[name]
+
+    def _num_skipped(self, prompt: str, add_special: bool) -> int:
+        if not prompt or self._recipe.pools_prompt:
+            return 0
+        ids = self._encode([(prompt,)], add_special)[0].ids
+        return len(ids) - bool(ids and ids[-1] in self.encoder.tokenizer.special_ids)
+
+
+def _kept(owners: list[int | None], limit: int, side: str) -> list[int]:
+    """The indices left when the longer text is cut first. Added special tokens have no owner."""
+    added, first, second = (
+        [at for at, owner in enumerate(owners) if owner == wanted] for wanted in (None, 0, 1)
+    )
+    if (room := limit - len(added)) < 1:
+        raise RequestError(
+            f"truncate_prompt_tokens must be more than the {len(added)} special tokens",
+            "truncate_prompt_tokens",
+        )
+    shorter, longer = sorted((first, second), key=len)
+    num_short = min(len(shorter), room // 2)
+    for part, count in ((shorter, num_short), (longer, room - num_short)):
+        added += part[:count] if side == "right" else part[len(part) - count :]
+    return sorted(added)

@@ -1,0 +1,141 @@
+"""One embedder or reranker, on a thread of its own."""
+
+import asyncio
+import logging
+import queue
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import InvalidStateError
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from stoker.core.errors import RequestError, StokerError, UnavailableError, first_line
+from stoker.core.generator import ModelCard, Task
+from stoker.core.pooling import Pooled, PoolingRequest
+from stoker.core.request import ChatPrompt, Prompt
+from stoker.workers.metric_families import MetricFamilies
+from stoker.workers.pooling.backlog import Backlog, Job
+from stoker.workers.pooling.head import Head
+from stoker.workers.pooling.inputs import InputReader
+from stoker.workers.pooling.metrics import PoolingMetrics
+from stoker.workers.pooling.steppers import Stepper
+from stoker.workers.turns import Turns
+
+logger = logging.getLogger(__name__)
+
+
+class PoolingModel(NamedTuple):
+    task: Task
+    reader: InputReader
+    stepper: Stepper
+    head: Head
+
+
+class PoolingWorker:
+    """All methods but `stop` belong to one event loop."""
+
+    def __init__(
+        self,
+        model: PoolingModel,
+        source: str,
+        names: Sequence[str],
+        families: MetricFamilies,
+        turns: Turns,
+    ) -> None:
+        now, max_len = int(time.time()), model.reader.max_len
+        self.cards = [ModelCard(name, source, max_len, now, task=model.task) for name in names]
+        self._model = model
+        self._turns = turns
+        self._jobs: set[Job] = set()
+        self._arrivals: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
+        self._failure: str | None = None
+        self._metrics = PoolingMetrics(families, names[0], self._num_waiting)
+        self._metrics.record_backend(model.stepper.counters())
+        self._thread = threading.Thread(target=self._run, name="stoker-pooling", daemon=True)
+        self._thread.start()
+
+    def check_health(self) -> None:
+        if self._failure is not None:
+            raise UnavailableError(self._failure)
+
+    def stop(self) -> None:
+        self._fail("the server is shutting down")
+        self._arrivals.put(None)
+        self._thread.join()
+
+    async def tokenize(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, ChatPrompt):
+            name = self.cards[0].name
+            raise RequestError(f"the model {name!r} reads no messages; give a prompt", "messages")
+        reader = self._model.reader
+        return await asyncio.to_thread(reader.encoder.encode, prompt, reader.max_len)
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        encoder = self._model.reader.encoder
+        await asyncio.to_thread(encoder.check_token_ids, token_ids, "tokens")
+        return await asyncio.to_thread(encoder.tokenizer.decode, token_ids)
+
+    async def pool(self, request: PoolingRequest) -> Pooled:
+        head = self._model.head
+        head.check(request)
+        job = Job(await asyncio.to_thread(self._model.reader.read, request))
+        self._jobs.add(job)
+        reason = "error"
+        try:
+            self.check_health()  # after it is listed: a failure is seen here, or finds the job
+            self._arrivals.put(job)
+            pooled = await asyncio.wrap_future(job.result)
+            values = await asyncio.to_thread(lambda: head.finish(np.stack(pooled), request))
+            if not np.isfinite(values).all():
+                raise StokerError("the model's output is not finite")
+            reason = "stop"
+        except asyncio.CancelledError:
+            reason = "abort"
+            raise
+        finally:
+            self._jobs.remove(job)
+            self._metrics.record_end(job, reason)
+        return Pooled(request.model or self.cards[0].name, values, sum(job.lengths))
+
+    def _num_waiting(self) -> int:
+        return sum(len(job.inputs) - len(job.pooled) for job in self._jobs)
+
+    def _run(self) -> None:
+        backlog = Backlog()
+        try:
+            while self._admit(backlog):
+                self._step(backlog)
+        except Exception as error:
+            logger.exception("The model %s died", self.cards[0].name)
+            self._fail(f"the model {self.cards[0].name} died: {first_line(error)}")
+        finally:
+            self._turns.rest(self)
+
+    def _admit(self, backlog: Backlog) -> bool:
+        """Sleeps until there is work. False once told to stop."""
+        while not (backlog or self._model.stepper.is_busy) or not self._arrivals.empty():
+            if self._arrivals.empty():
+                self._turns.rest(self)
+            if (job := self._arrivals.get()) is None:
+                return False
+            backlog.add(job)
+        return True
+
+    def _step(self, backlog: Backlog) -> None:
+        with self._turns.take(self):
+            finished = self._model.stepper.step(backlog)
+        self._metrics.record_backend(self._model.stepper.counters())
+        for (job, number), pooled in finished:
+            job.pooled[number] = pooled
+            if len(job.pooled) == len(job.inputs):
+                with suppress(InvalidStateError):  # its client has left
+                    job.result.set_result([job.pooled[at] for at in range(len(job.inputs))])
+
+    def _fail(self, failure: str) -> None:
+        self._failure = failure
+        for job in self._jobs.copy():
+            with suppress(InvalidStateError):
+                job.result.set_exception(UnavailableError(failure))
