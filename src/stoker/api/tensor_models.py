@@ -38,6 +38,8 @@ def register_model(
     max_queue_size: int = DEFAULT_QUEUE_SIZE,
     instances: int = 1,
     labels: Mapping[str, Sequence[str]] | None = None,
+    buckets: Sequence[int] | None = None,
+    pad_values: Mapping[str, float] | None = None,
 ) -> Any:
     """Makes a function a model for `ModelServer`, and returns it. Without one, it is a decorator.
 
@@ -48,6 +50,9 @@ def register_model(
     With `max_batch_size`, every tensor has a batch axis in front of its listed shape, and requests
     are joined along it. They wait up to `max_queue_delay` seconds for others. `instances` is how
     many calls of a plain function run at once. `labels` name an output's classes.
+
+    With `buckets`, the inputs' variable axis is padded to one of those sizes, with 0 or the input's
+    entry in `pad_values`, so that requests of different lengths share a batch.
     """
 
     def register(function: F) -> F:
@@ -61,6 +66,8 @@ def register_model(
             max_queue_size=max_queue_size,
             instances=instances,
             labels=labels or {},
+            buckets=buckets,
+            pad_values=pad_values or {},
         )
         return function
 

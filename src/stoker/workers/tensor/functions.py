@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
@@ -15,6 +15,7 @@ from stoker.kserve.model_config import ModelConfig, data_type_of, describe
 from stoker.kserve.protos import config_pb
 from stoker.workers.tensor.function_runner import Function, FunctionRunner, is_async, is_generator
 from stoker.workers.tensor.model import TensorModel
+from stoker.workers.tensor.padding import BUCKETS_PARAMETER, VALUES_PARAMETER, Padding
 
 Specs = Mapping[str, tuple[Any, Sequence[int]]]
 
@@ -52,6 +53,8 @@ def define_model(
     max_queue_size: int,
     instances: int,
     labels: Mapping[str, Sequence[str]],
+    buckets: Sequence[int] | None,
+    pad_values: Mapping[str, float],
 ) -> FunctionModel:
     parts = name.split("/") if isinstance(name, str) and name.isprintable() else [""]
     if not all(parts) or name == "stats" or any(part in _ROUTE_WORDS for part in parts[1:]):
@@ -82,6 +85,13 @@ def define_model(
     config.dynamic_batching.max_queue_delay_microseconds = math.ceil(max_queue_delay * 1e6)
     config.dynamic_batching.default_queue_policy.max_queue_size = max_queue_size
     takes_parameters = _match_arguments(function, config)
+    if buckets is not None:
+        if isinstance(buckets, str) or not isinstance(buckets, Iterable):
+            raise StokerError(f"buckets must be a list of sizes, not {buckets!r}")
+        config.parameters[BUCKETS_PARAMETER].string_value = ",".join(map(str, buckets))
+        pairs = (f"{key}={value}" for key, value in pad_values.items())
+        config.parameters[VALUES_PARAMETER].string_value = ",".join(pairs)
+        Padding.of(config, describe(config, _VERSION))  # so that a mistake shows here
     return FunctionModel(
         function, config, {k: list(v) for k, v in labels.items()}, takes_parameters
     )

@@ -8,6 +8,7 @@ from stoker.core.datatypes import DATATYPES, Tensor, as_tensor
 from stoker.core.errors import RequestError, StokerError
 from stoker.core.predictor import InferRequest, ModelInfo, Tensors
 from stoker.kserve.model_config import ModelConfig
+from stoker.workers.tensor.padding import Padding
 
 _MAX_LAYOUTS = 1024
 
@@ -25,6 +26,7 @@ class Signature:
     ) -> None:
         self._info = info
         self._labels = labels
+        self._padding = Padding.of(config, info)
         self._inputs = {spec.name: spec for spec in info.inputs}
         self._outputs = {spec.name: spec for spec in info.outputs}
         self._required = {spec.name for spec in info.inputs if not spec.is_optional}
@@ -48,6 +50,8 @@ class Signature:
             if len(self._admitted) == _MAX_LAYOUTS:
                 self._admitted.clear()
             num_rows = self._admitted[key] = self._num_rows(inputs)
+        if self._padding is not None:
+            inputs = self._padding.pad(inputs)
         if self._input_reshapes:
             inputs = dict(inputs)
             for name in self._input_reshapes.keys() & inputs.keys():
@@ -81,6 +85,8 @@ class Signature:
                         f"the model gave {name!r} the shape {list(tensor.shape)}, not {list(given)}"
                     )
                 tensor = _reshaped(tensor, given, self._outputs[name].shape)
+            if self._padding is not None:
+                tensor = self._padding.trim(request.inputs, name, tensor)
             num_classes = request.outputs.get(name)
             outputs[name] = self._classified(name, tensor, num_classes) if num_classes else tensor
         return outputs

@@ -115,7 +115,11 @@ class Repository:
             runners = await asyncio.to_thread(
                 self._graph, layout.model_file(config, folder), config
             )
-        return TensorModel(config, folder.name, runners, labels)
+        try:
+            return TensorModel(config, folder.name, runners, labels)
+        except StokerError:
+            await asyncio.gather(*(runner.close() for runner in set(runners)))
+            raise
 
     def _graph(self, path: Path, config: ModelConfig) -> Sequence[Runner]:
         from stoker.workers.tensor.repository.graph_backend import Graph
