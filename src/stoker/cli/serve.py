@@ -7,14 +7,12 @@ from typing import Annotated, Any, Literal
 import typer
 
 from stoker.cli.options import option, with_engine_options
-from stoker.cli.server_options import until_signalled, with_worker_options
+from stoker.cli.server_options import with_worker_options
 from stoker.core.config import EngineConfig, ServerConfig
 from stoker.core.errors import StokerError
+from stoker.core.signals import until_signalled
 
-_MODELS_HELP = (
-    "Hugging Face names or folders of language models, embedders and rerankers. "
-    "STOKER_MODEL can give one."
-)
+_MODELS_HELP = "Hugging Face names or folders of language models, embedders and rerankers."
 
 
 def _tensor(name: str, help: str) -> Any:
@@ -26,7 +24,9 @@ def _tensor(name: str, help: str) -> Any:
 def serve(
     engine: EngineConfig,
     server: ServerConfig,
-    models: Annotated[list[str] | None, typer.Argument(help=_MODELS_HELP, metavar="MODEL")] = None,
+    model: Annotated[
+        list[str] | None, typer.Argument(help=_MODELS_HELP, envvar="STOKER_MODEL")
+    ] = None,
     served_model_name: Annotated[
         list[str] | None,
         option("served_model_name", "A name in the API. Repeat it for aliases, or for each MODEL."),
@@ -52,8 +52,10 @@ def serve(
     ] = None,
 ) -> None:
     """Serve language models, embedders and rerankers, or tensor models over KServe v2."""
-    # Read here, since the parser would split a folder's name at its spaces.
-    models = models or list(filter(None, [os.environ.get("STOKER_MODEL")]))
+    models, variable = list(model or ()), os.environ.get("STOKER_MODEL", "")
+    # The parser splits the variable at spaces, which one folder's name may have.
+    if models and models == variable.split() and os.path.isdir(variable):  # noqa: PTH112
+        models = [variable]
     names = _served_names(models, served_model_name or [])
     if len(models) > 1 and engine.revision is not None:
         raise StokerError("--revision needs a single MODEL")

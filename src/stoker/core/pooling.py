@@ -31,8 +31,7 @@ class PoolingRequest:
                 f"{self.param} must have 1 to {MAX_INPUTS} items, not {len(self.inputs)}",
                 self.param,
             )
-        size = sum(map(len, self.inputs)) + len(self.query or "") * len(self.inputs)
-        if size > MAX_INPUT_SIZE:
+        if (size := self.size) > MAX_INPUT_SIZE:
             counted = ", with the query counted for each" if self.query else ""
             raise RequestError(
                 f"{self.param} has {size} characters or tokens in all{counted}; "
@@ -44,6 +43,11 @@ class PoolingRequest:
                 "truncate_prompt_tokens must be positive, or -1 for the model's limit",
                 "truncate_prompt_tokens",
             )
+
+    @property
+    def size(self) -> int:
+        """In characters or token ids."""
+        return sum(map(len, self.inputs)) + len(self.query or "") * len(self.inputs)
 
     @property
     def task(self) -> Literal["embed", "rerank"]:

@@ -56,7 +56,7 @@ def rope(x: Tensor, positions: Tensor, table: Tensor, head_size: int) -> Tensor:
     """`table` is `[positions, cosine and sine, rotated size / 2]`, in float32."""
     cos, sin = table[positions, None].unbind(2)
     heads, half = torch.unflatten(x, 1, (-1, head_size)), table.shape[2]
-    first, second, rest = heads.split([half, half, head_size - 2 * half], dim=2)
+    first, second, rest = torch.split(heads, [half, half, head_size - 2 * half], dim=2)
     turned = [first * cos - second * sin, second * cos + first * sin]
     return torch.cat([*(part.to(x.dtype) for part in turned), rest], dim=2).flatten(1)
 

@@ -48,7 +48,7 @@ class PoolingRemote:
         if kind == "vllm" and request.truncate_to is not None:
             body["truncation_side"] = request.truncation_side  # it has its own default
         path = "/v1/embeddings" if request.query is None else "/v1/rerank"
-        size = sum(map(len, request.inputs)) + len(request.query or "") * len(request.inputs)
+        size = request.size
         self.num_requests += 1
         self.size += size
         try:

@@ -6,7 +6,7 @@ import queue
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import InvalidStateError
+from concurrent.futures import InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -19,12 +19,14 @@ from stoker.core.request import ChatPrompt, Prompt
 from stoker.workers.metric_families import MetricFamilies
 from stoker.workers.pooling.backlog import Backlog, Job
 from stoker.workers.pooling.head import Head
-from stoker.workers.pooling.inputs import InputReader
+from stoker.workers.pooling.inputs import Input, InputReader
 from stoker.workers.pooling.metrics import PoolingMetrics
 from stoker.workers.pooling.steppers import Stepper
 from stoker.workers.turns import Turns
 
 logger = logging.getLogger(__name__)
+
+_BULK_SIZE = 2**14  # characters, which take a few milliseconds to tokenise
 
 
 class PoolingModel(NamedTuple):
@@ -52,6 +54,8 @@ class PoolingWorker:
         self._jobs: set[Job] = set()
         self._arrivals: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._failure: str | None = None
+        # In the loop's own executor, a flood of large requests would hold up every other prompt.
+        self._bulk_reader = ThreadPoolExecutor(1, "stoker-bulk")
         self._metrics = PoolingMetrics(families, names[0], self._num_waiting)
         self._metrics.record_backend(model.stepper.counters())
         self._thread = threading.Thread(target=self._run, name="stoker-pooling", daemon=True)
@@ -81,7 +85,9 @@ class PoolingWorker:
     async def pool(self, request: PoolingRequest) -> Pooled:
         head = self._model.head
         head.check(request)
-        job = Job(await asyncio.to_thread(self._model.reader.read, request))
+        executor = self._bulk_reader if request.size > _BULK_SIZE else None
+        loop = asyncio.get_running_loop()
+        job = Job(await loop.run_in_executor(executor, self._read, request))
         self._jobs.add(job)
         reason = "error"
         try:
@@ -99,6 +105,10 @@ class PoolingWorker:
             self._jobs.remove(job)
             self._metrics.record_end(job, reason)
         return Pooled(request.model or self.cards[0].name, values, sum(job.lengths))
+
+    def _read(self, request: PoolingRequest) -> list[Input]:
+        self.check_health()  # so that a shutdown does not wait for all that is queued
+        return self._model.reader.read(request)
 
     def _num_waiting(self) -> int:
         return sum(len(job.inputs) - len(job.pooled) for job in self._jobs)
