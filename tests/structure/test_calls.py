@@ -10,6 +10,7 @@ from support import scripted
 from support.tiny import CHAT_TEMPLATE
 
 from stoker import LLM, SamplingParams
+from stoker.core.errors import RequestError
 from stoker.core.outputs import join_deltas
 from stoker.core.request import ChatPrompt, GenerationRequest, Progress
 from stoker.core.structure import ToolUse, callable_tools
@@ -173,6 +174,48 @@ def test_a_schema_binds_only_the_answer(ask, ending, opening):
     assert summary(deltas) == ("Not JSON.", answer, [], "stop")
     deltas = ask("<tool_call></think>", f"{opening}Hm</think>{HERMES_CALLS}", **options)
     assert summary(deltas) == ("Hm", "", CALLS, "tool_calls")
+
+
+@each_format
+def test_with_a_schema_the_model_may_answer_or_call(ask, calls):
+    signs, said = SAMPLES[calls]
+    schema = {"type": "object", "properties": {"name": {"type": "string"}}}
+    for script, expected in [('{"name": "no"}', ('{"name": "no"}', [])), (said, ("", CALLS))]:
+        thought = f"<think>Hm</think>\n\n{script}"
+        deltas = ask(f"{signs} </think>", thought, structured_outputs={"json": schema})
+        assert summary(deltas)[1:3] == expected
+
+
+@pytest.mark.parametrize("is_required", [False, True])
+def test_a_newline_after_a_call_does_not_force_another(ask, is_required):
+    deltas = ask("<tool_call>", f"{HERMES_CALLS}\n", ToolUse(is_required))
+    assert summary(deltas) == ("", "", CALLS, "tool_calls")
+
+
+def test_llama_loses_no_text_and_leaks_no_tag(ask):
+    signs, said = SAMPLES[formats.LLAMA3]
+    spread = json.dumps({"name": "now", "parameters": {}}, indent=4)
+    assert summary(ask(signs, spread)) == ("", spread, [], "stop")
+    assert summary(ask(signs, f"Wait. <|python_tag|>{said}")) == ("", "Wait.", CALLS, "tool_calls")
+
+
+def test_arguments_may_escape_any_character(ask):
+    arguments = {"text": "é😀"}
+    said = f"<tool_call>{json.dumps({'name': 'now', 'arguments': arguments})}</tool_call>"
+    assert summary(ask("<tool_call>", said))[2] == [("now", arguments)]
+
+
+def test_a_long_chain_of_references_does_not_overflow_the_stack(ask):
+    links = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(6000)}
+    schema = {"$ref": "#/$defs/0", "$defs": {**links, "6000": {"const": 1}}}
+    rules = "".join(f"a{n}: a{n + 1}\n" for n in range(14000))
+    for structure in ({"json": schema}, {"grammar": f'start: a0\n{rules}a14000: "1"'}):
+        assert summary(ask("none", use=None, structured_outputs=structure))[1] == "1"
+
+
+def test_a_rule_that_a_draft_would_break_is_refused(ask):
+    with pytest.raises(RequestError, match="max_tokens= is not supported"):
+        ask("none", use=None, structured_outputs={"grammar": "start: a\na[max_tokens=5]: /a*/"})
 
 
 def test_an_answer_continues_from_any_token(ask):

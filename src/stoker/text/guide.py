@@ -2,16 +2,20 @@
 
 import threading
 from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 
 import llguidance
 import numpy as np
 
 from stoker.core.arrays import Ints
 from stoker.core.errors import RequestError
+from stoker.core.structure import MAX_STRUCTURE_BYTES
 from stoker.text.tokenizer import Tokenizer
 
 _SPECIAL = b"\xff"  # how llguidance marks a token that no text can stand for
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+_LEAST_STACK, _STACK_PER_KIB = 2**23, 2**21  # address space: only what is used takes memory
+_STACK_LOCK = threading.Lock()  # the size is a setting of the process
 
 
 class Vocabulary:
@@ -36,12 +40,25 @@ class Vocabulary:
 
     def compile(self, grammar: str, param: str) -> "GrammarGuide":
         """Releases the GIL. The first mask, which is the slowest, is computed here too."""
-        matcher = llguidance.LLMatcher(self.prepare(), grammar, log_level=0, limits=_LIMITS)
-        if not matcher.is_error():
-            matcher.compute_bitmask()
+        # llguidance recurses along chains of references, and an overflow would end the process.
+        stack = _LEAST_STACK + _STACK_PER_KIB * (min(len(grammar), MAX_STRUCTURE_BYTES) // 1024)
+        with ThreadPoolExecutor(1, "grammar") as pool:
+            with _STACK_LOCK:
+                usual = threading.stack_size(stack)
+                try:
+                    compiling = pool.submit(self._start, grammar)
+                finally:
+                    threading.stack_size(usual)
+            matcher = compiling.result()
         if matcher.is_error():
             raise RequestError(f"{param} cannot be enforced: {_cause(matcher)}", param)
         return GrammarGuide(matcher, self._size, self._end_ids)
+
+    def _start(self, grammar: str) -> llguidance.LLMatcher:
+        matcher = llguidance.LLMatcher(self.prepare(), grammar, log_level=0, limits=_LIMITS)
+        if not matcher.is_error():
+            matcher.compute_bitmask()
+        return matcher
 
     def _build(self) -> llguidance.LLTokenizer:
         spelled = (self._tokenizer.spell(token) for token in range(self._size))

@@ -1,6 +1,7 @@
 """The request, as a conversation."""
 
 import json
+import re
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, SkipValidation
@@ -11,6 +12,9 @@ from stoker.core.structure import ToolUse
 from stoker.frontends import conversations as shared
 from stoker.frontends.conversations import Json, objects, string
 from stoker.frontends.openai.schemas import ConversationBody, Objects
+
+# Claude Code begins with this. It changes with each request, so no prefix would ever be cached.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 
 
 class CountBody(ConversationBody):
@@ -28,7 +32,7 @@ class CountBody(ConversationBody):
     max_tokens: Annotated[int, Field(ge=1)] | None = None
 
     def to_prompt(self) -> ChatPrompt:
-        system = _text(self.system, "system")
+        system = _BILLING_LINE.sub("", _text(self.system, "system"))
         messages = [{"role": "system", "content": system}] if system else []
         for given, where in objects(self.messages, "messages"):
             messages += _messages(given, where)

@@ -27,6 +27,11 @@ class CallFormat:
     has_xml_arguments: bool = False
     markup: tuple[str, ...] = ()  # other text of the format that may be a special token
 
+    @property
+    def tag(self) -> str:
+        """What begins calls anywhere in free text. Without a marker, it is optional."""
+        return self.marker or self.markup[0]
+
     def head_for(self, name: str) -> str:
         return self.head.replace("NAME", name.replace(".", r"\."))
 

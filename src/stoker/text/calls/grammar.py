@@ -3,13 +3,15 @@
 import json
 import re
 from collections.abc import Mapping
+from importlib.metadata import version
 from typing import Any
 
 import llguidance
+import msgspec
 from llguidance.gbnf_to_lark import any_to_lark
 
 from stoker.core.errors import RequestError, first_line
-from stoker.core.structure import Tool
+from stoker.core.structure import MAX_STRUCTURE_BYTES, Tool
 from stoker.text.calls.arguments import END_PARAMETER, is_bare_string
 from stoker.text.calls.formats import END_THINK, GAP, THINK, CallFormat
 from stoker.text.calls.parser import AnswerForm
@@ -17,8 +19,12 @@ from stoker.text.calls.parser import AnswerForm
 _ANY = r"(?s:.*)"
 _NEWLINE = r'"\n"'
 _ANY_OBJECT = {"type": "object"}
+_HEAD_PIECE = re.compile(r'\\\{|"[^"]*"|[:,] \?|\(\?:|\)\?')
 # One space at most, since a model that is given the choice can go on with whitespace for ever.
 _JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_HAS_ESCAPE_OPTION = not version("llguidance").startswith("1.7.")
+# A rule with one of these cannot be rolled back, as a draft needs.
+_IRREVERSIBLE = re.compile(r"^[ \t]*[\w?!-]+[ \t]*\[[^\n]*?\b(stop|max_tokens) *=", re.MULTILINE)
 
 
 def build_grammar(form: AnswerForm, structure: Mapping[str, Any] | None, is_parallel: bool) -> str:
@@ -65,6 +71,8 @@ class _Builder:
             return f"/{llguidance.regex_to_lark(value)}/"
         if kind != "grammar":
             return self._json(value if kind == "json" else _ANY_OBJECT)
+        if found := _IRREVERSIBLE.search(value):
+            raise RequestError(f"a rule's {found[1]}= is not supported", "structured_outputs")
         try:
             return self._nested(lark_grammar=any_to_lark(value))
         except Exception as error:  # its GBNF reader raises nothing narrower
@@ -80,27 +88,39 @@ class _Builder:
         }
         heads = (f"{_regex(calls.head_for(name))} {body}" for name, body in bodies.items())
         call = self.rule(" | ".join(heads))
-        more = f"({_regex(calls.separator)} {call})*" if is_parallel else ""
-        ending = f"{more} {_regex(calls.end)}"
-        marker = re.escape(calls.marker)
+        ending = _regex(calls.end)
+        if is_parallel:  # a newline after a call must not commit the model to another
+            ending = f"({_regex(calls.separator)} {call})* {ending or _regex(GAP)}"
         if form.must_call:
-            return [f"{_regex(marker + calls.lead)} {call} {ending}"]
+            return [f"{_regex(re.escape(calls.marker) + calls.lead)} {call} {ending}"]
 
         # Free text goes on until it spells the beginning of a call.
         ways = [] if form.is_structured else [_regex(_ANY)]
-        if calls.marker:
-            opener = self.lazy((GAP if form.is_structured else _ANY) + marker)
-            return [*ways, f"{opener} {_regex(calls.lead)} {call} {ending}"]
-        ways += (f"{self.lazy(GAP + re.escape(tag))} {call} {ending}" for tag in calls.markup)
-        for name, body in bodies.items():
-            opener = self.lazy(GAP + calls.head_for(name).removesuffix(" ?"))
-            ways.append(f'{opener} " "? {body} {ending}')
+        opener = self.lazy(("" if form.is_structured else _ANY) + re.escape(calls.tag))
+        ways.append(f"{opener} {_regex(calls.lead if calls.marker else GAP)} {call} {ending}")
+        if not calls.marker:
+            for name, body in bodies.items():
+                ways.append(f"{self._bare_head(calls, name, form.is_structured)} {body} {ending}")
         return ways
+
+    def _bare_head(self, calls: CallFormat, name: str, is_structured: bool) -> str:
+        head = calls.head_for(name)
+        if not is_structured:
+            return self.lazy(r"[ \n]*" + head.removesuffix(" ?")) + ' " "?'
+        # The lexer never backs up, so a piece longer than JSON's own would rule out the structure.
+        pieces = _HEAD_PIECE.findall(head)
+        return " ".join({"(?:": "(", ")?": ")?"}.get(each) or _regex(each) for each in pieces)
 
     def _arguments(self, tool: Tool, calls: CallFormat, must_call: bool) -> str:
         # A grammar fixes the order of properties, which would cost a model that chooses for
         # itself any that it names out of order. So there the schema binds only if it is strict.
         schema = _closed(tool.parameters) if must_call or tool.is_strict else _ANY_OBJECT
+        if len(msgspec.json.encode(schema)) > MAX_STRUCTURE_BYTES:
+            raise RequestError(
+                f"the schema of {tool.name} is over {MAX_STRUCTURE_BYTES} bytes, "
+                "so it cannot be enforced",
+                "tools",
+            )
         if not calls.has_xml_arguments:
             return self._json(schema, is_lenient=not tool.is_strict)
         text = self.lazy(_ANY + END_PARAMETER.replace("\n", r"\n"))
@@ -129,6 +149,10 @@ class _Builder:
 
     def _json(self, schema: Mapping[str, Any], is_lenient: bool = False) -> str:
         options = {**_JSON_OPTIONS, "lenient": is_lenient, "coerce_one_of": is_lenient}
+        # Without it, a model that begins to escape "é" must finish it as a control character.
+        # With it, an escaped key would evade its property's schema.
+        if _HAS_ESCAPE_OPTION and schema == _ANY_OBJECT:
+            options["json_allow_general_unicode_escapes"] = True
         return self._nested(json_schema={**schema, "x-guidance": options})
 
     def _nested(self, **grammar: Any) -> str:

@@ -12,7 +12,7 @@ from typing import Literal
 from stoker.core.outputs import CallDelta
 from stoker.core.structure import Tool
 from stoker.text.calls.arguments import JsonArguments, XmlArguments
-from stoker.text.calls.formats import END_THINK, LLAMA3, THINK, CallFormat
+from stoker.text.calls.formats import END_THINK, THINK, CallFormat
 from stoker.text.stop_strings import partial_match_start
 
 # "may": it thinks if it begins with the tag. "is": the prompt has opened the tag.
@@ -93,13 +93,17 @@ class AnswerParser:
         elif form.calls.marker and not form.is_structured:
             self._state = self._content
         else:
-            start, openers = re.sub(f"[{_SPACE}]", "", self._held), _openers(form.calls, form.tools)
-            if start.startswith(openers):
+            assert self._head is not None
+            text, openers = self._held.lstrip(_SPACE), _openers(form.calls, form.tools)
+            start = re.sub(f"[{_SPACE}]", "", text)
+            # With other whitespace than the format's, no grammar holds it, so it stays text.
+            is_exact = text.startswith(form.calls.tag) or self._head.match(text)
+            if is_exact and start.startswith(openers):
                 self._state = self._calling
             elif not is_last and any(opener.startswith(start) for opener in openers):
                 return False
             else:
-                self._state = self._plain
+                self._state = self._plain if form.is_structured else self._content
         return True
 
     def _plain(self, parts: Parts, is_last: bool) -> bool:
@@ -108,7 +112,7 @@ class AnswerParser:
 
     def _content(self, parts: Parts, is_last: bool) -> bool:
         assert self._form.calls is not None
-        text, is_found = self._take_until(self._form.calls.marker, is_last)
+        text, is_found = self._take_until(self._form.calls.tag, is_last)
         parts.text += text
         if is_found:
             self._state = self._calling
@@ -151,4 +155,4 @@ def _openers(calls: CallFormat, tools: Sequence[Tool]) -> tuple[str, ...]:
         return (calls.marker,)
     kinds = ("", '"type":"function",')
     heads = (f'{{{kind}"name":"{tool.name}","parameters":' for tool in tools for kind in kinds)
-    return (*LLAMA3.markup, *heads)
+    return (calls.tag, *heads)

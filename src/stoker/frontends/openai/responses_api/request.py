@@ -82,7 +82,7 @@ def _add_item(messages: list[Json], item: Json, where: str) -> None:
             role, text = string(item, "role", where), _text(item.get("content"), f"{where}.content")
             if role == "assistant":
                 assistant("content")["content"] = text
-            elif role in ("system", "developer") and [m["role"] for m in messages] == ["system"]:
+            elif len(messages) == 1 and {role, messages[0]["role"]} <= {"system", "developer"}:
                 messages[0]["content"] += f"\n\n{text}"  # many templates take only one
             else:
                 messages.append({"role": role, "content": text})
