@@ -3,10 +3,8 @@
 import atexit
 import logging
 import os
-import signal
-import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any, Self, TypeVar
 
 from stoker.api.membership import joined
@@ -15,6 +13,7 @@ from stoker.api.worker_parts import add_tensor_worker
 from stoker.core.config import ServerConfig
 from stoker.core.errors import StokerError
 from stoker.core.logs import set_up_logging
+from stoker.core.signals import until_signalled
 from stoker.frontends.worker_routes import status_route
 from stoker.workers.tensor.batcher import DEFAULT_QUEUE_SIZE
 from stoker.workers.tensor.functions import FunctionModel, Specs, define_model
@@ -143,11 +142,7 @@ class ModelServer:
         """Serves until Ctrl-C or SIGTERM, and logs to stderr unless logging has been set up."""
         if not logging.getLogger().handlers:
             set_up_logging()
-        with ExitStack() as stack, suppress(KeyboardInterrupt):
-            if threading.current_thread() is threading.main_thread():
-                earlier = signal.signal(signal.SIGTERM, signal.default_int_handler)
-                stack.callback(signal.signal, signal.SIGTERM, earlier)
-            stack.enter_context(self)
+        with until_signalled(), self:
             self._http.wait()
 
     def __enter__(self) -> Self:

@@ -3,9 +3,10 @@
 from typing import Annotated, Any
 
 from stoker.cli.options import option
-from stoker.cli.server_options import until_signalled, with_router_options
+from stoker.cli.server_options import with_router_options
 from stoker.core.config import DEFAULT_MAX_INDEX_ENTRIES, PolicyName, ServerConfig
 from stoker.core.errors import StokerError
+from stoker.core.signals import until_signalled
 
 
 def _scoring(name: str, help: str, **settings: Any) -> Any:

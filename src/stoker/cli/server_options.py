@@ -1,9 +1,7 @@
 """What the commands that listen on a port share."""
 
 import os
-import signal
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from typing import Any
 
 from stoker.cli.options import with_options
@@ -42,11 +40,3 @@ def _with_server_options(help: dict[str, str]) -> Callable[[Command], Command]:
 
 with_worker_options = _with_server_options(_HELP | _WORKER_HELP)
 with_router_options = _with_server_options(_HELP | _ROUTER_HELP)
-
-
-@contextmanager
-def until_signalled() -> Iterator[None]:
-    """SIGTERM and Ctrl-C both end the block, and the command succeeds."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt):
-        yield

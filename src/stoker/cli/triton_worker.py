@@ -6,9 +6,10 @@ from typing import Annotated
 import typer
 
 from stoker.cli.options import option
-from stoker.cli.server_options import until_signalled, with_worker_options
+from stoker.cli.server_options import with_worker_options
 from stoker.core.config import ServerConfig
 from stoker.core.errors import StokerError
+from stoker.core.signals import until_signalled
 
 
 @with_worker_options

@@ -1,0 +1,35 @@
+"""Ending a server on SIGTERM or Ctrl-C."""
+
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+_RETRY_SECONDS = 0.05
+
+
+@contextmanager
+def until_signalled() -> Iterator[None]:
+    """SIGTERM and Ctrl-C both end the block, quietly. Only the main thread can be signalled."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    main_thread, earlier_hook = threading.get_ident(), sys.unraisablehook
+
+    def signal_again(lost: "sys.UnraisableHookArgs") -> None:
+        # Python drops an interrupt that lands in a finaliser, as during a garbage collection.
+        if lost.exc_type is KeyboardInterrupt:
+            again = (main_thread, signal.SIGTERM)
+            threading.Timer(_RETRY_SECONDS, signal.pthread_kill, again).start()
+        else:
+            earlier_hook(lost)
+
+    earlier_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.unraisablehook = signal_again
+    try:
+        with suppress(KeyboardInterrupt):
+            yield
+    finally:
+        sys.unraisablehook = earlier_hook
+        signal.signal(signal.SIGTERM, earlier_handler)
