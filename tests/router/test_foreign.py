@@ -177,10 +177,46 @@ SETTINGS = {
     ],
 )
 def test_every_parameter_reaches_the_worker(router, mocks, prompt):
-    assert {f.name for f in fields(SamplingParams)} <= {*SETTINGS, "logprobs", "prompt_logprobs"}
+    apart = {"logprobs", "prompt_logprobs", "structured_outputs"}
+    assert {f.name for f in fields(SamplingParams)} <= {*SETTINGS, *apart}
     body = SETTINGS | prompt | {"model": "vllm"}
     answer_of(router, body)
     assert ({"n": 1} | mocks["vllm"].last_body).items() >= body.items()
+
+
+SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}
+TOOLS = [{"type": "function", "function": {"name": "add", "parameters": SCHEMA}}]
+
+
+@pytest.mark.parametrize(
+    ("model", "structure", "sent"),
+    [
+        ("vllm", {"regex": "a+"}, {"structured_outputs": {"regex": "a+"}}),
+        ("sglang", {"choice": ["a.", "b"]}, {"regex": r"a\.|b"}),
+        ("blind", {"json_object": True}, {"response_format": {"type": "json_object"}}),
+    ],
+)
+def test_a_structure_is_sent_in_the_workers_spelling(router, mocks, model, structure, sent):
+    answer_of(router, TALK | {"model": model, "structured_outputs": structure})
+    assert mocks[model].last_body.items() >= sent.items()
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_tools_are_sent_and_their_calls_come_back(router, mocks, choice):
+    def calls(handler, body):
+        pieces = [{"name": "add", "arguments": ""}, {"arguments": '{"a"'}, {"arguments": ": 1}"}]
+        deltas = [{"tool_calls": [{"index": 0, "function": piece}]} for piece in pieces]
+        choices = [{"index": 0, "delta": delta} for delta in deltas]
+        choices[-1]["finish_reason"] = "tool_calls"
+        handler.stream([{"choices": [each]} for each in choices] + handler.chunks(body)[-1:])
+
+    mocks["blind"].misbehave = calls
+    asked = {"tools": TOOLS, "tool_choice": choice}
+    (answer,) = router.post(CHAT, model="blind", **TALK, **asked).json["choices"]
+    assert mocks["blind"].last_body.items() >= asked.items()
+    assert answer["finish_reason"] == "tool_calls"
+    (call,) = answer["message"]["tool_calls"]
+    assert call["function"] == {"name": "add", "arguments": '{"a": 1}'}
 
 
 def test_values_that_vllm_would_replace_with_its_own_are_sent(router, mocks):
@@ -208,6 +244,7 @@ def test_a_plain_server_gets_no_extensions_unasked(router, mocks):
         ("plain", TEXT | {"prompt_logprobs": 1}, "prompt_logprobs"),
         ("vllm", TEXT | {"return_token_ids": True, "echo": True}, "return_token_ids"),
         ("vllm", TEXT | {"prompt_logprobs": 1, "stream": True}, "prompt_logprobs"),
+        ("plain", TEXT | {"structured_outputs": {"regex": "a"}}, "structured_outputs.regex"),
         ("sglang", TEXT | {"add_special_tokens": False}, "add_special_tokens"),
         ("sglang", TALK | {"documents": [{"text": "a"}]}, "documents"),
         ("sglang", TALK | {"add_generation_prompt": False}, "add_generation_prompt"),

@@ -46,7 +46,7 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
 
 def is_kserve_path(path: str) -> bool:
     """Its clients expect an error as `{"error": "text"}`."""
-    return path.startswith("/v2/") or path == "/v2"
+    return path == "/v2" or (path.startswith("/v2/") and path != "/v2/rerank")
 
 
 def describe_for_anthropic(error: Exception) -> tuple[int, dict[str, Any]]:

@@ -152,7 +152,7 @@ class Relay:
         self._metrics.record_failure(worker.url)
         if not isinstance(error, WorkerUnreachableError):
             self._num_attempts += 1
-        elif worker.service is service:  # else this is old news, and would undo a readmission
+        elif service in worker.services:  # else this is old news, and would undo a readmission
             worker.eject(str(error))
         worker.check_soon()
 

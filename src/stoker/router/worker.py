@@ -80,11 +80,6 @@ class Worker:
         return self._remote is not None
 
     @property
-    def service(self) -> Service | None:
-        """Its first language model."""
-        return next(iter(self.services), None)
-
-    @property
     def is_in_use(self) -> bool:
         return self._connection.num_open > 0
 
