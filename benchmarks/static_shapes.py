@@ -24,13 +24,13 @@ from stoker.simulation.trace import read_trace
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CROWD_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-CONTEXT, SEQUENCES, CACHE_TOKENS = 512, 4, 800  # a cache small enough to force preemptions
+CONTEXT, SEQUENCES, CACHE_TOKENS = 512, 4, 800  # a cache small enough to force evictions
 NUM_REQUESTS = 500
 
 
 def metrics(server):
     page = urllib.request.urlopen(f"{server.url}/metrics").read().decode()
-    pairs = re.findall(r"^(?:vllm:|stoker_)(\w+)_total\S* (\S+)$", page, re.MULTILINE)
+    pairs = re.findall(r"^(?:vllm:|stoker_)(\w+)_total\{\S* (\S+)$", page, re.MULTILINE)
     return {name: float(value) for name, value in pairs}
 
 
