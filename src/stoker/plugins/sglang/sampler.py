@@ -1,6 +1,6 @@
 """Draws tokens with Stoker's sampler, once SGLang has applied its penalties and grammars.
 
-SGLang's own sorts the vocabulary for top-p, and needs a GPU kernel for seeds.
+SGLang's own makes several passes over the vocabulary, and needs a GPU kernel for seeds.
 """
 
 from typing import Any
@@ -24,19 +24,37 @@ class StokerSampler(Sampler):
         super().__init__()
         self._draw = fastest_draw()
 
-    def _sample_from_probs(
-        self, probs: torch.Tensor, info: Any, positions: torch.Tensor, simple_sampling_case: bool
-    ) -> tuple[torch.Tensor, None]:
-        """`probs` has had the temperature applied."""
-        seeds = [None] * len(probs) if info.sampling_seeds is None else info.sampling_seeds.tolist()
-        columns = (part.tolist() for part in (info.top_ks, info.top_ps, info.min_ps, positions))
-        draws = []
-        for row, (seed, top_k, top_p, min_p, at) in enumerate(zip(seeds, *columns, strict=True)):
-            key = _key(seed, at + 1)
-            draws.append(Draw(row, float(top_k != 1), top_k, top_p, min_p, key))
-        tokens = self._draw(probs.log().numpy(), draws)
+    def forward(
+        self,
+        output: Any,
+        info: Any,
+        return_logprob: bool,
+        top_logprobs_nums: Any,
+        token_ids_logprobs: Any,
+        positions: torch.Tensor,
+    ) -> Any:
+        logits = output.next_token_logits.contiguous().numpy()
+        tokens = self._draw(logits, _draws(info, positions.tolist()))
         # For a row with nothing to draw, SGLang's own gives an arbitrary token too.
-        return torch.tensor(tokens, dtype=torch.int32).clamp_(min=0), None
+        self._tokens = torch.tensor(tokens, dtype=torch.int32).clamp_(min=0)
+        if not return_logprob:
+            return self._tokens
+        return super().forward(output, info, True, top_logprobs_nums, token_ids_logprobs, positions)
+
+    def _sample_from_probs(self, *_: object) -> tuple[torch.Tensor, None]:
+        """SGLang goes on to give these tokens' logprobs, as it defines them."""
+        return self._tokens, None
+
+
+def _draws(info: Any, positions: list[int]) -> list[Draw]:
+    seeds = [None] * len(positions) if info.sampling_seeds is None else info.sampling_seeds.tolist()
+    columns = (info.temperatures.flatten(), info.top_ks, info.top_ps, info.min_ps)
+    rows = zip(seeds, positions, *(column.tolist() for column in columns), strict=True)
+    return [
+        # A greedy request has a top-k of 1.
+        Draw(row, 0.0 if top_k == 1 else temperature, top_k, top_p, min_p, _key(seed, at + 1))
+        for row, (seed, at, temperature, top_k, top_p, min_p) in enumerate(rows)
+    ]
 
 
 def _key(seed: int | None, num_tokens: int) -> int:

@@ -20,6 +20,8 @@ class _Lookup(LogitsProcessor):
     """Given row numbers as its hidden states, and the step's logits as its head."""
 
     def _get_logits(self, rows: torch.Tensor, logits: torch.Tensor, *_: Any, **__: Any) -> Any:
+        if rows[:, 0].tolist() == list(range(len(logits))):
+            return logits  # as in every decoding step, where a copy would cost 2%
         return logits.index_select(0, rows[:, 0])
 
 
