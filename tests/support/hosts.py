@@ -1,21 +1,10 @@
-"""Real vLLM and SGLang servers on a CPU. `.ci/run outside_programs` installs them.
+"""Real vLLM and SGLang servers with Stoker's plugin. `.ci/run outside_programs` installs them.
 
-The API server, tokeniser, scheduler, prefix cache and KV events are the host's own. The model is
-replaced by the plugins in tests/outside/stand_ins, which make both hosts write the same endless
-text. The checkpoint must be a Llama with a tokenizer.json.
-
-Both launchers take:
-    flags         more arguments for the host, which override those given here
-    cache_tokens  the size of the KV cache
-    step_seconds  how long each step of the model takes
-    port          the HTTP port, to start a host again where an earlier one was
-    env           more environment variables
-    wait          False returns at once, so that hosts can start together: call wait_until_ready()
+They run the Stoker that the tests import, not the copy in their venvs, which may be older.
 """
 
 import contextlib
 import json
-import os
 import shutil
 import socket
 import subprocess
@@ -26,24 +15,45 @@ from pathlib import Path
 import openai
 import psutil
 import pytest
+from safetensors.numpy import load_file, save_file
 
+import stoker
 from support.server import PATIENCE, Server, environment
 
-BLOCK_SIZE = 16
+KINDS = ["vllm", "sglang"]
+BLOCK_SIZE = 32
+CACHE_TOKENS = 2048
+CHUNK_TOKENS = 64
 TOPIC = "kv"
-STAND_INS = Path(__file__).parents[1] / "outside" / "stand_ins"
 START_PATIENCE = 300  # seconds
 
-_ENTRY_POINTS = """\
-[vllm.platform_plugins]
-stand_in = stand_in_entries:platform
+# A second plugin, for tests that must act while a stream is under way.
+_PACE_ENTRY_POINTS = """\
 [vllm.general_plugins]
-stand_in_model = stand_in_entries:vllm_model
-[sglang.srt.platforms]
-stand_in = stand_in_entries:platform
+pace = pace:install
+[sglang.srt.plugins]
+pace = pace:install
+"""
+_PACE = """\
+import os, time
+
+def install():
+    if "STOKER_PLUGIN" not in os.environ:
+        return
+    from stoker.plugins.runner import Runner
+
+    def forward(self, chunks, run=Runner.forward):
+        if os.path.exists(os.path.join(os.path.dirname(__file__), "slow")):
+            time.sleep(0.02)
+        return run(self, chunks)
+
+    Runner.forward = forward
 """
 
 _ENVIRONMENT = {
+    "STOKER_PLUGIN": "1",
+    "STOKER_BACKEND": "native",
+    "STOKER_THREADS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_NO_USAGE_STATS": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -53,6 +63,7 @@ _ENVIRONMENT = {
     "VLLM_LOOPBACK_IP": "127.0.0.1",
     "SGLANG_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # spares the engine a second round of imports
     "OMP_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
     "PYTHONUNBUFFERED": "1",
@@ -62,9 +73,10 @@ _ENVIRONMENT = {
 
 
 class Host(Server):
-    """Has Server's methods for requests, and `event_endpoint` and `replay_endpoint` for ZMQ."""
+    """Has Server's methods for requests."""
 
-    def __init__(self, process, log, port):
+    def __init__(self, process, log, port, folder):
+        self._folder = folder
         self.process = process
         self._log = log
         self.port = port
@@ -87,7 +99,18 @@ class Host(Server):
             time.sleep(0.1)
         # Noted now, because they cannot be traced once a test has ended their parent.
         self._note_descendants()
-        self.event_endpoint, self.replay_endpoint = self._endpoints()
+
+    @contextlib.contextmanager
+    def slowed(self):
+        switch = self._folder / "slow"
+        switch.touch()
+        try:
+            yield
+        finally:
+            switch.unlink()
+
+    def total(self, name):
+        return sum(sample.value for sample in self.samples() if sample.name == name)
 
     def kill(self):
         """Ends the host's processes at once, as a crash would."""
@@ -109,121 +132,119 @@ class Host(Server):
             return False
 
 
-class _Vllm(Host):
-    def _endpoints(self):
-        (source,) = self.get("/kv_event_sources").json.values()
-        return source["endpoint"], source["replay_endpoint"]
+def program(kind, name=None):
+    """The host's command, or another in its venv."""
+    if (found := shutil.which(kind)) is None:
+        pytest.skip(f"{kind} is not on PATH")
+    return Path(found).resolve().with_name(name or kind)
 
 
-class _Sglang(Host):
-    def _endpoints(self):
-        source = self.get("/server_info").json["kv_events"]
-        keys = "endpoint_port_base", "replay_endpoint_port_base"
-        return [f"tcp://{source['endpoint_host']}:{source[key]}" for key in keys]
-
-
-@contextlib.contextmanager
-def vllm_server(
-    model_folder,
-    served_name,
-    *flags,
-    cache_tokens=8192,
-    step_seconds=0,
-    port=None,
-    env=None,
-    wait=True,
-):
-    port = port or _free_ports(1)[0]
-    # vLLM binds this endpoint to VLLM_HOST_IP alone. Given tcp://127.0.0.1:N, it would connect.
-    events = {
-        "enable_kv_cache_events": True,
-        "publisher": "zmq",
-        "endpoint": "tcp://*:0",
-        "replay_endpoint": "tcp://*:0",
-        "topic": TOPIC,
-    }
-    command = [
-        *("vllm", "serve", model_folder, "--served-model-name", served_name),
-        *("--host", "127.0.0.1", "--port", port, "--dtype", "float32", "--enforce-eager"),
-        *("--block-size", BLOCK_SIZE, "--num-gpu-blocks-override", cache_tokens // BLOCK_SIZE),
-        *("--enable-prefix-caching", "--enable-prompt-tokens-details"),
-        *("--kv-events-config", json.dumps(events), *flags),
-    ]
-    with tempfile.TemporaryDirectory() as folder:
-        variables = {
-            "VLLM_CACHE_ROOT": folder,
-            "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # spares the engine a second round of imports
-            "STAND_IN_STEP_SECONDS": step_seconds,
-        }
-        yield from _run(_Vllm, command, port, Path(folder), variables | (env or {}), wait)
-
-
-@contextlib.contextmanager
-def sglang_server(
-    model_folder,
-    served_name,
-    *flags,
-    cache_tokens=8192,
-    step_seconds=0,
-    port=None,
-    env=None,
-    wait=True,
-):
-    free_port, event_port, replay_port = _free_ports(3)
-    port = port or free_port
-    events = {
-        "publisher": "zmq",
-        "endpoint": f"tcp://127.0.0.1:{event_port}",
-        "bind": True,
-        "replay_endpoint": f"tcp://127.0.0.1:{replay_port}",
-        "topic": TOPIC,
-    }
-    command = [
-        *("sglang", "serve", "--model-path", model_folder, "--served-model-name", served_name),
-        *("--host", "127.0.0.1", "--port", port, "--dtype", "float32", "--device", "cpu"),
-        *("--attention-backend", "torch_native", "--disable-overlap-schedule"),
-        *("--page-size", BLOCK_SIZE, "--max-total-tokens", cache_tokens),
-        *("--max-running-requests", 64, "--mem-fraction-static", 0.5),
-        "--sleep-on-idle",  # or the scheduler spins on a core
-        *("--enable-cache-report", "--enable-metrics"),
-        *("--kv-events-config", json.dumps(events), *flags),
-    ]
-    with tempfile.TemporaryDirectory() as folder:
-        variables = {
-            "SGLANG_EXTERNAL_MODEL_PACKAGE": "stand_in_models",
-            # torch's TCP store would listen on all interfaces.
-            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/store",
-            "SGLANG_CACHE_DIR": folder,
-            "STAND_IN_STEP_SECONDS": step_seconds,
-        }
-        yield from _run(_Sglang, command, port, Path(folder), variables | (env or {}), wait)
-
-
-def _run(kind, command, port, folder, variables, wait):
-    if shutil.which(command[0]) is None:
-        pytest.skip(f"{command[0]} is not on PATH")
-    metadata = folder / "stand_ins-0.dist-info"
+def host_environment(folder, **variables):
+    """For one start of a host, which keeps its files in `folder`. None unsets a variable."""
+    (folder / "stoker").symlink_to(Path(stoker.__file__).parent)
+    (folder / "pace.py").write_text(_PACE)
+    metadata = folder / "pace-0.dist-info"
     metadata.mkdir()
-    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: stand-ins\nVersion: 0\n")
-    (metadata / "entry_points.txt").write_text(_ENTRY_POINTS)
-    python_path = [folder, STAND_INS, STAND_INS / f"{command[0]}_host"]
-    paths = {"PYTHONPATH": os.pathsep.join(map(str, python_path)), "TMPDIR": folder}
-    with (folder / "log").open("wb") as log:
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: pace\nVersion: 0\n")
+    (metadata / "entry_points.txt").write_text(_PACE_ENTRY_POINTS)
+    places = dict.fromkeys(("PYTHONPATH", "VLLM_CACHE_ROOT", "SGLANG_CACHE_DIR"), folder)
+    # torch's TCP store would listen on all interfaces.
+    places["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/store"
+    chosen = _ENVIRONMENT | places | variables
+    return environment(**{name: value for name, value in chosen.items() if value is not None})
+
+
+@contextlib.contextmanager
+def started(kind, model, *flags, **variables):
+    """With no flags but these and its address. Call wait_until_ready() on the result."""
+    (port,) = _free_ports(1)
+    command = [program(kind), "serve", *["--model-path"] * (kind == "sglang"), model]
+    command += ["--served-model-name", "tiny", "--host", "127.0.0.1", "--port", port, *flags]
+    with tempfile.TemporaryDirectory() as name, Path(name, "log").open("wb") as log:
         # The host stays in pytest's process group, which is what CI ends at its time limit.
         process = subprocess.Popen(
             list(map(str, command)),
-            env=environment(**_ENVIRONMENT | paths | variables),
+            env=host_environment(Path(name), TMPDIR=name, **variables),
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=subprocess.STDOUT,
         )
-        host = kind(process, log, port)
+        host = Host(process, log, port, Path(name))
         try:
-            if wait:
-                host.wait_until_ready()
             yield host
         finally:
             host.kill()
+
+
+def cramped_flags(kind):
+    """A small cache and short steps, to bring on eviction, preemption and chunked prompts."""
+    events = {"publisher": "zmq", "topic": TOPIC}
+    if kind == "vllm":
+        # vLLM binds these to VLLM_HOST_IP alone. Given tcp://127.0.0.1:N, it would connect.
+        events |= {"endpoint": "tcp://*:0", "replay_endpoint": "tcp://*:0"}
+        reasoning = {"reasoning_start_str": "<|im_start|>", "reasoning_end_str": "So<|im_end|>"}
+        return [
+            *("--num-gpu-blocks-override", CACHE_TOKENS // BLOCK_SIZE),
+            *("--max-num-batched-tokens", CHUNK_TOKENS, "--max-num-seqs", 16),
+            *("--enable-prompt-tokens-details", "--reasoning-config", json.dumps(reasoning)),
+            *("--kv-events-config", json.dumps(events | {"enable_kv_cache_events": True})),
+        ]
+    live, replay = (f"tcp://127.0.0.1:{port}" for port in _free_ports(2))
+    events |= {"endpoint": live, "replay_endpoint": replay, "bind": True}
+    return [
+        *("--max-total-tokens", CACHE_TOKENS, "--chunked-prefill-size", CHUNK_TOKENS),
+        *("--schedule-conservativeness", 0.01),  # admits more than will fit
+        *("--enable-cache-report", "--enable-metrics", "--kv-events-config", json.dumps(events)),
+    ]
+
+
+def save_wordy_checkpoint(folder, source):
+    """A tiny Llama that writes only letters, so its text never ends or stops within a character."""
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    vocabulary = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
+    words = {id_: text.removeprefix("Ġ") for text, id_ in vocabulary.items()}  # "Ġ" is a space
+    weights = load_file(source / "model.safetensors")
+    # The first channel holds a constant, which serves the head as a bias.
+    weights["model.embed_tokens.weight"][:, 0] = 1
+    for name, values in weights.items():
+        if name.endswith(("o_proj.weight", "down_proj.weight")):
+            values[0] = 0
+    head = weights["lm_head.weight"]
+    head[:, 0] = -100
+    head[[id_ for id_, word in words.items() if word.isascii() and word.isalpha()], 0] = 0
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+class SharedHosts:
+    """One of each for all test files, since a start takes longer than all of a file's tests."""
+
+    _KEY = pytest.StashKey()
+
+    def __init__(self, source):
+        self._stack = contextlib.ExitStack()
+        folder = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
+        self.checkpoint = save_wordy_checkpoint(folder, source)
+        self._hosts = {}
+
+    @classmethod
+    def of(cls, request):
+        """A fixture would not do: each file that imported it would get its own."""
+        config = request.config
+        if cls._KEY not in config.stash:
+            config.stash[cls._KEY] = shared = cls(request.getfixturevalue("tiny_llama"))
+            config.add_cleanup(shared._stack.close)
+        return config.stash[cls._KEY]
+
+    def running(self):
+        """Starts again any that a test has ended."""
+        for kind in KINDS:
+            if kind not in self._hosts or self._hosts[kind].process.poll() is not None:
+                starting = started(kind, self.checkpoint, *cramped_flags(kind))
+                self._hosts[kind] = self._stack.enter_context(starting)
+        for host in self._hosts.values():
+            host.wait_until_ready()
+        return self._hosts
 
 
 def _free_ports(count):

@@ -1,7 +1,7 @@
-"""Real vLLM and SGLang behind the router."""
+"""Real vLLM and SGLang, with the plugin, behind the router."""
 
 import pytest
-from support.hosts import BLOCK_SIZE, sglang_server, vllm_server
+from support.hosts import BLOCK_SIZE, CACHE_TOKENS, KINDS, SharedHosts
 from support.routing import (
     CHAT,
     COMPLETIONS,
@@ -16,22 +16,14 @@ from support.routing import (
 
 pytestmark = pytest.mark.outside
 
-KINDS = ["vllm", "sglang"]
-CACHE_TOKENS = 2048
 TEXT = {"model": "tiny", "max_tokens": 6, "temperature": 0, "prompt": "Pack my box with jugs."}
-TALK = {"model": "tiny", "max_tokens": 6, "messages": [{"role": "user", "content": "Hello there"}]}
+HELLO = [{"role": "user", "content": "Hello there"}]
+TALK = {"model": "tiny", "max_tokens": 6, "temperature": 0, "messages": HELLO}
 
 
 @pytest.fixture(scope="module")
-def hosts(tiny_llama):
-    options = {"cache_tokens": CACHE_TOKENS, "step_seconds": 0.01, "wait": False}
-    with (
-        vllm_server(tiny_llama, "tiny", **options) as vllm,
-        sglang_server(tiny_llama, "tiny", **options) as sglang,
-    ):
-        vllm.wait_until_ready()
-        sglang.wait_until_ready()
-        yield {"vllm": vllm, "sglang": sglang}
+def hosts(request):
+    return SharedHosts.of(request).running()
 
 
 @pytest.fixture(scope="module")
@@ -44,17 +36,17 @@ def routers(hosts):
 
 
 @pytest.fixture(scope="module")
-def stoker(tiny_llama):
-    with Worker(tiny_llama) as worker:
+def stoker(request):
+    with Worker(SharedHosts.of(request).checkpoint) as worker:
         yield worker
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_match_is_what_the_host_had_cached(hosts, routers, kind):
-    host, router, prompt = hosts[kind], routers[kind], fresh_tokens(6 * BLOCK_SIZE)
+    host, router, prompt = hosts[kind], routers[kind], fresh_tokens(3 * BLOCK_SIZE)
     warm(host, router, prompt)
     assert router.place(prompt=[*prompt[:70], 5, 6])[1:] == (64, 64)
-    assert router.place(prompt=prompt)[1:] == (80, 80)
+    assert router.place(prompt=prompt)[1:] == (64, 64)
     assert router.place(prompt=[*prompt, 5])[1:] == (96, 96)
     warm(host, router, prompt[:40], cache_salt="pepper")
     assert router.place(prompt=prompt, cache_salt="pepper")[1:] == (32, 32)
@@ -84,18 +76,24 @@ def test_the_match_is_what_the_host_had_cached(hosts, routers, kind):
         TEXT | {"logprobs": 2},
         TEXT | {"echo": True},
         TEXT | {"echo": True, "prompt": [50, 67, 69]},
-        TEXT | {"prompt": ["One fish", "Two fish, red"], "n": 2, "temperature": 1},
+        TEXT | {"prompt": ["One fish", "Two fish, red"], "n": 2, "temperature": 1, "seed": 1},
         TEXT | {"return_token_ids": True, "top_k": 5, "seed": 3, "logit_bias": {"9": -5}},
         TEXT | {"max_tokens": 60, "stop": ["e", "a"], "min_tokens": 1},
         TALK,
-        TALK | {"n": 2, "logprobs": True, "top_logprobs": 2},
+        TALK | {"n": 2, "temperature": 1, "seed": 1, "logprobs": True, "top_logprobs": 2},
     ],
     ids=lambda body: "-".join(sorted(body.keys() - {"model", "max_tokens", "temperature"})),
 )
 def test_answers_equal_the_hosts_own(hosts, routers, kind, body, stream):
-    """All but echo with logprobs: the stand-ins for the hosts' models score no prompts."""
     expected = answer_of(hosts[kind], body, stream)
     assert answer_of(routers[kind], body, stream) == roughly(expected)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_echoed_logprobs_are_stokers(routers, stoker, kind):
+    body = TEXT | {"echo": True, "logprobs": 1}
+    found, expected = (answer_of(s, body)["choices"][0] for s in (routers[kind], stoker))
+    assert found["logprobs"] == roughly(expected["logprobs"])
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -128,9 +126,10 @@ def test_a_client_that_leaves_is_cancelled_on_the_host(hosts, routers, kind):
     """What the host generated shows in what it then has cached."""
     host, router = hosts[kind], routers[kind]
     body = TEXT | {"prompt": fresh_tokens(20), "max_tokens": 300, "return_token_ids": True}
-    stream = Stream(router, body | {"cache_salt": "left"})
-    stream.read(until=lambda: stream.chunks).close()
-    router.wait_until_idle()
+    with host.slowed():
+        stream = Stream(router, body | {"cache_salt": "left"})
+        stream.read(until=lambda: stream.chunks).close()
+        router.wait_until_idle()
     whole = body["prompt"] + answer_of(host, body)["choices"][0]["token_ids"]
     assert router.place(prompt=whole, cache_salt="left")[2] < 200
 
@@ -166,7 +165,7 @@ def test_streams_outlive_vllm(hosts, stoker):
     long = {"max_tokens": 300, "ignore_eos": True}
     text, talk = TEXT | long, TALK | long | {"logprobs": True, "top_logprobs": 1}
     penalised = text | {"presence_penalty": 1, "return_token_ids": True}
-    expected = [answer_of(vllm, body) for body in (text, talk)]
+    expected = [answer_of(vllm, body) for body in (text, talk, penalised)]
 
     def begin(router, body):
         """Where the prompt is cached, and again if the router spills over."""
@@ -176,11 +175,12 @@ def test_streams_outlive_vllm(hosts, stoker):
 
     flags = "--policy", "round-robin"
     with Router([vllm, sglang], *flags) as to_sglang, Router([vllm, stoker], *flags) as to_stoker:
-        streams = [begin(to_sglang, body) for body in (text, talk, penalised)]
-        moved = begin(to_stoker, penalised)
-        vllm.kill()
+        with vllm.slowed():
+            streams = [begin(to_sglang, body) for body in (text, talk, penalised)]
+            moved = begin(to_stoker, penalised)
+            vllm.kill()
 
-        for stream, whole in zip(streams, expected, strict=False):
+        for stream, whole in zip(streams[:2], expected, strict=False):
             assert stream.read().error is None
             (choice,), (wanted,) = stream.answer["choices"].values(), whole["choices"].values()
             assert (choice["text"], stream.answer["usage"]) == (wanted["text"], whole["usage"])
@@ -190,10 +190,6 @@ def test_streams_outlive_vllm(hosts, stoker):
         assert "no other can continue" in streams[2].read().error["message"]
         assert to_sglang.total("router_failures_total") == 3
 
-        # Stoker runs the real model, so its part of the text is its own.
         assert moved.read().error is None
-        (choice,) = moved.answer["choices"].values()
-        spoken = stoker.post("/detokenize", tokens=[t for t in choice["token_ids"] if t > 2])
-        assert choice["text"] == spoken.json["prompt"]
-        assert moved.answer["usage"] == expected[0]["usage"]
+        assert moved.answer == expected[2]
         assert to_stoker.total("router_failures_total") == 1
