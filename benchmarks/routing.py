@@ -17,7 +17,7 @@ import aiohttp
 import contenders
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CACHE_TOKENS = 8192  # in each worker; the chats grow from about 11,000 to 14,500 together
+CACHE_TOKENS = 8192  # in each worker; the chats grow to about 16,000 together
 NUM_CHATS, NUM_TURNS, CONCURRENCY = 12, 10, 2
 SYSTEM_WORDS, DOCUMENT_WORDS, QUESTION_WORDS, ANSWER_TOKENS = 60, 850, 10, 8
 WORDS = re.findall(r"[a-z]+", " ".join(topics.values()))
