@@ -134,9 +134,8 @@ def fit(arguments):
         for lowest in sorted({128, max(min(seen), 128)}):
             sizes = ranges.exponential(lowest, 128, top, 8)
             waste = fitting.padding(sizes, unseen) / sum(unseen)
-            print(
-                f"  {len(sizes)} exponential from {lowest} add {waste:.1%}: ratio {fitted / waste:.2f}"
-            )
+            ratio = fitted / waste
+            print(f"  {len(sizes)} exponential from {lowest} add {waste:.1%}: ratio {ratio:.2f}")
 
 
 if __name__ == "__main__":

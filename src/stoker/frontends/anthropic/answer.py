@@ -42,7 +42,7 @@ class MessagesAnswer:
             async for delta in deltas:
                 is_first, changes = self._blocks.last is None, self._blocks.add(delta)
                 if is_first:
-                    empty = {"content": [], "stop_reason": None, "stop_sequence": None}
+                    empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
                     message = {**self._header, **empty, "usage": self._usage()}
                     yield named_event("message_start", {"message": message})
                 if events := b"".join(map(_event, changes)):

@@ -67,7 +67,7 @@ class ResponsesAnswer:
         if what == "grow":
             yield self._event(f"{name}.delta", **place, delta=block.pieces[-1], **scores)
         elif what == "start":
-            item = (
+            item: Json = (
                 self._item(block) | {"status": "in_progress"} | ({} if is_call else {"content": []})
             )
             yield self._event("output_item.added", output_index=block.index, item=item)
