@@ -4,13 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from stoker.core.errors import RequestError, StokerError
-from stoker.core.sampling import SamplingParams
 from stoker.core.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from stoker.api.indexer import KVIndexer
     from stoker.api.llm import LLM, CompletionOutput, RequestOutput
     from stoker.api.tensor_models import ModelServer, register_model
+    from stoker.core.sampling import SamplingParams
 
 __all__ = [
     "LLM",
@@ -32,6 +32,7 @@ _LAZY = {
     "KVIndexer": "stoker.api.indexer",
     "ModelServer": "stoker.api.tensor_models",
     "RequestOutput": "stoker.api.llm",
+    "SamplingParams": "stoker.core.sampling",
     "register_model": "stoker.api.tensor_models",
 }
 
