@@ -109,7 +109,8 @@ def test_a_hub_model_needs_no_flags_and_is_held_once(kind):
     locate(name).fetch_weights()
     body = {"model": "tiny", "messages": [{"role": "user", "content": "Name three rivers."}]}
     body |= {"temperature": 0, "max_tokens": 30}
-    with started(kind, name, STOKER_KV_CACHE_TOKENS=65536) as host:
+    module = "sglang.launch_server" if kind == "sglang" else None  # the older of its commands
+    with started(kind, name, module=module, STOKER_KV_CACHE_TOKENS=65536) as host:
         host.wait_until_ready()
         with Server(name, "--served-model-name", "tiny", "--backend", "native") as stoker:
             found, expected = (

@@ -155,10 +155,11 @@ def host_environment(folder, **variables):
 
 
 @contextlib.contextmanager
-def started(kind, model, *flags, **variables):
+def started(kind, model, *flags, module=None, **variables):
     """With no flags but these and its address. Call wait_until_ready() on the result."""
     (port,) = _free_ports(1)
-    command = [program(kind), "serve", *["--model-path"] * (kind == "sglang"), model]
+    command = [program(kind, "python"), "-m", module] if module else [program(kind), "serve"]
+    command += [*["--model-path"] * (kind == "sglang"), model]
     command += ["--served-model-name", "tiny", "--host", "127.0.0.1", "--port", port, *flags]
     with tempfile.TemporaryDirectory() as name, Path(name, "log").open("wb") as log:
         # The host stays in pytest's process group, which is what CI ends at its time limit.
