@@ -1,19 +1,24 @@
-import signal
-import time
+import subprocess
+import sys
 
+# In a process of its own, since libraries that other tests load have signal handlers too.
+SCRIPT = """
+import signal, time
 from stoker.core.signals import until_signalled
+
+class Garbage:
+    def __del__(self):
+        signal.raise_signal(signal.SIGTERM)
+
+with until_signalled():
+    Garbage()
+    print("dropped")
+    time.sleep(20)
+    print("slept")
+print(signal.getsignal(signal.SIGTERM) is signal.SIG_DFL)
+"""
 
 
 def test_a_signal_that_lands_in_a_finaliser_still_ends_the_block():
-    class Garbage:
-        def __del__(self):
-            signal.raise_signal(signal.SIGTERM)
-
-    handler, steps = signal.getsignal(signal.SIGTERM), []
-    with until_signalled():
-        Garbage()
-        steps.append("dropped")
-        time.sleep(20)
-        steps.append("slept")
-    assert steps == ["dropped"]
-    assert signal.getsignal(signal.SIGTERM) is handler
+    printed = subprocess.check_output([sys.executable, "-c", SCRIPT], text=True)
+    assert printed.split() == ["dropped", "True"]
