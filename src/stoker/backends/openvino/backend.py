@@ -12,7 +12,7 @@ from stoker.backends.memory import check_weights_fit, zeroed_pages
 from stoker.backends.openvino import paged_attention, weights
 from stoker.backends.openvino.exported import read_exported
 from stoker.backends.openvino.graph import Graph, build_graph
-from stoker.backends.openvino.runtime import ov
+from stoker.backends.openvino.runtime import ov, shared_core
 from stoker.checkpoint.source import EXPORTED_GRAPH, Checkpoint
 from stoker.checkpoint.tensors import Tensors
 from stoker.core.arrays import Floats
@@ -38,7 +38,7 @@ class OpenVINOBackend(DynamicBackend):
         max_model_len: int,
         threads: int,
     ) -> None:
-        self._core = ov.Core()
+        self._core = shared_core()
         self._device = find_device(self._core, config.device)
         self._is_cpu = self._device == "CPU"
         graph, weight_format = self._load_graph(config, checkpoint, model, max_model_len, threads)

@@ -11,7 +11,7 @@ from stoker.backends.memory import check_weights_fit
 from stoker.backends.openvino import weights
 from stoker.backends.openvino.backend import compile_for, find_device
 from stoker.backends.openvino.encoder_graph import EncoderGraphOps, graph_inputs
-from stoker.backends.openvino.runtime import ov
+from stoker.backends.openvino.runtime import ov, shared_core
 from stoker.checkpoint.tensors import Tensors
 from stoker.core.arrays import Floats
 from stoker.core.backend import BackendCounters, EncoderBatch
@@ -28,7 +28,7 @@ class OpenVINOEncoder:
     def __init__(
         self, config: EngineConfig, tensors: Tensors, model: Encoder, max_len: int, threads: int
     ) -> None:
-        core = ov.Core()
+        core = shared_core()
         device = find_device(core, config.device)
         has_integers = device == "CPU" and not _VNNI_FLAGS.isdisjoint(host.cpu_flags())
         weight_format = config.weights or ("int8" if has_integers else "float")

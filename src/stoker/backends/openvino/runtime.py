@@ -1,6 +1,8 @@
 """Imports OpenVINO without its telemetry. Nothing else in Stoker imports it directly."""
 
 import sys
+from functools import cache
+from typing import Any
 
 # `import openvino` tries to import its model converter, which reports to Intel unless the user has
 # opted out. Marking the converter absent for that moment skips it and changes no one's settings.
@@ -17,4 +19,11 @@ finally:
     if _hide_converter:
         del sys.modules[_CONVERTER]
 
-__all__ = ["PagedAttentionOp", "opset", "ov", "paged_attention_transformation"]
+__all__ = ["PagedAttentionOp", "opset", "ov", "paged_attention_transformation", "shared_core"]
+
+
+@cache
+def shared_core() -> Any:
+    """Each Core swaps in a signal stack of its own. Freed out of order, they leave a dangling one,
+    and the next signal crashes the process."""
+    return ov.Core()

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.backends.openvino.runtime import ov
+from stoker.backends.openvino.runtime import ov, shared_core
 from stoker.core.datatypes import DTYPES, Tensor
 from stoker.core.errors import StokerError
 from stoker.core.predictor import Tensors
@@ -31,7 +31,7 @@ class Graph:
     """Its methods block, for seconds."""
 
     def __init__(self, path: Path) -> None:
-        self._core = ov.Core()
+        self._core = shared_core()
         try:
             self._model = self._core.read_model(path)
         except Exception as error:  # each of OpenVINO's readers has an exception of its own
