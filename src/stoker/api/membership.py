@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from http.client import HTTPException
 
-from stoker.core.config import ServerConfig
 from stoker.core.errors import StokerError, UnavailableError, first_line
+from stoker.core.server_config import ServerConfig
 from stoker.core.worker_protocol import JOIN_PATH
 from stoker.router.address import Address
 

@@ -9,7 +9,8 @@ from starlette.responses import Response
 
 from stoker.api.server import Server
 from stoker.checkpoint.source import locate
-from stoker.core.config import DEFAULT_MAX_INDEX_ENTRIES, PolicyName, ServerConfig
+from stoker.core.config import DEFAULT_MAX_INDEX_ENTRIES, PolicyName
+from stoker.core.server_config import ServerConfig
 from stoker.frontends.admin_routes import admin_routes
 from stoker.frontends.kserve.service import KServe
 from stoker.frontends.openai.routes import openai_routes
@@ -36,7 +37,11 @@ class ScoringConfig:
 
 
 def route(
-    fleet_config: FleetConfig, policy: PolicyName, scoring: ScoringConfig, config: ServerConfig
+    fleet_config: FleetConfig,
+    policy: PolicyName,
+    scoring: ScoringConfig,
+    config: ServerConfig,
+    ext_proc_port: int | None = None,
 ) -> None:
     """Runs until interrupted."""
     index = KVIndex(scoring.tier_weights, scoring.max_entries)
@@ -56,6 +61,10 @@ def route(
     server.app.include_router(pooling_routes(router.pooling))
     server.app.include_router(scoring_routes(router, scoring.trust_request_chat_template))
     server.app.include_router(admin_routes(config.admin_key, fleet.join, fleet.leave))
+    if ext_proc_port is not None:
+        from stoker.api.picker import add_picker
+
+        add_picker(server, router, fleet, ext_proc_port)
 
     @server.app.get("/workers")
     async def workers() -> Response:

@@ -17,8 +17,9 @@ from stoker.api.server import Server
 from stoker.api.worker_parts import add_tensor_worker
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.source import locate
-from stoker.core.config import EngineConfig, ServerConfig
+from stoker.core.config import EngineConfig
 from stoker.core.errors import StokerError
+from stoker.core.server_config import ServerConfig
 from stoker.frontends.openai.routes import openai_routes
 from stoker.frontends.pooling.routes import pooling_routes
 from stoker.frontends.worker_routes import generation_routes, status_route

@@ -8,8 +8,8 @@ from fastapi import FastAPI
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from stoker.api.http_server import Hooks, HttpServer, Lifetime
-from stoker.core.config import ServerConfig
 from stoker.core.scoring import Scorer
+from stoker.core.server_config import ServerConfig
 from stoker.frontends.app import create_app, finish_app
 from stoker.frontends.kserve.service import KServe
 

@@ -10,9 +10,9 @@ from typing import Any, Self, TypeVar
 from stoker.api.membership import joined
 from stoker.api.server import Server
 from stoker.api.worker_parts import add_tensor_worker
-from stoker.core.config import ServerConfig
 from stoker.core.errors import StokerError
 from stoker.core.logs import set_up_logging
+from stoker.core.server_config import ServerConfig
 from stoker.core.signals import until_signalled
 from stoker.frontends.worker_routes import status_route
 from stoker.workers.tensor.batcher import DEFAULT_QUEUE_SIZE

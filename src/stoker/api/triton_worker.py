@@ -12,8 +12,8 @@ from pathlib import Path
 from stoker.api.membership import joined
 from stoker.api.server import Server
 from stoker.api.worker_parts import add_predictor
-from stoker.core.config import ServerConfig
 from stoker.core.errors import StokerError
+from stoker.core.server_config import ServerConfig
 from stoker.frontends.worker_routes import status_route
 from stoker.workers.triton import TritonWorker
 

@@ -4,8 +4,9 @@ from typing import Annotated, Any
 
 from stoker.cli.options import option
 from stoker.cli.server_options import with_router_options
-from stoker.core.config import DEFAULT_MAX_INDEX_ENTRIES, PolicyName, ServerConfig
+from stoker.core.config import DEFAULT_MAX_INDEX_ENTRIES, PolicyName
 from stoker.core.errors import StokerError
+from stoker.core.server_config import ServerConfig
 from stoker.core.signals import until_signalled
 
 
@@ -23,6 +24,13 @@ def route(
     policy: Annotated[PolicyName, option("policy", "How a worker is chosen.")] = "cache-aware",
     worker_api_key: Annotated[
         str | None, option("worker_api_key", "The workers' key. Default: the first --api-key.")
+    ] = None,
+    ext_proc_port: Annotated[
+        int | None,
+        option("ext_proc_port", "Also pick endpoints for an Envoy gateway.", min=0, max=65535),
+    ] = None,
+    worker_ca_certs: Annotated[
+        str | None, option("worker_ca_certs", "A PEM file of the CAs that sign https workers.")
     ] = None,
     health_check_interval: Annotated[
         float, option("health_check_interval", "Seconds between checks.", min=0.01, max=3600)
@@ -70,6 +78,7 @@ def route(
     fleet = FleetConfig(
         workers=list(addresses.values()),
         worker_api_key=key,
+        worker_ca_certs=worker_ca_certs,
         kv_events_listen=kv_events_listen,
         health_check_interval=health_check_interval,
         health_check_timeout=health_check_timeout,
@@ -82,7 +91,7 @@ def route(
         trust_request_chat_template=trust_request_chat_template,
     )
     with until_signalled():
-        route(fleet, policy, scoring, server)
+        route(fleet, policy, scoring, server, ext_proc_port)
 
 
 def _tokenizer(text: str) -> tuple[str, str]:

@@ -8,8 +8,9 @@ import typer
 
 from stoker.cli.options import option, with_engine_options
 from stoker.cli.server_options import with_worker_options
-from stoker.core.config import EngineConfig, ServerConfig
+from stoker.core.config import EngineConfig
 from stoker.core.errors import StokerError
+from stoker.core.server_config import ServerConfig
 from stoker.core.signals import until_signalled
 
 _MODELS_HELP = "Hugging Face names or folders of language models, embedders and rerankers."

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from stoker.cli.options import with_options
-from stoker.core.config import ServerConfig
 from stoker.core.errors import StokerError
+from stoker.core.server_config import ServerConfig
 
 Command = Callable[..., None]
 
@@ -19,6 +19,7 @@ _HELP = {
 _WORKER_HELP = {
     "router": "The URL of a running router to join, and to leave on exit.",
     "admin_key": "That router's admin key.",
+    "discover": "etcd://HOST:PORT/PREFIX: register there, for routers to find.",
     "advertise_url": "This server's URL as the router sees it.",
 }
 _ROUTER_HELP = {"admin_key": "A key with which workers may join. Without one, none can."}

@@ -7,8 +7,8 @@ import typer
 
 from stoker.cli.options import option
 from stoker.cli.server_options import with_worker_options
-from stoker.core.config import ServerConfig
 from stoker.core.errors import StokerError
+from stoker.core.server_config import ServerConfig
 from stoker.core.signals import until_signalled
 
 

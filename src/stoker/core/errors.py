@@ -48,6 +48,10 @@ class UnavailableError(StokerError):
     """Nothing can be served now: the model is loading, the engine is dead, or no worker is up."""
 
 
+class OverloadedError(StokerError):
+    """The queue is full. The same request may succeed later, or on another worker."""
+
+
 # The most specific first. Errors cross between Stoker's processes as their status.
 _STATUSES: dict[type[StokerError], int] = {
     ModelNotReadyError: 404,
@@ -55,6 +59,7 @@ _STATUSES: dict[type[StokerError], int] = {
     TooLargeError: 413,
     RequestError: 400,
     ForbiddenError: 403,
+    OverloadedError: 429,
     UnsupportedError: 501,
     UnavailableError: 503,
 }

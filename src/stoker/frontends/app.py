@@ -11,12 +11,14 @@ from stoker.core.version import VERSION
 from stoker.frontends.errors import handle_errors
 from stoker.frontends.guards import RequireApiKey
 from stoker.frontends.kserve.service import KServe
+from stoker.frontends.status_page.routes import status_page_routes
 
 
 def create_app(check_health: Callable[[], None], registry: CollectorRegistry) -> FastAPI:
     """With the routes that every server has."""
     app = FastAPI(title="Stoker", version=VERSION, redoc_url=None)
     handle_errors(app)
+    app.include_router(status_page_routes())
 
     @app.get("/health", responses={503: {"description": "Nothing can be served now"}})
     async def health() -> Response:

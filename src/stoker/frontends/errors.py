@@ -12,6 +12,7 @@ from stoker.core.errors import RequestError, StokerError, http_status
 from stoker.frontends.responses import json_response
 
 _MAX_MESSAGE_LENGTH = 1000  # messages quote the request, which may be huge
+_RETRY_SECONDS = {429: "1", 503: "5"}
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -60,7 +61,11 @@ def error_response(error: Exception, path: str = "") -> Response:
     describe = describe_for_anthropic if path.startswith("/v1/messages") else describe_error
     status, body = describe(error)
     headers: Mapping[str, str] | None = getattr(error, "headers", None)
-    return json_response(body, status, {"Retry-After": "5"} if status == 503 else headers)
+    return json_response(body, status, retry_headers(status) or headers)
+
+
+def retry_headers(status: int) -> dict[str, str]:
+    return {"Retry-After": _RETRY_SECONDS[status]} if status in _RETRY_SECONDS else {}
 
 
 def handle_errors(app: FastAPI) -> None:

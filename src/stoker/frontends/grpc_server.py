@@ -9,9 +9,9 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from stoker.core.config import ServerConfig
 from stoker.core.errors import RequestError, StokerError
 from stoker.core.predictor import MAX_TENSOR_BYTES
+from stoker.core.server_config import ServerConfig
 from stoker.frontends.errors import describe_error
 from stoker.frontends.guards import KEY_PROBLEM, ApiKeys
 from stoker.kserve.protos import GRPC_CODES, SERVICE

@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from stoker.core.worker_protocol import JOIN_PATH
 from stoker.frontends.errors import error_response, is_kserve_path
 from stoker.frontends.responses import json_response
+from stoker.frontends.status_page.routes import sign_in_response
 
 MAX_BODY_BYTES = 16 * 2**20
 OPEN_PATHS = frozenset({"/health", "/metrics", "/v2/health/live", "/v2/health/ready"})
@@ -43,6 +44,8 @@ class RequireApiKey:
             headers = {"WWW-Authenticate": "Bearer"}
             if is_kserve_path(scope["path"]):
                 app = json_response({"error": KEY_PROBLEM}, 401, headers)
+            elif scope["path"] == "/":
+                app = sign_in_response(headers)
             else:
                 app = error_response(HTTPException(401, KEY_PROBLEM, headers), scope["path"])
         await app(scope, receive, send)

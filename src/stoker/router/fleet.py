@@ -28,6 +28,7 @@ _DRAIN_SECONDS = 600
 class FleetConfig:
     workers: Sequence[Address] = ()
     worker_api_key: str | None = None
+    worker_ca_certs: str | None = None
     kv_events_listen: str | None = None
     health_check_interval: float = 1  # seconds
     health_check_timeout: float = 4
@@ -51,6 +52,7 @@ class Fleet:
             self.listener,
             config.health_check_interval,
             config.health_check_timeout,
+            config.worker_ca_certs,
         )
         self._workers: dict[str, Worker] = {}
         self._listed = {address.url for address in config.workers}

@@ -39,6 +39,7 @@ class Surroundings:
     listener: Listener | None
     check_interval: float  # seconds
     check_timeout: float
+    ca_certs: str | None = None  # a PEM file, for https workers
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,1 @@
+"""Where a router learns of its workers: DNS, etcd or Kubernetes."""
