@@ -1,8 +1,65 @@
 """The log's format, for the processes that Stoker owns."""
 
+import json
 import logging
+import threading
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from typing import Literal
+
+LogFormat = Literal["text", "json"]
+LogLevel = Literal["debug", "info", "warning", "error"]
+
+REQUEST_ID_HEADER = "x-request-id"
+# Of the request that is being served, else empty. It is always safe in a header and in a log line.
+request_id: ContextVar[str] = ContextVar("request_id", default="")
+
+logger = logging.getLogger(__name__)
 
 
-def set_up_logging() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger("stoker").setLevel(logging.INFO)
+class _TextFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802 (the base class's name)
+        time = self.formatTime(record, "%Y-%m-%d %H:%M:%S")
+        tag = f"[{own}] " if (own := request_id.get()) else ""
+        return f"{time} {record.levelname} {tag}{record.message}"
+
+
+class _JsonFormatter(logging.Formatter):
+    """One line of ASCII for each record, with whatever it was given as `extra={"fields": ...}`."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname,
+            "logger": record.name,
+            "message": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if own := request_id.get():
+            entry["request_id"] = own
+        if record.exc_info:
+            entry["exception"] = self.formatException(record.exc_info)
+        return json.dumps(entry, default=str)
+
+
+_handler = logging.StreamHandler()
+
+
+def set_up_logging(log_format: LogFormat = "text", level: LogLevel = "info") -> None:
+    """May be called again. Libraries stay at warnings or above: their debug lines hold secrets."""
+    _handler.setFormatter(_JsonFormatter() if log_format == "json" else _TextFormatter())
+    logging.basicConfig(handlers=[_handler])
+    logging.getLogger("stoker").setLevel(level.upper())
+    logging.getLogger().setLevel(logging.ERROR if level == "error" else logging.WARNING)
+    if log_format == "json":  # else these would reach stderr as plain text
+        logging.captureWarnings(True)
+        threading.excepthook = _log_thread_failure
+
+
+def logs_json() -> bool:
+    return isinstance(_handler.formatter, _JsonFormatter)
+
+
+def _log_thread_failure(failure: threading.ExceptHookArgs) -> None:
+    if failure.exc_type is not SystemExit:
+        logger.error("A thread failed", exc_info=failure.exc_value)
