@@ -20,7 +20,13 @@ logger = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 6  # a little past the moment at which the requests that remain are failed
 _TRIM_BYTES = 2**24
-_OPEN_METHODS = {f"/{SERVICE}/ServerLive", f"/{SERVICE}/ServerReady"}
+_OPEN_METHODS = (f"/{SERVICE}/ServerLive", f"/{SERVICE}/ServerReady")
+_HEALTH_SERVICE = "/grpc.health.v1.Health/"
+
+
+def is_health_method(method: str) -> bool:
+    """These need no key, and answer during a shutdown."""
+    return method in _OPEN_METHODS or method.startswith(_HEALTH_SERVICE)
 
 
 def describe_failure(error: Exception) -> tuple[grpc.StatusCode, str]:
@@ -67,7 +73,7 @@ class _RequireApiKey(grpc.aio.ServerInterceptor):
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         metadata = dict(handler_call_details.invocation_metadata or ())
-        is_open = handler_call_details.method in _OPEN_METHODS
+        is_open = is_health_method(handler_call_details.method)
         if is_open or self._keys.allow(metadata.get("authorization", "")):
             return await continuation(handler_call_details)
 
