@@ -1,13 +1,15 @@
-"""Start-up, memory, the prefix cache, idling, Python's share, speculation and contention.
+"""Start-up, memory, the prefix and disk caches, idling, Python's share, speculation and contention.
 
 python benchmarks/behaviour.py [MODEL] [--only NAME ...]
 """
 
 import argparse
 import inspect
+import os
 import random
 import statistics
 import sys
+import tempfile
 import textwrap
 import time
 from pathlib import Path
@@ -66,6 +68,28 @@ def serving(model):
             print(
                 f"{backend}: {(sum(process.cpu_times()[:2]) - before) / 5:.1%} of a core when idle"
             )
+
+
+def disk(model):
+    """The first token of a 4,000-token prompt, when it is new and after a restart."""
+    for backend in ("native", "openvino"):
+        prompt = [random.randrange(1_000, 30_000) for _ in range(4_000)]
+        seconds = []
+        with tempfile.TemporaryDirectory(dir=Path.home()) as folder:  # /tmp may be in memory
+            for _ in range(2):
+                flags = ["--backend", backend, "--kv-disk-cache", folder]
+                with contenders.stoker(model, *flags) as server:
+                    drop_from_page_cache(Path(folder))
+                    seconds.append(server.time_first_token(prompt=prompt, max_tokens=1))
+        cold, restored = seconds
+        print(f"{backend}: {cold:.2f} s, and {restored:.2f} s from disk ({cold / restored:.0f}x)")
+
+
+def drop_from_page_cache(folder):
+    for path in folder.rglob("*.kv"):
+        with path.open("rb") as file:
+            os.fsync(file)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def python_share(model):
@@ -160,7 +184,9 @@ def contention(model):
 
 
 def main():
-    checks = {check.__name__: check for check in (serving, python_share, speculation, contention)}
+    checks = {
+        check.__name__: check for check in (serving, disk, python_share, speculation, contention)
+    }
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--only", nargs="+", choices=checks, default=list(checks))

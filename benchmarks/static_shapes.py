@@ -1,7 +1,7 @@
 """The torch back end: warm-up, compilations under traffic, speed on crowd, and fitted buckets.
 
-python benchmarks/static_shapes.py warmup [--device cpu] [--chart FILE]
-python benchmarks/static_shapes.py crowd [--device cpu]
+python benchmarks/static_shapes.py warmup [--device cpu] [--model MODEL] [--chart FILE]
+python benchmarks/static_shapes.py crowd [--device cpu] [--model MODEL]
 python benchmarks/static_shapes.py fit TRACE
 """
 
@@ -64,7 +64,7 @@ def warmup(arguments):
             ("Without warm-up", ["--cache-dir", empty, "--skip-warmup"], True),
         ]:
             started_at = time.perf_counter()
-            with contenders.stoker(SMALL_MODEL, *flags, *more) as server:
+            with contenders.stoker(arguments.model or SMALL_MODEL, *flags, *more) as server:
                 seconds, before = time.perf_counter() - started_at, metrics(server)["compilations"]
                 print(f"{label}: ready in {seconds:.0f} s, after {before:.0f} compilations")
                 if has_traffic:
@@ -98,7 +98,8 @@ def crowd(arguments):
 
     dtype = "float32" if arguments.device == "cpu" else "bfloat16"
     torch.set_num_threads(host.usable_cores())
-    model = transformers.AutoModelForCausalLM.from_pretrained(CROWD_MODEL, dtype=dtype)
+    source = arguments.model or CROWD_MODEL
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
     model.to(arguments.device)
 
     def generate(length):
@@ -113,7 +114,7 @@ def crowd(arguments):
 
     flags = ["--device", arguments.device, "--dtype", dtype, "--kv-cache-tokens", "8192"]
     speeds = {"Stoker": [], "transformers": []}
-    with contenders.stoker(CROWD_MODEL, *flags, "--no-speculation") as server:
+    with contenders.stoker(source, *flags, "--no-speculation") as server:
         generate(2)
         for _ in range(arguments.rounds):
             speeds["Stoker"].append(16 * 128 / server.measure(16, 128, 128)["seconds"])
@@ -143,6 +144,7 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=["warmup", "crowd", "fit"])
     parser.add_argument("trace", type=Path, nargs="?")
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--model")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", type=Path)
     parsed = parser.parse_args()

@@ -1,12 +1,15 @@
 """Whatever the limits, arrivals and cancellations, a sequence gets what it would get alone."""
 
 from collections import defaultdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.fake_backend import BLOCK_SIZE, VOCAB_SIZE, fake_engine, make_sequence, run_to_end
 
+from stoker.engine.disk.entries import EntryFolder
 from stoker.engine.speculation import StepCosts
 
 MAX_LEN = 40
@@ -54,6 +57,27 @@ def outcome(sequence, updates):
 @settings(max_examples=300)
 @given(limits, traffic)
 def test_sequences_do_not_affect_each_other(limits, traffic):
+    check_traffic(limits, traffic)
+
+
+@settings(max_examples=60)
+@given(limits, traffic, st.integers(0, 3000))
+def test_nor_through_the_disk_and_a_restart(limits, traffic, disk_bytes):
+    with TemporaryDirectory() as root:
+        folder = EntryFolder(Path(root), b"model")
+        for _ in range(2):
+            engine = check_traffic(limits | {"folder": folder, "disk_bytes": disk_bytes}, traffic)
+            disk = engine.scheduler.cache.disk
+            disk.flush()
+            sizes = [path.stat().st_size for path in folder.path.iterdir()]
+            assert sum(sizes) == disk.num_bytes <= disk_bytes
+            stored = {None}
+            for change in disk.snapshot():
+                assert change.content.parent_hash in stored
+                stored.add(change.content.block_hash)
+
+
+def check_traffic(limits, traffic):
     engine, backend = fake_engine(**limits)
     sequences = [make_sequence(**request) for request, _, _ in traffic]
     updates, cancelled = defaultdict(list), set()
@@ -84,3 +108,4 @@ def test_sequences_do_not_affect_each_other(limits, traffic):
             assert sequence.token_ids == alone.token_ids[: len(sequence.token_ids)]
         else:
             assert outcome(sequence, updates[sequence]) == expected
+    return engine

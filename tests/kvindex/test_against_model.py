@@ -91,7 +91,7 @@ requests = st.tuples(st.integers(1, 20), st.lists(st.integers(0, 5), max_size=8)
 def test_the_engines_events_and_its_snapshot_both_predict_its_hits(waves):
     engine, _ = fake_engine(num_blocks=12, max_num_batched_tokens=9)
     pool, cache, followed = engine.scheduler.pool, CACHES[0], KVIndex()
-    pool.take_changes()
+    pool.changes.take()
     for wave in waves:
         first, *others = (make_sequence([1] * n + own, salt=salt) for n, own, salt in wave)
         restarted = KVIndex()
@@ -99,7 +99,7 @@ def test_the_engines_events_and_its_snapshot_both_predict_its_hits(waves):
         prompt = PromptKeys(first.token_ids[:-1], cache_salt=first.cache_salt)
         predicted = [index.match("m", prompt).get(cache, [0])[0] for index in (followed, restarted)]
         run_to_end(engine, first, *others)
-        followed.apply(cache, as_events(pool.take_changes(), BLOCK_SIZE))
+        followed.apply(cache, as_events(pool.changes.take(), BLOCK_SIZE))
         assert predicted == [first.num_cached_tokens] * 2
         assert followed.num_entries == len(pool.snapshot())
         assert not followed.skipped and not restarted.skipped

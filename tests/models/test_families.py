@@ -92,6 +92,9 @@ VARIANTS = {
     "torch-int8": ({"backend": "torch", "weights": "int8"}, 0.07, 0.25),
     "torch-bf16": ({"backend": "torch", "dtype": "bf16"}, 0.07, 0.25),
     "torch-f16": ({"backend": "torch", "dtype": "f16"}, 0.01, 0.04),
+    "cuda-float32": ({"device": "cuda", "dtype": "f32"}, 1e-4, 1e-4),
+    "cuda-bf16": ({"device": "cuda"}, 0.07, 0.25),
+    "cuda-int8-eager": ({"device": "cuda", "weights": "int8", "static_shapes": False}, 0.1, 0.3),
     "native-int8": ({"backend": "native"}, 0.09, 0.25),
     "native-int4": ({"backend": "native", "weights": "int4"}, 0.5, 1.1),
 }
@@ -105,7 +108,10 @@ def family(request, tmp_path_factory):
     return folder, np.concatenate(reference_logits(folder, PROMPTS))
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(
+    "variant",
+    [pytest.param(name, marks=[pytest.mark.cuda] * ("cuda" in name)) for name in VARIANTS],
+)
 def test_logits_match_transformers(family, variant, monkeypatch, tmp_path):
     # Padding is under test here, and compiling each family would take an hour.
     monkeypatch.setattr("torch.compile", lambda function, **_: function)

@@ -6,6 +6,7 @@ import numpy as np
 
 from stoker.backends.host_logits import HostLogits
 from stoker.core.sampling import SamplingParams
+from stoker.engine.disk.tier import DiskTier
 from stoker.engine.engine import Engine
 from stoker.engine.scheduler import SchedulerLimits
 from stoker.engine.sequence import Sequence
@@ -24,9 +25,17 @@ def logits_after(context):
 class FakeBackend:
     """Caches the tokens themselves, so a wrong, stale or overwritten block changes the output."""
 
+    block_bytes = BLOCK_SIZE
+
     def __init__(self, num_blocks):
-        self.slots = np.full((num_blocks, BLOCK_SIZE), 255)
+        self.slots = np.full((num_blocks, BLOCK_SIZE), 255, np.uint8)
         self.batches = []
+
+    def read_block(self, block):
+        return self.slots[block].copy()
+
+    def write_block(self, block, data):
+        self.slots[block] = data
 
     def forward(self, batch):
         self.batches.append(batch)
@@ -46,13 +55,12 @@ class FakeBackend:
         return HostLogits(np.array(rows, np.float32).reshape(-1, VOCAB_SIZE))
 
 
-def fake_engine(num_blocks=64, speculate=False, **limits):
+def fake_engine(num_blocks=64, speculate=False, folder=None, disk_bytes=2**20, **limits):
     backend = FakeBackend(num_blocks)
     defaults = {"max_num_seqs": 8, "max_num_batched_tokens": 64, "max_scored_tokens": 64}
-    engine = Engine(
-        backend, SchedulerLimits(BLOCK_SIZE, num_blocks, **defaults | limits), speculate
-    )
-    return engine, backend
+    disk = folder and DiskTier(folder, disk_bytes, backend)
+    limits = SchedulerLimits(BLOCK_SIZE, num_blocks, **defaults | limits)
+    return Engine(backend, limits, speculate, disk), backend
 
 
 def make_sequence(prompt, max_tokens=8, salt=None, seed=0, **params):

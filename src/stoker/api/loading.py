@@ -3,6 +3,7 @@
 import logging
 
 from stoker import host
+from stoker.api.disk_cache import open_disk_tier
 from stoker.backends.choice import load_backend
 from stoker.backends.sizing import context_length, size_cache
 from stoker.checkpoint.config import Config
@@ -24,7 +25,7 @@ _PROMPT_LOGITS_PER_STEP = 2**23  # values; bounds the memory that prompt logprob
 
 
 def load_text_engine(config: EngineConfig, memory_share: float = 1) -> TextEngine:
-    """`memory_share` scales the default size of the KV cache, for a process with several."""
+    """`memory_share` scales the default size of the KV cache, and the disk's, for a process with several."""
     # Everything that can fail cheaply comes before the weights are downloaded.
     checkpoint = locate(config.model, config.revision)
     model_config = Config.read(checkpoint.folder)
@@ -72,5 +73,6 @@ def load_text_engine(config: EngineConfig, memory_share: float = 1) -> TextEngin
         max_scored_tokens=max(_PROMPT_LOGITS_PER_STEP // model.vocab_size, 1),
         enable_prefix_caching=config.enable_prefix_caching,
     )
-    engine = Engine(backend, limits, speculate=config.speculation and backend.suits_speculation)
+    disk = open_disk_tier(config, checkpoint, backend, max_model_len, memory_share)
+    engine = Engine(backend, limits, config.speculation and backend.suits_speculation, disk)
     return TextEngine(engine, Admission(encoder, defaults, cache.max_model_len))

@@ -44,6 +44,13 @@ class Checkpoint:
         """Whether it holds a graph exported by optimum-intel."""
         return (self.folder / EXPORTED_GRAPH).exists()
 
+    @property
+    def weight_files(self) -> list[Path]:
+        graph = self.folder / EXPORTED_GRAPH
+        if self.is_exported:
+            return [graph, graph.with_suffix(".bin")]
+        return [self.folder / name for name in shard_names(self.folder) or [SINGLE_FILE]]
+
     def fetch(self, name: str) -> Path:
         """A file that another one names."""
         if self.commit is not None and not (self.folder / name).exists():
@@ -53,10 +60,7 @@ class Checkpoint:
     def fetch_weights(self) -> None:
         if self.commit is None:
             return
-        if self.is_exported:
-            names = ["openvino_model.bin"]
-        else:
-            names = shard_names(self.folder) or [SINGLE_FILE]
+        names = [path.name for path in self.weight_files]
         for number, name in enumerate(names, 1):
             if not (self.folder / name).exists():
                 # The progress bar shows on terminals only.

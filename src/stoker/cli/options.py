@@ -34,6 +34,8 @@ _HELP = {
     "max_num_batched_tokens": "Most tokens in one step; longer prompts are split.",
     "kv_cache_tokens": "KV cache size, taken at start. Default: up to half of the free memory.",
     "enable_prefix_caching": "Reuse the KV cache of earlier prompts.",
+    "kv_disk_cache": "A folder in which cached blocks outlive eviction and restarts.",
+    "kv_disk_cache_size": "Most GiB in that folder.",
     "speculation": "Draft tokens from the prompt. Not on OpenVINO.",
     "dtype": "What PyTorch computes in. Default: float32 on a CPU, else 16 bits.",
     "gpu_memory_utilization": "Share of an accelerator's free memory for the KV cache and graphs.",

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 
-from stoker.core.arrays import Floats, Ints
+from stoker.core.arrays import Bytes, Floats, Ints
 from stoker.core.logits import Logits
 
 
@@ -60,7 +60,20 @@ class StepBatch:
         return cls(*(np.array(values, np.int32) for values in fields))
 
 
-class Backend(Protocol):
+class BlockStorage(Protocol):
+    """The cache's blocks as bytes, whose layout only the back end knows. Used between steps."""
+
+    @property
+    def block_bytes(self) -> int:
+        """Memory that one block takes over all layers."""
+
+    def read_block(self, block: int) -> Bytes:
+        """A copy."""
+
+    def write_block(self, block: int, data: Bytes) -> None: ...
+
+
+class Backend(BlockStorage, Protocol):
     """A loaded model. One thread calls it at a time."""
 
     @property
@@ -70,10 +83,6 @@ class Backend(Protocol):
     @property
     def block_size(self) -> int:
         """Tokens in a KV block."""
-
-    @property
-    def block_bytes(self) -> int:
-        """Memory that one block takes over all layers."""
 
     @property
     def suits_speculation(self) -> bool:

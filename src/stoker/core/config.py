@@ -42,6 +42,8 @@ class EngineConfig:
     max_num_batched_tokens: int = 256
     kv_cache_tokens: int | None = None
     enable_prefix_caching: bool = True
+    kv_disk_cache: str | None = None  # a folder
+    kv_disk_cache_size: float = 10  # GiB
     speculation: bool = True  # on the back ends that suit it
     # The rest are for PyTorch.
     dtype: Dtype = "auto"
@@ -62,6 +64,12 @@ class EngineConfig:
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < 1):
                 raise StokerError(f"{name} must be a positive integer, not {value!r}")
+        if not isinstance(size := self.kv_disk_cache_size, int | float) or not 0 < size < 2**30:
+            raise StokerError(f"kv_disk_cache_size must be a positive number of GiB, not {size!r}")
+        if self.kv_disk_cache is not None and not self.kv_disk_cache.strip():
+            raise StokerError("--kv-disk-cache must name a folder")
+        if self.kv_disk_cache is not None and not self.enable_prefix_caching:
+            raise StokerError("--kv-disk-cache needs prefix caching")
         if not isinstance(share := self.gpu_memory_utilization, int | float) or not 0 < share <= 1:
             raise StokerError(
                 f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}"

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 TOKEN_BYTES = 4
 MAIN_TIER = "gpu"  # where a model computes, whatever the device
+DISK_TIER = "disk"
 
 
 def pack_tokens(token_ids: Sequence[int]) -> bytes:

@@ -42,6 +42,9 @@ class WorkerStatus(msgspec.Struct, frozen=True):
     tensor_models: str = ""  # a digest of TENSOR_MODELS_PATH's answer, if it has that route
     others: list["WorkerStatus"] = []  # its language models after the first
     pooling: list[ModelCard] = []  # its embedders and rerankers
+    # These two are only shown to people. None: it does not say.
+    num_waiting: int | None = None
+    cache_usage: float | None = None  # the share of blocks that running sequences hold
 
     @property
     def language_models(self) -> list["WorkerStatus"]:

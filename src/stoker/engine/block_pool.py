@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
-from stoker.engine.cache_changes import Change, Content
+from stoker.engine.cache_changes import Change, ChangeLog, Content
 
 
 class BlockPool:
@@ -19,7 +19,7 @@ class BlockPool:
         # In the order of storing. A block is evicted after all that continue it, so this order
         # has each parent before its children.
         self._contents: dict[int, Content] = {}
-        self._changes: list[Change] | None = None
+        self.changes = ChangeLog()
 
     @property
     def num_free(self) -> int:
@@ -64,7 +64,7 @@ class BlockPool:
         cached = self._block_of_hash.setdefault(content.block_hash, block)
         if cached == block:
             self._contents[block] = content
-            self._record(Change(content, is_stored=True))
+            self.changes.record(Change(content, is_stored=True))
         else:
             self.hold([cached])
             self.release([block])
@@ -74,18 +74,9 @@ class BlockPool:
         """The changes that would fill an empty pool with what is cached now."""
         return [Change(content, is_stored=True) for content in self._contents.values()]
 
-    def take_changes(self) -> list[Change]:
-        """Since the last call. None are kept before the first."""
-        changes, self._changes = self._changes, []
-        return changes or []
-
     def _evict(self) -> int:
         block, _ = self._idle.popitem(last=False)
         content = self._contents.pop(block)
         del self._block_of_hash[content.block_hash]
-        self._record(Change(content, is_stored=False))
+        self.changes.record(Change(content, is_stored=False))
         return block
-
-    def _record(self, change: Change) -> None:
-        if self._changes is not None:
-            self._changes.append(change)

@@ -1,9 +1,9 @@
-"""What the block pool caches and evicts, as KV events."""
+"""What each tier caches and evicts, as KV events."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from stoker.core.kv_events import BlocksRemoved, BlocksStored, KVEvent
+from stoker.core.kv_events import MAIN_TIER, BlocksRemoved, BlocksStored, KVEvent
 
 _MAX_BLOCKS_PER_EVENT = 256
 
@@ -20,17 +20,33 @@ class Content(NamedTuple):
 class Change(NamedTuple):
     content: Content
     is_stored: bool  # else evicted
+    tier: str = MAIN_TIER
+
+
+class ChangeLog:
+    """Keeps nothing until it is first read."""
+
+    def __init__(self) -> None:
+        self._changes: list[Change] | None = None
+
+    def record(self, change: Change) -> None:
+        if self._changes is not None:
+            self._changes.append(change)
+
+    def take(self) -> list[Change]:
+        changes, self._changes = self._changes, []
+        return changes or []
 
 
 def as_events(changes: Iterable[Change], block_size: int) -> list[KVEvent]:
     """Joins neighbours into one event where it can."""
-    events: list[KVEvent] = []
-    for content, is_stored in changes:
-        last = events[-1] if events else None
+    events: list[BlocksStored | BlocksRemoved] = []
+    for content, is_stored, tier in changes:
+        last = events[-1] if events and events[-1].tier == tier else None
         block_hash = _short(content.block_hash)
         if not is_stored:
             if not isinstance(last, BlocksRemoved):
-                events.append(last := BlocksRemoved([]))
+                events.append(last := BlocksRemoved([], tier))
             last.block_hashes.append(block_hash)
             continue
         parent = None if content.parent_hash is None else _short(content.parent_hash)
@@ -39,11 +55,11 @@ def as_events(changes: Iterable[Change], block_size: int) -> list[KVEvent]:
             or last.block_hashes[-1] != parent
             or len(last.block_hashes) >= _MAX_BLOCKS_PER_EVENT
         ):
-            last = BlocksStored([], parent, b"", block_size, cache_salt=content.cache_salt)
+            last = BlocksStored([], parent, b"", block_size, tier, cache_salt=content.cache_salt)
             events.append(last)
         last.block_hashes.append(block_hash)
         last.tokens += content.tokens
-    return events
+    return list(events)
 
 
 def _short(block_hash: bytes) -> int:

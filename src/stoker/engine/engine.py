@@ -7,6 +7,7 @@ from stoker.core.backend import Backend, Chunk, StepBatch
 from stoker.core.draw import NO_TOKEN
 from stoker.core.logits import Logits, Score, ScoreQuery
 from stoker.core.outputs import FinishReason
+from stoker.engine.disk.tier import DiskTier
 from stoker.engine.sampler import prepare_draw, prepare_edit
 from stoker.engine.scheduler import Scheduler, SchedulerLimits, Work
 from stoker.engine.sequence import Sequence
@@ -27,19 +28,25 @@ class Update:
 class Engine:
     """Not thread-safe: one thread adds, removes and steps."""
 
-    def __init__(self, backend: Backend, limits: SchedulerLimits, speculate: bool = False) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        limits: SchedulerLimits,
+        speculate: bool = False,
+        disk: DiskTier | None = None,
+    ) -> None:
         self.backend = backend
         self._speculate = speculate
         self._costs = StepCosts()
-        self.scheduler = Scheduler(limits)
+        self.scheduler = Scheduler(limits, disk)
 
     @property
     def is_busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
     def reset(self) -> None:
-        """Forgets every sequence and all that is cached."""
-        self.scheduler = Scheduler(self.scheduler.limits)
+        """Forgets every sequence and all that is cached in memory."""
+        self.scheduler = Scheduler(self.scheduler.limits, self.scheduler.cache.disk)
 
     def step(self) -> list[Update]:
         work = self.scheduler.schedule()

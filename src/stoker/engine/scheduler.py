@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from stoker.engine.block_pool import BlockPool
+from stoker.engine.disk.tier import DiskTier
+from stoker.engine.prefix_cache import PrefixCache
 from stoker.engine.sequence import Sequence
 
 
@@ -44,6 +46,7 @@ class _Plan:
     token_budget: int
     score_budget: int
     work: list[Work] = field(default_factory=list)
+    has_restored: bool = False  # blocks from disk, which take a bounded part of a step
     hashes_in_progress: set[bytes] = field(default_factory=set)
 
 
@@ -55,9 +58,10 @@ class Scheduler:
     Callers must not add a sequence that could outgrow the whole pool.
     """
 
-    def __init__(self, limits: SchedulerLimits) -> None:
+    def __init__(self, limits: SchedulerLimits, disk: DiskTier | None = None) -> None:
         self.limits = limits
         self.pool = BlockPool(limits.num_blocks)
+        self.cache = PrefixCache(self.pool, limits.block_size, disk)
         self.counters = SchedulerCounters()
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
@@ -93,8 +97,7 @@ class Scheduler:
         sequence.num_computed += num_tokens
         self.counters.computed_tokens += num_tokens
         for index in filled:
-            content = sequence.block_content(index, self.limits.block_size)
-            sequence.block_ids[index] = self.pool.publish(sequence.block_ids[index], content)
+            self.cache.publish(sequence, index)
 
     def make_room(self, sequence: Sequence, num_drafted: int) -> int:
         """For as many drafted tokens as fit in free blocks, which it returns. Preempts no one."""
@@ -149,7 +152,14 @@ class Scheduler:
                 or num_new_blocks + self.pool.count_idle(cached) > self.pool.num_free
             ):
                 return
+            if self.cache.can_restore(first_miss):
+                if plan.has_restored:
+                    return
+                plan.has_restored = True
+                self.cache.restore(sequence, cached)
+                continue
             self.running.append(self.waiting.popleft())
+            self.cache.note_hit(sequence, cached)
             self.pool.hold(cached)
             sequence.block_ids = cached + self.pool.allocate(num_new_blocks)
             sequence.num_computed = len(cached) * size

@@ -39,7 +39,7 @@ class TimedWorker:
                 size, hardware.cache_tokens // size, hardware.max_num_seqs, batch, batch
             )
         )
-        self.scheduler.pool.take_changes()
+        self.scheduler.cache.take_changes()
         self._work: list[Work] = []
         self._began_at = self._step_seconds = 0.0
         self._num_steps = 0
@@ -79,7 +79,7 @@ class TimedWorker:
         return advanced
 
     def take_events(self) -> list[KVEvent]:
-        return as_events(self.scheduler.pool.take_changes(), self._hardware.block_size)
+        return as_events(self.scheduler.cache.take_changes(), self._hardware.block_size)
 
     def _like_steps(self, sequence: Sequence) -> int:
         """How many steps it goes on decoding before it ends or needs a block."""

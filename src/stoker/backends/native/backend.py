@@ -62,6 +62,12 @@ class NativeBackend(DynamicBackend):
     def allocate_cache(self, num_blocks: int, commit: bool = False) -> None:
         self._cache = zeroed_pages(num_blocks * self.block_bytes, commit)
 
+    def read_block(self, block: int) -> Bytes:
+        return np.array(self._cache.reshape(-1, self.block_bytes)[block])
+
+    def write_block(self, block: int, data: Bytes) -> None:
+        self._cache.reshape(-1, self.block_bytes)[block] = data
+
     def forward(self, batch: StepBatch) -> HostLogits:
         rows, stride = len(batch.wanted_rows), self._logits.shape[1]
         if rows > len(self._logits):

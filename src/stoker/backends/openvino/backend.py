@@ -15,7 +15,7 @@ from stoker.backends.openvino.graph import Graph, build_graph
 from stoker.backends.openvino.runtime import ov, shared_core
 from stoker.checkpoint.source import EXPORTED_GRAPH, Checkpoint
 from stoker.checkpoint.tensors import Tensors
-from stoker.core.arrays import Floats
+from stoker.core.arrays import Bytes, Floats
 from stoker.core.backend import StepBatch
 from stoker.core.config import EngineConfig
 from stoker.core.errors import StokerError, last_line
@@ -41,6 +41,8 @@ class OpenVINOBackend(DynamicBackend):
         self._core = shared_core()
         self._device = find_device(self._core, config.device)
         self._is_cpu = self._device == "CPU"
+        if config.kv_disk_cache is not None and not self._is_cpu:
+            raise StokerError("--kv-disk-cache does not work with OpenVINO on a GPU")
         graph, weight_format = self._load_graph(config, checkpoint, model, max_model_len, threads)
         self._token_inputs = graph.token_inputs
         properties = self._properties(config, graph, threads)
@@ -119,12 +121,20 @@ class OpenVINOBackend(DynamicBackend):
             if self._is_cpu:
                 memory = zeroed_pages(num_blocks * _port_block_bytes(port), commit)
                 tensor = ov.Tensor(memory, shape, port.element_type)
+                memory = memory.reshape(num_blocks, -1)
             else:
                 memory = tensor = self.compiled.get_context().create_tensor(
                     port.element_type, shape, {}
                 )
             self._cache.append(memory)
             self._request.set_tensor(port.any_name, tensor)
+
+    def read_block(self, block: int) -> Bytes:
+        return np.concatenate([memory[block] for memory in self._cache])
+
+    def write_block(self, block: int, data: Bytes) -> None:
+        for memory in self._cache:
+            memory[block], data = np.split(data, [memory.shape[1]])
 
     def forward(self, batch: StepBatch) -> HostLogits:
         num_wanted = len(batch.wanted_rows)

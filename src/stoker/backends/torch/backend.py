@@ -20,6 +20,7 @@ from stoker.bucketing.shapes import Bucket, Buckets, ExactShapes, Limits
 from stoker.bucketing.strategies import BucketSettings, skips_warmup
 from stoker.checkpoint.source import Checkpoint
 from stoker.checkpoint.tensors import Tensors
+from stoker.core.arrays import Bytes
 from stoker.core.backend import BackendCounters, StepBatch
 from stoker.core.config import EngineConfig
 from stoker.core.errors import StokerError
@@ -127,6 +128,18 @@ class TorchBackend:
         if self._device.is_host:
             return HostLogits(logits.numpy()[:num_rows], self._draw)
         return DeviceLogits(logits, num_rows)
+
+    def read_block(self, block: int) -> Bytes:
+        with self._device.computing():
+            parts = [cache[:, block].flatten() for cache in self._runner.caches]
+            return torch.cat(parts).cpu().view(torch.uint8).numpy()
+
+    def write_block(self, block: int, data: Bytes) -> None:
+        with self._device.computing():
+            values = torch.from_numpy(data).view(self._dtype).to(self._device.handle)
+            parts = [cache[:, block] for cache in self._runner.caches]
+            for part, new in zip(parts, values.split([p.numel() for p in parts]), strict=True):
+                part.copy_(new.view_as(part))
 
     def counters(self) -> BackendCounters:
         runner = self._runner

@@ -29,6 +29,7 @@ class Runner:
     ) -> None:
         self.shapes = shapes
         self.padding_tokens = self.padding_blocks = 0
+        self.caches: list[Tensor] = []  # each is [KV heads, blocks, ...]
         self._device = device
         self._dtype = dtype
         self._limits = limits
@@ -116,6 +117,7 @@ class Runner:
         size, outer = limits.block_size, (spec.num_kv_heads, limits.num_blocks + 1)
         keys = self._device.allocate((*outer, spec.head_size, size), self._dtype)
         values = self._device.allocate((*outer, size, spec.head_size), self._dtype)
+        self.caches += keys, values
         layer = LayerCache(keys, values, *self._buffers[heads], stage.scale, spec.window)
         attend = self.attention.bind(layer)
         by_slot = [keys.permute(1, 3, 0, 2), values.permute(1, 2, 0, 3)]

@@ -30,18 +30,18 @@ class EventHub:
         call_on_engine: Callable[[Callback], None],
         call_on_loop: Callable[[Callback], None],
     ) -> None:
-        self._pool = scheduler.pool
+        self._cache = scheduler.cache
         self._block_size = scheduler.limits.block_size
         self._publisher = publisher
         self._call_on_engine = call_on_engine
         self._call_on_loop = call_on_loop
         self._followers: dict[_Backlog, bool] = {}  # whether each has had its snapshot
         self._is_closed = False
-        self._pool.take_changes()
+        self._cache.take_changes()
 
     def flush(self) -> None:
         """After each step, and before its outputs, so that a router knows first."""
-        changes = self._pool.take_changes()
+        changes = self._cache.take_changes()
         if not changes or not (self._followers or self._publisher):
             return
         payload = encode_batch(as_events(changes, self._block_size))
@@ -66,7 +66,7 @@ class EventHub:
 
         # Between steps, and queued on the loop like the batches, so none is missed or doubled.
         def take_snapshot() -> None:
-            snapshot.extend(self._pool.snapshot())
+            snapshot.extend(self._cache.snapshot())
             self._call_on_loop(begin)
 
         self._followers[backlog] = False

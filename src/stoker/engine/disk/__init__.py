@@ -1,0 +1,1 @@
+"""The tier of the KV cache that outlives eviction and restarts."""

@@ -1,0 +1,135 @@
+"""The disk tier, on a back end whose answers show any wrong byte."""
+
+import errno
+import os
+import shutil
+import stat
+
+import pytest
+from support.fake_backend import BLOCK_SIZE, fake_engine, make_sequence, run_to_end
+
+from stoker.core.errors import StokerError
+from stoker.engine import prefix_cache
+from stoker.engine.disk.entries import EntryFolder
+
+PROMPT = [0, 1, 2, 3, 4, 5, 5, 4, 3, 2, 1, 0, 2, 2, 4, 4, 1]  # four blocks and a token
+OTHER, THIRD = ([first, *PROMPT[1:]] for first in (3, 4))
+
+
+def ask(folder, prompt=PROMPT, salt=None, **options):
+    """In a new engine. Returns the blocks that it did not compute."""
+    engine, _ = fake_engine(folder=folder, **options)
+    sequence, alone = (make_sequence(prompt, 2, salt, logprobs=1) for _ in range(2))
+    scores = [update.scores for update in run_to_end(engine, sequence)]
+    assert scores == [update.scores for update in run_to_end(fake_engine()[0], alone)]
+    engine.scheduler.cache.disk.flush()
+    assert engine.scheduler.pool.num_free == engine.scheduler.pool.num_blocks
+    return sequence.num_cached_tokens // BLOCK_SIZE
+
+
+def file_of(folder, index, prompt=PROMPT):
+    return folder.path / folder.name(make_sequence(prompt).block_hash(index, BLOCK_SIZE))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return EntryFolder(tmp_path / "cache", b"one model")
+
+
+def test_blocks_outlive_a_restart_but_not_a_change_of_salt(folder):
+    assert [ask(folder), ask(folder), ask(folder, salt="a")] == [0, 4, 0]
+
+
+def test_blocks_outlive_eviction(folder):
+    engine, _ = fake_engine(num_blocks=5, folder=folder)
+    sequences = [make_sequence(prompt, 1) for prompt in (PROMPT, OTHER, PROMPT)]
+    run_to_end(engine, *sequences)
+    assert [each.num_cached_tokens for each in sequences] == [0, 0, 16]
+    assert engine.scheduler.cache.restored_tokens == 16
+
+
+def test_a_long_restore_lets_running_sequences_go_on(folder, monkeypatch):
+    ask(folder)
+    monkeypatch.setattr(prefix_cache, "_RESTORE_BYTES", 1)
+    engine, _ = fake_engine(folder=folder)
+    running, restored = make_sequence([5], 10), make_sequence(PROMPT, 1)
+    updates = run_to_end(engine, running, restored)
+    assert restored.num_cached_tokens == 16
+    assert [update.sequence for update in updates].index(restored) == 4
+
+
+def test_any_damaged_byte_is_a_miss_that_heals(folder):
+    ask(folder)
+    path = file_of(folder, 2)
+    whole = path.read_bytes()
+    flipped = (whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] for at in range(len(whole)))
+    for damaged in (*flipped, whole[:-1], whole[:10], b"", file_of(folder, 1).read_bytes()):
+        path.write_bytes(damaged)
+        assert ask(folder) == 2
+        assert path.read_bytes() == whole
+
+
+def test_another_models_entries_are_misses_and_are_evicted_first(tmp_path, folder):
+    ask(folder, OTHER)
+    size = sum(path.stat().st_size for path in folder.path.iterdir())
+    foreign = EntryFolder(tmp_path / "foreign", b"one model, retrained")  # same file names
+    ask(foreign)
+    shutil.copytree(foreign.path, folder.path, dirs_exist_ok=True)
+    assert ask(folder, THIRD, disk_bytes=2 * size) == 0
+    assert ask(folder, OTHER, disk_bytes=2 * size) == 4
+    shutil.copytree(foreign.path, folder.path, dirs_exist_ok=True)
+    assert ask(folder) == 0
+
+
+def test_the_least_recently_used_goes_and_its_end_first(folder):
+    ask(folder)
+    ask(folder, OTHER)
+    size = sum(path.stat().st_size for path in folder.path.iterdir())
+    for path in folder.path.iterdir():
+        os.utime(path, (0, 0))
+    assert ask(folder) == 4
+    ask(folder, THIRD[:5], disk_bytes=size)
+    assert (ask(folder), ask(folder, OTHER)) == (4, 3)
+
+
+def test_a_full_disk_fails_no_request(folder, monkeypatch, caplog):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr("stoker.engine.disk.entries._front", refuse)  # once the file is open
+        assert ask(folder) == 0
+    assert caplog.text.count("No space left") == 1
+    assert not list(folder.path.iterdir())
+    assert [ask(folder), ask(folder)] == [0, 4]
+
+
+def test_a_folder_that_is_deleted_in_use_fails_no_request(folder):
+    ask(folder)
+    engine, _ = fake_engine(folder=folder)
+    shutil.rmtree(folder.path)
+    run_to_end(engine, sequence := make_sequence(PROMPT, 2))
+    assert (sequence.num_cached_tokens, sequence.num_generated) == (0, 2)
+
+
+def test_entries_are_private_and_other_files_are_left_alone(folder):
+    (notes := folder.path / "notes.txt").write_text("mine")
+    ask(folder)
+    assert stat.S_IMODE(folder.path.stat().st_mode) == 0o700
+    assert stat.S_IMODE(file_of(folder, 0).stat().st_mode) == 0o600
+    ask(folder, disk_bytes=0)
+    assert list(folder.path.iterdir()) == [notes]
+
+
+def test_each_holder_has_its_own_subfolder(tmp_path):
+    (tmp_path / "blocks-0").symlink_to(tmp_path)
+    first, second = (EntryFolder(tmp_path, b"model") for _ in range(2))
+    assert (first.path.name, second.path.name) == ("blocks-1", "blocks-2")
+    del first
+    assert EntryFolder(tmp_path, b"model").path.name == "blocks-1"
+
+
+def test_a_file_in_place_of_the_folder_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(StokerError, match="file as a KV cache"):
+        EntryFolder(tmp_path / "file", b"model")
