@@ -25,7 +25,7 @@ _PROMPT_LOGITS_PER_STEP = 2**23  # values; bounds the memory that prompt logprob
 
 
 def load_text_engine(config: EngineConfig, memory_share: float = 1) -> TextEngine:
-    """`memory_share` scales the default size of the KV cache, and the disk's, for a process with several."""
+    """`memory_share` scales the KV cache in memory and on disk, for a process with several."""
     # Everything that can fail cheaply comes before the weights are downloaded.
     checkpoint = locate(config.model, config.revision)
     model_config = Config.read(checkpoint.folder)
