@@ -1,20 +1,23 @@
 """Receives events over ZMQ: from one publisher that we dial, or from any that dial us."""
 
 import asyncio
-from collections import OrderedDict
+import time
+from collections import OrderedDict, deque
+from contextlib import closing
 from typing import NamedTuple
 
 import zmq
-import zmq.asyncio
-from zmq.utils.monitor import parse_monitor_message
 
 from stoker.core.kv_events import CacheId
 from stoker.kvevents.feed import Feed
-from stoker.kvevents.sockets import END_OF_REPLAY, attach, sequence_frame
-from stoker.kvevents.wire import MAX_BATCH_BYTES, MAX_NAME_LENGTH, decode_batch
+from stoker.kvevents.receiving_sockets import Change, Message, WatchedSocket, dial_replay
+from stoker.kvevents.sockets import END_OF_REPLAY, sequence_frame
+from stoker.kvevents.wire import MAX_NAME_LENGTH, decode_batch
 from stoker.kvindex.index import MAX_CACHES, KVIndex
 
 _REPLAY_PATIENCE_MS = 2000  # for each reply
+# Nothing can be replayed to a listener, so a pod that has only lost its connection is given time.
+_FORGET_SECONDS = 30.0
 
 
 class EventSource(NamedTuple):
@@ -23,24 +26,53 @@ class EventSource(NamedTuple):
 
 
 class Listener:
-    """Binds at once. Publishers name themselves in the topic, `kv@POD@MODEL`."""
+    """Binds at once. Publishers name themselves in the topic, `kv@POD@MODEL`.
+
+    A pod is forgotten some time after the connection that it last spoke on has closed.
+    """
 
     def __init__(self, index: KVIndex, endpoint: str) -> None:
         self._index = index
         self._feeds: OrderedDict[CacheId, Feed] = OrderedDict()  # the longest silent first
-        self._socket, self.endpoint = _open(zmq.SUB, endpoint, bind=True)
+        # Descriptors are used again, so an object of its own stands for each connection.
+        self._connections: dict[int, object] = {}  # the latest, by descriptor
+        self._heard_on: dict[CacheId, object] = {}
+        self._closed: deque[tuple[float, object]] = deque()  # each with the time to forget it
+        events = zmq.EVENT_ACCEPTED | zmq.EVENT_DISCONNECTED
+        self._socket = WatchedSocket(endpoint, events, bind=True)
+        self.endpoint = self._socket.endpoint
 
     async def run(self) -> None:
         """Until cancelled."""
-        with self._socket:
+        with closing(self._socket):
             while True:
-                self._receive(await self._socket.recv_multipart())
-                await asyncio.sleep(0)  # a backlog must not hold up the loop
+                match await self._socket.receive(self._forget_the_gone()):
+                    case Change(zmq.EVENT_ACCEPTED, descriptor):
+                        self._connections[descriptor] = object()
+                    case Change(_, descriptor) if connection := self._connections.get(descriptor):
+                        self._closed.append((time.monotonic() + _FORGET_SECONDS, connection))
+                    case Message(frames, descriptor):
+                        self._receive(frames, self._connections.get(descriptor))
 
     def feed(self, cache: CacheId) -> Feed | None:
         return self._feeds.get(cache)
 
-    def _receive(self, frames: list[bytes]) -> None:
+    def _forget_the_gone(self) -> float | None:
+        """Returns the seconds until more are due."""
+        while self._closed:
+            if (seconds := self._closed[0][0] - time.monotonic()) > 0:
+                return seconds
+            _, connection = self._closed.popleft()
+            for cache in [each for each, its in self._heard_on.items() if its is connection]:
+                self._forget(cache)
+        return None
+
+    def _forget(self, cache: CacheId) -> None:
+        self._feeds.pop(cache).is_connected = False
+        del self._heard_on[cache]
+        self._index.clear(cache)
+
+    def _receive(self, frames: list[bytes], connection: object) -> None:
         if not _is_message(frames):
             return self._index.count_skipped("unreadable")
         topic = frames[0].decode(errors="replace").split("@", 2)
@@ -52,8 +84,9 @@ class Listener:
             return self._index.count_skipped("unreadable")
         feed = self._feeds.get(cache) or self._feeds.setdefault(cache, Feed(self._index, cache))
         self._feeds.move_to_end(cache)
+        self._heard_on[cache] = connection
         if len(self._feeds) > MAX_CACHES:
-            self._index.clear(self._feeds.popitem(last=False)[0])
+            self._forget(next(iter(self._feeds)))
         feed.is_connected = True
         sequence = int.from_bytes(frames[1])
         feed.note_live(sequence)
@@ -67,44 +100,33 @@ class Subscription:
         self._feed = feed
         self._source = source
         if source.replay_endpoint is not None:
-            _open(zmq.DEALER, source.replay_endpoint)[0].close()  # a bad one is reported now
-        self._socket = _socket(zmq.SUB)
-        self._monitor = self._socket.get_monitor_socket(
-            zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
-        )
-        try:
-            attach(self._socket, source.endpoint, bind=False)
-        except BaseException:
-            self._close()
-            raise
+            dial_replay(source.replay_endpoint).close()  # a bad one is reported now
+        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED
+        self._socket = WatchedSocket(source.endpoint, events, bind=False)
 
     async def run(self) -> None:
         """Until cancelled."""
-        poller = zmq.asyncio.Poller()
-        poller.register(self._monitor, zmq.POLLIN)
-        poller.register(self._socket, zmq.POLLIN)
         try:
             while True:
-                if self._monitor in dict(await poller.poll()):
-                    await self._follow_connection(await self._monitor.recv_multipart())
-                else:
-                    await self._receive(await self._socket.recv_multipart())
-                await asyncio.sleep(0)
+                match await self._socket.receive():
+                    case Change(event, _):
+                        await self._follow_connection(event)
+                    case Message(frames, _):
+                        await self._receive(frames)
         finally:
             self._feed.is_connected = False
-            self._close()
+            self._socket.close()
 
-    async def _follow_connection(self, message: list[bytes]) -> None:
+    async def _follow_connection(self, event: int) -> None:
         # A publisher that restarted says nothing until its first request, so whatever breaks the
         # connection counts as a restart, and replay brings back what still holds.
         self._feed.restart()
         self._feed.is_connected = False
-        if parse_monitor_message(message)["event"] == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             await self._replay()
             self._feed.is_connected = True
         else:
-            while await self._socket.poll(0):
-                await self._socket.recv_multipart()
+            await self._socket.discard_backlog()
 
     async def _receive(self, frames: list[bytes]) -> None:
         if not _is_message(frames):
@@ -119,7 +141,7 @@ class Subscription:
         if self._source.replay_endpoint is None:
             return
         # A socket of its own, so that a late reply cannot be taken for that to a later request.
-        with _open(zmq.DEALER, self._source.replay_endpoint)[0] as socket:
+        with dial_replay(self._source.replay_endpoint) as socket:
             await socket.send_multipart([b"", sequence_frame(self._feed.next_sequence)])
             while await socket.poll(_REPLAY_PATIENCE_MS):
                 frames = await socket.recv_multipart()  # older releases leave out the topic
@@ -128,32 +150,6 @@ class Subscription:
                 sequence = int.from_bytes(frames[-2])
                 self._feed.add(sequence, decode_batch(frames[-1]), is_replayed=True)
                 await asyncio.sleep(0)
-
-    def _close(self) -> None:
-        self._socket.disable_monitor()
-        self._monitor.close(0)
-        self._socket.close(0)
-
-
-def _socket(kind: int) -> zmq.asyncio.Socket:
-    socket = zmq.asyncio.Context.instance().socket(kind)
-    socket.setsockopt(zmq.MAXMSGSIZE, MAX_BATCH_BYTES)
-    socket.setsockopt(zmq.TCP_KEEPALIVE, 1)  # a host that vanishes closes no connection
-    socket.setsockopt(zmq.TCP_KEEPALIVE_IDLE, 10)
-    if kind == zmq.SUB:
-        socket.setsockopt(zmq.SUBSCRIBE, b"")
-    else:
-        socket.setsockopt(zmq.RCVHWM, 0)  # a replay's sender drops what does not fit
-    return socket
-
-
-def _open(kind: int, endpoint: str, *, bind: bool = False) -> tuple[zmq.asyncio.Socket, str]:
-    socket = _socket(kind)
-    try:
-        return socket, attach(socket, endpoint, bind=bind)
-    except BaseException:
-        socket.close()
-        raise
 
 
 def _is_message(frames: list[bytes]) -> bool:

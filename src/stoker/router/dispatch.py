@@ -29,7 +29,10 @@ class Dispatch:
         self._tokens: dict[Hashable, list[list[int]] | None] = {}  # by reader
 
     async def place(
-        self, request: GenerationRequest, failures: Mapping[Worker, int]
+        self,
+        request: GenerationRequest,
+        failures: Mapping[Worker, int],
+        allows: Callable[[Worker], bool] = lambda worker: True,
     ) -> Placement | None:
         """The caller must close the ticket."""
         services = self._capable(request)
@@ -48,9 +51,11 @@ class Dispatch:
         }
         if request.progress:
             services = [s for s in services if s.remote.can_continue(request, readings[s])]
-        if not services:
-            return None
+        # A worker with too short a context is no stand-in for a full one: it would answer 400.
         services = _best(services, lambda service: _shortfall(request, readings[service]))
+        if not (services := [service for service in services if allows(service.worker)]):
+            return None
+        services = _best(services, lambda service: service.worker.is_suspect)
         services = _best(services, lambda service: failures.get(service.worker, 0))
 
         keys: dict[Hashable, list[PromptKeys]] = {}
@@ -107,5 +112,5 @@ def _shortfall(request: GenerationRequest, reading: Reading) -> int:
 
 def _best(services: list[Service], penalty: Callable[[Service], int]) -> list[Service]:
     penalties = [penalty(service) for service in services]
-    lowest = min(penalties)
+    lowest = min(penalties, default=0)
     return [each for each, value in zip(services, penalties, strict=True) if value == lowest]

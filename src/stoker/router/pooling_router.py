@@ -1,6 +1,5 @@
 """The fleet's embedders and rerankers as a Pooler. A request goes where the least text waits."""
 
-from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -9,20 +8,20 @@ from stoker.core.errors import RequestError, UnavailableError, UnknownModelError
 from stoker.core.pooling import Pooled, PoolingRequest
 from stoker.core.request import Prompt
 from stoker.core.tasks import check_task, default_model
+from stoker.router.attempts import Attempts
 from stoker.router.fleet import Fleet
 from stoker.router.metrics import RouterMetrics
-from stoker.router.relay import MAX_ATTEMPTS
-from stoker.router.remotes.connection import MissingRouteError, WorkerError, WorkerUnreachableError
+from stoker.router.remotes.connection import MissingRouteError, WorkerError
 from stoker.router.remotes.pooling import refusal
+from stoker.router.request_limit import RequestLimit
 from stoker.router.worker import Worker
 
 T = TypeVar("T")
 
-_TRIES_EACH = 2  # a broken connection may be a stale one
-
 
 class PoolingRouter:
-    def __init__(self, fleet: Fleet, metrics: RouterMetrics) -> None:
+    def __init__(self, fleet: Fleet, metrics: RouterMetrics, max_requests: int) -> None:
+        self._limit = RequestLimit(max_requests)
         self._fleet = fleet
         self._metrics = metrics
         self._turn = 0
@@ -84,24 +83,18 @@ class PoolingRouter:
     async def _retrying(
         self, name: str, workers: Callable[[], list[Worker]], ask: Callable[[Worker], Awaitable[T]]
     ) -> T:
-        failures: Counter[Worker] = Counter()
-        num_attempts, problem = 0, f"no worker for the model {name!r} is up"
-        while num_attempts < MAX_ATTEMPTS and (
-            left := [each for each in workers() if failures[each] < _TRIES_EACH]
-        ):
-            worker = min(left, key=lambda w: (failures[w], w.pooling.size, w.pooling.last_turn))
-            self._turn += 1
-            worker.pooling.last_turn = self._turn
-            self._metrics.record_request(worker.url)
-            try:
-                return await ask(worker)
-            except WorkerError as error:
-                failures[worker] += 1
-                problem = f"worker {worker.url} failed: {error}"
-                self._metrics.record_failure(worker.url)
-                if isinstance(error, WorkerUnreachableError):
-                    worker.eject(str(error))
-                else:
-                    num_attempts += 1
-                worker.check_soon()
-        raise UnavailableError(problem)
+        attempts = Attempts(self._metrics)
+        with self._limit:
+            while left := list(filter(attempts.allows, workers())):
+                worker = min(
+                    left, key=lambda w: (*attempts.doubts(w), w.pooling.size, w.pooling.last_turn)
+                )
+                self._turn += 1
+                worker.pooling.last_turn = self._turn
+                self._metrics.record_request(worker.url)
+                attempts.begin(worker)
+                try:
+                    return await ask(worker)
+                except WorkerError as error:
+                    attempts.fail(error)
+        raise attempts.verdict(attempts.last_failure or f"no worker for the model {name!r} is up")

@@ -1,15 +1,17 @@
 """Ways to learn the tokens that a worker will make of a prompt."""
 
 import asyncio
+import os
 from array import array
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
 import msgspec
 
-from stoker.checkpoint.source import locate
-from stoker.core.errors import RequestError
+from stoker.core.errors import RequestError, StokerError
 from stoker.core.request import ChatPrompt, Prompt, TokenPrompt
 from stoker.text.prompts import PromptEncoder
 
@@ -89,10 +91,10 @@ class Encoders:
         return await self._once(fingerprint, load)
 
     async def from_source(self, source: str) -> PromptEncoder:
-        """A hub name or a folder."""
+        """A folder or a hub name, as a worker gives it. That is no licence to download it."""
 
         def load() -> PromptEncoder:
-            return PromptEncoder.load(locate(source).folder)
+            return PromptEncoder.load(_folder_on_disk(source))
 
         return await self._once(source, lambda: asyncio.to_thread(load))
 
@@ -109,3 +111,14 @@ class Encoders:
             self._loading[key] = asyncio.ensure_future(load())
             self._loading[key].add_done_callback(finish)
         return await asyncio.shield(self._loading[key])
+
+
+def _folder_on_disk(source: str) -> Path:
+    if os.path.isdir(source):  # noqa: PTH112  (Path's method raises on a name that is too long)
+        return Path(source)
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(ValueError, OSError):  # it is not even a hub name
+        if isinstance(cached := try_to_load_from_cache(source, "tokenizer.json"), str):
+            return Path(cached).parent
+    raise StokerError(f"{source!r} is not on this machine; --model NAME=SOURCE would fetch it")

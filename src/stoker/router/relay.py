@@ -1,26 +1,27 @@
 """Carries one request to its end, over as many workers as that takes."""
 
+import asyncio
+import random
 import time
-from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 
 import msgspec
 
-from stoker.core.errors import RequestError, UnavailableError
+from stoker.core.errors import OverloadedError, RequestError, UnavailableError
 from stoker.core.generator import Generation, Route
 from stoker.core.outputs import Delta
 from stoker.core.request import GenerationRequest, Progress
+from stoker.router.attempts import Attempts
 from stoker.router.balancer import Ticket
 from stoker.router.dispatch import Dispatch, Placement
 from stoker.router.metrics import RouterMetrics
-from stoker.router.remotes.connection import WorkerError, WorkerUnreachableError
-from stoker.router.worker import Worker
+from stoker.router.remotes.connection import WorkerError, WorkerFullError
 
-# Counts the workers that saw the request, so that one that kills them cannot kill them all.
-MAX_ATTEMPTS = 4
-_MAX_UNREACHABLE = 64
+_TRIES_EACH = 4
+_ROOM_WAIT_SECONDS = 300  # for a request that has lost its worker, while the others are full
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 1.0
 
 
 @dataclass
@@ -40,9 +41,7 @@ class Relay:
         self._attempt = AsyncExitStack()
         self._placement: Placement | None = None
         self._upstream: AsyncIterator[Delta] | None = None
-        self._failures: Counter[Worker] = Counter()
-        self._num_attempts = 0
-        self._last_failure = ""
+        self._attempts = Attempts(metrics, _TRIES_EACH)
         self._delivered: dict[int, _Delivered] = {}
         self._is_continuable = True
         self._held: list[Delta] = []  # of an answer that is not streamed
@@ -50,12 +49,13 @@ class Relay:
         self.generation = Generation(self._deltas())
 
     async def connect(self) -> None:
-        """Raises RequestError for a bad request, and UnavailableError if no worker takes it."""
-        while self._num_attempts < MAX_ATTEMPTS and self._failures.total() < _MAX_UNREACHABLE:
+        """Raises RequestError for a bad request, or else OverloadedError or UnavailableError."""
+        while True:
             request, placement = await self._place()
             self._placement = placement
             service, ticket, reading = placement
             self.generation.route = Route(service.worker.url, ticket.matched)
+            self._attempts.begin(service.worker)
             self._attempt.callback(_close, ticket)
             rank = ticket.target.rank if len(service.targets) > 1 else None
             try:
@@ -67,12 +67,12 @@ class Relay:
             else:
                 self._metrics.record_placement(service.worker.url, ticket)
                 return
-        raise UnavailableError(f"no worker could serve the request; {self._last_failure}")
 
     async def close(self) -> None:
         await self._attempt.aclose()
 
     async def _place(self) -> tuple[GenerationRequest, Placement]:
+        attempts = self._attempts
         if self._delivered and self._is_continuable:
             progress = {
                 index: Progress(
@@ -81,15 +81,40 @@ class Relay:
                 for index, part in self._delivered.items()
             }
             continued = msgspec.structs.replace(self._request, progress=progress)
-            if placement := await self._dispatch.place(continued, self._failures):
+            if placement := await self._dispatch.place(
+                continued, attempts.failures, attempts.allows
+            ):
                 return continued, placement
         if self._delivered and self._request.stream:
-            raise UnavailableError(f"{self._last_failure}, and no other can continue the answer")
-        self._delivered, self._held, self._is_continuable = {}, [], True
-        if placement := await self._dispatch.place(self._request, self._failures):
+            raise attempts.verdict(f"{attempts.last_failure}, and no other can continue the answer")
+        if placement := await self._dispatch.place(
+            self._request, attempts.failures, attempts.allows
+        ):
+            self._delivered, self._held, self._is_continuable = {}, [], True
             return self._request, placement
-        cause = f"; {self._last_failure}" if self._last_failure else ""
-        raise UnavailableError(f"no worker for the model {self._request.model!r} is up{cause}")
+        raise attempts.verdict(
+            f"no worker could serve the request; {attempts.last_failure}"
+            if attempts.last_failure
+            else f"no worker for the model {self._request.model!r} is up"
+        )
+
+    async def _reconnect(self, patience: float) -> None:
+        """Waits up to so many seconds for a worker to have room."""
+        deadline, pause = time.monotonic() + patience, _FIRST_PAUSE_SECONDS
+        while True:
+            try:
+                return await self.connect()
+            except RequestError as error:  # it was good enough for the first worker
+                if not (failure := self._attempts.last_failure):
+                    raise
+                raise UnavailableError(f"{failure}, and the next said: {error}") from None
+            except OverloadedError:
+                if time.monotonic() >= deadline:
+                    raise
+            # A dead worker's requests all wait at once, and must not all retry at once.
+            await asyncio.sleep(random.uniform(pause / 2, pause))
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            self._attempts.forget_refusals()
 
     async def _deltas(self) -> AsyncIterator[Delta]:
         num_choices = self._request.num_choices
@@ -108,12 +133,12 @@ class Relay:
             if sum(part.is_finished for part in self._delivered.values()) == num_choices:
                 break
             await self._fail(failure)
-            try:
-                await self.connect()
-            except RequestError as error:  # it was good enough for the first worker
-                raise UnavailableError(
-                    f"{self._last_failure}, and the next said: {error}"
-                ) from None
+            if not isinstance(failure, WorkerFullError):  # what was full then may have room now
+                self._attempts.forget_refusals()
+            # Some servers say that they are full only inside their 200. The client can still be
+            # given a 429 for that, unless it has the head of a stream already.
+            is_owed = self._request.stream or self._attempts.failures.total() > 0
+            await self._reconnect(_ROOM_WAIT_SECONDS if is_owed else 0)
         await self.close()
         for delta in self._held:
             yield delta
@@ -125,7 +150,10 @@ class Relay:
         ticket.answered(now)
         if not self._was_answered:
             self._was_answered = True
-            self._metrics.record_first_token(now - self._arrived_at)
+            self._metrics.record_first_token(now - self._arrived_at, service.worker.url)
+        # A server that sends no token ids sends about one token in each delta.
+        num_tokens = len(delta.token_ids) or bool(delta.text or delta.reasoning)
+        self._metrics.record_generated(service.worker.url, num_tokens)
         if delta.usage is not None:
             self._metrics.record_cached(service.worker.url, delta.usage.cached_tokens)
         elif delta.prompt is not None and delta.index % self._request.params.n == 0:
@@ -143,18 +171,8 @@ class Relay:
             self._is_continuable = False
 
     async def _fail(self, error: WorkerError) -> None:
-        assert self._placement is not None
-        service = self._placement.service
-        worker = service.worker
         await self.close()
-        self._failures[worker] += 1
-        self._last_failure = f"worker {worker.url} failed: {error}"
-        self._metrics.record_failure(worker.url)
-        if not isinstance(error, WorkerUnreachableError):
-            self._num_attempts += 1
-        elif service in worker.services:  # else this is old news, and would undo a readmission
-            worker.eject(str(error))
-        worker.check_soon()
+        self._attempts.fail(error)
 
 
 def _close(ticket: Ticket) -> None:

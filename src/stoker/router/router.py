@@ -21,6 +21,7 @@ from stoker.router.pooling_router import PoolingRouter
 from stoker.router.readers import LocalReader, PromptReader, TextReader
 from stoker.router.relay import Relay
 from stoker.router.remotes.connection import WorkerError
+from stoker.router.request_limit import DEFAULT_MAX_REQUESTS, RequestLimit
 from stoker.router.scoring import MAX_SCORED_TOKENS, encode_for_scoring, score_tokens
 from stoker.router.worker import Service
 from stoker.text.prompts import PromptEncoder
@@ -31,13 +32,21 @@ _POOLING_TASKS = ("embed", "rerank")
 class Router:
     """Belongs to one event loop."""
 
-    def __init__(self, fleet: Fleet, policy: PolicyName, metrics: RouterMetrics) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        policy: PolicyName,
+        metrics: RouterMetrics,
+        max_requests: int = DEFAULT_MAX_REQUESTS,
+    ) -> None:
+        """Generation and pooling may each have `max_requests` in flight."""
         self._fleet = fleet
         self._index = fleet.index
         self._encoders = fleet.encoders
-        self._balancer = Balancer(fleet.index, policy)
+        self.balancer = Balancer(fleet.index, policy)
         self._metrics = metrics
-        self.pooling = PoolingRouter(fleet, metrics)
+        self._limit = RequestLimit(max_requests)
+        self.pooling = PoolingRouter(fleet, metrics, max_requests)
 
     def check_health(self) -> None:
         if self._fleet:
@@ -76,13 +85,14 @@ class Router:
         card = self.model(request.model)
         check_task(card, "generate")
         name = card.name
-        dispatch = Dispatch(partial(self._services, name), self._balancer)
+        dispatch = Dispatch(partial(self._services, name), self.balancer)
         relay = Relay(msgspec.structs.replace(request, model=name), dispatch, self._metrics)
-        try:
-            await relay.connect()
-            yield relay.generation
-        finally:
-            await relay.close()
+        with self._limit:
+            try:
+                await relay.connect()
+                yield relay.generation
+            finally:
+                await relay.close()
 
     async def score(self, request: ScoreRequest) -> Scores:
         name = request.model or self._only_model()

@@ -1,7 +1,6 @@
 """The fleet's tensor models as a Predictor. A request goes to the worker that has the fewest."""
 
 import asyncio
-from collections import Counter
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from typing import Any
@@ -9,17 +8,19 @@ from typing import Any
 from stoker.core.catalogue import Catalogue
 from stoker.core.errors import UnavailableError
 from stoker.core.predictor import InferRequest, InferResponse, ModelInfo, ModelState, Statistics
+from stoker.router.attempts import Attempts
 from stoker.router.fleet import Fleet
 from stoker.router.metrics import RouterMetrics
-from stoker.router.relay import MAX_ATTEMPTS
-from stoker.router.remotes.connection import WorkerBusyError, WorkerError, WorkerUnreachableError
+from stoker.router.remotes.connection import WorkerError
+from stoker.router.request_limit import DEFAULT_MAX_REQUESTS, RequestLimit
 from stoker.router.worker import Worker
-
-_TRIES_EACH = 2
 
 
 class TensorRouter:
-    def __init__(self, fleet: Fleet, metrics: RouterMetrics) -> None:
+    def __init__(
+        self, fleet: Fleet, metrics: RouterMetrics, max_requests: int = DEFAULT_MAX_REQUESTS
+    ) -> None:
+        self._limit = RequestLimit(max_requests)
         self._fleet = fleet
         self._metrics = metrics
         self._turn = 0
@@ -72,46 +73,41 @@ class TensorRouter:
         self, request: InferRequest, is_stream: bool
     ) -> AsyncGenerator[InferResponse, None]:
         """Tried again elsewhere, unless a response has been passed on."""
-        failures: Counter[Worker] = Counter()
-        num_attempts, has_responded = 0, False
-        while True:
-            worker = self._choose(request, failures)
-            remote = worker.tensors
-            remote.num_requests += 1
-            self._metrics.record_request(worker.url)
-            try:
-                async with aclosing(remote.responses(request, is_stream)) as responses:
-                    async for response in responses:
-                        has_responded = True
-                        yield response
-                return
-            except WorkerError as error:
-                if has_responded and not is_stream:
-                    return
-                # A broken connection may be a stale one, so that worker is worth a second try.
-                failures[worker] += _TRIES_EACH if isinstance(error, WorkerBusyError) else 1
-                self._metrics.record_failure(worker.url)
-                if isinstance(error, WorkerUnreachableError):
-                    worker.eject(str(error))
-                else:
-                    num_attempts += 1
-                worker.check_soon()
-                others = (each for each, _ in self._holders(request.model, request.version))
-                is_hopeless = all(failures[each] >= _TRIES_EACH for each in others)
-                if has_responded or num_attempts >= MAX_ATTEMPTS or is_hopeless:
-                    raise UnavailableError(f"worker {worker.url} failed: {error}") from None
-            finally:
-                remote.num_requests -= 1
-
-    def _choose(self, request: InferRequest, failures: Counter[Worker]) -> Worker:
-        """With no version named, each worker uses its highest, as in a rolling update."""
         self.info(request.model, request.version)
+        attempts, has_responded = Attempts(self._metrics), False
+        with self._limit:
+            while worker := self._choose(request, attempts):
+                remote = worker.tensors
+                remote.num_requests += 1
+                self._metrics.record_request(worker.url)
+                attempts.begin(worker)
+                try:
+                    async with aclosing(remote.responses(request, is_stream)) as responses:
+                        async for response in responses:
+                            has_responded = True
+                            yield response
+                    return
+                except WorkerError as error:
+                    if has_responded and not is_stream:
+                        return
+                    attempts.fail(error)
+                    if has_responded:
+                        raise UnavailableError(f"worker {worker.url} failed: {error}") from None
+                finally:
+                    remote.num_requests -= 1
+        raise attempts.verdict(attempts.last_failure)
+
+    def _choose(self, request: InferRequest, attempts: Attempts) -> Worker | None:
+        """With no version named, each worker uses its highest, as in a rolling update."""
+        holders = (each for each, _ in self._holders(request.model, request.version))
         worker = min(
-            (each for each, _ in self._holders(request.model, request.version)),
-            key=lambda each: (failures[each], each.tensors.num_requests, each.tensors.last_turn),
+            filter(attempts.allows, holders),
+            key=lambda w: (*attempts.doubts(w), w.tensors.num_requests, w.tensors.last_turn),
+            default=None,
         )
-        self._turn += 1
-        worker.tensors.last_turn = self._turn
+        if worker is not None:
+            self._turn += 1
+            worker.tensors.last_turn = self._turn
         return worker
 
     def _holders(self, name: str, version: str) -> Iterator[tuple[Worker, ModelInfo]]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import ssl
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,18 +10,26 @@ from dataclasses import dataclass, field
 from stoker.core.errors import StokerError
 from stoker.core.generator import ModelCard
 from stoker.core.kv_events import CacheId
+from stoker.core.logs import request_id
 from stoker.core.worker_protocol import WorkerStatus
 from stoker.kvevents.feed import Feed
 from stoker.kvevents.subscriber import Listener
 from stoker.kvindex.index import KVIndex
 from stoker.router.address import Address
 from stoker.router.readers import Encoders, PromptReader, TextReader
-from stoker.router.remotes.connection import Connection, MissingRouteError, WorkerSilentError
+from stoker.router.remotes.connection import (
+    Connection,
+    MissingRouteError,
+    WorkerBusyError,
+    WorkerFullError,
+    WorkerSilentError,
+)
 from stoker.router.remotes.foreign import ForeignRemote
 from stoker.router.remotes.pooling import PoolingRemote
 from stoker.router.remotes.remote import Follower, Remote
 from stoker.router.remotes.stoker import StokerRemote
 from stoker.router.remotes.tensors import TensorRemote
+from stoker.router.remotes.trust import trusting
 from stoker.router.target import Target
 
 logger = logging.getLogger(__name__)
@@ -28,6 +37,7 @@ logger = logging.getLogger(__name__)
 _SILENCES_TO_EJECT = 2  # one may be the router's own stall
 _FIRST_EVENTS_SECONDS = 2
 _MIN_CHECK_GAP_SECONDS = 0.05
+_LIVENESS_PATH = "/v2/health/live"
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,11 @@ class Surroundings:
     check_interval: float  # seconds
     check_timeout: float
     ca_certs: str | None = None  # a PEM file, for https workers
+    tls: ssl.SSLContext | None = field(init=False, default=None)
+
+    def __post_init__(self) -> None:
+        if self.ca_certs is not None:
+            object.__setattr__(self, "tls", trusting(self.ca_certs))
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,9 +78,12 @@ class Worker:
         self.kind: str | None = None
         self.models: dict[str, ModelCard] = {}  # kept while it is out
         self.primary_models: list[ModelCard] = []  # those, without aliases and adapters
+        self.last_status = WorkerStatus([])  # kept while it is out
         self.was_checked = asyncio.Event()
         self._shared = surroundings
-        self._connection = Connection(self.url, api_key, surroundings.check_timeout)
+        self._connection = Connection(
+            self.url, api_key, surroundings.check_timeout, surroundings.tls
+        )
         self.tensors = TensorRemote(self._connection)
         self.pooling = PoolingRemote(self._connection)
         self._remote: Remote | None = None  # None while it is out
@@ -75,10 +93,16 @@ class Worker:
         self._num_silences = 0
         self._check_now = asyncio.Event()
         self.num_started = 0  # sequences sent to it, in all
+        self.num_admissions = 0
 
     @property
     def is_up(self) -> bool:
         return self._remote is not None
+
+    @property
+    def is_suspect(self) -> bool:
+        """Whether its last check timed out. It then gets only what no other worker can take."""
+        return self._num_silences > 0
 
     @property
     def is_in_use(self) -> bool:
@@ -92,6 +116,7 @@ class Worker:
 
     async def watch(self) -> None:
         """Until cancelled."""
+        request_id.set("")  # the task inherits that of the request with which the worker joined
         try:
             while True:
                 self._check_now.clear()
@@ -130,13 +155,33 @@ class Worker:
                 return
             self.eject(str(error))
             await self._connection.close()
+        except WorkerFullError as error:
+            self._num_silences = 0
+            if not self.is_up:
+                self.eject(str(error))
         except StokerError as error:
             self.eject(str(error))
-            # If its host has vanished, or it froze while draining, no connection will ever break.
-            self._connection.abandon(_SILENCES_TO_EJECT * self._shared.check_timeout)
+            if self.is_in_use:
+                await self._move_stranded_requests(error)
         except Exception:
             logger.exception("The check of worker %s failed", self.url)
             self.eject("its check failed; the router's log has the cause")
+
+    async def _move_stranded_requests(self, problem: StokerError) -> None:
+        """A worker that is draining keeps its requests, however quiet. A stuck one loses all."""
+        if self.kind == "stoker" and isinstance(problem, WorkerBusyError):
+            try:
+                await self._connection.fetch(_LIVENESS_PATH)
+            except (WorkerBusyError, WorkerSilentError) as error:
+                if not isinstance(error, WorkerFullError):
+                    await self._connection.close()
+                return
+            except StokerError:
+                pass
+            else:
+                return
+        # It may be either. If its host has vanished, no connection will ever break.
+        self._connection.abandon(_SILENCES_TO_EJECT * self._shared.check_timeout)
 
     async def _ask(self) -> None:
         if remote := self._remote:
@@ -175,6 +220,7 @@ class Worker:
         self._list_models(status)
         self.kind, self._identity = remote.kind, _identity(status)
         self._remote, self.services, self.problem = remote, services, None
+        self.num_admissions += 1
         served = ", ".join(self.model_names()) or "no model"
         if targets := [target for service in services for target in service.targets]:
             has_events = all(each.feed and each.feed.is_connected for each in targets)
@@ -182,6 +228,7 @@ class Worker:
         logger.info("Worker %s is in: %s, serving %s", self.url, remote.kind, served)
 
     def _list_models(self, status: WorkerStatus) -> None:
+        self.last_status = status
         self.models = {card.name: card for card in status.cards}
         # A model's aliases follow it, and have its source.
         pooling = {card.source: card for card in reversed(status.pooling)}

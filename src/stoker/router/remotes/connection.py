@@ -1,7 +1,9 @@
 """HTTP to one worker, with every failure sorted by who is at fault."""
 
 import asyncio
+import errno
 import os
+import ssl
 import time
 from collections.abc import AsyncIterator, Awaitable, Mapping
 from contextlib import asynccontextmanager
@@ -11,6 +13,7 @@ import aiohttp
 import msgspec
 
 from stoker.core.errors import RequestError, StokerError, first_line
+from stoker.core.logs import REQUEST_ID_HEADER, request_id
 
 T = TypeVar("T")
 
@@ -33,7 +36,11 @@ class WorkerSilentError(WorkerError):
 
 
 class WorkerBusyError(WorkerError):
-    """It is well, but cannot take the request now."""
+    """It turned the request away: it is loading, draining or unwell."""
+
+
+class WorkerFullError(WorkerBusyError):
+    """It is well, but there is no room for the request now."""
 
 
 class MissingRouteError(WorkerError):
@@ -46,8 +53,11 @@ class Reply(NamedTuple):
 
 
 class Connection:
-    def __init__(self, url: str, api_key: str | None, patience: float) -> None:
+    def __init__(
+        self, url: str, api_key: str | None, patience: float, tls: ssl.SSLContext | None = None
+    ) -> None:
         """`patience` is the seconds that a question about its state may take."""
+        self._tls = tls
         self.url = url
         self.patience = patience
         self._headers = {"Content-Type": "application/json"}
@@ -95,10 +105,14 @@ class Connection:
     ) -> aiohttp.ClientResponse:
         if self._session is None:
             self._session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_IDLE_SECONDS),
+                connector=aiohttp.TCPConnector(
+                    limit=0, keepalive_timeout=_IDLE_SECONDS, ssl=self._tls or True
+                ),
                 cookie_jar=aiohttp.DummyCookieJar(),
                 headers=self._headers,
             )
+        if own_id := request_id.get():
+            headers = {REQUEST_ID_HEADER: own_id, **(headers or {})}
         return await self._wait_for(
             self._session.request(
                 "GET" if body is None else "POST",
@@ -153,7 +167,8 @@ def reported_error(status: object, body: Any) -> StokerError:
     if not isinstance(details, dict):
         details = {"message": details}
     message = " ".join(str(details.get("message") or details.get("detail") or "").split())
-    if (status or details.get("code")) in _REQUEST_AT_FAULT:
+    given_status = status or details.get("code")
+    if given_status in _REQUEST_AT_FAULT:
         param, code = (details.get(key) for key in ("param", "code"))
         return RequestError(
             message or "the worker refused the request",
@@ -163,6 +178,9 @@ def reported_error(status: object, body: Any) -> StokerError:
     if status in (401, 403):
         return WorkerError(f"it answered {status}; give its key with --worker-api-key")
     kind = MissingRouteError if status in (404, 405) else WorkerError
+    if given_status in (429, 503):
+        is_full = given_status == 429 or "queue is full" in message  # SGLang says so with a 503
+        kind = WorkerFullError if is_full else WorkerBusyError
     return kind(f"it answered {status or 'with an error'}: {message[:200]}".removesuffix(": "))
 
 
@@ -180,7 +198,14 @@ async def _refusal(status: int, chunks: AsyncIterator[bytes]) -> StokerError:
 
 
 def _translated(error: Exception) -> WorkerError:
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        cause = getattr(error.certificate_error, "verify_message", None) or first_line(error)
+        return WorkerUnreachableError(
+            f"its certificate is not trusted: {cause.rstrip('.')}; see --worker-ca-certs"
+        )
     if isinstance(error, aiohttp.ClientConnectorError):
+        if error.errno in (errno.EMFILE, errno.ENFILE):  # which is no fault of the worker's
+            return WorkerFullError("the router has too many open files to connect to it")
         is_plain = isinstance(error.os_error, ConnectionError) and error.errno
         cause = os.strerror(error.errno or 0) if is_plain else first_line(error)
         return WorkerUnreachableError(f"it cannot be reached: {cause}")

@@ -19,7 +19,7 @@ from stoker.router.readers import Encoders, PromptReader, Reading
 from stoker.router.remotes import foreign_request
 from stoker.router.remotes.connection import Connection, MissingRouteError, WorkerError
 from stoker.router.remotes.foreign_answer import AnswerReader
-from stoker.router.remotes.foreign_state import advertised_sources, read_metrics
+from stoker.router.remotes.foreign_state import advertised_sources, read_metrics, read_pressure
 from stoker.router.remotes.foreign_tokens import choose_reader
 from stoker.router.remotes.remote import Follower
 
@@ -60,7 +60,9 @@ class ForeignRemote:
             ModelCard(m.id, m.root or m.id, m.max_model_len, int(m.created or 0), m.parent, None)
             for m in sorted(models, key=lambda model: model.parent is not None)
         ]
-        return WorkerStatus(cards, *read_metrics(metrics.decode(errors="replace")))
+        page = metrics.decode(errors="replace")
+        num_waiting, usage = read_pressure(page)
+        return WorkerStatus(cards, *read_metrics(page), num_waiting=num_waiting, cache_usage=usage)
 
     async def followers(self, status: WorkerStatus) -> Sequence[Follower]:
         address = self._address

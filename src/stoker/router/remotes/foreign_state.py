@@ -16,6 +16,12 @@ _SAMPLE = re.compile(
     r"(?P<labels>\{.*\}|) (?P<value>\d{1,12}(?:\.\d+)?(?:e\+?\d\d?)?)",
     re.MULTILINE,
 )
+_PRESSURE = re.compile(
+    r"^(?:(?P<waiting>vllm:num_requests_waiting|sglang:num_queue_reqs)"
+    r"|vllm:kv_cache_usage_perc|sglang:token_usage)"
+    r"(?:\{.*\}|) (?P<value>\d{1,12}(?:\.\d+)?(?:e[+-]?\d\d?)?)",
+    re.MULTILINE,
+)
 _LABEL = re.compile(r'(\w+)="(\d{1,12})"')
 
 
@@ -38,6 +44,14 @@ def read_metrics(page: str) -> tuple[int, int | None, int | None]:
             case _:
                 num_sequences += value
     return num_sequences, block_size, cache_tokens
+
+
+def read_pressure(page: str) -> tuple[int | None, float | None]:
+    """Sequences waiting, on all ranks, and the share of the fullest rank's cache that is in use."""
+    samples = [(each["waiting"], float(each["value"])) for each in _PRESSURE.finditer(page)]
+    queues = [int(value) for is_queue, value in samples if is_queue]
+    usages = [value for is_queue, value in samples if not is_queue]
+    return sum(queues) if queues else None, max(usages, default=None)
 
 
 def advertised_sources(answer: dict[str, Any], address: Address) -> list[EventSource]:

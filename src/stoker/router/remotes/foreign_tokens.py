@@ -14,7 +14,12 @@ from stoker.core.errors import StokerError
 from stoker.core.generator import ModelCard
 from stoker.core.request import ChatPrompt, Prompt, TextPrompt, TokenPrompt
 from stoker.router.readers import Encoders, LocalReader, PromptReader, TextReader, checked_tokens
-from stoker.router.remotes.connection import Connection, WorkerSilentError, WorkerUnreachableError
+from stoker.router.remotes.connection import (
+    Connection,
+    WorkerFullError,
+    WorkerSilentError,
+    WorkerUnreachableError,
+)
 from stoker.router.remotes.foreign_request import prompt_fields
 from stoker.text.prompts import PromptEncoder
 
@@ -100,7 +105,7 @@ async def _load(source: str, encoders: Encoders, url: str) -> PromptEncoder | No
 async def _tokens_or_none(reader: PromptReader, prompt: Prompt) -> list[int] | None:
     try:
         return await reader.read(prompt, None)
-    except (WorkerSilentError, WorkerUnreachableError):
+    except (WorkerFullError, WorkerSilentError, WorkerUnreachableError):
         raise
     except StokerError:
         return None

@@ -10,7 +10,12 @@ from stoker.core.errors import error_of_status
 from stoker.core.packets import PacketReader, encode_packet, in_pieces
 from stoker.core.predictor import InferRequest, InferResponse, ModelState, Statistics
 from stoker.core.worker_protocol import TensorOutput, TensorQuery
-from stoker.router.remotes.connection import Connection, WorkerBusyError, WorkerError
+from stoker.router.remotes.connection import (
+    Connection,
+    WorkerBusyError,
+    WorkerError,
+    WorkerFullError,
+)
 
 
 class TensorRemote:
@@ -49,7 +54,9 @@ class TensorRemote:
                         yield output.response
         if last is None:
             raise WorkerError("its answer ended early")
-        if last.status in (404, 503):  # it has unloaded the model, or its queue is full
+        if last.status == 429:
+            raise WorkerFullError(last.error)
+        if last.status in (404, 503):  # it has unloaded the model, or is shutting down
             raise WorkerBusyError(last.error)
         if last.error:
             raise error_of_status(last.status, last.error)
