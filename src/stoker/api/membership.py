@@ -1,19 +1,27 @@
-"""A worker's place in a router: it joins, says so again now and then, and leaves."""
+"""A worker's place in a fleet: it joins a router or registers in etcd, and leaves on exit."""
 
+import ipaddress
 import json
 import logging
+import socket
 import threading
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from http.client import HTTPException
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
 
 from stoker.core.errors import StokerError, UnavailableError, first_line
 from stoker.core.server_config import ServerConfig
 from stoker.core.worker_protocol import JOIN_PATH
+from stoker.discovery.url import DiscoveryUrl, netloc
 from stoker.router.address import Address
+
+if TYPE_CHECKING:
+    from stoker.discovery.etcd_client import EtcdConfig
 
 logger = logging.getLogger(__name__)
 
@@ -76,9 +84,66 @@ class _Membership:
             raise UnavailableError(f"cannot reach the router at {self.router}: {cause}") from None
 
 
+def check_membership(config: ServerConfig) -> None:
+    """Finds the mistakes that `joined` would, before the time that a model takes to load."""
+    if config.discover is not None:
+        _etcd_config(config.discover)
+    for url in filter(None, (config.router, config.advertise_url)):
+        Address.of_url(url)
+
+
 @contextmanager
 def joined(config: ServerConfig, own_url: str) -> Iterator[None]:
-    """Does nothing unless `config` names a router."""
+    """Does nothing unless `config` names a router or etcd."""
+    with _in_etcd(config, own_url), _in_router(config, own_url):
+        yield
+
+
+@contextmanager
+def _in_etcd(config: ServerConfig, own_url: str) -> Iterator[None]:
+    if config.discover is None:
+        yield
+        return
+    from stoker.discovery.registration import registered
+
+    etcd = _etcd_config(config.discover)
+    url = config.advertise_url or _seen_from(etcd.members, own_url)
+    with registered(etcd, Address.of_url(url).url):
+        yield
+
+
+def _etcd_config(text: str) -> "EtcdConfig":
+    from stoker.discovery.etcd_client import EtcdConfig
+
+    if not text.strip().startswith("etcd://"):
+        raise StokerError(
+            "a worker's --discover must be like etcd://HOST:PORT/PREFIX; "
+            "with k8s:// and dns://, only the router needs the flag"
+        )
+    return EtcdConfig.of(DiscoveryUrl.parse(text))
+
+
+def _seen_from(peers: Sequence[tuple[str, int]], own_url: str) -> str:
+    """A server that listens on every address is named by the one that leads to its peers."""
+    own = urlsplit(own_url)
+    try:
+        address = ipaddress.ip_address(own.hostname or "")
+    except ValueError:
+        return own_url
+    if not address.is_unspecified:
+        return own_url
+    family = socket.AF_INET if address.version == 4 else socket.AF_INET6
+    for peer in peers:
+        with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(peer)  # this picks a route, and sends nothing
+            return f"{own.scheme}://{netloc(probe.getsockname()[0], own.port or 0)}"
+    raise StokerError(
+        "cannot tell which of this host's addresses leads to etcd; give --advertise-url"
+    )
+
+
+@contextmanager
+def _in_router(config: ServerConfig, own_url: str) -> Iterator[None]:
     if config.router is None:
         yield
         return

@@ -2,15 +2,18 @@
 
 import gc
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
+from prometheus_client import CollectorRegistry, Gauge
 from starlette.responses import Response
 
 from stoker.api.server import Server
 from stoker.checkpoint.source import locate
 from stoker.core.config import DEFAULT_MAX_INDEX_ENTRIES, PolicyName
 from stoker.core.server_config import ServerConfig
+from stoker.discovery.source import Watcher
 from stoker.frontends.admin_routes import admin_routes
 from stoker.frontends.kserve.service import KServe
 from stoker.frontends.openai.routes import openai_routes
@@ -52,6 +55,7 @@ def route(
     fleet = Fleet(fleet_config, index, encoders)
     server = Server(config)
     metrics = RouterMetrics(server.registry, fleet)
+    _add_discovery_metric(server.registry, fleet.discovery)
     server.scorer = router = Router(fleet, policy, metrics)
     server.kserve = KServe(TensorRouter(fleet, metrics))
     server.health_checks.append(router.check_health)
@@ -68,8 +72,14 @@ def route(
 
     @server.app.get("/workers")
     async def workers() -> Response:
-        """Each worker's health, load and cache."""
-        return json_response({"policy": policy, "workers": describe_workers(fleet)})
+        """Each worker's health, load and cache, and the state of discovery."""
+        discovery = [
+            {"source": each.source.name, "workers": len(each.listing), "problem": each.problem}
+            for each in fleet.discovery
+        ]
+        return json_response(
+            {"policy": policy, "workers": describe_workers(fleet), "discovery": discovery}
+        )
 
     with server.listen() as http:
         logger.info("Listening at %s", http.url)
@@ -81,3 +91,13 @@ def route(
         states = [worker.is_up for worker in list(fleet)]
         logger.info("Serving at %s; %d of %d workers are up", http.url, sum(states), len(states))
         http.wait()
+
+
+def _add_discovery_metric(registry: CollectorRegistry, watchers: Sequence[Watcher]) -> None:
+    def is_up(watcher: Watcher) -> bool:
+        return watcher.problem is None
+
+    name, text = "stoker_router_discovery_up", "1 while the source of workers answers."
+    gauge = Gauge(name, text, ["source"], registry=registry)
+    for watcher in watchers:
+        gauge.labels(watcher.source.name).set_function(partial(is_up, watcher))

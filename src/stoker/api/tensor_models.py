@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, Self, TypeVar
 
-from stoker.api.membership import joined
+from stoker.api.membership import check_membership, joined
 from stoker.api.server import Server
 from stoker.api.worker_parts import add_tensor_worker
 from stoker.core.errors import StokerError
@@ -77,8 +77,9 @@ class ModelServer:
     """Serves the models registered so far, or those of them that are named, over KServe v2.
 
     `run` blocks. `start`, or a `with` block, serves in the background. With `router`, it joins that
-    router using `admin_key` (default: STOKER_ADMIN_KEY), and leaves it on exit. The default port is
-    then a free one, and else 8000. `advertise_url` is its address as the router sees it.
+    router using `admin_key` (default: STOKER_ADMIN_KEY), and leaves it on exit. With `discover`, an
+    etcd:// URL, it registers there for routers to find. With either, the default port is a free
+    one, and else 8000. `advertise_url` is its address as routers see it.
     """
 
     def __init__(
@@ -91,6 +92,7 @@ class ModelServer:
         api_key: str | None = None,
         router: str | None = None,
         admin_key: str | None = None,
+        discover: str | None = None,
         advertise_url: str | None = None,
     ) -> None:
         names = (
@@ -103,19 +105,21 @@ class ModelServer:
         self._models = {name: _registered[name] for name in names}
         self._config = ServerConfig(
             host=host,
-            port=(0 if router else 8000) if port is None else port,
+            port=(0 if router or discover else 8000) if port is None else port,
             grpc_port=grpc_port,
             api_keys=() if api_key is None else (api_key,),
             router=router,
             admin_key=admin_key or (os.environ.get("STOKER_ADMIN_KEY") if router else None),
+            discover=discover,
             advertise_url=advertise_url,
         )
+        check_membership(self._config)
         self._running: ExitStack | None = None
         self.url: str | None = None  # these two once it has started
         self.grpc_address: str | None = None
 
     def start(self) -> Self:
-        """Returns once the models answer, through the router too."""
+        """Returns once the models answer, through a router that it joins too."""
         if self._running is not None:
             raise StokerError("the server is running already")
         server, worker = Server(self._config), TensorWorker()

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from stoker.api.membership import joined
+from stoker.api.membership import check_membership, joined
 from stoker.api.server import Server
 from stoker.api.worker_parts import add_predictor
 from stoker.core.errors import StokerError
@@ -31,6 +31,7 @@ def attach(
         if child is not None and child.poll() is not None:
             raise StokerError(f"Triton ended with status {child.returncode}; its log is above")
 
+    check_membership(config)
     triton = TritonWorker(address)
     server = Server(config)
     add_predictor(server, triton)

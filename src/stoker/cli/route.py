@@ -21,6 +21,14 @@ def route(
         list[str] | None,
         option("worker", "URL[,events=ENDPOINT][,replay=ENDPOINT][,ranks=N]. Repeat it for each."),
     ] = None,
+    discover: Annotated[
+        list[str] | None,
+        option(
+            "discover",
+            "Find workers at k8s://NAMESPACE?selector=LABELS, etcd://HOST:PORT/PREFIX or "
+            "dns://NAME:PORT. Repeatable.",
+        ),
+    ] = None,
     policy: Annotated[PolicyName, option("policy", "How a worker is chosen.")] = "cache-aware",
     worker_api_key: Annotated[
         str | None, option("worker_api_key", "The workers' key. Default: the first --api-key.")
@@ -62,13 +70,15 @@ def route(
 ) -> None:
     """Route requests to the workers that have their prompts cached."""
     from stoker.api.route import ScoringConfig, route
+    from stoker.discovery.choice import open_source
     from stoker.router.address import Address
     from stoker.router.fleet import FleetConfig
 
     addresses = {address.url: address for address in map(Address.parse, worker or ())}
-    if not addresses and not (model and kv_events_listen) and not server.admin_key:
+    if not (addresses or discover or (model and kv_events_listen) or server.admin_key):
         raise StokerError(
-            "give --worker URL, --model NAME with --kv-events-listen ENDPOINT, or --admin-key"
+            "give --worker URL, --discover URL, --model NAME with --kv-events-listen ENDPOINT, "
+            "or --admin-key"
         )
     if chat_template is not None and not model:
         raise StokerError("--chat-template needs --model; Stoker workers supply their own")
@@ -77,6 +87,7 @@ def route(
         raise StokerError("the workers' API key holds a character that HTTP cannot carry")
     fleet = FleetConfig(
         workers=list(addresses.values()),
+        sources=[open_source(url) for url in dict.fromkeys(discover or ())],
         worker_api_key=key,
         worker_ca_certs=worker_ca_certs,
         kv_events_listen=kv_events_listen,

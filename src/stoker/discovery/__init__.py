@@ -1,1 +1,1 @@
-"""Where a router learns of its workers: DNS, etcd or Kubernetes."""
+"""Finding workers in Kubernetes, etcd or DNS."""

@@ -1,4 +1,4 @@
-"""The workers that a router knows: those that it was given, and those that have joined it."""
+"""The workers that a router knows: those given to it, those it discovers, and those that join."""
 
 import asyncio
 import logging
@@ -9,10 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from stoker.core.errors import RequestError, UnavailableError
+from stoker.discovery.source import Source
 from stoker.kvevents.subscriber import Listener
 from stoker.kvindex.index import KVIndex
 from stoker.router.address import Address
 from stoker.router.readers import Encoders
+from stoker.router.roster import Roster
 from stoker.router.worker import Surroundings, Worker
 from stoker.text.prompts import PromptEncoder
 
@@ -27,6 +29,7 @@ _DRAIN_SECONDS = 600
 @dataclass(frozen=True, kw_only=True)
 class FleetConfig:
     workers: Sequence[Address] = ()
+    sources: Sequence[Source] = ()
     worker_api_key: str | None = None
     worker_ca_certs: str | None = None
     kv_events_listen: str | None = None
@@ -55,7 +58,10 @@ class Fleet:
             config.worker_ca_certs,
         )
         self._workers: dict[str, Worker] = {}
-        self._listed = {address.url for address in config.workers}
+        self._roster = Roster(config.workers, config.sources, MAX_WORKERS, self._follow_roster)
+        self.discovery = self._roster.watchers
+        self._joined: set[Worker] = set()
+        self._lingering: dict[Worker, asyncio.Task[None]] = {}
         self._watchers: dict[Worker, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -69,6 +75,8 @@ class Fleet:
     async def running(self) -> AsyncIterator[None]:
         for address in self._config.workers:
             self._add(address, None)
+        for watcher in self.discovery:
+            self._spawn(watcher.run())
         if self.listener is not None:
             self._spawn(self.listener.run())
         try:
@@ -84,12 +92,15 @@ class Fleet:
                 task.cancel()
 
     async def first_checks(self) -> None:
+        for watcher in self.discovery:
+            await watcher.was_asked.wait()
         for worker in list(self):
             await worker.was_checked.wait()
 
     def check_any_up(self) -> None:
         if not self._workers:
-            raise UnavailableError("this router has no workers")
+            down = (f"; discovery is down: {w.problem}" for w in self.discovery if w.problem)
+            raise UnavailableError(f"this router has no workers{next(down, '')}")
         if not any(worker.is_up for worker in self):
             first = next(iter(self))
             raise UnavailableError(f"no worker is up; as for {first.url}, {first.problem}")
@@ -106,25 +117,55 @@ class Fleet:
         """Returns once it is given requests. A worker repeats this, in case the router restarts."""
         address = Address.of_url(url)
         if (known := self._workers.get(address.url)) is not None:
-            if known.is_up or address.url in self._listed:
+            if known.is_up or address.url in self._roster.addresses:
                 return
             self._remove(known)
         if len(self._workers) >= MAX_WORKERS:
             raise UnavailableError(f"this router has its limit of {MAX_WORKERS} workers")
         worker = self._add(address, api_key)
+        self._joined.add(worker)
         await worker.was_checked.wait()
         if not worker.is_up:
             error = RequestError(f"the router cannot use {worker.url}: {worker.problem}", "url")
-            self._remove(worker)
+            self._dismiss(worker)
             raise error
         self._spawn(self._forget_when_gone(worker))
 
     def leave(self, url: str) -> None:
         """Its requests in flight go on."""
         url = Address.of_url(url).url
-        if url in self._workers and url not in self._listed:
+        if url in self._workers and self._dismiss(self._workers[url]):
             logger.info("Worker %s has left", url)
-            self._remove(self._workers[url])
+
+    def _dismiss(self, worker: Worker) -> bool:
+        """Ends its claim as one that joined. Returns whether it had no other."""
+        self._joined.discard(worker)
+        if is_unlisted := worker.url not in self._roster.addresses:
+            self._remove(worker)
+        return is_unlisted
+
+    def _follow_roster(self, changed: Source) -> None:
+        listed = self._roster.addresses
+        for worker in list(self):
+            if worker.url in listed:
+                if lingering := self._lingering.pop(worker, None):
+                    lingering.cancel()
+                if worker.address != listed[worker.url]:
+                    self._remove(worker)
+            elif worker not in self._joined and worker not in self._lingering:
+                self._lingering[worker] = self._spawn(self._linger(worker, changed))
+        for url, address in listed.items():
+            if url not in self._workers:
+                self._add(address, None)
+
+    async def _linger(self, worker: Worker, source: Source) -> None:
+        deadline = time.monotonic() + source.linger_seconds
+        worker.check_soon()
+        while worker.is_up and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        del self._lingering[worker]
+        logger.info("Worker %s is no longer listed at %s", worker.url, source.name)
+        self._remove(worker)
 
     def _add(self, address: Address, api_key: str | None) -> Worker:
         worker = Worker(address, api_key or self._config.worker_api_key, self._surroundings)
@@ -135,6 +176,7 @@ class Fleet:
     def _remove(self, worker: Worker) -> None:
         if watcher := self._watchers.pop(worker, None):
             del self._workers[worker.url]
+            self._joined.discard(worker)
             worker.retire()
             self._spawn(self._drain(worker, watcher))
 
@@ -146,10 +188,10 @@ class Fleet:
 
     async def _forget_when_gone(self, worker: Worker) -> None:
         was_up = True
-        while worker in self._watchers:
+        while worker in self._joined:
             await asyncio.sleep(_FORGET_SECONDS)
             if not (was_up or worker.is_up):
-                self._remove(worker)
+                self._dismiss(worker)
             was_up = worker.is_up
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

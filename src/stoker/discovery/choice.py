@@ -1,0 +1,16 @@
+"""From a `--discover` URL to its source. Each kind is imported only when it is named."""
+
+from stoker.discovery.source import Source
+from stoker.discovery.url import DiscoveryUrl
+
+
+def open_source(text: str) -> Source:
+    url = DiscoveryUrl.parse(text)
+    if url.scheme == "etcd":
+        from stoker.discovery.etcd import EtcdSource
+        from stoker.discovery.etcd_client import EtcdConfig
+
+        return EtcdSource(EtcdConfig.of(url))
+    from stoker.discovery.dns import DnsSource
+
+    return DnsSource(url)
