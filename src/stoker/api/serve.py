@@ -77,7 +77,7 @@ def serve(
             http.run(load_repository())
         names = [state.name for state in predictor.states() if state.info] if predictor else []
         if language is not None and models is not None:
-            models.start(_load_models(language, MetricFamilies(server.registry), publisher))
+            models.start(_load_models(language, server, models.turns, publisher))
             names[:0] = (model.names[0] for model in language.models)
         # What loading left lives for good; a collector that walked it would stall streams.
         gc.collect()
@@ -89,11 +89,13 @@ def serve(
 
 
 def _add_models(server: Server) -> LocalModels:
-    models = LocalModels()
+    models = LocalModels(server.config.stuck_timeout)
     server.app.include_router(openai_routes(models))
     server.app.include_router(pooling_routes(models))
     server.app.include_router(generation_routes(models))
     server.health_checks.append(models.check_health)
+    server.vitals.liveness_checks.append(models.check_alive)
+    server.lifetimes.append(models.watched)
     server.hooks.drain.append(models.drain)
     server.hooks.stop_work.append(models.stop)
     return models
@@ -106,7 +108,7 @@ def _open_publisher(config: PublisherConfig, stack: ExitStack) -> Publisher:
 
 
 def _load_models(
-    config: LanguageConfig, families: MetricFamilies, publisher: Publisher | None
+    config: LanguageConfig, server: Server, turns: Turns, publisher: Publisher | None
 ) -> list[Worker]:
     checkpoints = [locate(model.source, config.engine.revision) for model in config.models]
     tasks = [detect_task(each.folder, Config.read(each.folder)) for each in checkpoints]
@@ -127,11 +129,20 @@ def _load_models(
         for at, engine in enumerate(engines)
         if at not in pooling
     }
-    turns, shares_events = Turns(), config.share_kv_events
+    families, queue_size = MetricFamilies(server.registry), server.config.max_queued_requests
     return [
-        PoolingWorker(pooling[at], source, names, families, turns)
+        PoolingWorker(pooling[at], source, names, families, turns, queue_size)
         if at in pooling
-        else LLMWorker(language[at], source, names, families, turns, publisher, shares_events)
+        else LLMWorker(
+            language[at],
+            source,
+            names,
+            families,
+            turns,
+            publisher,
+            config.share_kv_events,
+            queue_size,
+        )
         for at, (source, names) in enumerate(config.models)
     ]
 
@@ -144,6 +155,7 @@ def _add_repository(
     from stoker.workers.tensor.worker import TensorWorker
 
     worker = TensorWorker()
-    repository = Repository(config.path, worker, config.threads or host.usable_cores())
+    threads = config.threads or host.usable_cores()
+    repository = Repository(config.path, worker, threads, server.config.max_queued_requests)
     add_tensor_worker(server, worker, repository if config.allows_control else None)
     return lambda: repository.start(config.load_at_start)

@@ -12,6 +12,7 @@ from stoker.core.scoring import Scorer
 from stoker.core.server_config import ServerConfig
 from stoker.frontends.app import create_app, finish_app
 from stoker.frontends.kserve.service import KServe
+from stoker.frontends.vitals import Vitals, VitalsGate
 
 Callback = Callable[[], None]
 
@@ -25,6 +26,7 @@ class Server:
     health_checks: list[Callback] = field(default_factory=list)
     lifetimes: list[Lifetime] = field(default_factory=list)
     hooks: Hooks = field(default_factory=Hooks)
+    vitals: Vitals = field(default_factory=Vitals)
     kserve: KServe | None = None
     scorer: Scorer | None = None
     grpc_address: str | None = None  # once it runs
@@ -35,13 +37,18 @@ class Server:
         self.app = create_app(self.check_health, self.registry)
 
     def check_health(self) -> None:
+        """Readiness."""
+        self.vitals.check_open()
         for check in self.health_checks:
             check()
 
     def listen(self) -> HttpServer:
         """A context manager."""
         app = finish_app(self.app, self.kserve, self.config.api_keys)
-        return HttpServer(app, self.config.host, self.config.port, self._lifetime, self.hooks)
+        if self.kserve is not None:
+            self.kserve.vitals = self.vitals
+        gated = VitalsGate(app, self.vitals)
+        return HttpServer(gated, self.config, self._lifetime, self.hooks, self.vitals)
 
     @asynccontextmanager
     async def _lifetime(self) -> AsyncIterator[None]:
@@ -59,4 +66,4 @@ class Server:
 
         services = [kserve_service(self.kserve)] if self.kserve else []
         services += [scoring_service(self.scorer)] if self.scorer else []
-        return serving_grpc(services, self.config)
+        return serving_grpc(services, self.config, self.vitals)

@@ -34,6 +34,8 @@ def add_tensor_worker(
             await worker.close()
 
     add_predictor(server, worker, control)
+    worker.stuck_timeout = server.config.stuck_timeout
+    server.vitals.liveness_checks.append(worker.check_alive)
     server.registry.register(TensorMetrics(worker))
     server.lifetimes.append(lifetime)
     server.hooks.abort.append(worker.abort)

@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal
 import typer
 
 from stoker.cli.options import option, with_engine_options
-from stoker.cli.server_options import with_worker_options
+from stoker.cli.server_options import with_serve_options
 from stoker.core.config import EngineConfig
 from stoker.core.errors import StokerError
 from stoker.core.server_config import ServerConfig
-from stoker.core.signals import until_signalled
+from stoker.core.signals import exit_soon, until_signalled
 
 _MODELS_HELP = "Hugging Face names or folders of language models, embedders and rerankers."
 
@@ -21,7 +21,7 @@ def _tensor(name: str, help: str) -> Any:
 
 
 @with_engine_options
-@with_worker_options
+@with_serve_options
 def serve(
     engine: EngineConfig,
     server: ServerConfig,
@@ -81,6 +81,7 @@ def serve(
         repository = RepositoryConfig(model_repository, engine.threads, at_start, is_explicit)
     with until_signalled():
         serve(language, repository, server)
+    exit_soon()
 
 
 def _served_names(models: list[str], given: list[str]) -> list[tuple[str, ...]]:

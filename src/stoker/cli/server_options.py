@@ -15,6 +15,17 @@ _HELP = {
     "port": "0 takes a free one.",
     "grpc_port": "Also serve gRPC: tensor models, and a router's scores.",
     "api_key": "A key that clients must send. Repeat it for several.",
+    "shutdown_timeout": "Seconds that running requests get to finish after SIGTERM.",
+    "client_timeout": "Seconds for which a client may stall, sending or reading.",
+    "ssl_certfile": "Serve HTTP and gRPC over TLS, with this PEM certificate chain.",
+    "ssl_keyfile": "Its private key, unless that is in the same file.",
+    "ssl_ca_certs": "The authorities that vouch for clients' certificates.",
+    "ssl_cert_reqs": "A client's certificate is 0: not asked for, 1: optional, 2: required.",
+    "ssl_ciphers": "OpenSSL's cipher list, for HTTP over TLS 1.2.",
+}
+_MODEL_HELP = {
+    "max_queued_requests": "Most requests waiting for each model; more get 429.",
+    "stuck_timeout": "Seconds after which an idle step fails the health checks. A busy one: 10x.",
 }
 _WORKER_HELP = {
     "router": "The URL of a running router to join, and to leave on exit.",
@@ -39,5 +50,6 @@ def _with_server_options(help: dict[str, str]) -> Callable[[Command], Command]:
     return with_options(ServerConfig, help, "Server", _build, flags, _SETTINGS)
 
 
+with_serve_options = _with_server_options(_HELP | _MODEL_HELP | _WORKER_HELP)
 with_worker_options = _with_server_options(_HELP | _WORKER_HELP)
 with_router_options = _with_server_options(_HELP | _ROUTER_HELP)

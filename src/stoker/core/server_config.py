@@ -4,6 +4,11 @@ from dataclasses import dataclass
 
 from stoker.core.errors import StokerError
 
+DEFAULT_QUEUE_SIZE = 1024
+BUSY_STEP_FACTOR = 10  # times `stuck_timeout`, for a step that may well be computing
+
+_MAX_SECONDS = 10**6
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServerConfig:
@@ -16,6 +21,15 @@ class ServerConfig:
     admin_key: str | None = None
     advertise_url: str | None = None
     discover: str | None = None  # an etcd URL under which a worker registers
+    shutdown_timeout: float = 30  # seconds, as are the next two
+    client_timeout: float = 60
+    stuck_timeout: float = 60
+    max_queued_requests: int = DEFAULT_QUEUE_SIZE  # for each model
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None
+    ssl_ca_certs: str | None = None
+    ssl_cert_reqs: int = 0  # of clients: 0 none, 1 optional, 2 required
+    ssl_ciphers: str | None = None
 
     def __post_init__(self) -> None:
         # HTTP strips a header's outer whitespace, so a key that kept it could never match.
@@ -31,3 +45,27 @@ class ServerConfig:
                 raise StokerError("the admin key must be printable ASCII, and not empty")
         elif self.router is not None:
             raise StokerError("joining a router needs its admin key; set STOKER_ADMIN_KEY")
+        self._check_limits()
+        self._check_tls()
+
+    def _check_limits(self) -> None:
+        for flag, seconds, least in (
+            ("--shutdown-timeout", self.shutdown_timeout, 0),
+            ("--client-timeout", self.client_timeout, 0.1),
+            ("--stuck-timeout", self.stuck_timeout, 0.1),
+        ):
+            if not least <= seconds <= _MAX_SECONDS:
+                raise StokerError(
+                    f"{flag} must be from {least} to {_MAX_SECONDS} seconds, not {seconds:g}"
+                )
+        if (size := self.max_queued_requests) < 1:
+            raise StokerError(f"--max-queued-requests must be at least 1, not {size}")
+
+    def _check_tls(self) -> None:
+        others = (self.ssl_keyfile, self.ssl_ca_certs, self.ssl_ciphers)
+        if self.ssl_certfile is None and any(each is not None for each in others):
+            raise StokerError("the other --ssl flags need --ssl-certfile")
+        if self.ssl_cert_reqs not in (0, 1, 2):
+            raise StokerError(f"--ssl-cert-reqs must be 0, 1 or 2, not {self.ssl_cert_reqs!r}")
+        if self.ssl_cert_reqs and self.ssl_ca_certs is None:
+            raise StokerError("--ssl-cert-reqs needs --ssl-ca-certs, to check clients against")

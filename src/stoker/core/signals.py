@@ -1,12 +1,29 @@
 """Ending a server on SIGTERM or Ctrl-C."""
 
+import logging
+import os
 import signal
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+logger = logging.getLogger(__name__)
+
 _RETRY_SECONDS = 0.05
+_EXIT_SECONDS = 5
+
+
+def exit_soon() -> None:
+    """For a command that has shut down: a thread stuck in a model must not keep it from ending."""
+
+    def leave() -> None:
+        logger.warning("Exiting without waiting for a step that has not ended")
+        os._exit(0)
+
+    timer = threading.Timer(_EXIT_SECONDS, leave)
+    timer.daemon = True
+    timer.start()
 
 
 @contextmanager

@@ -2,16 +2,23 @@
 
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from hashlib import sha256
 
 import msgspec
 from fastapi import APIRouter, Request
 from pydantic import BaseModel
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
 from stoker.core import worker_protocol as protocol
-from stoker.core.errors import RequestError, StokerError, UnavailableError, http_status
+from stoker.core.errors import (
+    OverloadedError,
+    RequestError,
+    StokerError,
+    UnavailableError,
+    http_status,
+)
 from stoker.core.outputs import Delta
 from stoker.core.packets import PacketReader, encode_packet, in_pieces
 from stoker.core.predictor import MAX_TENSOR_BYTES, Predictor
@@ -54,22 +61,24 @@ def status_route(worker: RoutableWorker | None, predictor: Predictor | None) -> 
 
 
 def tensor_routes(predictor: Predictor) -> APIRouter:
-    router = APIRouter(include_in_schema=False)
+    router = APIRouter(route_class=JsonRoute, include_in_schema=False)
 
     @router.post(protocol.INFER_PATH)
     async def infer(request: Request) -> Response:
         # A packet pads its tensors, so it is a little larger than the request that it came as.
         reader = PacketReader(TensorQuery, 2 * MAX_TENSOR_BYTES)
         query = None
-        async for chunk in request.stream():
-            query = next(reader.feed(chunk), query)
+        with suppress(ClientDisconnect):
+            async for chunk in request.stream():
+                query = next(reader.feed(chunk), query)
         if query is None:
             raise RequestError("the message is cut off")
         pieces = _tensor_outputs(predictor, query)
 
         async def run(respond: Respond) -> None:
             async with aclosing(pieces):
-                await respond(EventStream(pieces, _BINARY))
+                first = await anext(pieces)  # so that a full queue is a status
+                await respond(EventStream(_prefixed(first, pieces), _BINARY))
 
         return Exchange(run)
 
@@ -128,12 +137,19 @@ async def _outputs(deltas: AsyncIterator[Delta]) -> AsyncIterator[bytes]:
         yield frame(_encode(failure))
 
 
+async def _prefixed(first: bytes, rest: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    yield first
+    async for piece in rest:
+        yield piece
+
+
 async def _tensor_outputs(predictor: Predictor, query: TensorQuery) -> AsyncGenerator[bytes, None]:
-    last = TensorOutput()
+    last, has_responded = TensorOutput(), False
     try:
         if query.is_stream:
             async with aclosing(predictor.stream(query.request)) as responses:
                 async for response in responses:
+                    has_responded = True
                     for piece in in_pieces(encode_packet(TensorOutput(response))):
                         yield piece
         else:
@@ -141,5 +157,7 @@ async def _tensor_outputs(predictor: Predictor, query: TensorQuery) -> AsyncGene
             for piece in in_pieces(encode_packet(TensorOutput(response))):
                 yield piece
     except StokerError as error:
+        if isinstance(error, OverloadedError) and not has_responded:
+            raise
         last = TensorOutput(status=http_status(error), error=str(error) or "the model failed")
     yield b"".join(encode_packet(last))

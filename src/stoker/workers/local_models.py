@@ -1,7 +1,9 @@
 """All of a process's language models, embedders and rerankers, by name."""
 
-from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 import msgspec
 
@@ -13,6 +15,10 @@ from stoker.core.tasks import check_task, default_model
 from stoker.core.worker_protocol import WorkerStatus
 from stoker.workers.llm.worker import LLMWorker
 from stoker.workers.pooling.worker import PoolingWorker
+from stoker.workers.turns import Turns
+from stoker.workers.watchdog import Watchdog
+
+logger = logging.getLogger(__name__)
 
 Worker = LLMWorker | PoolingWorker
 
@@ -20,8 +26,18 @@ Worker = LLMWorker | PoolingWorker
 class LocalModels:
     """A Generator and a Pooler. It exists before its models do, and says that they are loading."""
 
-    def __init__(self) -> None:
+    def __init__(self, stuck_timeout: float) -> None:
+        self.turns = Turns()  # for its workers
+        self._watchdog = Watchdog(self.turns, stuck_timeout)
         self._workers: Sequence[Worker] = ()
+
+    @asynccontextmanager
+    async def watched(self) -> AsyncIterator[None]:
+        watcher = asyncio.create_task(self._watch())
+        try:
+            yield
+        finally:
+            watcher.cancel()
 
     def start(self, workers: Sequence[Worker]) -> None:
         self._workers = workers
@@ -34,6 +50,10 @@ class LocalModels:
     def stop(self) -> None:
         for worker in self._workers:
             worker.stop()
+
+    def check_alive(self) -> None:
+        if self._workers:
+            self.check_health()
 
     def check_health(self) -> None:
         for worker in self._loaded():
@@ -86,4 +106,17 @@ class LocalModels:
     def _loaded(self) -> Sequence[Worker]:
         if not self._workers:
             raise UnavailableError("the model is still loading")
+        if problem := self._watchdog.problem:
+            raise UnavailableError(problem)
         return self._workers
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(self._watchdog.interval)
+            known = self._watchdog.problem
+            self._watchdog.look()
+            if problem := self._watchdog.problem:
+                if not known:
+                    logger.error("Health checks fail until it moves again: %s", problem)
+                for worker in self._workers:
+                    worker.fail_requests(problem)

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 1
 _PATIENCE_SECONDS = 4
+_QUEUE_FULL = "Exceeds maximum queue size"  # its code is the same as for a server that is down
 _STATUSES = {code: status for status, code in reversed(GRPC_CODES.items())}
 
 
@@ -102,6 +103,8 @@ class TritonWorker:
             status = _STATUSES.get(error.code(), 500)
             if error.code() in (grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED):
                 status = 503
+            elif _QUEUE_FULL in (error.details() or ""):
+                status = 429
             raise error_of_status(status, error.details() or error.code().name) from None
         except asyncio.CancelledError:
             task = asyncio.current_task()

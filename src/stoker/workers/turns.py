@@ -18,6 +18,12 @@ class Turns:
         self._used: dict[object, float] = {}  # seconds, for those with work
         self._leads: dict[object, float] = {}  # how far ahead of the others each came to rest
         self._is_taken = False
+        self._num_steps = 0
+
+    @property
+    def awaited_step(self) -> int | None:
+        """The number of the step that must end next; None while every model rests."""
+        return self._num_steps if self._used else None
 
     @contextmanager
     def take(self, model: object) -> Iterator[None]:
@@ -35,6 +41,7 @@ class Turns:
             with self._changed:
                 used[model] += time.perf_counter() - began_at
                 self._is_taken = False
+                self._num_steps += 1
                 self._changed.notify_all()
 
     def rest(self, model: object) -> None:

@@ -1,11 +1,13 @@
 """The answers that both protocols give, in the shape of their JSON."""
 
-from collections.abc import Iterable
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing
 from typing import Any
 
 from stoker.core.errors import ForbiddenError, RequestError, StokerError
-from stoker.core.predictor import ModelControl, Predictor, TensorSpec
+from stoker.core.predictor import InferRequest, InferResponse, ModelControl, Predictor, TensorSpec
 from stoker.core.version import VERSION
+from stoker.frontends.vitals import Vitals
 
 Json = dict[str, Any]
 
@@ -24,18 +26,38 @@ class KServe:
     def __init__(self, predictor: Predictor, control: ModelControl | None = None) -> None:
         """Without `control`, clients cannot load or unload models."""
         self.predictor = predictor
+        self.vitals = Vitals()  # a server puts its own here
         self._control = control
 
     def server_metadata(self) -> Json:
         return {"name": "stoker", "version": VERSION, "extensions": _EXTENSIONS}
 
-    def is_ready(self, name: str | None = None, version: str = "") -> bool:
-        """The server, or one of its models."""
+    def is_live(self) -> bool:
         try:
-            self.predictor.check_health() if name is None else self.predictor.info(name, version)
+            self.vitals.check_alive()
         except StokerError:
             return False
         return True
+
+    def is_ready(self, name: str | None = None, version: str = "") -> bool:
+        """The server, or one of its models."""
+        try:
+            self.vitals.check_open()
+            self.predictor.check_health() if name is None else self.predictor.info(name, version)
+        except StokerError:
+            return False
+        return name is not None or self.is_live()
+
+    async def stream(self, request: InferRequest) -> AsyncGenerator[InferResponse, None]:
+        """One request of a gRPC stream. A shutdown waits for these, not for the stream."""
+        self.vitals.check_open()
+        self.vitals.num_running += 1
+        try:
+            async with aclosing(self.predictor.stream(request)) as responses:
+                async for response in responses:
+                    yield response
+        finally:
+            self.vitals.num_running -= 1
 
     def model_metadata(self, name: str, version: str) -> Json:
         info = self.predictor.info(name, version)

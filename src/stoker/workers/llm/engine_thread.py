@@ -17,9 +17,14 @@ from stoker.workers.llm.event_hub import EventHub
 from stoker.workers.llm.metrics import EngineMetrics
 from stoker.workers.llm.text_engine import Outcome, TextEngine
 from stoker.workers.metric_families import MetricFamilies
+from stoker.workers.threads import join_briefly
 from stoker.workers.turns import Turns
 
 logger = logging.getLogger(__name__)
+
+# Outcomes that a reader may fall behind by, before its request is paused.
+_MAX_UNREAD = 256
+_MAX_UNREAD_PER_CHOICE = 8
 
 
 @dataclass(eq=False)
@@ -28,6 +33,8 @@ class Job:
 
     choices: list[Choice]
     outcomes: asyncio.Queue[Outcome] = field(default_factory=asyncio.Queue)
+    is_paused: bool = False  # the event loop's
+    set_aside: list[Choice] = field(default_factory=list)  # the engine's: unfinished, while paused
 
 
 class EngineThread:
@@ -63,9 +70,21 @@ class EngineThread:
 
     @property
     def num_sequences(self) -> int:
-        scheduler = self._engine.engine.scheduler
-        arriving = self._num_submitted - self._num_added
-        return len(scheduler.running) + len(scheduler.waiting) + arriving
+        return len(self._engine.engine.scheduler.running) + self.num_waiting
+
+    @property
+    def num_waiting(self) -> int:
+        return self.num_held_back + self._num_submitted - self._num_added
+
+    @property
+    def num_held_back(self) -> int:
+        """Of those that wait, the ones that the scheduler has been told of."""
+        return len(self._engine.engine.scheduler.waiting)
+
+    @property
+    def cache_usage(self) -> float:
+        pool = self._engine.engine.scheduler.pool
+        return 1 - pool.num_free / pool.num_blocks
 
     def follow_events(self) -> AsyncGenerator[bytes, None]:
         self._attach()
@@ -81,16 +100,26 @@ class EngineThread:
         self._num_submitted += len(job.choices)
         self._commands.put(partial(self._add, job.choices))
 
+    async def receive(self, job: Job) -> Outcome:
+        if job.is_paused and job.outcomes.empty():
+            job.is_paused = False
+            self._commands.put(partial(self._resume, job))
+        return await job.outcomes.get()
+
+    def fail_jobs(self, failure: str) -> None:
+        for job in set(self._jobs.values()):
+            job.outcomes.put_nowait(UnavailableError(failure))
+
     def withdraw(self, job: Job) -> None:
         """Ends every submitted job, finished or not."""
         for choice in job.choices:
             del self._jobs[choice]
-        self._commands.put(partial(self._cancel, job.choices))
+        self._commands.put(partial(self._cancel, job))
 
     def stop(self) -> None:
         self._fail("the server is shutting down")
         self._commands.put(None)
-        self._thread.join()
+        join_briefly(self._thread)
 
     def _attach(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -110,7 +139,8 @@ class EngineThread:
 
     def _fail(self, failure: str) -> None:
         self.failure = failure
-        self._call_on_loop(partial(self._fail_jobs, failure))
+        self._call_on_loop(self._events.close)
+        self._call_on_loop(partial(self.fail_jobs, failure))
 
     def _call_on_loop(self, callback: Callable[[], None]) -> None:
         if self._loop is not None:
@@ -131,8 +161,16 @@ class EngineThread:
         self._engine.add(choices)
         self._num_added += len(choices)
 
-    def _cancel(self, choices: list[Choice]) -> None:
-        self._metrics.record_end("abort", len(self._engine.cancel(choices)))
+    def _cancel(self, job: Job) -> None:
+        self._metrics.record_end("abort", len(self._engine.cancel(job.choices) + job.set_aside))
+
+    def _pause(self, job: Job) -> None:
+        """As in a preemption, its blocks stay cached until others need them."""
+        job.set_aside = self._engine.cancel(job.choices)
+
+    def _resume(self, job: Job) -> None:
+        self._engine.add(job.set_aside)
+        job.set_aside = []
 
     def _step(self) -> None:
         with self._turns.take(self):
@@ -149,8 +187,7 @@ class EngineThread:
         for choice, outcome in outcomes:
             if job := self._jobs.get(choice):
                 job.outcomes.put_nowait(outcome)
-
-    def _fail_jobs(self, failure: str) -> None:
-        self._events.close()
-        for job in set(self._jobs.values()):
-            job.outcomes.put_nowait(UnavailableError(failure))
+                limit = _MAX_UNREAD + _MAX_UNREAD_PER_CHOICE * len(job.choices)
+                if job.outcomes.qsize() > limit and not job.is_paused:
+                    job.is_paused = True
+                    self._commands.put(partial(self._pause, job))

@@ -25,6 +25,7 @@ COUNTERS = {
     "num_preemptions": "Times that a sequence gave up its blocks.",
     "prefix_cache_queries": "Prompt tokens looked up in the prefix cache.",
     "prefix_cache_hits": "Prompt tokens found in the prefix cache.",
+    "external_prefix_cache_hits": "Prompt tokens read from the disk tier.",
     "spec_decode_num_drafts": "Drafts that were checked.",
     "spec_decode_num_draft_tokens": "Tokens in those drafts.",
     "spec_decode_num_accepted_tokens": "Drafted tokens that were right.",
@@ -50,6 +51,11 @@ HISTOGRAMS = {
     "request_params_n": "The choices that a finished request asked for.",
     "iteration_tokens_total": "Tokens computed in one step.",
 }
+
+
+def rejection_counter(families: MetricFamilies, model_name: str) -> Counter:
+    text = "Requests that got 429 because the queue was full."
+    return families.get(Counter, "stoker_rejected_requests", text, LABELS).labels(model_name, "0")
 
 
 class EngineMetrics:
@@ -111,6 +117,15 @@ class EngineMetrics:
         gauges["num_requests_running"].set_function(lambda: len(scheduler.running))
         gauges["kv_cache_usage_perc"].set_function(lambda: 1 - pool.num_free / pool.num_blocks)
         gauges["num_requests_waiting"].set_function(lambda: len(scheduler.waiting) + num_arriving())
+        if (disk := scheduler.cache.disk) is not None:
+            size = families.get(
+                Gauge, "stoker_kv_disk_cache_bytes", "The disk tier's size.", LABELS
+            )
+            size.labels(*labels).set_function(lambda: disk.num_bytes)
+            name, text = "kv_disk_cache_unreadable", "Entries on disk that were damaged or gone."
+            self._counters[name] = families.get(Counter, f"stoker_{name}", text, LABELS).labels(
+                *labels
+            )
         self._totals = self._read_totals()
         self._counters["compilations"].inc(self._totals["compilations"])
 
@@ -142,15 +157,17 @@ class EngineMetrics:
         self._finished[reason].inc(count)
 
     def _read_totals(self) -> dict[str, int]:
-        counters = self._scheduler.counters
+        counters, disk = self._scheduler.counters, self._scheduler.cache.disk
         return {
             "num_preemptions": counters.preemptions,
             "prefix_cache_queries": counters.queried_tokens,
             "prefix_cache_hits": counters.hit_tokens,
+            "external_prefix_cache_hits": self._scheduler.cache.restored_tokens,
             "spec_decode_num_drafts": counters.drafts,
             "spec_decode_num_draft_tokens": counters.drafted_tokens,
             "spec_decode_num_accepted_tokens": counters.accepted_tokens,
             "iteration_tokens_total": counters.computed_tokens,
+            "kv_disk_cache_unreadable": 0 if disk is None else disk.num_unreadable,
             **self._backend.counters()._asdict(),
         }
 

@@ -6,13 +6,15 @@ from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
-from stoker.core.errors import RequestError, UnavailableError
+from stoker.core.errors import OverloadedError, RequestError, UnavailableError
 from stoker.core.generator import Generation, ModelCard
 from stoker.core.outputs import Delta
 from stoker.core.request import GenerationRequest, Prompt
+from stoker.core.server_config import DEFAULT_QUEUE_SIZE
 from stoker.core.worker_protocol import WorkerStatus
 from stoker.kvevents.publisher import Publisher
 from stoker.workers.llm.engine_thread import EngineThread, Job
+from stoker.workers.llm.metrics import rejection_counter
 from stoker.workers.llm.text_engine import TextEngine
 from stoker.workers.metric_families import MetricFamilies
 from stoker.workers.turns import Turns
@@ -28,6 +30,7 @@ class LLMWorker:
         turns: Turns,
         publisher: Publisher | None = None,
         shares_events: bool = True,
+        queue_size: int = DEFAULT_QUEUE_SIZE,
     ) -> None:
         max_len, now = engine.admission.max_model_len, int(time.time())
         self.cards = [ModelCard(name, source, max_len, now) for name in names]
@@ -35,6 +38,9 @@ class LLMWorker:
         self._limits = engine.engine.scheduler.limits
         self._publisher = publisher
         self._shares_events = shares_events
+        self._queue_size = queue_size
+        self._num_preparing = 0  # sequences of the requests that are being tokenised
+        self._rejections = rejection_counter(families, names[0])
         self._thread = EngineThread(engine, families, names[0], publisher, turns)
 
     def drain(self) -> None:
@@ -43,6 +49,10 @@ class LLMWorker:
 
     def stop(self) -> None:
         self._thread.stop()
+
+    def fail_requests(self, cause: str) -> None:
+        """On the event loop."""
+        self._thread.fail_jobs(cause)
 
     def check_health(self) -> None:
         if self._thread.failure is not None:
@@ -59,11 +69,16 @@ class LLMWorker:
 
     @asynccontextmanager
     async def generate(self, request: GenerationRequest) -> AsyncIterator[Generation]:
-        choices = await asyncio.to_thread(self._admission.prepare, request)
+        self._check_room()
+        self._num_preparing += request.num_choices
+        try:
+            choices = await asyncio.to_thread(self._admission.prepare, request)
+        finally:
+            self._num_preparing -= request.num_choices
         job = Job([choice for choice in choices if not choice.is_finished])
         self._thread.submit(job)
         try:
-            yield Generation(_deltas(job, [c.last_delta for c in choices if c.last_delta]))
+            yield Generation(self._deltas(job, [c.last_delta for c in choices if c.last_delta]))
         finally:
             self._thread.withdraw(job)
 
@@ -72,6 +87,8 @@ class LLMWorker:
         return WorkerStatus(
             self.cards,
             num_sequences=self._thread.num_sequences,
+            num_waiting=self._thread.num_waiting,
+            cache_usage=self._thread.cache_usage,
             block_size=limits.block_size,
             cache_tokens=limits.num_blocks * limits.block_size * limits.enable_prefix_caching,
             has_events=self._shares_events,
@@ -89,14 +106,25 @@ class LLMWorker:
     def kv_event_sources(self) -> dict[str, Any]:
         return self._publisher.describe() if self._publisher else {}
 
+    def _check_room(self) -> None:
+        """A request of any size fits while there is room at all, so that each can be served.
 
-async def _deltas(job: Job, owed: list[Delta]) -> AsyncIterator[Delta]:
-    for delta in owed:
-        yield delta
-    num_unfinished = len(job.choices)
-    while num_unfinished:
-        outcome = await job.outcomes.get()
-        if not isinstance(outcome, Delta):
-            raise outcome
-        num_unfinished -= outcome.finish_reason is not None
-        yield outcome
+        Of a burst that the scheduler has not seen yet, as many as can run do not count as waiting.
+        """
+        thread = self._thread
+        num_surplus = thread.num_sequences + self._num_preparing - self._limits.max_num_seqs
+        if max(thread.num_held_back, num_surplus) >= self._queue_size:
+            self._rejections.inc()
+            name = self.cards[0].name
+            raise OverloadedError(f"the queue of {name!r} is full, at {self._queue_size} requests")
+
+    async def _deltas(self, job: Job, owed: list[Delta]) -> AsyncIterator[Delta]:
+        for delta in owed:
+            yield delta
+        num_unfinished = len(job.choices)
+        while num_unfinished:
+            outcome = await self._thread.receive(job)
+            if not isinstance(outcome, Delta):
+                raise outcome
+            num_unfinished -= outcome.finish_reason is not None
+            yield outcome

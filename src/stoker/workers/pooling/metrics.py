@@ -7,7 +7,14 @@ from prometheus_client import Counter, Gauge, Histogram
 
 from stoker.core.backend import BackendCounters
 from stoker.core.units import SECONDS_BUCKETS
-from stoker.workers.llm.metrics import BACKEND_COUNTERS, COUNTERS, GAUGES, HISTOGRAMS, LABELS
+from stoker.workers.llm.metrics import (
+    BACKEND_COUNTERS,
+    COUNTERS,
+    GAUGES,
+    HISTOGRAMS,
+    LABELS,
+    rejection_counter,
+)
 from stoker.workers.metric_families import MetricFamilies
 from stoker.workers.pooling.backlog import Job
 
@@ -19,6 +26,7 @@ class PoolingMetrics:
         self, families: MetricFamilies, model_name: str, num_waiting: Callable[[], int]
     ) -> None:
         own = model_name, "0"
+        self.rejections = rejection_counter(families, model_name)
         name = "num_requests_waiting"
         waiting = families.get(Gauge, f"vllm:{name}", GAUGES[name], LABELS).labels(*own)
         waiting.set_function(num_waiting)

@@ -12,16 +12,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stoker.core.errors import RequestError, StokerError, UnavailableError, first_line
+from stoker.core.errors import (
+    OverloadedError,
+    RequestError,
+    StokerError,
+    UnavailableError,
+    first_line,
+)
 from stoker.core.generator import ModelCard, Task
 from stoker.core.pooling import Pooled, PoolingRequest
 from stoker.core.request import ChatPrompt, Prompt
+from stoker.core.server_config import DEFAULT_QUEUE_SIZE
 from stoker.workers.metric_families import MetricFamilies
 from stoker.workers.pooling.backlog import Backlog, Job
 from stoker.workers.pooling.head import Head
 from stoker.workers.pooling.inputs import Input, InputReader
 from stoker.workers.pooling.metrics import PoolingMetrics
 from stoker.workers.pooling.steppers import Stepper
+from stoker.workers.threads import join_briefly
 from stoker.workers.turns import Turns
 
 logger = logging.getLogger(__name__)
@@ -46,11 +54,14 @@ class PoolingWorker:
         names: Sequence[str],
         families: MetricFamilies,
         turns: Turns,
+        queue_size: int = DEFAULT_QUEUE_SIZE,
     ) -> None:
         now, max_len = int(time.time()), model.reader.max_len
         self.cards = [ModelCard(name, source, max_len, now, task=model.task) for name in names]
         self._model = model
         self._turns = turns
+        self._queue_size = queue_size
+        self._num_reading = 0  # requests that are being tokenised
         self._jobs: set[Job] = set()
         self._arrivals: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._failure: str | None = None
@@ -68,7 +79,12 @@ class PoolingWorker:
     def stop(self) -> None:
         self._fail("the server is shutting down")
         self._arrivals.put(None)
-        self._thread.join()
+        join_briefly(self._thread)
+
+    def fail_requests(self, cause: str) -> None:
+        for job in self._jobs.copy():
+            with suppress(InvalidStateError):
+                job.result.set_exception(UnavailableError(cause))
 
     async def tokenize(self, prompt: Prompt) -> list[int]:
         if isinstance(prompt, ChatPrompt):
@@ -85,9 +101,14 @@ class PoolingWorker:
     async def pool(self, request: PoolingRequest) -> Pooled:
         head = self._model.head
         head.check(request)
+        self._check_room()
         executor = self._bulk_reader if request.size > _BULK_SIZE else None
         loop = asyncio.get_running_loop()
-        job = Job(await loop.run_in_executor(executor, self._read, request))
+        self._num_reading += 1
+        try:
+            job = Job(await loop.run_in_executor(executor, self._read, request))
+        finally:
+            self._num_reading -= 1
         self._jobs.add(job)
         reason = "error"
         try:
@@ -105,6 +126,13 @@ class PoolingWorker:
             self._jobs.remove(job)
             self._metrics.record_end(job, reason)
         return Pooled(request.model or self.cards[0].name, values, sum(job.lengths))
+
+    def _check_room(self) -> None:
+        """Requests take turns, so each counts as one, however many inputs it has."""
+        if len(self._jobs) + self._num_reading >= self._queue_size:
+            self._metrics.rejections.inc()
+            name = self.cards[0].name
+            raise OverloadedError(f"the queue of {name!r} is full, at {self._queue_size} requests")
 
     def _read(self, request: PoolingRequest) -> list[Input]:
         self.check_health()  # so that a shutdown does not wait for all that is queued
@@ -146,6 +174,4 @@ class PoolingWorker:
 
     def _fail(self, failure: str) -> None:
         self._failure = failure
-        for job in self._jobs.copy():
-            with suppress(InvalidStateError):
-                job.result.set_exception(UnavailableError(failure))
+        self.fail_requests(failure)

@@ -9,14 +9,13 @@ from typing import Any
 
 import msgspec
 
-from stoker.core.errors import RequestError, StokerError, UnavailableError
+from stoker.core.errors import OverloadedError, RequestError, StokerError, UnavailableError
+from stoker.core.server_config import DEFAULT_QUEUE_SIZE
 from stoker.kserve.model_config import ModelConfig
 from stoker.workers.tensor.call import Call, Runner
 from stoker.workers.tensor.statistics import Counters
 
 logger = logging.getLogger(__name__)
-
-DEFAULT_QUEUE_SIZE = 1024  # requests of one priority, where the config sets no limit
 
 _GATHER_SECONDS = 0.002  # at most, and only while the event loop has other work
 _IDLE_TURN_SECONDS = 30e-6
@@ -27,8 +26,8 @@ _REJECT = 0  # ModelQueuePolicy.TimeoutAction
 class _Policy:
     """A ModelQueuePolicy, whose own fields are slow to read."""
 
-    def __init__(self, given: Any) -> None:
-        self.limit: int = given.max_queue_size or DEFAULT_QUEUE_SIZE
+    def __init__(self, given: Any, queue_size: int) -> None:
+        self.limit: int = given.max_queue_size or queue_size
         self.timeout: int = given.default_timeout_microseconds
         self.allows_override: bool = given.allow_timeout_override
         self.rejects: bool = given.timeout_action == _REJECT
@@ -47,12 +46,16 @@ class Batcher:
         runners: Sequence[Runner],
         counters: Counters,
         batch_key: Callable[[Call], Hashable],
+        queue_size: int = DEFAULT_QUEUE_SIZE,
     ) -> None:
+        """`queue_size` is in requests of one priority, where the config sets no limit."""
         settings = config.dynamic_batching
         self._num_priorities: int = settings.priority_levels
         self._default_priority: int = settings.default_priority_level
-        self._default_policy = _Policy(settings.default_queue_policy)
-        self._policies = {n: _Policy(each) for n, each in settings.priority_queue_policy.items()}
+        self._default_policy = _Policy(settings.default_queue_policy, queue_size)
+        self._policies = {
+            n: _Policy(each, queue_size) for n, each in settings.priority_queue_policy.items()
+        }
         is_dynamic = config.HasField("dynamic_batching")
         self._max_rows = config.max_batch_size if is_dynamic else 0  # 0: one call at a time
         self._preferred = frozenset(settings.preferred_batch_size)
@@ -66,13 +69,20 @@ class Batcher:
         self._running: set[asyncio.Task[None]] = set()
         self._wake_up: asyncio.Handle | None = None
         self._is_due = False
+        self._last_began_at = 0.0
+
+    @property
+    def blocked_seconds(self) -> float:
+        """For how long every instance has been at the batch that it has now."""
+        return 0 if self._free else time.monotonic() - self._last_began_at
 
     def submit(self, call: Call) -> None:
         priority = self._priority(call)
         policy = self._policies.get(priority, self._default_policy)
         limit, timeout, timer = policy.limit, policy.timeout, None
         if len(self._queues.get(priority, ())) >= limit:
-            raise UnavailableError(f"the queue of {self._name!r} is full, at {limit} requests")
+            self._counters.num_rejected += 1
+            raise OverloadedError(f"the queue of {self._name!r} is full, at {limit} requests")
         if policy.allows_override and (own := _count(call, "timeout")):
             timeout = min(own, timeout or own)
         if timeout and policy.rejects:
@@ -130,6 +140,7 @@ class Batcher:
         while self._free and self._queues and (batch := self._next_batch()):
             for call in batch:
                 self.withdraw(call)
+            self._last_began_at = time.monotonic()
             task = self._loop.create_task(self._execute(self._free.popleft(), batch))
             self._running.add(task)
             task.add_done_callback(self._running.discard)
@@ -176,7 +187,7 @@ class Batcher:
                 self._dispatch_soon()
 
     async def _run(self, runner: Runner, batch: list[Call]) -> StokerError | None:
-        started_at = time.monotonic()
+        self._last_began_at = started_at = time.monotonic()
         for call in batch:
             call.started_at = started_at
         try:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from prometheus_client import Metric
-from prometheus_client.core import UnknownMetricFamily
+from prometheus_client.core import CounterMetricFamily, UnknownMetricFamily
 from prometheus_client.registry import Collector
 
 from stoker.workers.tensor.worker import TensorWorker
@@ -30,7 +30,13 @@ class TensorMetrics(Collector):
             name: UnknownMetricFamily(f"nv_inference_{name}", text, labels=["model", "version"])
             for name, text in _HELP.items()
         }
+        rejected = CounterMetricFamily(
+            "stoker_rejected_tensor_requests",
+            "Requests that got 429 because the queue was full.",
+            labels=["model", "version"],
+        )
         for model in self._worker.models():
+            rejected.add_metric([model.info.name, model.info.version], model.num_rejected)
             report = model.statistics()
             times = report["inference_stats"]
             values = {
@@ -46,3 +52,4 @@ class TensorMetrics(Collector):
             for name, value in values.items():
                 families[name].add_metric([model.info.name, model.info.version], value)
         yield from families.values()
+        yield rejected

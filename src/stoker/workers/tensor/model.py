@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Hashable, Mapping, Sequence
 
 from stoker.core.errors import StokerError, UnavailableError, UnsupportedError
 from stoker.core.predictor import InferRequest, InferResponse, Statistics
+from stoker.core.server_config import DEFAULT_QUEUE_SIZE
 from stoker.kserve.model_config import ModelConfig, describe
 from stoker.workers.tensor.batcher import Batcher
 from stoker.workers.tensor.call import Call, Runner
@@ -23,13 +24,14 @@ class TensorModel:
         runners: Sequence[Runner],
         labels: Mapping[str, Sequence[str]] | None = None,
         batches_by_parameters: bool = False,
+        queue_size: int = DEFAULT_QUEUE_SIZE,
     ) -> None:
         """A runner is given as many batches at once as it is listed."""
         self.info = describe(config, version)
         self._signature = Signature(config, self.info, labels or {})
         self._runners = set(runners)
         self._counters = Counters()
-        self._batcher = Batcher(config, runners, self._counters, self._batch_key)
+        self._batcher = Batcher(config, runners, self._counters, self._batch_key, queue_size)
         self._ragged = {entry.name for entry in config.input if entry.allow_ragged_batch}
         self._batches_by_parameters = batches_by_parameters
         self._has_one_layout = not batches_by_parameters and not any(
@@ -42,6 +44,15 @@ class TensorModel:
     @property
     def num_waiting(self) -> int:
         return sum(call.started_at is None for call in self._calls)
+
+    @property
+    def num_rejected(self) -> int:
+        return self._counters.num_rejected
+
+    @property
+    def blocked_seconds(self) -> float:
+        """A decoupled model may rightly stream for any time."""
+        return 0 if self.info.is_decoupled else self._batcher.blocked_seconds
 
     def statistics(self) -> Statistics:
         return self._counters.report(self.info.name, self.info.version)

@@ -25,6 +25,7 @@ class Counters:
         self._success, self._fail = _Duration(), _Duration()
         self._queue, self._compute = _Duration(), _Duration()
         self._batches: dict[int, _Duration] = defaultdict(_Duration)  # by rows
+        self.num_rejected = 0  # for a full queue
         self._num_rows = 0
         self._last_at = 0.0
 

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Mapping
 from stoker.core.catalogue import Catalogue
 from stoker.core.errors import UnavailableError
 from stoker.core.predictor import InferRequest, InferResponse, ModelInfo, ModelState, Statistics
+from stoker.core.server_config import BUSY_STEP_FACTOR, ServerConfig
 from stoker.workers.tensor.model import TensorModel
 
 _UNLOAD_GRACE_SECONDS = 30
@@ -19,6 +20,7 @@ class TensorWorker:
 
     def __init__(self) -> None:
         self.is_loading = True
+        self.stuck_timeout = ServerConfig.stuck_timeout  # a server sets its own
         self._entries: dict[str, Versions] = {}
         self._models: dict[tuple[str, str], TensorModel] = {}
         self._catalogue = Catalogue()
@@ -52,9 +54,17 @@ class TensorWorker:
     async def close(self) -> None:
         await asyncio.gather(*(model.close(0) for model in (*self.models(), *self._retiring)))
 
+    def check_alive(self) -> None:
+        """Whether a user's model is at work cannot be seen, so it gets the time of a busy step."""
+        for model in self._models.values():
+            if (seconds := model.blocked_seconds) > BUSY_STEP_FACTOR * self.stuck_timeout:
+                raise UnavailableError(
+                    f"the model {model.info.name!r} is stuck: a batch has taken {seconds:.0f} s"
+                )
+
     def check_health(self) -> None:
-        if self.is_loading:
-            raise UnavailableError("the models are still loading")
+        self._check_loaded()
+        self.check_alive()
 
     def states(self) -> list[ModelState]:
         return self._catalogue.states
@@ -62,7 +72,7 @@ class TensorWorker:
     def info(self, name: str, version: str) -> ModelInfo:
         if info := self._catalogue.get(name, version):
             return info
-        self.check_health()
+        self._check_loaded()
         return self._catalogue.find(name, version)
 
     async def statistics(self, name: str, version: str) -> list[Statistics]:
@@ -74,6 +84,10 @@ class TensorWorker:
 
     def stream(self, request: InferRequest) -> AsyncGenerator[InferResponse, None]:
         return self._model(request).stream(request)
+
+    def _check_loaded(self) -> None:
+        if self.is_loading:
+            raise UnavailableError("the models are still loading")
 
     def _model(self, request: InferRequest) -> TensorModel:
         return self._models[request.model, self.info(request.model, request.version).version]

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 class Repository:
     """Belongs to the event loop. One model is loaded at a time."""
 
-    def __init__(self, path: Path, worker: TensorWorker, threads: int) -> None:
+    def __init__(self, path: Path, worker: TensorWorker, threads: int, queue_size: int) -> None:
         folders = layout.model_folders(path)
         if (path / layout.CONFIG_FILE).exists() or (
             folders and all(map(_is_version, folders.values()))
@@ -31,6 +31,7 @@ class Repository:
             raise StokerError(f"{path} is one model's folder; give the folder that holds it")
         self._path = path.absolute()
         self._worker = worker
+        self._queue_size = queue_size
         self._threads = threads
         self._lock = asyncio.Lock()
 
@@ -116,7 +117,7 @@ class Repository:
                 self._graph, layout.model_file(config, folder), config
             )
         try:
-            return TensorModel(config, folder.name, runners, labels)
+            return TensorModel(config, folder.name, runners, labels, queue_size=self._queue_size)
         except StokerError:
             await asyncio.gather(*(runner.close() for runner in set(runners)))
             raise

@@ -1,0 +1,68 @@
+"""Whether a server is alive, whether it takes new work, and how much work it has yet to finish."""
+
+from collections.abc import Callable
+
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from stoker.core.errors import UnavailableError
+from stoker.core.worker_protocol import EVENTS_PATH, STATUS_PATH
+from stoker.frontends.errors import error_response, is_kserve_path, retry_headers
+from stoker.frontends.responses import json_response
+
+LIVE_PATH = "/v2/health/live"
+
+# Other GETs only look, so metrics and the status page can be watched to the end.
+_REFUSED_GETS = ("/health", "/ready", STATUS_PATH, EVENTS_PATH)
+
+
+class Vitals:
+    """Shared by a server's HTTP and gRPC ports. Only the event loop counts."""
+
+    def __init__(self) -> None:
+        self.liveness_checks: list[Callable[[], None]] = []
+        self.is_draining = False
+        self.num_running = 0  # requests that a shutdown waits for
+
+    def check_alive(self) -> None:
+        """Raises UnavailableError if a restart is called for; not while loading or draining."""
+        for check in self.liveness_checks:
+            check()
+
+    def check_open(self) -> None:
+        if self.is_draining:
+            raise UnavailableError("the server is shutting down")
+
+
+class VitalsGate:
+    """Answers for liveness, counts running requests, and refuses new ones during a shutdown."""
+
+    def __init__(self, app: ASGIApp, vitals: Vitals) -> None:
+        self._app = app
+        self._vitals = vitals
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        vitals, app, path = self._vitals, self._app, scope["path"]
+        is_work = scope["method"] != "GET"
+        try:
+            if is_work or path.endswith(_REFUSED_GETS):
+                vitals.check_open()
+            elif path == LIVE_PATH:
+                vitals.check_alive()
+                app = Response()
+        except UnavailableError as error:
+            app, is_work = _refusal(error, path), False
+        vitals.num_running += is_work
+        try:
+            await app(scope, receive, send)
+        finally:
+            vitals.num_running -= is_work
+
+
+def _refusal(error: UnavailableError, path: str) -> Response:
+    if is_kserve_path(path):
+        response = json_response({"error": str(error)}, 503, retry_headers(503))
+    else:
+        response = error_response(error, path)
+    response.headers["Connection"] = "close"  # so that a balancer can send the retry elsewhere
+    return response
