@@ -1,11 +1,14 @@
 """Events over ZMQ, from publishers that dial the indexer and from those that it dials."""
 
+from contextlib import ExitStack
+
 import pytest
 from support.events import Publisher, batch, stored
 from support.server import wait_until
 
 from stoker import KVIndexer, StokerError
 from stoker.core.kv_events import CacheId
+from stoker.kvevents import subscriber
 from stoker.kvevents.feed import Feed
 from stoker.kvevents.wire import decode_batch
 from stoker.kvindex.index import KVIndex
@@ -63,6 +66,27 @@ def test_a_restart_or_a_long_gap_empties_the_cache(indexer, dialler, sequence, k
     dialler.publish(stored([9], OTHER), topic="kv@a@m", sequence=sequence)
     expect(indexer, {"a": 1}, OTHER)
     assert indexer.score_tokens(CHAIN, "m") == kept
+
+
+def test_a_pod_is_forgotten_after_its_connection_closes(indexer, monkeypatch):
+    def dial(pod, *events, sequence=0):
+        publisher = stack.enter_context(ExitStack())
+        socket = publisher.enter_context(Publisher(connect=endpoint)).wait_for_subscriber()
+        socket.publish(*events, topic=f"kv@{pod}@m", sequence=sequence)
+        return publisher
+
+    monkeypatch.setattr(subscriber, "_FORGET_SECONDS", 0.1)
+    endpoint = indexer.listen("tcp://127.0.0.1:0")
+    with ExitStack() as stack:
+        dial("idle", link(0))
+        old, doomed = dial("moved", link(0)), dial("doomed", link(0))
+        expect(indexer, {"idle": 1, "moved": 1, "doomed": 1})
+        dial("moved", link(1), sequence=1)
+        expect(indexer, {"idle": 1, "moved": 2, "doomed": 1})
+        old.close()
+        doomed.close()
+        dial("new", link(0))  # which is likely to get a descriptor of theirs
+        expect(indexer, {"idle": 1, "moved": 2, "new": 1})
 
 
 def test_a_cache_reset_makes_up_for_a_gap():

@@ -92,7 +92,7 @@ def test_keys(tiny_llama):
 
 
 def test_a_router_that_is_stopped_ends_its_streams_with_an_error(workers):
-    with Router(workers[:1]) as router, workers[0].switched("hold"):
+    with Router(workers[:1], "--shutdown-timeout", 0.2) as router, workers[0].switched("hold"):
         stream = Stream(router, {"prompt": "Hi"})
         router.process.send_signal(signal.SIGTERM)
         assert stream.read().error["type"] == "server_error"

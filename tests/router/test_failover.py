@@ -1,10 +1,11 @@
 """Workers that die, freeze or drain in the middle of their answers."""
 
 import signal
+import time
 
 import pytest
 from support.routing import COMPLETIONS, Router, Stream, Worker, answer_of, joined
-from support.server import read_reply, wait_until
+from support.server import PATIENCE, read_reply, wait_until
 
 LENGTH = 12
 SHARED = {"max_tokens": LENGTH, "ignore_eos": True, "return_token_ids": True, "seed": 5}
@@ -44,7 +45,7 @@ def test_answers_go_on_unchanged_from_any_token(tiny_llama, workers, blow):
     cases = [(body, answer_of(survivor, body)) for body in requests_to_break(survivor)]
     timeout = 1.5 if blow == "SIGSTOP" else 60
     with (
-        Worker(tiny_llama, "--no-speculation", wait=False) as victim,
+        Worker(tiny_llama, "--no-speculation", "--shutdown-timeout", 1, wait=False) as victim,
         Router([victim, survivor], "--health-check-timeout", timeout) as router,
         victim.switched("stall"),
     ):
@@ -96,19 +97,45 @@ def test_with_no_worker_left_then_a_new_one_on_the_same_port(tiny_llama):
             assert router.place(**body) == (victim.url, 0, 0)
 
 
-def test_a_worker_that_is_out_finishes_what_it_has_unless_it_falls_silent(workers):
-    first, second = workers
-    body = SHARED | {"prompt": "Once upon a time"}
-    expected = answer_of(second, body)
-    with Router(workers, "--health-check-timeout", 1.5) as router, first.switched("stall"):
-        with first.switched("slow"):
-            with second.switched("unwell"):
-                router.wait_for(second, healthy=False)
-                router.wait_for(first, healthy=True)
-                flowing = Stream(router, body | {"max_tokens": 400})
-                silent = Stream(router, body | {"cache_salt": "stall-4"})
-            router.wait_for(second, healthy=True)
-            with first.switched("unwell"):
-                assert silent.read().answer == expected
-        assert flowing.read().error is None
-        assert router.total("router_failures_total") == 1
+def test_a_draining_worker_keeps_its_requests_however_quiet(tiny_llama, workers):
+    other, body = workers[0], SHARED | {"prompt": "Once upon a time"}
+    with (
+        Worker(tiny_llama, "--shutdown-timeout", PATIENCE, wait=False) as leaver,
+        Router([leaver, other], "--health-check-timeout", 1.5) as router,
+    ):
+        with leaver.switched("hold"):
+            stream = stream_on(leaver, other, router, body)
+            leaver.process.terminate()
+            router.wait_for(leaver, healthy=False)
+            assert router.place(**body)[0] == other.url
+            time.sleep(3.5)  # after twice the timeout, a silent request would have been moved
+        assert stream.read().answer == answer_of(other, body)
+        assert router.total("router_failures_total") == 0
+        assert leaver.process.wait() == 0
+
+
+def test_a_stuck_worker_loses_its_requests(tiny_llama, workers):
+    other, body = workers[0], SHARED | {"prompt": "Once upon a time"}
+    with (
+        Worker(tiny_llama, "--stuck-timeout", 0.4, wait=False) as stuck,
+        Router([stuck, other], "--health-check-timeout", PATIENCE) as router,
+    ):
+        with stuck.switched("stall"):
+            stream = stream_on(stuck, other, router, body | {"cache_salt": "stall-2"})
+            stream.read(until=lambda: lengths(stream.answer) == {0: 2})
+        with stuck.switched("hold"):
+            blocked = stuck.send("POST", COMPLETIONS, body)
+            assert stream.read().answer == answer_of(other, body)
+            router.wait_for(stuck, healthy=False)
+            blocked.close()
+        router.wait_for(stuck, healthy=True)
+
+
+def stream_on(worker, other, router, body):
+    with other.switched("unwell"):
+        router.wait_for(other, healthy=False)
+        router.wait_for(worker, healthy=True)
+        stream = Stream(router, body)
+    assert stream.worker == worker.url
+    router.wait_for(other, healthy=True)
+    return stream
