@@ -1,0 +1,199 @@
+"""The page at `/`, in Chromium."""
+
+import re
+import shutil
+from contextlib import ExitStack
+
+import pytest
+from support.dashboard import infer
+from support.embedders import save_pooled_model
+from support.mock_openai import MockOpenAI
+from support.repositories import write_common_models
+from support.routing import COMPLETIONS, Router, Worker, fresh_tokens
+from support.server import PATIENCE, Server, read_reply, wait_until
+
+pytestmark = pytest.mark.outside
+
+KEY = "open-sesame"
+MARKUP = '<img src=x onerror="document.title=1"> & \\ <b>"bold"</b>'
+LANGUAGE_TILES = ["Throughput", "Time to first token", "Requests", "Queue", "Cache use", "Hit rate"]
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+
+
+def expect(locator):
+    from playwright.sync_api import expect
+
+    expect.set_options(timeout=PATIENCE * 1000)
+    return expect(locator)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if (program := shutil.which("chromium")) is None:
+        pytest.skip("chromium is not on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=QUIET)
+
+
+@pytest.fixture
+def page(browser):
+    """Fails the test after a script's error, a breach of the policy or a request elsewhere."""
+    with browser.new_context() as context:
+        context.set_default_timeout(PATIENCE * 1000)
+        page = context.new_page()
+        errors, logged, page.requests = [], [], []
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on("console", lambda message: logged.append(message.text))
+        page.on("request", lambda request: page.requests.append(request))
+        yield page
+        assert errors == []
+        assert [line for line in logged if not line.startswith("Failed to load resource")] == []
+        opened = tuple(each.url for each in page.requests if each.is_navigation_request())
+        assert all(request.url.startswith(opened) for request in page.requests)
+
+
+@pytest.fixture(scope="module")
+def worker(tiny_llama):
+    with Worker(tiny_llama) as running:
+        yield running
+
+
+def tile(page, figure):
+    return page.locator(f"#tiles [data-figure={figure}] .value")
+
+
+def cell(page, name, figure):
+    row = page.locator("#rows tr").filter(has=page.get_by_text(name, exact=True))
+    return row.locator(f"[data-figure={figure}] .value")
+
+
+def tile_titles(page):
+    return page.locator("#tiles h2:visible")
+
+
+def say(page, text):
+    page.get_by_role("textbox", name="Message").fill(text)
+    page.keyboard.press("Enter")
+
+
+def test_a_worker_and_its_router_show_the_traffic(page, worker):
+    with Router([worker]) as router:
+        for server, name in [(router, worker.url), (worker, "tiny")]:
+            page.goto(server.url)
+            expect(tile_titles(page)).to_have_text(LANGUAGE_TILES)
+            expect(tile(page, "ttft")).to_have_text("–")
+
+            # Of twice 80 tokens, two blocks are found the second time.
+            prompt = fresh_tokens(80)
+            for _ in range(2):
+                server.complete(prompt=prompt, max_tokens=20, ignore_eos=True)
+            expect(cell(page, name, "tokens")).to_have_text(re.compile("[1-9]"))
+            expect(cell(page, name, "hits")).to_have_text("40%")
+            expect(tile(page, "hits")).to_have_text("40%")
+            expect(cell(page, name, "ttft")).to_have_text(re.compile(r"^[\d.]+ m?s$"))
+
+            body = {"prompt": fresh_tokens(100), "max_tokens": 400, "ignore_eos": True}
+            with worker.switched("slow"):
+                with worker.switched("hold"):
+                    sent = [server.send("POST", COMPLETIONS, body) for _ in range(3)]
+                    expect(cell(page, name, "waiting")).to_have_text("3")
+                expect(cell(page, name, "usage")).to_have_text(re.compile("[1-9].*%"))
+            assert [read_reply(each).status for each in sent] == [200] * 3
+            chart = page.locator("#tiles [data-figure=waiting] .line")
+            assert chart.evaluate("line => line.getBBox().height") == pytest.approx(3 / 4)
+
+        page.set_viewport_size({"width": 340, "height": 700})
+        assert page.evaluate("document.documentElement.scrollWidth") == 340
+
+
+def test_the_chat_box_streams_stops_and_shows_errors(page, worker):
+    page.goto(worker.url)
+    with worker.switched("slow"):
+        say(page, "Hello")
+        expect(page.locator(".assistant .text")).not_to_be_empty()
+        expect(page.get_by_role("button", name="Send")).to_be_hidden()
+        page.get_by_role("button", name="Stop").click()
+        expect(page.locator(".assistant .note")).to_contain_text("stopped")
+        wait_until(lambda: worker.metric("request_success_total", finished_reason="abort") == 1)
+    partial = page.locator(".assistant .text").text_content()
+
+    too_long = "é" * 600
+    say(page, too_long)
+    expect(page.get_by_role("alert")).to_contain_text("512")
+    expect(page.get_by_role("textbox", name="Message")).to_have_value(too_long)
+
+    say(page, "Again")
+    expect(page.locator(".assistant .note").nth(1)).to_contain_text("tokens in")
+    expect(page.get_by_role("alert")).to_be_hidden()
+    last = [request for request in page.requests if request.method == "POST"][-1].post_data_json
+    assert [message["content"] for message in last["messages"]] == ["Hello", partial, "Again"]
+
+    page.get_by_role("button", name="Clear").click()
+    expect(page.get_by_role("log")).to_be_empty()
+
+
+def test_names_problems_and_answers_stay_text(page):
+    def answer(handler, _):
+        choice = {"index": 0, "delta": {"content": MARKUP}, "finish_reason": "stop"}
+        usage = {"prompt_tokens": 1, "completion_tokens": 1}
+        handler.stream([{"choices": [choice]}, {"choices": [], "usage": usage}])
+
+    with MockOpenAI("plain") as plain, MockOpenAI(MARKUP) as odd, Router([plain, odd]) as router:
+        odd.misbehave = answer
+        page.goto(router.url)
+        expect(page.locator("#rows .note")).to_have_text(["openai · plain", f"openai · {MARKUP}"])
+        page.get_by_label("Model", exact=True).select_option(MARKUP)
+        say(page, MARKUP)
+        expect(page.locator(".assistant .note")).to_contain_text(odd.url)
+        expect(page.locator(".user, .assistant .text")).to_have_text([MARKUP, MARKUP])
+
+        workers = router.get("/workers").json
+        workers["workers"][1] |= {"healthy": False, "problem": MARKUP}
+        page.route("**/workers", lambda route: route.fulfill(json=workers))
+        expect(page.locator("#rows .note").last).to_have_text(f"Out: {MARKUP}")
+        expect(page.locator("#role")).to_contain_text("1 of 2 up")
+        assert page.locator("img, b").count() == 0
+
+
+def test_a_locked_server_that_loads_serves_and_goes_away(page, tiny_llama):
+    locked = Worker(tiny_llama, "--api-key", KEY, wait=False)
+    with ExitStack() as running:
+        with locked.switched("hold-loading"):
+            running.enter_context(locked)
+            assert page.goto(locked.url).status == 401
+            for key, problem in [("wrong", "wrong"), ("ключ", "cannot send")]:
+                page.get_by_label("API key").fill(key)
+                page.keyboard.press("Enter")
+                expect(page.get_by_role("alert")).to_contain_text(problem)
+            page.keyboard.type(KEY)
+            page.keyboard.press("Enter")
+            expect(page.get_by_role("alert")).to_contain_text("still loading")
+            expect(page.locator("#chat")).to_be_hidden()
+        expect(page.get_by_role("status")).to_have_text("Ready")
+        say(page, "Hello")
+        expect(page.locator(".assistant .note")).to_contain_text("tokens in")
+    expect(page.get_by_role("status")).to_have_text("Unreachable")
+    assert not any(KEY in request.url for request in page.requests)
+    assert page.context.storage_state() == {"cookies": [], "origins": []}
+    assert page.evaluate("sessionStorage.length") == 0
+
+
+@pytest.mark.parametrize("kind", ["tensor", "embedding"])
+def test_a_server_without_a_language_model_shows_what_applies(page, tmp_path, kind):
+    if kind == "tensor":
+        write_common_models(tmp_path)
+        flags = "--model-repository", tmp_path
+    else:
+        flags = save_pooled_model(tmp_path), "--served-model-name", "scores"
+    with Server(*flags) as server:
+        page.goto(server.url)
+        expect(tile_titles(page)).to_have_text(["Requests", "Latency", "Queue"])
+        if kind == "tensor":
+            infer(server)
+        else:
+            assert server.post("/v1/embeddings", input="text").status == 200
+        expect(cell(page, "scores", "latency")).to_have_text(re.compile(r"^[\d.]+ m?s$"))
+        expect(page.get_by_role("status")).to_have_text("Ready")
+        expect(page.locator("#chat")).to_be_hidden()
