@@ -1,0 +1,26 @@
+import pytest
+from support.gateway import PickingRouter
+from support.routing import Worker
+
+
+@pytest.fixture(scope="package")
+def workers(tiny_llama):
+    with Worker(tiny_llama, wait=False) as first, Worker(tiny_llama) as second:
+        first.wait_for_log("Serving ")
+        yield first, second
+
+
+@pytest.fixture(scope="package")
+def shared_router(workers):
+    with PickingRouter(workers, "--ext-proc-fallbacks", 2) as running:
+        yield running
+
+
+@pytest.fixture
+def router(shared_router, workers):
+    """Its load counts must be back at zero after the test."""
+    for worker in workers:
+        shared_router.wait_for(worker, healthy=True, kv_events="exact", other_sequences=0)
+    yield shared_router
+    shared_router.wait_until_idle()
+    assert "Traceback" not in shared_router.log
