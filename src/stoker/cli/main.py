@@ -1,5 +1,6 @@
 """The `stoker` command. Commands import what they need when they run, so help stays quick."""
 
+import logging
 import sys
 from typing import Annotated
 
@@ -9,16 +10,21 @@ from stoker.cli.bench import bench
 from stoker.cli.buckets import buckets
 from stoker.cli.chat import chat
 from stoker.cli.doctor import doctor
+from stoker.cli.process_options import with_process_options
 from stoker.cli.route import route
 from stoker.cli.serve import serve
 from stoker.cli.simulate import simulate
 from stoker.cli.triton_worker import triton_worker
 from stoker.core.errors import StokerError
-from stoker.core.logs import set_up_logging
+from stoker.core.logs import logs_json, set_up_logging
 from stoker.core.version import VERSION
 
+logger = logging.getLogger(__name__)
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, route, triton_worker, chat, bench, simulate, doctor):
+for server in (serve, route, triton_worker):
+    app.command()(with_process_options(server))
+for command in (chat, bench, simulate, doctor):
     app.command()(command)
 app.add_typer(buckets, name="buckets")
 
@@ -43,4 +49,12 @@ def main() -> None:
     try:
         app(prog_name="stoker")
     except StokerError as error:
-        sys.exit(f"error: {error}")
+        if not logs_json():
+            sys.exit(f"error: {error}")
+        logger.error("%s", error)
+        sys.exit(1)
+    except Exception:
+        if not logs_json():
+            raise
+        logger.exception("Stoker failed")
+        sys.exit(1)

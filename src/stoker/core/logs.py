@@ -2,6 +2,8 @@
 
 import json
 import logging
+import re
+import secrets
 import threading
 from contextvars import ContextVar
 from datetime import UTC, datetime
@@ -16,9 +18,17 @@ request_id: ContextVar[str] = ContextVar("request_id", default="")
 
 logger = logging.getLogger(__name__)
 
+_SANE_ID = re.compile(r"[A-Za-z0-9_.:/+=@-]{1,128}")
+
+
+def adopt_request_id(given: str) -> str:
+    """Sets `request_id` to the client's if that is sane, else to a new one, and returns it."""
+    request_id.set(own := given if _SANE_ID.fullmatch(given) else secrets.token_hex(16))
+    return own
+
 
 class _TextFormatter(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:  # noqa: N802 (the base class's name)
+    def formatMessage(self, record: logging.LogRecord) -> str:
         time = self.formatTime(record, "%Y-%m-%d %H:%M:%S")
         tag = f"[{own}] " if (own := request_id.get()) else ""
         return f"{time} {record.levelname} {tag}{record.message}"
