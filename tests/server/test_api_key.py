@@ -1,6 +1,4 @@
-"""With a key set, every route but the probes needs it."""
-
-import re
+"""Which keys open a server. tests/limits/test_route_table.py checks which routes need one."""
 
 import openai
 import pytest
@@ -11,19 +9,6 @@ from support.server import Server
 def locked(tiny_llama):
     with Server(tiny_llama, "--api-key", "first-key", "--api-key", "second-key\n") as running:
         yield running
-
-
-def bearer(key):
-    return {"Authorization": f"Bearer {key}"}
-
-
-def test_every_route_but_the_probes_is_closed(locked):
-    paths = locked.request("GET", "/openapi.json", headers=bearer("first-key")).json["paths"]
-    routes = [(m.upper(), re.sub("{.*}", "x", path)) for path in paths for m in paths[path]]
-    assert ("POST", "/tokenize") in routes
-    routes += [("GET", path) for path in ("/docs", "/openapi.json", "/health/x", "//v1/models")]
-    opened = {path for method, path in routes if locked.request(method, path).status != 401}
-    assert opened == {"/health", "/metrics"}
 
 
 @pytest.mark.parametrize(

@@ -49,4 +49,4 @@ def test_openapi_describes_the_routes_and_their_parameters(server):
     assert {"messages", "top_k", "cache_salt"} <= schemas["ChatBody"]["properties"].keys()
     assert set(re.findall(r"#/components/schemas/(\w+)", reply.text)) <= schemas.keys()
     assert "422" not in paths["/v1/completions"]["post"]["responses"]
-    assert "/openapi.json" in server.get("/docs").text
+    assert server.get("/docs").status == 404  # FastAPI's page loads scripts from outside

@@ -14,7 +14,7 @@ import msgspec
 import numpy as np
 
 from stoker.core.datatypes import DATATYPES, Buffer, from_binary, to_binary
-from stoker.core.errors import RequestError
+from stoker.core.errors import RequestError, TooLargeError
 
 T = TypeVar("T")
 
@@ -82,7 +82,7 @@ class PacketReader(Generic[T]):
                     return
                 self._header_size, size = PREFIX.unpack(self._prefix)
                 if size > self._max_bytes:
-                    raise RequestError(f"the message is larger than {self._max_bytes} bytes")
+                    raise TooLargeError(f"the message is larger than {self._max_bytes} bytes")
                 self._prefix, self._body, self._filled = b"", allocate(size), 0
             count = min(len(rest), len(self._body) - self._filled)
             self._body[self._filled : self._filled + count] = rest[:count]

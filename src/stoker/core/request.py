@@ -12,6 +12,17 @@ from stoker.core.structure import ToolUse, callable_tools
 MAX_SEQUENCES = 1024  # prompts times n, in one request
 MAX_SALT_LENGTH = 1024
 
+# Refused here, before any routing: other servers hand these to `apply_chat_template`.
+_RESERVED_KWARGS = {
+    "messages",
+    "tools",
+    "documents",
+    "add_generation_prompt",
+    "continue_final_message",
+    "chat_template",
+    "tokenize",
+}
+
 
 class _Message(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """An older worker thus refuses a feature that it lacks, but only when it is asked for."""
@@ -36,6 +47,12 @@ class ChatPrompt(_Message, frozen=True, tag="chat"):
     continue_final_message: bool = False
     template_kwargs: Mapping[str, Any] = {}
     add_special_tokens: bool = False  # templates write the BOS token themselves
+
+    def __post_init__(self) -> None:
+        if reserved := _RESERVED_KWARGS.intersection(self.template_kwargs):
+            raise RequestError(
+                f"{min(reserved)} cannot be set in chat_template_kwargs", "chat_template_kwargs"
+            )
 
 
 Prompt = TextPrompt | TokenPrompt | ChatPrompt

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from stoker.core.client_json import parse_client_json
 from stoker.core.errors import RequestError
 
 MAX_STRUCTURE_BYTES = 2**18  # as JSON
@@ -39,8 +40,8 @@ def checked_structure(given: object) -> dict[str, Any]:
     ((kind, value),) = _copied(listed, param, MAX_STRUCTURE_BYTES).items()
     if kind == "json" and isinstance(value, str):
         try:
-            value = msgspec.json.decode(value)
-        except (msgspec.DecodeError, RecursionError) as error:
+            value = parse_client_json(value)
+        except ValueError as error:
             raise RequestError(f"the schema is not valid JSON: {error}", param) from None
     is_valid, wanted = {
         "json": (isinstance(value, dict), "a JSON schema"),

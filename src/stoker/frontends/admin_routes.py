@@ -1,15 +1,16 @@
 """The routes through which workers join and leave a router."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any
 
-from fastapi import APIRouter, Depends, Request
+from fastapi import APIRouter, Request
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from stoker.core.errors import ForbiddenError, RequestError
 from stoker.core.worker_protocol import JOIN_PATH
-from stoker.frontends.guards import ApiKeys, json_router
+from stoker.frontends.guards import ApiKeys, JsonRoute, json_router
 
 _ANY_HOSTS = ("0.0.0.0", "[::]")
 
@@ -26,16 +27,27 @@ def admin_routes(
 ) -> APIRouter:
     """A worker sees every request that it is sent, so the clients' keys do not open these."""
 
-    async def require_admin_key(request: Request) -> None:
+    def require_admin_key(request: Request) -> None:
         if admin_key is None:
             raise ForbiddenError("joining is off; start the router with --admin-key")
         if not ApiKeys([admin_key]).allow(request.headers.get("authorization", "")):
             raise HTTPException(401, "the admin key is missing or wrong")
 
-    router = json_router()
-    guarded = [Depends(require_admin_key)]
+    class AdminRoute(JsonRoute):
+        """Checks the key first. FastAPI runs a dependency only after it has parsed the body."""
 
-    @router.post(JOIN_PATH, dependencies=guarded)
+        def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+            handle = super().get_route_handler()
+
+            async def handle_for_admin(request: Request) -> Response:
+                require_admin_key(request)
+                return await handle(request)
+
+            return handle_for_admin
+
+    router = json_router(AdminRoute)
+
+    @router.post(JOIN_PATH)
     async def join_router(member: Member, request: Request) -> Response:
         """Adds a worker, and answers once it is given requests."""
         if member.api_key is not None and not member.api_key.isprintable():
@@ -43,7 +55,7 @@ def admin_routes(
         await join(_reachable(member.url, request), member.api_key)
         return Response()
 
-    @router.delete(JOIN_PATH, dependencies=guarded)
+    @router.delete(JOIN_PATH)
     async def leave_router(member: Member, request: Request) -> Response:
         """Removes a worker that has joined. Its requests in flight go on."""
         leave(_reachable(member.url, request))

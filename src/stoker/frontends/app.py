@@ -11,12 +11,14 @@ from stoker.core.version import VERSION
 from stoker.frontends.errors import handle_errors
 from stoker.frontends.guards import RequireApiKey
 from stoker.frontends.kserve.service import KServe
+from stoker.frontends.request_ids import RequestIds
 from stoker.frontends.status_page.routes import status_page_routes
 
 
 def create_app(check_health: Callable[[], None], registry: CollectorRegistry) -> FastAPI:
     """With the routes that every server has."""
-    app = FastAPI(title="Stoker", version=VERSION, redoc_url=None)
+    # FastAPI's pages for the description would load their scripts from outside.
+    app = FastAPI(title="Stoker", version=VERSION, docs_url=None, redoc_url=None)
     handle_errors(app)
     app.include_router(status_page_routes())
 
@@ -39,9 +41,9 @@ def create_app(check_health: Callable[[], None], registry: CollectorRegistry) ->
 
 
 def finish_app(app: ASGIApp, kserve: KServe | None, api_keys: Sequence[str]) -> ASGIApp:
-    """Puts KServe's routes in front of the framework, and the API key in front of both."""
+    """Puts KServe's routes in front of the framework, then the API key, then request ids."""
     if kserve is not None:
         from stoker.frontends.kserve.http import KServeRoutes  # protobuf is slow to import
 
         app = KServeRoutes(app, kserve)
-    return RequireApiKey(app, api_keys) if api_keys else app
+    return RequestIds(RequireApiKey(app, api_keys) if api_keys else app)

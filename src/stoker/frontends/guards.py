@@ -5,7 +5,6 @@ import hmac
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
-import pydantic_core
 from fastapi import APIRouter, Request
 from fastapi.routing import APIRoute
 from starlette.datastructures import Headers, MutableHeaders
@@ -13,6 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from stoker.core.client_json import parse_client_json
 from stoker.core.worker_protocol import JOIN_PATH
 from stoker.frontends.errors import error_response, is_kserve_path
 from stoker.frontends.responses import json_response
@@ -73,10 +73,10 @@ class JsonRoute(APIRoute):
         return handle_as_json
 
 
-def json_router() -> APIRouter:
+def json_router(route_class: type[JsonRoute] = JsonRoute) -> APIRouter:
     # Declaring 4XX replaces FastAPI's 422, which is never sent.
     failure = {"description": '`{"error": {"message", "type", "param", "code"}}`'}
-    return APIRouter(route_class=JsonRoute, responses={"4XX": failure, "5XX": failure})
+    return APIRouter(route_class=route_class, responses={"4XX": failure, "5XX": failure})
 
 
 class _JsonRequest(Request):
@@ -91,9 +91,8 @@ class _JsonRequest(Request):
         return self._body
 
     async def json(self) -> Any:
-        # This parser also refuses deep nesting, NaN and lone surrogates.
         try:
-            return pydantic_core.from_json(await self.body(), allow_inf_nan=False)
+            return parse_client_json(await self.body())
         except ValueError as error:
             raise HTTPException(400, f"the body is not valid JSON: {error}") from None
 

@@ -19,10 +19,16 @@ from stoker.core.datatypes import (
     from_values,
     to_binary,
 )
-from stoker.core.errors import RequestError
+from stoker.core.errors import RequestError, TooLargeError
 from stoker.core.predictor import InferRequest, InferResponse, Parameters, Tensors
 from stoker.kserve.protos import service_pb
-from stoker.kserve.requests import add_tensor, class_count, refuse_shared_memory
+from stoker.kserve.requests import (
+    MAX_PARSED_BYTES,
+    add_tensor,
+    check_counts,
+    class_count,
+    refuse_shared_memory,
+)
 
 # Field numbers.
 _RAW_INPUTS, _RAW_OUTPUTS, _STREAMED_RESPONSE = 7, 6, 2
@@ -48,11 +54,17 @@ _CONTENTS = {
 def parse_request(payload: bytes) -> tuple[Any, Sequence[Buffer]]:
     """The message and its raw contents. Apart from `read_request`, whose errors need the id."""
     rest, raw = _cut_out(payload, _RAW_INPUTS)
+    if len(rest) > MAX_PARSED_BYTES:
+        raise TooLargeError(
+            f"apart from raw contents, the message is larger than the limit of "
+            f"{MAX_PARSED_BYTES} bytes"
+        )
     message = service_pb.ModelInferRequest.FromString(rest)
     return message, raw or message.raw_input_contents
 
 
 def read_request(message: Any, raw: Sequence[Buffer]) -> InferRequest:
+    check_counts(message.inputs, message.outputs)
     outputs = {}
     for output in message.outputs:
         settings = _parameters(output.parameters)

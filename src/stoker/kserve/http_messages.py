@@ -21,7 +21,7 @@ from stoker.core.datatypes import (
 )
 from stoker.core.errors import RequestError, first_line
 from stoker.core.predictor import InferRequest, InferResponse, ModelInfo, Tensors
-from stoker.kserve.requests import add_tensor, class_count, refuse_shared_memory
+from stoker.kserve.requests import add_tensor, check_counts, class_count, refuse_shared_memory
 
 _Integer = Annotated[int, msgspec.Meta(ge=-(2**63))]
 _Parameters = dict[str, bool | _Integer | float | str]
@@ -67,6 +67,7 @@ class Parsed(msgspec.Struct):
 
 def read_request(model: str, version: str, header: Buffer, binary: memoryview) -> Parsed:
     body = _parse(header)
+    check_counts(body.inputs, body.outputs or ())
     inputs: Tensors = {}
     used = 0
     for entry in body.inputs:

@@ -12,16 +12,8 @@ from stoker.core.errors import RequestError, StokerError, first_line
 from stoker.core.files import read_text
 from stoker.core.request import ChatPrompt
 from stoker.text.messages import Message, normalize_messages
-from stoker.text.sandbox import template_environment
+from stoker.text.sandbox import compile_template, render_template, template_environment
 
-_RESERVED_KWARGS = {
-    "messages",
-    "tools",
-    "documents",
-    "add_generation_prompt",
-    "continue_final_message",
-    "chat_template",
-}
 _STANDARD_ROLES = {"system", "user", "assistant", "tool"}
 _MAX_CUSTOM_ROLES = 64  # each costs a search through the prompt
 # Shows where the final message ends. The space reveals whether the template trims messages.
@@ -33,11 +25,13 @@ class _Template:
         environment = template_environment()
         try:
             tree = environment.parse(source)
-            self.compiled = environment.from_string(source)
+            self.compiled = compile_template(environment, source)
         except jinja2.TemplateSyntaxError as error:
             raise StokerError(
                 f"the chat template is not valid Jinja: line {error.lineno}: {error.message}"
             ) from None
+        except (RecursionError, SyntaxError):  # the latter is Python's, about Jinja's output
+            raise StokerError("the chat template nests too deeply") from None
         self.reads_parts = any(_loops_over_content(tree))
         self.literals = {c.value for c in tree.find_all(nodes.Const) if isinstance(c.value, str)}
 
@@ -76,10 +70,6 @@ class ChatTemplate:
                 "or use plain completions",
                 "messages",
             )
-        if reserved := _RESERVED_KWARGS.intersection(chat.template_kwargs):
-            raise RequestError(
-                f"{min(reserved)} cannot be set in chat_template_kwargs", "chat_template_kwargs"
-            )
         messages = normalize_messages(
             chat.messages,
             keep_parts=template.reads_parts,
@@ -101,7 +91,9 @@ class ChatTemplate:
             "add_generation_prompt": chat.add_generation_prompt,
         }
         try:
-            text = template.compiled.render(variables)
+            text = render_template(template.compiled, variables)
+        except RequestError:
+            raise
         except Exception as error:  # a template can fail in any way that Python can
             raise RequestError(
                 f"the chat template rejected the messages: {first_line(error)}", "messages"

@@ -1,21 +1,23 @@
 """Holds sequences to a grammar, with llguidance."""
 
 import threading
-from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection
+from functools import partial
 
 import llguidance
 import numpy as np
 
 from stoker.core.arrays import Ints
-from stoker.core.errors import RequestError
-from stoker.core.structure import MAX_STRUCTURE_BYTES
+from stoker.core.errors import RequestError, UnavailableError
+from stoker.text.grammar_trials import (
+    MAX_COMPILE_SECONDS,
+    GrammarTrials,
+    index_tokens,
+    start_matcher,
+)
 from stoker.text.tokenizer import Tokenizer
 
 _SPECIAL = b"\xff"  # how llguidance marks a token that no text can stand for
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
-_LEAST_STACK, _STACK_PER_KIB = 2**23, 2**21  # address space: only what is used takes memory
-_STACK_LOCK = threading.Lock()  # the size is a setting of the process
 
 
 class Vocabulary:
@@ -31,44 +33,31 @@ class Vocabulary:
         self._barred = (tokenizer.special_ids - {*markup_ids}) | {*end_ids}
         self._lock = threading.Lock()
         self._prepared: llguidance.LLTokenizer | None = None
+        self._spell_tokens = partial(_spell_tokens, tokenizer, size, self._barred)
+        self._trials = GrammarTrials(self._spell_tokens)
 
     def prepare(self) -> llguidance.LLTokenizer:
         """The first call holds the GIL for a good part of a second."""
         with self._lock:
-            self._prepared = self._prepared or self._build()
+            self._prepared = self._prepared or index_tokens(self._spell_tokens(), self._encode)
             return self._prepared
 
     def compile(self, grammar: str, param: str) -> "GrammarGuide":
-        """Releases the GIL. The first mask, which is the slowest, is computed here too."""
-        # llguidance recurses along chains of references, and an overflow would end the process.
-        stack = _LEAST_STACK + _STACK_PER_KIB * (min(len(grammar), MAX_STRUCTURE_BYTES) // 1024)
-        with ThreadPoolExecutor(1, "grammar") as pool:
-            with _STACK_LOCK:
-                usual = threading.stack_size(stack)
-                try:
-                    compiling = pool.submit(self._start, grammar)
-                finally:
-                    threading.stack_size(usual)
-            matcher = compiling.result()
+        """Releases the GIL."""
+        try:
+            is_quick = self._trials.ends_in_time(grammar)
+        except OSError as error:
+            raise UnavailableError(f"grammars cannot be compiled now: {error}") from None
+        if not is_quick:
+            raise RequestError(
+                f"{param} cannot be enforced: compiling it takes longer than the limit of "
+                f"{MAX_COMPILE_SECONDS:g} s",
+                param,
+            )
+        matcher = start_matcher(self.prepare(), grammar)
         if matcher.is_error():
             raise RequestError(f"{param} cannot be enforced: {_cause(matcher)}", param)
         return GrammarGuide(matcher, self._size, self._end_ids)
-
-    def _start(self, grammar: str) -> llguidance.LLMatcher:
-        matcher = llguidance.LLMatcher(self.prepare(), grammar, log_level=0, limits=_LIMITS)
-        if not matcher.is_error():
-            matcher.compute_bitmask()
-        return matcher
-
-    def _build(self) -> llguidance.LLTokenizer:
-        spelled = (self._tokenizer.spell(token) for token in range(self._size))
-        tokens = [
-            _SPECIAL + text if token in self._barred or text[:1] in (b"", _SPECIAL) else text
-            for token, text in enumerate(spelled)
-        ]
-        # Its one end token lies past the model's, and stands for all of the model's own.
-        tokens.append(_SPECIAL + b"<end>")
-        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Wrapped(tokens, self._encode)))
 
     def _encode(self, given: bytes) -> list[int]:
         """How text that the grammar dictates is spelled: as the model has seen it, if possible."""
@@ -82,16 +71,13 @@ class Vocabulary:
         return self._prepared.greedy_tokenize(text)
 
 
-class _Wrapped:
-    bos_token_id = None
-
-    def __init__(self, tokens: list[bytes], encode: Callable[[bytes], list[int]]) -> None:
-        self.tokens = tokens
-        self.eos_token_id = len(tokens) - 1
-        self._encode = encode
-
-    def __call__(self, text: bytes) -> list[int]:
-        return self._encode(text)
+def _spell_tokens(tokenizer: Tokenizer, size: int, barred: Collection[int]) -> list[bytes]:
+    tokens = [
+        _SPECIAL + text if token in barred or text[:1] in (b"", _SPECIAL) else text
+        for token, text in enumerate(map(tokenizer.spell, range(size)))
+    ]
+    # llguidance's one end token lies past the model's, and stands for all of the model's own.
+    return [*tokens, _SPECIAL + b"<end>"]
 
 
 class GrammarGuide:

@@ -1,9 +1,9 @@
 """From messages as clients send them to messages as chat templates read them."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from stoker.core.client_json import parse_client_json
 from stoker.core.errors import RequestError
 
 Message = dict[str, Any]
@@ -68,9 +68,11 @@ def _tool_calls(calls: object, where: str) -> list[Message]:
         function = call.get("function")
         if isinstance(function, dict) and isinstance(function.get("arguments"), str):
             try:
-                arguments = json.loads(function["arguments"] or "{}")
-            except (ValueError, RecursionError):
-                raise RequestError(f"{where} has arguments that are not JSON", where) from None
+                arguments = parse_client_json(function["arguments"] or "{}", allow_inf_nan=True)
+            except ValueError as error:
+                raise RequestError(
+                    f"{where} has arguments that are not JSON: {error}", where
+                ) from None
             call = {**call, "function": {**function, "arguments": arguments}}
         parsed.append(call)
     return parsed

@@ -17,6 +17,7 @@ from stoker.text.tokenizer import Tokenizer
 
 # Text of up to this many characters is always tokenised, so that an error can give exact numbers.
 _QUICK_TO_TOKENIZE = 2**18
+_MAX_TEMPLATE_LENGTH = 2**16  # of a client's own: compiling it cannot be cut short
 _ANY_VOCAB_SIZE = 2**32  # for a caller that has no model
 
 
@@ -74,6 +75,12 @@ class PromptEncoder:
         """`template` is Jinja source, to use in place of the model's."""
         chosen = self._template
         if template is not None:
+            if len(template) > _MAX_TEMPLATE_LENGTH:
+                raise RequestError(
+                    f"chat_template has {len(template)} characters; "
+                    f"the limit is {_MAX_TEMPLATE_LENGTH}",
+                    "chat_template",
+                )
             try:
                 chosen = ChatTemplate({"default": template}, self.tokenizer.special_tokens)
             except StokerError as error:

@@ -1,6 +1,9 @@
 """The Jinja dialect of Hugging Face chat templates, in a sandbox: templates are untrusted."""
 
 import json
+import time
+from collections.abc import Mapping
+from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -11,6 +14,16 @@ import jinja2.parser
 import jinja2.utils
 from jinja2.exceptions import SecurityError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from stoker.core.errors import RequestError
+
+MAX_RENDER_SECONDS = 2.0  # of CPU time, so that a busy machine refuses no more than an idle one
+MAX_RENDERED_LENGTH = 2**26
+
+_MAX_INTEGER_BITS = 2**16
+_REPEATABLE = (jinja2.nodes.For, jinja2.nodes.Macro, jinja2.nodes.CallBlock, jinja2.nodes.Block)
+
+_deadline: ContextVar[tuple[float, float]] = ContextVar("deadline")  # by the wall, and by the CPU
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -24,6 +37,28 @@ class _GenerationTag(jinja2.ext.Extension):
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"*", "**"})
+
+    def check_time(self) -> None:
+        by_wall, by_cpu = _deadline.get()
+        if time.monotonic() > by_wall and time.thread_time() > by_cpu:  # the second is slow to read
+            raise RequestError(
+                f"the chat template takes longer than the limit of {MAX_RENDER_SECONDS:g} s to "
+                "render these messages",
+                "messages",
+            )
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        """One operation cannot be cut short, so one with a vast result is not begun."""
+        if isinstance(left, int) and isinstance(right, int):
+            own = left.bit_length()
+            if (own * right if operator == "**" else own + right.bit_length()) > _MAX_INTEGER_BITS:
+                raise SecurityError("it computes too large a number")
+        for items, count in ((left, right), (right, left)):
+            if isinstance(items, str | list | tuple) and isinstance(count, int):
+                _check_length(len(items) * count)
+        return super().call_binop(context, operator, left, right)
+
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         # Jinja guards the methods of instances only, so `dict.update(message, ...)` would pass.
         if isinstance(obj, type) and attr != "fromkeys":
@@ -64,3 +99,33 @@ def template_environment() -> jinja2.Environment:
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return environment
+
+
+def compile_template(environment: jinja2.Environment, source: str) -> jinja2.Template:
+    """Whatever can run more than once begins with a look at the clock."""
+    tree = environment.parse(source)
+    for node in list(tree.find_all(_REPEATABLE)):
+        check = jinja2.nodes.Call(
+            jinja2.nodes.EnvironmentAttribute("check_time"), [], [], None, None
+        )
+        statement = jinja2.nodes.ExprStmt(check).set_lineno(node.lineno)
+        node.body.insert(0, statement.set_environment(environment))  # type: ignore[attr-defined]
+    return environment.from_string(tree)
+
+
+def render_template(template: jinja2.Template, variables: Mapping[str, Any]) -> str:
+    """Raises RequestError past the limits of time and length."""
+    _deadline.set((time.monotonic() + MAX_RENDER_SECONDS, time.thread_time() + MAX_RENDER_SECONDS))
+    pieces, length = [], 0
+    for piece in template.generate(variables):
+        pieces.append(piece)
+        _check_length(length := length + len(piece))
+    return "".join(pieces)
+
+
+def _check_length(length: int) -> None:
+    if length > MAX_RENDERED_LENGTH:
+        raise RequestError(
+            f"the chat template writes more than the limit of {MAX_RENDERED_LENGTH} characters",
+            "messages",
+        )

@@ -86,15 +86,13 @@ def _messages(given: Json, where: str) -> list[Json]:
     if isinstance(content, str):
         return [{"role": role, "content": content}]
     message: Json = {"role": role}
-    texts, results = [], []
+    texts, thoughts, results = [], [], []
     for block, place in objects(content, f"{where}.content"):
         match block.get("type"), role:
             case "text", _:
                 texts.append(string(block, "text", place))
             case "thinking", "assistant":
-                message["reasoning"] = message.get("reasoning", "") + string(
-                    block, "thinking", place
-                )
+                thoughts.append(string(block, "thinking", place))
             case "redacted_thinking", "assistant":
                 pass  # only the server that wrote it can read it
             case "tool_use", "assistant":
@@ -112,6 +110,8 @@ def _messages(given: Json, where: str) -> list[Json]:
                 results.append({"role": "tool", "tool_call_id": call_id, "content": text})
             case _:
                 raise shared.unsupported_part(block, place)
+    if thoughts:
+        message["reasoning"] = "".join(thoughts)
     return [*results, message | {"content": "\n".join(texts)}] if texts or not results else results
 
 

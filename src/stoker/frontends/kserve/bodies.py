@@ -1,5 +1,6 @@
 """Reading and writing HTTP bodies that may be large, with no spare copy."""
 
+import asyncio
 import zlib
 from collections.abc import Iterator, Sequence
 
@@ -48,6 +49,8 @@ async def read_body(
                 raise _too_large(limit)
             body[size : size + len(piece)] = piece
             size += len(piece)
+            if inflater and len(piece) == PIECE_BYTES:  # one chunk can inflate a thousandfold
+                await asyncio.sleep(0)
         if not has_more:
             break
         chunk, has_more = await _next_chunk(receive)

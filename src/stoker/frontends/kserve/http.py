@@ -22,10 +22,9 @@ from stoker.frontends.kserve.bodies import Headers, header_number, read_body, se
 from stoker.frontends.kserve.service import KServe
 from stoker.kserve import http_messages
 from stoker.kserve.model_config import config_json
+from stoker.kserve.requests import MAX_PARSED_BYTES
 
 logger = logging.getLogger(__name__)
-
-MAX_JSON_BYTES = 64 * 2**20
 
 _HEADER_LENGTH = b"inference-header-content-length"
 _MAX_OPTIONS_BYTES = 2**20
@@ -100,7 +99,7 @@ class KServeRoutes:
                 (b"content-type", b"application/octet-stream"),
                 (_HEADER_LENGTH, b"%d" % len(parts[0])),
             ]
-        elif status == 503:
+        elif status in (429, 503):
             own.append((b"retry-after", b"1"))
         accepted = headers.get(b"accept-encoding", b"") if status == 200 else b""
         return await send_body(send, status, own, parts, accepted)
@@ -126,9 +125,9 @@ class KServeRoutes:
         name, version, headers, receive = call.name, call.version, call.headers, call.receive
         info = self._predictor.info(name, version)
         json_size = header_number(headers, _HEADER_LENGTH)
-        if (json_size or 0) > MAX_JSON_BYTES:
-            raise TooLargeError(f"the JSON is larger than the limit of {MAX_JSON_BYTES} bytes")
-        limit = MAX_JSON_BYTES if json_size is None else MAX_TENSOR_BYTES
+        if (json_size or 0) > MAX_PARSED_BYTES:
+            raise TooLargeError(f"the JSON is larger than the limit of {MAX_PARSED_BYTES} bytes")
+        limit = MAX_PARSED_BYTES if json_size is None else MAX_TENSOR_BYTES
         body = await read_body(headers, receive, limit, json_size or 0)
         if json_size is None:
             json_size = len(body)
@@ -193,5 +192,7 @@ async def _options(call: _Call) -> _Options:
     body = await read_body(call.headers, call.receive, _MAX_OPTIONS_BYTES)
     try:
         return msgspec.json.decode(body or b"{}", type=_Options)
-    except (msgspec.DecodeError, RecursionError) as error:
+    except msgspec.ValidationError as error:
         raise RequestError(f"the body is not valid: {error}") from None
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise RequestError(f"the body is not valid JSON: {error}") from None

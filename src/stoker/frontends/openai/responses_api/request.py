@@ -1,5 +1,6 @@
 """The request, as a conversation."""
 
+from itertools import takewhile
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, SkipValidation
@@ -11,6 +12,7 @@ from stoker.frontends.conversations import Json, objects, string
 from stoker.frontends.openai.schemas import ConversationBody, Objects
 
 _STATEFUL = ("previous_response_id", "conversation", "prompt")
+_SYSTEM_ROLES = ("system", "developer")
 _TEXT_KEYS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
 
 
@@ -65,6 +67,10 @@ class ResponsesBody(ConversationBody):
         )
         for item, where in objects(given, "input"):
             _add_item(messages, item, where)
+        # Many templates take only one system message.
+        if leading := list(takewhile(lambda each: each["role"] in _SYSTEM_ROLES, messages)):
+            content = "\n\n".join(each["content"] for each in leading)
+            messages[: len(leading)] = [leading[0] | {"content": content}]
         return messages
 
 
@@ -82,8 +88,6 @@ def _add_item(messages: list[Json], item: Json, where: str) -> None:
             role, text = string(item, "role", where), _text(item.get("content"), f"{where}.content")
             if role == "assistant":
                 assistant("content")["content"] = text
-            elif len(messages) == 1 and {role, messages[0]["role"]} <= {"system", "developer"}:
-                messages[0]["content"] += f"\n\n{text}"  # many templates take only one
             else:
                 messages.append({"role": role, "content": text})
         case "function_call":

@@ -1,0 +1,67 @@
+"""Templates and grammars that would run for minutes."""
+
+import gc
+
+import psutil
+import pytest
+from support.server import wait_until
+
+from stoker.core.errors import RequestError
+from stoker.core.request import ChatPrompt
+from stoker.text import grammar_trials, sandbox
+from stoker.text.prompts import PromptEncoder
+
+CHAT = ChatPrompt([{"role": "user", "content": "a"}])
+LOOP = "{% for i in range(99999) %}"
+
+
+@pytest.fixture(scope="module")
+def encoder(tiny_llama):
+    return PromptEncoder.load(tiny_llama)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        LOOP * 3 + "{% endfor %}" * 3,
+        LOOP + "{% for j in range(99999) if false %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n else '' }}{% endmacro %}{{ f(50) }}",
+        "{% for n in [50] recursive %}{{ loop([n - 1] * 2) if n else '' }}{% endfor %}",
+    ],
+)
+def test_a_template_is_stopped_at_its_time_limit(encoder, monkeypatch, source):
+    monkeypatch.setattr(sandbox, "MAX_RENDER_SECONDS", 0.05)
+    with pytest.raises(RequestError, match=r"longer than the limit of 0\.05 s"):
+        encoder.render(CHAT, source)
+    assert encoder.render(CHAT, "{% for i in range(2) %}{{ 'a' * 2**i }}{% endfor %}").text == "aaa"
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("{{ 9 ** (9 ** 9) }}", "too large a number"),
+        ("{{ 'a' * 10**12 }}", "limit of 67108864 characters"),
+        ("{% set a = 'a' * 10**6 %}" + LOOP + "{{ a }}{% endfor %}", "limit of 67108864"),
+        ("{{ " + "(" * 5000 + "1" + ")" * 5000 + " }}", "nests too deeply"),
+        (LOOP * 30 + "{% endfor %}" * 30, "nests too deeply"),
+        ("{{ 1 }}" * 10_000, "the limit is 65536"),
+    ],
+    ids=range(6),
+)
+def test_a_template_that_is_too_large_in_any_way_is_refused(encoder, source, words):
+    with pytest.raises(RequestError, match=words):
+        encoder.render(CHAT, source)
+
+
+def test_trials_of_grammars_leave_no_process_and_survive_a_killed_helper(monkeypatch):
+    monkeypatch.setattr(grammar_trials, "MAX_COMPILE_SECONDS", 0.3)
+    others = set(psutil.Process().children())
+    trials = grammar_trials.GrammarTrials(lambda: [*(bytes([n]) for n in range(255)), b"\xff<end>"])
+    assert not trials.ends_in_time(f"start: /{'a?' * 100_000}/")
+    (helper,) = set(psutil.Process().children()) - others
+    wait_until(lambda: not helper.children())
+    helper.kill()
+    assert trials.ends_in_time("start: /a+/")
+    del trials
+    gc.collect()
+    assert set(psutil.Process().children()) <= others
