@@ -65,7 +65,7 @@ def test_a_signal_while_loading_ends_it_cleanly(rigged, tmp_path, number):
 
 def test_sigterm_lets_a_short_request_finish_and_cuts_a_long_one(rigged, tmp_path):
     (tmp_path / "slow").touch()
-    with rigged() as server:
+    with rigged("--shutdown-timeout", 5) as server:
         short = server.send("POST", "/v1/completions", {**LONG, "max_tokens": 10})
         long = server.send("POST", "/v1/completions", LONG)
         streamed = server.send("POST", "/v1/completions", {**LONG, "stream": True})

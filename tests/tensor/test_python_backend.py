@@ -195,7 +195,7 @@ def test_a_killed_process_is_started_again_unasked(server):
 def test_priorities_and_the_bound_on_the_queue(server, repository, protocol):
     with held(server, repository) as queue:
         futures = [queue() for _ in range(4)]
-        with refused(503, "queue of 'actor' is full"):
+        with refused(429, "queue of 'actor' is full"):
             act(server, protocol=protocol)
         futures.insert(0, queue(priority=1, protocol=protocol))
     counts, batch_sizes, _ = np.transpose([future.result() for future in futures])
@@ -213,7 +213,6 @@ def test_sigterm_lets_a_request_finish_and_then_finalizes(tmp_path):
     with Server("--model-repository", tmp_path) as server:
         with held(server, tmp_path):
             server.process.terminate()
-            sockets = psutil.Process(server.process.pid).net_connections
-            wait_until(lambda: all(each.status != "LISTEN" for each in sockets()))
+            wait_until(lambda: server.get("/health").status == 503)
         assert server.process.wait() == 0
         assert (tmp_path / "actor/finalized").exists()

@@ -12,7 +12,7 @@ from stoker.core.scoring import Scorer
 from stoker.core.server_config import ServerConfig
 from stoker.frontends.app import create_app, finish_app
 from stoker.frontends.kserve.service import KServe
-from stoker.frontends.vitals import Vitals, VitalsGate
+from stoker.frontends.vitals import Vitals
 
 Callback = Callable[[], None]
 
@@ -44,11 +44,10 @@ class Server:
 
     def listen(self) -> HttpServer:
         """A context manager."""
-        app = finish_app(self.app, self.kserve, self.config.api_keys)
+        app = finish_app(self.app, self.kserve, self.config.api_keys, self.vitals)
         if self.kserve is not None:
             self.kserve.vitals = self.vitals
-        gated = VitalsGate(app, self.vitals)
-        return HttpServer(gated, self.config, self._lifetime, self.hooks, self.vitals)
+        return HttpServer(app, self.config, self._lifetime, self.hooks, self.vitals)
 
     @asynccontextmanager
     async def _lifetime(self) -> AsyncIterator[None]:

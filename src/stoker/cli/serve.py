@@ -11,7 +11,7 @@ from stoker.cli.server_options import with_serve_options
 from stoker.core.config import EngineConfig
 from stoker.core.errors import StokerError
 from stoker.core.server_config import ServerConfig
-from stoker.core.signals import exit_soon, until_signalled
+from stoker.core.signals import until_signalled
 
 _MODELS_HELP = "Hugging Face names or folders of language models, embedders and rerankers."
 
@@ -79,9 +79,8 @@ def serve(
     if model_repository is not None:
         at_start = tuple(load_model or ()) if is_explicit else ("*",)
         repository = RepositoryConfig(model_repository, engine.threads, at_start, is_explicit)
-    with until_signalled():
+    with until_signalled(must_exit=True):
         serve(language, repository, server)
-    exit_soon()
 
 
 def _served_names(models: list[str], given: list[str]) -> list[tuple[str, ...]]:

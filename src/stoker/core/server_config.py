@@ -1,6 +1,6 @@
 """The settings of a server."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from stoker.core.errors import StokerError
 
@@ -20,7 +20,8 @@ class ServerConfig:
     router: str | None = None
     admin_key: str | None = None
     advertise_url: str | None = None
-    discover: str | None = None  # an etcd URL under which a worker registers
+    # An etcd URL under which a worker registers. It may hold a password.
+    discover: str | None = field(default=None, repr=False)
     shutdown_timeout: float = 30  # seconds, as are the next two
     client_timeout: float = 60
     stuck_timeout: float = 60

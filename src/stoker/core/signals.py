@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 logger = logging.getLogger(__name__)
 
@@ -14,21 +14,12 @@ _RETRY_SECONDS = 0.05
 _EXIT_SECONDS = 5
 
 
-def exit_soon() -> None:
-    """For a command that has shut down: a thread stuck in a model must not keep it from ending."""
-
-    def leave() -> None:
-        logger.warning("Exiting without waiting for a step that has not ended")
-        os._exit(0)
-
-    timer = threading.Timer(_EXIT_SECONDS, leave)
-    timer.daemon = True
-    timer.start()
-
-
 @contextmanager
-def until_signalled() -> Iterator[None]:
-    """SIGTERM and Ctrl-C both end the block, quietly. Only the main thread can be signalled."""
+def until_signalled(must_exit: bool = False) -> Iterator[None]:
+    """SIGTERM and Ctrl-C both end the block, quietly. Only the main thread can be signalled.
+
+    With `must_exit`, the process then ends soon, even if a thread is stuck in a model.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -45,8 +36,17 @@ def until_signalled() -> Iterator[None]:
     earlier_handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.unraisablehook = signal_again
     try:
-        with suppress(KeyboardInterrupt):
-            yield
+        yield
+    except KeyboardInterrupt:
+        if must_exit:
+            timer = threading.Timer(_EXIT_SECONDS, _exit_now)
+            timer.daemon = True
+            timer.start()
     finally:
         sys.unraisablehook = earlier_hook
         signal.signal(signal.SIGTERM, earlier_handler)
+
+
+def _exit_now() -> None:
+    logger.warning("Exiting without waiting for a step that has not ended")
+    os._exit(0)

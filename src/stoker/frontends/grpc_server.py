@@ -4,7 +4,9 @@ import asyncio
 import ctypes
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import grpc
@@ -27,6 +29,9 @@ _TRIM_BYTES = 2**24
 _OPEN_METHODS = (f"/{SERVICE}/ServerLive", f"/{SERVICE}/ServerReady")
 _SHARED_STREAM = f"/{SERVICE}/ModelStreamInfer"  # stays open when idle; KServe counts its requests
 _HEALTH_SERVICE = "/grpc.health.v1.Health/"
+
+# Seconds for one message to arrive, or to be taken. gRPC shows no progress within a message.
+_client_timeout: ContextVar[float | None] = ContextVar("client_timeout", default=None)
 
 
 def is_health_method(method: str) -> bool:
@@ -59,7 +64,11 @@ def unary_bytes(handle: Callable[[bytes], Awaitable[bytes]]) -> Any:
 
 
 async def _read(context: Any) -> bytes:
-    payload = await context.read()
+    try:
+        async with asyncio.timeout(seconds := _client_timeout.get()):
+            payload = await context.read()
+    except TimeoutError:
+        raise RequestError(f"the request did not arrive within {seconds:g} s") from None
     if not isinstance(payload, bytes):
         raise RequestError("the call holds no request")
     if len(payload) >= _TRIM_BYTES and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
@@ -86,23 +95,65 @@ class _RequireApiKey(grpc.aio.ServerInterceptor):
         return _refusal(grpc.StatusCode.UNAUTHENTICATED, KEY_PROBLEM)
 
 
-class _VitalsGate(grpc.aio.ServerInterceptor):
-    """Counts running calls, and refuses new ones during a shutdown."""
+class _TimedWriter:
+    """Stands in for a stream's context, and sets off `stall` if a write takes too long."""
 
-    def __init__(self, vitals: Vitals) -> None:
+    def __init__(self, context: Any, stall: asyncio.Timeout, seconds: float) -> None:
+        self._context = context
+        self._stall = stall
+        self._seconds = seconds
+        self.writing: asyncio.Future[None] | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+    async def write(self, message: bytes) -> None:
+        self._stall.reschedule(asyncio.get_running_loop().time() + self._seconds)
+        self.writing = asyncio.ensure_future(self._context.write(message))
+        await asyncio.shield(self.writing)
+        if not self._stall.expired():
+            self._stall.reschedule(None)
+
+
+async def _while_read(handle: Any, seconds: float, requests: Any, context: Any) -> None:
+    """Ends a stream's requests if its client stops reading."""
+    stall = asyncio.timeout(None)
+    writer = _TimedWriter(context, stall, seconds)
+    try:
+        async with stall:
+            await handle(requests, writer)
+    except TimeoutError:
+        logger.warning("Dropped a gRPC client that has read nothing for %g s", seconds)
+        if writer.writing is not None:  # gRPC can neither take it back nor send a status past it
+            with suppress(grpc.aio.BaseError):
+                await writer.writing
+        await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "the client stopped reading")
+
+
+class _Supervisor(grpc.aio.ServerInterceptor):
+    """Counts running calls, refuses new ones during a shutdown, and ends those that stall."""
+
+    def __init__(self, vitals: Vitals, client_timeout: float) -> None:
         self._vitals = vitals
+        self._client_timeout = client_timeout
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
-        if not is_health_method(method := handler_call_details.method):
-            try:
-                self._vitals.check_open()
-            except UnavailableError as error:
-                return _refusal(*describe_failure(error))
-            # The task that runs the interceptors goes on to run the call.
-            if method != _SHARED_STREAM and (call := asyncio.current_task()):
-                self._vitals.num_running += 1
-                call.add_done_callback(self._end)
-        return await continuation(handler_call_details)
+        """The task that runs this goes on to run the call."""
+        _client_timeout.set(self._client_timeout)
+        handler = await continuation(handler_call_details)
+        if handler is None or is_health_method(method := handler_call_details.method):
+            return handler
+        try:
+            self._vitals.check_open()
+        except UnavailableError as error:
+            return _refusal(*describe_failure(error))
+        if method == _SHARED_STREAM:
+            timed = partial(_while_read, handler.stream_stream, self._client_timeout)
+            return grpc.stream_stream_rpc_method_handler(timed)
+        if call := asyncio.current_task():
+            self._vitals.num_running += 1
+            call.add_done_callback(self._end)
+        return handler
 
     def _end(self, call: object) -> None:
         self._vitals.num_running -= 1
@@ -117,12 +168,12 @@ def _refusal(code: grpc.StatusCode, message: str) -> Any:
 
 @asynccontextmanager
 async def serving_grpc(
-    services: Sequence[grpc.GenericRpcHandler], config: ServerConfig, vitals: Vitals | None = None
+    services: Sequence[grpc.GenericRpcHandler], config: ServerConfig, vitals: Vitals
 ) -> AsyncIterator[str]:
-    """Gives the address that it listens on. With `vitals`, a shutdown waits for its calls."""
+    """Gives the address that it listens on."""
     host, port, api_keys = config.host, config.grpc_port, config.api_keys
     interceptors: list[Any] = [_RequireApiKey(ApiKeys(api_keys))] if api_keys else []
-    interceptors += [_VitalsGate(vitals)] if vitals else []
+    interceptors.append(_Supervisor(vitals, config.client_timeout))
     server = grpc.aio.server(
         handlers=services,
         interceptors=interceptors,
