@@ -5,6 +5,7 @@ import shutil
 from contextlib import ExitStack
 
 import pytest
+from prometheus_client import CollectorRegistry, Gauge, Histogram, generate_latest
 from support.dashboard import infer
 from support.embedders import save_pooled_model
 from support.mock_openai import MockOpenAI
@@ -108,7 +109,31 @@ def test_a_worker_and_its_router_show_the_traffic(page, worker):
         assert page.evaluate("document.documentElement.scrollWidth") == 340
 
 
+def test_quantiles_cover_what_is_new_and_start_over_with_the_process(page, worker):
+    name = 'a "b", c="\\}'
+    registry = CollectorRegistry()
+    started_at = Gauge("process_start_time_seconds", "", registry=registry)
+    family = "vllm:time_to_first_token_seconds"
+    times = Histogram(family, "", ["model_name"], registry=registry, buckets=[0.1, 0.5, 2.5])
+    times.labels(name).observe(100)  # before the page was opened
+    page.route("**/metrics", lambda route: route.fulfill(body=generate_latest(registry)))
+    page.goto(worker.url)
+    expect(cell(page, name, "ttft")).to_have_text("–")
+
+    for seconds in [0.05] * 2 + [0.2] * 6 + [1] * 2:
+        times.labels(name).observe(seconds)
+    expect(cell(page, name, "ttft")).to_have_text("300 ms")  # halfway through the second bucket
+    expect(page.get_by_text("median;")).to_have_text("median; p95 2 s")
+
+    started_at.set(1)
+    expect(cell(page, name, "ttft")).to_have_text("–")
+
+
 def test_the_chat_box_streams_stops_and_shows_errors(page, worker):
+    def num_aborted():
+        return worker.metric("request_success_total", finished_reason="abort")
+
+    before = num_aborted()
     page.goto(worker.url)
     with worker.switched("slow"):
         say(page, "Hello")
@@ -116,7 +141,7 @@ def test_the_chat_box_streams_stops_and_shows_errors(page, worker):
         expect(page.get_by_role("button", name="Send")).to_be_hidden()
         page.get_by_role("button", name="Stop").click()
         expect(page.locator(".assistant .note")).to_contain_text("stopped")
-        wait_until(lambda: worker.metric("request_success_total", finished_reason="abort") == 1)
+        wait_until(lambda: num_aborted() == before + 1)
     partial = page.locator(".assistant .text").text_content()
 
     too_long = "é" * 600
@@ -197,3 +222,9 @@ def test_a_server_without_a_language_model_shows_what_applies(page, tmp_path, ki
         expect(cell(page, "scores", "latency")).to_have_text(re.compile(r"^[\d.]+ m?s$"))
         expect(page.get_by_role("status")).to_have_text("Ready")
         expect(page.locator("#chat")).to_be_hidden()
+
+        with Router([server]) as router:
+            page.goto(router.url)
+            expect(cell(page, server.url, "requests")).to_have_text("0")  # from the second poll on
+            expect(tile_titles(page)).to_have_text(["Requests"])
+            assert page.locator("#chat").is_hidden()

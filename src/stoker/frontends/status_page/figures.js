@@ -22,7 +22,8 @@ class History {
 
   // The reading from about so long before the last.
   before(seconds) {
-    return this.readings.findLast(({ time }) => time <= this.last.time - seconds) ?? this.readings[0];
+    const limit = this.last.time - seconds;
+    return this.readings.findLast(({ time }) => time <= limit) ?? this.readings[0];
   }
 
   growth(field, seconds) {
@@ -69,7 +70,8 @@ function firstTokenQuantile(histories, share) {
   let [lower, below] = [0, 0];
   for (const [bound, count] of counts) {
     if (rank && count >= rank) {
-      return bound === Infinity ? lower : lower + ((bound - lower) * (rank - below)) / (count - below);
+      if (bound === Infinity) return lower;
+      return lower + ((bound - lower) * (rank - below)) / (count - below);
     }
     [lower, below] = [bound, count];
   }
@@ -98,7 +100,8 @@ const FIGURES = [
   {
     id: "ttft", title: "Time to first token", column: "TTFT", format: formatSeconds, minTop: 0.01,
     of: (histories) => firstTokenQuantile(histories, 0.5),
-    note: (histories) => `median; p95 ${formatted(formatSeconds, firstTokenQuantile(histories, 0.95))}`,
+    note: (histories) =>
+      `median; p95 ${formatted(formatSeconds, firstTokenQuantile(histories, 0.95))}`,
   },
   {
     id: "requests", title: "Requests", column: "Req/s", format: formatNumber, minTop: 1,

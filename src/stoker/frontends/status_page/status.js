@@ -1,6 +1,6 @@
 // The tiles and the table.
 
-const CHART_SECONDS = 60;
+const CHART_SECONDS = REQUEST_SECONDS;
 
 // One figure's value and chart, in a tile or a cell.
 class Display {
@@ -79,8 +79,7 @@ class Status {
     this.columns = FIGURES.map(({ column }) => add(byId("columns"), "th", "", column));
     for (const column of this.columns) column.scope = "col";
     byId("windows").textContent =
-      `Rates cover ${RATE_SECONDS} s; times and hit rates cover ${REQUEST_SECONDS} s; ` +
-      `charts cover ${CHART_SECONDS} s.`;
+      `Rates cover ${RATE_SECONDS} s. Times, hit rates and charts cover ${REQUEST_SECONDS} s.`;
   }
 
   showState(state, problem = "") {
