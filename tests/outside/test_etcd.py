@@ -6,9 +6,10 @@ import signal
 from contextlib import ExitStack
 
 import pytest
-from support.control_plane import Etcd, certificate, free_ports
+from support.control_plane import Etcd, certificate, free_ports, program
+from support.repositories import ECHO, write_python, x_to_y
 from support.routing import Router, Worker
-from support.server import PATIENCE, wait_until
+from support.server import PATIENCE, Server, wait_until
 from support.tensors import floats, infer
 
 import stoker
@@ -57,7 +58,7 @@ def test_workers_come_and_go(etcd, tiny_llama):
         wait_for_workers(router, tensors)  # it was killed, so its lease ran out
         tensors.stop()  # its lease had an hour left
         wait_for_workers(router)
-        assert not any("/fleet/workers/" in key for key in etcd.keys())
+        assert not any("/fleet/workers/" in key for key in etcd.entries())
 
 
 def test_a_signalled_worker_revokes_its_lease(etcd, tiny_llama):
@@ -69,8 +70,26 @@ def test_a_signalled_worker_revokes_its_lease(etcd, tiny_llama):
         }
         worker.process.send_signal(signal.SIGTERM)
         assert worker.process.wait(PATIENCE) == 0
-        assert etcd.keys() == []
+        assert etcd.entries() == []
         assert "found 0 leases" in etcd.ctl("lease", "list")
+
+
+def test_a_triton_worker_registers(etcd, tmp_path):
+    class TritonWorker(Server):
+        subcommand = "triton-worker"
+
+    url, repository = f"etcd://{etcd.address}/fleet?ttl=3600", tmp_path / "repository"
+    repository.mkdir()
+    write_python(repository, "echo", x_to_y(), ECHO)
+    flags = "--tritonserver", program("tritonserver"), "--model-repository", repository
+    with Router([], "--discover", url) as router, TritonWorker(*flags, "--discover", url) as worker:
+        try:
+            wait_for_workers(router, worker)
+            assert infer(router, "echo", {"x": floats(2)})["y"].tolist() == [2]
+        finally:
+            worker.process.terminate()  # a kill would leave Triton behind
+            assert worker.process.wait(PATIENCE) == 0
+        wait_for_workers(router)
 
 
 def test_routing_outlives_etcd_and_its_data(etcd):
@@ -92,13 +111,15 @@ def test_routing_outlives_etcd_and_its_data(etcd):
         wait_until(lambda: problem(router))
         shutil.rmtree(etcd.data)
         etcd.start()
-        wait_until(lambda: assert_served(router) or (len(etcd.keys()) == 2 and not problem(router)))
+        wait_until(
+            lambda: assert_served(router) or (len(etcd.entries()) == 2 and not problem(router))
+        )
 
         for lease in etcd.ctl("lease", "list").splitlines()[1:]:
             etcd.ctl("lease", "revoke", lease)
-        wait_until(lambda: assert_served(router) or len(etcd.keys()) == 2)
+        wait_until(lambda: assert_served(router) or len(etcd.entries()) == 2)
         etcd.ctl("del", "--prefix", "/fleet/")
-        wait_until(lambda: assert_served(router) or len(etcd.keys()) == 2)
+        wait_until(lambda: assert_served(router) or len(etcd.entries()) == 2)
         assert router.log.count(" is in: ") == 2
         assert "Traceback" not in router.log
 

@@ -1,11 +1,16 @@
 """Real etcd and kube-apiserver, on loopback."""
 
+import base64
+import json
 import shutil
 import socket
+import ssl
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from http.client import HTTPSConnection
 
 import pytest
+import yaml
 
 from support.server import PATIENCE, wait_until
 
@@ -89,7 +94,7 @@ class Etcd(Daemon):
 
     def is_ready(self):
         with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.port)) == 0 and self.keys() is not None
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0 and self.entries() is not None
 
     def ctl(self, *arguments):
         result = subprocess.run(
@@ -98,5 +103,69 @@ class Etcd(Daemon):
         assert result.returncode == 0, result.stderr
         return result.stdout
 
-    def keys(self):
+    def entries(self):
         return self.ctl("get", "--prefix", "--keys-only", "/fleet/").split()
+
+
+class ApiServer(Daemon):
+    """It has no kubelet and no controllers, so a test makes the Pods and sets their status."""
+
+    def __init__(self, folder, etcd):
+        self.folder = folder
+        (self.port,) = free_ports(1)
+        self.url = f"https://127.0.0.1:{self.port}"
+        self.authority = certificate(folder, "cluster", "/CN=cluster")
+        cert, key = certificate(folder, "api", "/CN=api", self.authority)
+        self.admin = certificate(folder, "admin", "/CN=admin/O=system:masters", self.authority)
+        self.kubeconfig = folder / "kubeconfig"
+        self.kubeconfig.write_text(self.config_text())
+        self._tls = ssl.create_default_context(cafile=self.authority[0])
+        self._tls.load_cert_chain(*self.admin)
+        self._tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        self.command = [
+            *(program("kube-apiserver"), f"--etcd-servers={etcd.url}", f"--cert-dir={folder}"),
+            *("--bind-address=127.0.0.1", "--advertise-address=127.0.0.1"),
+            *(f"--secure-port={self.port}", "--endpoint-reconciler-type=none"),
+            *(f"--tls-cert-file={cert}", f"--tls-private-key-file={key}"),
+            *(f"--client-ca-file={self.authority[0]}", "--authorization-mode=RBAC"),
+            *(f"--service-account-key-file={cert}", f"--service-account-signing-key-file={key}"),
+            *("--service-account-issuer=local", "--service-cluster-ip-range=10.0.0.0/24"),
+            "--disable-admission-plugins=ServiceAccount",
+        ]
+
+    def config_text(self, user=None, namespace="default"):
+        """A kubeconfig, by default the administrator's."""
+        cluster = {"server": self.url, "certificate-authority": str(self.authority[0])}
+        cert, key = (base64.b64encode(each.read_bytes()).decode() for each in self.admin)
+        user = user or {"client-certificate-data": cert, "client-key-data": key}
+        context = {"cluster": "test", "user": "test", "namespace": namespace}
+        parts = {"cluster": cluster, "user": user, "context": context}
+        lists = {f"{kind}s": [{"name": "test", kind: part}] for kind, part in parts.items()}
+        return yaml.safe_dump({"apiVersion": "v1", "current-context": "test", **lists})
+
+    def is_ready(self):
+        try:
+            return self.request("GET", "/readyz")[0] == 200
+        except OSError:
+            return False
+
+    def request(self, method, path, body=None):
+        """As the administrator. Returns the status and the text."""
+        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        connection = HTTPSConnection("127.0.0.1", self.port, timeout=PATIENCE, context=self._tls)
+        with closing(connection):
+            connection.request(method, path, body and json.dumps(body), {"Content-Type": kind})
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def call(self, method, path, body=None):
+        status, text = self.request(method, path, body)
+        assert status < 300, text
+        return json.loads(text)
+
+    def kubectl(self, *arguments):
+        own = f"--kubeconfig={self.kubeconfig}", f"--cache-dir={self.folder / 'kubectl'}"
+        command = [program("kubectl"), *own, "--warnings-as-errors", *map(str, arguments)]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+        assert result.returncode == 0, result.stderr
+        return result.stdout

@@ -44,7 +44,9 @@ def route(
     policy: PolicyName,
     scoring: ScoringConfig,
     config: ServerConfig,
+    max_requests: int,
     ext_proc_port: int | None = None,
+    ext_proc_fallbacks: int = 0,
 ) -> None:
     """Runs until interrupted."""
     index = KVIndex(scoring.tier_weights, scoring.max_entries)
@@ -56,9 +58,11 @@ def route(
     server = Server(config)
     metrics = RouterMetrics(server.registry, fleet)
     _add_discovery_metric(server.registry, fleet.discovery)
-    server.scorer = router = Router(fleet, policy, metrics)
-    server.kserve = KServe(TensorRouter(fleet, metrics))
+    server.scorer = router = Router(fleet, policy, metrics, max_requests)
+    server.kserve = KServe(TensorRouter(fleet, metrics, max_requests))
     server.health_checks.append(router.check_health)
+    if fleet.discovery:  # a replica that has found no worker must not be given traffic
+        server.health_checks.append(fleet.check_any_up)
     server.lifetimes.append(fleet.running)
     server.hooks.abort.append(fleet.abort)
     server.app.include_router(openai_routes(router))
@@ -68,7 +72,7 @@ def route(
     if ext_proc_port is not None:
         from stoker.api.picker import add_picker
 
-        add_picker(server, router, fleet, ext_proc_port)
+        add_picker(server, router, fleet, ext_proc_port, metrics, ext_proc_fallbacks, max_requests)
 
     @server.app.get("/workers")
     async def workers() -> Response:

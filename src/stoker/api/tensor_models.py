@@ -12,10 +12,9 @@ from stoker.api.server import Server
 from stoker.api.worker_parts import add_tensor_worker
 from stoker.core.errors import StokerError
 from stoker.core.logs import set_up_logging
-from stoker.core.server_config import ServerConfig
+from stoker.core.server_config import DEFAULT_QUEUE_SIZE, ServerConfig
 from stoker.core.signals import until_signalled
 from stoker.frontends.worker_routes import status_route
-from stoker.workers.tensor.batcher import DEFAULT_QUEUE_SIZE
 from stoker.workers.tensor.functions import FunctionModel, Specs, define_model
 from stoker.workers.tensor.worker import TensorWorker
 
@@ -94,6 +93,12 @@ class ModelServer:
         admin_key: str | None = None,
         discover: str | None = None,
         advertise_url: str | None = None,
+        shutdown_timeout: float = ServerConfig.shutdown_timeout,
+        stuck_timeout: float = ServerConfig.stuck_timeout,
+        ssl_certfile: str | None = None,
+        ssl_keyfile: str | None = None,
+        ssl_ca_certs: str | None = None,
+        ssl_cert_reqs: int = 0,
     ) -> None:
         names = (
             [models] if isinstance(models, str) else list(_registered if models is None else models)
@@ -112,6 +117,12 @@ class ModelServer:
             admin_key=admin_key or (os.environ.get("STOKER_ADMIN_KEY") if router else None),
             discover=discover,
             advertise_url=advertise_url,
+            shutdown_timeout=shutdown_timeout,
+            stuck_timeout=stuck_timeout,
+            ssl_certfile=ssl_certfile,
+            ssl_keyfile=ssl_keyfile,
+            ssl_ca_certs=ssl_ca_certs,
+            ssl_cert_reqs=ssl_cert_reqs,
         )
         check_membership(self._config)
         self._running: ExitStack | None = None
@@ -136,7 +147,7 @@ class ModelServer:
         return self
 
     def stop(self) -> None:
-        """Leaves the router, and gives running requests a few seconds to finish."""
+        """Leaves its routers, and gives running requests up to `shutdown_timeout` seconds."""
         atexit.unregister(self.stop)
         running, self._running = self._running, None
         if running is not None:

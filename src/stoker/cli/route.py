@@ -8,6 +8,7 @@ from stoker.core.config import DEFAULT_MAX_INDEX_ENTRIES, PolicyName
 from stoker.core.errors import StokerError
 from stoker.core.server_config import ServerConfig
 from stoker.core.signals import until_signalled
+from stoker.router.request_limit import DEFAULT_MAX_REQUESTS
 
 
 def _scoring(name: str, help: str, **settings: Any) -> Any:
@@ -37,6 +38,23 @@ def route(
         int | None,
         option("ext_proc_port", "Also pick endpoints for an Envoy gateway.", min=0, max=65535),
     ] = None,
+    ext_proc_fallbacks: Annotated[
+        int,
+        option(
+            "ext_proc_fallbacks",
+            "Further endpoints that a pick lists, for the gateway's retries.",
+            min=0,
+            max=8,
+        ),
+    ] = 0,
+    max_concurrent_requests: Annotated[
+        int,
+        option(
+            "max_concurrent_requests",
+            "Most requests in flight of each kind: generation, pooling, tensor. More get 429.",
+            min=1,
+        ),
+    ] = DEFAULT_MAX_REQUESTS,
     worker_ca_certs: Annotated[
         str | None, option("worker_ca_certs", "A PEM file of the CAs that sign https workers.")
     ] = None,
@@ -102,7 +120,15 @@ def route(
         trust_request_chat_template=trust_request_chat_template,
     )
     with until_signalled():
-        route(fleet, policy, scoring, server, ext_proc_port)
+        route(
+            fleet,
+            policy,
+            scoring,
+            server,
+            max_concurrent_requests,
+            ext_proc_port,
+            ext_proc_fallbacks,
+        )
 
 
 def _tokenizer(text: str) -> tuple[str, str]:

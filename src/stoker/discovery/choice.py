@@ -6,6 +6,10 @@ from stoker.discovery.url import DiscoveryUrl
 
 def open_source(text: str) -> Source:
     url = DiscoveryUrl.parse(text)
+    if url.scheme == "k8s":
+        from stoker.discovery.kubernetes import KubernetesSource
+
+        return KubernetesSource(url)
     if url.scheme == "etcd":
         from stoker.discovery.etcd import EtcdSource
         from stoker.discovery.etcd_client import EtcdConfig
