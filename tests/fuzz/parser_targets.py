@@ -1,0 +1,171 @@
+"""Atheris's targets: `python parser_targets.py NAME CORPUS [libFuzzer's flags]`.
+
+Each may refuse its input with a StokerError. Any other exception is a finding.
+"""
+
+import json
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import atheris
+import msgspec
+import numpy as np
+from google.protobuf.message import DecodeError
+
+with atheris.instrument_imports(include=["stoker"]):
+    from stoker.bucketing.files import format_buckets, parse_buckets
+    from stoker.core.errors import StokerError
+    from stoker.core.kv_events import CacheId
+    from stoker.core.packets import PacketReader, encode_packet
+    from stoker.core.predictor import InferRequest, InferResponse
+    from stoker.core.structure import Tool
+    from stoker.core.worker_protocol import TensorQuery
+    from stoker.kserve import grpc_messages, http_messages
+    from stoker.kvevents.wire import decode_batch
+    from stoker.kvindex.index import KVIndex
+    from stoker.text.calls import formats
+    from stoker.text.calls.parser import AnswerForm, AnswerParser
+
+TENSORS = [
+    np.arange(4, dtype=np.float32).reshape(2, 2),
+    np.array([-1, 2], np.int8),
+    np.array([2**63], np.uint64),
+    np.array([True, False]),
+    np.array([b"", b"ab"], object),
+]
+REQUESTS = [InferRequest("m", "1", {"x": x}, {"y": 2}, {"priority": 1}, "id") for x in TENSORS]
+
+
+def kv_events(data):
+    """On into the index, which trusts what the decoder lets through."""
+    index = KVIndex({}, 16)
+    for _ in range(2):
+        index.apply(CacheId("pod", "model"), decode_batch(data).events)
+
+
+def kv_event_seeds():
+    stored = {"type": "BlockStored", "block_hashes": [1, 2], "token_ids": [*range(4)]}
+    stored |= {"block_size": 2, "medium": "GPU", "lora_name": "a", "extra_keys": [["a", "s"], None]}
+    child = stored | {"block_hashes": [b"3" * 32, b"4" * 32], "parent_block_hash": 2}
+    child |= {"group_idx": 1, "kv_cache_spec_kind": "sliding_window", "cache_salt": "s"}
+    listed = ["BlockStored", [5], None, [[1, 2], [2, 3]], 2, 7, "CPU", {"cache_salt": "s"}]
+    for events in ([stored, child], [listed, ["BlockRemoved", [5], "CPU"], ["AllBlocksCleared"]]):
+        yield msgspec.msgpack.encode([1.5, events, 0])
+
+
+def http_tensors(data):
+    """The JSON ends at the first NUL. What is read is also written back."""
+    header, _, binary = data.partition(b"\0")
+    parsed = http_messages.read_request("m", "", header, memoryview(binary))
+    http_messages.write_response(parsed, InferResponse("1", parsed.request.inputs))
+    encode_packet(TensorQuery(parsed.request, False))  # as a router would
+
+
+def http_tensor_seeds():
+    for tensor in TENSORS:
+        for is_binary in (False, True):
+            parsed = http_messages.Parsed(REQUESTS[0], lambda _, answer=is_binary: answer)
+            text, *rest = http_messages.write_response(parsed, InferResponse("1", {"x": tensor}))
+            wanted = {"name": "x", "parameters": {"binary_data": is_binary, "classification": 1}}
+            body = {"inputs": json.loads(text)["outputs"], "outputs": [wanted]}
+            yield b"\0".join([json.dumps(body | {"parameters": {"a": 1}}).encode(), *rest])
+
+
+def grpc_tensors(data):
+    """Also with a large unknown field in front, which takes our own path through the bytes."""
+    for payload in (data, b"\x7a\x80\x80\x04" + bytes(2**16) + data):
+        with suppress(DecodeError):  # which the server answers as INVALID_ARGUMENT
+            request = grpc_messages.read_unary_request(payload)
+            grpc_messages.write_response(request, InferResponse("1", request.inputs), streamed=True)
+            encode_packet(TensorQuery(request, False))
+
+
+def grpc_tensor_seeds():
+    yield from map(grpc_messages.write_request, REQUESTS)
+    yield grpc_messages.write_request(InferRequest("m", "", {"x": TENSORS[0]}))
+    entry = {"name": "x", "datatype": "INT8", "shape": [2], "contents": {"int_contents": [1, 2]}}
+    yield grpc_messages.service_pb.ModelInferRequest(inputs=[entry]).SerializeToString()
+
+
+def packets(data):
+    reader = PacketReader(TensorQuery, 2**20)
+    for chunk in (data[:7], data[7:40], data[40:]):
+        list(reader.feed(chunk))
+
+
+def packet_seeds():
+    return (b"".join(encode_packet(TensorQuery(request, True))) for request in REQUESTS)
+
+
+def bucket_files(data):
+    assert parse_buckets(data.decode(errors="replace"), "the file")
+
+
+def bucket_seeds():
+    lines = ["(1, 128, 0)  # one", "([1, 2], range(1, 9, 2), range(0, 3)),"]
+    yield format_buckets(lines).encode()
+
+
+FORMATS = [each for each in vars(formats).values() if isinstance(each, formats.CallFormat)]
+KINDS = {"s": {"type": "string"}, "n": {"type": "integer"}, "u": {"type": ["string", "null"]}}
+TOOLS = [Tool("f", {"properties": KINDS}, False), Tool("g.h", {}, True)]
+
+
+def tool_calls(data):
+    """The first three bytes choose the format, the options and the size of the pieces."""
+    which, options, step = data[:3].ljust(3)
+    thinking = ("no", "may", "is")[(options >> 2) % 3]
+    calls = FORMATS[which % len(FORMATS)]
+    must_call = bool(options & 1) or calls is formats.PLAIN  # which is used for nothing else
+    form = AnswerForm(thinking, calls, TOOLS, must_call, bool(options & 2))
+    text, step = data[3:].decode(errors="replace"), step % 8 + 1
+    parser = AnswerParser(form)
+    pieces = [parser.push(text[at : at + step]) for at in range(0, len(text), step)]
+    msgspec.json.encode([*pieces, parser.push("", is_last=True)])
+
+
+def tool_call_seeds():
+    call = '{"name": "f", "arguments": {"s": "\\"}", "n": 1}}'
+    values = "".join(f"<parameter={key}>\n1\n</parameter>\n" for key in KINDS)
+    texts = {
+        "hermes": f"<tool_call>\n{call}\n</tool_call>",
+        "qwen-xml": f"<tool_call>\n<function=f>\n{values}</function>\n</tool_call>",
+        "llama3": f"<|python_tag|>{call}; {call}".replace("arguments", "parameters"),
+        "mistral": f"[TOOL_CALLS] [{call}, {call}]",
+        "mistral-args": "[TOOL_CALLS]g.h[CALL_ID]abcDEF123[ARGS]{}",
+        "granite": f"<|tool_call|>[{call}]",
+        "plain": call,
+    }
+    for which, calls in enumerate(FORMATS):
+        yield bytes([which, 1, 2]) + texts[calls.name].encode()
+        yield bytes([which, 4, 0]) + f"<think>\na</think>\n\n{texts[calls.name]}".encode()
+
+
+TARGETS = {
+    "kv_events": (kv_events, kv_event_seeds),
+    "http_tensors": (http_tensors, http_tensor_seeds),
+    "grpc_tensors": (grpc_tensors, grpc_tensor_seeds),
+    "packets": (packets, packet_seeds),
+    "bucket_files": (bucket_files, bucket_seeds),
+    "tool_calls": (tool_calls, tool_call_seeds),
+}
+
+
+def main():
+    name, corpus, *flags = sys.argv[1:]
+    target, seeds = TARGETS[name]
+    for number, seed in enumerate(seeds()):
+        target(seed)  # one that was refused would lead nowhere
+        Path(corpus, f"seed-{number}").write_bytes(seed)
+
+    def run(data):
+        with suppress(StokerError):
+            target(data)
+
+    atheris.Setup([sys.argv[0], corpus, *flags], run)
+    atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main()
