@@ -65,8 +65,8 @@ def test_each_server_command_has_its_own_keys(parse):
         parse("max-num-seqs: 1", command="route")
 
 
-@pytest.mark.parametrize("content", ["", "# nothing\n", "---\n"])
-def test_an_empty_file_changes_nothing(parse, content):
+@pytest.mark.parametrize("content", ["# nothing\n", "---\n"])
+def test_a_file_without_keys_changes_nothing(parse, content):
     assert parse(content)["port"] == 8000
 
 
@@ -87,6 +87,7 @@ def test_an_empty_file_changes_nothing(parse, content):
         ("port: 1\nport: 2", "line 2: port is set twice"),
         ("speculation: true\nno-speculation: true", "set twice"),
         ("kv-events-config: {a: !!python/name:os.getcwd ''}", "JSON lacks"),
+        ("\n", "is empty"),
         ("- port", "must hold flags"),
         ("port: 1\n---\nport: 2", "line 2: not valid YAML: expected a single document"),
         ("api-key: secret: 1", "line 1: not valid YAML"),

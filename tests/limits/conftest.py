@@ -12,7 +12,8 @@ def fleet(tiny_llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp("full-fleet")
     (config := folder / "config.yaml").write_text("log-format: json\nlog-level: debug\n")
     program = [sys.executable, "-P", route_table.__file__]
-    with full_fleet(tiny_llama, folder, "--config", config, program=program) as running:
+    options = {"program": program, "router_flags": ["--ext-proc-port", 0]}
+    with full_fleet(tiny_llama, folder, "--config", config, **options) as running:
         yield running
 
 

@@ -9,6 +9,7 @@ from support.server import PATIENCE
 
 OPEN_PATHS = {"/health", "/metrics", "/v2/health/live", "/v2/health/ready"}
 KSERVE = "/inference.GRPCInferenceService"
+REFUSED = grpc.StatusCode.UNAUTHENTICATED
 WRONG_KEYS = [{"Authorization": ""}, {"Authorization": "Bearer wrong", "x-api-key": "wrong"}]
 
 
@@ -25,9 +26,10 @@ def call(channel, method, key):
     metadata = [("authorization", f"Bearer {key}")] if key else []
     answers = channel.stream_stream(method)(iter([b""]), PATIENCE, metadata)
     try:
-        list(answers)
+        next(answers, None)  # a health watch never ends
     except grpc.RpcError as error:
         return error.code()
+    answers.cancel()
     return grpc.StatusCode.OK
 
 
@@ -56,11 +58,20 @@ def test_the_key_opens_every_route_but_the_admins(server, routes):
 def test_only_grpc_health_is_open(fleet, server):
     methods = set(re.findall(r"^method (\S+)$", server.log, re.MULTILINE))
     assert f"{KSERVE}/ModelStreamInfer" in methods
-    assert ("/indexer.v1.IndexerService/GetPodScores" in methods) == (server is fleet.router)
-    refused = grpc.StatusCode.UNAUTHENTICATED
-    with grpc.insecure_channel(grpc_address(server)) as channel:
-        for key in (None, "wrong"):
-            opened = {method for method in methods if call(channel, method, key) != refused}
-            assert opened == {f"{KSERVE}/ServerLive", f"{KSERVE}/ServerReady"}
-        codes = {call(channel, method, KEY) for method in methods}
-        assert not codes & {refused, grpc.StatusCode.UNIMPLEMENTED}
+    addresses = [grpc_address(server)]
+    if server is fleet.router:
+        assert {"GetPodScores", "Process"} <= {method.split("/")[-1] for method in methods}
+        addresses.append(server.wait_for_log(r"Picking endpoints at ([\d.:]+)")[1])
+    served, opened = set(), set()
+    for address in addresses:
+        with grpc.insecure_channel(address) as channel:
+            for method in methods:
+                if (code := call(channel, method, KEY)) == grpc.StatusCode.UNIMPLEMENTED:
+                    continue  # it is on the other port
+                assert code != REFUSED, method
+                served.add(method)
+                if {call(channel, method, key) for key in (None, "wrong")} != {REFUSED}:
+                    opened.add(method)
+    assert served == methods
+    health = {method for method in methods if method.startswith("/grpc.health.v1.Health/")}
+    assert opened == health | {f"{KSERVE}/ServerLive", f"{KSERVE}/ServerReady"}

@@ -53,15 +53,19 @@ def test_a_template_that_is_too_large_in_any_way_is_refused(encoder, source, wor
         encoder.render(CHAT, source)
 
 
-def test_trials_of_grammars_leave_no_process_and_survive_a_killed_helper(monkeypatch):
+def test_slow_grammars_are_stopped_and_a_killed_helper_is_replaced(monkeypatch):
     monkeypatch.setattr(grammar_trials, "MAX_COMPILE_SECONDS", 0.3)
     others = set(psutil.Process().children())
     trials = grammar_trials.GrammarTrials(lambda: [*(bytes([n]) for n in range(255)), b"\xff<end>"])
-    assert not trials.ends_in_time(f"start: /{'a?' * 100_000}/")
+    with pytest.raises(TimeoutError):
+        trials.check(f"start: /{'a?' * 100_000}/")
+    chain = "".join(f'r{i} ::= "a" r{i + 1}\n' for i in range(9000))
+    with pytest.raises(TimeoutError):
+        trials.to_lark(f'root ::= r0\n{chain}r9000 ::= "b"')
     (helper,) = set(psutil.Process().children()) - others
     wait_until(lambda: not helper.children())
     helper.kill()
-    assert trials.ends_in_time("start: /a+/")
+    assert "start:" in trials.to_lark('root ::= "a"')
     del trials
     gc.collect()
     assert set(psutil.Process().children()) <= others

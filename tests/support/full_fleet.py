@@ -1,5 +1,6 @@
 """A worker with every kind of model and route, and a router in front of it."""
 
+import re
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -12,8 +13,10 @@ KEY, ADMIN_KEY = "client-key", "admin-key"
 
 
 def grpc_address(server):
-    """Whatever the format of its log."""
-    return server.wait_for_log(r"Listening for gRPC at ([\d.:]+)")[1]
+    """Whatever the format of its log, and not the endpoint picker's."""
+    pickers = re.findall(r"Picking endpoints at ([\d.:]+)", server.log)
+    (address,) = set(re.findall(r"Listening for gRPC at ([\d.:]+)", server.log)) - {*pickers}
+    return address
 
 
 class FullFleet(NamedTuple):

@@ -16,11 +16,12 @@ def main():
     from stoker.api.server import Server
     from stoker.cli.main import main
     from stoker.frontends.kserve.http import KServeRoutes
+    from stoker.frontends.vitals import LIVE_PATH
 
     listen, make_handler = Server.listen, grpc.method_handlers_generic_handler
 
     def listing_listen(server):
-        routes = list(framework_routes(server.app))
+        routes = [*framework_routes(server.app), ("GET", LIVE_PATH)]
         if server.kserve is not None:
             table = KServeRoutes(server.app, server.kserve)._routes
             routes += [(method, pattern.pattern) for method, pattern, _ in table]

@@ -49,9 +49,11 @@ def _flags(context: typer.Context) -> dict[str, Any]:
 
 
 def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
+    if not (text := read_text(path)).strip():  # as a failed copy leaves it, without its API key
+        raise StokerError(f"{path} is empty")
     # Nodes keep their line and their text, so a key such as 0123 or `no` stays as it was typed.
     try:
-        root = yaml.compose(read_text(path), yaml.SafeLoader)
+        root = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:  # whose own text quotes the line, which may hold a key
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         cause = ", ".join(filter(None, (error.context, error.problem)))

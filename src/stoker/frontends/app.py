@@ -13,6 +13,7 @@ from stoker.frontends.guards import RequireApiKey
 from stoker.frontends.kserve.service import KServe
 from stoker.frontends.request_ids import RequestIds
 from stoker.frontends.status_page.routes import status_page_routes
+from stoker.frontends.vitals import Vitals, VitalsGate
 
 
 def create_app(check_health: Callable[[], None], registry: CollectorRegistry) -> FastAPI:
@@ -40,10 +41,13 @@ def create_app(check_health: Callable[[], None], registry: CollectorRegistry) ->
     return app
 
 
-def finish_app(app: ASGIApp, kserve: KServe | None, api_keys: Sequence[str]) -> ASGIApp:
-    """Puts KServe's routes in front of the framework, then the API key, then request ids."""
+def finish_app(
+    app: ASGIApp, kserve: KServe | None, api_keys: Sequence[str], vitals: Vitals
+) -> ASGIApp:
+    """A request passes its id, the API key, the vitals and KServe's routes, in that order."""
     if kserve is not None:
         from stoker.frontends.kserve.http import KServeRoutes  # protobuf is slow to import
 
         app = KServeRoutes(app, kserve)
+    app = VitalsGate(app, vitals)
     return RequestIds(RequireApiKey(app, api_keys) if api_keys else app)

@@ -1,8 +1,9 @@
 """Compiles a grammar in a process of its own first, to learn whether that ends in time.
 
 llguidance cannot be interrupted, and its limits do not bound its time: a long chain of `a?` takes
-minutes and gigabytes. So a helper holds the vocabulary and forks for each trial, and the kernel
-ends a trial that uses up its time. The helper runs this file, which imports nothing of Stoker's.
+minutes and gigabytes, and so can reading GBNF. So a helper holds the vocabulary and forks for each
+trial, and the kernel ends a trial that uses up its time. The helper runs this file, which imports
+nothing of Stoker's.
 """
 
 import os
@@ -16,8 +17,10 @@ import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
+from typing import Literal
 
 import llguidance
+from llguidance.gbnf_to_lark import any_to_lark
 
 MAX_COMPILE_SECONDS = 2.0  # of CPU time, so that a busy machine refuses no more than an idle one
 
@@ -26,7 +29,9 @@ _LEAST_STACK, _STACK_PER_KIB = 2**23, 2**21  # address space: only what is used 
 _MAX_CHAIN_KIB = 256  # references chain only within one structure, which is no larger
 _STACK_LOCK = threading.Lock()  # the size is a setting of the process
 _MAX_REMEMBERED = 4096
-_BEGAN, _ENDED = b"b", b"e"
+_BEGAN = b"b"
+
+_Job = Literal["compile", "to_lark"]
 
 
 class _Wrapped:
@@ -70,7 +75,10 @@ def start_matcher(tokenizer: llguidance.LLTokenizer, grammar: str) -> llguidance
 
 
 class GrammarTrials:
-    """Safe to call from several threads, whose trials run side by side."""
+    """Safe to call from several threads, whose trials run side by side.
+
+    Its methods raise TimeoutError past the limit, and another OSError if the helper cannot run.
+    """
 
     def __init__(self, spell_tokens: Callable[[], list[bytes]]) -> None:
         self._spell_tokens = spell_tokens
@@ -78,21 +86,24 @@ class GrammarTrials:
         self._helper: _Helper | None = None
         self._passed: set[bytes] = set()  # agents send the same tools in every turn
 
-    def ends_in_time(self, grammar: str) -> bool:
-        """Raises OSError if the helper cannot run."""
+    def check(self, grammar: str) -> None:
         digest = sha256(grammar.encode()).digest()
-        if digest in self._passed or not hasattr(os, "fork"):
-            return True
-        helper = self._helper_other_than(None)
-        try:
-            has_ended = helper.run(grammar)
-        except ConnectionError:  # someone has killed it
-            has_ended = self._helper_other_than(helper).run(grammar)
-        if has_ended:
+        if digest not in self._passed and hasattr(os, "fork"):
+            self._run("compile", grammar)
             if len(self._passed) >= _MAX_REMEMBERED:
                 self._passed.clear()
             self._passed.add(digest)
-        return has_ended
+
+    def to_lark(self, text: str) -> str:
+        """From Lark or GBNF. Raises ValueError for anything else."""
+        return self._run("to_lark", text) if hasattr(os, "fork") else _to_lark(text)
+
+    def _run(self, job: _Job, text: str) -> str:
+        helper = self._helper_other_than(None)
+        try:
+            return helper.run(job, text)
+        except ConnectionError:  # someone has killed it
+            return self._helper_other_than(helper).run(job, text)
 
     def _helper_other_than(self, dead: "_Helper | None") -> "_Helper":
         with self._lock:
@@ -119,16 +130,19 @@ class _Helper:
         with process.stdin as pipe:
             pickle.dump(tokens, pipe)
 
-    def run(self, grammar: str) -> bool:
-        """Whether the trial came to its end."""
+    def run(self, job: _Job, text: str) -> str:
         ours, theirs = socket.socketpair()
         with ours, ours.makefile("rb") as answer:
             with theirs:
                 socket.send_fds(self._control, [_BEGAN], [theirs.fileno()])
-            ours.sendall(pickle.dumps((grammar, MAX_COMPILE_SECONDS)))
-            if not (said := answer.read()):
+            ours.sendall(pickle.dumps((job, text, MAX_COMPILE_SECONDS)))
+            if answer.read(1) != _BEGAN:
                 raise ConnectionError("the process that tries grammars has ended")
-            return said == _BEGAN + _ENDED
+            if not (pickled := answer.read()):
+                raise TimeoutError
+        if isinstance(outcome := pickle.loads(pickled), ValueError):
+            raise outcome
+        return str(outcome)
 
 
 def _stop_helper(process: "subprocess.Popen[bytes]", control: socket.socket) -> None:
@@ -157,12 +171,27 @@ def _serve_trials(control: socket.socket) -> None:
 
 
 def _run_trial(tokenizer: llguidance.LLTokenizer, line: socket.socket) -> None:
-    grammar, seconds = pickle.load(line.makefile("rb"))
+    job, text, seconds = pickle.load(line.makefile("rb"))
     line.sendall(_BEGAN)
     signal.setitimer(signal.ITIMER_PROF, seconds)  # whose signal ends the process
-    start_matcher(tokenizer, grammar)
-    line.sendall(_ENDED)
+    outcome: str | ValueError = ""
+    try:
+        if job == "compile":
+            start_matcher(tokenizer, text)
+        else:
+            outcome = _to_lark(text)
+    except ValueError as error:
+        outcome = error
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    line.sendall(pickle.dumps(outcome))
     line.shutdown(socket.SHUT_WR)  # sooner than the exit would
+
+
+def _to_lark(text: str) -> str:
+    try:
+        return any_to_lark(text)
+    except Exception as error:  # its GBNF reader raises nothing narrower
+        raise ValueError(str(error) or type(error).__name__) from None
 
 
 if __name__ == "__main__":

@@ -1,14 +1,15 @@
 """Holds sequences to a grammar, with llguidance."""
 
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import llguidance
 import numpy as np
 
 from stoker.core.arrays import Ints
-from stoker.core.errors import RequestError, UnavailableError
+from stoker.core.errors import RequestError, UnavailableError, first_line
 from stoker.text.grammar_trials import (
     MAX_COMPILE_SECONDS,
     GrammarTrials,
@@ -42,18 +43,19 @@ class Vocabulary:
             self._prepared = self._prepared or index_tokens(self._spell_tokens(), self._encode)
             return self._prepared
 
+    def to_lark(self, text: str) -> str:
+        """A client's grammar, from Lark or GBNF."""
+        with _within_time(param := "structured_outputs"):
+            try:
+                return self._trials.to_lark(text)
+            except ValueError as error:
+                cause = first_line(error)
+        raise RequestError(f"the grammar is neither Lark nor GBNF: {cause}", param)
+
     def compile(self, grammar: str, param: str) -> "GrammarGuide":
         """Releases the GIL."""
-        try:
-            is_quick = self._trials.ends_in_time(grammar)
-        except OSError as error:
-            raise UnavailableError(f"grammars cannot be compiled now: {error}") from None
-        if not is_quick:
-            raise RequestError(
-                f"{param} cannot be enforced: compiling it takes longer than the limit of "
-                f"{MAX_COMPILE_SECONDS:g} s",
-                param,
-            )
+        with _within_time(param):
+            self._trials.check(grammar)
         matcher = start_matcher(self.prepare(), grammar)
         if matcher.is_error():
             raise RequestError(f"{param} cannot be enforced: {_cause(matcher)}", param)
@@ -69,6 +71,20 @@ class Vocabulary:
         if self._prepared is None or (is_usable and is_exact):
             return token_ids
         return self._prepared.greedy_tokenize(text)
+
+
+@contextmanager
+def _within_time(param: str) -> Iterator[None]:
+    try:
+        yield
+    except TimeoutError:
+        raise RequestError(
+            f"{param} cannot be enforced: compiling it takes longer than the limit of "
+            f"{MAX_COMPILE_SECONDS:g} s",
+            param,
+        ) from None
+    except OSError as error:
+        raise UnavailableError(f"grammars cannot be compiled now: {error}") from None
 
 
 def _spell_tokens(tokenizer: Tokenizer, size: int, barred: Collection[int]) -> list[bytes]:

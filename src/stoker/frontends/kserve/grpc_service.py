@@ -28,7 +28,7 @@ def kserve_service(service: KServe) -> grpc.GenericRpcHandler:
         return grpc_messages.write_response(request, response, streamed=False)
 
     async def live(request: Any) -> object:
-        return {"live": True}
+        return {"live": service.is_live()}
 
     async def ready(request: Any) -> object:
         return {"ready": service.is_ready()}
@@ -99,7 +99,7 @@ class _Stream:
     """Requests overlap, and a failure is a message that leaves the stream open."""
 
     def __init__(self, service: KServe, context: Any) -> None:
-        self._predictor = service.predictor
+        self._service = service
         self._context = context
         self._writing = asyncio.Lock()
         self._slots = asyncio.Semaphore(_MAX_STREAM_REQUESTS)
@@ -127,8 +127,8 @@ class _Stream:
             request_id = message.id
             request = grpc_messages.read_request(message, raw)
             wants_end = request.parameters.pop(WANTS_END, False)
-            info = self._predictor.info(request.model, request.version)
-            async with aclosing(self._predictor.stream(request)) as responses:
+            info = self._service.predictor.info(request.model, request.version)
+            async with aclosing(self._service.stream(request)) as responses:
                 async for response in responses:
                     response.parameters = {
                         **response.parameters,

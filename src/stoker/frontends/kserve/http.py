@@ -1,4 +1,4 @@
-"""The routes under /v2.
+"""The routes under /v2, but for liveness, which every server has (`frontends/vitals.py`).
 
 They are plain ASGI in front of the framework, whose routing and validation would take longer than
 a small model does.
@@ -67,7 +67,6 @@ class KServeRoutes:
         routes: list[tuple[str, str, _Handler]] = [
             ("POST", f"{_MODEL}/infer", self._infer),
             ("GET", "/v2", self._server_metadata),
-            ("GET", "/v2/health/live", self._live),
             ("GET", "/v2/health/ready", self._ready),
             ("GET", "/v2/models/stats", self._statistics),
             ("GET", f"{_MODEL}/ready", self._ready),
@@ -156,9 +155,6 @@ class KServeRoutes:
 
     async def _server_metadata(self, call: _Call) -> _Reply:
         return _json(self._service.server_metadata())
-
-    async def _live(self, call: _Call) -> _Reply:
-        return _Reply([])
 
     async def _ready(self, call: _Call) -> _Reply:
         return _Reply([], 200 if self._service.is_ready(call.name or None, call.version) else 400)

@@ -67,4 +67,5 @@ def _model(card: ModelCard) -> dict[str, object]:
         "root": card.source,
         "parent": card.parent,
         "max_model_len": card.max_model_len,
+        "task": card.task,
     }

@@ -2,15 +2,14 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from typing import Any
 
 import llguidance
 import msgspec
-from llguidance.gbnf_to_lark import any_to_lark
 
-from stoker.core.errors import RequestError, first_line
+from stoker.core.errors import RequestError
 from stoker.core.structure import MAX_STRUCTURE_BYTES, Tool
 from stoker.text.calls.arguments import END_PARAMETER, is_bare_string
 from stoker.text.calls.formats import END_THINK, GAP, THINK, CallFormat
@@ -27,8 +26,13 @@ _HAS_ESCAPE_OPTION = not version("llguidance").startswith("1.7.")
 _IRREVERSIBLE = re.compile(r"^[ \t]*[\w?!-]+[ \t]*\[[^\n]*?\b(stop|max_tokens) *=", re.MULTILINE)
 
 
-def build_grammar(form: AnswerForm, structure: Mapping[str, Any] | None, is_parallel: bool) -> str:
-    builder = _Builder()
+def build_grammar(
+    form: AnswerForm,
+    structure: Mapping[str, Any] | None,
+    is_parallel: bool,
+    to_lark: Callable[[str], str],
+) -> str:
+    builder = _Builder(to_lark)
     options = []
     if structure is not None and not form.must_call:
         options.append(builder.structure(structure))
@@ -45,7 +49,8 @@ def build_grammar(form: AnswerForm, structure: Mapping[str, Any] | None, is_para
 
 
 class _Builder:
-    def __init__(self) -> None:
+    def __init__(self, to_lark: Callable[[str], str]) -> None:
+        self._to_lark = to_lark
         self._rules: list[str] = []
         self._grammars: dict[str, dict[str, Any]] = {}  # tools often share one
 
@@ -73,12 +78,7 @@ class _Builder:
             return self._json(value if kind == "json" else _ANY_OBJECT)
         if found := _IRREVERSIBLE.search(value):
             raise RequestError(f"a rule's {found[1]}= is not supported", "structured_outputs")
-        try:
-            return self._nested(lark_grammar=any_to_lark(value))
-        except Exception as error:  # its GBNF reader raises nothing narrower
-            raise RequestError(
-                f"the grammar is neither Lark nor GBNF: {first_line(error)}", "structured_outputs"
-            ) from None
+        return self._nested(lark_grammar=self._to_lark(value))
 
     def calls(self, form: AnswerForm, calls: CallFormat, is_parallel: bool) -> list[str]:
         """The ways in which the answer can go."""

@@ -44,7 +44,7 @@ class Shaper:
         token_ids: list[int],
         compiled: dict[str, GrammarGuide],
     ) -> Shape:
-        """`compiled` is shared by a request's prompts."""
+        """`compiled` is shared by a request's prompts, so that each grammar is built once."""
         structure, use = request.params.structured_outputs, request.tool_use
         form = AnswerForm(is_structured=structure is not None)
         if isinstance(prompt, ChatPrompt):
@@ -57,12 +57,12 @@ class Shaper:
                     self._warn_once()
         guide = None
         if structure is not None or form.calls is not None:
-            is_parallel = use is not None and use.is_parallel and use.name is None
-            grammar = build_grammar(form, structure, is_parallel)
-            if grammar not in compiled:
+            if (key := repr(form)) not in compiled:
+                is_parallel = use is not None and use.is_parallel and use.name is None
+                grammar = build_grammar(form, structure, is_parallel, self.vocabulary.to_lark)
                 param = "tools" if structure is None or form.must_call else "structured_outputs"
-                compiled[grammar] = self.vocabulary.compile(grammar, param)
-            guide = compiled[grammar]
+                compiled[key] = self.vocabulary.compile(grammar, param)
+            guide = compiled[key]
         return Shape(form, guide, self._markup_ids if guide or form.thinking != "no" else ())
 
     def _thinking(self, prompt: ChatPrompt, token_ids: list[int]) -> Thinking:
