@@ -21,6 +21,7 @@ _CONNECT_SECONDS = 3
 _IDLE_SECONDS = 4  # vLLM and SGLang close a connection that has been idle for 5
 _REQUEST_AT_FAULT = (400, 413, 422)
 _MAX_ERROR_BYTES = 2**14
+_BUFFER_BYTES = 2**16  # about what is read ahead of a slow client
 
 
 class WorkerError(StokerError):
@@ -88,11 +89,12 @@ class Connection:
         body: bytes | AsyncIterator[bytes] | None = None,
         headers: Mapping[str, str] | None = None,
         seconds: float | None = None,
+        buffer_bytes: int = _BUFFER_BYTES,
     ) -> AsyncIterator[Reply]:
         """A 200 response. Leaving before its end closes the socket, which cancels the request."""
         self.num_open += 1
         try:
-            async with await self._send(path, body, headers, seconds) as response:
+            async with await self._send(path, body, headers, seconds, buffer_bytes) as response:
                 chunks = self._chunks(response)
                 if response.status != 200:
                     raise await _refusal(response.status, chunks)
@@ -101,7 +103,12 @@ class Connection:
             self.num_open -= 1
 
     async def _send(
-        self, path: str, body: object, headers: Mapping[str, str] | None, seconds: float | None
+        self,
+        path: str,
+        body: object,
+        headers: Mapping[str, str] | None,
+        seconds: float | None,
+        buffer_bytes: int,
     ) -> aiohttp.ClientResponse:
         if self._session is None:
             self._session = aiohttp.ClientSession(
@@ -120,6 +127,7 @@ class Connection:
                 data=body,
                 headers=headers,
                 allow_redirects=False,
+                read_bufsize=buffer_bytes,
                 timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS),
             )
         )

@@ -17,6 +17,8 @@ from stoker.router.remotes.connection import (
     WorkerFullError,
 )
 
+_BUFFER_BYTES = 2**18  # a whole read from the socket, so that large tensors flow without pauses
+
 
 class TensorRemote:
     def __init__(self, connection: Connection) -> None:
@@ -45,7 +47,9 @@ class TensorRemote:
         parts = encode_packet(TensorQuery(request, is_stream))
         body = bytes(parts[0]) if len(parts) == 1 else _pieces(parts)
         reader, last = PacketReader(TensorOutput), None
-        async with self._connection.open(protocol.INFER_PATH, body) as reply:
+        async with self._connection.open(
+            protocol.INFER_PATH, body, buffer_bytes=_BUFFER_BYTES
+        ) as reply:
             async for chunk in reply.chunks:
                 for output in reader.feed(chunk):
                     if output.response is None:
