@@ -10,7 +10,9 @@ import pytest
 import tritonclient.grpc
 import trustme
 from cryptography.hazmat.primitives import serialization
+from support.routing import Router
 from support.server import PATIENCE, error_line, run_stoker
+from support.tensors import floats, infer
 from tritonclient.utils import InferenceServerException
 
 from stoker.core.errors import StokerError
@@ -118,3 +120,11 @@ def test_bad_settings_are_named(pems, changes, cause):
 def test_the_command_says_so_in_one_line(pems):
     result = run_stoker("route", "--admin-key", "key", "--port", 0, "--ssl-certfile", pems.absent)
     assert "absent cannot be read" in error_line(result)
+
+
+def test_a_worker_joins_a_router_under_its_https_url(gated, pems):
+    with Router([], "--admin-key", "key", "--worker-ca-certs", pems.ca) as router:
+        worker = gated(ssl_certfile=pems.both_from_windows, router=router.url, admin_key="key")
+        router.wait_for_log(f"Worker {worker.url} is in")
+        assert len(infer(router, "gate", {"x": floats(3)})["y"]) == 3
+        worker.stop()

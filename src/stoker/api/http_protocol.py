@@ -38,8 +38,9 @@ class HttpProtocol(HttpToolsProtocol):
         return self.flow.write_paused or self.transport.get_write_buffer_size() > 0
 
     def connection_made(self, transport: Any) -> None:
-        self._corked: Any = _CorkedTransport(transport)
-        super().connection_made(self._corked)
+        corked: Any = _CorkedTransport(transport)
+        self._corked = corked
+        super().connection_made(corked)
         self._timer = self.loop.call_later(self._timeout / _LOOKS, self._look)
 
     def connection_lost(self, exc: Exception | None) -> None:

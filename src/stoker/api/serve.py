@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from stoker import host
 from stoker.api.loading import load_text_engine
-from stoker.api.membership import joined
+from stoker.api.membership import check_membership, joined
 from stoker.api.pooling_loading import load_pooling_model
 from stoker.api.server import Server
 from stoker.api.worker_parts import add_tensor_worker
@@ -59,6 +59,7 @@ def serve(
     language: LanguageConfig | None, repository: RepositoryConfig | None, config: ServerConfig
 ) -> None:
     """Runs until interrupted. The port opens first, and answers 503 while the models load."""
+    check_membership(config)
     started_at = time.monotonic()
     server = Server(config)
     with ExitStack() as stack:
