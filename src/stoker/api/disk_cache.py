@@ -25,7 +25,7 @@ def open_disk_tier(
     identity = sha256(f"{backend.description}, context {context_len}".encode())  # for LongRoPE
     for path in (checkpoint.folder / "config.json", *checkpoint.weight_files):
         with path.open("rb") as file:
-            identity.update(file_digest(file, xxh3_128).digest())  # type: ignore[arg-type]
+            identity.update(file_digest(file, xxh3_128).digest())
     # A block's own bytes stand for what no setting shows: kernels, layouts and libraries' versions.
     length = min(backend.block_size, context_len, config.max_num_batched_tokens)
     backend.forward(StepBatch.from_chunks([Chunk([n % 2 for n in range(length)], 0, [0], 1)]))

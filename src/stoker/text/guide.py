@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from functools import partial
 
 import llguidance
@@ -98,9 +99,14 @@ def _spell_tokens(tokenizer: Tokenizer, size: int, barred: Collection[int]) -> l
 
 class GrammarGuide:
     def __init__(self, matcher: llguidance.LLMatcher, end_token: int, end_ids: list[int]) -> None:
-        self._matcher = matcher
+        self._start = matcher
         self._end_token = end_token
         self._end_ids = end_ids
+
+    @cached_property
+    def _matcher(self) -> llguidance.LLMatcher:
+        """Copied when first used: it can take megabytes, and many choices may be waiting."""
+        return self._start.deep_copy()
 
     @property
     def failure(self) -> str | None:
@@ -111,7 +117,8 @@ class GrammarGuide:
         return self._matcher.is_stopped() and not self._matcher.is_error()
 
     def copy(self) -> "GrammarGuide":
-        return GrammarGuide(self._matcher.deep_copy(), self._end_token, self._end_ids)
+        """One that is at the start."""
+        return GrammarGuide(self._start, self._end_token, self._end_ids)
 
     def allowed_prefix(self, draft: list[int]) -> list[int]:
         return draft[: self._matcher.validate_tokens(draft)]

@@ -138,7 +138,8 @@ class TorchBackend:
         with self._device.computing():
             values = torch.from_numpy(data).view(self._dtype).to(self._device.handle)
             parts = [cache[:, block] for cache in self._runner.caches]
-            for part, new in zip(parts, values.split([p.numel() for p in parts]), strict=True):
+            sizes = [part.numel() for part in parts]
+            for part, new in zip(parts, torch.split(values, sizes), strict=True):
                 part.copy_(new.view_as(part))
 
     def counters(self) -> BackendCounters:
