@@ -3,8 +3,7 @@
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from functools import cached_property
-from functools import partial
+from functools import cached_property, partial
 
 import llguidance
 import numpy as np
