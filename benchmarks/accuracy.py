@@ -16,7 +16,7 @@ from stoker import host
 from stoker.backends.choice import load_backend
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.source import locate
-from stoker.core.backend import Chunk, StepBatch
+from stoker.core.backend import Chunk, PerKind, StepBatch
 from stoker.core.config import EngineConfig
 from stoker.models import describe_model
 
@@ -50,7 +50,8 @@ def stoker_logprobs(checkpoint, prompts, backend_name, weights):
     config = EngineConfig(model=checkpoint.name, backend=backend_name, weights=weights)
     model = describe_model(Config.read(checkpoint.folder))
     backend = load_backend(config, checkpoint, model, model.default_len, host.usable_cores())
-    backend.allocate_cache(NUM_TOKENS // backend.block_size)
+    count = NUM_TOKENS // backend.block_size
+    backend.allocate_cache(PerKind(count, count * bool(backend.block_bytes.window), 1))
 
     def chunk_logits(prompt, start):
         blocks = range((start + CHUNK) // backend.block_size)

@@ -6,10 +6,11 @@ import shutil
 import stat
 
 import pytest
-from support.fake_backend import BLOCK_SIZE, fake_engine, make_sequence, run_to_end
+from support.fake_backend import BLOCK_SIZE, fake_engine, held_blocks, make_sequence, run_to_end
 
+from stoker.core.backend import Kind
 from stoker.core.errors import StokerError
-from stoker.engine import prefix_cache
+from stoker.engine import prefixes
 from stoker.engine.disk.entries import EntryFolder
 
 PROMPT = [0, 1, 2, 3, 4, 5, 5, 4, 3, 2, 1, 0, 2, 2, 4, 4, 1]  # four blocks and a token
@@ -23,12 +24,12 @@ def ask(folder, prompt=PROMPT, salt=None, **options):
     scores = [update.scores for update in run_to_end(engine, sequence)]
     assert scores == [update.scores for update in run_to_end(fake_engine()[0], alone)]
     engine.scheduler.cache.disk.flush()
-    assert engine.scheduler.pool.num_free == engine.scheduler.pool.num_blocks
+    assert not any(held_blocks(engine))
     return sequence.num_cached_tokens // BLOCK_SIZE
 
 
 def file_of(folder, index, prompt=PROMPT):
-    return folder.path / folder.name(make_sequence(prompt).block_hash(index, BLOCK_SIZE))
+    return folder.path / folder.name(Kind.FULL, make_sequence(prompt).block_hash(index, BLOCK_SIZE))
 
 
 @pytest.fixture
@@ -40,17 +41,24 @@ def test_blocks_outlive_a_restart_but_not_a_change_of_salt(folder):
     assert [ask(folder), ask(folder), ask(folder, salt="a")] == [0, 4, 0]
 
 
+@pytest.mark.parametrize("model", [{"window": 6}, {"num_states": 2}])
+def test_windows_and_states_are_kept_near_a_prompts_end(folder, model):
+    prompt = [*PROMPT, 3]
+    assert [ask(folder, prompt, spare_windows=0, **model) for _ in range(2)] == [0, 4]
+    assert len(list(folder.path.iterdir())) == 4 + (2 if "window" in model else 1)
+
+
 def test_blocks_outlive_eviction(folder):
     engine, _ = fake_engine(num_blocks=5, folder=folder)
     sequences = [make_sequence(prompt, 1) for prompt in (PROMPT, OTHER, PROMPT)]
     run_to_end(engine, *sequences)
     assert [each.num_cached_tokens for each in sequences] == [0, 0, 16]
-    assert engine.scheduler.cache.restored_tokens == 16
+    assert engine.scheduler.cache.prefixes.restored_tokens == 16
 
 
 def test_a_long_restore_lets_running_sequences_go_on(folder, monkeypatch):
     ask(folder)
-    monkeypatch.setattr(prefix_cache, "_RESTORE_BYTES", 1)
+    monkeypatch.setattr(prefixes, "_RESTORE_BYTES", 1)
     engine, _ = fake_engine(folder=folder)
     running, restored = make_sequence([5], 10), make_sequence(PROMPT, 1)
     updates = run_to_end(engine, running, restored)

@@ -7,7 +7,14 @@ from unittest.mock import patch
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.fake_backend import BLOCK_SIZE, VOCAB_SIZE, fake_engine, make_sequence, run_to_end
+from support.fake_backend import (
+    BLOCK_SIZE,
+    VOCAB_SIZE,
+    fake_engine,
+    held_blocks,
+    make_sequence,
+    run_to_end,
+)
 
 from stoker.engine.disk.entries import EntryFolder
 from stoker.engine.speculation import StepCosts
@@ -39,6 +46,10 @@ limits = st.fixed_dictionaries(
         "max_scored_tokens": st.integers(1, 8),
         "enable_prefix_caching": st.booleans(),
         "speculate": st.booleans(),
+        "window": st.just(0) | st.integers(1, 14),
+        "spare_windows": st.integers(0, 8),
+        "num_states": st.just(0) | st.integers(2, 8),
+        "checkpoint_interval": st.integers(1, 12),
     }
 )
 # A request, the step at which it arrives, and perhaps how many steps later it is cancelled.
@@ -54,7 +65,7 @@ def outcome(sequence, updates):
     return sequence.token_ids, scores, sequence.prompt_scores, updates[-1].finish_reason
 
 
-@settings(max_examples=300)
+@settings(max_examples=500)
 @given(limits, traffic)
 def test_sequences_do_not_affect_each_other(limits, traffic):
     check_traffic(limits, traffic)
@@ -73,8 +84,9 @@ def test_nor_through_the_disk_and_a_restart(limits, traffic, disk_bytes):
             assert sum(sizes) == disk.num_bytes <= disk_bytes
             stored = {None}
             for change in disk.snapshot():
-                assert change.content.parent_hash in stored
-                stored.add(change.content.block_hash)
+                content = change.content
+                assert (content.block_hash if content.kind else content.parent_hash) in stored
+                stored.add(content.block_hash)
 
 
 def check_traffic(limits, traffic):
@@ -95,8 +107,9 @@ def check_traffic(limits, traffic):
                 break
             for update in engine.step():
                 updates[update.sequence].append(update)
-            held = {block for sequence in scheduler.running for block in sequence.block_ids}
-            assert scheduler.pool.num_free == limits["num_blocks"] - len(held)
+            tables = [(s.block_ids, s.window_block_ids, [s.state_id]) for s in scheduler.running]
+            held = [{block for each in tables for block in each[k]} for k in scheduler.cache.pools]
+            assert held_blocks(engine) == list(map(len, held))
             assert len(scheduler.running) <= limits["max_num_seqs"]
 
     assert not engine.is_busy

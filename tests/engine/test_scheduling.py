@@ -57,7 +57,9 @@ def test_eviction_takes_the_oldest_prompt_from_its_end():
     for prompt in (old, recent, [4] * 12):
         run_to_end(engine, make_sequence(prompt, max_tokens=1))
     hashes = [make_sequence(p).block_hash(index, 4) for p in (old, recent) for index in range(3)]
-    is_cached = [engine.scheduler.pool.find(block_hash) is not None for block_hash in hashes]
+    is_cached = [
+        engine.scheduler.cache.pools[0].find(block_hash) is not None for block_hash in hashes
+    ]
     assert is_cached == [True, True, False, True, True, True]
 
 

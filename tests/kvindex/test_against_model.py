@@ -90,7 +90,7 @@ requests = st.tuples(st.integers(1, 20), st.lists(st.integers(0, 5), max_size=8)
 @given(st.lists(st.lists(requests, min_size=1, max_size=3), min_size=2, max_size=6))
 def test_the_engines_events_and_its_snapshot_both_predict_its_hits(waves):
     engine, _ = fake_engine(num_blocks=12, max_num_batched_tokens=9)
-    pool, cache, followed = engine.scheduler.pool, CACHES[0], KVIndex()
+    pool, cache, followed = engine.scheduler.cache.pools[0], CACHES[0], KVIndex()
     pool.changes.take()
     for wave in waves:
         first, *others = (make_sequence([1] * n + own, salt=salt) for n, own, salt in wave)

@@ -5,10 +5,11 @@ import zlib
 import numpy as np
 
 from stoker.backends.host_logits import HostLogits
+from stoker.core.backend import Kind, PerKind
 from stoker.core.sampling import SamplingParams
 from stoker.engine.disk.tier import DiskTier
 from stoker.engine.engine import Engine
-from stoker.engine.scheduler import SchedulerLimits
+from stoker.engine.limits import SchedulerLimits
 from stoker.engine.sequence import Sequence
 
 VOCAB_SIZE = 6
@@ -23,44 +24,77 @@ def logits_after(context):
 
 
 class FakeBackend:
-    """Caches the tokens themselves, so a wrong, stale or overwritten block changes the output."""
+    """Caches the tokens themselves, and as its state their checksum. It checks that all agree."""
 
-    block_bytes = BLOCK_SIZE
-
-    def __init__(self, num_blocks):
-        self.slots = np.full((num_blocks, BLOCK_SIZE), 255, np.uint8)
+    def __init__(self, num_blocks, window):
+        self.block_bytes = PerKind(
+            BLOCK_SIZE, BLOCK_SIZE * bool(window), 4 * bool(num_blocks.state)
+        )
+        self.window = window
+        self.memory = [np.full((count, 4), 255, np.uint8) for count in num_blocks]
         self.batches = []
 
-    def read_block(self, block):
-        return self.slots[block].copy()
+    def read_block(self, kind, block):
+        return self.memory[kind][block].copy()
 
-    def write_block(self, block, data):
-        self.slots[block] = data
+    def write_block(self, kind, block, data):
+        self.memory[kind][block] = data
+
+    def copy_state(self, source, target):
+        self.memory[Kind.STATE][target] = self.memory[Kind.STATE][source]
 
     def forward(self, batch):
         self.batches.append(batch)
-        places = []
+        full, windows, states = self.memory
+        contexts = []
         for index, past in enumerate(batch.past_lens):
-            table = batch.block_ids[batch.block_starts[index] : batch.block_starts[index + 1]]
-            tokens = batch.token_ids[batch.token_starts[index] : batch.token_starts[index + 1]]
-            assert len(table) == -(-(past + len(tokens)) // BLOCK_SIZE)
-            for position, token in enumerate(tokens, past):
-                self.slots[table[position // BLOCK_SIZE], position % BLOCK_SIZE] = token
-                places.append((table, position))
-        assert batch.positions.tolist() == [position for _, position in places]
-        wanted = [places[row] for row in batch.wanted_rows]
-        rows = [
-            logits_after(self.slots[table].ravel()[: end + 1].tolist()) for table, end in wanted
-        ]
+            blocks = slice(*batch.block_starts[index : index + 2])
+            tokens = batch.token_ids[slice(*batch.token_starts[index : index + 2])].tolist()
+            context = _cached(full, batch.block_ids[blocks], past, tokens)
+            contexts += (context[: end + 1] for end in range(past, len(context)))
+            if self.window:
+                seen = slice(max(past - self.window + 1, 0), None)
+                recent = _cached(windows, batch.window_block_ids[blocks], past, tokens)
+                assert recent[seen] == context[seen]
+            if len(states):
+                state = states[batch.state_ids[index]].view(np.uint32)
+                state[0] = zlib.crc32(bytes(tokens), int(state[0]) if past else 0)
+                assert state[0] == zlib.crc32(bytes(context))
+        assert batch.positions.tolist() == [len(context) - 1 for context in contexts]
+        rows = [logits_after(contexts[row]) for row in batch.wanted_rows]
         return HostLogits(np.array(rows, np.float32).reshape(-1, VOCAB_SIZE))
 
 
-def fake_engine(num_blocks=64, speculate=False, folder=None, disk_bytes=2**20, **limits):
-    backend = FakeBackend(num_blocks)
+def _cached(memory, table, past, tokens):
+    """Writes the tokens, and reads all back."""
+    assert len(table) == -(-(past + len(tokens)) // BLOCK_SIZE)
+    for position, token in enumerate(tokens, past):
+        memory[table[position // BLOCK_SIZE], position % BLOCK_SIZE] = token
+    return memory[table].ravel()[: past + len(tokens)].tolist()
+
+
+def fake_engine(
+    num_blocks=64,
+    speculate=False,
+    folder=None,
+    disk_bytes=2**20,
+    window=0,
+    spare_windows=16,
+    num_states=0,
+    **limits,
+):
+    """The pool of window blocks has `spare_windows` more than the fewest that will do."""
+    num_windows = -(-max(window - 1, 1) // BLOCK_SIZE) + 2 + spare_windows if window else 0
+    counts = PerKind(num_blocks, num_windows, num_states)
+    backend = FakeBackend(counts, window)
     defaults = {"max_num_seqs": 8, "max_num_batched_tokens": 64, "max_scored_tokens": 64}
     disk = folder and DiskTier(folder, disk_bytes, backend)
-    limits = SchedulerLimits(BLOCK_SIZE, num_blocks, **defaults | limits)
+    limits = SchedulerLimits(BLOCK_SIZE, counts, window=window, **defaults | limits)
     return Engine(backend, limits, speculate, disk), backend
+
+
+def held_blocks(engine):
+    return [pool.num_blocks - pool.num_free for pool in engine.scheduler.cache.pools.values()]
 
 
 def make_sequence(prompt, max_tokens=8, salt=None, seed=0, **params):

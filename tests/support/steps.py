@@ -3,13 +3,14 @@
 import numpy as np
 
 from stoker.backends.choice import load_backend
+from stoker.backends.sizing import longest_window
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.source import locate
-from stoker.core.backend import Chunk, StepBatch
+from stoker.core.backend import Chunk, PerKind, StepBatch
 from stoker.core.config import EngineConfig
 from stoker.models import describe_model
 
-NUM_BLOCKS = 256
+COUNTS = PerKind(full=256, window=96, state=12)
 
 
 def open_backend(folder, max_model_len=None, threads=2, **options):
@@ -17,7 +18,12 @@ def open_backend(folder, max_model_len=None, threads=2, **options):
     model = describe_model(Config.read(checkpoint.folder))
     config = EngineConfig(model=str(folder), **{"max_num_batched_tokens": 512} | options)
     backend = load_backend(config, checkpoint, model, max_model_len or model.default_len, threads)
-    backend.allocate_cache(NUM_BLOCKS)
+    backend.allocate_cache(
+        PerKind(
+            *(count * bool(size) for count, size in zip(COUNTS, backend.block_bytes, strict=True))
+        )
+    )
+    backend.window = longest_window(model)  # for run_together
     return backend
 
 
@@ -26,8 +32,12 @@ def run_together(backend, prompts, chunk_sizes, seed=0):
 
     Prompt `i` takes its chunk sizes from the cycle `chunk_sizes`, starting at `i`.
     """
-    free = np.random.default_rng(seed).permutation(NUM_BLOCKS).tolist()
-    tables = [[free.pop() for _ in range(0, len(ids), backend.block_size)] for ids in prompts]
+    rng, size = np.random.default_rng(seed), backend.block_size
+    free, free_windows, states = (rng.permutation(count).tolist() for count in COUNTS)
+    tables, window_tables = (
+        [[pool.pop() for _ in range(0, len(ids), size)] for ids in prompts]
+        for pool in (free, free_windows if backend.window else list(free))
+    )
     rows = [[] for _ in prompts]
     step = 0
     while active := [i for i, ids in enumerate(prompts) if len(rows[i]) < len(ids)]:
@@ -36,7 +46,10 @@ def run_together(backend, prompts, chunk_sizes, seed=0):
             start = len(rows[i])
             tokens = prompts[i][start : start + chunk_sizes[(step + i) % len(chunk_sizes)]]
             num_blocks = -(-(start + len(tokens)) // backend.block_size)
-            chunks.append(Chunk(tokens, start, tables[i][:num_blocks], len(tokens)))
+            gone = max(start - backend.window + 1, 0) // size if backend.window else 0
+            windows = [window_tables[i][max(at, gone)] for at in range(num_blocks)]
+            state = states[i % len(states)]
+            chunks.append(Chunk(tokens, start, tables[i][:num_blocks], len(tokens), windows, state))
         logits = iter(backend.forward(StepBatch.from_chunks(chunks)).to_array().copy())
         for i, chunk in zip(active, chunks, strict=True):
             rows[i] += [next(logits) for _ in chunk.token_ids]

@@ -11,6 +11,7 @@ CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+ADD_ONE = ("gemma3", "qwen3_5")  # to their norms' weights
 
 _SHARED = {
     "vocab_size": VOCAB_SIZE,
@@ -36,13 +37,18 @@ def save_tiny_checkpoint(folder, model_type="llama", dtype="float32", shard_size
     settings = transformers.AutoConfig.for_model(model_type, **{**_SHARED, **config})
     model = transformers.AutoModelForCausalLM.from_config(settings)
     with torch.no_grad():
-        for name, values in model.named_parameters():
-            if "norm" in name:
+        scalars = [each for each in model.named_buffers() if each[0].endswith("layer_scalar")]
+        for name, values in [*model.named_parameters(), *scalars]:
+            if "norm" in name and name.endswith("weight") and model_type.startswith(ADD_ONE):
+                values.uniform_(-0.5, 0.5).add_("linear_attn" in name)
+            elif "norm" in name or name.endswith(("scale", "scalar")):
                 values.uniform_(0.5, 1.5)
-            elif values.ndim == 1:
+            elif name.endswith("A_log"):
+                values.uniform_(-4, 0)  # some heads remember further back than a chunk
+            elif values.ndim == 1 or name.endswith("bias"):
                 values.normal_(0, 0.5)
             else:
-                values.normal_(0, 1.3 * values.shape[1] ** -0.5)
+                values.normal_(0, 1.3 * values.shape[-1] ** -0.5)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
     save_tiny_tokenizer(folder)
     return folder

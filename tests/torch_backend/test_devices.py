@@ -60,7 +60,8 @@ def test_auto_prefers_an_accelerator_and_sizes_the_cache_from_what_a_step_leaves
         engine = LLM(tiny_llama, gpu_memory_utilization=0.5, static_shapes=is_static)._engine.engine
         assert "PyTorch on xpu:0" in engine.backend.description
         assert (
-            engine.scheduler.pool.num_blocks == int(2 * 2**20 * share) // engine.backend.block_bytes
+            engine.scheduler.limits.num_blocks.full
+            == int(2 * 2**20 * share) // engine.backend.block_bytes.full
         )
     assert (
         "native"

@@ -7,7 +7,7 @@ from pathlib import Path
 from xxhash import xxh3_128
 
 from stoker.checkpoint.source import Checkpoint
-from stoker.core.backend import Backend, Chunk, StepBatch
+from stoker.core.backend import Backend, Chunk, Kind, StepBatch
 from stoker.core.config import EngineConfig
 from stoker.core.units import format_bytes
 from stoker.engine.disk.entries import EntryFolder
@@ -29,13 +29,15 @@ def open_disk_tier(
     # A block's own bytes stand for what no setting shows: kernels, layouts and libraries' versions.
     length = min(backend.block_size, context_len, config.max_num_batched_tokens)
     backend.forward(StepBatch.from_chunks([Chunk([n % 2 for n in range(length)], 0, [0], 1)]))
-    identity.update(backend.read_block(0).data)
+    for kind in Kind:
+        if backend.block_bytes[kind]:
+            identity.update(backend.read_block(kind, 0).data)
 
     folder = EntryFolder(Path(config.kv_disk_cache).expanduser(), identity.digest())
     disk = DiskTier(folder, int(config.kv_disk_cache_size * 2**30 * share), backend)
     logger.info(
         "Disk cache: %d tokens in %s (at most %s)",
-        len(disk.snapshot()) * backend.block_size,
+        sum(each.content.kind is Kind.FULL for each in disk.snapshot()) * backend.block_size,
         folder.path,
         format_bytes(disk.max_bytes),
     )

@@ -5,7 +5,7 @@ import logging
 from stoker import host
 from stoker.api.disk_cache import open_disk_tier
 from stoker.backends.choice import load_backend
-from stoker.backends.sizing import context_length, size_cache
+from stoker.backends.sizing import cache_bytes, context_length, longest_window, size_cache
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.generation import GenerationDefaults
 from stoker.checkpoint.source import locate
@@ -13,7 +13,7 @@ from stoker.core.config import EngineConfig
 from stoker.core.errors import StokerError
 from stoker.core.units import format_bytes
 from stoker.engine.engine import Engine
-from stoker.engine.scheduler import SchedulerLimits
+from stoker.engine.limits import SchedulerLimits
 from stoker.models import describe_model
 from stoker.text.prompts import PromptEncoder
 from stoker.workers.llm.admission import Admission
@@ -42,7 +42,7 @@ def load_text_engine(config: EngineConfig, memory_share: float = 1) -> TextEngin
     logger.info("Loading %s with %d threads (%s)", config.model, threads, why)
     try:
         backend = load_backend(config, checkpoint, model, max_model_len, threads)
-        cache = size_cache(config, backend, max_model_len, memory_share)
+        cache = size_cache(config, backend, max_model_len, memory_share, longest_window(model))
         backend.allocate_cache(cache.num_blocks, commit=config.kv_cache_tokens is not None)
     except MemoryError:
         raise StokerError(f"ran out of memory while loading {config.model}") from None
@@ -50,17 +50,22 @@ def load_text_engine(config: EngineConfig, memory_share: float = 1) -> TextEngin
     logger.info("Running %s", backend.description)
     logger.info(
         "KV cache: %d tokens (%s, %s); context length: %d",
-        cache.num_blocks * backend.block_size,
-        format_bytes(cache.num_blocks * backend.block_bytes),
+        cache.num_blocks.full * backend.block_size,
+        format_bytes(cache_bytes(cache.num_blocks, backend)),
         "as asked" if config.kv_cache_tokens else "sized from free memory, taken as it fills",
         cache.max_model_len,
     )
-    if config.max_num_seqs >= config.max_num_batched_tokens:
+    max_num_seqs = config.max_num_seqs
+    if states := cache.num_blocks.state:
+        max_num_seqs = min(max_num_seqs, states // 2)
+        size = format_bytes(backend.block_bytes.state)
+        logger.info("Recurrent states: %d of %s, of which %d may run", states, size, max_num_seqs)
+    if max_num_seqs >= config.max_num_batched_tokens:
         logger.warning(
             "Decoding can take a whole step and hold prompts up; raise --max-num-batched-tokens "
             "(%d) well above --max-num-seqs (%d)",
             config.max_num_batched_tokens,
-            config.max_num_seqs,
+            max_num_seqs,
         )
     if defaults.sampling:
         logger.info("Default sampling, from generation_config.json: %s", defaults.sampling)
@@ -68,10 +73,11 @@ def load_text_engine(config: EngineConfig, memory_share: float = 1) -> TextEngin
     limits = SchedulerLimits(
         block_size=backend.block_size,
         num_blocks=cache.num_blocks,
-        max_num_seqs=config.max_num_seqs,
+        max_num_seqs=max_num_seqs,
         max_num_batched_tokens=config.max_num_batched_tokens,
         max_scored_tokens=max(_PROMPT_LOGITS_PER_STEP // model.vocab_size, 1),
         enable_prefix_caching=config.enable_prefix_caching,
+        window=longest_window(model),
     )
     disk = open_disk_tier(config, checkpoint, backend, max_model_len, memory_share)
     engine = Engine(backend, limits, config.speculation and backend.suits_speculation, disk)

@@ -10,6 +10,7 @@ from stoker.checkpoint.config import Config
 from stoker.checkpoint.sentence_files import Recipe, read_recipe
 from stoker.checkpoint.source import Checkpoint
 from stoker.checkpoint.tensors import Tensors
+from stoker.core.backend import PerKind
 from stoker.core.config import EngineConfig
 from stoker.core.errors import StokerError
 from stoker.core.generator import Task
@@ -96,8 +97,8 @@ def _load_decoder(
     affordable = size_cache(
         replace(config, kv_cache_tokens=None, max_model_len=None), backend, max_len
     )
-    num_blocks = min(affordable.num_blocks, -(-enough // backend.block_size))
-    backend.allocate_cache(num_blocks)
+    num_blocks = min(affordable.num_blocks.full, -(-enough // backend.block_size))
+    backend.allocate_cache(PerKind(num_blocks, num_blocks * bool(backend.block_bytes.window)))
     backend.warm_up()
     logger.info("Running %s", backend.description)
     stepper = DecoderStepper(backend, head, num_blocks, step_tokens, max_num_seqs)

@@ -2,8 +2,9 @@
 
 import logging
 from dataclasses import dataclass
+from operator import mul
 
-from stoker.core.backend import Backend
+from stoker.core.backend import Backend, PerKind
 from stoker.core.config import EngineConfig
 from stoker.core.errors import StokerError
 from stoker.core.units import format_bytes
@@ -14,10 +15,14 @@ logger = logging.getLogger(__name__)
 # Of the memory free after loading. The rest is for activations, requests and other programs.
 HOST_CACHE_SHARE = 0.5
 
+_TOKENS_FOR_A_STATE = 256  # of --kv-cache-tokens
+# Where no layer sees all tokens, full-attention blocks hold only names. So many for a window block.
+_NAMES_FOR_A_WINDOW_BLOCK = 8
+
 
 @dataclass(frozen=True)
 class CacheSize:
-    num_blocks: int
+    num_blocks: PerKind
     max_model_len: int  # one sequence of this length fits
 
 
@@ -30,25 +35,33 @@ def context_length(config: EngineConfig, model: Model) -> int:
     return config.max_model_len or model.default_len
 
 
-def size_cache(
-    config: EngineConfig, backend: Backend, max_model_len: int, memory_share: float = 1
-) -> CacheSize:
-    def blocks_for(num_tokens: int) -> int:
-        return -(-num_tokens // backend.block_size)
+def longest_window(model: Model) -> int:
+    return max((spec.window or 0 for spec in model.cache_specs), default=0)
 
+
+def cache_bytes(num_blocks: PerKind, backend: Backend) -> int:
+    return sum(map(mul, num_blocks, backend.block_bytes))
+
+
+def size_cache(
+    config: EngineConfig,
+    backend: Backend,
+    max_model_len: int,
+    memory_share: float = 1,
+    window: int = 0,
+) -> CacheSize:
+    """With no `window`, the caller frees no block early, so it gets as many of both kinds."""
     free = backend.free_memory()
-    if config.kv_cache_tokens is not None:
-        num_blocks = blocks_for(config.kv_cache_tokens)
-    else:
-        affordable = int(free * backend.cache_share * memory_share) // backend.block_bytes
-        num_blocks = min(affordable, config.max_num_seqs * blocks_for(max_model_len))
-        num_blocks = max(num_blocks, blocks_for(config.max_model_len or 1))
-    capacity = num_blocks * backend.block_size
-    num_bytes = num_blocks * backend.block_bytes
-    if num_bytes > free:
+    budget = int(free * backend.cache_share * memory_share)
+    states = _count_states(config, backend, budget)
+    budget -= states * backend.block_bytes.state
+    num_blocks = PerKind(*_count_blocks(config, backend, max_model_len, budget, window), states)
+    capacity = num_blocks.full * backend.block_size
+    if (num_bytes := cache_bytes(num_blocks, backend)) > free:
+        flags = "--state-cache-slots, " * bool(states) + "--kv-cache-tokens or --max-model-len"
         raise StokerError(
             f"a KV cache of {capacity} tokens needs {format_bytes(num_bytes)}, but "
-            f"{format_bytes(free)} is free; lower --kv-cache-tokens or --max-model-len"
+            f"{format_bytes(free)} is free; lower {flags}"
         )
     if capacity < max_model_len:
         if config.max_model_len is not None:
@@ -62,3 +75,44 @@ def size_cache(
             max_model_len,
         )
     return CacheSize(num_blocks, min(max_model_len, capacity))
+
+
+def _count_states(config: EngineConfig, backend: Backend, budget: int) -> int:
+    if not backend.block_bytes.state:
+        return 0
+    if config.state_cache_slots is not None:
+        return config.state_cache_slots
+    most = min(budget // 2 // backend.block_bytes.state, max(4 * config.max_num_seqs, 64))
+    if config.kv_cache_tokens is not None:
+        most = min(most, max(config.kv_cache_tokens // _TOKENS_FOR_A_STATE, 8))
+    return max(most, 2)
+
+
+def _count_blocks(
+    config: EngineConfig, backend: Backend, max_model_len: int, budget: int, window: int
+) -> tuple[int, int]:
+    """Full-attention blocks, and window blocks."""
+
+    def blocks_for(num_tokens: int) -> int:
+        return -(-num_tokens // backend.block_size)
+
+    full_bytes, window_bytes, _ = backend.block_bytes
+    context = blocks_for(max_model_len)
+    most = config.max_num_seqs * context
+    is_sliding = 0 < window < max_model_len
+    one_window = blocks_for(window) + 2
+    # For each sequence's window and as many cached ones, and for a step's new tokens.
+    enough = 2 * config.max_num_seqs * one_window + blocks_for(config.max_num_batched_tokens)
+    if config.kv_cache_tokens is not None:
+        full = blocks_for(config.kv_cache_tokens)
+        return full, min(full, enough) if is_sliding else full * bool(window_bytes)
+    asked = blocks_for(config.max_model_len or 1)
+    even = min(budget // max(full_bytes + window_bytes, 1), most)
+    if not is_sliding:
+        return max(even, asked), max(even, asked) * bool(window_bytes)
+    # Up to half of the memory goes to one long context before windows have their share.
+    reserved = max(min(context * full_bytes, budget // 2), asked * full_bytes)
+    windows = max(min(even, enough, (budget - reserved) // window_bytes), one_window)
+    if not full_bytes:
+        return min(max(windows * _NAMES_FOR_A_WINDOW_BLOCK, context), most), windows
+    return max(min((budget - windows * window_bytes) // full_bytes, most), asked), windows

@@ -7,6 +7,14 @@ from typing import Any, Self
 from stoker.core.errors import StokerError
 from stoker.core.files import read_json
 
+_OUTER_KEYS = (
+    "model_type",
+    "architectures",
+    "tie_word_embeddings",
+    "eos_token_id",
+    "quantization_config",
+)
+
 
 class Config:
     """A null value counts as absent."""
@@ -23,6 +31,17 @@ class Config:
 
     def with_defaults(self, **defaults: Any) -> Self:
         return type(self)({**defaults, **self.values}, self._origin)
+
+    def with_values(self, **values: Any) -> Self:
+        return type(self)({**self.values, **values}, self._origin)
+
+    def language_model(self) -> Self:
+        """Of a multimodal checkpoint, the text part. Any other is returned as it is."""
+        outer = {key: value for key, value in self.values.items() if value is not None}
+        kept = {key: outer[key] for key in _OUTER_KEYS if key in outer}
+        return type(self)(
+            {**self.values, **self.section("text_config").values, **kept}, self._origin
+        )
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(key)

@@ -22,7 +22,7 @@ class GenerationDefaults:
     def read(cls, folder: Path, config: Config, vocab_size: int, tokenizer_eos: int | None) -> Self:
         path = folder / "generation_config.json"
         values = Config(read_json(path, optional=True))
-        listed = values.get("eos_token_id", config.get("eos_token_id", []))
+        listed = values.get("eos_token_id", config.language_model().get("eos_token_id", []))
         eos = listed if isinstance(listed, list) else [listed]
         if any(type(token) is not int for token in eos):
             file = "config.json" if values.get("eos_token_id") is None else path

@@ -1,16 +1,17 @@
 """Safetensors files, read a few rows at a time."""
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
+from stoker.checkpoint.layouts import with_usual_names
+from stoker.checkpoint.views import View, file_views
 from stoker.core.arrays import Floats
 from stoker.core.errors import StokerError
 from stoker.core.files import read_json
@@ -46,16 +47,14 @@ class Weight:
 
 
 @dataclass(frozen=True)
-class Identity(Weight):
-    """The identity matrix, which no file holds."""
+class Computed(Weight):
+    """A tensor that no file holds. Its name must tell it from every other."""
 
-
-@dataclass(frozen=True)
-class _Stored:
-    name: str
-    path: Path
-    dtype: str
-    shape: tuple[int, ...]
+    # Given a reader, the first row and the number of rows.
+    compute: Callable[[Callable[[Weight], Floats], int, int], Floats] = field(
+        compare=False, kw_only=True
+    )
+    copied_from: Weight | None = field(default=None, kw_only=True)  # so it fits that one's dtype
 
 
 class Tensors:
@@ -63,31 +62,15 @@ class Tensors:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._stored: dict[str, _Stored] = {}
         names = shard_names(folder)
         if not names and not (folder / SINGLE_FILE).exists():
             raise StokerError(
                 f"{folder} has no {SINGLE_FILE} or {INDEX_FILE}; only safetensors weights are read"
             )
+        stored: dict[str, View] = {}
         for name in names or [SINGLE_FILE]:
-            self._read_header(folder / name)
-        for stored in list(self._stored.values()):
-            self._stored.setdefault(_usual_name(stored.name), stored)
-
-    def _read_header(self, path: Path) -> None:
-        if not path.exists():
-            raise StokerError(f"the shard {path} is missing")
-        try:
-            with safe_open(path, "numpy") as file:
-                for name in file.keys():  # noqa: SIM118 (not a dict)
-                    view = file.get_slice(name)
-                    shape = tuple(view.get_shape())
-                    self._stored[name] = _Stored(name, path, view.get_dtype(), shape)
-        except (SafetensorError, OSError) as error:
-            raise StokerError(
-                f"{path} is cut off or damaged ({error}); download it again "
-                "(in a git clone, with `git lfs pull`)"
-            ) from None
+            stored |= file_views(folder / name)
+        self._stored = with_usual_names(stored)
 
     def check(self, weights: Iterable[Weight]) -> None:
         """Fails unless every weight is stored, as floats, in the shape that the config implies."""
@@ -106,29 +89,18 @@ class Tensors:
                 )
 
     def dtype(self, weight: Weight) -> np.dtype[Any]:
-        return _DTYPES["F32" if isinstance(weight, Identity) else self._stored[weight.name].dtype]
+        if isinstance(weight, Computed):
+            return self.dtype(weight.copied_from) if weight.copied_from else _DTYPES["F32"]
+        return _DTYPES[self._stored[weight.name].dtype]
 
     def read_stored(self, weight: Weight) -> NDArray[Any]:
-        if isinstance(weight, Identity):
-            return np.eye(weight.shape[0], weight.shape[1], weight.first_row, np.float32)
-        stored = self._stored[weight.name]
-        # Mapped anew for each read: the pages of a lasting map would count as our memory.
-        with safe_open(stored.path, "numpy") as file:
-            rows = slice(weight.first_row, weight.first_row + weight.shape[0])
-            values: NDArray[Any] = file.get_slice(stored.name)[rows]
-            return values
+        if isinstance(weight, Computed):
+            return weight.compute(self.read, weight.first_row, weight.shape[0])
+        rows = slice(weight.first_row, weight.first_row + weight.shape[0])
+        return self._stored[weight.name].read((rows,))
 
     def read(self, weight: Weight) -> Floats:
         return self.read_stored(weight).astype(np.float32, copy=False)
-
-
-def _usual_name(name: str) -> str:
-    """A model saved with a head has a prefix that the bare model lacks. The families use one."""
-    if name.startswith(("embed_tokens.", "layers.", "norm.")):
-        return f"model.{name}"
-    name = name.removeprefix("bert.").removeprefix("roberta.")
-    # The first BERT checkpoints kept TensorFlow's names.
-    return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
 
 def shard_names(folder: Path) -> list[str]:

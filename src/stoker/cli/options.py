@@ -33,6 +33,7 @@ _HELP = {
     "max_num_seqs": "Most sequences running at once; the rest queue.",
     "max_num_batched_tokens": "Most tokens in one step; longer prompts are split.",
     "kv_cache_tokens": "KV cache size, taken at start. Default: up to half of the free memory.",
+    "state_cache_slots": "Recurrent states of a hybrid model. Up to half run; the rest cache.",
     "enable_prefix_caching": "Reuse the KV cache of earlier prompts.",
     "kv_disk_cache": "A folder in which cached blocks outlive eviction and restarts.",
     "kv_disk_cache_size": "Most GiB in that folder.",

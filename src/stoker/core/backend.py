@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
@@ -10,13 +11,53 @@ from stoker.core.arrays import Bytes, Floats, Ints
 from stoker.core.logits import Logits
 
 
-@dataclass(frozen=True)
+class Kind(IntEnum):
+    """The cache has a pool of blocks for each. A block spans all layers of its kind."""
+
+    FULL = 0  # `block_size` tokens' keys and values, in the layers that see all tokens
+    WINDOW = 1  # the same, in the layers that see only the latest
+    STATE = 2  # one sequence's recurrent state, at one position
+
+
+class PerKind(NamedTuple):
+    """A `Kind` indexes it."""
+
+    full: int
+    window: int = 0
+    state: int = 0
+
+
+@dataclass(frozen=True, eq=False)
 class CacheSpec:
     """What one attention layer keeps for each token."""
 
     num_kv_heads: int
     head_size: int
     window: int | None = None  # a token sees this many tokens, itself included; None: all
+
+    @property
+    def kind(self) -> Kind:
+        return Kind.FULL if self.window is None else Kind.WINDOW
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """What one recurrent layer keeps for each sequence, in float32.
+
+    That is a `[key size, value size]` matrix for each value head, and the convolution's last
+    `taps - 1` inputs.
+    """
+
+    num_key_heads: int
+    num_value_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution: queries, keys and values, side by side."""
+        return 2 * self.num_key_heads * self.key_size + self.num_value_heads * self.value_size
 
 
 class Chunk(NamedTuple):
@@ -26,6 +67,8 @@ class Chunk(NamedTuple):
     past_len: int  # tokens already in the cache
     block_ids: Sequence[int]  # exactly those that hold the past and the new tokens
     num_wanted: int  # logits are wanted for this many of the last tokens
+    window_block_ids: Sequence[int] | None = None  # None: the same numbers as `block_ids`
+    state_id: int = 0
 
 
 @dataclass(frozen=True)
@@ -39,6 +82,12 @@ class StepBatch:
     block_ids: Ints  # all block tables, end to end
     block_starts: Ints  # [sequences + 1], into block_ids
     wanted_rows: Ints  # ascending indices into token_ids
+    # Laid out as block_ids. A block that no new token's window reaches is gone: its entry repeats
+    # another of the sequence's blocks, and must not affect the result.
+    window_block_ids: Ints
+    # [sequences], distinct if there is state. A step updates that block in place. With no past,
+    # the sequence starts from zeros, whatever the block holds.
+    state_ids: Ints
 
     @classmethod
     def from_chunks(cls, chunks: Iterable[Chunk]) -> Self:
@@ -47,30 +96,36 @@ class StepBatch:
         past_lens: list[int] = []
         blocks: list[int] = []
         wanted: list[int] = []
+        window_blocks: list[int] = []
+        states: list[int] = []
         token_starts, block_starts = [0], [0]
-        for token_ids, past_len, block_ids, num_wanted in chunks:
+        for token_ids, past_len, block_ids, num_wanted, window_block_ids, state_id in chunks:
             tokens += token_ids
             positions += range(past_len, past_len + len(token_ids))
             past_lens.append(past_len)
             token_starts.append(len(tokens))
             blocks += block_ids
+            window_blocks += window_block_ids or block_ids
+            states.append(state_id)
             block_starts.append(len(blocks))
             wanted += range(len(tokens) - num_wanted, len(tokens))
         fields = (tokens, positions, past_lens, token_starts, blocks, block_starts, wanted)
-        return cls(*(np.array(values, np.int32) for values in fields))
+        return cls(*(np.array(values, np.int32) for values in (*fields, window_blocks, states)))
 
 
 class BlockStorage(Protocol):
     """The cache's blocks as bytes, whose layout only the back end knows. Used between steps."""
 
     @property
-    def block_bytes(self) -> int:
-        """Memory that one block takes over all layers."""
+    def block_bytes(self) -> PerKind:
+        """Memory that one block takes; 0 for a kind that the model has no layer of."""
 
-    def read_block(self, block: int) -> Bytes:
+    def read_block(self, kind: Kind, block: int) -> Bytes:
         """A copy."""
 
-    def write_block(self, block: int, data: Bytes) -> None: ...
+    def write_block(self, kind: Kind, block: int, data: Bytes) -> None: ...
+
+    def copy_state(self, source: int, target: int) -> None: ...
 
 
 class Backend(BlockStorage, Protocol):
@@ -95,7 +150,7 @@ class Backend(BlockStorage, Protocol):
     def free_memory(self) -> int:
         """Bytes still free where the cache will live."""
 
-    def allocate_cache(self, num_blocks: int, commit: bool = False) -> None:
+    def allocate_cache(self, num_blocks: PerKind, commit: bool = False) -> None:
         """Called once, before the first step. Unless `commit`, memory may be taken as it fills."""
 
     def warm_up(self) -> None:

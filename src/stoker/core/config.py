@@ -41,6 +41,7 @@ class EngineConfig:
     max_num_seqs: int = 64
     max_num_batched_tokens: int = 256
     kv_cache_tokens: int | None = None
+    state_cache_slots: int | None = None  # for models with recurrent layers
     enable_prefix_caching: bool = True
     kv_disk_cache: str | None = None  # a folder
     kv_disk_cache_size: float = 10  # GiB
@@ -64,6 +65,8 @@ class EngineConfig:
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < 1):
                 raise StokerError(f"{name} must be a positive integer, not {value!r}")
+        if (slots := self.state_cache_slots) is not None and (type(slots) is not int or slots < 2):
+            raise StokerError(f"state_cache_slots must be at least 2, not {slots!r}")
         if not isinstance(size := self.kv_disk_cache_size, int | float) or not 0 < size < 2**30:
             raise StokerError(f"kv_disk_cache_size must be a positive number of GiB, not {size!r}")
         if self.kv_disk_cache is not None and not self.kv_disk_cache.strip():

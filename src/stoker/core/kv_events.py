@@ -41,6 +41,9 @@ class BlocksStored:
     lora_name: str | None = None
     cache_salt: str | None = None
     extras: list[bytes] | None = None  # for each block, what it holds beside tokens, like an image
+    # If not 0, a prefix is of use only if this group holds its last so many blocks. They come
+    # without tokens, under the hashes that group 0 has for them.
+    resume_span: int = 0
 
 
 @dataclass(slots=True)

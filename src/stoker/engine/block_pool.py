@@ -16,8 +16,8 @@ class BlockPool:
         self._empty = list(reversed(range(num_blocks)))
         self._idle: OrderedDict[int, None] = OrderedDict()  # the next to be evicted comes first
         self._block_of_hash: dict[bytes, int] = {}
-        # In the order of storing. A block is evicted after all that continue it, so this order
-        # has each parent before its children.
+        # In the order of storing. A full-attention block is evicted after all that continue it,
+        # so this order has each parent before its children.
         self._contents: dict[int, Content] = {}
         self.changes = ChangeLog()
 
@@ -27,6 +27,9 @@ class BlockPool:
 
     def find(self, block_hash: bytes) -> int | None:
         return self._block_of_hash.get(block_hash)
+
+    def __getitem__(self, block_hash: bytes) -> int:
+        return self._block_of_hash[block_hash]
 
     def count_idle(self, blocks: Iterable[int]) -> int:
         """How many of the free blocks holding these would take."""
@@ -45,7 +48,7 @@ class BlockPool:
             self._holders[block] = 1
         return blocks
 
-    def release(self, blocks: Sequence[int]) -> None:
+    def release(self, blocks: Sequence[int], evict_first: bool = False) -> None:
         # Backwards, so that a prefix outlives its continuations, which are useless without it.
         for block in reversed(blocks):
             self._holders[block] -= 1
@@ -53,6 +56,7 @@ class BlockPool:
                 continue
             if block in self._contents:
                 self._idle[block] = None
+                self._idle.move_to_end(block, last=not evict_first)
             else:
                 self._empty.append(block)
 

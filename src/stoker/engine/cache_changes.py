@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from stoker.core.backend import Kind
 from stoker.core.kv_events import MAIN_TIER, BlocksRemoved, BlocksStored, KVEvent
 
 _MAX_BLOCKS_PER_EVENT = 256
@@ -15,6 +16,7 @@ class Content(NamedTuple):
     parent_hash: bytes | None  # None for a sequence's first block
     tokens: bytes  # packed
     cache_salt: str | None
+    kind: Kind
 
 
 class Change(NamedTuple):
@@ -38,15 +40,25 @@ class ChangeLog:
         return changes or []
 
 
-def as_events(changes: Iterable[Change], block_size: int) -> list[KVEvent]:
-    """Joins neighbours into one event where it can."""
+def as_events(changes: Iterable[Change], block_size: int, window_span: int = 0) -> list[KVEvent]:
+    """Joins neighbours into one event where it can. Each kind of block is a group."""
     events: list[BlocksStored | BlocksRemoved] = []
     for content, is_stored, tier in changes:
-        last = events[-1] if events and events[-1].tier == tier else None
+        group = int(content.kind)
+        last = (
+            events[-1] if events and (events[-1].tier, events[-1].group) == (tier, group) else None
+        )
         block_hash = _short(content.block_hash)
         if not is_stored:
             if not isinstance(last, BlocksRemoved):
-                events.append(last := BlocksRemoved([], tier))
+                events.append(last := BlocksRemoved([], tier, group))
+            last.block_hashes.append(block_hash)
+            continue
+        if content.kind is not Kind.FULL:
+            if not isinstance(last, BlocksStored):
+                span = window_span if content.kind is Kind.WINDOW else 1
+                last = BlocksStored([], None, b"", block_size, tier, group, False, resume_span=span)
+                events.append(last)
             last.block_hashes.append(block_hash)
             continue
         parent = None if content.parent_hash is None else _short(content.parent_hash)

@@ -8,8 +8,9 @@ from stoker.core.draw import NO_TOKEN
 from stoker.core.logits import Logits, Score, ScoreQuery
 from stoker.core.outputs import FinishReason
 from stoker.engine.disk.tier import DiskTier
+from stoker.engine.limits import SchedulerLimits
 from stoker.engine.sampler import prepare_draw, prepare_edit
-from stoker.engine.scheduler import Scheduler, SchedulerLimits, Work
+from stoker.engine.scheduler import Scheduler, Work
 from stoker.engine.sequence import Sequence
 from stoker.engine.speculation import StepCosts
 
@@ -36,9 +37,9 @@ class Engine:
         disk: DiskTier | None = None,
     ) -> None:
         self.backend = backend
-        self._speculate = speculate
+        self._speculate = speculate and not limits.num_blocks.state  # which cannot be rolled back
         self._costs = StepCosts()
-        self.scheduler = Scheduler(limits, disk)
+        self.scheduler = Scheduler(limits, backend, disk)
 
     @property
     def is_busy(self) -> bool:
@@ -46,7 +47,7 @@ class Engine:
 
     def reset(self) -> None:
         """Forgets every sequence and all that is cached in memory."""
-        self.scheduler = Scheduler(self.scheduler.limits, self.scheduler.cache.disk)
+        self.scheduler = Scheduler(self.scheduler.limits, self.backend, self.scheduler.cache.disk)
 
     def step(self) -> list[Update]:
         work = self.scheduler.schedule()
@@ -93,11 +94,9 @@ class Engine:
     def _chunk(self, work: Work, draft: list[int]) -> Chunk:
         sequence = work.sequence
         start, end = sequence.num_computed, sequence.num_computed + work.num_tokens
-        return Chunk(
-            sequence.token_ids[start:end] + draft,
-            start,
-            sequence.block_ids[: self.scheduler.blocks_for(end + len(draft))],
-            max(end - max(start, sequence.first_wanted), 0) + len(draft),
+        num_wanted = max(end - max(start, sequence.first_wanted), 0) + len(draft)
+        return self.scheduler.cache.chunk(
+            sequence, sequence.token_ids[start:end] + draft, num_wanted
         )
 
     def _sample(self, logits: Logits, ready: list[tuple[Sequence, int, list[int]]]) -> list[Update]:

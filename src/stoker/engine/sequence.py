@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from stoker.core.backend import Kind
 from stoker.core.block_hash import chain_hash, root_hash
 from stoker.core.guide import Guide
 from stoker.core.kv_events import pack_tokens
@@ -26,6 +27,11 @@ class Sequence:
     num_computed: int = 0  # tokens whose keys and values are in the cache
     num_cached_tokens: int | None = None  # of the prompt, when it was first admitted
     block_ids: list[int] = field(default_factory=list)
+    window_block_ids: list[int] = field(default_factory=list)  # from first_window_block on
+    first_window_block: int = 0
+    state_id: int = 0
+    checkpointed_at: int = 0  # the position of its state's latest copy
+    stops: list[int] = field(default_factory=list)  # lengths in blocks, ascending: see cache.py
     admitted_at: float | None = None  # time.monotonic, at first admission
     lookup: Lookup = field(default_factory=Lookup)
     _block_hashes: list[bytes] = field(default_factory=list)
@@ -58,10 +64,11 @@ class Sequence:
             hashes.append(chain_hash(parent, self.token_ids[start : start + block_size]))
         return hashes[index]
 
-    def block_content(self, index: int, block_size: int) -> Content:
+    def block_content(self, index: int, block_size: int, kind: Kind) -> Content:
         return Content(
             self.block_hash(index, block_size),
             self.block_hash(index - 1, block_size) if index else None,
             pack_tokens(self.token_ids[index * block_size : (index + 1) * block_size]),
             self.cache_salt,
+            kind,
         )

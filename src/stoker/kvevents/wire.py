@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from stoker.core.backend import Kind
 from stoker.core.kv_events import (
     MAIN_TIER,
     BlocksRemoved,
@@ -78,7 +79,7 @@ def decode_batch(payload: bytes) -> Batch:
 
 
 def encode_batch(events: Iterable[KVEvent]) -> bytes:
-    """For the events of Stoker's engine, which has no adapters and one attention group."""
+    """For the events of Stoker's engine, which has no adapters."""
     return _encode([time.time(), [_fields(event) for event in events], 0])
 
 
@@ -119,6 +120,8 @@ def _event(fields: dict[str, Any]) -> KVEvent:
         spec is None or "full_attention" in spec or spec == "mla_attention",
         _lora_name(fields),
     )
+    if (span := _typed(fields.get("resume_span") or 0, int)) > 0:
+        event.resume_span = span
     if (salt := fields.get("request_cache_salt", fields.get("cache_salt"))) is not None:
         event.cache_salt = _typed(salt, str)
     if any(extra_keys := fields.get("extra_keys") or []):
@@ -166,7 +169,9 @@ def _typed(value: Any, kind: type) -> Any:
 def _fields(event: KVEvent) -> dict[str, Any]:
     if isinstance(event, CacheCleared):
         return {"type": "AllBlocksCleared"}
-    shared = {"block_hashes": event.block_hashes, "medium": event.tier.upper()}
+    shared: dict[str, Any] = {"block_hashes": event.block_hashes, "medium": event.tier.upper()}
+    if event.group:
+        shared["group_idx"] = event.group
     if isinstance(event, BlocksRemoved):
         return {"type": "BlockRemoved", **shared}
     fields = {
@@ -178,6 +183,9 @@ def _fields(event: KVEvent) -> dict[str, Any]:
         "lora_id": None,
         "lora_name": None,
     }
+    if event.resume_span:
+        kind = "sliding_window" if event.group == Kind.WINDOW else "mamba"  # as vLLM names them
+        fields |= {"kv_cache_spec_kind": kind, "resume_span": event.resume_span}
     if event.cache_salt is not None and event.parent_hash is None:
         fields["extra_keys"] = [[event.cache_salt]] + [None] * (len(event.block_hashes) - 1)
     return fields

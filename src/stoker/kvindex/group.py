@@ -64,7 +64,7 @@ class Group:
             return "misaligned"
         if event.parent_hash is None:
             parent = root_key(event.lora_name, event.cache_salt)
-        elif (known := self._key(event.parent_hash)) is not None:
+        elif (known := self.key(event.parent_hash)) is not None:
             parent = known
         else:
             # Filed under the root, the middle of a prompt would pass for the start of one.
@@ -75,12 +75,12 @@ class Group:
         """Up to the first hash that is unknown, past which a prefix is broken anyway."""
         keys = []
         for block_hash in event.block_hashes:
-            if (key := self._key(block_hash)) is None:
+            if (key := self.key(block_hash)) is None:
                 break
             keys.append(key)
         return keys or "unknown_block"
 
-    def _key(self, block_hash: int) -> int | None:
+    def key(self, block_hash: int) -> int | None:
         for shelf in self._shelves.values():
             if (key := shelf.key_of_hash.get(block_hash)) is not None:
                 return key

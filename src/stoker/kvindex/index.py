@@ -11,6 +11,7 @@ from stoker.core.errors import StokerError
 from stoker.core.kv_events import MAIN_TIER, BlocksRemoved, BlocksStored, CacheId, KVEvent
 from stoker.kvindex.group import Group, is_aligned
 from stoker.kvindex.keys import PromptKeys
+from stoker.kvindex.resume import ResumeBlocks
 from stoker.kvindex.shelf import Holders
 from stoker.kvindex.tiers import Tiers
 from stoker.kvindex.walk import walk
@@ -18,6 +19,7 @@ from stoker.kvindex.walk import walk
 MAX_CACHES = 4096
 _MAX_GROUPS = 32  # in one cache
 _MAX_LORA_NAMES = 1024  # likewise
+_SPARE_RESUME_BLOCKS = 1024  # in a group, beyond one for each of the cache's entries
 
 
 class Match(NamedTuple):
@@ -28,6 +30,7 @@ class Match(NamedTuple):
 @dataclass
 class _Cache:
     groups: dict[int, Group] = field(default_factory=dict)
+    resume_groups: dict[int, ResumeBlocks] = field(default_factory=dict)
     lora_names: set[str] = field(default_factory=set)
 
 
@@ -95,7 +98,12 @@ class KVIndex:
             for size, members in self._members.get(model, {}).items() if tiers else ():
                 for bit, length, weight in walk(prompt.keys(size), members, tiers):
                     cache_id = self._group_of_bit[bit].cache
-                    match = Match(length * size, weight * size)
+                    usable = length
+                    for resume in self._caches[cache_id].resume_groups.values():
+                        usable = resume.usable(prompt.keys(size), usable)
+                    if not usable:
+                        continue
+                    match = Match(usable * size, weight * size * usable / length)
                     matches[cache_id] = min(match, matches.get(cache_id, match))
                     if len(self._caches[cache_id].groups) > 1:
                         groups_seen[cache_id] += 1
@@ -139,6 +147,8 @@ class KVIndex:
     def _store(self, cache_id: CacheId, event: BlocksStored) -> str | None:
         """Returns why the event was skipped, if that is worth counting."""
         cache = self._caches.get(cache_id)
+        if event.resume_span:
+            return self._store_resume_blocks(cache, event)
         group = cache.groups.get(event.group) if cache else None
         # The first store seen may have been of a partial block. Only the main tier can tell,
         # since a lower one may store several blocks as one.
@@ -161,8 +171,22 @@ class KVIndex:
         self.num_entries += group.num_entries - before
         return reason
 
+    def _store_resume_blocks(self, cache: _Cache | None, event: BlocksStored) -> str | None:
+        if cache is None or (main := cache.groups.get(0)) is None:
+            return "unknown_block"
+        if event.group not in cache.resume_groups and len(cache.resume_groups) >= _MAX_GROUPS:
+            return "too_many_groups"
+        resume = cache.resume_groups.setdefault(event.group, ResumeBlocks(event.resume_span))
+        tier, most = self._tiers.name(event.tier), main.num_entries + _SPARE_RESUME_BLOCKS
+        for block_hash in event.block_hashes:
+            if (key := main.key(block_hash)) is not None:
+                resume.add(tier, block_hash, key, most)
+        return None
+
     def _remove(self, cache_id: CacheId, event: BlocksRemoved) -> None:
         cache = self._caches.get(cache_id)
+        if cache and (resume := cache.resume_groups.get(event.group)):
+            resume.remove(self._tiers.name(event.tier), event.block_hashes)
         if cache and (group := cache.groups.get(event.group)):
             before = group.num_entries
             group.remove(event.block_hashes, self._tiers.name(event.tier))

@@ -1,24 +1,51 @@
 """Model families, each written once over Ops."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from stoker.checkpoint.config import Config
 from stoker.core.errors import StokerError
-from stoker.models import bert, granite, llama, mistral, phi3, qwen
+from stoker.models import (
+    bert,
+    gemma3,
+    gemma4,
+    gpt_oss,
+    granite,
+    llama,
+    mistral,
+    phi3,
+    qwen,
+    qwen3_5,
+)
 from stoker.models.decoder import Decoder
 from stoker.models.encoder import Encoder
 from stoker.models.ops import Model
 
-# By config.json's model_type.
-FAMILIES: dict[str, Callable[[Config], Decoder]] = {
-    "granite": granite.granite,
-    "granitemoehybrid": granite.granite4,
-    "llama": llama.llama,
-    "mistral": mistral.mistral,
-    "phi3": phi3.phi3,
-    "qwen2": qwen.qwen2,
-    "qwen3": qwen.qwen3,
-}
+
+class Family(NamedTuple):
+    title: str
+    describe: Callable[[Config], Decoder]
+    model_types: tuple[str, ...]  # as config.json has them; a multimodal checkpoint's is last
+
+
+LANGUAGE_FAMILIES = [
+    Family("Gemma 3", gemma3.gemma3, ("gemma3_text", "gemma3")),
+    Family("Gemma 4", gemma4.gemma4, ("gemma4_text", "gemma4")),
+    Family("gpt-oss", gpt_oss.gpt_oss, ("gpt_oss",)),
+    Family("Granite 3", granite.granite, ("granite",)),
+    Family("Granite 3 MoE", granite.granite_moe, ("granitemoe",)),
+    Family("Granite 4 without Mamba", granite.granite4, ("granitemoehybrid",)),
+    Family("Llama 2 and 3, SmolLM2", llama.llama, ("llama",)),
+    Family("Mistral", mistral.mistral, ("mistral",)),
+    Family("Mixtral", mistral.mixtral, ("mixtral",)),
+    Family("Phi-3 and 4", phi3.phi3, ("phi3",)),
+    Family("Qwen2 and 2.5", qwen.qwen2, ("qwen2",)),
+    Family("Qwen3", qwen.qwen3, ("qwen3",)),
+    Family("Qwen3 MoE", qwen.qwen3_moe, ("qwen3_moe",)),
+    Family("Qwen3.5", qwen3_5.qwen3_5, ("qwen3_5_text", "qwen3_5")),
+    Family("Qwen3.5 MoE", qwen3_5.qwen3_5_moe, ("qwen3_5_moe_text", "qwen3_5_moe")),
+]
+FAMILIES = {name: family for family in LANGUAGE_FAMILIES for name in family.model_types}
 ENCODERS: dict[str, Callable[[Config], Encoder]] = {
     "bert": bert.bert,
     "xlm-roberta": bert.xlm_roberta,
@@ -33,7 +60,7 @@ def architecture(config: Config) -> str:
 def describe_model(config: Config) -> Model:
     """The language model that a config describes. Reads no weights."""
     name, model_type = architecture(config), str(config.get("model_type"))
-    has_other_head = name and not name.endswith("ForCausalLM")
+    has_other_head = name and not name.endswith(("ForCausalLM", "ForConditionalGeneration"))
     if model_type in ENCODERS or (model_type in FAMILIES and has_other_head):
         raise StokerError(
             f"the architecture {name or model_type} is not supported: it does not generate text"
@@ -53,4 +80,4 @@ def describe_decoder(config: Config) -> Decoder:
         raise StokerError(
             f"checkpoints quantised with {method} are not supported; use the bf16 or f16 original"
         )
-    return FAMILIES[model_type](config)
+    return FAMILIES[model_type].describe(config.language_model())

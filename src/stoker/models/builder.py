@@ -1,36 +1,57 @@
 """Describes a Decoder from the config keys and tensor names that most checkpoints share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
+from stoker.checkpoint.computed import mapped
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.tensors import Weight
 from stoker.core.backend import CacheSpec
 from stoker.core.errors import StokerError
-from stoker.models.decoder import Attention, Decoder, GatedMlp, Layer
-from stoker.models.ops import Linear, Norm
+from stoker.models.decoder import Attention, Decoder, Layer, Mixer, Mlp
+from stoker.models.ops import GELU_TANH, SILU, Experts, GatedMlp, Linear, Norm
 from stoker.models.rope import read_rope
 
 _MAX_LAYERS = 1024
+_MAX_EXPERTS = 1024
+_GATINGS = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU_TANH, "gelu_new": GELU_TANH}
+
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 class DecoderBuilder:
-    def __init__(self, config: Config, rope_aliases: dict[str, str] | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        rope_aliases: dict[str, str] | None = None,
+        norms_add_one: bool = False,  # the checkpoint stores each norm's weight less one
+    ) -> None:
         self.config = config
         self.num_layers = config.count("num_hidden_layers")
         self.hidden_size = config.count("hidden_size")
-        num_heads = config.count("num_attention_heads")
-        self.num_kv_heads = config.count("num_key_value_heads", num_heads)
-        self.head_size = config.count("head_dim", self.hidden_size // num_heads)
-        self.query_size = num_heads * self.head_size
+        self.num_heads = config.count("num_attention_heads")
+        self.num_kv_heads = config.count("num_key_value_heads", self.num_heads)
+        self.head_size = config.count("head_dim", self.hidden_size // self.num_heads)
+        self.query_size = self.num_heads * self.head_size
         self.kv_size = self.num_kv_heads * self.head_size
         self.rope = read_rope(config, self.head_size, rope_aliases)
+        self.eps = config.number("rms_norm_eps", 1e-6)
+        self._norms_add_one = norms_add_one
         self._weights: list[Weight] = []
         if self.num_layers > _MAX_LAYERS:
             raise StokerError(f"config.json: more than {_MAX_LAYERS} layers are not supported")
-        if num_heads % self.num_kv_heads:
+        if self.num_heads % self.num_kv_heads:
             raise StokerError("config.json: num_key_value_heads must divide num_attention_heads")
-        if (activation := config.get("hidden_act", "silu")) not in ("silu", "swish"):
+        activation = str(config.get("hidden_activation", config.get("hidden_act", "silu")))
+        if activation not in _GATINGS:
             raise StokerError(f"the activation {activation!r} is not supported")
+        self.gating = _GATINGS[activation]
+
+    def variant(self, config: Config) -> "DecoderBuilder":
+        """For the layers of the same model that have other settings."""
+        other = DecoderBuilder(config, norms_add_one=self._norms_add_one)
+        other._weights = self._weights
+        return other
 
     def weight(self, name: str, *shape: int) -> Weight:
         self._weights.append(Weight(name, shape))
@@ -45,68 +66,104 @@ class DecoderBuilder:
         stacked = self.weight(f"{name}.weight", sum(outputs), self.hidden_size)
         return [Linear(part) for part in stacked.split(*outputs)]
 
-    def norm(self, name: str, size: int) -> Norm:
-        return Norm(self.weight(f"{name}.weight", size), self.config.number("rms_norm_eps", 1e-6))
+    def norm(self, name: str, size: int | None = None) -> Norm:
+        weight = self.weight(f"{name}.weight", size or self.hidden_size)
+        if self._norms_add_one:
+            weight = mapped(weight, "plus one", lambda values: values + 1)
+        return Norm(weight, self.eps)
+
+    def layer_types(self, default: Callable[[int], str], other: str = SLIDING) -> list[str]:
+        """Each is `FULL` or `other`: as the config says, or else as `default` does."""
+        if self.config.get("layer_types") is None:
+            return [default(layer) for layer in range(self.num_layers)]
+        kinds = self.config.items("layer_types", self.num_layers, (str,))
+        if unknown := set(kinds) - {FULL, other}:
+            raise StokerError(f"layers of type {min(unknown)} are not supported")
+        return kinds
 
     def windows(self, window: int | None, first_layer: int = 0) -> list[int | None]:
         """Each layer's window: as `layer_types` says, or else from `first_layer` on."""
-        if self.config.get("layer_types") is None:
-            return [window if layer >= first_layer else None for layer in range(self.num_layers)]
-        kinds = self.config.items("layer_types", self.num_layers, (str,))
-        if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
-            raise StokerError(f"layers of type {min(unknown)} are not supported")
-        return [window if kind == "sliding_attention" else None for kind in kinds]
+        kinds = self.layer_types(lambda layer: SLIDING if layer >= first_layer else FULL)
+        return [window if kind == SLIDING else None for kind in kinds]
+
+    def projection(self, layer: int, part: str, bias: bool = False) -> Linear:
+        """`part` is q, k or v."""
+        size = self.query_size if part == "q" else self.kv_size
+        name = f"model.layers.{layer}.self_attn.{part}_proj"
+        return self.linear(name, size, self.hidden_size, bias)
 
     def attention(
         self,
         layer: int,
         *,
-        qkv: list[Linear] | None = None,
+        qkv: Sequence[Linear] | None = None,
         qkv_bias: bool = False,
         output_bias: bool = False,
         window: int | None = None,
+        head_norms: bool = False,
     ) -> Attention:
         name = f"model.layers.{layer}.self_attn"
-        query, key, value = qkv or (
-            self.linear(f"{name}.{part}_proj", size, self.hidden_size, qkv_bias)
-            for part, size in (("q", self.query_size), ("k", self.kv_size), ("v", self.kv_size))
-        )
+        projections = tuple(qkv or (self.projection(layer, part, qkv_bias) for part in "qkv"))
         output = self.linear(f"{name}.o_proj", self.hidden_size, self.query_size, output_bias)
         cache = CacheSpec(self.num_kv_heads, self.head_size, window)
-        return Attention(query, key, value, output, cache, self.head_size**-0.5, self.rope)
+        attention = Attention(projections, output, cache, self.head_size**-0.5, self.rope)
+        if head_norms:
+            attention = replace(attention, query_norm=self.norm(f"{name}.q_norm", self.head_size))
+        if head_norms and len(projections) > 1:
+            attention = replace(attention, key_norm=self.norm(f"{name}.k_norm", self.head_size))
+        return attention
 
     def mlp(self, layer: int, bias: bool = False) -> GatedMlp:
-        name = f"model.layers.{layer}.mlp"
         width = self.config.count("intermediate_size")
+        return self.named_mlp(f"model.layers.{layer}.mlp", width, bias)
+
+    def named_mlp(self, name: str, width: int, bias: bool = False) -> GatedMlp:
         return GatedMlp(
             self.linear(f"{name}.gate_proj", width, self.hidden_size, bias),
             self.linear(f"{name}.up_proj", width, self.hidden_size, bias),
             self.linear(f"{name}.down_proj", self.hidden_size, width, bias),
+            self.gating,
         )
 
     def fused_mlp(self, gate_up_name: str, down_name: str, width: int) -> GatedMlp:
         gate, up = self.fused_linears(gate_up_name, width, width)
-        return GatedMlp(gate, up, self.linear(down_name, self.hidden_size, width))
+        return GatedMlp(gate, up, self.linear(down_name, self.hidden_size, width), self.gating)
 
-    def decoder(
-        self, attention: Callable[[int], Attention], mlp: Callable[[int], GatedMlp]
-    ) -> Decoder:
+    def experts(self, layer: int, width_key: str, bias: bool = False) -> Experts:
+        """`Tensors` gives every family's experts and routers these names."""
+        config, name = self.config, f"model.layers.{layer}.mlp"
+        count = config.count(
+            "num_local_experts" if config.get("num_local_experts") else "num_experts"
+        )
+        top_k = config.count(
+            "top_k_experts" if config.get("top_k_experts") else "num_experts_per_tok"
+        )
+        if not top_k <= count <= _MAX_EXPERTS:
+            raise StokerError(
+                f"config.json: choosing {top_k} of {count} experts is not supported; "
+                f"there may be at most {_MAX_EXPERTS}"
+            )
+        width = config.count(width_key)
+        mlps = (self.named_mlp(f"{name}.experts.{n}", width, bias) for n in range(count))
+        router = self.linear(f"{name}.router", count, self.hidden_size, bias)
+        return Experts(router, tuple(mlps), top_k)
+
+    def layer(self, layer: int, mixer: Mixer, mlp: Mlp) -> Layer:
+        name = f"model.layers.{layer}"
+        mlp_norm = self.norm(f"{name}.post_attention_layernorm")
+        return Layer(self.norm(f"{name}.input_layernorm"), mixer, mlp_norm, mlp)
+
+    def decoder(self, attention: Callable[[int], Mixer], mlp: Callable[[int], Mlp]) -> Decoder:
+        return self.stack(lambda layer: self.layer(layer, attention(layer), mlp(layer)))
+
+    def stack(self, layer: Callable[[int], Layer]) -> Decoder:
         table_shape = (self.config.count("vocab_size"), self.hidden_size)
         embedding = self.weight("model.embed_tokens.weight", *table_shape)
-        layers = [
-            Layer(
-                self.norm(f"model.layers.{layer}.input_layernorm", self.hidden_size),
-                attention(layer),
-                self.norm(f"model.layers.{layer}.post_attention_layernorm", self.hidden_size),
-                mlp(layer),
-            )
-            for layer in range(self.num_layers)
-        ]
         tied = self.config.flag("tie_word_embeddings")
         return Decoder(
             embedding=embedding,
-            layers=layers,
-            final_norm=self.norm("model.norm", self.hidden_size),
+            layers=[layer(number) for number in range(self.num_layers)],
+            final_norm=self.norm("model.norm"),
             head=embedding if tied else self.weight("lm_head.weight", *table_shape),
             weights=self._weights,
             max_len=self.rope.max_len,

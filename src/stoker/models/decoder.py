@@ -1,81 +1,139 @@
 """The pre-norm decoder that the families share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from stoker.checkpoint.tensors import Weight
-from stoker.core.backend import CacheSpec
+from stoker.core.backend import CacheSpec, StateSpec
 from stoker.models.ops import Linear, Norm, Ops, Value
 from stoker.models.rope import Rope
+
+# What a layer leaves for later ones, under the object that describes it.
+Kept = dict[object, list[Value]]
+
+
+class Mixer(Protocol):
+    """The part of a layer through which tokens see each other."""
+
+    @property
+    def cache(self) -> CacheSpec | StateSpec: ...
+
+    @property
+    def output(self) -> Linear: ...
+
+    def __call__(self, ops: Ops[Value], x: Value, kept: Kept[Value]) -> Value:
+        """Everything before the output projection."""
+
+
+class Mlp(Protocol):
+    def __call__(self, ops: Ops[Value], x: Value) -> Value: ...
 
 
 @dataclass(frozen=True)
 class Attention:
-    query: Linear
-    key: Linear
-    value: Linear
+    projections: tuple[Linear, ...]  # query, key and value; the query alone, on a borrowed cache
     output: Linear
     cache: CacheSpec
     scale: float
     rope: Rope | None
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    value_norm: Norm | None = None
+    sinks: Weight | None = None
+    gate: Linear | None = None  # its sigmoid multiplies the result
+    lends_cache: bool = False
 
-    def attend(self, ops: Ops[Value], x: Value) -> Value:
-        """Everything before the output projection."""
-        q, k, v = ops.linears(x, [self.query, self.key, self.value])
-        if self.query_norm and self.key_norm:
-            q, k = ops.head_norm(q, self.query_norm), ops.head_norm(k, self.key_norm)
-        if self.rope:
-            q, k = ops.rope(q, self.rope), ops.rope(k, self.rope)
-        return ops.paged_attention(q, k, v, self.cache, self.scale)
+    def __call__(self, ops: Ops[Value], x: Value, kept: Kept[Value]) -> Value:
+        q, *kv = ops.linears(x, [*self.projections, *([self.gate] if self.gate else [])])
+        gate = kv.pop() if self.gate else None
+        q = self._prepared(ops, q, self.query_norm)
+        if kv:
+            kv[0] = self._prepared(ops, kv[0], self.key_norm)
+            kv[1] = ops.head_norm(kv[1], self.value_norm) if self.value_norm else kv[1]
+        if self.lends_cache:
+            kept[self.cache] = kv
+        k, v = kv or kept[self.cache]
+        attended = ops.paged_attention(q, k, v, self.cache, self.scale, self.sinks)
+        return attended if gate is None else ops.multiply(attended, ops.activate(gate, "sigmoid"))
+
+    def _prepared(self, ops: Ops[Value], heads: Value, norm: Norm | None) -> Value:
+        heads = ops.head_norm(heads, norm) if norm else heads
+        return ops.rope(heads, self.rope) if self.rope else heads
 
 
 @dataclass(frozen=True)
-class GatedMlp:
-    gate: Linear
-    up: Linear
-    down: Linear
+class WithSharedExpert:
+    """Experts, plus an MLP that every token takes."""
+
+    experts: Mlp
+    shared: Mlp
+    gate: Linear | None = None  # one output, whose sigmoid weighs the shared MLP
 
     def __call__(self, ops: Ops[Value], x: Value) -> Value:
-        return ops.gated_mlp(x, self.gate, self.up, self.down)
+        shared = self.shared(ops, x)
+        if self.gate:
+            shared = ops.multiply(shared, ops.activate(ops.linear(x, self.gate), "sigmoid"))
+        return ops.add(shared, self.experts(ops, x), 1)
 
 
 @dataclass(frozen=True)
 class Layer:
-    attention_norm: Norm
-    attention: Attention
+    mixer_norm: Norm
+    mixer: Mixer
     mlp_norm: Norm
-    mlp: GatedMlp
+    mlp: Mlp
+    residual_scale: float = 1.0
+
+    def mix(self, ops: Ops[Value], x: Value, kept: Kept[Value]) -> list[Value]:
+        """The work that needs every token. Returns the `mixed` of `finish`."""
+        return [self.mixer(ops, ops.rms_norm(x, self.mixer_norm), kept)]
+
+    def finish(self, ops: Ops[Value], x: Value, mixed: list[Value]) -> Value:
+        """The work on each token alone."""
+        x = ops.add(x, ops.linear(mixed[0], self.mixer.output), self.residual_scale)
+        return ops.add(x, self.mlp(ops, ops.rms_norm(x, self.mlp_norm)), self.residual_scale)
 
 
 @dataclass(frozen=True)
 class Decoder:
     embedding: Weight
-    layers: list[Layer]
+    layers: Sequence[Layer]
     final_norm: Norm
     head: Weight
     weights: list[Weight]
     max_len: int
     default_len: int
     embedding_scale: float = 1.0
-    residual_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_cap: float | None = None
 
     @property
     def vocab_size(self) -> int:
         return self.head.shape[0]
 
     @property
+    def num_layers(self) -> int:
+        return len(self.layers)
+
+    @property
     def cache_specs(self) -> list[CacheSpec]:
-        return [layer.attention.cache for layer in self.layers]
+        caches = (layer.mixer.cache for layer in self.layers)
+        return list(dict.fromkeys(each for each in caches if isinstance(each, CacheSpec)))
+
+    @property
+    def state_specs(self) -> list[StateSpec]:
+        caches = (layer.mixer.cache for layer in self.layers)
+        return [each for each in caches if isinstance(each, StateSpec)]
 
     def __call__(self, ops: Ops[Value]) -> Value:
         x = ops.embed(self.embedding, self.embedding_scale)
+        kept: Kept[Value] = {}
         for layer in self.layers:
-            attended = layer.attention.attend(ops, ops.rms_norm(x, layer.attention_norm))
+            mixed = layer.mix(ops, x, kept)
             if layer is self.layers[-1]:
                 # Once the last keys and values are cached, other rows affect nothing.
-                x, attended = ops.wanted_rows(x), ops.wanted_rows(attended)
-            x = ops.add(x, ops.linear(attended, layer.attention.output), self.residual_scale)
-            x = ops.add(x, layer.mlp(ops, ops.rms_norm(x, layer.mlp_norm)), self.residual_scale)
-        return ops.logits(ops.rms_norm(x, self.final_norm), self.head, self.logit_scale)
+                x, *mixed = map(ops.wanted_rows, [x, *mixed])
+            x = layer.finish(ops, x, mixed)
+        x = ops.rms_norm(x, self.final_norm)
+        return ops.logits(x, self.head, self.logit_scale, self.logit_cap)

@@ -1,4 +1,4 @@
-"""Dense Granite: Llama with four multipliers."""
+"""Granite: Llama with four multipliers, dense or with experts."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 from stoker.checkpoint.config import Config
 from stoker.core.errors import StokerError
 from stoker.models.builder import DecoderBuilder
-from stoker.models.decoder import Attention, Decoder, GatedMlp
+from stoker.models.decoder import Attention, Decoder, Layer, Mlp, WithSharedExpert
 
 
 def granite(config: Config) -> Decoder:
@@ -14,25 +14,32 @@ def granite(config: Config) -> Decoder:
     return _decoder(build, lambda layer: build.mlp(layer, config.flag("mlp_bias")), has_rope=True)
 
 
+def granite_moe(config: Config) -> Decoder:
+    build = DecoderBuilder(config)
+    return _decoder(build, lambda layer: build.experts(layer, "intermediate_size"), has_rope=True)
+
+
 def granite4(config: Config) -> Decoder:
-    """The checkpoints of the hybrid model type that have only attention and a shared MLP."""
+    """The checkpoints of the hybrid model type whose layers are all attention."""
+    config = config.with_defaults(num_local_experts=8)
     build = DecoderBuilder(config)
     key = "layer_types" if config.get("layer_types") else "layers_block_type"
     kinds = config.items(key, build.num_layers, (str,)) if config.get(key) else ["mamba"]
     if set(kinds) - {"attention", "full_attention"}:
-        raise StokerError("Granite models with Mamba layers are not supported, only dense ones")
-    if config.get("num_local_experts", 8):
-        raise StokerError("Granite models with experts are not supported, only dense ones")
+        raise StokerError("Granite models with Mamba layers are not supported")
 
-    def mlp(layer: int) -> GatedMlp:
+    def mlp(layer: int) -> Mlp:
         name = f"model.layers.{layer}.shared_mlp"
         width = config.count("shared_intermediate_size")
-        return build.fused_mlp(f"{name}.input_linear", f"{name}.output_linear", width)
+        shared = build.fused_mlp(f"{name}.input_linear", f"{name}.output_linear", width)
+        if not config.get("num_local_experts"):
+            return shared
+        return WithSharedExpert(build.experts(layer, "intermediate_size"), shared)
 
     return _decoder(build, mlp, has_rope=config.get("position_embedding_type") == "rope")
 
 
-def _decoder(build: DecoderBuilder, mlp: Callable[[int], GatedMlp], has_rope: bool) -> Decoder:
+def _decoder(build: DecoderBuilder, mlp: Callable[[int], Mlp], has_rope: bool) -> Decoder:
     config = build.config
     bias = config.flag("attention_bias")
 
@@ -43,9 +50,12 @@ def _decoder(build: DecoderBuilder, mlp: Callable[[int], GatedMlp], has_rope: bo
             rope=build.rope if has_rope else None,
         )
 
+    def layer(number: int) -> Layer:
+        plain = build.layer(number, attention(number), mlp(number))
+        return replace(plain, residual_scale=config.number("residual_multiplier", 1))
+
     return replace(
-        build.decoder(attention, mlp),
+        build.stack(layer),
         embedding_scale=config.number("embedding_multiplier", 1),
-        residual_scale=config.number("residual_multiplier", 1),
         logit_scale=1 / config.number("logits_scaling", 1),
     )

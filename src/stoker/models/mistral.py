@@ -1,14 +1,23 @@
-"""Mistral: Llama with an optional sliding window."""
+"""Mistral: Llama with an optional sliding window. Mixtral: the same with experts."""
+
+from collections.abc import Callable
 
 from stoker.checkpoint.config import Config
 from stoker.models.builder import DecoderBuilder
-from stoker.models.decoder import Decoder
+from stoker.models.decoder import Decoder, Mlp
 
 
 def mistral(config: Config) -> Decoder:
-    config = config.with_defaults(sliding_window=4096, num_key_value_heads=8)
-    build = DecoderBuilder(config)
-    windows = build.windows(config.nullable("sliding_window"))
-    return build.decoder(
-        attention=lambda layer: build.attention(layer, window=windows[layer]), mlp=build.mlp
-    )
+    build = DecoderBuilder(config.with_defaults(sliding_window=4096, num_key_value_heads=8))
+    return _decoder(build, build.mlp)
+
+
+def mixtral(config: Config) -> Decoder:
+    defaults = {"num_key_value_heads": 8, "rope_theta": 1e6, "rms_norm_eps": 1e-5}
+    build = DecoderBuilder(config.with_defaults(**defaults))
+    return _decoder(build, lambda layer: build.experts(layer, "intermediate_size"))
+
+
+def _decoder(build: DecoderBuilder, mlp: Callable[[int], Mlp]) -> Decoder:
+    windows = build.windows(build.config.nullable("sliding_window"))
+    return build.decoder(lambda layer: build.attention(layer, window=windows[layer]), mlp)

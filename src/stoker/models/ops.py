@@ -4,16 +4,17 @@ A model function runs once, at load, on symbolic values. It may branch on its co
 on a value, the batch size or the back end. Every value is a matrix with one row per token.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeVar
 
 from stoker.checkpoint.tensors import Weight
-from stoker.core.backend import CacheSpec
+from stoker.core.backend import CacheSpec, StateSpec
 from stoker.models.rope import Rope
 
 Value = TypeVar("Value")
-Activation = Literal["gelu", "gelu_tanh", "relu"]
+Activation = Literal["gelu", "gelu_tanh", "relu", "silu", "sigmoid"]
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,60 @@ class LayerNorm:
     eps: float
 
 
+@dataclass(frozen=True)
+class Gating:
+    """`g * sigmoid(linear * g + cubic * g**3) * (u + up_offset)`, of a gate `g` and an up `u`.
+
+    First `g` is cut off at `limit`, and `u` at plus and minus `limit`.
+    """
+
+    linear: float = 1.0
+    cubic: float = 0.0
+    limit: float = math.inf
+    up_offset: float = 0.0
+
+
+SILU = Gating()
+GELU_TANH = Gating(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
+
+
+@dataclass(frozen=True)
+class GatedMlp:
+    """`down(gating(gate(x), up(x)))`."""
+
+    gate: Linear
+    up: Linear
+    down: Linear
+    gating: Gating = SILU
+
+    def __call__(self, ops: "Ops[Value]", x: Value) -> Value:
+        return ops.gated_mlp(x, self)
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    """Each token takes a weighted sum of the `top_k` MLPs that the router scores highest."""
+
+    router: Linear  # never quantised: a small error would choose another expert
+    mlps: tuple[GatedMlp, ...]  # alike in their shapes, biases and gating
+    top_k: int
+    normalizes: bool = True  # the weights are a softmax over the chosen; else over all
+    scales: Weight | None = None  # [experts]: multiplies each one's weight
+
+    def __call__(self, ops: "Ops[Value]", x: Value) -> Value:
+        return ops.experts(x, x, self)
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaRule:
+    """Gated DeltaNet's recurrence, as `Ops.gated_delta` states it."""
+
+    state: StateSpec
+    convolution: Weight  # [channels, taps]; the last tap multiplies the newest token
+    decay_rate: Weight  # [value heads]; positive
+    decay_bias: Weight  # [value heads]
+
+
 class Ops(Protocol[Value]):
     def embed(self, table: Weight, scale: float) -> Value:
         """The step's tokens, looked up and multiplied by `scale`."""
@@ -53,12 +108,46 @@ class Ops(Protocol[Value]):
         """Rotates each head by its token's position."""
 
     def paged_attention(
-        self, q: Value, k: Value, v: Value, cache: CacheSpec, scale: float
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        cache: CacheSpec,
+        scale: float,
+        sinks: Weight | None = None,
     ) -> Value:
-        """Causal attention over the cached and the new tokens. Each call has its own cache."""
+        """Causal attention over the cached and the new tokens.
 
-    def gated_mlp(self, x: Value, gate: Linear, up: Linear, down: Linear) -> Value:
-        """`down(silu(gate(x)) * up(x))`."""
+        Calls with one `cache` object share its memory, and pass the same `k` and `v`. `sinks` has
+        a score for each head, which joins the softmax unscaled and brings no value.
+        """
+
+    def gated_delta(self, qkv: Value, decay: Value, strength: Value, rule: DeltaRule) -> Value:
+        """`[value heads * value size]` for each token, from a state that each sequence carries.
+
+        `qkv` goes through the causal convolution and silu, and is then split. Each head of `q` and
+        `k` is divided by `sqrt(its sum of squares + 1e-6)`, and `q` by `sqrt(key size)` too. Value
+        head `h` uses key head `h // (value heads / key heads)`, and for each token does:
+
+            S *= exp(-decay_rate[h] * softplus(decay[h] + decay_bias[h]))
+            S += outer(k, sigmoid(strength[h]) * (v - k @ S))
+            output = q @ S
+        """
+
+    def gated_mlp(self, x: Value, mlp: GatedMlp) -> Value: ...
+
+    def experts(self, x: Value, routed: Value, experts: Experts) -> Value:
+        """The router reads `routed`, and the MLPs `x`. Only chosen experts' weights are read."""
+
+    def activate(self, x: Value, activation: Activation) -> Value: ...
+
+    def multiply(self, x: Value, y: Value) -> Value:
+        """Element by element. `y` may also be one column wide."""
+
+    def scale(self, x: Value, factor: Weight) -> Value:
+        """By a weight of shape `[1]`. `x` must not be used again."""
+
+    def columns(self, x: Value, start: int, stop: int) -> Value: ...
 
     def add(self, residual: Value, x: Value, scale: float) -> Value:
         """`residual + scale * x`. `residual` must not be used again."""
@@ -66,8 +155,8 @@ class Ops(Protocol[Value]):
     def wanted_rows(self, x: Value) -> Value:
         """Only the rows whose logits the step asks for."""
 
-    def logits(self, x: Value, head: Weight, scale: float) -> Value:
-        """The projection onto the vocabulary, multiplied by `scale`."""
+    def logits(self, x: Value, head: Weight, scale: float, cap: float | None) -> Value:
+        """The projection onto the vocabulary, times `scale`; then `cap * tanh(that / cap)`."""
 
 
 class EncoderOps(Protocol[Value]):
@@ -107,11 +196,18 @@ class Model(Protocol):
 
     @property
     def cache_specs(self) -> list[CacheSpec]:
-        """One for each `paged_attention` call, in order."""
+        """Each cache once, in the order of first use."""
+
+    @property
+    def state_specs(self) -> list[StateSpec]:
+        """One for each `gated_delta` call, in order."""
+
+    @property
+    def num_layers(self) -> int: ...
 
     @property
     def weights(self) -> list[Weight]:
-        """Every tensor that it reads, whole."""
+        """Every stored tensor that it reads, whole."""
 
     def __call__(self, ops: Ops[Value]) -> Value:
         """Logits for the wanted rows."""

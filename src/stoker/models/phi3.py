@@ -2,7 +2,8 @@
 
 from stoker.checkpoint.config import Config
 from stoker.models.builder import DecoderBuilder
-from stoker.models.decoder import Attention, Decoder, GatedMlp
+from stoker.models.decoder import Attention, Decoder
+from stoker.models.ops import GatedMlp
 
 
 def phi3(config: Config) -> Decoder:

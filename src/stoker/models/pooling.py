@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from stoker.checkpoint.computed import identity
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.sentence_files import MODULES_FILE
-from stoker.checkpoint.tensors import Identity
 from stoker.core.errors import StokerError
 from stoker.core.generator import Task
 from stoker.models import ENCODERS, architecture, describe_decoder
@@ -48,6 +48,8 @@ def _without_head(config: Config) -> Decoder:
     if not config.flag("is_causal", True) or config.flag("use_bidirectional_attention"):
         raise StokerError("decoders with bidirectional attention are not supported")
     decoder = describe_decoder(config)
+    if decoder.state_specs:
+        raise StokerError("embedders with recurrent layers are not supported")
     size = decoder.embedding.shape[1]
     weights = [each for each in decoder.weights if each.name != "lm_head.weight"]
-    return replace(decoder, head=Identity("identity", (size, size)), weights=weights, logit_scale=1)
+    return replace(decoder, head=identity(size), weights=weights, logit_scale=1, logit_cap=None)

@@ -1,10 +1,12 @@
-"""Qwen2 (biased projections) and Qwen3 (normalised queries and keys)."""
+"""Qwen2 (biased projections) and Qwen3 (normalised queries and keys), also with experts."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from stoker.checkpoint.config import Config
+from stoker.core.errors import StokerError
 from stoker.models.builder import DecoderBuilder
-from stoker.models.decoder import Attention, Decoder
+from stoker.models.decoder import Attention, Decoder, Mlp
 
 
 def qwen2(config: Config) -> Decoder:
@@ -18,18 +20,33 @@ def qwen2(config: Config) -> Decoder:
 
 def qwen3(config: Config) -> Decoder:
     build = DecoderBuilder(config.with_defaults(head_dim=128))
-    windows = _windows(build)
-    bias = config.flag("attention_bias")
+    return _qwen3(build, build.mlp)
+
+
+def qwen3_moe(config: Config) -> Decoder:
+    build = DecoderBuilder(config.with_values(max_window_layers=0))
+    period, dense = config.count("decoder_sparse_step", 1), config.get("mlp_only_layers", [])
+    if not isinstance(dense, list):
+        raise StokerError("config.json: mlp_only_layers must be a list")
+
+    def mlp(layer: int) -> Mlp:
+        if layer in dense or (layer + 1) % period:
+            return build.mlp(layer)
+        experts = build.experts(layer, "moe_intermediate_size")
+        return replace(experts, normalizes=config.flag("norm_topk_prob"))
+
+    return _qwen3(build, mlp)
+
+
+def _qwen3(build: DecoderBuilder, mlp: Callable[[int], Mlp]) -> Decoder:
+    windows, bias = _windows(build), build.config.flag("attention_bias")
 
     def attention(layer: int) -> Attention:
-        name = f"model.layers.{layer}.self_attn"
-        return replace(
-            build.attention(layer, qkv_bias=bias, output_bias=bias, window=windows[layer]),
-            query_norm=build.norm(f"{name}.q_norm", build.head_size),
-            key_norm=build.norm(f"{name}.k_norm", build.head_size),
+        return build.attention(
+            layer, qkv_bias=bias, output_bias=bias, window=windows[layer], head_norms=True
         )
 
-    return build.decoder(attention, build.mlp)
+    return build.decoder(attention, mlp)
 
 
 def _windows(build: DecoderBuilder) -> list[int | None]:

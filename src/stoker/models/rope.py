@@ -49,6 +49,10 @@ def read_rope(config: Config, head_size: int, aliases: dict[str, str] | None = N
     rotary_size = int(head_size * params.number("partial_rotary_factor", 1.0))
     if rotary_size % 2 or not 0 < rotary_size <= head_size:
         raise StokerError(f"config.json: cannot rotate {rotary_size} of {head_size} head elements")
+    if kind == "proportional":  # the pairs span the whole head, and the slowest stand still
+        base = theta ** -(np.arange(0, head_size, 2) / head_size)
+        base[rotary_size // 2 :] = 0
+        return Rope(head_size, max_len, base / params.number("factor", 1))
     base = theta ** -(np.arange(0, rotary_size, 2) / rotary_size)
     trained_len = config.count(
         "original_max_position_embeddings", params.get("original_max_position_embeddings", max_len)

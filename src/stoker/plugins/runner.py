@@ -12,7 +12,7 @@ from stoker.backends.sizing import context_length, size_cache
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.source import Checkpoint, locate
 from stoker.checkpoint.tensors import Tensors
-from stoker.core.backend import Chunk, StepBatch
+from stoker.core.backend import Chunk, PerKind, StepBatch
 from stoker.core.config import EngineConfig
 from stoker.core.errors import StokerError
 from stoker.core.logits import Logits
@@ -77,7 +77,9 @@ class Runner:
         self._blocks_per_page, left = divmod(page_size, self._backend.block_size)
         if left:
             raise StokerError(f"the page size must be a multiple of {self._backend.block_size}")
-        self.page_bytes = self._blocks_per_page * self._backend.block_bytes
+        self.page_bytes = self._blocks_per_page * (
+            self._backend.block_bytes.full + self._backend.block_bytes.window
+        )
 
     def affordable_pages(self, cache_bytes: int | None = None) -> int:
         """As `stoker serve` would size the cache. The host fits its context length to it."""
@@ -86,12 +88,15 @@ class Runner:
             self._config = replace(self._config, kv_cache_tokens=num_tokens)
         config = replace(self._config, max_model_len=None)
         size = size_cache(config, self._backend, self._max_model_len)
-        return -(-size.num_blocks // self._blocks_per_page)
+        return -(-size.num_blocks.full // self._blocks_per_page)
 
     def allocate(self, num_pages: int) -> None:
+        count = num_pages * self._blocks_per_page
         is_asked = self._config.kv_cache_tokens is not None
         try:
-            self._backend.allocate_cache(num_pages * self._blocks_per_page, commit=is_asked)
+            self._backend.allocate_cache(
+                PerKind(count, count * bool(self._backend.block_bytes.window)), commit=is_asked
+            )
         except MemoryError:
             raise StokerError("ran out of memory while allocating the KV cache") from None
         self._backend.warm_up()

@@ -3,10 +3,12 @@
 import math
 from dataclasses import dataclass
 
+from stoker.core.backend import PerKind
 from stoker.core.kv_events import KVEvent
 from stoker.core.sampling import SamplingParams
 from stoker.engine.cache_changes import as_events
-from stoker.engine.scheduler import Scheduler, SchedulerLimits, Work
+from stoker.engine.limits import SchedulerLimits
+from stoker.engine.scheduler import Scheduler, Work
 from stoker.engine.sequence import Sequence
 from stoker.simulation.traffic import OUTPUT_TOKEN, Arrival
 
@@ -36,7 +38,7 @@ class TimedWorker:
         size, batch = hardware.block_size, hardware.max_num_batched_tokens
         self.scheduler = Scheduler(
             SchedulerLimits(
-                size, hardware.cache_tokens // size, hardware.max_num_seqs, batch, batch
+                size, PerKind(hardware.cache_tokens // size), hardware.max_num_seqs, batch, batch
             )
         )
         self.scheduler.cache.take_changes()

@@ -13,7 +13,7 @@ from stoker.backends.native.recorder import Recorder
 from stoker.checkpoint.source import Checkpoint
 from stoker.checkpoint.tensors import Tensors
 from stoker.core.arrays import Bytes, Floats
-from stoker.core.backend import StepBatch
+from stoker.core.backend import Kind, PerKind, StepBatch
 from stoker.core.config import EngineConfig
 from stoker.core.draw import Draw
 from stoker.core.errors import StokerError
@@ -39,9 +39,7 @@ class NativeBackend(DynamicBackend):
         tensors.check(model.weights)
         try:
             self._plan = _kernels.Plan(instruction_set, threads)
-            recorder = Recorder(
-                self._plan, tensors, weight_format, len(model.cache_specs), max_model_len
-            )
+            recorder = Recorder(self._plan, tensors, weight_format, model.num_layers, max_model_len)
             model(recorder)
             self.weight_bytes = sum(source.num_bytes for source in recorder.sources)
             check_weights_fit(self.weight_bytes, weight_format)
@@ -51,7 +49,7 @@ class NativeBackend(DynamicBackend):
         except ValueError as error:
             raise StokerError(f"the native back end cannot run this model: {error}") from None
 
-        self.block_bytes = self._plan.block_bytes()
+        self.block_bytes = PerKind(self._plan.block_bytes())
         self.description = (
             f"native kernels ({instruction_set}), {weight_format} weights, 16-bit KV cache"
         )
@@ -59,14 +57,15 @@ class NativeBackend(DynamicBackend):
         self._cache: Bytes = np.empty(0, np.uint8)
         self._logits: Floats = np.empty((0, round_up(model.vocab_size, _kernels.GROUP)), np.float32)
 
-    def allocate_cache(self, num_blocks: int, commit: bool = False) -> None:
-        self._cache = zeroed_pages(num_blocks * self.block_bytes, commit)
+    def allocate_cache(self, counts: PerKind, commit: bool = False) -> None:
+        num_blocks = counts.full
+        self._cache = zeroed_pages(num_blocks * self.block_bytes.full, commit)
 
-    def read_block(self, block: int) -> Bytes:
-        return np.array(self._cache.reshape(-1, self.block_bytes)[block])
+    def read_block(self, kind: Kind, block: int) -> Bytes:
+        return np.array(self._cache.reshape(-1, self.block_bytes.full)[block])
 
-    def write_block(self, block: int, data: Bytes) -> None:
-        self._cache.reshape(-1, self.block_bytes)[block] = data
+    def write_block(self, kind: Kind, block: int, data: Bytes) -> None:
+        self._cache.reshape(-1, self.block_bytes.full)[block] = data
 
     def forward(self, batch: StepBatch) -> HostLogits:
         rows, stride = len(batch.wanted_rows), self._logits.shape[1]

@@ -18,7 +18,7 @@ from stoker.checkpoint.tensors import Tensors, Weight
 from stoker.core.arrays import Floats
 from stoker.core.backend import CacheSpec
 from stoker.core.config import WeightFormat
-from stoker.models.ops import Linear, Norm
+from stoker.models.ops import GatedMlp, Linear, Norm
 from stoker.models.rope import Rope
 
 _NO_BUFFER = -1
@@ -123,7 +123,13 @@ class Recorder:
         return replace(heads, rope=rope)
 
     def paged_attention(
-        self, q: Value, k: Value, v: Value, cache: CacheSpec, scale: float
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        cache: CacheSpec,
+        scale: float,
+        sinks: Weight | None = None,
     ) -> Value:
         query, key, value = (_expect(heads, Heads) for heads in (q, k, v))
         _require(
@@ -150,7 +156,8 @@ class Recorder:
         self._steps.append(lambda _: self._plan.add_attention(*arguments))
         return Stored(output)
 
-    def gated_mlp(self, x: Value, gate: Linear, up: Linear, down: Linear) -> Value:
+    def gated_mlp(self, x: Value, mlp: GatedMlp) -> Value:
+        gate, up, down = mlp.gate, mlp.up, mlp.down
         return Product(
             self._stored(x), self._source(Role.GATE_UP, gate, up), self._source(Role.DOWN, down)
         )
@@ -167,7 +174,7 @@ class Recorder:
         self._steps.append(lambda _: self._plan.add_gather(*indices))
         return Stored(output)
 
-    def logits(self, x: Value, head: Weight, scale: float) -> Value:
+    def logits(self, x: Value, head: Weight, scale: float, cap: float | None) -> Value:
         # A buffer of its own: the caller's array stands in for it.
         output = Buffer(self._plan.add_buffer(head.shape[0], True), head.shape[0], True)
         product = Product(self._stored(x), self._source(Role.TABLE, Linear(head)))

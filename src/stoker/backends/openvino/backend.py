@@ -16,7 +16,7 @@ from stoker.backends.openvino.runtime import ov, shared_core
 from stoker.checkpoint.source import EXPORTED_GRAPH, Checkpoint
 from stoker.checkpoint.tensors import Tensors
 from stoker.core.arrays import Bytes, Floats
-from stoker.core.backend import StepBatch
+from stoker.core.backend import Kind, PerKind, StepBatch
 from stoker.core.config import EngineConfig
 from stoker.core.errors import StokerError, last_line
 from stoker.models.ops import Model
@@ -53,7 +53,7 @@ class OpenVINOBackend(DynamicBackend):
         self._draw_tokens = fastest_draw()
 
         self.block_size = paged_attention.block_size(self._device)
-        self.block_bytes = sum(map(_port_block_bytes, self._cache_ports))
+        self.block_bytes = PerKind(sum(map(_port_block_bytes, self._cache_ports)))
         precision = self.compiled.get_property(_PRECISION).get_type_name()
         self.description = (
             f"OpenVINO on {self._device}, {weight_format} weights, {precision} activations, "
@@ -115,7 +115,8 @@ class OpenVINOBackend(DynamicBackend):
         used = self._core.get_property(self._device, "GPU_MEMORY_STATISTICS")
         return int(total - sum(used.values()))
 
-    def allocate_cache(self, num_blocks: int, commit: bool = False) -> None:
+    def allocate_cache(self, counts: PerKind, commit: bool = False) -> None:
+        num_blocks = counts.full
         for port in self._cache_ports:
             shape = ov.Shape([num_blocks, *_block_shape(port)])
             if self._is_cpu:
@@ -129,10 +130,10 @@ class OpenVINOBackend(DynamicBackend):
             self._cache.append(memory)
             self._request.set_tensor(port.any_name, tensor)
 
-    def read_block(self, block: int) -> Bytes:
+    def read_block(self, kind: Kind, block: int) -> Bytes:
         return np.concatenate([memory[block] for memory in self._cache])
 
-    def write_block(self, block: int, data: Bytes) -> None:
+    def write_block(self, kind: Kind, block: int, data: Bytes) -> None:
         for memory in self._cache:
             memory[block], data = np.split(data, [memory.shape[1]])
 

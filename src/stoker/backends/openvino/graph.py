@@ -19,7 +19,7 @@ from stoker.checkpoint.rotation import hadamard
 from stoker.checkpoint.tensors import Tensors, Weight
 from stoker.core.backend import CacheSpec, StepBatch
 from stoker.core.config import WeightFormat
-from stoker.models.ops import Linear, Model, Norm
+from stoker.models.ops import GatedMlp, Linear, Model, Norm
 from stoker.models.rope import Rope
 
 
@@ -117,10 +117,13 @@ class GraphOps:
             turned = opset.concat([turned, _slice(heads, size, _TO_END)], -1)
         return opset.reshape(turned, [-1, width_of(x)], False)
 
-    def paged_attention(self, q: Node, k: Node, v: Node, cache: CacheSpec, scale: float) -> Node:
+    def paged_attention(
+        self, q: Node, k: Node, v: Node, cache: CacheSpec, scale: float, sinks: Weight | None = None
+    ) -> Node:
         return self._attention(q, k, v, cache, scale)
 
-    def gated_mlp(self, x: Node, gate: Linear, up: Linear, down: Linear) -> Node:
+    def gated_mlp(self, x: Node, mlp: GatedMlp) -> Node:
+        gate, up, down = mlp.gate, mlp.up, mlp.down
         gates, ups = self.linears(x, [gate, up])
         return self.linear(opset.multiply(opset.swish(gates), ups), down)
 
@@ -130,7 +133,7 @@ class GraphOps:
     def wanted_rows(self, x: Node) -> Node:
         return opset.gather(x, self._wanted_rows, 0)
 
-    def logits(self, x: Node, head: Weight, scale: float) -> Node:
+    def logits(self, x: Node, head: Weight, scale: float, cap: float | None) -> Node:
         return opset.matmul(self._rotated(_scaled(x, scale)), self._table(head), False, True)
 
     def _rotated(self, x: Node) -> Node:

@@ -21,7 +21,7 @@ from stoker.bucketing.strategies import BucketSettings, skips_warmup
 from stoker.checkpoint.source import Checkpoint
 from stoker.checkpoint.tensors import Tensors
 from stoker.core.arrays import Bytes
-from stoker.core.backend import BackendCounters, StepBatch
+from stoker.core.backend import BackendCounters, Kind, PerKind, StepBatch
 from stoker.core.config import EngineConfig
 from stoker.core.errors import StokerError
 from stoker.core.logits import Logits
@@ -65,7 +65,7 @@ class TorchBackend:
             num_blocks=0,
         )
         per_token = sum(2 * spec.num_kv_heads * spec.head_size for spec in model.cache_specs)
-        self.block_bytes = per_token * self.block_size * self._dtype.itemsize
+        self.block_bytes = PerKind(per_token * self.block_size * self._dtype.itemsize)
         self.cache_share = HOST_CACHE_SHARE
         if not device.is_host:
             for_graphs = _graph_share() if device.is_static else 0
@@ -94,7 +94,8 @@ class TorchBackend:
     def free_memory(self) -> int:
         return max(self._device.free_memory() - self._step_bytes, 0)
 
-    def allocate_cache(self, num_blocks: int, commit: bool = False) -> None:
+    def allocate_cache(self, counts: PerKind, commit: bool = False) -> None:
+        num_blocks = counts.full
         length = min(self._limits.max_model_len, num_blocks * self.block_size)
         limits = replace(self._limits, num_blocks=num_blocks, max_model_len=length)
         shapes = self._settings.buckets(limits) if self._settings else _exact(limits)
@@ -129,12 +130,12 @@ class TorchBackend:
             return HostLogits(logits.numpy()[:num_rows], self._draw)
         return DeviceLogits(logits, num_rows)
 
-    def read_block(self, block: int) -> Bytes:
+    def read_block(self, kind: Kind, block: int) -> Bytes:
         with self._device.computing():
             parts = [cache[:, block].flatten() for cache in self._runner.caches]
             return torch.cat(parts).cpu().view(torch.uint8).numpy()
 
-    def write_block(self, block: int, data: Bytes) -> None:
+    def write_block(self, kind: Kind, block: int, data: Bytes) -> None:
         with self._device.computing():
             values = torch.from_numpy(data).view(self._dtype).to(self._device.handle)
             parts = [cache[:, block] for cache in self._runner.caches]

@@ -14,7 +14,7 @@ from stoker.backends.torch import functions
 from stoker.backends.torch.weights import Weights
 from stoker.checkpoint.tensors import Weight
 from stoker.core.backend import CacheSpec
-from stoker.models.ops import Linear, Model, Norm
+from stoker.models.ops import GatedMlp, Linear, Model, Norm
 from stoker.models.rope import Rope
 
 Function = Callable[..., Any]
@@ -139,13 +139,20 @@ class Recorder:
         return self._call(x.width, functions.rope, x, POSITIONS, table, rope.head_size)
 
     def paged_attention(
-        self, q: Value, k: Value, v: Value, cache: CacheSpec, scale: float
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        cache: CacheSpec,
+        scale: float,
+        sinks: Weight | None = None,
     ) -> Value:
         self.end_stretch()
         self.stages.append(stage := Attend([q, k, v], Value(q.width), cache, scale))
         return stage.output
 
-    def gated_mlp(self, x: Value, gate: Linear, up: Linear, down: Linear) -> Value:
+    def gated_mlp(self, x: Value, mlp: GatedMlp) -> Value:
+        gate, up, down = mlp.gate, mlp.up, mlp.down
         both = self._product(x, [gate, up])
         return self.linear(self._call(both.width // 2, functions.gate, both), down)
 
@@ -157,7 +164,7 @@ class Recorder:
         self.selected[rows := Value(x.width)] = x
         return rows
 
-    def logits(self, x: Value, head: Weight, scale: float) -> Value:
+    def logits(self, x: Value, head: Weight, scale: float, cap: float | None) -> Value:
         return self._call(head.shape[0], functions.widen, self.linear(x, Linear(head)), scale)
 
     def _product(self, x: Value, layers: Sequence[Linear]) -> Value:

@@ -19,6 +19,7 @@ import numpy as np
 from xxhash import xxh3_128
 
 from stoker.core.arrays import Bytes
+from stoker.core.backend import Kind
 from stoker.core.block_hash import chain_hash, root_hash
 from stoker.core.errors import StokerError
 from stoker.core.kv_events import unpack_tokens
@@ -55,8 +56,11 @@ class EntryFolder:
             raise StokerError(f"cannot use {root} as a KV cache: {error.strerror}") from None
         finalize(self, os.close, descriptor)
 
-    def name(self, block_hash: bytes) -> str:
-        return f"{self._identity[:8].hex()}-{block_hash.hex()}{_SUFFIX}"
+    def name(self, kind: Kind, block_hash: bytes) -> str:
+        return f"{self._identity[:8].hex()}-{kind:d}-{block_hash.hex()}{_SUFFIX}"
+
+    def name_of(self, content: Content) -> str:
+        return self.name(content.kind, content.block_hash)
 
     def file_size(self, content: Content, block_bytes: int) -> int:
         return _PREAMBLE.size + len(self._header(content)) + block_bytes
@@ -76,7 +80,7 @@ class EntryFolder:
         start = _PREAMBLE.size + len(header)
         data = np.empty(block_bytes, np.uint8)
         try:
-            with (self.path / self.name(content.block_hash)).open("rb") as file:
+            with (self.path / self.name_of(content)).open("rb") as file:
                 front = file.read(start)
                 is_whole = file.readinto(data.data) == block_bytes
         except OSError:
@@ -90,7 +94,7 @@ class EntryFolder:
 
     def write(self, content: Content, data: Bytes) -> None:
         """Not synced: a file that a power cut tears fails its checksum."""
-        path = self.path / self.name(content.block_hash)
+        path = self.path / self.name_of(content)
         unfinished = path.with_suffix(_UNFINISHED)
         try:
             descriptor = os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
@@ -123,7 +127,7 @@ class EntryFolder:
             is_sound = content.block_hash == chain_hash(parent, unpack_tokens(content.tokens))
         except (OSError, ValueError, struct.error, msgspec.DecodeError):
             return None
-        is_ours = header.identity == self._identity and path.name == self.name(content.block_hash)
+        is_ours = header.identity == self._identity and path.name == self.name_of(content)
         return content if is_sound and is_ours else None
 
 

@@ -4,11 +4,15 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from stoker.core.backend import BlockStorage
+import numpy as np
+
+from stoker.core.backend import BlockStorage, Kind
 from stoker.core.kv_events import DISK_TIER
 from stoker.engine.cache_changes import Change, ChangeLog, Content
 from stoker.engine.disk.entries import EntryFolder, Found
 from stoker.engine.disk.writer import Writer
+
+_NO_BYTES = np.empty(0, np.uint8)  # where all layers have windows, a full block is only a name
 
 
 class _Entry(NamedTuple):
@@ -33,51 +37,52 @@ class DiskTier:
         self._adopt(folder.scan())
         self._make_room(0, keep=None)
 
-    def __contains__(self, block_hash: bytes) -> bool:
+    def has(self, kind: Kind, block_hash: bytes) -> bool:
         while self._writer.failed:
             self._remove(self._writer.failed.popleft())
-        entry = self._entries.get(self.folder.name(block_hash))
+        entry = self._entries.get(self.folder.name(kind, block_hash))
         return entry is not None and entry.content is not None
 
-    def save(self, block: int, content: Content) -> bool:
-        """False if there is no room for it now, or no use, since its parent is not here."""
-        if content.block_hash in self:
-            return True
-        parent = content.parent_hash
-        if not self._writer.has_room or (parent is not None and parent not in self):
-            return False
-        name = self.folder.name(content.block_hash)
-        size = self.folder.file_size(content, self.block_bytes)
+    def save(self, block: int, content: Content) -> None:
+        """Unless there is no room for it now, or no use, since its parent is not here."""
+        if self.has(content.kind, content.block_hash) or not self._writer.has_room:
+            return
+        name, parent = self.folder.name_of(content), self._parent(content)
+        if parent is not None and parent not in self._entries:
+            return
+        size = self.folder.file_size(content, self.block_bytes[content.kind])
         self._remove(name)  # a damaged file of that name
         if not self._make_room(size, keep=parent):
-            return False
+            return
         self._entries[name] = _Entry(size, content)
         self.num_bytes += size
-        self._writer.write(name, content, self._storage.read_block(block))
+        has_bytes = self.block_bytes[content.kind]
+        data = self._storage.read_block(content.kind, block) if has_bytes else _NO_BYTES
+        self._writer.write(name, content, data)
         self.changes.record(Change(content, is_stored=True, tier=DISK_TIER))
-        self._promote(content.block_hash)
-        return True
+        self._promote(name)
 
     def load(self, block: int, content: Content) -> bool:
         """False if the entry proves to be damaged or gone. It is then forgotten."""
-        name = self.folder.name(content.block_hash)
-        data = self._writer.unwritten.get(name)
-        if data is None and (data := self.folder.read(content, self.block_bytes)) is None:
+        name = self.folder.name_of(content)
+        if (data := self._writer.unwritten.get(name)) is None:
+            data = self.folder.read(content, self.block_bytes[content.kind])
+        if data is None:
             self.num_unreadable += 1
             self._remove(name)
             return False
-        self._storage.write_block(block, data)
+        if len(data):
+            self._storage.write_block(content.kind, block, data)
         return True
 
-    def read_ahead(self, block_hashes: Iterable[bytes]) -> None:
-        for block_hash in block_hashes:
-            self._writer.try_later(self.folder.read_ahead, self.folder.name(block_hash))
+    def read_ahead(self, content: Content) -> None:
+        self._writer.try_later(self.folder.read_ahead, self.folder.name_of(content))
 
-    def mark_used(self, block_hash: bytes) -> None:
+    def mark_used(self, kind: Kind, block_hash: bytes) -> None:
         """That block and all before it. The file's time carries this over a restart."""
-        if block_hash in self:
-            self._promote(block_hash)
-            self._writer.try_later(self.folder.touch, self.folder.name(block_hash))
+        if self.has(kind, block_hash):
+            self._promote(name := self.folder.name(kind, block_hash))
+            self._writer.try_later(self.folder.touch, name)
 
     def snapshot(self) -> list[Change]:
         contents = (entry.content for entry in reversed(self._entries.values()))
@@ -90,21 +95,26 @@ class DiskTier:
         remaining = {file.name: file for file in sorted(files, key=_worth)}
         while remaining:
             chain = [remaining.popitem()[1]]
-            while (content := chain[-1].content) and content.parent_hash:
-                if (parent := remaining.pop(self.folder.name(content.parent_hash), None)) is None:
-                    break
+            while parent := remaining.pop(self._parent(chain[-1].content) or "", None):
                 chain.append(parent)
             for file in reversed(chain):
                 self._entries[file.name] = _Entry(file.num_bytes, file.content)
                 self._entries.move_to_end(file.name, last=False)
                 self.num_bytes += file.num_bytes
 
-    def _promote(self, block_hash: bytes | None) -> None:
-        while block_hash and (entry := self._entries.get(name := self.folder.name(block_hash))):
-            self._entries.move_to_end(name)
-            block_hash = entry.content.parent_hash if entry.content else None
+    def _parent(self, content: Content | None) -> str | None:
+        """The full-attention block without which this one is useless."""
+        if content is None:
+            return None
+        block_hash = content.parent_hash if content.kind is Kind.FULL else content.block_hash
+        return None if block_hash is None else self.folder.name(Kind.FULL, block_hash)
 
-    def _make_room(self, num_bytes: int, keep: bytes | None) -> bool:
+    def _promote(self, name: str | None) -> None:
+        while name and (entry := self._entries.get(name)):
+            self._entries.move_to_end(name)
+            name = self._parent(entry.content)
+
+    def _make_room(self, num_bytes: int, keep: str | None) -> bool:
         """Evicts neither `keep` nor a block before it."""
         if num_bytes > self.max_bytes:
             return False
@@ -112,7 +122,7 @@ class DiskTier:
             self._promote(keep)
         while self.num_bytes + num_bytes > self.max_bytes:
             oldest = next(iter(self._entries))
-            if keep is not None and oldest == self.folder.name(keep):
+            if oldest == keep:
                 return False
             self._remove(oldest)
         return True

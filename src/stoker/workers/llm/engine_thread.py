@@ -83,8 +83,7 @@ class EngineThread:
 
     @property
     def cache_usage(self) -> float:
-        pool = self._engine.engine.scheduler.pool
-        return 1 - pool.num_free / pool.num_blocks
+        return self._engine.engine.scheduler.cache.usage
 
     def follow_events(self) -> AsyncGenerator[bytes, None]:
         self._attach()

@@ -31,7 +31,10 @@ class EventHub:
         call_on_loop: Callable[[Callback], None],
     ) -> None:
         self._cache = scheduler.cache
-        self._block_size = scheduler.limits.block_size
+        limits = scheduler.limits
+        self._as_events = partial(
+            as_events, block_size=limits.block_size, window_span=limits.window_span
+        )
         self._publisher = publisher
         self._call_on_engine = call_on_engine
         self._call_on_loop = call_on_loop
@@ -44,7 +47,7 @@ class EventHub:
         changes = self._cache.take_changes()
         if not changes or not (self._followers or self._publisher):
             return
-        payload = encode_batch(as_events(changes, self._block_size))
+        payload = encode_batch(self._as_events(changes))
         if self._publisher is not None:
             self._publisher.publish(payload)
         if self._followers:
@@ -77,7 +80,7 @@ class EventHub:
             yield encode_batch([CacheCleared()])
             for start in range(0, len(snapshot), _SNAPSHOT_BLOCKS_PER_BATCH):
                 part = snapshot[start : start + _SNAPSHOT_BLOCKS_PER_BATCH]
-                yield encode_batch(as_events(part, self._block_size))
+                yield encode_batch(self._as_events(part))
                 await asyncio.sleep(0)
             snapshot.clear()
             payload: bytes | None = b""

@@ -105,7 +105,7 @@ class EngineMetrics:
         }
         geometry = {
             "block_size": scheduler.limits.block_size,
-            "num_gpu_blocks": scheduler.limits.num_blocks,
+            "num_gpu_blocks": scheduler.limits.num_blocks.full,
             "enable_prefix_caching": scheduler.limits.enable_prefix_caching,
             "engine": 0,
         }
@@ -113,9 +113,8 @@ class EngineMetrics:
         info.labels(**geometry).set(1)
 
         # Read when scraped, so they are current in the middle of a long step too.
-        pool = scheduler.pool
         gauges["num_requests_running"].set_function(lambda: len(scheduler.running))
-        gauges["kv_cache_usage_perc"].set_function(lambda: 1 - pool.num_free / pool.num_blocks)
+        gauges["kv_cache_usage_perc"].set_function(lambda: scheduler.cache.usage)
         gauges["num_requests_waiting"].set_function(lambda: len(scheduler.waiting) + num_arriving())
         if (disk := scheduler.cache.disk) is not None:
             size = families.get(
@@ -162,7 +161,7 @@ class EngineMetrics:
             "num_preemptions": counters.preemptions,
             "prefix_cache_queries": counters.queried_tokens,
             "prefix_cache_hits": counters.hit_tokens,
-            "external_prefix_cache_hits": self._scheduler.cache.restored_tokens,
+            "external_prefix_cache_hits": self._scheduler.cache.prefixes.restored_tokens,
             "spec_decode_num_drafts": counters.drafts,
             "spec_decode_num_draft_tokens": counters.drafted_tokens,
             "spec_decode_num_accepted_tokens": counters.accepted_tokens,

@@ -90,7 +90,7 @@ class LLMWorker:
             num_waiting=self._thread.num_waiting,
             cache_usage=self._thread.cache_usage,
             block_size=limits.block_size,
-            cache_tokens=limits.num_blocks * limits.block_size * limits.enable_prefix_caching,
+            cache_tokens=limits.num_blocks.full * limits.block_size * limits.enable_prefix_caching,
             has_events=self._shares_events,
             tokenizer=encoder.fingerprint,
         )

@@ -1,0 +1,50 @@
+"""Weights that are worked out from stored ones, so that back ends need no op for the difference."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from stoker.checkpoint.tensors import Computed, Weight
+from stoker.core.arrays import Floats
+
+
+def identity(size: int) -> Weight:
+    return Computed(
+        "identity",
+        (size, size),
+        compute=lambda _, start, count: np.eye(count, size, start, np.float32),
+    )
+
+
+def ones(size: int) -> Weight:
+    return Computed("ones", (size,), compute=lambda _, __, count: np.ones(count, np.float32))
+
+
+def mapped(source: Weight, label: str, function: Callable[[Floats], Floats]) -> Weight:
+    """`function` of each element. `label` stands for it in the name."""
+    return Computed(
+        f"{source.name} ({label})",
+        source.shape,
+        compute=lambda read, start, count: function(read(source.rows(start, count))),
+    )
+
+
+def squeezed(source: Weight) -> Weight:
+    """`[rows, 1, columns]` as a matrix."""
+    return Computed(
+        f"{source.name} (squeezed)",
+        source.shape[::2],
+        compute=lambda read, start, count: read(source.rows(start, count))[:, 0],
+    )
+
+
+def alternate_runs(source: Weight, run: int, phase: int) -> Weight:
+    """The even (phase 0) or the odd runs of `run` rows."""
+
+    def compute(read: Callable[[Weight], Floats], start: int, count: int) -> Floats:
+        own = np.arange(start, start + count)
+        rows = own + (own // run + phase) * run
+        return read(source.rows(int(rows[0]), int(rows[-1] - rows[0]) + 1))[rows - rows[0]]
+
+    shape = (source.shape[0] // 2, *source.shape[1:])
+    return Computed(f"{source.name} (half {phase})", shape, compute=compute, copied_from=source)

@@ -1,0 +1,25 @@
+"""The sizes that scheduling works within."""
+
+from dataclasses import dataclass
+
+from stoker.core.backend import PerKind
+
+
+@dataclass(frozen=True)
+class SchedulerLimits:
+    block_size: int
+    num_blocks: PerKind  # with windows, `window_span + 2` or as many as full; with state, 2
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    max_scored_tokens: int  # prompt tokens whose logits one step may ask for
+    enable_prefix_caching: bool = True
+    window: int = 0  # the longest of the model's, if it has any
+    checkpoint_interval: int = 256  # tokens between copies of a recurrent state
+
+    @property
+    def window_span(self) -> int:
+        """The blocks before a block's first token that its window reaches."""
+        return self.blocks_for(max(self.window - 1, 1)) if self.window else 0
+
+    def blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.block_size)

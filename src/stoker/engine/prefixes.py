@@ -1,0 +1,135 @@
+"""Finds where a sequence can start, from what is cached in memory and on disk.
+
+It can start after `n` blocks if all `n` full-attention blocks are cached, the window blocks that
+its next token sees, and the recurrent state after exactly `n` blocks.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+from stoker.core.backend import Kind
+from stoker.engine.block_pool import BlockPool
+from stoker.engine.disk.tier import DiskTier
+from stoker.engine.limits import SchedulerLimits
+from stoker.engine.sequence import Sequence
+
+_RESTORE_BYTES = 2**25  # in one step, so that running sequences hardly notice
+
+
+class Hit(NamedTuple):
+    blocks: dict[Kind, list[int]]  # all that starting there needs
+    num_matched: int  # full-attention blocks that are cached, which may be more
+    first_miss: bytes | None  # the hash of the block after those
+
+    @property
+    def length(self) -> int:
+        """In blocks."""
+        return len(self.blocks[Kind.FULL])
+
+
+class Prefixes:
+    def __init__(
+        self, limits: SchedulerLimits, pools: Mapping[Kind, BlockPool], disk: DiskTier | None
+    ) -> None:
+        self.restored_tokens = 0  # since start
+        self._limits = limits
+        self._pools = pools
+        self._disk = disk
+
+    def find(self, sequence: Sequence) -> Hit:
+        """In memory."""
+        size = self._limits.block_size
+        length, num_matched = self._longest(sequence, self._in_memory)
+        blocks: dict[Kind, list[int]] = {kind: [] for kind in self._pools}
+        for kind, index in self._needs(length):
+            blocks[kind].append(self._pools[kind][sequence.block_hash(index, size)])
+        has_miss = num_matched < self._most_blocks(sequence)
+        return Hit(
+            blocks, num_matched, sequence.block_hash(num_matched, size) if has_miss else None
+        )
+
+    def on_disk(self, sequence: Sequence, hit: Hit) -> int:
+        """The length of a hit that is longer than this one, given the disk. Else 0."""
+        if (disk := self._disk) is None:
+            return 0
+        length, _ = self._longest(sequence, lambda *key: self._in_memory(*key) or disk.has(*key))
+        return length if length > hit.length else 0
+
+    def restore(self, sequence: Sequence, length: int) -> bool:
+        """Brings some of that hit into the pools. False if they have no room for the rest."""
+        assert self._disk is not None
+        size, disk = self._limits.block_size, self._disk
+        held: dict[Kind, dict[int, int]] = {kind: {} for kind in self._pools}
+        missing = []
+        for kind, index in self._needs(length):
+            if (block := self._pools[kind].find(sequence.block_hash(index, size))) is None:
+                missing.append((kind, index))
+            else:
+                self._pools[kind].hold([block])
+                held[kind][index] = block
+        has_room = all(
+            sum(each is kind for each, _ in missing) <= pool.num_free
+            for kind, pool in self._pools.items()
+        )
+        num_bytes, is_loading = 0, has_room
+        for kind, index in missing:
+            content = sequence.block_content(index, size, kind)
+            if not is_loading or num_bytes >= 2 * _RESTORE_BYTES:
+                break
+            if num_bytes >= _RESTORE_BYTES:
+                disk.read_ahead(content)
+            else:
+                (block,) = self._pools[kind].allocate(1)
+                if is_loading := disk.load(block, content):
+                    self._pools[kind].publish(block, content)
+                    self.restored_tokens += size * (kind is Kind.FULL)
+                held[kind][index] = block
+            num_bytes += disk.block_bytes[kind]
+        for kind, blocks in held.items():
+            self._pools[kind].release([blocks[index] for index in sorted(blocks)])
+        return has_room
+
+    def save(self, sequence: Sequence, length: int) -> None:
+        """Renews on disk all that a start after `length` blocks needs, and adds what is missing."""
+        if self._disk is None or not length:
+            return
+        for kind, index in self._needs(length):
+            block_hash = sequence.block_hash(index, self._limits.block_size)
+            block = self._pools[kind].find(block_hash)
+            if block is not None and not self._disk.has(kind, block_hash):
+                self._disk.save(block, sequence.block_content(index, self._limits.block_size, kind))
+            if kind is not Kind.FULL or index == length - 1:
+                self._disk.mark_used(kind, block_hash)
+
+    def _in_memory(self, kind: Kind, block_hash: bytes) -> bool:
+        return self._pools[kind].find(block_hash) is not None
+
+    def _most_blocks(self, sequence: Sequence) -> int:
+        limits = self._limits
+        return sequence.first_wanted // limits.block_size if limits.enable_prefix_caching else 0
+
+    def _needed(self, kind: Kind, length: int) -> range:
+        span = (length, self._limits.window_span, 1)[kind]
+        return range(max(length - span, 0), length)
+
+    def _needs(self, length: int) -> Iterator[tuple[Kind, int]]:
+        return ((kind, index) for kind in self._pools for index in self._needed(kind, length))
+
+    def _longest(self, sequence: Sequence, has: Callable[[Kind, bytes], bool]) -> tuple[int, int]:
+        """The length at which it can start, and the full-attention blocks that are cached."""
+
+        def lacks(kind: Kind, index: int) -> bool:
+            return not has(kind, sequence.block_hash(index, self._limits.block_size))
+
+        most = self._most_blocks(sequence)
+        length = num_matched = next((at for at in range(most) if lacks(Kind.FULL, at)), most)
+        while True:
+            gaps = (
+                index
+                for kind in self._pools.keys() - {Kind.FULL}
+                for index in reversed(self._needed(kind, length))
+                if lacks(kind, index)
+            )
+            if (gap := next(gaps, None)) is None:
+                return length, num_matched
+            length = gap  # every longer start needs that block too

@@ -1,0 +1,27 @@
+"""gpt-oss: windows in alternate layers, attention sinks, and experts with clamped gates."""
+
+from dataclasses import replace
+
+from stoker.checkpoint.config import Config
+from stoker.models.builder import FULL, SLIDING, DecoderBuilder
+from stoker.models.decoder import Attention, Decoder
+from stoker.models.ops import Gating
+
+
+def gpt_oss(config: Config) -> Decoder:
+    config = config.with_defaults(head_dim=64, rope_theta=150_000, rms_norm_eps=1e-5)
+    build = DecoderBuilder(config)
+    build.gating = Gating(
+        config.number("swiglu_alpha", 1.702), limit=config.number("swiglu_limit", 7), up_offset=1
+    )
+    kinds = build.layer_types(lambda layer: FULL if layer % 2 else SLIDING)
+    bias = config.flag("attention_bias", True)
+
+    def attention(layer: int) -> Attention:
+        window = config.count("sliding_window", 128) if kinds[layer] == SLIDING else None
+        return replace(
+            build.attention(layer, qkv_bias=bias, output_bias=bias, window=window),
+            sinks=build.weight(f"model.layers.{layer}.self_attn.sinks", build.num_heads),
+        )
+
+    return build.decoder(attention, lambda layer: build.experts(layer, "intermediate_size", True))

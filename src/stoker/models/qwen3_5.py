@@ -1,0 +1,105 @@
+"""Qwen3.5, dense and with experts: Gated DeltaNet in most layers, and gated attention between."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from stoker.checkpoint.computed import alternate_runs, mapped, squeezed
+from stoker.checkpoint.config import Config
+from stoker.core.backend import StateSpec
+from stoker.core.errors import StokerError
+from stoker.models.builder import FULL, DecoderBuilder
+from stoker.models.decoder import Attention, Decoder, Kept, Mlp, WithSharedExpert
+from stoker.models.ops import DeltaRule, Linear, Norm, Ops, Value
+
+_LINEAR = "linear_attention"
+
+
+@dataclass(frozen=True)
+class GatedDeltaNet:
+    projections: tuple[Linear, ...]  # qkv, the output's gate, decay and strength
+    rule: DeltaRule
+    norm: Norm
+    output: Linear
+
+    @property
+    def cache(self) -> StateSpec:
+        return self.rule.state
+
+    def __call__(self, ops: Ops[Value], x: Value, kept: Kept[Value]) -> Value:
+        qkv, gate, decay, strength = ops.linears(x, self.projections)
+        mixed = ops.head_norm(ops.gated_delta(qkv, decay, strength, self.rule), self.norm)
+        return ops.multiply(mixed, ops.activate(gate, "silu"))
+
+
+def qwen3_5(config: Config) -> Decoder:
+    build = _builder(config)
+    return _decoder(build, build.mlp)
+
+
+def qwen3_5_moe(config: Config) -> Decoder:
+    build = _builder(config)
+
+    def mlp(layer: int) -> Mlp:
+        name = f"model.layers.{layer}.mlp.shared_expert"
+        return WithSharedExpert(
+            build.experts(layer, "moe_intermediate_size"),
+            build.named_mlp(name, config.count("shared_expert_intermediate_size")),
+            build.linear(f"{name}_gate", 1, build.hidden_size),
+        )
+
+    return _decoder(build, mlp)
+
+
+def _builder(config: Config) -> DecoderBuilder:
+    # Its rope has three axes, which are equal for text.
+    config = config.with_defaults(head_dim=256, partial_rotary_factor=0.25)
+    return DecoderBuilder(config, norms_add_one=True)
+
+
+def _decoder(build: DecoderBuilder, mlp: Callable[[int], Mlp]) -> Decoder:
+    period = build.config.count("full_attention_interval", 4)
+    kinds = build.layer_types(lambda layer: _LINEAR if (layer + 1) % period else FULL, _LINEAR)
+    return build.decoder(
+        lambda layer: (_attention if kinds[layer] == FULL else _delta_net)(build, layer), mlp
+    )
+
+
+def _attention(build: DecoderBuilder, layer: int) -> Attention:
+    bias, size = build.config.flag("attention_bias"), build.head_size
+    name = f"model.layers.{layer}.self_attn.q_proj"
+    both = build.linear(name, 2 * build.query_size, build.hidden_size, bias)
+    query, gate = (
+        Linear(
+            alternate_runs(both.weight, size, half),
+            alternate_runs(both.bias, size, half) if both.bias else None,
+        )
+        for half in range(2)
+    )
+    qkv = [query, *(build.projection(layer, part, bias) for part in "kv")]
+    return replace(build.attention(layer, qkv=qkv, output_bias=bias, head_norms=True), gate=gate)
+
+
+def _delta_net(build: DecoderBuilder, layer: int) -> GatedDeltaNet:
+    name = f"model.layers.{layer}.linear_attn"
+    keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
+    state = StateSpec(*(build.config.count(f"linear_{key}") for key in keys))
+    heads, width = state.num_value_heads, state.num_value_heads * state.value_size
+    if heads % state.num_key_heads:
+        raise StokerError("config.json: linear_num_key_heads must divide linear_num_value_heads")
+    sizes = {"qkv": state.channels, "z": width, "a": heads, "b": heads}
+    return GatedDeltaNet(
+        tuple(
+            build.linear(f"{name}.in_proj_{part}", size, build.hidden_size)
+            for part, size in sizes.items()
+        ),
+        DeltaRule(
+            state,
+            squeezed(build.weight(f"{name}.conv1d.weight", state.channels, 1, state.taps)),
+            mapped(build.weight(f"{name}.A_log", heads), "exp", np.exp),
+            build.weight(f"{name}.dt_bias", heads),
+        ),
+        Norm(build.weight(f"{name}.norm.weight", state.value_size), build.eps),  # stored whole
+        build.linear(f"{name}.out_proj", build.hidden_size, width),
+    )
