@@ -30,6 +30,17 @@ SHAPES = {
         "llama", 32, 960, 15, 5, 49152, intermediate_size=2560, tie_word_embeddings=True
     ),
     "llama-8b": shape("llama", 32, 4096, 32, 8, 128256, intermediate_size=14336),
+    # 2.0 B parameters, of which a token reads an eighth, and a dense model that reads as many.
+    "moe-2b": shape(
+        *("qwen3_moe", 20, 1024, 8, 2, 32000),
+        num_experts=80,
+        num_experts_per_tok=7,
+        moe_intermediate_size=384,
+        tie_word_embeddings=True,
+    ),
+    "moe-2b-active": shape(
+        "qwen3", 20, 1024, 8, 2, 32000, intermediate_size=7 * 384, tie_word_embeddings=True
+    ),
 }
 
 
