@@ -60,3 +60,19 @@ def test_without_the_kernels_openvino_serves_and_says_why(tiny_llama, monkeypatc
     (result,) = LLM(tiny_llama).generate("hello", params, use_tqdm=False)
     assert len(result.outputs[0].token_ids) == 3
     assert "Using OpenVINO, because the native kernels were not built" in caplog.text
+
+
+def test_an_installed_back_end_is_found_by_its_entry_point(tiny_llama, tmp_path, monkeypatch):
+    (tmp_path / "mine-1.dist-info").mkdir()
+    (tmp_path / "mine-1.dist-info/METADATA").write_text("Name: mine\nVersion: 1\n")
+    (tmp_path / "mine-1.dist-info/entry_points.txt").write_text(
+        "[stoker.backends]\nmine = stoker.backends.native.backend:NativeBackend\nbroken = absent:B\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    params = SamplingParams(max_tokens=3, temperature=0)
+    mine, native = (LLM(tiny_llama, backend=name) for name in ("mine", "native"))
+    assert mine.generate("hello", params) == native.generate("hello", params)
+    with pytest.raises(StokerError, match="broken does not load: No module named 'absent'"):
+        LLM(tiny_llama, backend="broken")
+    with pytest.raises(StokerError, match="torch, broken, mine, not 'other'"):
+        LLM(tiny_llama, backend="other")

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
+from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from stoker import host
 from stoker.checkpoint.source import Checkpoint
 from stoker.checkpoint.tensors import Tensors
 from stoker.core.backend import Backend, EncoderBackend
-from stoker.core.config import EngineConfig
+from stoker.core.config import BACKEND_ENTRY_POINTS, BUILT_IN_BACKENDS, EngineConfig
 from stoker.core.errors import StokerError
 from stoker.models.encoder import Encoder
 from stoker.models.ops import Model
@@ -33,8 +34,13 @@ def load_backend(
             from stoker.backends.native.backend import NativeBackend as load
         case "torch":
             from stoker.backends.torch.backend import TorchBackend as load
-        case _:
+        case "openvino":
             from stoker.backends.openvino.backend import OpenVINOBackend as load
+        case name:
+            try:
+                load = entry_points(group=BACKEND_ENTRY_POINTS)[name].load()
+            except (ImportError, AttributeError) as error:
+                raise StokerError(f"the back end {name} does not load: {error}") from None
     return load(config, checkpoint, model, max_model_len, threads)
 
 
@@ -52,6 +58,8 @@ def load_encoder(
         config = replace(config, weights="int8")
     if (name := choose_backend(config, checkpoint)) == "torch":
         from stoker.backends.torch.encoder import TorchEncoder as load
+    elif name not in BUILT_IN_BACKENDS:
+        raise StokerError(f"encoders run on openvino or torch, not on {name}")
     else:
         from stoker.backends.openvino.encoder import OpenVINOEncoder as load
     if name == "native":
@@ -60,6 +68,8 @@ def load_encoder(
 
 
 def choose_backend(config: EngineConfig, checkpoint: Checkpoint) -> str:
+    if config.backend not in BUILT_IN_BACKENDS:
+        return config.backend
     torch_option = _torch_option(config)
     if config.backend == "torch" or (config.backend == "auto" and torch_option):
         if find_spec("torch") is None:

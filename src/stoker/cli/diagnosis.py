@@ -79,9 +79,9 @@ def _native() -> str:
 
 
 def _openvino() -> str:
-    from stoker.backends.openvino.runtime import ov
+    from stoker.backends.openvino.runtime import shared_core
 
-    return f"{metadata.version('openvino')}, devices: {', '.join(ov.Core().available_devices)}"
+    return f"{metadata.version('openvino')}, devices: {', '.join(shared_core().available_devices)}"
 
 
 def _torch() -> str:

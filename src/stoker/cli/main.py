@@ -10,6 +10,7 @@ from stoker.cli.bench import bench
 from stoker.cli.buckets import buckets
 from stoker.cli.chat import chat
 from stoker.cli.doctor import doctor
+from stoker.cli.models import models
 from stoker.cli.process_options import with_process_options
 from stoker.cli.route import route
 from stoker.cli.serve import serve
@@ -24,7 +25,7 @@ logger = logging.getLogger(__name__)
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for server in (serve, route, triton_worker):
     app.command()(with_process_options(server))
-for command in (chat, bench, simulate, doctor):
+for command in (chat, models, bench, simulate, doctor):
     app.command()(command)
 app.add_typer(buckets, name="buckets")
 

@@ -24,7 +24,7 @@ def option(name: str, help: str, *declarations: str, **settings: Any) -> Any:
 _HELP = {
     "revision": "Branch, tag or commit of a hub model.",
     "chat_template": "A Jinja file, or the template itself, in place of the model's.",
-    "backend": "What runs the model. auto prefers an accelerator, then native.",
+    "backend": "native, openvino, torch or an installed one. auto prefers an accelerator.",
     "device": "cpu; GPU or GPU.1 for OpenVINO; cuda, cuda:1, xpu or hpu for PyTorch.",
     "weights": "How weights are held in memory. Default: int8, or float on PyTorch.",
     "kv_cache_dtype": "How OpenVINO holds keys and values.",

@@ -5,17 +5,17 @@ from typing import Literal, get_args
 
 from stoker.core.errors import StokerError
 
-BackendName = Literal["auto", "native", "openvino", "torch"]
 Dtype = Literal["auto", "float32", "bfloat16", "float16", "f32", "bf16", "f16", "float", "half"]
 BucketStrategy = Literal["compact", "exp", "lin", "pad"]
 WeightFormat = Literal["int8", "int4", "float"]
 KVCacheDtype = Literal["auto", "u8", "f16", "bf16", "f32"]
 PolicyName = Literal["cache-aware", "round-robin", "least-loaded"]
 
+BUILT_IN_BACKENDS = ("auto", "native", "openvino", "torch")
+BACKEND_ENTRY_POINTS = "stoker.backends"
 DEFAULT_MAX_INDEX_ENTRIES = 10_000_000  # about 2 GB when full
 
 _CHOICES = {
-    "backend": BackendName,
     "weights": WeightFormat,
     "kv_cache_dtype": KVCacheDtype,
     "dtype": Dtype,
@@ -32,7 +32,7 @@ class EngineConfig:
     model: str = ""
     revision: str | None = None
     chat_template: str | None = None
-    backend: BackendName = "auto"
+    backend: str = "auto"
     device: str = "auto"
     weights: WeightFormat | None = None  # int8; float on PyTorch; an exported folder's own
     kv_cache_dtype: KVCacheDtype = "auto"
@@ -56,6 +56,13 @@ class EngineConfig:
     cache_dir: str | None = None
 
     def __post_init__(self) -> None:
+        if self.backend not in BUILT_IN_BACKENDS:
+            from importlib.metadata import entry_points
+
+            installed = sorted(entry_points(group=BACKEND_ENTRY_POINTS).names)
+            if self.backend not in installed:
+                listed = ", ".join([*BUILT_IN_BACKENDS, *installed])
+                raise StokerError(f"backend must be one of {listed}, not {self.backend!r}")
         for name, choices in _CHOICES.items():
             value = getattr(self, name)
             if value not in get_args(choices) and (value is not None or name not in _OPTIONAL):

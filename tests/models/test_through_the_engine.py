@@ -1,0 +1,80 @@
+"""Families with experts, windows or state, in a mixed batch and again from each tier of cache."""
+
+import gc
+
+import numpy as np
+import pytest
+from support.families import FAMILIES
+from support.routing import CHAT, Router, Worker
+from support.server import wait_until
+from support.tiny import random_tokens, reference_logits, save_tiny_checkpoint
+
+from stoker import LLM, SamplingParams
+
+NAMES = [name for name in FAMILIES if name.startswith(("gemma", "qwen3.5")) or "moe" in name]
+NAMES += ["mixtral", "gpt-oss", "mistral-window"]
+# With the error that a logprob may have: at the median, and at worst.
+BACKENDS = {
+    "native": ({"backend": "native"}, 0.15, np.inf),
+    "openvino": ({"backend": "openvino", "weights": "float", "kv_cache_dtype": "f32"}, 1e-4, 1e-3),
+    "torch": ({"backend": "torch", "device": "cpu"}, 1e-4, 1e-3),
+    "cuda": ({"device": "cuda", "dtype": "f32"}, 1e-4, 1e-3),
+}
+LIMITS = {"max_num_batched_tokens": 45, "max_num_seqs": 3, "kv_cache_tokens": 1024, "threads": 1}
+PROMPTS = [random_tokens(length, seed=length) for length in (215, 120, 2)]
+PARAMS = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True, logprobs=5)
+
+
+@pytest.fixture(scope="module", params=NAMES)
+def checkpoint(request, tmp_path_factory):
+    return save_tiny_checkpoint(tmp_path_factory.mktemp("family"), **FAMILIES[request.param])
+
+
+def logprob_errors(checkpoint, results):
+    texts = [each.prompt_token_ids + each.outputs[0].token_ids for each in results]
+    errors = []
+    for result, logits in zip(results, reference_logits(checkpoint, texts), strict=True):
+        rows = logits[len(result.prompt_token_ids) - 1 : -1]
+        expected = rows - np.logaddexp.reduce(rows, axis=1, keepdims=True)
+        for row, top in zip(expected, result.outputs[0].logprobs, strict=True):
+            errors += [abs(row[token] - given.logprob) for token, given in top.items()]
+    return errors
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [pytest.param(name, marks=[pytest.mark.cuda] * (name == "cuda")) for name in BACKENDS],
+)
+def test_logprobs_match_transformers_when_cached_too(checkpoint, backend, tmp_path):
+    options, median_limit, worst_limit = BACKENDS[backend]
+    rounds = []
+    for num_rounds in (2, 1):
+        llm = LLM(checkpoint, kv_disk_cache=tmp_path, max_model_len=256, **options, **LIMITS)
+        rounds += [llm.generate(PROMPTS, PARAMS, use_tqdm=False) for _ in range(num_rounds)]
+        llm._engine.engine.scheduler.cache.disk.flush()
+        del llm
+        gc.collect()
+    hits = [[result.num_cached_tokens for result in results] for results in rounds]
+    assert hits == [[0, 0, 0], [192, 96, 0], [192, 96, 0]]
+    errors = logprob_errors(checkpoint, [result for results in rounds for result in results])
+    assert np.median(errors) < median_limit and max(errors) < worst_limit
+    if backend == "native":
+        first, *later = ([result.outputs for result in results] for results in rounds)
+        assert later == [first, first]
+
+
+def test_a_hybrids_second_turn_is_routed_to_its_first_and_reuses_it(tmp_path):
+    save_tiny_checkpoint(tmp_path, **FAMILIES["qwen3.5"], max_position_embeddings=2048)
+    first = [{"role": "user", "content": "0123456789" * 99}]
+    with Worker(tmp_path) as one, Worker(tmp_path) as other, Router([one, other]) as router:
+        reply = router.post(CHAT, messages=first, max_tokens=40, temperature=0)
+        length, holder = reply.json["usage"]["prompt_tokens"], reply.headers["x-stoker-worker"]
+        assert 1000 <= length < 1040
+        second = [*first, reply.json["choices"][0]["message"], {"role": "user", "content": "Go on"}]
+        scored = {"model": "tiny", "messages": second}
+        wait_until(
+            lambda: router.post("/score_chat_completions", **scored).json.get(holder, 0) > 30
+        )
+        worker, expected, cached = router.place(CHAT, messages=second)
+    assert (worker, expected) == (holder, cached)
+    assert cached > 0.95 * length
