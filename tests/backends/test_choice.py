@@ -66,7 +66,7 @@ def test_an_installed_back_end_is_found_by_its_entry_point(tiny_llama, tmp_path,
     (tmp_path / "mine-1.dist-info").mkdir()
     (tmp_path / "mine-1.dist-info/METADATA").write_text("Name: mine\nVersion: 1\n")
     (tmp_path / "mine-1.dist-info/entry_points.txt").write_text(
-        "[stoker.backends]\nmine = stoker.backends.native.backend:NativeBackend\nbroken = absent:B\n"
+        "[stoker.backends]\nmine = stoker.backends.native.backend:NativeBackend\nbroken = absent:B"
     )
     monkeypatch.syspath_prepend(tmp_path)
     params = SamplingParams(max_tokens=3, temperature=0)
