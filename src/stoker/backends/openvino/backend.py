@@ -1,6 +1,5 @@
 """Compiles a graph for a device and runs steps on it."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -8,11 +7,13 @@ import numpy as np
 from stoker import host
 from stoker.backends.dynamic import DynamicBackend
 from stoker.backends.host_logits import HostLogits, fastest_draw
-from stoker.backends.memory import check_weights_fit, zeroed_pages
-from stoker.backends.openvino import paged_attention, weights
+from stoker.backends.memory import check_weights_fit
+from stoker.backends.openvino import gated_delta, paged_attention, weights
+from stoker.backends.openvino.cache import Pools
 from stoker.backends.openvino.exported import read_exported
 from stoker.backends.openvino.graph import Graph, build_graph
 from stoker.backends.openvino.runtime import ov, shared_core
+from stoker.backends.sizing import longest_window
 from stoker.checkpoint.source import EXPORTED_GRAPH, Checkpoint
 from stoker.checkpoint.tensors import Tensors
 from stoker.core.arrays import Bytes, Floats
@@ -43,21 +44,23 @@ class OpenVINOBackend(DynamicBackend):
         self._is_cpu = self._device == "CPU"
         if config.kv_disk_cache is not None and not self._is_cpu:
             raise StokerError("--kv-disk-cache does not work with OpenVINO on a GPU")
+        if model.state_specs and not self._is_cpu:
+            raise StokerError("recurrent layers do not work with OpenVINO on a GPU")
         graph, weight_format = self._load_graph(config, checkpoint, model, max_model_len, threads)
         self._token_inputs = graph.token_inputs
-        properties = self._properties(config, graph, threads)
+        properties = self._properties(config, model, graph, threads)
         self.compiled = compile_for(self._core, graph.model, self._device, properties)
         self._request = self.compiled.create_infer_request()
-        self._cache_ports = paged_attention.cache_ports(self.compiled)
-        self._cache: list[Any] = []  # keeps the memory alive
+        self._pools = Pools(self.compiled, graph.cache_inputs, on_host=self._is_cpu)
+        self._window = longest_window(model)
         self._draw_tokens = fastest_draw()
 
         self.block_size = paged_attention.block_size(self._device)
-        self.block_bytes = PerKind(sum(map(_port_block_bytes, self._cache_ports)))
+        self.block_bytes = self._pools.block_bytes
         precision = self.compiled.get_property(_PRECISION).get_type_name()
         self.description = (
             f"OpenVINO on {self._device}, {weight_format} weights, {precision} activations, "
-            f"{self._cache_ports[0].element_type.get_type_name()} KV cache"
+            f"{self._pools.precision} KV cache"
         )
 
     def _load_graph(
@@ -73,11 +76,16 @@ class OpenVINOBackend(DynamicBackend):
                 raise StokerError(
                     f"{checkpoint.name} was exported with its weight format; leave out --weights"
                 )
+            if model.state_specs:
+                raise StokerError(
+                    f"{checkpoint.name} is an export of a model with recurrent layers, which is "
+                    "not supported; serve the original checkpoint"
+                )
             path = checkpoint.folder / EXPORTED_GRAPH
             if not path.with_suffix(".bin").exists():
                 raise StokerError(f"the weights {path.with_suffix('.bin')} are missing")
             check_weights_fit(path.with_suffix(".bin").stat().st_size, "exported")
-            return read_exported(self._core, path), "exported"
+            return read_exported(self._core, path, model.cache_specs), "exported"
         weight_format = config.weights or "int8"
         tensors = Tensors(checkpoint.folder)
         tensors.check(model.weights)
@@ -85,7 +93,9 @@ class OpenVINOBackend(DynamicBackend):
         check_weights_fit(size * (_COPIES_OF_WEIGHTS if self._is_cpu else 1), weight_format)
         return build_graph(model, tensors, weight_format, max_model_len, threads), weight_format
 
-    def _properties(self, config: EngineConfig, graph: Graph, threads: int) -> dict[str, Any]:
+    def _properties(
+        self, config: EngineConfig, model: Model, graph: Graph, threads: int
+    ) -> dict[str, Any]:
         properties: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY"}
         cache_dtype: str = config.kv_cache_dtype
         if self._is_cpu:
@@ -95,6 +105,8 @@ class OpenVINOBackend(DynamicBackend):
             properties |= graph.properties
             if cache_dtype in ("f16", "f32"):  # bf16 attention cannot read them
                 properties[_PRECISION] = "f32"
+            if model.state_specs:  # the state takes this precision, and its errors would add up
+                properties[_PRECISION] = "f32"
             default = self._core.get_property("CPU", _PRECISION).get_type_name()
             computes_in_bf16 = properties.get(_PRECISION, default) == "bf16"
             if cache_dtype == "auto":
@@ -102,7 +114,8 @@ class OpenVINOBackend(DynamicBackend):
                 cache_dtype = "bf16" if computes_in_bf16 else "f16"
             elif cache_dtype == "bf16" and not computes_in_bf16:
                 raise StokerError(
-                    "a bf16 KV cache needs quantised weights and a CPU with bf16; use f16"
+                    "a bf16 KV cache needs quantised weights, no recurrent layers "
+                    "and a CPU with bf16; use f16"
                 )
         if cache_dtype != "auto":
             properties["KV_CACHE_PRECISION"] = cache_dtype
@@ -115,35 +128,29 @@ class OpenVINOBackend(DynamicBackend):
         used = self._core.get_property(self._device, "GPU_MEMORY_STATISTICS")
         return int(total - sum(used.values()))
 
-    def allocate_cache(self, counts: PerKind, commit: bool = False) -> None:
-        num_blocks = counts.full
-        for port in self._cache_ports:
-            shape = ov.Shape([num_blocks, *_block_shape(port)])
-            if self._is_cpu:
-                memory = zeroed_pages(num_blocks * _port_block_bytes(port), commit)
-                tensor = ov.Tensor(memory, shape, port.element_type)
-                memory = memory.reshape(num_blocks, -1)
-            else:
-                memory = tensor = self.compiled.get_context().create_tensor(
-                    port.element_type, shape, {}
-                )
-            self._cache.append(memory)
-            self._request.set_tensor(port.any_name, tensor)
+    def allocate_cache(self, num_blocks: PerKind, commit: bool = False) -> None:
+        self._pools.allocate(self._request, num_blocks, commit)
 
     def read_block(self, kind: Kind, block: int) -> Bytes:
-        return np.concatenate([memory[block] for memory in self._cache])
+        return self._pools.read(kind, block)
 
     def write_block(self, kind: Kind, block: int, data: Bytes) -> None:
-        for memory in self._cache:
-            memory[block], data = np.split(data, [memory.shape[1]])
+        self._pools.write(kind, block, data)
+
+    def copy_state(self, source: int, target: int) -> None:
+        self._pools.copy_state(source, target)
 
     def forward(self, batch: StepBatch) -> HostLogits:
         num_wanted = len(batch.wanted_rows)
-        inputs = {
-            **self._token_inputs(batch),
-            **paged_attention.index_inputs(batch),
-            "wanted_rows": batch.wanted_rows if num_wanted else _FIRST_ROW,  # it cannot be empty
-        }
+        inputs = self._token_inputs(batch)
+        inputs["wanted_rows"] = batch.wanted_rows if num_wanted else _FIRST_ROW  # never empty
+        if self.block_bytes.full:
+            inputs |= paged_attention.full_inputs(batch)
+        if self.block_bytes.window:
+            inputs |= paged_attention.window_inputs(batch, self._window, self.block_size)
+        if self.block_bytes.state:
+            inputs |= gated_delta.index_inputs(batch)
+            self._pools.clear_states(batch.state_ids[batch.past_lens == 0].tolist())
         for name, values in inputs.items():
             self._request.set_tensor(name, ov.Tensor(values, shared_memory=True))
         self._request.infer(share_outputs=True)
@@ -171,11 +178,3 @@ def find_device(core: Any, requested: str) -> str:
             f"the device {requested} is not available; OpenVINO can use {', '.join(usable)}"
         )
     return device
-
-
-def _block_shape(port: Any) -> list[int]:
-    return [dimension.get_length() for dimension in list(port.partial_shape)[1:]]
-
-
-def _port_block_bytes(port: Any) -> int:
-    return int(math.prod(_block_shape(port)) * port.element_type.bitwidth // 8)

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from stoker.backends.openvino import weights
-from stoker.backends.openvino.graph import GraphOps, width_of
-from stoker.backends.openvino.paged_attention import Node, parameter
+from stoker.backends.openvino.graph import GraphOps
+from stoker.backends.openvino.nodes import Node, parameter, width_of
 from stoker.backends.openvino.runtime import opset, ov
 from stoker.checkpoint.tensors import Tensors, Weight
 from stoker.core.backend import EncoderBatch
 from stoker.core.config import WeightFormat
-from stoker.models.ops import Activation, LayerNorm
+from stoker.models.ops import LayerNorm
 
 _HIDDEN = np.float32(-1e4)  # added to a padded key's score; within the range of float16
 _HEADS_FIRST = [0, 2, 1, 3]  # its own inverse
@@ -59,13 +59,8 @@ class EncoderGraphOps(GraphOps):
 
     def layer_norm(self, x: Node, norm: LayerNorm) -> Node:
         normed = opset.mvn(x, np.array([1], np.int32), True, norm.eps, "inside_sqrt")
-        scaled = opset.multiply(normed, self._vector([norm.weight]))
-        return opset.add(scaled, self._vector([norm.bias]))
-
-    def activate(self, x: Node, activation: Activation) -> Node:
-        if activation == "relu":
-            return opset.relu(x)
-        return opset.gelu(x, "erf" if activation == "gelu" else "tanh")
+        scaled = opset.multiply(normed, self._constant(norm.weight, 1, -1))
+        return opset.add(scaled, self._constant(norm.bias, 1, -1))
 
     def full_attention(self, q: Node, k: Node, v: Node, head_size: int) -> Node:
         width = width_of(q)

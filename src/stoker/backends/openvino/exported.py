@@ -1,18 +1,20 @@
 """Graphs that optimum-intel exported."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from stoker.backends.openvino.graph import Graph
-from stoker.backends.openvino.paged_attention import Node, parameter
+from stoker.backends.openvino.graph import Graph, cache_inputs
+from stoker.backends.openvino.nodes import Node, parameter
+from stoker.backends.openvino.paged_attention import PagedAttention
 from stoker.backends.openvino.runtime import opset, ov, paged_attention_transformation
-from stoker.core.backend import StepBatch
+from stoker.core.backend import CacheSpec, StepBatch
 from stoker.core.errors import StokerError, last_line
 
 
-def read_exported(core: Any, path: Path) -> Graph:
+def read_exported(core: Any, path: Path, caches: Sequence[CacheSpec]) -> Graph:
     try:
         model = core.read_model(path)
     except RuntimeError as error:
@@ -24,6 +26,8 @@ def read_exported(core: Any, path: Path) -> Graph:
             f"{path} is not a stateful language model ({last_line(error)}); "
             "export it with --task text-generation-with-past"
         ) from None
+    attention = PagedAttention()
+    attention.adopt(model, caches)
     _gather_wanted_rows(model)
 
     def token_inputs(batch: StepBatch) -> dict[str, Any]:
@@ -34,7 +38,7 @@ def read_exported(core: Any, path: Path) -> Graph:
 
     # Float weights are chosen for exactness, which the bf16 that some CPUs default to would undo.
     properties = {} if _is_quantised(model) else {"INFERENCE_PRECISION_HINT": "f32"}
-    return Graph(model, token_inputs, properties)
+    return Graph(model, token_inputs, cache_inputs(attention), properties)
 
 
 def _is_quantised(model: Any) -> bool:

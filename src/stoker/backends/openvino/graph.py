@@ -13,14 +13,25 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from stoker.backends.openvino import weights
-from stoker.backends.openvino.paged_attention import Node, PagedAttention, parameter
+from stoker.backends.openvino.gated_delta import GatedDelta
+from stoker.backends.openvino.mlp import Routing, gated
+from stoker.backends.openvino.nodes import Node, parameter, reshaped, split_columns, width_of
+from stoker.backends.openvino.paged_attention import PagedAttention
 from stoker.backends.openvino.runtime import opset, ov
 from stoker.checkpoint.rotation import hadamard
 from stoker.checkpoint.tensors import Tensors, Weight
-from stoker.core.backend import CacheSpec, StepBatch
+from stoker.core.backend import CacheSpec, Kind, StepBatch
 from stoker.core.config import WeightFormat
-from stoker.models.ops import GatedMlp, Linear, Model, Norm
+from stoker.models.ops import Activation, DeltaRule, Experts, GatedMlp, Linear, Model, Norm
 from stoker.models.rope import Rope
+
+_ACTIVATIONS: dict[Activation, Callable[[Node], Node]] = {
+    "gelu": lambda x: opset.gelu(x, "erf"),
+    "gelu_tanh": lambda x: opset.gelu(x, "tanh"),
+    "relu": opset.relu,
+    "silu": opset.swish,
+    "sigmoid": opset.sigmoid,
+}
 
 
 @dataclass(frozen=True)
@@ -29,7 +40,14 @@ class Graph:
 
     model: Any
     token_inputs: Callable[[StepBatch], dict[str, Any]]  # its inputs other than those
+    cache_inputs: dict[str, Kind]
     properties: dict[str, Any] = field(default_factory=dict)  # how the CPU should compile it
+
+
+def cache_inputs(attention: PagedAttention, states: Sequence[Node] = ()) -> dict[str, Kind]:
+    kinds = [(node, cache.kind) for cache, pair in attention.caches.items() for node in pair]
+    kinds += [(node, Kind.STATE) for node in states]
+    return {node.output(0).any_name: kind for node, kind in kinds}
 
 
 def build_graph(
@@ -57,7 +75,8 @@ def build_graph(
                 model.weights, weight_format
             )
         }
-    return Graph(ov.Model([logits], ops.parameters), token_inputs, properties)
+    caches = cache_inputs(ops.attention, ops.delta.tables)
+    return Graph(ov.Model([logits], ops.parameters), token_inputs, caches, properties)
 
 
 class GraphOps:
@@ -67,14 +86,16 @@ class GraphOps:
         self._pool = pool
         self._token_ids = parameter("input_ids", [-1], ov.Type.i32)
         self._wanted_rows = parameter("wanted_rows", [-1], ov.Type.i32)
-        self._attention = PagedAttention()
+        self.attention = PagedAttention()
+        self.delta = GatedDelta()
         self._tables: dict[Weight, Node] = {}
         self.ropes: dict[Rope, tuple[Node, Node]] = {}  # the cosine and sine inputs
 
     @property
     def parameters(self) -> list[Node]:
         angles = [node for pair in self.ropes.values() for node in pair]
-        return [self._token_ids, self._wanted_rows, *angles, *self._attention.parameters]
+        caches = [*self.attention.parameters, *self.delta.parameters]
+        return [self._token_ids, self._wanted_rows, *angles, *caches]
 
     def embed(self, table: Weight, scale: float) -> Node:
         return _scaled(self._rotated(opset.gather(self._table(table), self._token_ids, 0)), scale)
@@ -83,21 +104,19 @@ class GraphOps:
         mean_square = opset.reduce_mean(opset.power(x, np.float32(2)), [-1], True)
         root = opset.sqrt(opset.add(mean_square, np.float32(norm.eps)))
         normed = opset.multiply(x, opset.power(root, np.float32(-1)))
-        return opset.multiply(normed, self._vector([norm.weight]))
+        return opset.multiply(normed, self._constant(norm.weight, 1, -1))
 
     def head_norm(self, x: Node, norm: Norm) -> Node:
-        heads = opset.reshape(x, [-1, norm.weight.size], False)
-        return opset.reshape(self.rms_norm(heads, norm), [-1, width_of(x)], False)
+        heads = reshaped(x, norm.weight.size)
+        return reshaped(self.rms_norm(heads, norm), width_of(x))
 
     def linear(self, x: Node, layer: Linear) -> Node:
         return self._product(x, [layer])
 
     def linears(self, x: Node, layers: Sequence[Linear]) -> list[Node]:
         sizes = [layer.weight.shape[0] for layer in layers]
-        parts = opset.variadic_split(self._product(x, layers), 1, sizes).outputs()
-        return [
-            opset.reshape(part, [-1, size], False) for part, size in zip(parts, sizes, strict=True)
-        ]
+        product = self._product(x, layers)
+        return split_columns(product, sizes) if len(sizes) > 1 else [product]
 
     def rope(self, x: Node, rope: Rope) -> Node:
         size, half = rope.rotary_size, rope.rotary_size // 2
@@ -108,24 +127,59 @@ class GraphOps:
             )
             self.ropes[rope] = cos, sin
         cos, sin = self.ropes[rope]
-        heads = opset.reshape(x, [-1, width_of(x) // rope.head_size, 1, rope.head_size], False)
+        heads = reshaped(x, width_of(x) // rope.head_size, 1, rope.head_size)
         turning = heads if size == rope.head_size else _slice(heads, 0, size)
         negated = opset.multiply(_slice(turning, half, _TO_END), np.float32(-1))
         swapped = opset.concat([negated, _slice(turning, 0, half)], -1)
         turned = opset.add(opset.multiply(turning, cos), opset.multiply(swapped, sin))
         if size < rope.head_size:
             turned = opset.concat([turned, _slice(heads, size, _TO_END)], -1)
-        return opset.reshape(turned, [-1, width_of(x)], False)
+        return reshaped(turned, width_of(x))
 
     def paged_attention(
         self, q: Node, k: Node, v: Node, cache: CacheSpec, scale: float, sinks: Weight | None = None
     ) -> Node:
-        return self._attention(q, k, v, cache, scale)
+        scores = self._constant(sinks, 1, -1, 1, 1) if sinks else None
+        return self.attention(q, k, v, cache, scale, scores)
+
+    def gated_delta(self, qkv: Node, decay: Node, strength: Node, rule: DeltaRule) -> Node:
+        steps = opset.softplus(opset.add(decay, self._constant(rule.decay_bias, 1, -1)))
+        log_decay = opset.multiply(steps, -self._tensors.read(rule.decay_rate)[None])
+        taps = self._constant(rule.convolution, -1, 1, rule.state.taps)
+        return self.delta(qkv, log_decay, opset.sigmoid(strength), taps, rule.state)
 
     def gated_mlp(self, x: Node, mlp: GatedMlp) -> Node:
-        gate, up, down = mlp.gate, mlp.up, mlp.down
-        gates, ups = self.linears(x, [gate, up])
-        return self.linear(opset.multiply(opset.swish(gates), ups), down)
+        gates, ups = self.linears(x, [mlp.gate, mlp.up])
+        return self.linear(gated(gates, ups, mlp.gating), mlp.down)
+
+    def experts(self, x: Node, routed: Node, experts: Experts) -> Node:
+        router = weights.matrix([experts.router.weight], "float", self._tensors, self._pool)
+        scores = self._biased(opset.matmul(routed, router, False, True), [experts.router])
+        scales = self._constant(experts.scales, -1) if experts.scales else None
+        routing, mlps = Routing(scores, experts, scales), experts.mlps
+
+        def product(pairs: Node, layers: Sequence[Linear]) -> Node:
+            parts = [layer.weight for layer in layers]
+            matrices = weights.matrix(parts, self._format, self._tensors, self._pool, len(mlps))
+            return routing.product(pairs, matrices, self._biases(layers, len(mlps)))
+
+        widening = [layer for mlp in mlps for layer in (mlp.gate, mlp.up)]
+        both = product(routing.spread(self._rotated(x)), widening)
+        gates, ups = split_columns(both, [width_of(both) // 2] * 2)
+        hidden = self._rotated(gated(gates, ups, mlps[0].gating))
+        return routing.combine(product(hidden, [mlp.down for mlp in mlps]))
+
+    def activate(self, x: Node, activation: Activation) -> Node:
+        return _ACTIVATIONS[activation](x)
+
+    def multiply(self, x: Node, y: Node) -> Node:
+        return opset.multiply(x, y)
+
+    def scale(self, x: Node, factor: Weight) -> Node:
+        return _scaled(x, self._tensors.read(factor).item())
+
+    def columns(self, x: Node, start: int, stop: int) -> Node:
+        return opset.slice(x, [start], [stop], [1], [1])
 
     def add(self, residual: Node, x: Node, scale: float) -> Node:
         return opset.add(residual, _scaled(x, scale))
@@ -134,26 +188,36 @@ class GraphOps:
         return opset.gather(x, self._wanted_rows, 0)
 
     def logits(self, x: Node, head: Weight, scale: float, cap: float | None) -> Node:
-        return opset.matmul(self._rotated(_scaled(x, scale)), self._table(head), False, True)
+        x = self._rotated(_scaled(x, scale / (cap or 1)))
+        logits = opset.matmul(x, self._table(head), False, True)
+        return _scaled(opset.tanh(logits), cap) if cap else logits
 
     def _rotated(self, x: Node) -> Node:
         """Into, or back out of, the basis that quantised matrices are stored in."""
         if self._format == "float":
             return x
         block = hadamard(width_of(x))
-        blocks = opset.reshape(x, [-1, len(block)], False)
+        blocks = reshaped(x, len(block))
         rotated = opset.matmul(blocks, opset.constant(block), False, True)
-        return opset.reshape(rotated, [-1, width_of(x)], False)
+        return reshaped(rotated, width_of(x))
 
     def _product(self, x: Node, layers: Sequence[Linear]) -> Node:
         parts = [layer.weight for layer in layers]
         matrix = weights.matrix(parts, self._format, self._tensors, self._pool)
-        product = opset.matmul(self._rotated(x), matrix, False, True)
+        return self._biased(opset.matmul(self._rotated(x), matrix, False, True), layers)
+
+    def _biased(self, product: Node, layers: Sequence[Linear]) -> Node:
+        biases = self._biases(layers)
+        return product if biases is None else opset.add(product, biases)
+
+    def _biases(self, layers: Sequence[Linear], num_rows: int = 1) -> Node | None:
         if not any(layer.bias for layer in layers):
-            return product
-        return opset.add(
-            product, self._vector([layer.bias or layer.weight.shape[0] for layer in layers])
-        )
+            return None
+        values = [
+            self._tensors.read(layer.bias) if layer.bias else np.zeros(layer.weight.shape[0])
+            for layer in layers
+        ]
+        return opset.constant(np.concatenate(values, dtype=np.float32).reshape(num_rows, -1))
 
     def _table(self, table: Weight) -> Node:
         """The embedding or the head: shared if they are tied, and never below 8 bits."""
@@ -162,13 +226,8 @@ class GraphOps:
             self._tables[table] = weights.matrix([table], weight_format, self._tensors, self._pool)
         return self._tables[table]
 
-    def _vector(self, parts: Sequence[Weight | int]) -> Node:
-        """The parts end to end, as one row. An integer stands for that many zeros."""
-        values = [
-            np.zeros(part, np.float32) if isinstance(part, int) else self._tensors.read(part)
-            for part in parts
-        ]
-        return opset.constant(np.concatenate(values)[None])
+    def _constant(self, weight: Weight, *shape: int) -> Node:
+        return opset.constant(self._tensors.read(weight).reshape(shape))
 
 
 _TO_END = 2**31 - 1
@@ -180,7 +239,3 @@ def _slice(heads: Node, start: int, stop: int) -> Node:
 
 def _scaled(x: Node, scale: float) -> Node:
     return x if scale == 1 else opset.multiply(x, np.float32(scale))
-
-
-def width_of(x: Node) -> int:
-    return int(x.get_output_partial_shape(0)[1].get_length())

@@ -4,82 +4,138 @@ Its inputs grow between releases. To learn a release's, apply `paged_attention_t
 a model exported by optimum-intel and print the node; then widen the range in pyproject.toml.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from stoker.backends.openvino.nodes import Node, parameter, reshaped, width_of
 from stoker.backends.openvino.runtime import PagedAttentionOp, opset, ov
-from stoker.core.backend import CacheSpec, StepBatch
+from stoker.core.arrays import Ints
+from stoker.core.backend import CacheSpec, Kind, StepBatch
+from stoker.core.errors import StokerError
 
-Node = Any  # OpenVINO's graph types carry no usable annotations
-
-_INDEX_INPUTS = ("past_lens", "subsequence_begins", "block_indices", "block_indices_begins")
-_CACHE_INPUTS = ("key_cache.", "value_cache.")
+# The inputs that say where each sequence's tokens are, by their number. Each kind has its own.
+_INDEX_INPUTS = {
+    5: "past_lens",
+    6: "subsequence_begins",
+    7: "block_indices",
+    8: "block_indices_begins",
+    12: "max_context_len",
+}
+_KEYS, _VALUES, _SCALE, _WINDOW, _SINKS = 3, 4, 9, 10, 20
 _EMPTY_I32, _EMPTY_F32, _ZERO = np.zeros(0, np.int32), np.zeros(0, np.float32), np.int32(0)
-# Inputs 13 to 27 switch on features that Stoker does not use, such as cache rotation.
-_UNUSED_INPUTS = [
-    *[_EMPTY_I32] * 3,
-    *[_EMPTY_F32] * 2,
-    *[_ZERO] * 2,
-    np.zeros((0, 0, 0, 0), np.float32),
-    _ZERO,
-    *[_EMPTY_I32] * 4,
-    np.zeros(0, np.uint8),
-    _EMPTY_I32,
-]
-
-
-def parameter(name: str, shape: list[int], dtype: Any) -> Node:
-    """A graph input; -1 is a dimension that varies."""
-    node = opset.parameter(shape, dtype, name=name)
-    node.output(0).set_names({name})
-    return node
+# These values switch off features that Stoker does not use, such as ALiBi and cache rotation.
+_OPTIONAL_INPUTS: dict[int, Any] = {
+    **dict.fromkeys([11, 16, 17], _EMPTY_F32),
+    **dict.fromkeys([13, 14, 15, 22, 23, 24, 25, 27], _EMPTY_I32),
+    **dict.fromkeys([18, 19, 21], _ZERO),
+    _SINKS: np.zeros((0, 0, 0, 0), np.float32),
+    26: np.zeros(0, np.uint8),
+}
 
 
 class PagedAttention:
     """Emits one node per layer, and collects the graph inputs that they need."""
 
     def __init__(self) -> None:
-        self._indices = [parameter(name, [-1], ov.Type.i32) for name in _INDEX_INPUTS]
-        self._max_context_len = parameter("max_context_len", [], ov.Type.i32)
-        self.parameters = [*self._indices, self._max_context_len]
-        self._num_layers = 0
+        self._indices: dict[Kind, dict[int, Node]] = {}
+        self.caches: dict[CacheSpec, list[Node]] = {}  # the inputs for keys and for values
 
-    def __call__(self, q: Node, k: Node, v: Node, cache: CacheSpec, scale: float) -> Node:
-        # The device's compiler chooses the caches' type and layout.
-        caches = [
-            parameter(f"{prefix}{self._num_layers}", [-1] * 4, ov.Type.dynamic)
-            for prefix in _CACHE_INPUTS
-        ]
-        self.parameters += caches
-        self._num_layers += 1
-        settings = [np.float32(scale), np.int32(cache.window or 0), _EMPTY_F32]  # last: no ALiBi
-        inputs = [
-            *(q, k, v),
-            *caches,
-            *self._indices,
-            *map(opset.constant, settings),
-            self._max_context_len,
-            *map(opset.constant, _UNUSED_INPUTS),
-        ]
-        node = PagedAttentionOp([source.output(0) for source in inputs])
+    @property
+    def parameters(self) -> list[Node]:
+        indices = [node for nodes in self._indices.values() for node in nodes.values()]
+        return [*indices, *(node for pair in self.caches.values() for node in pair)]
+
+    def __call__(
+        self, q: Node, k: Node, v: Node, cache: CacheSpec, scale: float, sinks: Node | None
+    ) -> Node:
+        """`sinks` is `[1, heads, 1, 1]`."""
+        is_borrowed = cache in self.caches
+        if not is_borrowed:
+            # The device's compiler chooses the caches' type and layout.
+            self.caches[cache] = [
+                parameter(f"{part}_cache.{len(self.caches)}", [-1] * 4, ov.Type.dynamic)
+                for part in ("key", "value")
+            ]
+        settings = _OPTIONAL_INPUTS | {_SCALE: np.float32(scale), _WINDOW: _window(cache)}
+        inputs = {number: opset.constant(value) for number, value in settings.items()}
+        inputs |= dict(enumerate([q, k, v, *self.caches[cache]])) | self._indices_of(cache.kind)
+        if sinks is not None:
+            inputs[_SINKS] = sinks
+        node = PagedAttentionOp([inputs[number].output(0) for number in sorted(inputs)])
+        if is_borrowed:
+            node.set_attribute("write_kv_cache", False)
         info = node.get_rt_info()
         info["num_k_heads"] = info["num_v_heads"] = cache.num_kv_heads
         info["k_head_size"] = info["v_head_size"] = cache.head_size
-        return opset.reshape(
-            node.output(0), [-1, q.get_output_partial_shape(0)[1].get_length()], False
-        )
+        return reshaped(node.output(0), width_of(q))
+
+    def adopt(self, model: Any, specs: Sequence[CacheSpec]) -> None:
+        """Gives the nodes that `paged_attention_transformation` made our windows and indices."""
+        nodes = [op for op in model.get_ops() if op.get_type_name() == "PagedAttentionExtension"]
+        key_names = [node.input_value(_KEYS).any_name for node in nodes]
+        numbered = {f"key_cache.{number}": spec for number, spec in enumerate(specs)}
+        if set(key_names) != numbered.keys():
+            raise StokerError(
+                f"the exported graph has {len(set(key_names))} KV caches, but config.json implies "
+                f"{len(specs)}; serve the original checkpoint"
+            )
+        for node, name in zip(nodes, key_names, strict=True):
+            cache = numbered[name]
+            self.caches[cache] = [node.input_value(at).get_node() for at in (_KEYS, _VALUES)]
+            inputs = self._indices_of(cache.kind) | {_WINDOW: opset.constant(_window(cache))}
+            for number, source in inputs.items():
+                node.input(number).replace_source_output(source.output(0))
+        for old in model.get_parameters():
+            if old.output(0).any_name in _INDEX_INPUTS.values():
+                model.remove_parameter(old)
+        model.add_parameters([new for each in self._indices.values() for new in each.values()])
+
+    def _indices_of(self, kind: Kind) -> dict[int, Node]:
+        if kind not in self._indices:
+            self._indices[kind] = {
+                number: parameter(
+                    _input_name(kind, name), [] if name == "max_context_len" else [-1], ov.Type.i32
+                )
+                for number, name in _INDEX_INPUTS.items()
+            }
+        return self._indices[kind]
 
 
 def block_size(device: str) -> int:
     return 16 if device.startswith("GPU") else 32
 
 
-def cache_ports(compiled: Any) -> list[Any]:
-    return [port for port in compiled.inputs if port.any_name.startswith(_CACHE_INPUTS)]
+def full_inputs(batch: StepBatch) -> dict[str, Any]:
+    longest = batch.positions.max() + 1
+    tables = (batch.block_ids, batch.block_starts)
+    return _named(Kind.FULL, batch.past_lens, batch.token_starts, *tables, longest)
 
 
-def index_inputs(batch: StepBatch) -> dict[str, Any]:
-    indices = (batch.past_lens, batch.token_starts, batch.block_ids, batch.block_starts)
-    longest = np.array(batch.positions.max() + 1, np.int32)
-    return {**dict(zip(_INDEX_INPUTS, indices, strict=True)), "max_context_len": longest}
+def window_inputs(batch: StepBatch, window: int, size: int) -> dict[str, Any]:
+    """Each sequence seems to begin at its first block in reach, so the op reads no gone one.
+
+    That changes no result, since the keys are already rotated by their true positions.
+    """
+    gone = np.maximum(batch.past_lens - window + 1, 0) // size
+    starts, past_lens = batch.block_starts, batch.past_lens - gone * size
+    is_kept = np.arange(starts[-1]) >= np.repeat(starts[:-1] + gone, np.diff(starts))
+    tables = (batch.window_block_ids[is_kept], starts - np.append(0, gone.cumsum()))
+    longest = (past_lens + np.diff(batch.token_starts)).max()
+    return _named(Kind.WINDOW, past_lens, batch.token_starts, *tables, longest)
+
+
+def _named(kind: Kind, *values: Ints) -> dict[str, Any]:
+    return {
+        _input_name(kind, name): np.asarray(value, np.int32)
+        for name, value in zip(_INDEX_INPUTS.values(), values, strict=True)
+    }
+
+
+def _input_name(kind: Kind, name: str) -> str:
+    return f"{kind.name.lower()}.{name}"
+
+
+def _window(cache: CacheSpec) -> np.int32:
+    return np.int32(cache.window or 0)

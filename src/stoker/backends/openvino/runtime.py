@@ -15,11 +15,23 @@ try:
     import openvino.opset13 as opset
     from openvino._offline_transformations import paged_attention_transformation
     from openvino._pyopenvino.op import _PagedAttentionExtension as PagedAttentionOp
+    from openvino.opset15 import search_sorted
+    from openvino.opset17 import grouped_matmul
+    from openvino.utils.node_factory import NodeFactory
 finally:
     if _hide_converter:
         del sys.modules[_CONVERTER]
 
-__all__ = ["PagedAttentionOp", "opset", "ov", "paged_attention_transformation", "shared_core"]
+__all__ = [
+    "NodeFactory",
+    "PagedAttentionOp",
+    "grouped_matmul",
+    "opset",
+    "ov",
+    "paged_attention_transformation",
+    "search_sorted",
+    "shared_core",
+]
 
 
 @cache

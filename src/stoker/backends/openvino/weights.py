@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.backends.openvino.paged_attention import Node
+from stoker.backends.openvino.nodes import Node
 from stoker.backends.openvino.runtime import opset, ov
 from stoker.checkpoint.quantize import quantize, slabs
 from stoker.checkpoint.rotation import rotate
@@ -53,18 +53,26 @@ def served_bytes(weight: Weight, weight_format: WeightFormat, tensors: Tensors) 
 
 
 def matrix(
-    parts: Sequence[Weight], weight_format: WeightFormat, tensors: Tensors, pool: Executor
+    parts: Sequence[Weight],
+    weight_format: WeightFormat,
+    tensors: Tensors,
+    pool: Executor,
+    num_experts: int | None = None,
 ) -> Node:
-    """The parts' rows, stacked, as a float32 node `[rows, width]`; rotated, if quantised."""
+    """The parts' rows, stacked, as a float32 node `[rows, width]`; rotated, if quantised.
+
+    With `num_experts`, the rows are shared out in order, as `[experts, rows, width]`.
+    """
     pieces = [slab for part in parts for slab in slabs(part)]
     ends = list(accumulate(slab.shape[0] for slab in pieces))
     spans = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
     num_rows, width = ends[-1], parts[0].shape[1]
+    rows = [num_rows] if num_experts is None else [num_experts, num_rows // num_experts]
 
     if weight_format == "float":
         stored = {tensors.dtype(part) for part in parts}
         dtype = stored.pop() if len(stored) == 1 else np.dtype(np.float32)
-        tensor, raw = _allocate(_FLOAT_TYPES[dtype.name], [num_rows, width])
+        tensor, raw = _allocate(_FLOAT_TYPES[dtype.name], [*rows, width], num_rows)
         for slab, span in zip(pieces, spans, strict=True):
             raw.view(dtype)[span] = tensors.read_stored(slab)
         widened = opset.convert(_constant(tensor), ov.Type.f32)
@@ -73,11 +81,11 @@ def matrix(
 
     packing = _packing(weight_format, width)
     num_groups = width // packing.group_size
-    outer = [num_rows, num_groups] if num_groups > 1 else [num_rows]
+    outer = [*rows, num_groups] if num_groups > 1 else rows
     code_type = ov.Type.u8 if packing.bits == 8 else ov.Type.u4
-    codes, raw_codes = _allocate(code_type, [*outer, packing.group_size])
-    zero_points, raw_zero_points = _allocate(ov.Type.u8, [*outer, 1])
-    scales, raw_scales = _allocate(ov.Type.f16, [*outer, 1])
+    codes, raw_codes = _allocate(code_type, [*outer, packing.group_size], num_rows)
+    zero_points, raw_zero_points = _allocate(ov.Type.u8, [*outer, 1], num_rows)
+    scales, raw_scales = _allocate(ov.Type.f16, [*outer, 1], num_rows)
 
     def fill(slab: Weight, span: slice) -> None:
         quantized = quantize(rotate(tensors.read(slab)), packing.bits, packing.group_size)
@@ -93,14 +101,14 @@ def matrix(
     )
     values = opset.multiply(centred, _constant(scales))
     if num_groups > 1:
-        values = opset.reshape(values, [num_rows, width], False)
+        values = opset.reshape(values, [*rows, width], False)
     return opset.convert(values, ov.Type.f32)
 
 
-def _allocate(dtype: Any, shape: list[int]) -> tuple[Any, Any]:
+def _allocate(dtype: Any, shape: list[int], num_rows: int) -> tuple[Any, Any]:
     """A tensor that owns its memory, and that memory as bytes `[rows, -1]`."""
     tensor = ov.Tensor(dtype, shape)
-    return tensor, tensor.data.reshape(-1).view(np.uint8).reshape(shape[0], -1)
+    return tensor, tensor.data.reshape(-1).view(np.uint8).reshape(num_rows, -1)
 
 
 def _constant(tensor: Any) -> Node:
