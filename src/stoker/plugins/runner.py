@@ -1,4 +1,8 @@
-"""A back end under a host's scheduler, which owns the pages of the KV cache."""
+"""A back end under a host's scheduler, which owns the pages of the KV cache.
+
+A page spans all attention layers, those with a window too, so a host sees only full attention.
+Recurrent state is kept for live requests alone, so a host must not reuse such a model's pages.
+"""
 
 import logging
 from collections.abc import Iterable
@@ -32,6 +36,10 @@ class Source(NamedTuple):
     backend: str
     page_size: int  # the smallest that the host may use: it must choose before the model loads
 
+    @property
+    def is_recurrent(self) -> bool:
+        return bool(self.model.state_specs)
+
 
 def engine_config(model: str, revision: str | None, **settings: Any) -> EngineConfig:
     # Offline, a host swaps the name for its folder, and keeps the revision.
@@ -63,9 +71,10 @@ def _page_size(config: EngineConfig, backend: str) -> int:
 
 
 class Runner:
-    def __init__(self, config: EngineConfig, page_size: int) -> None:
+    def __init__(
+        self, config: EngineConfig, page_size: int, cache_bytes: int | None = None
+    ) -> None:
         checkpoint, model, self._max_model_len, *_ = open_source(config)
-        self._config = config
         self.vocab_size = model.vocab_size
         self.page_size = page_size
         threads = config.threads or host.usable_cores()
@@ -77,32 +86,49 @@ class Runner:
         self._blocks_per_page, left = divmod(page_size, self._backend.block_size)
         if left:
             raise StokerError(f"the page size must be a multiple of {self._backend.block_size}")
-        self.page_bytes = self._blocks_per_page * (
-            self._backend.block_bytes.full + self._backend.block_bytes.window
-        )
-
-    def affordable_pages(self, cache_bytes: int | None = None) -> int:
-        """As `stoker serve` would size the cache. The host fits its context length to it."""
+        full_bytes, window_bytes, self._state_bytes = self._backend.block_bytes
+        self.page_bytes = self._blocks_per_page * (full_bytes + window_bytes)
+        # The host must run no more requests at once, and give each its own `Chunk.state_id`.
+        self.num_states = self._count_states(config, cache_bytes) if self._state_bytes else 0
         if cache_bytes is not None:
-            num_tokens = max(cache_bytes // self.page_bytes, 1) * self.page_size
-            self._config = replace(self._config, kv_cache_tokens=num_tokens)
-        config = replace(self._config, max_model_len=None)
+            num_pages = (cache_bytes - self.num_states * self._state_bytes) // self.page_bytes
+            config = replace(config, kv_cache_tokens=max(num_pages, 1) * page_size)
+        self._config = config
+
+    def _count_states(self, config: EngineConfig, cache_bytes: int | None) -> int:
+        budget = cache_bytes or int(self._backend.free_memory() * self._backend.cache_share)
+        count = config.state_cache_slots or max(budget // 2 // self._state_bytes, 1)
+        logger.info("The host's prefix cache is off, because the model has recurrent layers")
+        if count < config.max_num_seqs:
+            logger.warning(
+                "At most %d requests run at once, not %d, since each has %s of recurrent state; "
+                "STOKER_STATE_CACHE_SLOTS sets the number",
+                *(count, config.max_num_seqs, format_bytes(self._state_bytes)),
+            )
+        return min(count, config.max_num_seqs)
+
+    def affordable_pages(self) -> int:
+        """As `stoker serve` would size the cache. The host fits its context length to it."""
+        slots = max(self.num_states, 2)  # the fewest that a config takes
+        config = replace(self._config, max_model_len=None, state_cache_slots=slots)
         size = size_cache(config, self._backend, self._max_model_len)
         return -(-size.num_blocks.full // self._blocks_per_page)
 
     def allocate(self, num_pages: int) -> None:
         count = num_pages * self._blocks_per_page
+        num_blocks = PerKind(count, count * bool(self._backend.block_bytes.window), self.num_states)
         is_asked = self._config.kv_cache_tokens is not None
         try:
-            self._backend.allocate_cache(
-                PerKind(count, count * bool(self._backend.block_bytes.window)), commit=is_asked
-            )
+            self._backend.allocate_cache(num_blocks, commit=is_asked)
         except MemoryError:
             raise StokerError("ran out of memory while allocating the KV cache") from None
         self._backend.warm_up()
         logger.info("Running %s", self._backend.description)
         size = format_bytes(num_pages * self.page_bytes)
         logger.info("KV cache: %d tokens (%s)", num_pages * self.page_size, size)
+        if self.num_states:
+            size = format_bytes(self.num_states * self._state_bytes)
+            logger.info("Recurrent state: %d requests (%s)", self.num_states, size)
 
     def forward(self, chunks: Iterable[Chunk]) -> Logits:
         """A chunk lists the host's pages as its `block_ids`, and may list more than it needs."""
@@ -113,4 +139,4 @@ class Runner:
         if each > 1:
             blocks = [page * each + part for page in blocks for part in range(each)]
         needed = -(-(chunk.past_len + len(chunk.token_ids)) // self._backend.block_size)
-        return Chunk(chunk.token_ids, chunk.past_len, blocks[:needed], chunk.num_wanted)
+        return chunk._replace(block_ids=blocks[:needed])

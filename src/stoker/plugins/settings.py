@@ -9,7 +9,7 @@ from stoker.core.errors import StokerError
 
 _WORDS = ("backend", "weights", "device", "dtype", "kv_cache_dtype", "bucket_strategy")
 _PATHS = ("bucket_file", "cache_dir")
-_COUNTS = ("threads", "kv_cache_tokens")
+_COUNTS = ("threads", "kv_cache_tokens", "state_cache_slots")
 _SWITCHES = ("static_shapes", "skip_warmup")
 _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False

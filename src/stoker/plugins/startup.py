@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from importlib import metadata
 from types import TracebackType
 
+from stoker.checkpoint.config import Config
 from stoker.core.errors import StokerError
 
 logger = logging.getLogger(__name__)
@@ -62,6 +63,17 @@ def refuse(options: Mapping[str, object]) -> None:
     """Maps each unsupported option's name to whether it is in use."""
     if message := refusal(options):
         raise StokerError(message)
+
+
+def refuse_with_state(options: Mapping[str, object]) -> None:
+    refuse({f"{name} for a model with recurrent layers": used for name, used in options.items()})
+
+
+def refuse_other_quantization(asked: str, config: Config) -> None:
+    """The flag may name the checkpoint's own method, or a GPU kernel for it, as in awq_marlin."""
+    method = config.language_model().section("quantization_config").get("quant_method")
+    is_own = isinstance(method, str) and method.lower() in asked
+    refuse({"--quantization other than the checkpoint's (set STOKER_WEIGHTS)": not is_own})
 
 
 def refusal(options: Mapping[str, object]) -> str | None:

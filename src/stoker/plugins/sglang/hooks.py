@@ -6,9 +6,11 @@ from typing import Any
 
 from sglang.srt.arg_groups.overrides import record_foreign_defaults
 from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+from sglang.srt.configs.model_config_parser_registry import register_model_config_parser
 from sglang.srt.layers.sampler import register_sampler_backend
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
+from stoker.plugins.sglang.config import PARSER, PlainConfigParser
 from stoker.plugins.sglang.options import choose_options
 from stoker.plugins.sglang.sampler import SAMPLER, StokerSampler
 from stoker.plugins.startup import refusal
@@ -17,15 +19,18 @@ _UNSUPPORTED_FIELDS = (
     *("input_embeds", "image_data", "video_data", "audio_data", "positional_embed_overrides"),
     "return_sampling_mask",
 )
+_CONFIGURATOR = "mem_cache.kv_cache_configurator.KVCacheConfigurator"
 _ANY_SIZE = 1 << 50  # bytes
 
 
 def register() -> None:
     register_sampler_backend(SAMPLER, StokerSampler)
+    register_model_config_parser(PARSER)(PlainConfigParser)
     # The first step in resolving the options. By the platform's turn, a device has been chosen.
     register_resolution_hook("validate_removed_options")(_set_options)
     hooks: dict[str, Callable[..., Any]] = {
-        "mem_cache.kv_cache_configurator.KVCacheConfigurator.config_from_budget": _size_cache,
+        f"{_CONFIGURATOR}.config_from_budget": _size_cache,
+        f"{_CONFIGURATOR}.resolve_max_num_reqs": _limit_requests,
         "managers.tokenizer_manager.TokenizerManager._validate_one_request": _check_request,
     }
     for name, hook in hooks.items():
@@ -45,6 +50,11 @@ def _size_cache(original: Callable[..., Any], configurator: Any, budget_bytes: i
     )
     runner.allocate(sizes.max_total_num_tokens // runner.page_size + 1)  # page 0 is kept back
     return sizes
+
+
+def _limit_requests(original: Callable[..., int], configurator: Any, num_tokens: int) -> int:
+    most = original(configurator, num_tokens)
+    return min(most, configurator.model.stoker_runner.num_states or most)
 
 
 def _check_request(

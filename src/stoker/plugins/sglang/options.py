@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from stoker.checkpoint.config import Config
 from stoker.core.config import EngineConfig
 from stoker.plugins.runner import engine_config, open_source
 from stoker.plugins.settings import read_settings
-from stoker.plugins.startup import refuse
+from stoker.plugins.sglang.config import PARSER
+from stoker.plugins.startup import refuse, refuse_other_quantization, refuse_with_state
 
 _CHUNK_TOKENS = 512  # SGLang's default suits a GPU; on a CPU it would stall decoding for seconds
 
@@ -19,11 +21,12 @@ _ALLOWED: dict[str, tuple[object, ...]] = {
     "json_model_override_args": ("{}",),
     "kv_cache_dtype": ("auto",),
     "load_format": ("auto", "safetensors"),
+    "model_config_parser": ("auto", "hf"),
     "model_impl": ("auto", "sglang"),
     "sampling_backend": (None, "pytorch"),
 }
 _UNSUPPORTED = (
-    *("enable_lora", "lora_paths", "speculative_algorithm", "dllm_algorithm", "quantization"),
+    *("enable_lora", "lora_paths", "speculative_algorithm", "dllm_algorithm"),
     *("is_embedding", "enable_multimodal", "enable_mis", "enable_torch_compile", "download_dir"),
     *("enable_return_hidden_states", "return_hidden_states_mode", "enable_return_routed_experts"),
     *("enable_hierarchical_cache", "enable_lmcache", "enable_flexkv", "enable_hisparse"),
@@ -36,14 +39,19 @@ _INSTEAD = {
     "dp_size": " (use `stoker route`)",
     "device": " (set STOKER_DEVICE)",
     "kv_cache_dtype": " (set STOKER_KV_CACHE_DTYPE)",
-    "quantization": " (set STOKER_WEIGHTS)",
 }
+# Each lets a request start from another's pages.
+_REUSING = ("radix_cache_backend", "enable_session_radix_cache", "enable_streaming_session")
 
 
 def _refuse_unsupported(args: Any) -> None:
     used = {name: getattr(args, name, None) for name in _UNSUPPORTED}
     used |= {name: getattr(args, name, fine[0]) not in fine for name, fine in _ALLOWED.items()}
-    refuse({f"--{name.replace('_', '-')}{_INSTEAD.get(name, '')}": used[name] for name in used})
+    refuse({_flag(name): used[name] for name in used})
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}{_INSTEAD.get(name, '')}"
 
 
 def choose_options(args: Any) -> None:
@@ -53,7 +61,7 @@ def choose_options(args: Any) -> None:
     args.attention_backend = "torch_native"  # never called, but it needs no kernels
     args.load_format = "dummy"  # SGLang reads no weights; the model has no parameters to fill
     args.disable_overlap_schedule = True  # a step runs on the scheduler's own thread
-    args.disable_hybrid_swa_memory = True  # every layer has the same pages
+    args.model_config_parser = PARSER
     args.sleep_on_idle = True  # or the scheduler spins on a core
     args.chunked_prefill_size = args.chunked_prefill_size or max(_CHUNK_TOKENS, args.page_size or 0)
     args.max_running_requests = args.max_running_requests or EngineConfig.max_num_seqs
@@ -68,6 +76,12 @@ def choose_options(args: Any) -> None:
             ),
         }
     )
+    if args.quantization:
+        refuse_other_quantization(args.quantization, Config.read(source.checkpoint.folder))
+        args.quantization = None
+    if source.is_recurrent:
+        refuse_with_state({_flag(name): getattr(args, name, None) for name in _REUSING})
+        args.disable_radix_cache = True
     args.mem_fraction_static = args.mem_fraction_static or EngineConfig.gpu_memory_utilization
     args.context_length = source.max_model_len
 

@@ -6,7 +6,6 @@ from sglang.srt.platforms.cpu import CpuDeviceMixin
 from sglang.srt.platforms.device_mixin import PlatformEnum
 from sglang.srt.platforms.interface import SRTPlatform
 
-from stoker.core.errors import StokerError
 from stoker.plugins.startup import enter_host
 
 # SGLang loads this module in the middle of its own imports, so the rest is imported when used.
@@ -35,11 +34,3 @@ class StokerPlatform(CpuDeviceMixin, SRTPlatform):
         from stoker.plugins.sglang.pool import EmptyPool
 
         return EmptyPool if kind == "mha" else None
-
-    def post_load_model(self, model: object) -> None:
-        # If the model package fails to import, SGLang only warns, and builds its own.
-        if not hasattr(model, "stoker_runner"):
-            raise StokerError(
-                f"SGLang built its own {type(model).__name__} in place of Stoker's; "
-                "look above for an import error in stoker.plugins.sglang.models"
-            )

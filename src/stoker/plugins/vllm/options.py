@@ -3,10 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
+from stoker.checkpoint.config import Config
 from stoker.checkpoint.source import locate
 from stoker.core.config import EngineConfig
+from stoker.models import describe_model
 from stoker.plugins.runner import engine_config, open_source
-from stoker.plugins.startup import refuse
+from stoker.plugins.startup import refuse, refuse_other_quantization, refuse_with_state
 from stoker.plugins.vllm.openvino_variables import read_vllm_settings
 
 WORKER = "stoker.plugins.vllm.worker.StokerWorker"
@@ -31,6 +33,25 @@ def translate(config: Any) -> tuple[EngineConfig, int | None]:
     return engine, cache.kv_cache_memory_bytes or settings.cache_bytes
 
 
+def hide_quantization(model: Any) -> None:
+    """Stands in for a check in which vLLM would look for GPU kernels to read the checkpoint."""
+    if model.quantization:
+        refuse_other_quantization(model.quantization, _read_config(model))
+    model.quantization = model.model_arch_config.quantization_config = None
+    for config in model.hf_config, model.hf_text_config:
+        vars(config).pop("quantization_config", None)
+
+
+def can_reuse_pages(model: Any) -> bool:
+    """vLLM's default for prefix caching."""
+    return not describe_model(_read_config(model)).state_specs
+
+
+def _read_config(model: Any) -> Config:
+    config = engine_config(model.model, model.revision)
+    return Config.read(locate(config.model, config.revision).folder)
+
+
 def choose_options(config: Any) -> None:
     model, cache = config.model_config, config.cache_config
     _refuse_unsupported(config)
@@ -47,6 +68,10 @@ def choose_options(config: Any) -> None:
             ),
         }
     )
+    if source.is_recurrent:
+        executor = config.parallel_config.distributed_executor_backend
+        used = {"--enable-prefix-caching": cache.enable_prefix_caching}
+        refuse_with_state(used | {"--distributed-executor-backend": executor not in (None, "uni")})
     model.max_model_len = min(model.max_model_len, source.max_model_len)
     if model.original_max_model_len is None:
         model.original_max_model_len = -1  # vLLM then shortens the context to fit the cache
@@ -74,7 +99,7 @@ def _refuse_unsupported(config: Any) -> None:
             "--load-format": config.load_config.load_format not in ("auto", "hf", "safetensors"),
             "--download-dir (set HF_HOME)": config.load_config.download_dir,
             "--runner pooling": model.runner_type != "generate",
-            "--quantization (set STOKER_WEIGHTS)": model.quantization,
+            "--quantization-config (set STOKER_WEIGHTS)": model.quantization_config,
             "--model-impl": model.model_impl not in ("auto", "vllm"),
             "--hf-overrides": model.hf_overrides,
             "--hf-config-path": model.hf_config_path,

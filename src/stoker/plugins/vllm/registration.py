@@ -4,10 +4,13 @@ from typing import Any
 
 import torch
 from vllm import ModelRegistry
+from vllm.config import ModelConfig
+from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 from vllm.platforms import current_platform
 
 from stoker.core.errors import StokerError
 from stoker.plugins.startup import enter_host
+from stoker.plugins.vllm.options import can_reuse_pages, hide_quantization
 
 
 class Placeholder(torch.nn.Module):
@@ -34,3 +37,8 @@ def register() -> None:
     # where GPU libraries are missing. Which models are supported is for Stoker to say.
     for architecture in list(ModelRegistry.get_supported_archs()):
         ModelRegistry.register_model(architecture, Placeholder)
+    # The platform is asked only after vLLM has acted on all of these.
+    ModelConfig._verify_quantization = hide_quantization
+    ModelConfig.is_prefix_caching_supported = property(can_reuse_pages)
+    for architecture in "Gemma4ForCausalLM", "Gemma4ForConditionalGeneration":
+        MODELS_CONFIG_MAP.pop(architecture, None)  # it only chooses among GPU kernels

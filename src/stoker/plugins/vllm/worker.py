@@ -16,6 +16,7 @@ from stoker.engine.sampler import prepare_draw
 from stoker.plugins.runner import Runner
 from stoker.plugins.vllm.options import translate
 from stoker.plugins.vllm.requests import Request
+from stoker.plugins.vllm.states import States
 
 logger = logging.getLogger(__name__)
 
@@ -27,8 +28,13 @@ class StokerWorker(WorkerBase):
         self._requests: dict[str, Request] = {}
 
     def load_model(self, **_: object) -> None:
-        config, self._cache_bytes = translate(self.vllm_config)
-        self._runner = Runner(config, self.cache_config.block_size)
+        config, cache_bytes = translate(self.vllm_config)
+        self._runner = Runner(config, self.cache_config.block_size, cache_bytes)
+        self._states = States(count := self._runner.num_states)
+        if count:
+            # The scheduler is made later, in this process.
+            limits = self.scheduler_config
+            limits.max_num_active_seqs = min(limits.max_num_active_seqs or count, count)
         # vLLM only counts blocks, so one made-up layer stands for all, with a block's true size.
         size = self._runner.page_size
         head_size = -(-self._runner.page_bytes // (2 * size))
@@ -47,7 +53,7 @@ class StokerWorker(WorkerBase):
 
     def determine_available_memory(self) -> int:
         # vLLM keeps one block back.
-        num_pages = self._runner.affordable_pages(self._cache_bytes) + 1
+        num_pages = self._runner.affordable_pages() + 1
         return num_pages * 2 * int(self._spec.block_size * self._spec.head_size)
 
     def update_max_model_len(self, max_model_len: int) -> None:
@@ -68,6 +74,7 @@ class StokerWorker(WorkerBase):
     def execute_model(self, step: Any) -> Any:
         for request_id in (*step.finished_req_ids, *(step.preempted_req_ids or ())):
             self._requests.pop(request_id, None)
+            self._states.release(request_id)
         vocab_size, reasoning = self._runner.vocab_size, self.vllm_config.reasoning_config
         for data in step.scheduled_new_reqs:
             self._requests[data.req_id] = Request(data, vocab_size, reasoning)
@@ -76,8 +83,19 @@ class StokerWorker(WorkerBase):
             self._requests[request_id].sequence.block_ids += blocks[0] if blocks else ()
         if not step.num_scheduled_tokens:
             return ModelRunnerOutput(req_ids=[])
+        if self._runner.num_states:
+            self._give_states(list(step.num_scheduled_tokens))
         self._run(step.num_scheduled_tokens)
         return None  # vLLM makes the grammar masks, and then calls sample_tokens
+
+    def _give_states(self, request_ids: list[str]) -> None:
+        given = self._states.assign(request_ids)
+        for request_id in request_ids:
+            request = self._requests[request_id]
+            request.state_id = self._states[request_id]
+            if request_id in given:
+                for chunk in request.past(self.scheduler_config.max_num_batched_tokens):
+                    self._runner.forward([chunk])
 
     def _run(self, scheduled: dict[str, int]) -> None:
         most_rows = max(_PROMPT_LOGITS // self._runner.vocab_size, 1)

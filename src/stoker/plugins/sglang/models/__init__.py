@@ -1,1 +1,1 @@
-"""SGLang takes the `EntryClass` of each module here in place of its own models of that name."""
+"""SGLang adds the `EntryClass` of each module here to its own models."""

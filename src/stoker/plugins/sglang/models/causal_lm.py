@@ -7,11 +7,9 @@ from sglang.srt.arg_groups.overrides import resolving_view
 from sglang.srt.layers.logits_processor import LogitsMetadata, LogitsProcessor
 from sglang.srt.model_executor.forward_context import get_req_to_token_pool
 from sglang.srt.runtime_context import get_server_args
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from stoker.core.backend import Chunk
 from stoker.core.errors import StokerError
-from stoker.models import FAMILIES
 from stoker.plugins.runner import Runner
 from stoker.plugins.sglang.options import translate
 
@@ -25,7 +23,7 @@ class _Lookup(LogitsProcessor):
         return logits.index_select(0, rows[:, 0])
 
 
-class StokerModel(torch.nn.Module):
+class StokerForCausalLM(torch.nn.Module):
     def __init__(self, config: Any, quant_config: None = None, prefix: str = "") -> None:
         super().__init__()
         self.config = config
@@ -61,13 +59,17 @@ class StokerModel(torch.nn.Module):
         size = self.stoker_runner.page_size
         slots = get_req_to_token_pool().req_to_token[:, : max(lengths) : size]
         tables = (slots[batch.req_pool_indices] // size).tolist()
+        # A request keeps its row of that table until it ends or is retracted. Row 0 is kept back.
+        states = (batch.req_pool_indices - 1).tolist()
         chunks, end = [], 0
-        for length, count, pages, num_wanted in zip(lengths, counts, tables, wanted, strict=True):
+        for length, count, pages, num_wanted, state in zip(
+            lengths, counts, tables, wanted, states, strict=True
+        ):
             start, end = end, end + count
-            chunks.append(Chunk(tokens[start:end], length - count, pages, num_wanted))
+            chunks.append(
+                Chunk(tokens[start:end], length - count, pages, num_wanted, state_id=state)
+            )
         return chunks
 
 
-EntryClass = [
-    type(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[name], (StokerModel,), {}) for name in FAMILIES
-]
+EntryClass = StokerForCausalLM
