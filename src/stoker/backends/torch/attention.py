@@ -1,17 +1,13 @@
 """What the ways of attending over the paged cache share."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
-from stoker.bucketing.shapes import Bucket
+from stoker.backends.torch.launches import Planner, RunLaunch, run_offsets
 from stoker.core.backend import StepBatch
-
-Indices = NDArray[Any]
 
 
 @dataclass(frozen=True)
@@ -23,36 +19,27 @@ class LayerCache:
     queries: Tensor  # [most tokens + 1, heads, head size], shared by the layers
     outputs: Tensor  # likewise
     scale: float
-    window: int | None
+    sinks: Tensor | None  # [heads], in float32
 
 
-class Launch(NamedTuple):
-    """One call in every layer. The shapes of its arrays follow from `key`."""
+class Attention(Planner, Protocol):
+    """Serves all the layers that have the same heads and window."""
 
-    key: Hashable
-    arrays: list[Indices]
-    padding_blocks: int = 0
-
-
-class Attention(Protocol):
-    @property
-    def uses_buckets(self) -> bool:
-        """Whether its shapes are the prompt and decode buckets, or only the number of tokens."""
-
-    def plan(self, batch: StepBatch, num_tokens: int, only: Bucket | None) -> list[Launch]:
-        """With `only`, the batch is empty, and that bucket is filled with padding."""
-
-    def bind(self, layer: LayerCache) -> Callable[[Hashable, Sequence[Tensor]], None]:
+    def bind(self, layer: LayerCache) -> RunLaunch:
         """Runs a launch: from the layer's `queries` and its cache into its `outputs`."""
 
 
-def padded(values: Indices, length: int, filler: int) -> Indices:
-    result = np.full(length, filler, np.int64)
-    result[: len(values)] = values
-    return result
-
-
-def run_offsets(counts: Indices) -> Indices:
-    """0 to count - 1, for each count in turn."""
-    offsets: Indices = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
-    return offsets
+def within_window(batch: StepBatch, window: int | None, block_size: int) -> StepBatch:
+    """The step as a layer sees it: each sequence begins at the first block that it can reach."""
+    if window is None:
+        return batch
+    gone = np.maximum(batch.past_lens - window + 1, 0) // block_size
+    counts = np.diff(batch.block_starts) - gone
+    places = np.repeat(batch.block_starts[:-1] + gone, counts) + run_offsets(counts)
+    return replace(
+        batch,
+        positions=batch.positions - np.repeat(gone * block_size, np.diff(batch.token_starts)),
+        past_lens=batch.past_lens - gone * block_size,
+        block_ids=batch.window_block_ids[places],
+        block_starts=np.append(0, counts.cumsum()),
+    )

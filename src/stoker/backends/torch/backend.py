@@ -13,6 +13,7 @@ from stoker.backends.sizing import HOST_CACHE_SHARE
 from stoker.backends.torch import warm_up
 from stoker.backends.torch.device_logits import DeviceLogits
 from stoker.backends.torch.devices import open_device
+from stoker.backends.torch.pools import block_bytes
 from stoker.backends.torch.recorder import record
 from stoker.backends.torch.runner import Runner
 from stoker.backends.torch.weights import Weights
@@ -64,8 +65,7 @@ class TorchBackend:
             block_size=self.block_size,
             num_blocks=0,
         )
-        per_token = sum(2 * spec.num_kv_heads * spec.head_size for spec in model.cache_specs)
-        self.block_bytes = PerKind(per_token * self.block_size * self._dtype.itemsize)
+        self.block_bytes = block_bytes(model, self.block_size, self._dtype)
         self.cache_share = HOST_CACHE_SHARE
         if not device.is_host:
             for_graphs = _graph_share() if device.is_static else 0
@@ -80,7 +80,7 @@ class TorchBackend:
         num_bytes = sum(map(weights.num_bytes, model.weights))
         check_weights_fit(num_bytes, weight_format, device.free_memory())
         with device.computing():
-            self._program = record(model, weights)
+            self._program = record(model, weights, device)
         self._step_bytes = 0 if device.is_host else self._profile()
         self._vocab_size = model.vocab_size
         self._draw = fastest_draw()
@@ -94,15 +94,19 @@ class TorchBackend:
     def free_memory(self) -> int:
         return max(self._device.free_memory() - self._step_bytes, 0)
 
-    def allocate_cache(self, counts: PerKind, commit: bool = False) -> None:
-        num_blocks = counts.full
-        length = min(self._limits.max_model_len, num_blocks * self.block_size)
-        limits = replace(self._limits, num_blocks=num_blocks, max_model_len=length)
+    def allocate_cache(self, num_blocks: PerKind, commit: bool = False) -> None:
+        # Only blocks of full attention bound a sequence's length.
+        length = self._limits.max_model_len
+        length = min(length, num_blocks.full * self.block_size or length)
+        most_blocks = num_blocks.full if self.block_bytes.full else num_blocks.window
+        limits = replace(self._limits, num_blocks=most_blocks, max_model_len=length)
         shapes = self._settings.buckets(limits) if self._settings else _exact(limits)
         self._device.commits_memory = commit
         try:
             with self._device.computing():
-                self._runner = Runner(self._program, self._device, self._dtype, shapes, limits)
+                self._runner = Runner(
+                    self._program, self._device, self._dtype, shapes, limits, num_blocks
+                )
         except RuntimeError as error:
             if warm_up.is_out_of_memory(error):
                 raise MemoryError from None
@@ -132,16 +136,15 @@ class TorchBackend:
 
     def read_block(self, kind: Kind, block: int) -> Bytes:
         with self._device.computing():
-            parts = [cache[:, block].flatten() for cache in self._runner.caches]
-            return torch.cat(parts).cpu().view(torch.uint8).numpy()
+            return self._runner.pools.read(kind, block)
 
     def write_block(self, kind: Kind, block: int, data: Bytes) -> None:
         with self._device.computing():
-            values = torch.from_numpy(data).view(self._dtype).to(self._device.handle)
-            parts = [cache[:, block] for cache in self._runner.caches]
-            sizes = [part.numel() for part in parts]
-            for part, new in zip(parts, torch.split(values, sizes), strict=True):
-                part.copy_(new.view_as(part))
+            self._runner.pools.write(kind, block, data)
+
+    def copy_state(self, source: int, target: int) -> None:
+        with self._device.computing():
+            self._runner.pools.copy_state(source, target)
 
     def counters(self) -> BackendCounters:
         runner = self._runner
@@ -149,7 +152,7 @@ class TorchBackend:
         return BackendCounters(compilations, runner.padding_tokens, runner.padding_blocks)
 
     def _profile(self) -> int:
-        """The memory that the largest step takes, run uncompiled on a cache of one spare block."""
+        """The memory that the largest step takes, run uncompiled on nothing but spare blocks."""
         limits, device = self._limits, self._device.eager()
         largest = _one_of_each(
             limits.max_num_batched_tokens,
@@ -160,7 +163,9 @@ class TorchBackend:
 
         def run() -> None:
             with device.computing():
-                runner = Runner(self._program, device, self._dtype, _exact(limits), limits)
+                runner = Runner(
+                    self._program, device, self._dtype, _exact(limits), limits, PerKind(0)
+                )
             for name, piece in warm_up.pieces(runner, largest, device):
                 warm_up.run_piece(name, piece, device)
 

@@ -13,10 +13,11 @@ from torch import Tensor
 
 from stoker.backends.memory import check_weights_fit
 from stoker.backends.torch import functions, warm_up
-from stoker.backends.torch.attention import padded
 from stoker.backends.torch.backend import DTYPES
 from stoker.backends.torch.devices import open_device
-from stoker.backends.torch.recorder import POSITIONS, TOKEN_IDS, Dense, Recorder, Value, link
+from stoker.backends.torch.launches import padded
+from stoker.backends.torch.program import POSITIONS, TOKEN_IDS, Dense, Value, link
+from stoker.backends.torch.recorder import Recorder
 from stoker.backends.torch.weights import Weights
 from stoker.bucketing.ranges import powers
 from stoker.bucketing.shapes import fit_size
@@ -26,7 +27,7 @@ from stoker.core.arrays import Floats
 from stoker.core.backend import BackendCounters, EncoderBatch
 from stoker.core.config import EngineConfig
 from stoker.models.encoder import Encoder
-from stoker.models.ops import Activation, LayerNorm
+from stoker.models.ops import LayerNorm
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ class TorchEncoder:
         num_bytes = sum(map(weights.num_bytes, model.weights))
         check_weights_fit(num_bytes, weight_format, device.free_memory())
         with device.computing():
-            recorder = _EncoderRecorder(weights)
+            recorder = _EncoderRecorder(weights, device)
             self._output = model(recorder)
             recorder.end_stretch()
             stages = link(recorder.stages, {self._output}, {})
@@ -126,9 +127,6 @@ class _EncoderRecorder(Recorder):
     def layer_norm(self, x: Value, norm: LayerNorm) -> Value:
         weight, bias = self._weights.vector([norm.weight]), self._weights.vector([norm.bias])
         return self._call(x.width, functions.layer_norm, x, weight, bias, norm.eps)
-
-    def activate(self, x: Value, activation: Activation) -> Value:
-        return self._call(x.width, functions.activate, x, activation)
 
     def full_attention(self, q: Value, k: Value, v: Value, head_size: int) -> Value:
         attended = self._call(q.width, functions.masked_attention, q, k, v, _MASK, head_size)

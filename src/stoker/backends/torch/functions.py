@@ -3,10 +3,18 @@
 A matrix comes with `scales`, one for each row, if it is int8.
 """
 
+import math
+from dataclasses import astuple
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from stoker.models.ops import GELU_TANH, SILU
+
+GatingTerms = tuple[float, ...]  # a `Gating`'s fields, which a recorded function can hold
+
+_SILU, _GELU_TANH = astuple(SILU), astuple(GELU_TANH)
 _HAS_ONEDNN = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")  # type: ignore[no-untyped-call]
 
 
@@ -31,9 +39,8 @@ def columns(x: Tensor, start: int, end: int) -> Tensor:
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Of each run of columns as wide as the weight."""
-    runs = torch.unflatten(x, 1, (-1, weight.shape[0])).float()
-    normed = runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps)
-    return (normed.to(x.dtype) * weight).flatten(1)
+    runs = torch.unflatten(x, 1, (-1, weight.shape[0]))
+    return functional.rms_norm(runs, weight.shape, weight, eps).flatten(1)
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
@@ -43,6 +50,10 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
 def activate(x: Tensor, activation: str) -> Tensor:
     if activation == "relu":
         return functional.relu(x)
+    if activation == "silu":
+        return functional.silu(x)
+    if activation == "sigmoid":
+        return torch.sigmoid(x)
     return functional.gelu(x, approximate="none" if activation == "gelu" else "tanh")
 
 
@@ -61,17 +72,23 @@ def rope(x: Tensor, positions: Tensor, table: Tensor, head_size: int) -> Tensor:
     return torch.cat([*(part.to(x.dtype) for part in turned), rest], dim=2).flatten(1)
 
 
-def gate(both: Tensor) -> Tensor:
-    gates, values = both.chunk(2, dim=1)
-    return functional.silu(gates) * values
+def gate(both: Tensor, gating: GatingTerms) -> Tensor:
+    gates, ups = both.chunk(2, dim=1)
+    if gating in (_SILU, _GELU_TANH):
+        return activate(gates, "silu" if gating == _SILU else "gelu_tanh") * ups
+    slope, cubic, limit, up_offset = gating
+    if limit < math.inf:
+        gates, ups = gates.clamp(max=limit), ups.clamp(-limit, limit)
+    inner = slope * gates + cubic * gates**3 if cubic else slope * gates
+    return gates * torch.sigmoid(inner) * (ups + up_offset)
 
 
 def add(residual: Tensor, x: Tensor, scale: float) -> Tensor:
     return torch.add(residual, x, alpha=scale)
 
 
-def widen(x: Tensor, scale: float) -> Tensor:
-    return scaled(x.float(), scale)
+def logits(x: Tensor, scale: float, cap: float | None) -> Tensor:
+    return scaled(x.float(), scale) if cap is None else torch.tanh(x.float() * (scale / cap)) * cap
 
 
 def scaled(x: Tensor, scale: float) -> Tensor:

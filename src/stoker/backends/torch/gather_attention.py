@@ -3,31 +3,41 @@
 A call's shapes follow from its bucket alone, since it reads and writes buffers of a fixed size.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from stoker.backends.torch.attention import Indices, Launch, LayerCache, padded, run_offsets
+from stoker.backends.torch.attention import LayerCache, within_window
 from stoker.backends.torch.devices.base import Device
+from stoker.backends.torch.launches import (
+    Indices,
+    Launch,
+    RunLaunch,
+    padded,
+    padded_runs,
+    run_offsets,
+)
 from stoker.bucketing.calls import Call, Shapes, plan_calls
 from stoker.bucketing.shapes import Bucket, Limits
 from stoker.core.backend import StepBatch
 
+_SINK_COLUMNS = 8  # one is needed, but fused attention wants a head size that is a multiple of 8
+
 
 class GatherAttention:
-    uses_buckets = True
-
-    def __init__(self, device: Device, shapes: Shapes, limits: Limits) -> None:
+    def __init__(
+        self, device: Device, shapes: Shapes, limits: Limits, window: int | None, spare_block: int
+    ) -> None:
         self._device = device
         self._shapes = shapes
         self._limits = limits
-        self._spare_block = limits.num_blocks
+        self._window = window
+        self._spare_block = spare_block
         self._spare_row = limits.max_num_batched_tokens
 
     def plan(self, batch: StepBatch, num_tokens: int, only: Bucket | None) -> list[Launch]:
+        batch = within_window(batch, self._window, self._limits.block_size)
         lengths = np.diff(batch.token_starts).tolist()
         calls = plan_calls(self._shapes, batch.past_lens.tolist(), lengths)
         return [
@@ -37,9 +47,11 @@ class GatherAttention:
             for call in (calls if only is None else [Call(only, [])])
         ]
 
-    def bind(self, layer: LayerCache) -> Callable[[Hashable, Sequence[Tensor]], None]:
-        fixed = [layer.keys, layer.values, layer.queries, layer.outputs, layer.scale, layer.window]
-        decode, prompt = (self._device.bind(each, fixed) for each in (_decode, _prompt))
+    def bind(self, layer: LayerCache) -> RunLaunch:
+        fixed = [layer.keys, layer.values, layer.queries, layer.outputs, layer.scale, layer.sinks]
+        decode, prompt = (
+            self._device.bind(each, [*fixed, self._window]) for each in (_decode, _prompt)
+        )
         return lambda key, arrays: (decode if key == "decode" else prompt)(*arrays)
 
     def _decode(self, batch: StepBatch, bucket: Bucket, sequences: Indices) -> Launch:
@@ -61,21 +73,14 @@ class GatherAttention:
         # The new tokens may begin part of the way into a block.
         width = bucket.blocks + (bucket.query - 2) // limits.block_size + 2
         width = min(width, limits.sequence_blocks)
-        rows = _runs(batch.token_starts, sequences, bucket.batch, bucket.query)
-        places = _runs(batch.block_starts, sequences, bucket.batch, width)
+        rows = padded_runs(batch.token_starts, sequences, bucket.batch, bucket.query)
+        places = padded_runs(batch.block_starts, sequences, bucket.batch, width)
         arrays = [
             np.where(rows < 0, self._spare_row, rows),
             np.append(batch.positions, 0)[rows],
             np.append(batch.block_ids, self._spare_block)[places],
         ]
         return Launch("prompt", arrays, int((places < 0).sum()))
-
-
-def _runs(starts: Indices, sequences: Indices, height: int, width: int) -> Indices:
-    """A row for each sequence, with the indices from its start to the next, and then -1."""
-    firsts, ends = (padded(starts[each], height, 0)[:, None] for each in (sequences, sequences + 1))
-    indices = firsts + np.arange(width)
-    return np.where(indices < ends, indices, -1)
 
 
 def _visible(distances: Tensor, window: int | None) -> Tensor:
@@ -88,6 +93,7 @@ def _prompt(
     queries: Tensor,
     outputs: Tensor,
     scale: float,
+    sinks: Tensor | None,
     window: int | None,
     rows: Tensor,  # [batch, query]
     positions: Tensor,  # likewise
@@ -97,15 +103,22 @@ def _prompt(
     k = keys.index_select(1, blocks).transpose(2, 3).reshape(shape).transpose(0, 1)
     v = values.index_select(1, blocks).reshape(shape).transpose(0, 1)
     distances = positions[:, None, :, None] - torch.arange(k.shape[2], device=k.device)
-    attended = functional.scaled_dot_product_attention(
-        queries[rows].transpose(1, 2),
-        k,
-        v,
-        _visible(distances, window),
-        scale=scale,
-        enable_gqa=True,
-    )
-    outputs[rows] = attended.transpose(1, 2)
+    q, mask = queries[rows].transpose(1, 2), _visible(distances, window)
+    if sinks is not None:
+        q, k, v, mask = _with_sink(q, k, v, mask, sinks / scale)
+    attended = functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
+    outputs[rows] = attended.transpose(1, 2)[..., : outputs.shape[2]]
+
+
+def _with_sink(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, products: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Adds a token with no value, whose key gives each head's `products` through a new column."""
+    q = functional.pad(q, (0, _SINK_COLUMNS))
+    k, v = (functional.pad(each, (0, _SINK_COLUMNS, 0, 1)) for each in (k, v))
+    q[..., -1] = products[:, None]
+    k[:, :, -1, -1] = 1
+    return q, k, v, functional.pad(mask, (0, 1), value=True)
 
 
 def _decode(
@@ -114,6 +127,7 @@ def _decode(
     queries: Tensor,
     outputs: Tensor,
     scale: float,
+    sinks: Tensor | None,
     window: int | None,
     rows: Tensor,  # [batch]
     blocks: Tensor,  # of all sequences, end to end, so a short one is not padded to a long one
@@ -129,11 +143,13 @@ def _decode(
 
     # A softmax over all the blocks that have one owner.
     block_peaks = scores.amax(3)
-    peaks = scores.new_full(q.shape[:3], torch.finfo(torch.float32).min)
-    peaks = peaks.scatter_reduce(1, owners[:, None].expand_as(block_peaks), block_peaks, "amax")
+    floors = scores.new_full(q.shape[:3], torch.finfo(torch.float32).min)
+    if sinks is not None:
+        floors = sinks.view(num_kv_heads, 1, -1).expand_as(floors)
+    peaks = floors.scatter_reduce(1, owners[:, None].expand_as(block_peaks), block_peaks, "amax")
     weights = torch.exp(scores - peaks.index_select(1, owners)[..., None])
     parts = (weights.to(values.dtype) @ values.index_select(1, blocks)).float()
-    totals = torch.zeros_like(peaks).index_add(1, owners, weights.sum(3))
+    totals = torch.exp(floors - peaks).index_add(1, owners, weights.sum(3))
     sums = peaks.new_zeros((*peaks.shape, head_size)).index_add(1, owners, parts)
-    attended = sums / totals.clamp(min=1)[..., None]  # only a padding row has a total below 1
+    attended = sums / totals[..., None]
     outputs[rows] = attended.transpose(0, 1).flatten(1, 2).to(outputs.dtype)

@@ -1,114 +1,59 @@
-"""Ops that record a model as stages: attention, and the stretches of dense work between.
+"""Ops that record a model as a program."""
 
-Stretches that differ only in their weights become one function. It is compiled once for each
-shape, and not once for each layer.
-"""
+from collections.abc import Sequence
+from dataclasses import astuple
+from typing import Any
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+import torch
+from torch import Tensor
 
-from torch import Tensor, fx, nn
-
+from stoker.backends.torch import experts as mixture
 from stoker.backends.torch import functions
+from stoker.backends.torch.devices.base import Device
+from stoker.backends.torch.program import (
+    POSITIONS,
+    TOKEN_IDS,
+    Attend,
+    Function,
+    Op,
+    Program,
+    Recur,
+    Stretch,
+    Value,
+    link,
+    to_dense,
+)
 from stoker.backends.torch.weights import Weights
 from stoker.checkpoint.tensors import Weight
 from stoker.core.backend import CacheSpec
-from stoker.models.ops import GatedMlp, Linear, Model, Norm
+from stoker.models.ops import Activation, DeltaRule, Experts, GatedMlp, Linear, Model, Norm
 from stoker.models.rope import Rope
 
-Function = Callable[..., Any]
 
-
-@dataclass(frozen=True, eq=False)
-class Value:
-    width: int
-
-
-TOKEN_IDS, POSITIONS = Value(0), Value(0)
-
-
-@dataclass
-class Dense:
-    """`function(*weights, *inputs)` gives the outputs."""
-
-    function: Function
-    weights: list[Tensor]
-    inputs: list[Value]
-    outputs: list[Value]
-
-
-@dataclass
-class Attend:
-    inputs: list[Value]  # query, key and value
-    output: Value
-    cache: CacheSpec
-    scale: float
-
-
-@dataclass
-class Program:
-    body: list[Dense | Attend]  # on all of a step's tokens
-    selected: dict[Value, Value]  # the head's inputs: the wanted rows of the body's values
-    head: Dense  # on those rows; its one output is the logits
-
-
-class _Op(NamedTuple):
-    function: Function
-    arguments: tuple[Any, ...]  # values, weights and constants
-    output: Value
-
-
-@dataclass
-class _Stretch:
-    ops: list[_Op] = field(default_factory=list)
-
-    @property
-    def inputs(self) -> list[Value]:
-        made = {op.output for op in self.ops}
-        used = (each for op in self.ops for each in op.arguments if isinstance(each, Value))
-        return [value for value in dict.fromkeys(used) if value not in made]
-
-
-def record(model: Model, weights: Weights) -> Program:
-    recorder = Recorder(weights)
+def record(model: Model, weights: Weights, device: Device) -> Program:
+    recorder = Recorder(weights, device)
     logits = model(recorder)
     shared: dict[str, Function] = {}
-    head = _dense(recorder.stretch, {logits}, shared)
+    head = to_dense(recorder.stretch, {logits}, shared)
     body = link(recorder.stages, set(recorder.selected.values()), shared)
     return Program(body, recorder.selected, head)
 
 
-def link(
-    stages: list[_Stretch | Attend], needed: set[Value], shared: dict[str, Function]
-) -> list[Dense | Attend]:
-    """Each stretch as a function that returns what is `needed` at the end, or by a later stage."""
-    body: list[Dense | Attend] = []
-    for stage in reversed(stages):
-        body.append(stage if isinstance(stage, Attend) else _dense(stage, needed, shared))
-        needed.update(stage.inputs)
-    return body[::-1]
+def _way_to_mix(device: Device) -> Function:
+    if device.has_kernels:
+        from stoker.backends.torch.kernels.experts import in_kernel
 
-
-def _dense(stretch: _Stretch, needed: set[Value], shared: dict[str, Function]) -> Dense:
-    arguments = (each for op in stretch.ops for each in op.arguments)
-    weights = list({id(each): each for each in arguments if isinstance(each, Tensor)}.values())
-    inputs, graph = stretch.inputs, fx.Graph()
-    nodes = {id(each): graph.placeholder(f"x{n}") for n, each in enumerate([*weights, *inputs])}
-    for op in stretch.ops:
-        given = tuple(nodes.get(id(each), each) for each in op.arguments)
-        nodes[id(op.output)] = graph.call_function(op.function, given)
-    outputs = [op.output for op in stretch.ops if op.output in needed]
-    graph.output(tuple(nodes[id(value)] for value in outputs))
-    module = fx.GraphModule(nn.Module(), graph)
-    return Dense(shared.setdefault(module.code, module.forward), weights, inputs, outputs)
+        return in_kernel
+    return mixture.in_tiles if device.is_static else mixture.in_runs
 
 
 class Recorder:
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: Weights, device: Device) -> None:
         self._weights = weights
-        self.stages: list[_Stretch | Attend] = []
-        self.stretch = _Stretch()
+        self._device = device
+        self._written: set[CacheSpec] = set()
+        self.stages: list[Stretch | Attend | Recur] = []
+        self.stretch = Stretch()
         self.selected: dict[Value, Value] = {}
 
     def embed(self, table: Weight, scale: float) -> Value:
@@ -148,13 +93,53 @@ class Recorder:
         sinks: Weight | None = None,
     ) -> Value:
         self.end_stretch()
-        self.stages.append(stage := Attend([q, k, v], Value(q.width), cache, scale))
+        inputs = [q] if cache in self._written else [q, k, v]
+        self._written.add(cache)
+        stage = Attend(inputs, Value(q.width), cache, scale, self._exact(sinks))
+        self.stages.append(stage)
         return stage.output
 
+    def gated_delta(self, qkv: Value, decay: Value, strength: Value, rule: DeltaRule) -> Value:
+        self.end_stretch()
+        exact, state = self._weights.exact, rule.state
+        by_tap = exact(rule.convolution).T.contiguous()
+        weights = by_tap, exact(rule.decay_rate), exact(rule.decay_bias)
+        output = Value(state.num_value_heads * state.value_size)
+        self.stages.append(Recur([qkv, decay, strength], output, state, weights))
+        return output
+
     def gated_mlp(self, x: Value, mlp: GatedMlp) -> Value:
-        gate, up, down = mlp.gate, mlp.up, mlp.down
-        both = self._product(x, [gate, up])
-        return self.linear(self._call(both.width // 2, functions.gate, both), down)
+        both = self._product(x, [mlp.gate, mlp.up])
+        gated = self._call(both.width // 2, functions.gate, both, astuple(mlp.gating))
+        return self.linear(gated, mlp.down)
+
+    def experts(self, x: Value, routed: Value, experts: Experts) -> Value:
+        mlps, top_k = experts.mlps, experts.top_k
+        router = self._exact(experts.router.weight), self._exact(experts.router.bias)
+        scores = self._call(len(mlps), mixture.score, routed, *router)
+        chosen = self._call(top_k, mixture.choose, scores, top_k)
+        stacks = (
+            *self._stack([each for mlp in mlps for each in (mlp.gate, mlp.up)], len(mlps)),
+            *self._stack([mlp.down for mlp in mlps], len(mlps)),
+        )
+        width, gating = mlps[0].down.weight.shape[0], astuple(mlps[0].gating)
+        results = self._call(top_k * width, _way_to_mix(self._device), x, chosen, gating, *stacks)
+        weighing = scores, chosen, experts.normalizes, self._exact(experts.scales)
+        return self._call(width, mixture.combine, results, *weighing)
+
+    def activate(self, x: Value, activation: Activation) -> Value:
+        return self._call(x.width, functions.activate, x, activation)
+
+    def multiply(self, x: Value, y: Value) -> Value:
+        return self._call(x.width, torch.mul, x, y)
+
+    def scale(self, x: Value, factor: Weight) -> Value:
+        return self._call(x.width, torch.mul, x, self._weights.vector([factor]))
+
+    def columns(self, x: Value, start: int, stop: int) -> Value:
+        # As a tensor, so that layers which take different columns still share a function.
+        wanted = torch.arange(start, stop, device=self._device.handle)
+        return self._call(stop - start, torch.index_select, x, 1, wanted)
 
     def add(self, residual: Value, x: Value, scale: float) -> Value:
         return self._call(x.width, functions.add, residual, x, scale)
@@ -165,19 +150,32 @@ class Recorder:
         return rows
 
     def logits(self, x: Value, head: Weight, scale: float, cap: float | None) -> Value:
-        return self._call(head.shape[0], functions.widen, self.linear(x, Linear(head)), scale)
+        product = self.linear(x, Linear(head))
+        return self._call(head.shape[0], functions.logits, product, scale, cap)
 
     def _product(self, x: Value, layers: Sequence[Linear]) -> Value:
+        values, scales, bias = self._joined(layers)
+        return self._call(len(values), functions.linear, x, values, scales, bias)
+
+    def _stack(self, layers: Sequence[Linear], count: int) -> list[Tensor | None]:
+        return [
+            None if each is None else torch.unflatten(each, 0, (count, -1))
+            for each in self._joined(layers)
+        ]
+
+    def _joined(self, layers: Sequence[Linear]) -> tuple[Tensor, Tensor | None, Tensor | None]:
         matrix = self._weights.matrix([layer.weight for layer in layers])
         biases = [layer.bias for layer in layers if layer.bias is not None]
-        bias = self._weights.vector(biases) if biases else None
-        return self._call(len(matrix.values), functions.linear, x, *matrix, bias)
+        return *matrix, self._weights.vector(biases) if biases else None
+
+    def _exact(self, weight: Weight | None) -> Tensor | None:
+        return None if weight is None else self._weights.exact(weight)
 
     def _call(self, width: int, function: Function, *arguments: Any) -> Value:
-        self.stretch.ops.append(op := _Op(function, arguments, Value(width)))
+        self.stretch.ops.append(op := Op(function, arguments, Value(width)))
         return op.output
 
     def end_stretch(self) -> None:
         if self.stretch.ops:
             self.stages.append(self.stretch)
-            self.stretch = _Stretch()
+            self.stretch = Stretch()

@@ -2,54 +2,73 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.backends.torch.attention import Attention, LayerCache, padded
+from stoker.backends.torch.attention import Attention, LayerCache
+from stoker.backends.torch.chunked_delta import ChunkedDelta
+from stoker.backends.torch.delta import Delta, LayerState
 from stoker.backends.torch.devices.base import Device
 from stoker.backends.torch.gather_attention import GatherAttention
-from stoker.backends.torch.recorder import POSITIONS, TOKEN_IDS, Attend, Dense, Program, Value
+from stoker.backends.torch.launches import Indices, Planner, padded
+from stoker.backends.torch.pools import Pools
+from stoker.backends.torch.program import (
+    POSITIONS,
+    TOKEN_IDS,
+    Attend,
+    Dense,
+    Program,
+    Recur,
+    Stage,
+    Value,
+)
 from stoker.bucketing.calls import Shapes
 from stoker.bucketing.shapes import Bucket, Limits
-from stoker.core.backend import StepBatch
+from stoker.core.backend import CacheSpec, Kind, PerKind, StepBatch
 
-_Values = dict[Value, Tensor]
-_Launches = list[tuple[Hashable, Sequence[Tensor]]]
-_Slots = tuple[Tensor, Tensor]  # each token's block, and its place there
-_Stage = Callable[[_Values, _Slots, _Launches], None]
+
+class _Step(NamedTuple):
+    values: dict[Value, Tensor]
+    slots: dict[Kind, tuple[Tensor, Tensor]]  # each token's block, and its place there
+    launches: dict[Planner, list[tuple[Hashable, Sequence[Tensor]]]]
+
+
+_RunStage = Callable[[_Step], None]
 
 
 class Runner:
     """Pieces hand over through buffers of a fixed size, so that each has only its own shape."""
 
     def __init__(
-        self, program: Program, device: Device, dtype: torch.dtype, shapes: Shapes, limits: Limits
+        self,
+        program: Program,
+        device: Device,
+        dtype: torch.dtype,
+        shapes: Shapes,
+        limits: Limits,
+        num_blocks: PerKind,
     ) -> None:
         self.shapes = shapes
+        self.pools = Pools(device, dtype, num_blocks)
         self.padding_tokens = self.padding_blocks = 0
-        self.caches: list[Tensor] = []  # each is [KV heads, blocks, ...]
         self._device = device
-        self._dtype = dtype
         self._limits = limits
         self._zeros = partial(torch.zeros, dtype=dtype, device=device.handle)
-        self._buffers: dict[tuple[int, int], tuple[Tensor, Tensor]] = {}
-        attends = [stage for stage in program.body if isinstance(stage, Attend)]
-        self.attention: Attention = GatherAttention(device, shapes, limits)
-        if device.has_kernel:
-            from stoker.backends.torch.kernel_attention import KernelAttention
-
-            groups = (each.inputs[0].width // each.inputs[1].width for each in attends)
-            self.attention = KernelAttention(limits, max(groups))
-        self._stages = [
-            self._attend(stage) if isinstance(stage, Attend) else self._dense(stage)
-            for stage in program.body
-        ]
+        self._buffers: dict[Hashable, Tensor] = {}
+        self._caches: dict[CacheSpec, tuple[Tensor, Tensor]] = {}
+        self._attentions: dict[Hashable, Attention] = {}
+        self._delta: Delta | None = None
+        self._stages = [self._stage(stage) for stage in program.body]
+        self._kinds = sorted({spec.kind for spec in self._caches})
+        self._planners: list[Planner] = [*self._attentions.values()]
+        self._planners += [self._delta] if self._delta else []
         # Each value is dropped after its last use.
         last_uses = {value: at for at, stage in enumerate(program.body) for value in stage.inputs}
         self._spent = [
-            [value for value in stage.inputs if last_uses[value] == at]
+            {value for value in stage.inputs if last_uses[value] == at}
             for at, stage in enumerate(program.body)
         ]
         most_tokens = limits.max_num_batched_tokens
@@ -58,33 +77,30 @@ class Runner:
         self._head = device.bind(program.head.function, program.head.weights)
 
     def run_body(self, batch: StepBatch, num_tokens: int, only: Bucket | None = None) -> None:
-        size = self._limits.block_size
-        owners = np.repeat(batch.block_starts[:-1], np.diff(batch.token_starts))
-        blocks = batch.block_ids[owners + batch.positions // size]
-        arrays = [
-            padded(batch.token_ids, num_tokens, 0),
-            padded(batch.positions, num_tokens, 0),
-            padded(blocks, num_tokens, self._limits.num_blocks),
-        ]
-        launches = self.attention.plan(batch, num_tokens, only)
+        plans = {each: each.plan(batch, num_tokens, only) for each in self._planners}
+        launches = [launch for plan in plans.values() for launch in plan]
         if len(batch.token_ids):
             self.padding_tokens += num_tokens - len(batch.token_ids)
             self.padding_blocks += sum(launch.padding_blocks for launch in launches)
 
-        def body(token_ids: Tensor, positions: Tensor, blocks: Tensor, *rest: Tensor) -> None:
-            slots, remaining = (blocks, positions % size), iter(rest)
-            given: _Launches = [
-                (each.key, [next(remaining) for _ in each.arrays]) for each in launches
-            ]
-            values = {TOKEN_IDS: token_ids, POSITIONS: positions}
+        def body(token_ids: Tensor, positions: Tensor, *rest: Tensor) -> None:
+            places, remaining = positions % self._limits.block_size, iter(rest)
+            step = _Step({TOKEN_IDS: token_ids, POSITIONS: positions}, {}, {})
+            for kind in self._kinds:
+                step.slots[kind] = next(remaining), places
+            for planner, plan in plans.items():
+                given = [(each.key, [next(remaining) for _ in each.arrays]) for each in plan]
+                step.launches[planner] = [*given]
             for stage, spent in zip(self._stages, self._spent, strict=True):
-                stage(values, slots, given)
+                stage(step)
                 for value in spent:
                     if value not in self._handed_over:
-                        del values[value]
+                        del step.values[value]
             for value, buffer in self._handed_over.items():
-                buffer[:num_tokens] = values[value]
+                buffer[:num_tokens] = step.values[value]
 
+        arrays = [padded(batch.token_ids, num_tokens, 0), padded(batch.positions, num_tokens, 0)]
+        arrays += (self._written_blocks(batch, kind, num_tokens) for kind in self._kinds)
         arrays += (array for launch in launches for array in launch.arrays)
         self._device.run(("body", num_tokens), body, arrays)
 
@@ -99,39 +115,95 @@ class Runner:
         logits: Tensor = self._device.run(("head", num_rows), head, [rows])
         return logits
 
-    def _dense(self, stage: Dense) -> _Stage:
+    def _written_blocks(self, batch: StepBatch, kind: Kind, num_tokens: int) -> Indices:
+        table = batch.block_ids if kind == Kind.FULL else batch.window_block_ids
+        starts = np.repeat(batch.block_starts[:-1], np.diff(batch.token_starts))
+        blocks = table[starts + batch.positions // self._limits.block_size]
+        return padded(blocks, num_tokens, self.pools.spare_blocks[kind])
+
+    def _stage(self, stage: Stage) -> _RunStage:
+        if isinstance(stage, Dense):
+            return self._dense(stage)
+        return self._attend(stage) if isinstance(stage, Attend) else self._recur(stage)
+
+    def _dense(self, stage: Dense) -> _RunStage:
         function = self._device.bind(stage.function, stage.weights)
 
-        def run(values: _Values, slots: _Slots, launches: _Launches) -> None:
-            results = function(*(values[value] for value in stage.inputs))
-            values.update(zip(stage.outputs, results, strict=True))
+        def run(step: _Step) -> None:
+            results = function(*(step.values[value] for value in stage.inputs))
+            step.values.update(zip(stage.outputs, results, strict=True))
 
         return run
 
-    def _attend(self, stage: Attend) -> _Stage:
-        spec, limits = stage.cache, self._limits
+    def _attend(self, stage: Attend) -> _RunStage:
+        spec = stage.cache
         heads = stage.output.width // spec.head_size, spec.head_size
-        if heads not in self._buffers:
-            rows = (limits.max_num_batched_tokens + 1, *heads)
-            self._buffers[heads] = self._zeros(rows), self._zeros(rows)
-        size, outer = limits.block_size, (spec.num_kv_heads, limits.num_blocks + 1)
-        keys = self._device.allocate((*outer, spec.head_size, size), self._dtype)
-        values = self._device.allocate((*outer, size, spec.head_size), self._dtype)
-        self.caches += keys, values
-        layer = LayerCache(keys, values, *self._buffers[heads], stage.scale, spec.window)
-        attend = self.attention.bind(layer)
+        if spec not in self._caches:
+            self._caches[spec] = self.pools.add_cache(spec)
+        keys, values = self._caches[spec]
+        queries, outputs = self._buffer("queries", *heads), self._buffer("attended", *heads)
+        attention = self._attention(spec, heads[0])
+        attend = attention.bind(
+            LayerCache(keys, values, queries, outputs, stage.scale, stage.sinks)
+        )
         by_slot = [keys.permute(1, 3, 0, 2), values.permute(1, 2, 0, 3)]
 
-        def run(known: _Values, slots: _Slots, launches: _Launches) -> None:
-            q, k, v = (
-                torch.unflatten(known[value], 1, (-1, spec.head_size)) for value in stage.inputs
+        def run(step: _Step) -> None:
+            q, *kv = (
+                torch.unflatten(step.values[value], 1, (-1, spec.head_size))
+                for value in stage.inputs
             )
-            for cache, new in zip(by_slot, (k, v), strict=True):
+            for cache, new in zip(by_slot, kv, strict=False):
                 # A mask only multiplies by zero, so a NaN would reach the block's next holder.
-                cache[slots] = new.nan_to_num(0, 0, 0)
-            layer.queries[: len(q)] = q
-            for key, arrays in launches:
+                cache[step.slots[spec.kind]] = new.nan_to_num(0, 0, 0)
+            queries[: len(q)] = q
+            for key, arrays in step.launches[attention]:
                 attend(key, arrays)
-            known[stage.output] = layer.outputs[: len(q)].flatten(1)
+            step.values[stage.output] = outputs[: len(q)].flatten(1)
 
         return run
+
+    def _recur(self, stage: Recur) -> _RunStage:
+        inputs, decays, strengths, outputs = (
+            self._buffer(("delta", number), value.width)
+            for number, value in enumerate([*stage.inputs, stage.output])
+        )
+        state = self.pools.add_state(stage.state)
+        self._delta = delta = self._delta or self._new_delta()
+        advance = delta.bind(LayerState(*state, inputs, decays, strengths, outputs, *stage.weights))
+
+        def run(step: _Step) -> None:
+            count = len(step.values[stage.inputs[0]])
+            for buffer, value in zip((inputs, decays, strengths), stage.inputs, strict=True):
+                buffer[:count] = step.values[value]
+            for key, arrays in step.launches[delta]:
+                advance(key, arrays)
+            step.values[stage.output] = outputs[:count]
+
+        return run
+
+    def _buffer(self, role: Hashable, *row: int) -> Tensor:
+        if (role, row) not in self._buffers:
+            self._buffers[role, row] = self._zeros(self._limits.max_num_batched_tokens + 1, *row)
+        return self._buffers[role, row]
+
+    def _attention(self, spec: CacheSpec, num_heads: int) -> Attention:
+        key = num_heads, spec.num_kv_heads, spec.head_size, spec.window
+        if key not in self._attentions:
+            self._attentions[key] = self._new_attention(spec, num_heads)
+        return self._attentions[key]
+
+    def _new_attention(self, spec: CacheSpec, num_heads: int) -> Attention:
+        if self._device.has_kernels:
+            from stoker.backends.torch.kernels.attention import KernelAttention
+
+            return KernelAttention(self._device, self._limits, spec, num_heads)
+        spare = self.pools.spare_blocks[spec.kind]
+        return GatherAttention(self._device, self.shapes, self._limits, spec.window, spare)
+
+    def _new_delta(self) -> Delta:
+        if self._device.has_kernels:
+            from stoker.backends.torch.kernels.delta import KernelDelta
+
+            return KernelDelta(self._limits)
+        return ChunkedDelta(self._device, self.shapes, self._limits, self.pools.spare_blocks.state)

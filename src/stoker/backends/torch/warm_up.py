@@ -57,10 +57,12 @@ def pieces(runner: Runner, buckets: Buckets, device: Device) -> list[Piece]:
         (f"the bucket of {count} tokens", partial(runner.run_body, EMPTY, count))
         for count in reversed(buckets.tokens)
     ]
-    for kind in ("prompt", "decode") if runner.attention.uses_buckets else ():
+    for kind in () if device.has_kernels else ("prompt", "decode"):
         for bucket in reversed(getattr(buckets, kind)):
             run = partial(runner.run_body, EMPTY, buckets.tokens[0], bucket)
             work.append((f"the {kind} bucket {tuple(bucket)}", run))
+    if spare := runner.pools.spare_blocks.state:
+        work.append(("a copy of state", partial(runner.pools.copy_state, spare, spare)))
     rows = reversed(buckets.rows)
     return work + [(f"the bucket of {count} rows", partial(run_head, count)) for count in rows]
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 import torch
 from torch import Tensor
@@ -43,6 +44,10 @@ class Weights:
         joined = np.concatenate([self._tensors.read(part) for part in parts])
         return torch.tensor(joined, dtype=self._dtype, device=self._device)
 
+    def exact(self, weight: Weight) -> Tensor:
+        """In float32, whatever the rest are."""
+        return torch.tensor(self._tensors.read(weight), device=self._device)
+
     def matrix(self, parts: Sequence[Weight]) -> Matrix:
         """The parts' rows, stacked."""
         if (key := tuple(parts)) not in self._matrices:
@@ -65,11 +70,18 @@ class Weights:
         end = 0
         for slab in (slab for part in parts for slab in slabs(part)):
             start, end = end, end + slab.shape[0]
-            rows = torch.from_numpy(self._tensors.read(slab))
+            rows = self._stored(slab)
             if self._is_int8:
+                rows = rows.float()
                 # Codes are chosen against the scale as it is stored.
                 steps = (rows.abs().amax(1) / 127).clamp(min=2**-24).to(self._dtype)
                 scales[start:end] = steps
                 rows = (rows / steps[:, None].float()).round().clamp(-127, 127)
-            values[start:end] = rows.to(dtype)
+            values[start:end] = rows
         return Matrix(values, scales if self._is_int8 else None)
+
+    def _stored(self, weight: Weight) -> Tensor:
+        values = self._tensors.read_stored(weight)
+        if values.dtype == ml_dtypes.bfloat16:  # which PyTorch does not know as NumPy's type
+            return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
+        return torch.from_numpy(values)

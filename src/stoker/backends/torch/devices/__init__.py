@@ -42,7 +42,7 @@ def open_device(config: EngineConfig, threads: int) -> Device:
         is_static = has_buckets or (
             kind.prefers_static and bucketing_switch(os.environ) is not False
         )
-    if is_static or kind.has_kernel:
+    if is_static or kind.has_kernels:
         kind.keep_graphs_in(_cache_folder(config.cache_dir))
     return kind(index, threads, is_static)
 

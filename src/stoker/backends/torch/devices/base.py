@@ -20,7 +20,7 @@ class Device:
     kind: ClassVar[str]
     is_host: ClassVar[bool] = False
     prefers_static: ClassVar[bool] = False
-    has_kernel: ClassVar[bool] = False  # whether attention is the Triton kernel
+    has_kernels: ClassVar[bool] = False  # Triton's, whose only shape is the number of tokens
     block_size: ClassVar[int] = 32
     compiler: ClassVar[str] = "inductor"
 
@@ -75,7 +75,7 @@ class Device:
         return partial(self._compiled.get(function, function), *fixed)
 
     def run(self, key: Hashable, function: Function, arrays: Sequence[Any]) -> Any:
-        """A step's body or its head. With static shapes and the kernel, `key` fixes all shapes."""
+        """A step's body or its head. With static shapes and kernels, `key` fixes all shapes."""
         return function(*(torch.from_numpy(array).to(self.handle) for array in arrays))
 
     def compilations(self) -> int:

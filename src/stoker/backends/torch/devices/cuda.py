@@ -21,7 +21,7 @@ class _Captured(NamedTuple):
 class CudaDevice(Device):
     kind = "cuda"
     prefers_static = True
-    has_kernel = True
+    has_kernels = True
 
     def __init__(self, index: int, threads: int, is_static: bool) -> None:
         if find_spec("triton") is None:
@@ -44,24 +44,25 @@ class CudaDevice(Device):
         if not self.is_static:
             return super().run(key, function, arrays)
         if key not in self._graphs:
-            self._graphs[key] = self._capture(function, arrays)
+            return self._run_and_capture(key, function, arrays)
         graph, inputs, output = self._graphs[key]
         for tensor, array in zip(inputs, arrays, strict=True):
-            tensor.copy_(torch.from_numpy(array))
+            tensor.copy_(torch.from_numpy(array), non_blocking=True)
         graph.replay()
         return output
 
     def compilations(self) -> int:
         return len(self._graphs)
 
-    def _capture(self, function: Function, arrays: Sequence[Any]) -> _Captured:
+    def _run_and_capture(self, key: Hashable, function: Function, arrays: Sequence[Any]) -> Any:
         cuda = self.module()
         inputs = [torch.tensor(array, device=self.handle) for array in arrays]
-        # Kernels compile and libraries set themselves up, which a capture does not allow. A step
-        # that runs twice writes the same cache twice, so this is safe under traffic too.
-        function(*inputs)
+        # Kernels compile and libraries set themselves up, which a capture does not allow. This
+        # run is the step itself: a replay on top of it would advance recurrent state twice.
+        result = function(*inputs)
         graph = cuda.CUDAGraph()
         self._pool = self._pool or cuda.graph_pool_handle()
         with cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
             output = function(*inputs)
-        return _Captured(graph, inputs, output)
+        self._graphs[key] = _Captured(graph, inputs, output)
+        return result

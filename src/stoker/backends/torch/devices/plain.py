@@ -28,6 +28,8 @@ class CpuDevice(Device):
         return torch.float32
 
     def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        if not math.prod(shape):
+            return super().allocate(shape, dtype)
         pages = zeroed_pages(math.prod(shape) * dtype.itemsize, self.commits_memory, huge=False)
         return torch.from_numpy(pages).view(dtype).view(*shape)
 

@@ -1,0 +1,128 @@
+"""The gated delta rule in plain PyTorch, many tokens at a time.
+
+Within a chunk, the updates to the state depend on each other through a triangular system. Solving
+it turns the recurrence into a few matrix products for each chunk.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from stoker.backends.torch.delta import LayerState
+from stoker.backends.torch.devices.base import Device
+from stoker.backends.torch.launches import Indices, Launch, RunLaunch, padded, padded_runs
+from stoker.bucketing.calls import Call, Shapes, plan_calls
+from stoker.bucketing.shapes import Bucket, Limits
+from stoker.core.backend import StepBatch
+
+_CHUNK_TOKENS = 64
+_LEAST_LOG_DECAY = -30.0  # anything less is lost in rounding, and slow once it is subnormal
+
+
+class ChunkedDelta:
+    """It takes attention's buckets, as if nothing were cached."""
+
+    def __init__(self, device: Device, shapes: Shapes, limits: Limits, spare_state: int) -> None:
+        self._device = device
+        self._shapes = shapes
+        self._spare_state = spare_state
+        self._spare_row = limits.max_num_batched_tokens
+
+    def plan(self, batch: StepBatch, num_tokens: int, only: Bucket | None) -> list[Launch]:
+        lengths = np.diff(batch.token_starts).tolist()
+        calls = plan_calls(self._shapes, [0] * len(lengths), lengths)
+        return [
+            self._launch(batch, call.bucket, np.array(call.sequences, np.intp))
+            for call in (calls if only is None else [Call(only, [])])
+        ]
+
+    def bind(self, layer: LayerState) -> RunLaunch:
+        advance = self._device.bind(_advance, layer)
+        return lambda key, arrays: advance(*arrays)
+
+    def _launch(self, batch: StepBatch, bucket: Bucket, sequences: Indices) -> Launch:
+        rows = padded_runs(batch.token_starts, sequences, bucket.batch, bucket.query)
+        arrays = [
+            np.where(rows < 0, self._spare_row, rows),
+            padded(batch.state_ids[sequences], bucket.batch, self._spare_state),
+            padded(batch.past_lens[sequences], bucket.batch, 0),
+        ]
+        return Launch("chunks", arrays)
+
+
+def _advance(
+    matrices: Tensor,
+    histories: Tensor,
+    inputs: Tensor,
+    decays: Tensor,
+    strengths: Tensor,
+    outputs: Tensor,
+    convolution: Tensor,
+    decay_rate: Tensor,
+    decay_bias: Tensor,
+    rows: Tensor,  # [batch, query]
+    states: Tensor,  # [batch]
+    past_lens: Tensor,  # likewise
+) -> None:
+    _, num_heads, key_size, value_size = matrices.shape
+    is_real, is_new = rows < len(inputs) - 1, (past_lens == 0)[:, None, None]
+    history = histories.index_select(0, states).masked_fill_(is_new, 0)
+    mixed, history = _convolve(history, inputs[rows].float(), convolution, is_real.sum(1))
+    histories.index_copy_(0, states, history)
+
+    def unit_heads(x: Tensor) -> Tensor:
+        heads = torch.unflatten(x, 2, (-1, 1, key_size))
+        heads = heads * torch.rsqrt(heads.square().sum(4, keepdim=True) + 1e-6)
+        return heads.expand(-1, -1, -1, num_heads // heads.shape[2], -1).flatten(2, 3)
+
+    key_width = (mixed.shape[2] - num_heads * value_size) // 2
+    q, k, v = torch.split(mixed, [key_width, key_width, num_heads * value_size], dim=2)
+    # Padding neither decays the state nor writes to it.
+    log_decays = -decay_rate * functional.softplus(decays[rows].float() + decay_bias)
+    gates = (log_decays, strengths[rows].float().sigmoid())
+    by_token = [
+        unit_heads(q) * key_size**-0.5,
+        unit_heads(k),
+        torch.unflatten(v, 2, (num_heads, value_size)),
+        *(torch.where(is_real[:, :, None], gate, 0)[..., None] for gate in gates),
+    ]
+    by_head = [each.transpose(1, 2).flatten(0, 1) for each in by_token]
+    state = matrices.index_select(0, states).masked_fill_(is_new[..., None], 0)
+    results = [
+        _chunk(state.flatten(0, 1), *(each[:, start : start + _CHUNK_TOKENS] for each in by_head))
+        for start in range(0, rows.shape[1], _CHUNK_TOKENS)
+    ]
+    matrices.index_copy_(0, states, state)
+    result = torch.unflatten(torch.cat(results, 1), 0, (-1, num_heads))
+    outputs[rows] = result.transpose(1, 2).flatten(2).to(outputs.dtype)
+
+
+def _convolve(history: Tensor, x: Tensor, taps: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+    """The activated result, and the history that each sequence's last real token leaves."""
+    joined, count = torch.cat([history, x], 1), x.shape[1]
+    total = joined[:, :count] * taps[0]
+    for tap in range(1, len(taps)):
+        total.addcmul_(joined[:, tap : tap + count], taps[tap])
+    latest = lengths[:, None] + torch.arange(len(taps) - 1, device=x.device)
+    return functional.silu(total), joined.gather(1, latest[..., None].expand_as(history))
+
+
+def _chunk(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decays: Tensor, strengths: Tensor
+) -> Tensor:
+    """Advances `state` in place. The others are `[heads of all sequences, tokens, width]`."""
+
+    def kept(log_decay: Tensor) -> Tensor:
+        return log_decay.clamp(_LEAST_LOG_DECAY, 0).exp()
+
+    since_start = log_decays.clamp(min=_LEAST_LOG_DECAY).cumsum(1)
+    between = kept(since_start - since_start.mT).tril()  # [later token, earlier token]
+    from_start, to_end = kept(since_start), kept(since_start[:, -1:] - since_start)
+    recalled, answered = (torch.cat([k, q], 1) @ state).chunk(2, dim=1)
+    updates = strengths * (v - from_start * recalled)
+    if q.shape[1] > 1:
+        overlaps = strengths * between * (k @ k.mT)
+        updates = torch.linalg.solve_triangular(overlaps, updates, upper=False, unitriangular=True)
+    state.mul_(from_start[:, -1:]).baddbmm_((to_end * k).mT, updates)
+    return torch.baddbmm(from_start * answered, between * (q @ k.mT), updates)

@@ -1,0 +1,116 @@
+"""Mixtures of experts in plain PyTorch. A pair is a token with one of its chosen experts.
+
+A way to run them is a function of `x`, `chosen`, the gating, and two `Stack`s laid end to end: the
+gate and up projections, and the down projection. It gives `[tokens, chosen, width]`.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from stoker.backends.torch.functions import GatingTerms, gate, linear
+
+_MOST_TILE_ROWS = 128
+_GATHERED_VALUES = 2**27  # of weights, at once
+
+
+class Stack(NamedTuple):
+    """One projection of every expert."""
+
+    weights: Tensor  # [experts, out, in]
+    scales: Tensor | None  # [experts, out], if the weights are int8
+    biases: Tensor | None  # [experts, out]
+
+    def of(self, experts: Tensor | int) -> "Stack":
+        weights, scales, biases = self
+        return Stack(
+            weights[experts],
+            None if scales is None else scales[experts],
+            None if biases is None else biases[experts],
+        )
+
+
+def score(x: Tensor, router: Tensor, bias: Tensor | None) -> Tensor:
+    """In float32: with 16 bits, many of a few hundred experts would tie."""
+    return functional.linear(x.float(), router, bias)
+
+
+def choose(scores: Tensor, top_k: int) -> Tensor:
+    return scores.topk(top_k, sorted=False).indices
+
+
+def combine(
+    results: Tensor, scores: Tensor, chosen: Tensor, normalizes: bool, scales: Tensor | None
+) -> Tensor:
+    shares = (
+        scores.gather(1, chosen).softmax(1) if normalizes else scores.softmax(1).gather(1, chosen)
+    )
+    if scales is not None:
+        shares = shares * scales[chosen]
+    return (results * shares.to(results.dtype)[:, :, None]).sum(1)
+
+
+def through_mlps(
+    product: Callable[[Tensor, Stack], Tensor], x: Tensor, gating: GatingTerms, stacks: Any
+) -> Tensor:
+    return product(gate(product(x, Stack(*stacks[:3])), gating), Stack(*stacks[3:]))
+
+
+def most_tiles(num_pairs: int, num_experts: int, tile_rows: int) -> int:
+    """However the pairs fall, if a tile's rows all have one expert."""
+    in_use = min(num_pairs, num_experts)
+    return in_use + (num_pairs - in_use) // tile_rows
+
+
+def even_share(num_pairs: int, num_experts: int) -> int:
+    """Pairs for each expert, rounded up to a power of two."""
+    return 1 << ((num_pairs - 1) // num_experts).bit_length()
+
+
+def in_runs(x: Tensor, chosen: Tensor, gating: GatingTerms, *stacks: Any) -> Tensor:
+    """With dynamic shapes: one product for each expert in use, on its weights where they lie."""
+    by_expert, order = chosen.flatten().sort()
+    in_use, counts = (each.tolist() for each in by_expert.unique_consecutive(return_counts=True))
+
+    def product(rows: Tensor, stack: Stack) -> Tensor:
+        runs = zip(in_use, torch.split(rows, counts), strict=True)
+        return torch.cat([linear(run, *stack.of(expert)) for expert, run in runs])
+
+    results = through_mlps(product, x.index_select(0, order // chosen.shape[1]), gating, stacks)
+    return results.index_select(0, order.argsort()).view(*chosen.shape, -1)
+
+
+def in_tiles(x: Tensor, chosen: Tensor, gating: GatingTerms, *stacks: Any) -> Tensor:
+    """With static shapes: each expert's pairs are padded to whole tiles, which gather weights."""
+    num_experts = len(stacks[0])
+    tile_rows = min(even_share(chosen.numel(), num_experts), _MOST_TILE_ROWS)
+    num_tiles = most_tiles(chosen.numel(), num_experts, tile_rows)
+    so_far = chosen.new_zeros(len(x), num_experts).scatter(1, chosen, 1).cumsum(0)
+    tile_counts = (so_far[-1] + tile_rows - 1) // tile_rows
+    tile_ends = tile_counts.cumsum(0)
+    places = (tile_ends - tile_counts)[chosen] * tile_rows + so_far.gather(1, chosen) - 1
+    # The tiles that are left over repeat the last expert in use.
+    tiles = torch.arange(num_tiles, device=x.device).clamp(max=tile_ends[-1] - 1)
+    owners = (tiles[:, None] >= tile_ends).sum(1)
+
+    def product(rows: Tensor, stack: Stack) -> Tensor:
+        tiled = rows.view(num_tiles, tile_rows, -1)
+        step = max(_GATHERED_VALUES // stack.weights[0].numel(), 1)
+        parts = [
+            _tile_products(tiled[at : at + step], stack.of(owners[at : at + step]))
+            for at in range(0, num_tiles, step)
+        ]
+        return torch.cat(parts).flatten(0, 1)
+
+    spread = x.new_zeros(num_tiles * tile_rows, x.shape[1])
+    spread[places] = x[:, None]
+    return through_mlps(product, spread, gating, stacks)[places]
+
+
+def _tile_products(tiles: Tensor, stack: Stack) -> Tensor:
+    weights, scales, biases = stack
+    products = tiles @ (weights if scales is None else weights * scales[:, :, None]).mT
+    return products if biases is None else products + biases[:, None]

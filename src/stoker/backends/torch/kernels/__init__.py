@@ -1,0 +1,1 @@
+"""Triton kernels. Each takes sequences of any lengths, and reads nothing back to the host."""

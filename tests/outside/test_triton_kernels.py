@@ -1,0 +1,72 @@
+"""The Triton kernels against transformers, in Triton's interpreter, which needs no GPU.
+
+PyTorch's CPU build misbehaves beside the `triton` package, so that has a folder of its own, named
+by $TRITON_LANGUAGE_PATH, and the kernels run in a process of their own.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.families import FAMILIES, FULL, LINEAR
+from support.steps import open_backend, relative_error, run_together
+from support.tiny import random_tokens, reference_logits, save_tiny_checkpoint
+
+pytestmark = pytest.mark.outside
+
+PROMPTS = [random_tokens(length, seed=length) for length in (80, 9, 1)]
+CONFIGS = {
+    # Neither 3 heads nor 20 is a power of two.
+    "odd-heads": {"num_attention_heads": 6, "hidden_size": 120},
+    "sinks-window-experts": FAMILIES["gpt-oss"] | {"intermediate_size": 40},
+    "big-heads": FAMILIES["gemma4-edge"] | {"head_dim": 256, "global_head_dim": 512},
+    "delta": FAMILIES["qwen3.5"]
+    | {
+        "num_hidden_layers": 2,
+        "layer_types": [LINEAR, FULL],
+        "linear_key_head_dim": 12,
+        "linear_value_head_dim": 20,
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """A checkpoint for each config, with the logits that the kernels gave."""
+    if not (triton := os.environ.get("TRITON_LANGUAGE_PATH")):
+        pytest.skip("TRITON_LANGUAGE_PATH is not set")
+    made = {
+        name: save_tiny_checkpoint(tmp_path_factory.mktemp(name), **config)
+        for name, config in CONFIGS.items()
+    }
+    variables = {
+        "PYTHONPATH": os.pathsep.join([triton, *sys.path]),
+        "TRITON_INTERPRET": "1",
+        "STOKER_CACHE_DIR": str(tmp_path_factory.mktemp("cache")),
+    }
+    command = [sys.executable, __file__, *made.values()]
+    subprocess.run(command, env=os.environ | variables, check=True)
+    return made
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_logits_match_transformers(folders, name):
+    expected = np.concatenate(reference_logits(folders[name], PROMPTS))
+    assert relative_error(np.load(folders[name] / "logits.npy"), expected).max() < 1e-4
+
+
+if __name__ == "__main__":
+    import torch
+
+    from stoker.backends.torch.devices.plain import CpuDevice
+
+    CpuDevice.has_kernels = True
+    torch.compile = lambda function, **_: function
+    for folder in map(Path, sys.argv[1:]):
+        backend = open_backend(folder, device="cpu", static_shapes=True, max_num_seqs=3)
+        logits = np.concatenate(run_together(backend, PROMPTS, [60, 1, 1, 19]))
+        np.save(folder / "logits.npy", logits)
+    assert "stoker.backends.torch.kernels.delta" in sys.modules
