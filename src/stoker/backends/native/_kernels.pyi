@@ -9,9 +9,17 @@ from stoker.core.draw import Draw
 GROUP: int  # inputs that share a scale; buffers and norms are padded to a multiple
 PANEL: int  # outputs that are packed together; biases are padded to a multiple
 BLOCK: int  # tokens in a KV block
+ROUTER_PANEL: int  # experts that are scored together; routers are padded to a multiple
 
 _Matrix = tuple[Bytes, Floats | None, int, int]  # tiles, bias, outputs, bits
 _Norm = tuple[Floats, float] | None  # weight, eps
+_Operand = tuple[int, int, int, int, _Norm, int]  # buffer, start, width, head size, norm, angles
+_Target = tuple[int, float, bool]  # buffer, scale, whether to add onto it
+_Mlp = tuple[_Matrix, _Matrix, tuple[float, float, float, float]]  # gates and ups, down, Gating
+# Weights, bias, scales, experts, top k, normalizes.
+_Router = tuple[Floats, Floats | None, Floats | None, int, int, bool]
+# StateSpec, convolution as [taps, channels], decay rates, decay biases.
+_Rule = tuple[tuple[int, int, int, int, int], Floats, Floats, Floats]
 
 def instruction_sets() -> list[str]:
     """Those that this CPU can run, fastest first."""
@@ -28,33 +36,40 @@ class Plan:
 
     def __init__(self, instruction_set: str, threads: int) -> None: ...
     def add_buffer(self, width: int, wanted_only: bool, /) -> int: ...
+    def add_cache(self, kv_heads: int, head_size: int, window: int, /) -> int:
+        """A `window` of 0 is none."""
+
     def add_embed(self, table: _Matrix, scale: float, output: int, /) -> None: ...
     def add_angles(self, frequencies: Floats, gain: float, output: int, /) -> None: ...
-    def add_product(
-        self,
-        input: int,
-        norm: _Norm,
-        matrix: _Matrix,
-        down: _Matrix | None,  # given for a gated MLP
-        scale: float,
-        accumulate: bool,
-        output: int,
-        /,
+    def add_linear(self, x: _Operand, matrix: _Matrix, target: _Target, /) -> None: ...
+    def add_mlp(self, x: _Operand, mlp: _Mlp, target: _Target, /) -> None: ...
+    def add_experts(
+        self, x: _Operand, routed: _Operand, router: _Router, mlps: _Mlp, target: _Target, /
     ) -> None: ...
     def add_attention(
         self,
-        input: int,
-        geometry: tuple[int, int, int, int],  # heads, KV heads, head size, window or 0
-        query_norm: _Norm,
-        key_norm: _Norm,
-        angles: int,  # or -1
+        q: _Operand,
+        k: _Operand | None,  # None, with `v`: an earlier operation fills the cache
+        v: _Operand | None,
+        cache: int,
+        sinks: Floats | None,
         scale: float,
         output: int,
         /,
     ) -> None: ...
-    def add_gather(self, input: int, output: int, /) -> None: ...
-    def block_bytes(self) -> int: ...
-    def run(self, batch: StepBatch, cache: Bytes, logits: Floats, /) -> None:
+    def add_delta(
+        self, qkv: _Operand, decay: _Operand, strength: _Operand, rule: _Rule, output: int, /
+    ) -> None: ...
+    def add_copy(self, x: _Operand, target: _Target, /) -> None: ...
+    def add_activation(self, x: _Operand, name: str, cap: float, output: int, /) -> None:
+        """One of `stoker.models.ops.Activation`, or "soft_cap", which alone reads `cap`."""
+
+    def add_multiply(self, x: _Operand, y: _Operand, output: int, /) -> None: ...
+    def add_gather(self, x: _Operand, output: int, /) -> None: ...
+    def block_bytes(self) -> tuple[int, int, int]:
+        """For each `Kind`."""
+
+    def run(self, batch: StepBatch, pools: tuple[Bytes, ...], logits: Floats, /) -> None:
         """One whole step, with the GIL released. Rows of `logits` are padded to GROUP."""
 
     def draw(

@@ -19,6 +19,8 @@ from stoker.core.draw import Draw
 from stoker.core.errors import StokerError
 from stoker.models.ops import Model
 
+_NO_BYTES: Bytes = np.empty(0, np.uint8)
+
 
 class NativeBackend(DynamicBackend):
     block_size = _kernels.BLOCK
@@ -41,37 +43,41 @@ class NativeBackend(DynamicBackend):
             self._plan = _kernels.Plan(instruction_set, threads)
             recorder = Recorder(self._plan, tensors, weight_format, model.num_layers, max_model_len)
             model(recorder)
-            self.weight_bytes = sum(source.num_bytes for source in recorder.sources)
+            stacks = list(recorder.stacks)
+            self.weight_bytes = sum(stack.num_bytes for stack in stacks) + recorder.router_bytes
             check_weights_fit(self.weight_bytes, weight_format)
-            recorder.finish(
-                pack_matrices(list(recorder.sources), tensors, instruction_set, threads)
-            )
+            recorder.tape.play(pack_matrices(stacks, tensors, instruction_set, threads))
         except ValueError as error:
             raise StokerError(f"the native back end cannot run this model: {error}") from None
 
-        self.block_bytes = PerKind(self._plan.block_bytes())
+        self.block_bytes = PerKind(*self._plan.block_bytes())
         self.description = (
             f"native kernels ({instruction_set}), {weight_format} weights, 16-bit KV cache"
         )
         self._vocab_size = model.vocab_size
-        self._cache: Bytes = np.empty(0, np.uint8)
+        self._pools = (_NO_BYTES,) * len(Kind)  # each [blocks, bytes]
         self._logits: Floats = np.empty((0, round_up(model.vocab_size, _kernels.GROUP)), np.float32)
 
-    def allocate_cache(self, counts: PerKind, commit: bool = False) -> None:
-        num_blocks = counts.full
-        self._cache = zeroed_pages(num_blocks * self.block_bytes.full, commit)
+    def allocate_cache(self, num_blocks: PerKind, commit: bool = False) -> None:
+        self._pools = tuple(
+            (zeroed_pages(count * size, commit) if count * size else _NO_BYTES).reshape(count, size)
+            for count, size in zip(num_blocks, self.block_bytes, strict=True)
+        )
 
     def read_block(self, kind: Kind, block: int) -> Bytes:
-        return np.array(self._cache.reshape(-1, self.block_bytes.full)[block])
+        return np.array(self._pools[kind][block])
 
     def write_block(self, kind: Kind, block: int, data: Bytes) -> None:
-        self._cache.reshape(-1, self.block_bytes.full)[block] = data
+        self._pools[kind][block] = data
+
+    def copy_state(self, source: int, target: int) -> None:
+        self.write_block(Kind.STATE, target, self._pools[Kind.STATE][source])
 
     def forward(self, batch: StepBatch) -> HostLogits:
         rows, stride = len(batch.wanted_rows), self._logits.shape[1]
         if rows > len(self._logits):
             self._logits = zeroed_pages(4 * rows * stride).view(np.float32).reshape(rows, stride)
-        self._plan.run(batch, self._cache, self._logits)
+        self._plan.run(batch, self._pools, self._logits)
         return HostLogits(self._logits[:rows, : self._vocab_size], self._draw)
 
     def _draw(self, view: Floats, draws: Sequence[Draw]) -> list[int]:

@@ -46,6 +46,17 @@ class MatrixSource:
         return _kernels.packed_size(self.outputs, self.inputs, self.bits)
 
 
+@dataclass(frozen=True)
+class Stack:
+    """Matrices of one shape, to be packed end to end: one for each expert, or else just one."""
+
+    matrices: tuple[MatrixSource, ...]
+
+    @property
+    def num_bytes(self) -> int:
+        return len(self.matrices) * self.matrices[0].num_bytes
+
+
 def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
@@ -56,32 +67,39 @@ def padded(values: Floats, multiple: int) -> Floats:
     return np.pad(values, [(0, missing)] + [(0, 0)] * (values.ndim - 1)) if missing else values
 
 
-def pack_matrices(
-    sources: Sequence[MatrixSource], tensors: Tensors, instruction_set: str, threads: int
-) -> dict[MatrixSource, PackedMatrix]:
-    """Into one allocation, in order, so that a step streams through memory from end to end."""
-    memory = zeroed_pages(sum(source.num_bytes for source in sources))
-    packed = {}
-    for source in sources:
-        tiles, memory = memory[: source.num_bytes], memory[source.num_bytes :]
-        packed[source] = PackedMatrix(tiles, _bias(source, tensors), source.outputs, source.bits)
+def router_panels(router: Linear, tensors: Tensors) -> tuple[Floats, Floats | None]:
+    """Its weights and its bias, which stay floats."""
+    size = _kernels.ROUTER_PANEL
+    panels = padded(tensors.read(router.weight), size).reshape(-1, size, router.weight.shape[1])
+    bias = padded(tensors.read(router.bias), size) if router.bias else None
+    return np.ascontiguousarray(panels.transpose(0, 2, 1)), bias
 
-    def pack_slab(source: MatrixSource, slab: Weight) -> None:
+
+def pack_matrices(
+    stacks: Sequence[Stack], tensors: Tensors, instruction_set: str, threads: int
+) -> dict[Stack, PackedMatrix]:
+    """Into one allocation, in order, so that a step streams through memory from end to end."""
+    memory = zeroed_pages(sum(stack.num_bytes for stack in stacks))
+    packed, jobs = {}, []
+    for stack in stacks:
+        first = stack.matrices[0]
+        tiles = memory[: stack.num_bytes]
+        packed[stack] = PackedMatrix(tiles, _biases(stack, tensors), first.outputs, first.bits)
+        for source in stack.matrices:
+            for slab in slabs(Weight("", (source.outputs, source.inputs)), 2 * _kernels.GROUP):
+                size = _kernels.packed_size(slab.shape[0], source.inputs, source.bits)
+                jobs.append((source, slab, memory[:size]))
+                memory = memory[size:]
+
+    def pack_slab(source: MatrixSource, slab: Weight, tiles: Bytes) -> None:
         start, (rows, width) = slab.first_row, slab.shape
-        values = _read_rows(source, tensors, start, start + rows)
-        offset = _kernels.packed_size(start, width, source.bits) if start else 0
-        tiles = packed[source].tiles[offset:][: _kernels.packed_size(rows, width, source.bits)]
+        values = np.ascontiguousarray(_read_rows(source, tensors, start, start + rows))
         try:
             _kernels.pack(instruction_set, values, (rows, width), source.bits, tiles)
         except ValueError as error:
             names = " or ".join(dict.fromkeys(part.weight.name for part in source.parts))
             raise StokerError(f"cannot load {names}: {error}") from None
 
-    jobs = [
-        (source, slab)
-        for source in sources
-        for slab in slabs(Weight("", (source.outputs, source.inputs)), 2 * _kernels.GROUP)
-    ]
     with ThreadPoolExecutor(threads) as pool:
         list(pool.map(lambda job: pack_slab(*job), jobs))
     return packed
@@ -103,9 +121,13 @@ def _read_rows(source: MatrixSource, tensors: Tensors, start: int, stop: int) ->
     return _join(source, pieces)
 
 
-def _bias(source: MatrixSource, tensors: Tensors) -> Floats | None:
-    if not any(part.bias for part in source.parts):
+def _biases(stack: Stack, tensors: Tensors) -> Floats | None:
+    if not any(part.bias for part in stack.matrices[0].parts):
         return None
+    return np.concatenate([_bias(source, tensors) for source in stack.matrices])
+
+
+def _bias(source: MatrixSource, tensors: Tensors) -> Floats:
     pieces = [
         tensors.read(part.bias) if part.bias else np.zeros(part.weight.shape[0], np.float32)
         for part in source.parts

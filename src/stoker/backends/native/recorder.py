@@ -1,59 +1,32 @@
 """Ops that record a plan.
 
-The kernels are fused, so most ops record nothing: they return a value that remembers what is still
-to be done to it, and the op that consumes the value does that on its way.
+The kernels are fused, so many ops record nothing: they return a value that remembers what is still
+to be done to it, and the op that consumes the value does that on its way. Where it cannot, a copy
+does that first.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from itertools import accumulate
-from typing import TypeVar
-from weakref import finalize
+from dataclasses import astuple, dataclass, replace
+from itertools import groupby
+from typing import Any
+
+import numpy as np
 
 from stoker.backends.native import _kernels
-from stoker.backends.native.packing import MatrixSource, PackedMatrix, padded
-from stoker.backends.native.precision import Role, choose_bits
+from stoker.backends.native.packing import MatrixSource, Stack, padded, router_panels
+from stoker.backends.native.precision import Role, choose_bits, role_of
+from stoker.backends.native.tape import NO_BUFFER, Buffer, Operand, Tape
 from stoker.checkpoint.tensors import Tensors, Weight
 from stoker.core.arrays import Floats
 from stoker.core.backend import CacheSpec
 from stoker.core.config import WeightFormat
-from stoker.models.ops import GatedMlp, Linear, Norm
+from stoker.models.ops import Activation, DeltaRule, Experts, GatedMlp, Linear, Norm
 from stoker.models.rope import Rope
-
-_NO_BUFFER = -1
-_HEAD_PADDING = 32
-
-Matrices = dict[MatrixSource, PackedMatrix]
-
-
-@dataclass(eq=False)
-class Buffer:
-    index: int
-    width: int
-    wanted_only: bool
 
 
 @dataclass(frozen=True)
 class Stored:
-    """A whole buffer, perhaps still to be normalised."""
-
-    buffer: Buffer
-    norm: Norm | None = None
-
-
-@dataclass(frozen=True)
-class Product:
-    """Not yet computed, because it may be added straight onto the residual."""
-
-    input: Stored
-    matrix: MatrixSource
-    down: MatrixSource | None = None
-
-
-@dataclass(frozen=True)
-class Heads:
-    """Columns of a buffer, on their way to attention."""
+    """Columns of a buffer, whose heads may still be due a norm, and then rope."""
 
     buffer: Buffer
     start: int
@@ -61,13 +34,32 @@ class Heads:
     norm: Norm | None = None
     rope: Rope | None = None
 
+    @property
+    def head_size(self) -> int | None:
+        """None if nothing is due."""
+        return self.norm.weight.size if self.norm else self.rope.head_size if self.rope else None
 
-Value = Stored | Product | Heads
-Kind = TypeVar("Kind", Stored, Product, Heads)
+
+@dataclass(eq=False)
+class Product:
+    """Not yet computed, because it may be added straight onto the residual."""
+
+    method: Callable[..., None]  # of the plan; takes the inputs, the weights and a target
+    inputs: tuple[Stored, ...]
+    weights: tuple[Any, ...]
+    width: int
+    result: Stored | None = None
+
+
+Value = Stored | Product
+
+
+def _whole(buffer: Buffer) -> Stored:
+    return Stored(buffer, 0, buffer.width)
 
 
 class Recorder:
-    """First the model is run on it, which lists the matrices; `finish` takes them packed."""
+    """First the model is run on it, which lists the matrices; the tape is then played with them."""
 
     def __init__(
         self,
@@ -82,45 +74,39 @@ class Recorder:
         self._format = weight_format
         self._num_layers = num_layers
         self._max_model_len = max_model_len
-        self._layer = -1
-        self._steps: list[Callable[[Matrices], None]] = []
-        self._spare: dict[tuple[int, bool], list[int]] = defaultdict(list)
-        self._angles: dict[Rope, Buffer] = {}
-        self.sources: dict[MatrixSource, None] = {}  # in the order of their last use
-
-    def finish(self, matrices: Matrices) -> None:
-        for add_to_plan in self._steps:
-            add_to_plan(matrices)
+        self._num_mixers = 0  # so far; each layer has one, be it attention or a recurrence
+        self._angles: dict[tuple[Rope, bool], Stored] = {}
+        self._caches: dict[CacheSpec, int] = {}
+        self.tape = Tape(plan)
+        self.stacks: dict[Stack, None] = {}  # in the order of their last use
+        self.router_bytes = 0
 
     def embed(self, table: Weight, scale: float) -> Value:
-        source = self._source(Role.TABLE, Linear(table))
-        output = self._buffer(table.shape[1], wanted_only=False)
-        index = output.index
-        self._steps.append(lambda matrices: self._plan.add_embed(matrices[source], scale, index))
-        return Stored(output)
+        output = self.tape.new_buffer(table.shape[1], wanted_only=False)
+        stack = self._stack(Role.TABLE, [Linear(table)])
+        self.tape.record(self._plan.add_embed, stack, scale, output.index)
+        return _whole(output)
 
     def rms_norm(self, x: Value, norm: Norm) -> Value:
-        return Stored(self._plain(x), norm)
+        return replace(self._plain(x), norm=norm)
 
-    def head_norm(self, x: Value, norm: Norm) -> Value:
-        heads = _expect(x, Heads)
-        _require(heads.norm is None and heads.rope is None, "a head norm after rope or a norm")
-        return replace(heads, norm=norm)
+    head_norm = rms_norm  # the norm's width tells them apart
 
     def linear(self, x: Value, layer: Linear) -> Value:
-        return Product(self._stored(x), self._source(Role.OUTPUT, layer))
+        return self._product(x, role_of(layer, Role.OUTPUT), [layer])
 
     def linears(self, x: Value, layers: Sequence[Linear]) -> list[Value]:
-        self._layer += 1
-        buffer = self._plain(Product(self._stored(x), self._source(Role.QKV, *layers)))
-        widths = [layer.weight.shape[0] for layer in layers]
-        starts = accumulate(widths, initial=0)
-        return [Heads(buffer, start, width) for start, width in zip(starts, widths, strict=False)]
+        parts: list[Value] = []
+        for _, run in groupby(layers, lambda layer: self._bits(role_of(layer, Role.QKV))):
+            alike = list(run)
+            joined, start = self._product(x, role_of(alike[0], Role.QKV), alike), 0
+            for layer in alike:
+                parts.append(self.columns(joined, start, start + layer.weight.shape[0]))
+                start += layer.weight.shape[0]
+        return parts
 
     def rope(self, x: Value, rope: Rope) -> Value:
-        heads = _expect(x, Heads)
-        _require(heads.rope is None, "rope twice")
-        return replace(heads, rope=rope)
+        return replace(self._heads(x, rope.head_size, takes_rope=False), rope=rope)
 
     def paged_attention(
         self,
@@ -131,125 +117,177 @@ class Recorder:
         scale: float,
         sinks: Weight | None = None,
     ) -> Value:
-        query, key, value = (_expect(heads, Heads) for heads in (q, k, v))
-        _require(
-            (query.start, key.buffer, key.start, key.rope)
-            == (0, query.buffer, query.width, query.rope)
-            and value == Heads(query.buffer, query.width + key.width, key.width),
-            "attention on anything but the three parts of one projection",
-        )
-        output = self._buffer(query.width, wanted_only=False)
-        arguments = (
-            query.buffer.index,
-            (
-                query.width // cache.head_size,
-                cache.num_kv_heads,
-                cache.head_size,
-                cache.window or 0,
-            ),
-            self._norm(query.norm, _HEAD_PADDING),
-            self._norm(key.norm, _HEAD_PADDING),
-            self._angles_of(query.rope) if query.rope else _NO_BUFFER,
+        self._num_mixers += 1
+        size = cache.head_size
+        inputs = [self._heads(q, size, takes_rope=True)]
+        if cache not in self._caches:
+            self._caches[cache] = self._plan.add_cache(cache.num_kv_heads, size, cache.window or 0)
+            inputs += self._heads(k, size, takes_rope=True), self._heads(v, size, takes_rope=False)
+        output = self.tape.new_buffer(inputs[0].width, wanted_only=False)
+        operands = [self._operand(x)._replace(head_size=size) for x in inputs]
+        self.tape.record(
+            self._plan.add_attention,
+            *[*operands, None, None][:3],
+            self._caches[cache],
+            self._read(sinks),
             scale,
             output.index,
         )
-        self._steps.append(lambda _: self._plan.add_attention(*arguments))
-        return Stored(output)
+        return _whole(output)
+
+    def gated_delta(self, qkv: Value, decay: Value, strength: Value, rule: DeltaRule) -> Value:
+        self._num_mixers += 1
+        weights = (
+            astuple(rule.state),
+            np.ascontiguousarray(self._tensors.read(rule.convolution).T),
+            self._read(rule.decay_rate),
+            self._read(rule.decay_bias),
+        )
+        width = rule.state.num_value_heads * rule.state.value_size
+        return self._apply(self._plan.add_delta, [qkv, decay, strength], weights, width=width)
 
     def gated_mlp(self, x: Value, mlp: GatedMlp) -> Value:
-        gate, up, down = mlp.gate, mlp.up, mlp.down
+        inputs, width = (self._normed(x),), mlp.down.weight.shape[0]
+        return Product(self._plan.add_mlp, inputs, (self._mlps([mlp]),), width)
+
+    def experts(self, x: Value, routed: Value, experts: Experts) -> Value:
+        panels, bias = router_panels(experts.router, self._tensors)
+        self.router_bytes += panels.nbytes
+        choice = len(experts.mlps), experts.top_k, experts.normalizes
         return Product(
-            self._stored(x), self._source(Role.GATE_UP, gate, up), self._source(Role.DOWN, down)
+            self._plan.add_experts,
+            (self._normed(x), self._plain(routed)),
+            ((panels, bias, self._read(experts.scales), *choice), self._mlps(experts.mlps)),
+            experts.mlps[0].down.weight.shape[0],
         )
+
+    def activate(self, x: Value, activation: Activation) -> Value:
+        return self._apply(self._plan.add_activation, [x], activation, 0)
+
+    def multiply(self, x: Value, y: Value) -> Value:
+        return self._apply(self._plan.add_multiply, [x, y])
+
+    def scale(self, x: Value, factor: Weight) -> Value:
+        return self._computed(x, float(self._tensors.read(factor)[0]))
+
+    def columns(self, x: Value, start: int, stop: int) -> Value:
+        plain = self._plain(x)
+        return Stored(plain.buffer, plain.start + start, stop - start)
 
     def add(self, residual: Value, x: Value, scale: float) -> Value:
-        buffer = self._plain(residual)
-        self._compute(_expect(x, Product), buffer, scale, accumulate=True)
-        return Stored(buffer)
+        total = self._plain(residual)
+        if total != _whole(total.buffer):
+            total = self._computed(total)
+        if isinstance(x, Stored) and x.rope:
+            x = self._computed(x)
+        method, arguments = self._call(x)
+        output = self.tape.overwrite(total.buffer)
+        self.tape.record(method, *arguments, (output.index, scale, True))
+        return _whole(output)
 
-    def wanted_rows(self, x: Value) -> Value:
-        buffer = self._plain(x)
-        output = self._buffer(buffer.width, wanted_only=True)
-        indices = buffer.index, output.index
-        self._steps.append(lambda _: self._plan.add_gather(*indices))
-        return Stored(output)
+    def wanted_rows(self, x: Value) -> Stored:
+        plain = self._plain(x)
+        output = self.tape.new_buffer(plain.width, wanted_only=True)
+        self.tape.record(self._plan.add_gather, self._operand(plain), output.index)
+        return _whole(output)
 
     def logits(self, x: Value, head: Weight, scale: float, cap: float | None) -> Value:
+        method, arguments = self._call(self._product(x, Role.TABLE, [Linear(head)]))
         # A buffer of its own: the caller's array stands in for it.
         output = Buffer(self._plan.add_buffer(head.shape[0], True), head.shape[0], True)
-        product = Product(self._stored(x), self._source(Role.TABLE, Linear(head)))
-        self._compute(product, output, scale)
-        return Stored(output)
+        self.tape.record(method, *arguments, (output.index, scale, False))
+        if cap:
+            operand = self._operand(_whole(output))
+            self.tape.record(self._plan.add_activation, operand, "soft_cap", cap, output.index)
+        return _whole(output)
 
-    def _source(self, role: Role, *parts: Linear) -> MatrixSource:
-        bits = choose_bits(self._format, role, self._layer, self._num_layers)
-        source = MatrixSource(parts, bits, interleaved=role is Role.GATE_UP)
-        self.sources.pop(source, None)
-        self.sources[source] = None
-        return source
+    def _bits(self, role: Role) -> int:
+        layer = self._num_mixers - (role is not Role.QKV)  # the others follow their layer's mixer
+        return choose_bits(self._format, role, layer, self._num_layers)
 
-    def _buffer(self, width: int, wanted_only: bool) -> Buffer:
-        """Reused as soon as the model function holds no value that refers to it."""
-        spare = self._spare[width, wanted_only]
-        index = spare.pop() if spare else self._plan.add_buffer(width, wanted_only)
-        buffer = Buffer(index, width, wanted_only)
-        finalize(buffer, spare.append, index)
-        return buffer
+    def _stack(self, role: Role, *matrices: Sequence[Linear]) -> Stack:
+        bits, interleaved = self._bits(role), role is Role.GATE_UP
+        stack = Stack(tuple(MatrixSource(tuple(parts), bits, interleaved) for parts in matrices))
+        self.stacks.pop(stack, None)
+        self.stacks[stack] = None
+        return stack
+
+    def _product(self, x: Value, role: Role, parts: Sequence[Linear]) -> Product:
+        inputs, width = (self._normed(x),), sum(part.weight.shape[0] for part in parts)
+        return Product(self._plan.add_linear, inputs, (self._stack(role, parts),), width)
+
+    def _mlps(self, mlps: Sequence[GatedMlp]) -> tuple[Stack, Stack, tuple[float, ...]]:
+        return (
+            self._stack(Role.GATE_UP, *([mlp.gate, mlp.up] for mlp in mlps)),
+            self._stack(Role.DOWN, *([mlp.down] for mlp in mlps)),
+            astuple(mlps[0].gating),
+        )
 
     def _stored(self, x: Value) -> Stored:
-        if not isinstance(x, Product):
-            return _expect(x, Stored)
-        output = self._buffer((x.down or x.matrix).outputs, x.input.buffer.wanted_only)
-        self._compute(x, output)
-        return Stored(output)
+        if isinstance(x, Stored):
+            return x
+        x.result = x.result or self._computed(x)
+        return x.result
 
-    def _plain(self, x: Value) -> Buffer:
+    def _plain(self, x: Value) -> Stored:
         stored = self._stored(x)
-        _require(stored.norm is None, "a norm that feeds anything but a product")
-        return stored.buffer
+        return self._computed(stored) if stored.head_size else stored
 
-    def _compute(
-        self, product: Product, output: Buffer, scale: float = 1, accumulate: bool = False
-    ) -> None:
-        source, target = product.input.buffer.index, output.index
-        norm, matrix, down = (
-            self._norm(product.input.norm, _kernels.GROUP),
-            product.matrix,
-            product.down,
+    def _heads(self, x: Value, size: int, takes_rope: bool) -> Stored:
+        """With nothing due but what can be done to heads of that size."""
+        stored = self._stored(x)
+        fits = stored.head_size == size and (takes_rope or not stored.rope)
+        return stored if fits else self._plain(stored)
+
+    def _normed(self, x: Value) -> Stored:
+        """As a product takes it."""
+        return self._heads(x, x.width, takes_rope=False)
+
+    def _computed(self, x: Value, scale: float = 1) -> Stored:
+        """In a new buffer, with nothing due."""
+        method, arguments = self._call(x)
+        source = x.inputs[0] if isinstance(x, Product) else x
+        output = self.tape.new_buffer(x.width, source.buffer.wanted_only)
+        self.tape.record(method, *arguments, (output.index, scale, False))
+        return _whole(output)
+
+    def _call(self, x: Value) -> tuple[Callable[..., None], list[Any]]:
+        """The plan's method that writes `x` to a target, and its other arguments."""
+        if isinstance(x, Product) and not x.result:
+            return x.method, [*map(self._operand, x.inputs), *x.weights]
+        return self._plan.add_copy, [self._operand(self._stored(x))]
+
+    def _apply(
+        self, method: Callable[..., None], values: list[Value], *settings: Any, width: int = 0
+    ) -> Stored:
+        """A method of the plan that takes plain inputs. By default the first gives the width."""
+        inputs = [self._plain(x) for x in values]
+        output = self.tape.new_buffer(width or inputs[0].width, inputs[0].buffer.wanted_only)
+        self.tape.record(method, *map(self._operand, inputs), *settings, output.index)
+        return _whole(output)
+
+    def _operand(self, x: Stored) -> Operand:
+        norm = x.norm and (padded(self._tensors.read(x.norm.weight), _kernels.GROUP), x.norm.eps)
+        angles = self._angles_of(x.rope, x.buffer.wanted_only) if x.rope else None
+        return Operand(
+            self.tape.locate(x.buffer),
+            x.start,
+            x.width,
+            x.head_size or x.width,
+            norm,
+            angles.buffer.index if angles else NO_BUFFER,
         )
-        self._steps.append(
-            lambda matrices: self._plan.add_product(
-                source,
-                norm,
-                matrices[matrix],
-                matrices[down] if down else None,
-                scale,
-                accumulate,
-                target,
-            )
-        )
 
-    def _norm(self, norm: Norm | None, multiple: int) -> tuple[Floats, float] | None:
-        return (
-            None if norm is None else (padded(self._tensors.read(norm.weight), multiple), norm.eps)
-        )
+    def _angles_of(self, rope: Rope, wanted_only: bool) -> Stored:
+        if (rope, wanted_only) not in self._angles:
+            if wanted_only:
+                angles = self.wanted_rows(self._angles_of(rope, False))
+            else:
+                angles = _whole(self.tape.new_buffer(rope.rotary_size, wanted_only=False))
+                frequencies = rope.frequencies(self._max_model_len)
+                self.tape.record(self._plan.add_angles, frequencies, rope.gain, angles.buffer.index)
+            self._angles[rope, wanted_only] = angles
+        return self._angles[rope, wanted_only]
 
-    def _angles_of(self, rope: Rope) -> int:
-        if rope not in self._angles:
-            self._angles[rope] = self._buffer(rope.rotary_size, wanted_only=False)
-            arguments = rope.frequencies(self._max_model_len), rope.gain, self._angles[rope].index
-            self._steps.append(lambda _: self._plan.add_angles(*arguments))
-        return self._angles[rope].index
-
-
-def _expect(value: Value, kind: type[Kind]) -> Kind:
-    if not isinstance(value, kind):
-        raise NotImplementedError(
-            f"the native back end needs {kind.__name__} here, not {type(value).__name__}"
-        )
-    return value
-
-
-def _require(condition: bool, pattern: str) -> None:
-    if not condition:
-        raise NotImplementedError(f"the native back end has no kernel for {pattern}")
+    def _read(self, weight: Weight | None) -> Floats | None:
+        return np.ascontiguousarray(self._tensors.read(weight)) if weight else None

@@ -47,6 +47,20 @@ typedef struct {
     int stride, bits;
 } Codes;
 
+/* As stoker.models.ops.Gating. */
+typedef struct {
+    float linear, cubic, limit, up_offset;
+} Gating;
+
+/* A router's weights stay floats: [experts / ROUTER_PANEL][inputs][ROUTER_PANEL]. */
+enum { ROUTER_PANEL = 16 };
+
+/* One row's visit to one of its experts. */
+typedef struct {
+    int row;
+    float weight;
+} Visit;
+
 enum {
     BLOCK = 32,        /* tokens in a KV block */
     KEY_TILE = 128,    /* keys whose products are summed as integers */
@@ -55,7 +69,7 @@ enum {
     PARTIAL_EXTRA = 32 /* floats after a partial result's values: see Partial */
 };
 
-/* The cache is [blocks][layers][KV heads] of pages. With head_size rounded up to `padded`, a page
+/* A KV pool is [blocks][layers][KV heads] of pages. With head_size rounded up to `padded`, a page
  * is float key_scales[BLOCK], value_scales[BLOCK]; int16 keys[padded / 2][BLOCK][2], values[BLOCK /
  * 2][padded][2]; so that the pairs which a 16-bit dot product sums are adjacent. */
 typedef struct {
@@ -66,7 +80,7 @@ typedef struct {
 static inline int padded_head(int head_size) { return round_up(head_size, 32); }
 static inline size_t page_bytes(int padded) { return sizeof(Page) + (size_t)4 * BLOCK * padded; }
 
-/* What is done to a query or key head before it is quantised. */
+/* What is done to a head before it is quantised. */
 typedef struct {
     int size;
     const float *norm; /* [padded size], or NULL */
@@ -104,3 +118,20 @@ typedef struct {
 static inline Partial *partial_at(float *partials, size_t row, int padded) {
     return (Partial *)(partials + row * (PARTIAL_EXTRA + padded));
 }
+
+/* The columns of a recurrent state do not affect each other, so a head's state is stored and
+ * updated as strips of [key size][STRIP] floats, each of which fits the L1 cache. */
+enum { STRIP = 32, MAX_TAPS = 16 };
+
+typedef struct {
+    float decay, strength;
+} DeltaGates;
+
+/* One sequence's new tokens, as one strip sees them. */
+typedef struct {
+    const float *queries, *keys; /* [count][padded key size] */
+    const float *values;         /* [count][value_stride], from the strip's first column */
+    const DeltaGates *gates;     /* [count] */
+    int count, key_size, value_stride;
+    int columns; /* of the strip, without its padding */
+} DeltaTokens;

@@ -5,11 +5,14 @@
 
 enum { MAXIMA_RUN = 64 };
 
-/* A panel's columns in a matrix of floats. */
+/* Some columns of a matrix of floats. */
 typedef struct {
     float *first_row;
     size_t stride;
 } Destination;
+
+/* SOFT_CAP is cap * tanh(x / cap). */
+typedef enum { GELU, GELU_TANH, RELU, SILU, SIGMOID, SOFT_CAP, ACTIVATIONS } Activation;
 
 typedef struct {
     const char *name;
@@ -28,16 +31,42 @@ typedef struct {
     /* out = scale * sums, plus its own value if `accumulate`. */
     void (*store_panel)(const float *sums, int rows, float scale, bool accumulate, Destination out);
     /* `sums` is four panels' [rows][PANEL]: the two halves of a group of gates, then of ups. */
-    void (*gate_group)(const float *sums, int first_row, int rows, int group, Codes *out);
+    void (*gate_group)(const Gating *gating, const float *sums, int first_row, int rows, int group,
+                       Codes *out);
+
+    /* One panel of a router, and of its `bias` if any, times `rows` rows of floats. */
+    void (*score_experts)(const float *panel, const float *bias, const float *x, size_t stride,
+                          int width, int rows, Destination scores);
+    /* Adds each row of `sums`, times its visit's weight, onto that visit's row of `out`. */
+    void (*add_visits)(const float *sums, const Visit *visits, int count, Destination out);
+
+    /* These three need no padding, and `out` may be `x`. */
+    /* out (+)= scale * norm(x), and is then rotated. A head may be of any size here. */
+    void (*copy_head)(const HeadRecipe *recipe, const float *x, const float *angles, float scale,
+                      bool accumulate, float *out);
+    void (*activate)(Activation activation, float cap, const float *x, int count, float *out);
+    /* `y` has `count` values, or else one. */
+    void (*multiply)(const float *x, const float *y, bool is_single, int count, float *out);
+
+    /* One token's head: silu of the sum of `inputs[tap] * weights[tap * stride]`, brought to
+     * `length` unless that is 0. `out` is padded as heads are. */
+    void (*convolve)(const float *const *inputs, const float *weights, size_t stride, int taps,
+                     int size, float length, float *out);
+    /* exp(-rate * softplus(decay)) and sigmoid(strength). */
+    DeltaGates (*delta_gates)(float rate, float decay, float strength);
+    /* Takes the strip through all the tokens. */
+    void (*update_strip)(const DeltaTokens *tokens, float *strip, Destination out);
 
     /* `angles` is the token's cosines, then its sines. Returns the query's scale. */
     float (*prepare_query)(const HeadRecipe *recipe, const float *query, const float *angles,
                            int16_t *out);
-    void (*cache_token)(const HeadRecipe *recipe, const float *key, const float *value,
+    /* `recipes` are the key's and the value's. */
+    void (*cache_token)(const HeadRecipe recipes[2], const float *key, const float *value,
                         const float *angles, Page *page, int slot);
     void (*attend_span)(const QueryRows *queries, int span, float *partials);
     void (*merge_partial)(Partial *into, const Partial *next, int padded);
-    void (*finish_partial)(const Partial *partial, int head_size, float *out);
+    /* `sink` is a score that joins the softmax with no value; -inf for none. */
+    void (*finish_partial)(const Partial *partial, float sink, int head_size, float *out);
 
     /* The maximum of each MAXIMA_RUN values. False if any value is NaN. */
     bool (*run_maxima)(const float *values, int count, float *maxima);

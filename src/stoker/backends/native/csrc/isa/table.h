@@ -3,10 +3,13 @@
 
 #include "../kernels/activations.h"
 #include "../kernels/attention.h"
+#include "../kernels/delta.h"
+#include "../kernels/elements.h"
 #include "../kernels/heads.h"
 #include "../kernels/logits.h"
 #include "../kernels/matmul.h"
 #include "../kernels/pack.h"
+#include "../kernels/routing.h"
 
 const Kernels KERNEL_TABLE = {
     .name = KERNEL_NAME,
@@ -16,6 +19,14 @@ const Kernels KERNEL_TABLE = {
     .multiply_panel = multiply_panel,
     .store_panel = store_panel,
     .gate_group = gate_group,
+    .score_experts = score_experts,
+    .add_visits = add_visits,
+    .copy_head = copy_head,
+    .activate = activate,
+    .multiply = multiply,
+    .convolve = convolve,
+    .delta_gates = delta_gates,
+    .update_strip = update_strip,
     .prepare_query = prepare_query,
     .cache_token = cache_token,
     .attend_span = attend_span,

@@ -55,15 +55,20 @@ static void quantize_row(const float *x, int width, const float *norm, float eps
     }
 }
 
-static void gate_group(const float *sums, int first_row, int rows, int group, Codes *out) {
+static void gate_group(const Gating *gating, const float *sums, int first_row, int rows, int group,
+                       Codes *out) {
     size_t panel_size = (size_t)rows * PANEL;
+    float linear = gating->linear * LOG2_E, cubic = gating->cubic * LOG2_E;
+    vf floor = splat_f(-gating->limit), up_offset = splat_f(gating->up_offset);
     for (int row = 0; row < rows; row++) {
         vf values[GROUP_VECS];
         UNROLLED_FOR (int v = 0; v < GROUP_VECS; v++) {
             const float *at =
                 sums + v / PANEL_VECS * panel_size + row * PANEL + v % PANEL_VECS * LANES;
-            vf gate = load_f(at), up = load_f(at + 2 * panel_size);
-            values[v] = gate * up / (1 + vexp2(-vmax(gate * LOG2_E, splat_f(-60))));
+            /* With the limit first, vmax lets a NaN through. */
+            vf gate = -vmax(floor, -load_f(at));
+            vf up = vmax(floor, -vmax(floor, -load_f(at + 2 * panel_size))) + up_offset;
+            values[v] = times_sigmoid(gate * up, gate * (linear + cubic * gate * gate));
         }
         quantize_group(values, out, group, first_row + row);
     }

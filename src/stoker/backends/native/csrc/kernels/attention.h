@@ -209,10 +209,11 @@ static void merge_partial(Partial *into, const Partial *next, int padded) {
     into->exponent = exponent;
 }
 
-static void finish_partial(const Partial *partial, int head_size, float *out) {
+static void finish_partial(const Partial *partial, float sink, int head_size, float *out) {
     vf sums[SUM_VECS];
     UNROLLED_FOR (int v = 0; v < SUM_VECS; v++) sums[v] = load_f(partial->lane_sums + v * LANES);
-    float inverse = 1 / fold_sums(sums);
+    float excess = sink * LOG2_E - partial->exponent; /* past 60, the sink leaves nothing anyway */
+    float inverse = 1 / (fold_sums(sums) + vexp2(splat_f(excess > 60 ? 60 : excess))[0]);
     int i = 0;
     for (; i + LANES <= head_size; i += LANES)
         store_f(out + i, load_f(partial->values + i) * inverse);

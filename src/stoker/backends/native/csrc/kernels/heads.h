@@ -12,16 +12,15 @@ INLINE void copy_padded(const float *head, int size, float *out) {
     for (int i = whole; i < padded_head(size); i++) out[i] = i < size ? head[i] : 0;
 }
 
-static float prepare_query(const HeadRecipe *recipe, const float *head, const float *angles,
-                           int16_t *out) {
-    int padded = padded_head(recipe->size), half = recipe->rotary_half;
-    _Alignas(64) float x[MAX_HEAD];
+INLINE void load_head(const HeadRecipe *recipe, const float *head, float *x) {
     copy_padded(head, recipe->size, x);
-    if (recipe->norm) {
-        float inverse = inverse_rms(x, recipe->size, recipe->eps);
-        for (int i = 0; i < padded; i += LANES)
-            store_f(x + i, load_f(x + i) * inverse * load_f(recipe->norm + i));
-    }
+    if (!recipe->norm) return;
+    float inverse = inverse_rms(x, recipe->size, recipe->eps);
+    for (int i = 0; i < padded_head(recipe->size); i += LANES)
+        store_f(x + i, load_f(x + i) * inverse * load_f(recipe->norm + i));
+}
+
+INLINE void rotate_head(float *x, const float *angles, int half) {
     int pair = 0;
     for (; pair + LANES <= half; pair += LANES) {
         vf cos = load_f(angles + pair), sin = load_f(angles + half + pair);
@@ -35,22 +34,30 @@ static float prepare_query(const HeadRecipe *recipe, const float *head, const fl
         x[pair] = first * cos - second * sin;
         x[half + pair] = second * cos + first * sin;
     }
+}
+
+static float prepare_query(const HeadRecipe *recipe, const float *head, const float *angles,
+                           int16_t *out) {
+    int padded = padded_head(recipe->size);
+    _Alignas(64) float x[MAX_HEAD];
+    load_head(recipe, head, x);
+    rotate_head(x, angles, recipe->rotary_half);
     float length = __builtin_sqrtf(sum_of_squares(x, padded));
     vf gain = splat_f(length > 1e-15f ? HEAD_LENGTH / length : 0); /* tinier squares underflow */
     for (int i = 0; i < padded; i += LANES) narrow16(out + i, rounded_product(load_f(x + i), gain));
     return length * (1 / HEAD_LENGTH);
 }
 
-static void cache_token(const HeadRecipe *recipe, const float *key, const float *value,
+static void cache_token(const HeadRecipe recipes[2], const float *key, const float *value,
                         const float *angles, Page *page, int slot) {
-    int padded = padded_head(recipe->size);
+    int padded = padded_head(recipes->size);
     _Alignas(64) int16_t codes[MAX_HEAD];
-    page->key_scales[slot] = prepare_query(recipe, key, angles, codes);
+    page->key_scales[slot] = prepare_query(&recipes[0], key, angles, codes);
     for (int i = 0; i < padded; i += 2)
         __builtin_memcpy(page->data + i * BLOCK + 2 * slot, codes + i, 2 * sizeof(int16_t));
 
     _Alignas(64) float x[MAX_HEAD];
-    copy_padded(value, recipe->size, x);
+    load_head(&recipes[1], value, x);
     vf magnitude = {0};
     for (int i = 0; i < padded; i += LANES) magnitude = vmax(magnitude, vabs(load_f(x + i)));
     float largest = highest_lane(magnitude)[0];

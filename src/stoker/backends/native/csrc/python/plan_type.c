@@ -1,16 +1,9 @@
 /* The class Plan: converts arguments, and leaves the checking of sizes to the runtime. */
-#include "arrays.h"
+#include "plan_type.h"
 
 #include <string.h>
 
 #include "../runtime/draw.h"
-
-typedef struct {
-    PyObject_HEAD
-    Plan *plan;
-    Held *weights;
-    bool is_running; /* guarded by the GIL */
-} PlanObject;
 
 static PyObject *plan_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     static char *names[] = {"instruction_set", "threads", NULL};
@@ -36,98 +29,10 @@ static void plan_dealloc(PlanObject *self) {
     Py_DECREF(type);
 }
 
-/* Checked after the arguments are converted, since converting can let other threads run. */
-static bool is_free(const PlanObject *self) {
-    if (self->is_running)
-        PyErr_SetString(PyExc_RuntimeError, "the plan is running on another thread");
-    return !self->is_running;
-}
-
-static bool is_tuple(PyObject *object) {
-    if (!PyTuple_Check(object)) PyErr_SetString(PyExc_TypeError, "expected a tuple");
-    return PyTuple_Check(object);
-}
-
-/* A matrix is (tiles, bias or None, outputs, bits). */
-static bool to_matrix(PlanObject *self, PyObject *tuple, PackedMatrix *matrix) {
-    PyObject *tiles, *bias;
-    return is_tuple(tuple) &&
-           PyArg_ParseTuple(tuple, "OOii", &tiles, &bias, &matrix->outputs, &matrix->bits) &&
-           hold_array(&self->weights, tiles, BYTES, READ, &matrix->tiles) &&
-           hold_array(&self->weights, bias, FLOATS, OPTIONAL, &matrix->bias);
-}
-
-/* A norm is (weight, eps), or None. */
-static bool to_norm(PlanObject *self, PyObject *tuple, NormWeights *norm) {
-    PyObject *weight;
-    return tuple == Py_None ||
-           (is_tuple(tuple) && PyArg_ParseTuple(tuple, "Of", &weight, &norm->eps) &&
-            hold_array(&self->weights, weight, FLOATS, READ, &norm->weight));
-}
-
-static PyObject *add(PlanObject *self, bool is_parsed, const Op *op) {
-    return is_parsed && is_free(self) ? none_or_raise(plan_add(self->plan, *op)) : NULL;
-}
-
-static PyObject *add_buffer(PlanObject *self, PyObject *args) {
-    int width, wanted_only;
-    if (!PyArg_ParseTuple(args, "ip", &width, &wanted_only) || !is_free(self)) return NULL;
-    const char *problem = plan_add_buffer(self->plan, width, wanted_only);
-    return problem ? none_or_raise(problem) : PyLong_FromLong(self->plan->num_buffers - 1);
-}
-
-static PyObject *add_embed(PlanObject *self, PyObject *args) {
-    Op op = {.kind = EMBED};
-    PyObject *table;
-    return add(self,
-               PyArg_ParseTuple(args, "Ofi", &table, &op.scale, &op.output) &&
-                   to_matrix(self, table, &op.matrix),
-               &op);
-}
-
-static PyObject *add_angles(PlanObject *self, PyObject *args) {
-    Op op = {.kind = ANGLES};
-    PyObject *frequencies;
-    return add(self,
-               PyArg_ParseTuple(args, "Ofi", &frequencies, &op.scale, &op.output) &&
-                   hold_array(&self->weights, frequencies, FLOATS, READ, &op.frequencies),
-               &op);
-}
-
-static PyObject *add_product(PlanObject *self, PyObject *args) {
-    Op op = {0};
-    PyObject *norm, *matrix, *down;
-    int accumulate;
-    if (!PyArg_ParseTuple(args, "iOOOfpi", &op.input, &norm, &matrix, &down, &op.scale, &accumulate,
-                          &op.output))
-        return NULL;
-    op.kind = down == Py_None ? LINEAR : GATED_MLP;
-    op.accumulate = accumulate;
-    return add(self,
-               to_norm(self, norm, &op.norm) && to_matrix(self, matrix, &op.matrix) &&
-                   (op.kind == LINEAR || to_matrix(self, down, &op.down)),
-               &op);
-}
-
-static PyObject *add_attention(PlanObject *self, PyObject *args) {
-    Op op = {.kind = ATTENTION};
-    AttentionSettings *a = &op.attention;
-    PyObject *query_norm, *key_norm;
-    return add(
-        self,
-        PyArg_ParseTuple(args, "i(iiii)OOifi", &op.input, &a->heads, &a->kv_heads, &a->head_size,
-                         &a->window, &query_norm, &key_norm, &a->angles, &op.scale, &op.output) &&
-            to_norm(self, query_norm, &a->query_norm) && to_norm(self, key_norm, &a->key_norm),
-        &op);
-}
-
-static PyObject *add_gather(PlanObject *self, PyObject *args) {
-    Op op = {.kind = GATHER};
-    return add(self, PyArg_ParseTuple(args, "ii", &op.input, &op.output), &op);
-}
-
 static PyObject *block_bytes(PlanObject *self, PyObject *Py_UNUSED(args)) {
-    return PyLong_FromSize_t(self->plan->block_bytes);
+    const size_t *bytes = self->plan->block_bytes;
+    return Py_BuildValue("nnn", (Py_ssize_t)bytes[FULL], (Py_ssize_t)bytes[WINDOW],
+                         (Py_ssize_t)bytes[STATE]);
 }
 
 static PyThreadState *begin_running(PlanObject *self) {
@@ -155,19 +60,23 @@ static bool copy_ints(Held **held, PyObject *batch, const char *name, Ints *ints
 }
 
 static PyObject *run(PlanObject *self, PyObject *args) {
-    enum { FIELDS = 7 };
-    static const char *const names[FIELDS] = {"token_ids",    "positions", "past_lens",
-                                              "token_starts", "block_ids", "block_starts",
-                                              "wanted_rows"};
+    enum { FIELDS = 9 };
+    static const char *const names[FIELDS] = {"token_ids",    "positions",        "past_lens",
+                                              "token_starts", "block_ids",        "block_starts",
+                                              "wanted_rows",  "window_block_ids", "state_ids"};
     Step step = {0};
-    Ints *fields[FIELDS] = {&step.token_ids,    &step.positions, &step.past_lens,
-                            &step.token_starts, &step.block_ids, &step.block_starts,
-                            &step.wanted_rows};
-    PyObject *batch, *cache, *logits, *result = NULL;
+    Ints *fields[FIELDS] = {&step.token_ids,    &step.positions,        &step.past_lens,
+                            &step.token_starts, &step.block_ids,        &step.block_starts,
+                            &step.wanted_rows,  &step.window_block_ids, &step.state_ids};
+    PyObject *batch, *pools, *logits, *result = NULL;
     Held *held = NULL;
-    bool is_parsed = PyArg_ParseTuple(args, "OOO", &batch, &cache, &logits) &&
-                     hold_array(&held, cache, BYTES, WRITE, &step.cache) &&
+    bool is_parsed = PyArg_ParseTuple(args, "OO!O", &batch, &PyTuple_Type, &pools, &logits) &&
                      hold_array(&held, logits, FLOATS, WRITE, &step.logits);
+    if (is_parsed && PyTuple_Size(pools) != KINDS)
+        is_parsed = none_or_raise("there must be a pool for each kind of block");
+    for (int kind = 0; kind < KINDS && is_parsed; kind++)
+        is_parsed =
+            hold_array(&held, PyTuple_GetItem(pools, kind), BYTES, WRITE, &step.pools[kind]);
     for (int i = 0; i < FIELDS && is_parsed; i++)
         is_parsed = copy_ints(&held, batch, names[i], fields[i]);
     if (is_parsed && is_free(self)) {
@@ -229,9 +138,12 @@ static PyObject *draw(PlanObject *self, PyObject *args) {
 
 #define METHOD(name) {#name, (PyCFunction)name, METH_VARARGS, NULL}
 static PyMethodDef methods[] = {
-    METHOD(add_buffer),    METHOD(add_embed),     METHOD(add_angles),  METHOD(add_product),
-    METHOD(add_attention), METHOD(add_gather),    METHOD(block_bytes), METHOD(run),
-    METHOD(draw),          {NULL, NULL, 0, NULL},
+    METHOD(add_buffer),  METHOD(add_cache),      METHOD(add_embed),
+    METHOD(add_angles),  METHOD(add_linear),     METHOD(add_mlp),
+    METHOD(add_experts), METHOD(add_attention),  METHOD(add_delta),
+    METHOD(add_copy),    METHOD(add_activation), METHOD(add_multiply),
+    METHOD(add_gather),  METHOD(block_bytes),    METHOD(run),
+    METHOD(draw),        {NULL, NULL, 0, NULL},
 };
 
 static PyType_Slot slots[] = {

@@ -1,4 +1,5 @@
 /* Paged attention, divided among the threads by sequence, KV head, query rows and span of keys. */
+#include <math.h>
 #include <stdatomic.h>
 #include <string.h>
 
@@ -22,48 +23,41 @@ typedef struct {
 
 typedef struct {
     const Run *run;
-    const AttentionSettings *settings;
-    HeadRecipe query, key;
-    Rows angles;
+    const Cache *cache;
+    const int32_t *block_ids; /* of the cache's kind */
+    size_t block_bytes;
+    Heads queries;
     int padded, group_size;
     size_t thread_bytes;
     AttentionTask *tasks;
     size_t num_tasks;
+    float *split_partials;
 } Attention;
 
 static uint8_t *head_pages(const Attention *a, int kv_head) {
-    return (uint8_t *)a->run->step->cache.data + a->settings->cache_offset +
+    return (uint8_t *)a->run->step->pools[cache_kind(a->cache)].data + a->cache->offset +
            kv_head * page_bytes(a->padded);
-}
-
-static const float *angles_of(const Attention *a, int token) {
-    return a->key.rotary_half ? row_at(&a->angles, token) : NULL;
-}
-
-/* Rows are too far apart for the CPU to see the next coming. */
-static void prefetch_head(const Attention *a, const float *head, int tokens_ahead) {
-    uintptr_t ahead = (uintptr_t)head + sizeof(float) * tokens_ahead * a->run->input.stride;
-    for (int i = 0; i < a->settings->head_size; i += 16)
-        __builtin_prefetch((const float *)ahead + i);
 }
 
 static void cache_sequence(void *context, int task, int thread) {
     (void)thread;
     const Attention *a = context;
     const Step *step = a->run->step;
-    const AttentionSettings *s = a->settings;
-    int sequence = task / s->kv_heads, kv_head = task % s->kv_heads;
-    const int32_t *block_ids = step->block_ids.data + step->block_starts.data[sequence];
+    const Rows *keys = &a->run->inputs[1], *values = &a->run->inputs[2];
+    Heads key_heads = heads_of(a->run, 1);
+    HeadRecipe recipes[] = {key_heads.recipe, heads_of(a->run, 2).recipe};
+    int sequence = task / a->cache->kv_heads, kv_head = task % a->cache->kv_heads;
+    const int32_t *block_ids = a->block_ids + step->block_starts.data[sequence];
     int position = step->past_lens.data[sequence];
     for (int token = step->token_starts.data[sequence];
          token < step->token_starts.data[sequence + 1]; token++, position++) {
-        const float *key = row_at(&a->run->input, token) + (s->heads + kv_head) * s->head_size;
-        const float *value = key + s->kv_heads * s->head_size;
-        prefetch_head(a, key, 4);
-        prefetch_head(a, value, 4);
-        Page *page = (Page *)(head_pages(a, kv_head) +
-                              block_ids[position / BLOCK] * a->run->plan->block_bytes);
-        a->run->plan->kernels->cache_token(&a->key, key, value, angles_of(a, token), page,
+        const float *key = row_at(keys, token) + kv_head * a->cache->head_size;
+        const float *value = row_at(values, token) + kv_head * a->cache->head_size;
+        prefetch_floats(key, 4 * keys->stride, a->cache->head_size);
+        prefetch_floats(value, 4 * values->stride, a->cache->head_size);
+        Page *page =
+            (Page *)(head_pages(a, kv_head) + block_ids[position / BLOCK] * a->block_bytes);
+        a->run->plan->kernels->cache_token(recipes, key, value, angles_at(&key_heads, token), page,
                                            position % BLOCK);
     }
 }
@@ -73,10 +67,13 @@ static int token_of(const Attention *a, const AttentionTask *task, int row) {
            (task->first_row + row) / a->group_size;
 }
 
+static int head_number(const Attention *a, const AttentionTask *task, int row) {
+    return task->kv_head * a->group_size + (task->first_row + row) % a->group_size;
+}
+
 /* Where a row's head is, among the queries and in the output alike. */
 static float *head_of(const Attention *a, const AttentionTask *task, int row, const Rows *rows) {
-    int head = task->kv_head * a->group_size + (task->first_row + row) % a->group_size;
-    return row_at(rows, token_of(a, task, row)) + head * a->settings->head_size;
+    return row_at(rows, token_of(a, task, row)) + head_number(a, task, row) * a->cache->head_size;
 }
 
 /* From the start of a span to the last key that the task's rows see. */
@@ -85,7 +82,7 @@ static PageTable page_table(const Attention *a, const AttentionTask *task, int s
     int first = span * (KEY_SPAN / BLOCK);
     int last_key =
         step->past_lens.data[task->sequence] + (task->first_row + task->rows - 1) / a->group_size;
-    const int32_t *block_ids = step->block_ids.data + step->block_starts.data[task->sequence];
+    const int32_t *block_ids = a->block_ids + step->block_starts.data[task->sequence];
     return (PageTable){head_pages(a, task->kv_head), block_ids + first,
                        last_key / BLOCK + 1 - first};
 }
@@ -94,12 +91,12 @@ static QueryRows prepare_queries(const Attention *a, const AttentionTask *task, 
                                  float *scales) {
     const Run *run = a->run;
     for (int row = 0; row < task->rows; row++) {
-        const float *angles = angles_of(a, token_of(a, task, row));
-        const float *head = head_of(a, task, row, &run->input);
-        prefetch_head(a, head, 2);
-        prefetch_head(a, head_of(a, task, row, &run->output), 0);
-        float scale =
-            run->plan->kernels->prepare_query(&a->query, head, angles, codes + row * a->padded);
+        const float *angles = angles_at(&a->queries, token_of(a, task, row));
+        const float *head = head_of(a, task, row, &run->inputs[0]);
+        prefetch_floats(head, 2 * run->inputs[0].stride, a->cache->head_size);
+        prefetch_floats(head_of(a, task, row, &run->output), 0, a->cache->head_size);
+        float scale = run->plan->kernels->prepare_query(&a->queries.recipe, head, angles,
+                                                        codes + row * a->padded);
         scales[row] = scale * run->op->scale * 1.44269504f; /* log2(e) */
     }
     return (QueryRows){
@@ -110,13 +107,12 @@ static QueryRows prepare_queries(const Attention *a, const AttentionTask *task, 
         .group_size = a->group_size,
         .first_position = run->step->past_lens.data[task->sequence],
         .padded = a->padded,
-        .window = a->settings->window,
+        .window = a->cache->window,
         .pages = page_table(a, task, 0),
         .following = task + 1 < a->tasks + a->num_tasks
                          ? page_table(a, task + 1, task[1].first_span + task[1].span)
                          : (PageTable){0},
-        .block_bytes = run->plan->block_bytes,
-
+        .block_bytes = a->block_bytes,
     };
 }
 
@@ -137,7 +133,7 @@ static void attend(void *context, int index, int thread) {
         prepare_queries(a, task, (int16_t *)partial_at(next, TASK_ROWS, a->padded), scales);
 
     if (task->is_divided) {
-        total = (float *)partial_at(plan->split_partials.data, task->first_partial, a->padded);
+        total = (float *)partial_at(a->split_partials, task->first_partial, a->padded);
         next = (float *)partial_at(total, (size_t)task->span * task->rows, a->padded);
         plan->kernels->attend_span(&queries, task->first_span + task->span, next);
         if (atomic_fetch_sub(&(task - task->span)->unfinished, 1) > 1) return;
@@ -150,9 +146,11 @@ static void attend(void *context, int index, int thread) {
             if (span) merge_rows(a, task->rows, total, next);
         }
     }
+    const float *sinks = a->run->op->sinks.data;
     for (int row = 0; row < task->rows; row++)
-        plan->kernels->finish_partial(partial_at(total, row, a->padded), a->settings->head_size,
-                                      head_of(a, task, row, &a->run->output));
+        plan->kernels->finish_partial(partial_at(total, row, a->padded),
+                                      sinks ? sinks[head_number(a, task, row)] : -INFINITY,
+                                      a->cache->head_size, head_of(a, task, row, &a->run->output));
 }
 
 typedef struct {
@@ -164,10 +162,10 @@ static TaskCount list_tasks(const Attention *a, bool divide, AttentionTask *task
     const Step *step = a->run->step;
     TaskCount count = {0, 0};
     for (int sequence = 0; sequence < (int)step->past_lens.count; sequence++) {
-        int past = step->past_lens.data[sequence], window = a->settings->window;
+        int past = step->past_lens.data[sequence], window = a->cache->window;
         int rows = (step->token_starts.data[sequence + 1] - step->token_starts.data[sequence]) *
                    a->group_size;
-        for (int kv_head = 0; kv_head < a->settings->kv_heads; kv_head++)
+        for (int kv_head = 0; kv_head < a->cache->kv_heads; kv_head++)
             for (int first = 0; first < rows; first += TASK_ROWS) {
                 AttentionTask task = {.sequence = sequence,
                                       .kv_head = kv_head,
@@ -190,16 +188,15 @@ static TaskCount list_tasks(const Attention *a, bool divide, AttentionTask *task
 
 bool run_attention(const Run *run) {
     Plan *plan = run->plan;
-    const AttentionSettings *s = &run->op->attention;
+    const Cache *cache = &plan->caches[run->op->cache];
     Attention a = {.run = run,
-                   .settings = s,
-                   .padded = padded_head(s->head_size),
-                   .group_size = s->heads / s->kv_heads};
-    if (s->angles != NO_BUFFER) a.angles = buffer_rows(plan, run->step, s->angles);
-    a.query = (HeadRecipe){s->head_size, s->query_norm.weight.data, s->query_norm.eps,
-                           a.angles.width / 2};
-    a.key =
-        (HeadRecipe){s->head_size, s->key_norm.weight.data, s->key_norm.eps, a.angles.width / 2};
+                   .cache = cache,
+                   .block_ids =
+                       (cache->window ? run->step->window_block_ids : run->step->block_ids).data,
+                   .block_bytes = plan->block_bytes[cache_kind(cache)],
+                   .queries = heads_of(run, 0),
+                   .padded = padded_head(cache->head_size),
+                   .group_size = run->output.width / cache->head_size / cache->kv_heads};
     size_t partial_bytes = sizeof(float) * (PARTIAL_EXTRA + a.padded),
            threads = pool_size(plan->pool);
     a.thread_bytes = TASK_ROWS * (2 * partial_bytes + sizeof(int16_t) * a.padded);
@@ -209,13 +206,15 @@ bool run_attention(const Run *run) {
     TaskCount count = list_tasks(&a, divide, NULL);
     if (count.tasks > INT32_MAX ||
         !scratch_reserve(&plan->thread_memory, threads * a.thread_bytes) ||
-        !scratch_reserve(&plan->attention_tasks, count.tasks * sizeof(AttentionTask)) ||
-        !scratch_reserve(&plan->split_partials, count.partials * partial_bytes))
+        !scratch_reserve(&plan->scratch[0], count.tasks * sizeof(AttentionTask)) ||
+        !scratch_reserve(&plan->scratch[1], count.partials * partial_bytes))
         return false;
-    a.tasks = plan->attention_tasks.data;
+    a.tasks = plan->scratch[0].data;
+    a.split_partials = plan->scratch[1].data;
     a.num_tasks = list_tasks(&a, divide, a.tasks).tasks;
 
-    pool_run(plan->pool, cache_sequence, &a, (int)run->step->past_lens.count * s->kv_heads);
+    if (run->op->num_inputs > 1)
+        pool_run(plan->pool, cache_sequence, &a, (int)run->step->past_lens.count * cache->kv_heads);
     pool_run(plan->pool, attend, &a, (int)count.tasks);
     return true;
 }

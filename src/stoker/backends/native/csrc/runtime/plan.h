@@ -9,10 +9,14 @@
 
 enum {
     MAX_WIDTH = 1 << 22,       /* of a buffer or a matrix */
-    MAX_STEP_TOKENS = 1 << 20, /* with the two below, keeps every count within an int */
+    MAX_STEP_TOKENS = 1 << 20, /* with the three below, keeps every count within an int */
     MAX_POSITION = 1 << 28,
     MAX_HEADS = 512,
-    MAX_BUFFERS = 64,
+    MAX_EXPERTS = 1024,
+    MAX_BUFFERS = 1024,
+    MAX_CACHES = 1024,
+    MAX_INPUTS = 3,
+    OP_SCRATCHES = 3,
     NO_BUFFER = -1,
 };
 
@@ -40,42 +44,106 @@ typedef struct {
 
 static inline size_t buffer_stride(const Buffer *buffer) { return round_up(buffer->width, GROUP); }
 
-/* A matrix as Python gives it; its inputs are the width of what it multiplies. */
+/* A matrix as Python gives it; its inputs are the width of what it multiplies. For experts, the
+ * spans hold one such matrix for each, end to end. */
 typedef struct {
     Span tiles, bias;
     int outputs, bits;
 } PackedMatrix;
 
 typedef struct {
-    Span weight;
+    Span weight; /* padded to whole groups */
     float eps;
 } NormWeights;
 
-typedef enum { EMBED, ANGLES, LINEAR, GATED_MLP, ATTENTION, GATHER } OpKind;
+/* Columns of a buffer, and what is still to be done to each head of them: a norm, then rope. */
+typedef struct {
+    int buffer, start, width, head_size;
+    NormWeights norm;
+    int angles; /* a buffer that ANGLES wrote, or NO_BUFFER */
+} Operand;
+
+/* As stoker.core.backend.Kind. */
+typedef enum { FULL, WINDOW, STATE, KINDS } BlockKind;
+
+/* The keys and values of one layer, or of several that share them. */
+typedef struct {
+    int kv_heads, head_size, window; /* 0: no window */
+    size_t offset;                   /* within a block of its kind */
+} Cache;
+
+static inline BlockKind cache_kind(const Cache *cache) { return cache->window ? WINDOW : FULL; }
 
 typedef struct {
-    int angles; /* a buffer that ANGLES wrote, or NO_BUFFER */
-    int heads, kv_heads, head_size, window;
-    NormWeights query_norm, key_norm;
-    size_t cache_offset; /* within a block; set by plan_add */
-} AttentionSettings;
+    Span weights, bias; /* padded to whole ROUTER_PANELs */
+    Span scales;
+    int experts, top_k;
+    bool normalizes;
+} Router;
 
-/* EMBED      output = scale * matrix[token]
+/* A layer's state is each value head's strips, then the last [taps - 1][channels] inputs. */
+typedef struct {
+    int key_heads, value_heads, key_size, value_size, taps;
+    Span convolution; /* [taps][channels] */
+    Span decay_rates, decay_biases;
+    size_t offset; /* within a state block; set by plan_add */
+} DeltaRule;
+
+static inline int delta_channels(const DeltaRule *rule) {
+    return 2 * rule->key_heads * rule->key_size + rule->value_heads * rule->value_size;
+}
+
+static inline size_t delta_matrix_floats(const DeltaRule *rule) {
+    return (size_t)rule->value_heads * rule->key_size * round_up(rule->value_size, STRIP);
+}
+
+/* With x, y and z for the inputs, and otherwise as in stoker.models.ops:
+ *
+ * EMBED      output = scale * matrix[token]
  * ANGLES     output = scale * (cosines, then sines) of position * frequencies
- * LINEAR     output (+)= scale * matrix(norm(input))
- * GATED_MLP  output (+)= scale * down(silu(gate) * up), where `matrix` of norm(input) gives GROUP
- *            gates, then GROUP ups, and so on
- * ATTENTION  input is queries, keys and values side by side; `scale` is the softmax's
- * GATHER     output = the wanted rows of input */
+ * LINEAR     output (+)= scale * matrix(x)
+ * GATED_MLP  output (+)= scale * down(gating(gate, up)), where matrix(x) gives GROUP gates, then
+ *            GROUP ups, and so on
+ * EXPERTS    the same, summed over the experts that the router chooses from y
+ * ATTENTION  x, y, z are queries, keys and values; `scale` is the softmax's. With x alone, it
+ *            reads what an earlier operation cached
+ * DELTA      x, y, z are qkv, decay and strength
+ * COPY       output (+)= scale * x
+ * ACTIVATE   output = activation(x); `scale` is SOFT_CAP's cap
+ * MULTIPLY   output = x * y
+ * GATHER     output = the wanted rows of x
+ *
+ * The x of a product may have a norm over its whole width. COPY and ATTENTION take any norm and
+ * rope, but for rope on values or with `accumulate`. All other inputs are plain. */
+typedef enum {
+    EMBED,
+    ANGLES,
+    LINEAR,
+    GATED_MLP,
+    EXPERTS,
+    ATTENTION,
+    DELTA,
+    COPY,
+    ACTIVATE,
+    MULTIPLY,
+    GATHER,
+} OpKind;
+
 typedef struct {
     OpKind kind;
-    int input, output;
+    int num_inputs;
+    Operand inputs[MAX_INPUTS];
+    int output;
     float scale;
     bool accumulate;
-    NormWeights norm;
     PackedMatrix matrix, down;
+    Gating gating;
+    Router router;
     Span frequencies;
-    AttentionSettings attention;
+    int cache;
+    Span sinks;
+    DeltaRule rule;
+    Activation activation;
 } Op;
 
 typedef struct {
@@ -86,7 +154,8 @@ typedef struct {
 /* As stoker.core.backend.StepBatch. Its arrays must not change during the step. */
 typedef struct {
     Ints token_ids, positions, past_lens, token_starts, block_ids, block_starts, wanted_rows;
-    Span cache;
+    Ints window_block_ids, state_ids;
+    Span pools[KINDS];
     Span logits; /* stands in for the last operation's output: [wanted rows][its stride] */
 } Step;
 
@@ -94,20 +163,26 @@ typedef struct {
     const Kernels *kernels;
     Pool *pool;
     Op *ops;
-    int num_ops, num_buffers;
+    int num_ops, num_buffers, num_caches;
     Buffer buffers[MAX_BUFFERS];
-    int vocab_size;     /* the smallest embedding's */
-    size_t block_bytes; /* of the cache, over all layers */
-    Scratch codes[2], thread_memory, attention_tasks, split_partials;
+    Cache caches[MAX_CACHES];
+    int vocab_size;            /* the smallest embedding's */
+    size_t block_bytes[KINDS]; /* over all layers of the kind */
+    Scratch thread_memory;
+    Scratch scratch[OP_SCRATCHES]; /* for whichever operation is running */
 } Plan;
 
 /* building.c */
 Plan *plan_create(const Kernels *kernels, int threads);
 void plan_destroy(Plan *plan);
 const char *plan_add_buffer(Plan *plan, int width, bool wanted_only);
+const char *plan_add_cache(Plan *plan, int kv_heads, int head_size, int window);
 const char *plan_add(Plan *plan, Op op);
 /* 0 if the sizes are out of range. */
 size_t packed_bytes(int outputs, int inputs, int bits);
+
+/* checking.c */
+const char *check_op(const Plan *plan, const Op *op);
 
 /* step.c */
 const char *plan_run(Plan *plan, const Step *step);

@@ -1,10 +1,5 @@
 /* Matrix products, divided among the threads by panel. */
-#include "run.h"
-
-enum {
-    ROW_BLOCK = 132,  /* rows that share one pass over a panel; whole register tiles */
-    QUANTIZE_ROWS = 8 /* in one task; their scales fill a cache line */
-};
+#include "products.h"
 
 typedef struct {
     const Run *run;
@@ -14,12 +9,12 @@ typedef struct {
     Codes gated; /* for a gated MLP: what its second matrix multiplies */
 } Product;
 
-static Matrix unpacked(const PackedMatrix *packed, int inputs) {
+Matrix unpacked(const PackedMatrix *packed, int inputs) {
     return (Matrix){packed->tiles.data, packed->bias.data, ceil_div(packed->outputs, PANEL),
                     ceil_div(inputs, GROUP), packed->bits};
 }
 
-static bool reserve_codes(Scratch *scratch, int rows, const Matrix *matrix, Codes *codes) {
+bool reserve_codes(Scratch *scratch, int rows, const Matrix *matrix, Codes *codes) {
     /* Tasks that quantise write whole cache lines, and groups fall in different cache sets. */
     int stride = (ceil_div(rows, QUANTIZE_ROWS) | 1) * QUANTIZE_ROWS;
     size_t count = (size_t)stride * matrix->groups;
@@ -29,15 +24,19 @@ static bool reserve_codes(Scratch *scratch, int rows, const Matrix *matrix, Code
     return true;
 }
 
+void quantize_input(const Run *run, int row, Codes *codes, int code_row) {
+    const NormWeights *norm = &run->op->inputs[0].norm;
+    run->plan->kernels->quantize_row(row_at(&run->inputs[0], row), run->inputs[0].width,
+                                     norm->weight.data, norm->eps, codes, code_row);
+}
+
 static void quantize_rows(void *context, int task, int thread) {
     (void)thread;
     Product *product = context;
     const Run *run = product->run;
     for (int row = task * QUANTIZE_ROWS;
-         row < min_int((task + 1) * QUANTIZE_ROWS, run->input.count); row++)
-        run->plan->kernels->quantize_row(row_at(&run->input, row), run->input.width,
-                                         run->op->norm.weight.data, run->op->norm.eps,
-                                         &product->input, row);
+         row < min_int((task + 1) * QUANTIZE_ROWS, run->inputs[0].count); row++)
+        quantize_input(run, row, &product->input, row);
 }
 
 /* Tasks go by block of rows first. A thread's tasks are consecutive, so in prefill it keeps to the
@@ -49,7 +48,7 @@ typedef struct {
 static Share share_of(const Product *product, int task, int columns) {
     int first_row = task / columns * product->block_rows;
     return (Share){task % columns, first_row,
-                   min_int(product->block_rows, product->run->input.count - first_row)};
+                   min_int(product->block_rows, product->run->inputs[0].count - first_row)};
 }
 
 static void multiply_to_output(void *context, int task, int thread) {
@@ -66,32 +65,36 @@ static void multiply_to_output(void *context, int task, int thread) {
     kernels->store_panel(sums, share.rows, run->op->scale, run->op->accumulate, out);
 }
 
-/* One group of the MLP's hidden layer, which is never stored as floats. */
-static void multiply_and_gate(void *context, int task, int thread) {
-    (void)thread;
+void compute_hidden_group(const Run *run, const Matrix *matrix, int group, const Codes *input,
+                          int first_row, int rows, Codes *gated) {
     enum { PANELS = 2 * GROUP / PANEL };
-    Product *product = context;
-    const Kernels *kernels = product->run->plan->kernels;
-    Share share = share_of(product, task, product->matrix.panels / PANELS);
+    const Kernels *kernels = run->plan->kernels;
     _Alignas(64) float sums[PANELS * ROW_BLOCK * PANEL];
     for (int i = 0; i < PANELS; i++)
-        kernels->multiply_panel(&product->matrix, share.column * PANELS + i, &product->input,
-                                share.first_row, share.rows, sums + i * share.rows * PANEL,
-                                (Destination){0});
-    kernels->gate_group(sums, share.first_row, share.rows, share.column, &product->gated);
+        kernels->multiply_panel(matrix, group * PANELS + i, input, first_row, rows,
+                                sums + i * rows * PANEL, (Destination){0});
+    kernels->gate_group(&run->op->gating, sums, first_row, rows, group, gated);
+}
+
+static void multiply_and_gate(void *context, int task, int thread) {
+    (void)thread;
+    Product *product = context;
+    Share share = share_of(product, task, product->run->op->matrix.outputs / (2 * GROUP));
+    compute_hidden_group(product->run, &product->matrix, share.column, &product->input,
+                         share.first_row, share.rows, &product->gated);
 }
 
 bool run_product(const Run *run) {
     Plan *plan = run->plan;
-    int rows = run->input.count, blocks = ceil_div(rows, ROW_BLOCK);
+    int rows = run->inputs[0].count, blocks = ceil_div(rows, ROW_BLOCK);
     Product product = {.run = run,
                        .block_rows = ceil_div(rows, blocks),
-                       .matrix = unpacked(&run->op->matrix, run->input.width)};
-    if (!reserve_codes(&plan->codes[0], rows, &product.matrix, &product.input)) return false;
+                       .matrix = unpacked(&run->op->matrix, run->inputs[0].width)};
+    if (!reserve_codes(&plan->scratch[0], rows, &product.matrix, &product.input)) return false;
     pool_run(plan->pool, quantize_rows, &product, ceil_div(rows, QUANTIZE_ROWS));
     if (run->op->kind == GATED_MLP) {
         Matrix down = unpacked(&run->op->down, run->op->matrix.outputs / 2);
-        if (!reserve_codes(&plan->codes[1], rows, &down, &product.gated)) return false;
+        if (!reserve_codes(&plan->scratch[1], rows, &down, &product.gated)) return false;
         pool_run(plan->pool, multiply_and_gate, &product, blocks * down.groups);
         product.matrix = down;
         product.input = product.gated;

@@ -13,15 +13,37 @@ static inline float *row_at(const Rows *rows, size_t row) {
     return rows->data + row * rows->stride;
 }
 
+/* Rows are too far apart for the CPU to see the next coming. It may be past the last. */
+static inline void prefetch_floats(const float *base, size_t offset, int count) {
+    for (int i = 0; i < count; i += 16)
+        __builtin_prefetch((const void *)((uintptr_t)base + sizeof(float) * (offset + i)));
+}
+
 typedef struct {
     Plan *plan;
     const Step *step;
     const Op *op;
-    Rows input, output;
+    Rows inputs[MAX_INPUTS], output;
 } Run;
 
 Rows buffer_rows(const Plan *plan, const Step *step, int buffer);
 
+/* What is to be done to the heads of one of the operation's inputs. */
+typedef struct {
+    HeadRecipe recipe;
+    Rows angles;
+} Heads;
+
+Heads heads_of(const Run *run, int input);
+
+static inline const float *angles_at(const Heads *heads, int row) {
+    return heads->recipe.rotary_half ? row_at(&heads->angles, row) : NULL;
+}
+
+void run_elementwise(const Run *run); /* elementwise.c: COPY, ACTIVATE and MULTIPLY */
+
 /* Each is false if memory ran out. */
 bool run_product(const Run *run);   /* products.c: LINEAR and GATED_MLP */
+bool run_experts(const Run *run);   /* experts.c */
 bool run_attention(const Run *run); /* attending.c */
+bool run_delta(const Run *run);     /* recurrence.c */

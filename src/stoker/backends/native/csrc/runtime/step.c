@@ -18,10 +18,15 @@ static bool is_partition(Ints starts, size_t parts, size_t total) {
     return (size_t)starts.data[parts] == total;
 }
 
+static bool are_blocks(const Plan *plan, const Step *step, BlockKind kind, Ints ids, size_t count) {
+    size_t bytes = plan->block_bytes[kind];
+    return !bytes || (ids.count == count && all_below(ids, step->pools[kind].bytes / bytes));
+}
+
 static const char *check_step(const Plan *plan, const Step *step) {
     const Op *last = plan->num_ops ? &plan->ops[plan->num_ops - 1] : NULL;
-    if (!last || last->kind != LINEAR || !plan->buffers[last->output].wanted_only)
-        return "the plan does not end in a product over the wanted rows";
+    if (!last || !plan->buffers[last->output].wanted_only)
+        return "the plan does not end in the wanted rows";
     size_t tokens = step->token_ids.count, sequences = step->past_lens.count;
     if (tokens < 1 || tokens > MAX_STEP_TOKENS) return "the number of tokens is out of range";
     if (!all_below(step->token_ids, plan->vocab_size)) return "a token id is out of range";
@@ -32,8 +37,12 @@ static const char *check_step(const Plan *plan, const Step *step) {
         return "token_starts does not divide the tokens among the sequences";
     if (!is_partition(step->block_starts, sequences, step->block_ids.count))
         return "block_starts does not divide the blocks among the sequences";
-    if (plan->block_bytes && !all_below(step->block_ids, step->cache.bytes / plan->block_bytes))
+    if (!are_blocks(plan, step, FULL, step->block_ids, step->block_ids.count))
         return "a block id is out of range";
+    if (!are_blocks(plan, step, WINDOW, step->window_block_ids, step->block_ids.count))
+        return "a window block id is missing or out of range";
+    if (!are_blocks(plan, step, STATE, step->state_ids, sequences))
+        return "a state id is missing or out of range";
     for (size_t i = 0; i < sequences; i++) {
         int length =
             step->past_lens.data[i] + (step->token_starts.data[i + 1] - step->token_starts.data[i]);
@@ -56,6 +65,15 @@ Rows buffer_rows(const Plan *plan, const Step *step, int index) {
         .count = (int)(buffer->wanted_only ? step->wanted_rows : step->token_ids).count,
         .width = buffer->width,
     };
+}
+
+Heads heads_of(const Run *run, int input) {
+    const Operand *operand = &run->op->inputs[input];
+    Rows angles = {0};
+    if (operand->angles != NO_BUFFER) angles = buffer_rows(run->plan, run->step, operand->angles);
+    return (Heads){
+        {operand->head_size, operand->norm.weight.data, operand->norm.eps, angles.width / 2},
+        angles};
 }
 
 static void embed_token(void *context, int row, int thread) {
@@ -84,19 +102,33 @@ static void write_angles(void *context, int row, int thread) {
     }
 }
 
+static void gather_rows(const Run *run) {
+    for (int row = 0; row < run->output.count; row++)
+        memcpy(row_at(&run->output, row), row_at(&run->inputs[0], run->step->wanted_rows.data[row]),
+               sizeof(float) * run->output.width);
+}
+
 static bool run_op(Plan *plan, const Step *step, const Op *op) {
     Run run = {plan, step, op, .output = buffer_rows(plan, step, op->output)};
-    if (op->kind == EMBED || op->kind == ANGLES) {
-        pool_run(plan->pool, op->kind == EMBED ? embed_token : write_angles, &run,
-                 run.output.count);
-        return true;
+    if (!run.output.count) return true;
+    for (int i = 0; i < op->num_inputs; i++) {
+        run.inputs[i] = buffer_rows(plan, step, op->inputs[i].buffer);
+        run.inputs[i].data += op->inputs[i].start;
+        run.inputs[i].width = op->inputs[i].width;
     }
-    run.input = buffer_rows(plan, step, op->input);
-    if (op->kind == ATTENTION) return run_attention(&run);
-    if (op->kind != GATHER) return !run.output.count || run_product(&run);
-    for (int row = 0; row < run.output.count; row++)
-        memcpy(row_at(&run.output, row), row_at(&run.input, step->wanted_rows.data[row]),
-               sizeof(float) * run.output.stride);
+    switch (op->kind) {
+    case EMBED: pool_run(plan->pool, embed_token, &run, run.output.count); break;
+    case ANGLES: pool_run(plan->pool, write_angles, &run, run.output.count); break;
+    case LINEAR:
+    case GATED_MLP: return run_product(&run);
+    case EXPERTS: return run_experts(&run);
+    case ATTENTION: return run_attention(&run);
+    case DELTA: return run_delta(&run);
+    case COPY:
+    case ACTIVATE:
+    case MULTIPLY: run_elementwise(&run); break;
+    case GATHER: gather_rows(&run); break;
+    }
     return true;
 }
 

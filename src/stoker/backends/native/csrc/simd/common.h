@@ -38,6 +38,23 @@ INLINE vi splat_i(int32_t x) { return (vi){0} + x; }
 INLINE vf splat_f(float x) { return x - (vf){0}; }
 INLINE vi broadcast4(const void *p) { return splat_i(*(const unaligned_i32 *)p); }
 
+/* The first `count` lanes, or all if it is more, for rows that have no padding. The rest read 0. */
+INLINE vf load_some(const float *p, int count) {
+    if (count >= LANES) return load_f(p);
+    float lanes[LANES] = {0};
+    for (int i = 0; i < count; i++) lanes[i] = p[i];
+    return load_f(lanes);
+}
+INLINE void store_some(float *p, int count, vf v) {
+    if (count >= LANES) {
+        store_f(p, v);
+        return;
+    }
+    float lanes[LANES];
+    store_f(lanes, v);
+    for (int i = 0; i < count; i++) p[i] = lanes[i];
+}
+
 INLINE vi lane_index(void) {
     static const int32_t index[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return load_i(index);
@@ -110,6 +127,11 @@ INLINE vf vexp2(vf x) {
     return (vf)((x > -60.0f) & (vi)((vu)power + ((vu)shifted << 23)));
 }
 #define LOG2_E 1.44269504f
+
+/* x * sigmoid(exponent / LOG2_E). */
+INLINE vf times_sigmoid(vf x, vf exponent) {
+    return x / (1 + vexp2(-vmax(exponent, splat_f(-60))));
+}
 
 /* The Hadamard transform of one group, not normalised: applied twice it multiplies by GROUP. */
 INLINE void hadamard(vf x[GROUP_VECS]) {

@@ -1,0 +1,204 @@
+/* The methods that add to a Plan. _kernels.pyi describes the tuples that they take. */
+#include "plan_type.h"
+
+#include <string.h>
+
+static bool to_floats(PlanObject *self, PyObject *array, int access, Span *span) {
+    return hold_array(&self->weights, array, FLOATS, access, span);
+}
+
+static bool to_matrix(PlanObject *self, PyObject *tuple, PackedMatrix *matrix) {
+    PyObject *tiles, *bias;
+    return is_tuple(tuple) &&
+           PyArg_ParseTuple(tuple, "OOii", &tiles, &bias, &matrix->outputs, &matrix->bits) &&
+           hold_array(&self->weights, tiles, BYTES, READ, &matrix->tiles) &&
+           to_floats(self, bias, OPTIONAL, &matrix->bias);
+}
+
+static bool to_norm(PlanObject *self, PyObject *tuple, NormWeights *norm) {
+    PyObject *weight;
+    return tuple == Py_None ||
+           (is_tuple(tuple) && PyArg_ParseTuple(tuple, "Of", &weight, &norm->eps) &&
+            to_floats(self, weight, READ, &norm->weight));
+}
+
+static bool to_next_input(PlanObject *self, PyObject *tuple, Op *op) {
+    Operand *x = &op->inputs[op->num_inputs++];
+    PyObject *norm;
+    return is_tuple(tuple) &&
+           PyArg_ParseTuple(tuple, "iiiiOi", &x->buffer, &x->start, &x->width, &x->head_size, &norm,
+                            &x->angles) &&
+           to_norm(self, norm, &x->norm);
+}
+
+static bool to_target(PyObject *tuple, Op *op) {
+    int accumulate;
+    if (!is_tuple(tuple) || !PyArg_ParseTuple(tuple, "ifp", &op->output, &op->scale, &accumulate))
+        return false;
+    op->accumulate = accumulate;
+    return true;
+}
+
+static bool to_mlp(PlanObject *self, PyObject *tuple, Op *op) {
+    PyObject *matrix, *down;
+    Gating *g = &op->gating;
+    return is_tuple(tuple) &&
+           PyArg_ParseTuple(tuple, "OO(ffff)", &matrix, &down, &g->linear, &g->cubic, &g->limit,
+                            &g->up_offset) &&
+           to_matrix(self, matrix, &op->matrix) && to_matrix(self, down, &op->down);
+}
+
+static bool to_router(PlanObject *self, PyObject *tuple, Router *router) {
+    PyObject *weights, *bias, *scales;
+    int normalizes;
+    if (!is_tuple(tuple) || !PyArg_ParseTuple(tuple, "OOOiip", &weights, &bias, &scales,
+                                              &router->experts, &router->top_k, &normalizes))
+        return false;
+    router->normalizes = normalizes;
+    return to_floats(self, weights, READ, &router->weights) &&
+           to_floats(self, bias, OPTIONAL, &router->bias) &&
+           to_floats(self, scales, OPTIONAL, &router->scales);
+}
+
+static bool to_rule(PlanObject *self, PyObject *tuple, DeltaRule *rule) {
+    PyObject *convolution, *rates, *biases;
+    return is_tuple(tuple) &&
+           PyArg_ParseTuple(tuple, "(iiiii)OOO", &rule->key_heads, &rule->value_heads,
+                            &rule->key_size, &rule->value_size, &rule->taps, &convolution, &rates,
+                            &biases) &&
+           to_floats(self, convolution, READ, &rule->convolution) &&
+           to_floats(self, rates, READ, &rule->decay_rates) &&
+           to_floats(self, biases, READ, &rule->decay_biases);
+}
+
+/* ACTIVATIONS if there is no such name. */
+static Activation find_activation(const char *name) {
+    static const char *const names[ACTIVATIONS] = {"gelu", "gelu_tanh", "relu",
+                                                   "silu", "sigmoid",   "soft_cap"};
+    Activation found = 0;
+    while (found < ACTIVATIONS && strcmp(names[found], name)) found++;
+    return found;
+}
+
+static PyObject *add(PlanObject *self, bool is_parsed, const Op *op) {
+    return is_parsed && is_free(self) ? none_or_raise(plan_add(self->plan, *op)) : NULL;
+}
+
+PyObject *add_buffer(PlanObject *self, PyObject *args) {
+    int width, wanted_only;
+    if (!PyArg_ParseTuple(args, "ip", &width, &wanted_only) || !is_free(self)) return NULL;
+    const char *problem = plan_add_buffer(self->plan, width, wanted_only);
+    return problem ? none_or_raise(problem) : PyLong_FromLong(self->plan->num_buffers - 1);
+}
+
+PyObject *add_cache(PlanObject *self, PyObject *args) {
+    int kv_heads, head_size, window;
+    if (!PyArg_ParseTuple(args, "iii", &kv_heads, &head_size, &window) || !is_free(self))
+        return NULL;
+    const char *problem = plan_add_cache(self->plan, kv_heads, head_size, window);
+    return problem ? none_or_raise(problem) : PyLong_FromLong(self->plan->num_caches - 1);
+}
+
+PyObject *add_embed(PlanObject *self, PyObject *args) {
+    Op op = {.kind = EMBED};
+    PyObject *table;
+    return add(self,
+               PyArg_ParseTuple(args, "Ofi", &table, &op.scale, &op.output) &&
+                   to_matrix(self, table, &op.matrix),
+               &op);
+}
+
+PyObject *add_angles(PlanObject *self, PyObject *args) {
+    Op op = {.kind = ANGLES};
+    PyObject *frequencies;
+    return add(self,
+               PyArg_ParseTuple(args, "Ofi", &frequencies, &op.scale, &op.output) &&
+                   to_floats(self, frequencies, READ, &op.frequencies),
+               &op);
+}
+
+PyObject *add_linear(PlanObject *self, PyObject *args) {
+    Op op = {.kind = LINEAR};
+    PyObject *x, *matrix, *target;
+    return add(self,
+               PyArg_ParseTuple(args, "OOO", &x, &matrix, &target) && to_next_input(self, x, &op) &&
+                   to_matrix(self, matrix, &op.matrix) && to_target(target, &op),
+               &op);
+}
+
+PyObject *add_mlp(PlanObject *self, PyObject *args) {
+    Op op = {.kind = GATED_MLP};
+    PyObject *x, *mlp, *target;
+    return add(self,
+               PyArg_ParseTuple(args, "OOO", &x, &mlp, &target) && to_next_input(self, x, &op) &&
+                   to_mlp(self, mlp, &op) && to_target(target, &op),
+               &op);
+}
+
+PyObject *add_experts(PlanObject *self, PyObject *args) {
+    Op op = {.kind = EXPERTS};
+    PyObject *x, *routed, *router, *mlps, *target;
+    return add(self,
+               PyArg_ParseTuple(args, "OOOOO", &x, &routed, &router, &mlps, &target) &&
+                   to_next_input(self, x, &op) && to_next_input(self, routed, &op) &&
+                   to_router(self, router, &op.router) && to_mlp(self, mlps, &op) &&
+                   to_target(target, &op),
+               &op);
+}
+
+PyObject *add_attention(PlanObject *self, PyObject *args) {
+    Op op = {.kind = ATTENTION};
+    PyObject *q, *k, *v, *sinks;
+    return add(
+        self,
+        PyArg_ParseTuple(args, "OOOiOfi", &q, &k, &v, &op.cache, &sinks, &op.scale, &op.output) &&
+            to_next_input(self, q, &op) &&
+            ((k == Py_None && v == Py_None) ||
+             (to_next_input(self, k, &op) && to_next_input(self, v, &op))) &&
+            to_floats(self, sinks, OPTIONAL, &op.sinks),
+        &op);
+}
+
+PyObject *add_delta(PlanObject *self, PyObject *args) {
+    Op op = {.kind = DELTA};
+    PyObject *qkv, *decay, *strength, *rule;
+    return add(self,
+               PyArg_ParseTuple(args, "OOOOi", &qkv, &decay, &strength, &rule, &op.output) &&
+                   to_next_input(self, qkv, &op) && to_next_input(self, decay, &op) &&
+                   to_next_input(self, strength, &op) && to_rule(self, rule, &op.rule),
+               &op);
+}
+
+PyObject *add_copy(PlanObject *self, PyObject *args) {
+    Op op = {.kind = COPY};
+    PyObject *x, *target;
+    return add(self,
+               PyArg_ParseTuple(args, "OO", &x, &target) && to_next_input(self, x, &op) &&
+                   to_target(target, &op),
+               &op);
+}
+
+PyObject *add_activation(PlanObject *self, PyObject *args) {
+    Op op = {.kind = ACTIVATE};
+    PyObject *x;
+    const char *name;
+    if (!PyArg_ParseTuple(args, "Osfi", &x, &name, &op.scale, &op.output)) return NULL;
+    op.activation = find_activation(name);
+    return add(self, to_next_input(self, x, &op), &op);
+}
+
+PyObject *add_multiply(PlanObject *self, PyObject *args) {
+    Op op = {.kind = MULTIPLY};
+    PyObject *x, *y;
+    return add(self,
+               PyArg_ParseTuple(args, "OOi", &x, &y, &op.output) && to_next_input(self, x, &op) &&
+                   to_next_input(self, y, &op),
+               &op);
+}
+
+PyObject *add_gather(PlanObject *self, PyObject *args) {
+    Op op = {.kind = GATHER};
+    PyObject *x;
+    return add(self, PyArg_ParseTuple(args, "Oi", &x, &op.output) && to_next_input(self, x, &op),
+               &op);
+}

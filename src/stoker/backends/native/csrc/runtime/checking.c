@@ -1,0 +1,171 @@
+/* Every size and index of an operation is checked here, once, as it joins the plan. */
+#include "plan.h"
+
+/* What an operation can do to an input as it reads it. */
+typedef enum { NOTHING, ROW_NORM, HEAD_NORM, NORM_AND_ROPE } Preparation;
+
+static bool holds_floats(Span span, size_t count) {
+    return span.data && span.bytes == sizeof(float) * count;
+}
+
+static bool is_absent_or_holds(Span span, size_t count) {
+    return !span.data || holds_floats(span, count);
+}
+
+static bool is_within(int value, int low, int high) { return value >= low && value <= high; }
+
+static bool is_buffer(const Plan *plan, int index) {
+    return is_within(index, 0, plan->num_buffers - 1);
+}
+
+static bool are_matrices(const PackedMatrix *matrix, int inputs, size_t count) {
+    size_t bytes = packed_bytes(matrix->outputs, inputs, matrix->bits);
+    return bytes && matrix->tiles.data && matrix->tiles.bytes == count * bytes &&
+           is_absent_or_holds(matrix->bias, count * round_up(matrix->outputs, PANEL));
+}
+
+static bool has_its_inputs(const Op *op) {
+    switch (op->kind) {
+    case EMBED:
+    case ANGLES: return op->num_inputs == 0;
+    case EXPERTS:
+    case MULTIPLY: return op->num_inputs == 2;
+    case ATTENTION: return op->num_inputs == 1 || op->num_inputs == 3;
+    case DELTA: return op->num_inputs == 3;
+    default: return op->num_inputs == 1;
+    }
+}
+
+static Preparation preparation(const Op *op, int input) {
+    switch (op->kind) {
+    case LINEAR:
+    case GATED_MLP:
+    case EXPERTS: return input == 0 ? ROW_NORM : NOTHING;
+    case ATTENTION: return input < 2 ? NORM_AND_ROPE : HEAD_NORM;
+    case COPY: return op->accumulate ? HEAD_NORM : NORM_AND_ROPE;
+    default: return NOTHING;
+    }
+}
+
+static const char *check_input(const Plan *plan, const Op *op, int input) {
+    const Operand *x = &op->inputs[input];
+    if (!is_buffer(plan, x->buffer)) return "there is no such buffer";
+    const Buffer *buffer = &plan->buffers[x->buffer];
+    if (!is_within(x->width, 1, buffer->width) || !is_within(x->start, 0, buffer->width - x->width))
+        return "an input's columns are outside its buffer";
+    if (buffer->wanted_only != (op->kind != GATHER && plan->buffers[op->output].wanted_only))
+        return "an input and the output differ in their rows";
+    if (x->head_size < 1 || x->width % x->head_size) return "an input is not whole heads";
+    if (!is_absent_or_holds(x->norm.weight, round_up(x->head_size, GROUP)))
+        return "a norm's size is wrong";
+
+    Preparation needed = x->angles != NO_BUFFER     ? NORM_AND_ROPE
+                         : !x->norm.weight.data     ? NOTHING
+                         : x->head_size == x->width ? ROW_NORM
+                                                    : HEAD_NORM;
+    if (needed > preparation(op, input)) return "the operation cannot apply that norm or rope";
+    if (x->angles == NO_BUFFER) return NULL;
+    if (!is_buffer(plan, x->angles)) return "there is no such buffer";
+    const Buffer *angles = &plan->buffers[x->angles];
+    if (x->angles == op->output || angles->wanted_only != buffer->wanted_only ||
+        angles->width > x->head_size)
+        return "the angles do not fit the heads";
+    return NULL;
+}
+
+static const char *check_product(const Op *op, const Buffer *out, int count) {
+    if (!are_matrices(&op->matrix, op->inputs[0].width, count))
+        return "the matrix does not fit its input";
+    if (op->kind != LINEAR && (op->matrix.outputs % (2 * GROUP) ||
+                               !are_matrices(&op->down, op->matrix.outputs / 2, count)))
+        return "the two matrices do not fit each other";
+    int outputs = op->kind == LINEAR ? op->matrix.outputs : op->down.outputs;
+    return outputs == out->width ? NULL : "the matrix does not fit its output";
+}
+
+static const char *check_experts(const Op *op, const Buffer *out) {
+    const Router *router = &op->router;
+    if (!is_within(router->experts, 1, MAX_EXPERTS) ||
+        !is_within(router->top_k, 1, router->experts))
+        return "the numbers of experts are out of range";
+    size_t padded = round_up(router->experts, ROUTER_PANEL);
+    if (!holds_floats(router->weights, padded * op->inputs[1].width) ||
+        !is_absent_or_holds(router->bias, padded) ||
+        !is_absent_or_holds(router->scales, router->experts))
+        return "the router does not fit its input and its experts";
+    return check_product(op, out, router->experts);
+}
+
+static const char *check_attention(const Plan *plan, const Op *op, const Buffer *out) {
+    if (!is_within(op->cache, 0, plan->num_caches - 1)) return "there is no such cache";
+    if (out->wanted_only) return "attention needs every row";
+    const Cache *cache = &plan->caches[op->cache];
+    for (int i = 0; i < op->num_inputs; i++)
+        if (op->inputs[i].head_size != cache->head_size ||
+            op->inputs[i].width != (i ? cache->kv_heads * cache->head_size : out->width))
+            return "the heads do not fit the buffers";
+    int heads = out->width / cache->head_size;
+    if (heads > MAX_HEADS || heads % cache->kv_heads)
+        return "the numbers of heads are out of range";
+    return is_absent_or_holds(op->sinks, heads) ? NULL : "there must be a sink for each head";
+}
+
+static const char *check_delta(const Op *op, const Buffer *out) {
+    const DeltaRule *rule = &op->rule;
+    if (out->wanted_only) return "a recurrence needs every row";
+    if (!is_within(rule->key_size, 1, MAX_HEAD) || !is_within(rule->value_size, 1, MAX_HEAD))
+        return "the head size is out of range";
+    if (rule->key_heads < 1 || !is_within(rule->value_heads, 1, MAX_HEADS) ||
+        rule->value_heads % rule->key_heads)
+        return "the numbers of heads are out of range";
+    if (!is_within(rule->taps, 1, MAX_TAPS)) return "the convolution's length is out of range";
+    if (op->inputs[0].width != delta_channels(rule) || op->inputs[1].width != rule->value_heads ||
+        op->inputs[2].width != rule->value_heads ||
+        out->width != rule->value_heads * rule->value_size)
+        return "the heads do not fit the buffers";
+    return holds_floats(rule->convolution, (size_t)rule->taps * delta_channels(rule)) &&
+                   holds_floats(rule->decay_rates, rule->value_heads) &&
+                   holds_floats(rule->decay_biases, rule->value_heads)
+               ? NULL
+               : "the recurrence's weights do not fit its heads";
+}
+
+static const char *check_elementwise(const Op *op, const Buffer *out) {
+    if (op->kind == ACTIVATE && (unsigned)op->activation >= ACTIVATIONS)
+        return "there is no such activation";
+    if (op->kind == GATHER && !out->wanted_only) return "a gather gives only the wanted rows";
+    if (op->kind == MULTIPLY && op->inputs[1].width != 1 && op->inputs[1].width != out->width)
+        return "the factors differ in their widths";
+    return op->inputs[0].width == out->width ? NULL : "the input and output differ in their widths";
+}
+
+const char *check_op(const Plan *plan, const Op *op) {
+    if (!is_buffer(plan, op->output)) return "there is no such buffer";
+    if (!has_its_inputs(op)) return "the number of inputs is wrong";
+    for (int input = 0; input < op->num_inputs; input++) {
+        const char *problem = check_input(plan, op, input);
+        if (problem) return problem;
+    }
+    const Buffer *out = &plan->buffers[op->output];
+    switch (op->kind) {
+    case EMBED:
+        return !out->wanted_only && are_matrices(&op->matrix, out->width, 1)
+                   ? NULL
+                   : "the table does not fit its output";
+    case ANGLES:
+        return !out->wanted_only && out->width % 2 == 0 &&
+                       holds_floats(op->frequencies, out->width / 2)
+                   ? NULL
+                   : "the frequencies do not fit their output";
+    case LINEAR:
+    case GATED_MLP: return check_product(op, out, 1);
+    case EXPERTS: return check_experts(op, out);
+    case ATTENTION: return check_attention(plan, op, out);
+    case DELTA: return check_delta(op, out);
+    case COPY:
+    case ACTIVATE:
+    case MULTIPLY:
+    case GATHER: return check_elementwise(op, out);
+    }
+    return "there is no such operation";
+}

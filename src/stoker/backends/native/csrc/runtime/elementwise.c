@@ -1,0 +1,33 @@
+/* The operations that no product or attention could absorb, divided among the threads by row. */
+#include "run.h"
+
+enum { TASK_FLOATS = 16384 }; /* less work is not worth handing to another thread */
+
+static int task_rows(const Run *run) { return ceil_div(TASK_FLOATS, run->output.width); }
+
+static void compute_rows(void *context, int task, int thread) {
+    (void)thread;
+    const Run *run = context;
+    const Op *op = run->op;
+    const Kernels *kernels = run->plan->kernels;
+    Heads heads = heads_of(run, 0);
+    int width = run->output.width, first = task * task_rows(run);
+    for (int row = first; row < min_int(first + task_rows(run), run->output.count); row++) {
+        const float *x = row_at(&run->inputs[0], row);
+        float *out = row_at(&run->output, row);
+        if (op->kind == ACTIVATE)
+            kernels->activate(op->activation, op->scale, x, width, out);
+        else if (op->kind == MULTIPLY)
+            kernels->multiply(x, row_at(&run->inputs[1], row), run->inputs[1].width == 1, width,
+                              out);
+        else
+            for (int start = 0; start < width; start += heads.recipe.size)
+                kernels->copy_head(&heads.recipe, x + start, angles_at(&heads, row), op->scale,
+                                   op->accumulate, out + start);
+    }
+}
+
+void run_elementwise(const Run *run) {
+    pool_run(run->plan->pool, compute_rows, (void *)run,
+             ceil_div(run->output.count, task_rows(run)));
+}

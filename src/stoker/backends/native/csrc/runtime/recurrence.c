@@ -1,0 +1,137 @@
+/* Gated DeltaNet, in two jobs: the convolution by sequence and head, and then the recurrence by
+ * sequence, value head and strip. Each token takes the same steps wherever a chunk begins. */
+#include <string.h>
+
+#include "run.h"
+
+typedef struct {
+    const Run *run;
+    const DeltaRule *rule;
+    int heads; /* of the convolution: the queries', the keys', then the values' */
+    int strips;
+    float *convolved;  /* [heads][tokens][the head's padded size] */
+    DeltaGates *gates; /* [value heads][tokens] */
+} Recurrence;
+
+/* A sequence's share of the step, and its state in this layer. */
+typedef struct {
+    int first_token, count;
+    bool is_new;
+    float *state;
+} Chunk;
+
+static Chunk chunk_of(const Recurrence *r, int sequence) {
+    const Step *step = r->run->step;
+    const int32_t *starts = step->token_starts.data + sequence;
+    uint8_t *block = (uint8_t *)step->pools[STATE].data +
+                     step->state_ids.data[sequence] * r->run->plan->block_bytes[STATE];
+    return (Chunk){starts[0], starts[1] - starts[0], step->past_lens.data[sequence] == 0,
+                   (float *)(block + r->rule->offset)};
+}
+
+static int size_of(const DeltaRule *rule, int head) {
+    return head < 2 * rule->key_heads ? rule->key_size : rule->value_size;
+}
+
+/* The sum of the earlier heads' sizes, given a key's and a value's. */
+static size_t start_of(const DeltaRule *rule, int head, int key_size, int value_size) {
+    int keys = min_int(head, 2 * rule->key_heads);
+    return keys * key_size + (head - keys) * value_size;
+}
+
+static size_t floats_before(const Recurrence *r, int head) {
+    const DeltaRule *rule = r->rule;
+    return r->run->output.count *
+           start_of(rule, head, padded_head(rule->key_size), padded_head(rule->value_size));
+}
+
+static float *convolved_at(const Recurrence *r, int head, size_t token) {
+    return r->convolved + floats_before(r, head) + token * padded_head(size_of(r->rule, head));
+}
+
+static void write_gates(const Recurrence *r, const Chunk *chunk, int value_head) {
+    const Run *run = r->run;
+    float rate = ((const float *)r->rule->decay_rates.data)[value_head];
+    float bias = ((const float *)r->rule->decay_biases.data)[value_head];
+    DeltaGates *gates = r->gates + (size_t)value_head * run->output.count;
+    for (int token = chunk->first_token; token < chunk->first_token + chunk->count; token++)
+        gates[token] =
+            run->plan->kernels->delta_gates(rate, row_at(&run->inputs[1], token)[value_head] + bias,
+                                            row_at(&run->inputs[2], token)[value_head]);
+}
+
+static void convolve_head(void *context, int task, int thread) {
+    (void)thread;
+    const Recurrence *r = context;
+    const DeltaRule *rule = r->rule;
+    const Rows *qkv = &r->run->inputs[0];
+    Chunk chunk = chunk_of(r, task / r->heads);
+    int head = task % r->heads, size = size_of(rule, head), kept = rule->taps - 1;
+    size_t channel = start_of(rule, head, rule->key_size, rule->value_size), channels = qkv->width;
+    float length = head < rule->key_heads       ? 1 / __builtin_sqrtf((float)size)
+                   : head < 2 * rule->key_heads ? 1
+                                                : 0;
+    float *history = chunk.state + delta_matrix_floats(rule) + channel;
+    const float *inputs[MAX_TAPS]; /* the oldest first */
+    for (int tap = 0; tap < kept; tap++) {
+        if (chunk.is_new) memset(history + tap * channels, 0, sizeof(float) * size);
+        inputs[tap] = history + tap * channels;
+    }
+    for (int token = chunk.first_token; token < chunk.first_token + chunk.count; token++) {
+        inputs[kept] = row_at(qkv, token) + channel;
+        prefetch_floats(inputs[kept], 4 * qkv->stride, size);
+        r->run->plan->kernels->convolve(inputs, (const float *)rule->convolution.data + channel,
+                                        channels, rule->taps, size, length,
+                                        convolved_at(r, head, token));
+        for (int tap = 0; tap < kept; tap++) inputs[tap] = inputs[tap + 1];
+    }
+    for (int tap = 0; tap < kept; tap++)
+        memcpy(history + tap * channels, inputs[tap], sizeof(float) * size);
+    if (head >= 2 * rule->key_heads) write_gates(r, &chunk, head - 2 * rule->key_heads);
+}
+
+static void advance_strip(void *context, int task, int thread) {
+    (void)thread;
+    const Recurrence *r = context;
+    const DeltaRule *rule = r->rule;
+    const Rows *out = &r->run->output;
+    int all_strips = rule->value_heads * r->strips, strip = task % all_strips;
+    int head = strip / r->strips, column = strip % r->strips * STRIP;
+    int key_head = head / (rule->value_heads / rule->key_heads);
+    Chunk chunk = chunk_of(r, task / all_strips);
+    float *state = chunk.state + (size_t)strip * rule->key_size * STRIP;
+    if (chunk.is_new) memset(state, 0, sizeof(float) * rule->key_size * STRIP);
+    DeltaTokens tokens = {
+        .queries = convolved_at(r, key_head, chunk.first_token),
+        .keys = convolved_at(r, rule->key_heads + key_head, chunk.first_token),
+        .values = convolved_at(r, 2 * rule->key_heads + head, chunk.first_token) + column,
+        .gates = r->gates + (size_t)head * out->count + chunk.first_token,
+        .count = chunk.count,
+        .key_size = rule->key_size,
+        .value_stride = padded_head(rule->value_size),
+        .columns = min_int(STRIP, rule->value_size - column),
+    };
+    float *first_row = row_at(out, chunk.first_token) + head * rule->value_size + column;
+    r->run->plan->kernels->update_strip(&tokens, state, (Destination){first_row, out->stride});
+}
+
+bool run_delta(const Run *run) {
+    Plan *plan = run->plan;
+    const DeltaRule *rule = &run->op->rule;
+    Recurrence r = {.run = run,
+                    .rule = rule,
+                    .heads = 2 * rule->key_heads + rule->value_heads,
+                    .strips = ceil_div(rule->value_size, STRIP)};
+    size_t sequences = run->step->past_lens.count,
+           strips = sequences * rule->value_heads * r.strips;
+    if (strips > INT32_MAX ||
+        !scratch_reserve(&plan->scratch[0], sizeof(float) * floats_before(&r, r.heads)) ||
+        !scratch_reserve(&plan->scratch[1],
+                         sizeof(DeltaGates) * rule->value_heads * run->output.count))
+        return false;
+    r.convolved = plan->scratch[0].data;
+    r.gates = plan->scratch[1].data;
+    pool_run(plan->pool, convolve_head, &r, (int)sequences * r.heads);
+    pool_run(plan->pool, advance_strip, &r, (int)strips);
+    return true;
+}
