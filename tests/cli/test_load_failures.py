@@ -94,6 +94,37 @@ def test_a_config_that_does_not_describe_the_weights(folder):
         LLM(folder)
 
 
+def compressed(**settings):
+    return {"quant_method": "compressed-tensors", **settings}
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"quant_method": "bitsandbytes"}, "quantised with bitsandbytes are not supported"),
+        ({"load_in_4bit": True}, "bitsandbytes"),
+        ({"quant_algo": "NVFP4"}, "modelopt"),
+        ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "'marlin'"),
+        ({"quant_method": "gptq", "bits": 4, "is_marlin_format": True}, "marlin"),
+        ({"quant_method": "gptq", "bits": 4, "dynamic": {"a": {"bits": 5}}}, "bits 5"),
+        ({"quant_method": "gptq"}, "lacks bits"),
+        ({"quant_method": "awq", "version": "gemv"}, "version 'gemv'"),
+        ({"quant_method": "fp8", "weight_block_size": [0, 128]}, "weight_block_size"),
+        (compressed(format="marlin-24"), "'marlin-24'"),
+        (compressed(config_groups={"a": {"format": "lut-b"}}), "'lut-b'"),
+        (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "'sparse-24-bitmask'"),
+        (compressed(transform_config={"config_groups": {"R4": {}}}), "transform_config"),
+        ("gptq", "must be an object"),
+    ],
+)
+def test_a_quantisation_that_we_lack_is_named_before_weights_are_needed(folder, settings, words):
+    edit_config(folder, quantization_config=settings)
+    for shard in folder.glob("*.safetensors"):
+        shard.unlink()
+    with pytest.raises(StokerError, match=words):
+        LLM(folder)
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [

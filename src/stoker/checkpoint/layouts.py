@@ -7,15 +7,15 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from stoker.checkpoint.views import Index, View
 
 _RENAMES = [
     # A model saved with a head, or beside a vision model, has a prefix that the bare one lacks.
-    (r"^(model\.)?language_model\.(model\.)?(?!lm_head)", "model."),
-    (r"^language_model\.lm_head", "lm_head"),
-    (r"^(?=(embed_tokens|layers|norm)\.)", "model."),
+    (r"^(model\.)?(language_model\.)+(model\.)?", ""),
+    (r"^(?=(embed_tokens|per_layer_|layers\.|norm\.))", "model."),
     (r"^(bert|roberta)\.", ""),
     # The first BERT checkpoints kept TensorFlow's names.
     (r"Norm\.gamma", "Norm.weight"),
@@ -23,12 +23,13 @@ _RENAMES = [
     (r"\.block_sparse_moe\.input_linear\.weight", ".mlp.experts.gate_up_proj"),
     (r"\.block_sparse_moe\.output_linear\.weight", ".mlp.experts.down_proj"),
     (r"\.block_sparse_moe\.", ".mlp."),
-    (r"(?<=\d)\.experts\.", ".mlp.experts."),
+    (r"\.(?<=\d\.)experts\.", ".mlp.experts."),
     (r"\.(mlp\.gate|mlp\.router\.layer|router\.proj)\.", ".mlp.router."),
-    (r"(?<=\d)\.w1\.", ".gate_proj."),
-    (r"(?<=\d)\.w3\.", ".up_proj."),
-    (r"(?<=\d)\.w2\.", ".down_proj."),
+    (r"\.(?<=\d\.)w1\.", ".gate_proj."),
+    (r"\.(?<=\d\.)w3\.", ".up_proj."),
+    (r"\.(?<=\d\.)w2\.", ".down_proj."),
 ]
+_PATTERNS = [(re.compile(pattern), replacement) for pattern, replacement in _RENAMES]
 _STACKED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(_bias)?")
 
 
@@ -39,8 +40,8 @@ def with_usual_names(views: Mapping[str, View]) -> dict[str, View]:
 
 
 def _usual_name(name: str) -> str:
-    for pattern, replacement in _RENAMES:
-        name = re.sub(pattern, replacement, name)
+    for pattern, replacement in _PATTERNS:
+        name = pattern.sub(replacement, name)
     return name
 
 
@@ -74,9 +75,8 @@ def _alternating(view: View, expert: int, part: int, num_parts: int) -> View:
     inputs = view.shape[1:-1]
 
     def read(index: Index) -> NDArray[Any]:
-        outputs = slice(index[0].start * num_parts, index[0].stop * num_parts)
+        outputs = slice(index[0].start * num_parts + part, index[0].stop * num_parts, num_parts)
         stored = view.read((slice(expert, expert + 1), *(slice(0, n) for n in inputs), outputs))
-        values: NDArray[Any] = stored[0].T[part::num_parts].copy()
-        return values
+        return np.ascontiguousarray(stored[0].T)
 
     return View(view.dtype, (view.shape[-1] // num_parts, *inputs), read)

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from stoker.checkpoint.config import Config
 from stoker.checkpoint.layouts import with_usual_names
-from stoker.checkpoint.views import View, file_views
+from stoker.checkpoint.prequantized import decoded
+from stoker.checkpoint.shard import DTYPES, FLOATS, file_views
+from stoker.checkpoint.views import View
 from stoker.core.arrays import Floats
 from stoker.core.errors import StokerError
 from stoker.core.files import read_json
@@ -19,11 +21,7 @@ from stoker.core.files import read_json
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 
-_DTYPES: dict[str, np.dtype[Any]] = {
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F16": np.dtype(np.float16),
-    "F32": np.dtype(np.float32),
-}
+_UNDECLARED = "config.json has no quantization_config that explains it"
 
 
 @dataclass(frozen=True)
@@ -70,6 +68,8 @@ class Tensors:
         stored: dict[str, View] = {}
         for name in names or [SINGLE_FILE]:
             stored |= file_views(folder / name)
+        if (folder / "config.json").exists():
+            stored = decoded(stored, Config.read(folder))
         self._stored = with_usual_names(stored)
 
     def check(self, weights: Iterable[Weight]) -> None:
@@ -77,10 +77,17 @@ class Tensors:
         for weight in weights:
             stored = self._stored.get(weight.name)
             if stored is None:
+                for packed in (
+                    weight.name.removesuffix("weight") + "qweight",
+                    f"{weight.name}_packed",
+                ):
+                    if packed in self._stored:
+                        raise StokerError(f"{packed} is quantised, but {_UNDECLARED}")
                 raise StokerError(f"{self._folder} lacks the tensor {weight.name}")
-            if stored.dtype not in _DTYPES:
+            if stored.dtype not in FLOATS:
                 raise StokerError(
-                    f"{weight.name} is stored as {stored.dtype}; only bf16, f16 and f32 are read"
+                    f"{weight.name} is stored as {stored.dtype}, not as bf16, f16 or f32, "
+                    f"and {_UNDECLARED}"
                 )
             if stored.shape != weight.shape:
                 raise StokerError(
@@ -90,17 +97,21 @@ class Tensors:
 
     def dtype(self, weight: Weight) -> np.dtype[Any]:
         if isinstance(weight, Computed):
-            return self.dtype(weight.copied_from) if weight.copied_from else _DTYPES["F32"]
-        return _DTYPES[self._stored[weight.name].dtype]
+            return self.dtype(weight.copied_from) if weight.copied_from else DTYPES["F32"]
+        return DTYPES[self._stored[weight.name].dtype]
 
     def read_stored(self, weight: Weight) -> NDArray[Any]:
+        """In `dtype(weight)`, which for a quantised matrix is that of the model's floats."""
+        return self._read(weight).astype(self.dtype(weight), copy=False)
+
+    def read(self, weight: Weight) -> Floats:
+        return self._read(weight).astype(np.float32, copy=False)
+
+    def _read(self, weight: Weight) -> NDArray[Any]:
         if isinstance(weight, Computed):
             return weight.compute(self.read, weight.first_row, weight.shape[0])
         rows = slice(weight.first_row, weight.first_row + weight.shape[0])
         return self._stored[weight.name].read((rows,))
-
-    def read(self, weight: Weight) -> Floats:
-        return self.read_stored(weight).astype(np.float32, copy=False)
 
 
 def shard_names(folder: Path) -> list[str]:

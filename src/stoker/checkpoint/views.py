@@ -2,44 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
-from stoker.core.errors import StokerError
-
-Index = tuple[slice, ...]  # of the leading axes, with no steps
+Index = tuple[slice, ...]  # of the leading axes, with explicit bounds that lie inside them
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class View:
-    dtype: str  # as safetensors names them
+    dtype: str  # as safetensors names them; a view that decodes may return wider values
     shape: tuple[int, ...]
-    read: Callable[[Index], NDArray[Any]]
+    read: Callable[[Index], NDArray[Any]]  # the caller may overwrite the result
 
+    def read_all(self) -> NDArray[Any]:
+        return self.read(())
 
-def file_views(path: Path) -> dict[str, View]:
-    if not path.exists():
-        raise StokerError(f"the shard {path} is missing")
-    try:
-        with safe_open(path, "numpy") as file:
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            return {
-                name: View(each.get_dtype(), tuple(each.get_shape()), partial(_read, path, name))
-                for name, each in slices.items()
-            }
-    except (SafetensorError, OSError) as error:
-        raise StokerError(
-            f"{path} is cut off or damaged ({error}); download it again "
-            "(in a git clone, with `git lfs pull`)"
-        ) from None
-
-
-def _read(path: Path, name: str, index: Index) -> NDArray[Any]:
-    # Mapped anew for each read: the pages of a lasting map would count as our memory.
-    with safe_open(path, "numpy") as file:
-        values: NDArray[Any] = file.get_slice(name)[index]
-        return values
+    def member(self, number: int) -> "View":
+        """One of a stack."""
+        at = slice(number, number + 1)
+        return View(self.dtype, self.shape[1:], lambda index: self.read((at, *index))[0, ...])

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from stoker.checkpoint.config import Config
+from stoker.checkpoint.prequantized.scheme import read_scheme
 from stoker.core.errors import StokerError
 from stoker.models import (
     bert,
@@ -75,9 +76,5 @@ def describe_decoder(config: Config) -> Decoder:
             f"the architecture {architecture(config) or model_type} (model_type {model_type}) is "
             f"not supported; the supported model types are {', '.join([*FAMILIES, *ENCODERS])}"
         )
-    if config.get("quantization_config"):
-        method = config.section("quantization_config").get("quant_method", "an unknown method")
-        raise StokerError(
-            f"checkpoints quantised with {method} are not supported; use the bf16 or f16 original"
-        )
+    read_scheme(config)  # refuses one that we lack, before any weights are downloaded
     return FAMILIES[model_type].describe(config.language_model())
