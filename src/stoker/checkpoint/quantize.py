@@ -1,4 +1,4 @@
-"""Weights to unsigned integers with a scale and a zero point, in slabs that fit the CPU's cache."""
+"""Weights to integers with a scale for each group, in slabs that fit the CPU's cache."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -45,3 +45,15 @@ def quantize(values: Floats, bits: int, group_size: int) -> Quantized:
     groups += zero_points + 0.5  # the cast below truncates
     np.clip(groups, 0, top, out=groups)
     return Quantized(groups.astype(np.uint8), zero_points.astype(np.uint8), scales)
+
+
+def quantize_signed(values: Floats, bits: int, group_size: int) -> tuple[NDArray[np.int8], Floats]:
+    """Codes and scales, shaped as in `Quantized`, with no zero points. Overwrites `values`."""
+    half = 2 ** (bits - 1)
+    groups = values.reshape(len(values), -1, group_size)
+    # The lowest code has no positive twin, so it goes to the largest value, whatever its sign.
+    extremes = np.take_along_axis(groups, np.abs(groups).argmax(axis=2, keepdims=True), 2)
+    scales = extremes / np.float32(-half)
+    groups /= np.where(scales == 0, np.float32(1), scales)
+    np.rint(groups, out=groups)
+    return groups.clip(-half, half - 1, out=groups).astype(np.int8), scales

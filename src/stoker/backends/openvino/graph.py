@@ -160,7 +160,9 @@ class GraphOps:
 
         def product(pairs: Node, layers: Sequence[Linear]) -> Node:
             parts = [layer.weight for layer in layers]
-            matrices = weights.matrix(parts, self._format, self._tensors, self._pool, len(mlps))
+            matrices = weights.expert_matrices(
+                parts, len(mlps), self._format, self._tensors, self._pool
+            )
             return routing.product(pairs, matrices, self._biases(layers, len(mlps)))
 
         widening = [layer for mlp in mlps for layer in (mlp.gate, mlp.up)]

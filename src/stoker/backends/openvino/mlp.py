@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from stoker.backends.openvino.nodes import Node, reshaped, width_of
-from stoker.backends.openvino.runtime import grouped_matmul, opset, search_sorted
+from stoker.backends.openvino.runtime import grouped_matmul, opset
 from stoker.models.ops import Experts, Gating
 
 
@@ -39,8 +39,9 @@ class Routing:
         pairs = reshaped(chosen)
         count = opset.squeeze(opset.shape_of(pairs, "i32"), 0)
         self._experts, self._order = opset.topk(pairs, count, 0, "min", "value").outputs()
-        every = np.arange(len(experts.mlps), dtype=np.int32)
-        self._ends = search_sorted(self._experts, every, right_mode=True)
+        # For each expert, the number of pairs with that one or an earlier one.
+        every = opset.constant(np.arange(len(experts.mlps), dtype=np.int32))
+        self._ends = opset.bucketize(every, self._experts, "i32", with_right_bound=False)
 
     def spread(self, x: Node) -> Node:
         """From a row for each token to a row for each pair."""

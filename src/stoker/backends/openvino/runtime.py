@@ -15,7 +15,6 @@ try:
     import openvino.opset13 as opset
     from openvino._offline_transformations import paged_attention_transformation
     from openvino._pyopenvino.op import _PagedAttentionExtension as PagedAttentionOp
-    from openvino.opset15 import search_sorted
     from openvino.opset17 import grouped_matmul
     from openvino.utils.node_factory import NodeFactory
 finally:
@@ -29,7 +28,6 @@ __all__ = [
     "opset",
     "ov",
     "paged_attention_transformation",
-    "search_sorted",
     "shared_core",
 ]
 

@@ -4,18 +4,20 @@ import math
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
 
 from stoker.backends.openvino.nodes import Node
 from stoker.backends.openvino.runtime import opset, ov
-from stoker.checkpoint.quantize import quantize, slabs
+from stoker.checkpoint.quantize import quantize, quantize_signed, slabs
 from stoker.checkpoint.rotation import rotate
 from stoker.checkpoint.tensors import Tensors, Weight
+from stoker.core.arrays import Bytes
 from stoker.core.config import WeightFormat
 
+_F32_BYTES = 4
 _INT4_GROUP = 32
 _INPUT_GROUPS = range(32, 161, 32)
 _FLOAT_TYPES = {"bfloat16": ov.Type.bf16, "float16": ov.Type.f16, "float32": ov.Type.f32}
@@ -25,6 +27,14 @@ _FLOAT_TYPES = {"bfloat16": ov.Type.bf16, "float16": ov.Type.f16, "float32": ov.
 class _Packing:
     bits: int
     group_size: int
+
+    def group_axis(self, width: int) -> list[int]:
+        """Absent where a row is one group."""
+        return [width // self.group_size] * (width > self.group_size)
+
+    def packed(self, codes: Bytes) -> Bytes:
+        flat = codes.reshape(len(codes), -1)
+        return flat if self.bits == 8 else flat[:, ::2] & 15 | flat[:, 1::2] << 4
 
 
 def _packing(weight_format: WeightFormat, width: int) -> _Packing:
@@ -46,33 +56,27 @@ def input_group_size(model_weights: Sequence[Weight], weight_format: WeightForma
 
 
 def served_bytes(weight: Weight, weight_format: WeightFormat, tensors: Tensors) -> int:
-    if weight_format == "float" or len(weight.shape) == 1:
-        return weight.size * tensors.dtype(weight).itemsize
+    if len(weight.shape) != 2:
+        return weight.size * _F32_BYTES
+    is_expert = ".experts." in weight.name
+    if weight_format == "float":
+        return weight.size * (_F32_BYTES if is_expert else tensors.dtype(weight).itemsize)
     packing = _packing(weight_format, weight.shape[1])
-    return weight.size * packing.bits // 8 + 3 * weight.size // packing.group_size
+    group_bytes = _F32_BYTES if is_expert else 3  # else an f16 scale and a u8 zero point
+    return weight.size * packing.bits // 8 + group_bytes * weight.size // packing.group_size
 
 
 def matrix(
-    parts: Sequence[Weight],
-    weight_format: WeightFormat,
-    tensors: Tensors,
-    pool: Executor,
-    num_experts: int | None = None,
+    parts: Sequence[Weight], weight_format: WeightFormat, tensors: Tensors, pool: Executor
 ) -> Node:
-    """The parts' rows, stacked, as a float32 node `[rows, width]`; rotated, if quantised.
-
-    With `num_experts`, the rows are shared out in order, as `[experts, rows, width]`.
-    """
-    pieces = [slab for part in parts for slab in slabs(part)]
-    ends = list(accumulate(slab.shape[0] for slab in pieces))
-    spans = [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
-    num_rows, width = ends[-1], parts[0].shape[1]
-    rows = [num_rows] if num_experts is None else [num_experts, num_rows // num_experts]
+    """The parts' rows, stacked, as a float32 node `[rows, width]`; rotated, if quantised."""
+    pieces, spans = _laid_out(parts)
+    num_rows, width = spans[-1].stop, parts[0].shape[1]
 
     if weight_format == "float":
         stored = {tensors.dtype(part) for part in parts}
         dtype = stored.pop() if len(stored) == 1 else np.dtype(np.float32)
-        tensor, raw = _allocate(_FLOAT_TYPES[dtype.name], [*rows, width], num_rows)
+        tensor, raw = _allocate(_FLOAT_TYPES[dtype.name], [num_rows], [width])
         for slab, span in zip(pieces, spans, strict=True):
             raw.view(dtype)[span] = tensors.read_stored(slab)
         widened = opset.convert(_constant(tensor), ov.Type.f32)
@@ -80,17 +84,15 @@ def matrix(
         return widened
 
     packing = _packing(weight_format, width)
-    num_groups = width // packing.group_size
-    outer = [*rows, num_groups] if num_groups > 1 else rows
+    groups = packing.group_axis(width)
     code_type = ov.Type.u8 if packing.bits == 8 else ov.Type.u4
-    codes, raw_codes = _allocate(code_type, [*outer, packing.group_size], num_rows)
-    zero_points, raw_zero_points = _allocate(ov.Type.u8, [*outer, 1], num_rows)
-    scales, raw_scales = _allocate(ov.Type.f16, [*outer, 1], num_rows)
+    codes, raw_codes = _allocate(code_type, [num_rows], [*groups, packing.group_size])
+    zero_points, raw_zero_points = _allocate(ov.Type.u8, [num_rows], [*groups, 1])
+    scales, raw_scales = _allocate(ov.Type.f16, [num_rows], [*groups, 1])
 
     def fill(slab: Weight, span: slice) -> None:
         quantized = quantize(rotate(tensors.read(slab)), packing.bits, packing.group_size)
-        flat = quantized.codes.reshape(-1, width)
-        raw_codes[span] = flat if packing.bits == 8 else flat[:, ::2] | flat[:, 1::2] << 4
+        raw_codes[span] = packing.packed(quantized.codes)
         raw_zero_points[span] = quantized.zero_points[..., 0]
         raw_scales.view(np.float16)[span] = quantized.scales[..., 0]
 
@@ -100,15 +102,60 @@ def matrix(
         opset.convert(_constant(zero_points), ov.Type.f16),
     )
     values = opset.multiply(centred, _constant(scales))
-    if num_groups > 1:
-        values = opset.reshape(values, [*rows, width], False)
+    if groups:
+        values = opset.reshape(values, [num_rows, width], False)
     return opset.convert(values, ov.Type.f32)
 
 
-def _allocate(dtype: Any, shape: list[int], num_rows: int) -> tuple[Any, Any]:
-    """A tensor that owns its memory, and that memory as bytes `[rows, -1]`."""
-    tensor = ov.Tensor(dtype, shape)
-    return tensor, tensor.data.reshape(-1).view(np.uint8).reshape(num_rows, -1)
+def expert_matrices(
+    parts: Sequence[Weight],
+    num_experts: int,
+    weight_format: WeightFormat,
+    tensors: Tensors,
+    pool: Executor,
+) -> Node:
+    """As `matrix`, with the rows shared out in order: `[experts, rows, width]`.
+
+    The CPU's kernel for experts reads floats, scales and zero points only as float32, and would
+    keep a widened copy of any other type. So these are float32 already, and have no zero points.
+    """
+    pieces, spans = _laid_out(parts)
+    rows, width = [num_experts, spans[-1].stop // num_experts], parts[0].shape[1]
+
+    if weight_format == "float":
+        tensor, raw = _allocate(ov.Type.f32, rows, [width])
+        for slab, span in zip(pieces, spans, strict=True):
+            raw.view(np.float32)[span] = tensors.read(slab)
+        return _constant(tensor)
+
+    packing = _packing(weight_format, width)
+    groups = packing.group_axis(width)
+    code_type = ov.Type.i8 if packing.bits == 8 else ov.Type.i4
+    codes, raw_codes = _allocate(code_type, rows, [*groups, packing.group_size])
+    scales, raw_scales = _allocate(ov.Type.f32, rows, [*groups, 1])
+
+    def fill(slab: Weight, span: slice) -> None:
+        rotated = rotate(tensors.read(slab))
+        signed, steps = quantize_signed(rotated, packing.bits, packing.group_size)
+        raw_codes[span] = packing.packed(signed.view(np.uint8))
+        raw_scales.view(np.float32)[span] = steps[..., 0]
+
+    list(pool.map(fill, pieces, spans))
+    values = opset.multiply(opset.convert(_constant(codes), ov.Type.f32), _constant(scales))
+    return opset.reshape(values, [*rows, width], False) if groups else values
+
+
+def _laid_out(parts: Sequence[Weight]) -> tuple[list[Weight], list[slice]]:
+    """The parts' slabs, and the rows that each takes when they are stacked."""
+    pieces = [slab for part in parts for slab in slabs(part)]
+    bounds = accumulate((slab.shape[0] for slab in pieces), initial=0)
+    return pieces, [slice(start, stop) for start, stop in pairwise(bounds)]
+
+
+def _allocate(dtype: Any, rows: list[int], row_shape: list[int]) -> tuple[Any, Any]:
+    """A tensor that owns its memory, and that memory as bytes `[all rows, -1]`."""
+    tensor = ov.Tensor(dtype, [*rows, *row_shape])
+    return tensor, tensor.data.reshape(-1).view(np.uint8).reshape(math.prod(rows), -1)
 
 
 def _constant(tensor: Any) -> Node:
