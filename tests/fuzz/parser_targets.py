@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError
 
 with atheris.instrument_imports(include=["stoker"]):
     from stoker.bucketing.files import format_buckets, parse_buckets
+    from stoker.core.client_json import parse_client_json
     from stoker.core.errors import StokerError
     from stoker.core.kv_events import CacheId
     from stoker.core.packets import PacketReader, encode_packet
@@ -24,8 +25,10 @@ with atheris.instrument_imports(include=["stoker"]):
     from stoker.kserve import grpc_messages, http_messages
     from stoker.kvevents.wire import decode_batch
     from stoker.kvindex.index import KVIndex
-    from stoker.text.calls import formats
-    from stoker.text.calls.parser import AnswerForm, AnswerParser
+    from stoker.text.calls import formats, parser_for
+    from stoker.text.calls.gemma_schema import gemma_arguments
+    from stoker.text.calls.parser import AnswerForm
+    from stoker.text.calls.rules import Rules
 
 TENSORS = [
     np.arange(4, dtype=np.float32).reshape(2, 2),
@@ -108,6 +111,7 @@ def bucket_seeds():
 
 
 FORMATS = [each for each in vars(formats).values() if isinstance(each, formats.CallFormat)]
+THOUGHTS = {formats.HARMONY: formats.HARMONY_CHANNELS, formats.GEMMA4: formats.THOUGHT_CHANNEL}
 KINDS = {"s": {"type": "string"}, "n": {"type": "integer"}, "u": {"type": ["string", "null"]}}
 TOOLS = [Tool("f", {"properties": KINDS}, False), Tool("g.h", {}, True)]
 
@@ -118,9 +122,10 @@ def tool_calls(data):
     thinking = ("no", "may", "is")[(options >> 2) % 3]
     calls = FORMATS[which % len(FORMATS)]
     must_call = bool(options & 1) or calls is formats.PLAIN  # which is used for nothing else
-    form = AnswerForm(thinking, calls, TOOLS, must_call, bool(options & 2))
+    thoughts = THOUGHTS.get(calls, formats.THINK_TAGS)
+    form = AnswerForm(thinking, calls, TOOLS, must_call, bool(options & 2), thoughts)
     text, step = data[3:].decode(errors="replace"), step % 8 + 1
-    parser = AnswerParser(form)
+    parser = parser_for(form)
     pieces = [parser.push(text[at : at + step]) for at in range(0, len(text), step)]
     msgspec.json.encode([*pieces, parser.push("", is_last=True)])
 
@@ -135,11 +140,36 @@ def tool_call_seeds():
         "mistral": f"[TOOL_CALLS] [{call}, {call}]",
         "mistral-args": "[TOOL_CALLS]g.h[CALL_ID]abcDEF123[ARGS]{}",
         "granite": f"<|tool_call|>[{call}]",
+        "gemma4": '<|tool_call>call:f{s:<|"|>}<|"|>,<|"|>:<|"|>:[1,{a:None}]}<tool_call|>',
+        "harmony": "<|channel|>commentary<|message|>a<|end|><|start|>assistant to=functions.f"
+        '<|channel|>commentary <|constrain|>json<|message|>{"n": 1}',
         "plain": call,
     }
     for which, calls in enumerate(FORMATS):
         yield bytes([which, 1, 2]) + texts[calls.name].encode()
-        yield bytes([which, 4, 0]) + f"<think>\na</think>\n\n{texts[calls.name]}".encode()
+        tags = THOUGHTS.get(calls, formats.THINK_TAGS)
+        end = "<|end|><|start|>assistant" if calls is formats.HARMONY else f"{tags.end}\n\n"
+        yield bytes([which, 4, 0]) + f"{tags.begin}\na{end}{texts[calls.name]}".encode()
+
+
+def gemma_schemas(data):
+    try:
+        schema = parse_client_json(data)
+    except ValueError:
+        return
+    for is_strict in (False, True):
+        rules = Rules()
+        rules.finish(gemma_arguments(rules, schema, is_strict)).encode()
+
+
+def gemma_schema_seeds():
+    for value in (
+        {"type": "string", "pattern": "^[^a]\\d$", "minLength": 1, "maxLength": 2},
+        {"type": ["array", "null"], "items": {"$ref": "#/$defs/a"}, "minItems": 1, "maxItems": 3},
+        {"anyOf": [{"enum": [1, "a", [{"b": None}]]}, {"type": "number", "minimum": 0}]},
+        {"allOf": [{"prefixItems": [True]}, {"required": ["x"], "additionalProperties": {}}]},
+    ):
+        yield json.dumps({"properties": {"a:": value}, "$defs": {"a": {"const": 1}}}).encode()
 
 
 TARGETS = {
@@ -149,6 +179,7 @@ TARGETS = {
     "packets": (packets, packet_seeds),
     "bucket_files": (bucket_files, bucket_seeds),
     "tool_calls": (tool_calls, tool_call_seeds),
+    "gemma_schemas": (gemma_schemas, gemma_schema_seeds),
 }
 
 

@@ -10,7 +10,15 @@ import pytest
 pytestmark = pytest.mark.fuzz
 
 PROGRAM = Path(__file__).with_name("parser_targets.py")
-TARGETS = ["kv_events", "http_tensors", "grpc_tensors", "packets", "bucket_files", "tool_calls"]
+TARGETS = [
+    "kv_events",
+    "http_tensors",
+    "grpc_tensors",
+    "packets",
+    "bucket_files",
+    "tool_calls",
+    "gemma_schemas",
+]
 
 
 @pytest.mark.parametrize("target", TARGETS)

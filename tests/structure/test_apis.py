@@ -1,16 +1,14 @@
 """The three chat APIs with their official clients, at a worker and through a router."""
 
 import json
-import sys
-from pathlib import Path
 
 import anthropic
 import openai
 import pytest
 from support.routing import Router
+from support.scripted import SCRIPTED_STOKER
 from support.server import RIGGED_STOKER, Server
 
-SCRIPTED_STOKER = [sys.executable, str(Path(__file__).parents[1] / "support/scripted.py")]
 TEMPLATE = (
     "{# <tool_call> </think> #}{{ tools | tojson }}{% for m in messages %}<|im_start|>{{ m.role }}"
     "{{ m.reasoning_content }}|{{ m.tool_call_id }}|{{ m.tool_calls }}|"

@@ -1,36 +1,18 @@
 """Each family's calls and reasoning, through its grammar and its parser."""
 
 import json
-from functools import cache
 
 import jsonschema
 import pytest
-import tokenizers
-from support import scripted
-from support.tiny import CHAT_TEMPLATE
+from support.calls import ARGUMENTS, CALLS, TOOLS, WEATHER, parse_under_every_split, summary
 
-from stoker import LLM, SamplingParams
 from stoker.core.errors import RequestError
 from stoker.core.outputs import join_deltas
-from stoker.core.request import ChatPrompt, GenerationRequest, Progress
+from stoker.core.request import Progress
 from stoker.core.structure import ToolUse, callable_tools
 from stoker.text.calls import formats
-from stoker.text.calls.parser import AnswerForm, AnswerParser
+from stoker.text.calls.parser import AnswerForm
 
-WEATHER = {
-    "type": "object",
-    "properties": {
-        "city": {"type": "string", "enum": ['Kö"ln}', "Oslo"]},
-        "days": {"type": "array", "items": {"enum": [1, 2]}, "maxItems": 2},
-    },
-    "required": ["city"],
-}
-TOOLS = [
-    {"type": "function", "function": {"name": "get.weather", "parameters": WEATHER}},
-    {"type": "function", "function": {"name": "now"}},
-]
-ARGUMENTS = '{"city": "Kö\\"ln}", "days": [1, 2]}'
-CALLS = [("get.weather", json.loads(ARGUMENTS)), ("now", {})]
 FIRST, SECOND = (
     f'{{"name": "get.weather", "arguments": {ARGUMENTS}}}',
     '{"name":"now","arguments":{}}',
@@ -57,46 +39,14 @@ SAMPLES = {
         f"[TOOL_CALLS]get.weather[ARGS]{ARGUMENTS}[TOOL_CALLS]now[CALL_ID]abcDEF123[ARGS]{{}}",
     ),
     formats.GRANITE3: ("<|tool_call|>", f"<|tool_call|>[{FIRST},{SECOND}]"),
+    formats.GEMMA4: (
+        '<|tool_call> <|"|>',
+        '<|tool_call>call:get.weather{city:<|"|>Kö"ln}<|"|>,days:[1,2]}<tool_call|>'
+        "<|tool_call>call:now{}<tool_call|>",
+    ),
 }
 HERMES_CALLS = SAMPLES[formats.HERMES][1]
 each_format = pytest.mark.parametrize("calls", SAMPLES, ids=lambda calls: calls.name)
-
-
-@pytest.fixture(scope="module")
-def ask(tiny_llama, tmp_path_factory):
-    """As in real tokenizers, some of the markup is special tokens."""
-    folder = tmp_path_factory.mktemp("markup")
-    for file in tiny_llama.iterdir():
-        (folder / file.name).write_bytes(file.read_bytes())
-    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_special_tokens(["[TOOL_CALLS]", "<|tool_call|>", "</think>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
-
-    @cache
-    def engine(signs, ending):
-        return LLM(
-            folder, chat_template=f"{{# {signs} #}}{CHAT_TEMPLATE}{ending}", threads=1
-        )._engine
-
-    def ask(signs, script=None, use=ToolUse(), ending="", progress=None, **params):  # noqa: B008
-        request = GenerationRequest(
-            [ChatPrompt([{"role": "user", "content": "Hi"}], TOOLS)],
-            SamplingParams(**{"max_tokens": 400, **params}),
-            cache_salt=script and f"say:{script}",
-            tool_use=use,
-            progress={0: progress} if progress else {},
-        )
-        return [delta for _, delta in engine(signs, ending).run([request])]
-
-    with pytest.MonkeyPatch.context() as patch:
-        scripted.install(patch.setattr)
-        yield ask
-
-
-def summary(deltas):
-    (whole,) = join_deltas(deltas)
-    calls = [(call.name, json.loads(call.arguments)) for call in whole.tool_calls]
-    return whole.reasoning, whole.text, calls, whole.finish_reason
 
 
 @each_format
@@ -123,18 +73,8 @@ def test_text_that_only_looks_like_markup_is_kept_whole(ask, calls, text):
 def test_the_parser_does_not_depend_on_the_splits(calls):
     form = AnswerForm("may", calls, callable_tools(TOOLS, ToolUse()))
     text = f"<think>a \n b</think>\n{'c <d ' * bool(calls.marker)}{SAMPLES[calls][1]}"
-
-    def parse(*pieces):
-        parser = AnswerParser(form)
-        parts = [*map(parser.push, pieces), parser.push("", is_last=True)]
-        pieces = [call for part in parts for call in part.calls]
-        arguments = ["".join(call.arguments for call in pieces if call.index == i) for i in (0, 1)]
-        return "".join(p.reasoning for p in parts), "".join(p.text for p in parts), arguments
-
-    expected = parse(text)
-    assert expected[0] == "a \n b" and list(map(json.loads, expected[2])) == [CALLS[0][1], {}]
-    assert parse(*text) == expected
-    assert all(parse(text[:at], text[at:]) == expected for at in range(len(text)))
+    content = "c <d" * bool(calls.marker)
+    assert parse_under_every_split(form, text) == ("a \n b", content, [CALLS[0][1], {}])
 
 
 @pytest.mark.parametrize("signs", [*(signs for signs, _ in SAMPLES.values()), "ignores tools"])
@@ -225,3 +165,17 @@ def test_an_answer_continues_from_any_token(ask):
         (begun,) = join_deltas(deltas[:count])
         rest = ask(signs, script, progress=Progress(begun.token_ids, len(begun.text)))
         assert summary(deltas[:count] + rest) == summary(deltas)
+
+
+def test_an_xml_boolean_may_be_spelled_as_the_template_spells_it(ask):
+    schema = {"properties": {"on": {"type": "boolean"}}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    for word in ("True", "true", "False"):
+        said = f"<tool_call>\n<function=f>\n<parameter=on>\n{word}\n</parameter>\n</function>\n"
+        deltas = ask(
+            SAMPLES[formats.QWEN_XML][0] + " </think>",
+            f"{said}</tool_call>",
+            ToolUse(True),
+            tools=tools,
+        )
+        assert summary(deltas)[2] == [("f", {"on": word != "False"})]

@@ -3,12 +3,15 @@
 A grammar still has the last word. Run as a program, this is the `stoker` command.
 """
 
+import sys
+
 import numpy as np
 
 from stoker.core.logits import Edit
 from stoker.engine import engine
 from stoker.workers.llm.admission import Admission
 
+SCRIPTED_STOKER = [sys.executable, __file__]
 END_OF_TURN = 2  # in the tiny tokenizer
 
 

@@ -2,6 +2,7 @@
 
 import os.path
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,6 +12,8 @@ from jinja2 import nodes
 from stoker.core.errors import RequestError, StokerError, first_line
 from stoker.core.files import read_text
 from stoker.core.request import ChatPrompt
+from stoker.text import history
+from stoker.text.calls.formats import GEMMA4, GRANITE3, HARMONY, detect_dialect
 from stoker.text.messages import Message, normalize_messages
 from stoker.text.sandbox import compile_template, render_template, template_environment
 
@@ -25,7 +28,7 @@ class _Template:
         environment = template_environment()
         try:
             tree = environment.parse(source)
-            self.compiled = compile_template(environment, source)
+            self._compiled = compile_template(environment, source)
         except jinja2.TemplateSyntaxError as error:
             raise StokerError(
                 f"the chat template is not valid Jinja: line {error.lineno}: {error.message}"
@@ -34,6 +37,43 @@ class _Template:
             raise StokerError("the chat template nests too deeply") from None
         self.reads_parts = any(_loops_over_content(tree))
         self.literals = {c.value for c in tree.find_all(nodes.Const) if isinstance(c.value, str)}
+        self._calls = detect_dialect([source]).calls
+        self._reads_calls = "tool_calls" in source
+        self._knows_tools = self._calls is not None or "arguments" in source
+
+    def render(self, variables: dict[str, Any]) -> str:
+        """If the messages are refused, they get a second try in a plainer form."""
+        if self._calls is HARMONY:
+            variables = history.fit_harmony(variables)
+        messages = variables["messages"]
+        if self._calls is GRANITE3 and not self._reads_calls:
+            messages = history.with_granite_calls(messages)
+        if self._calls is GEMMA4 and self._ends_turn_after_results:
+            messages = history.with_text_before_calls(messages)
+        try:
+            return render_template(self._compiled, variables | {"messages": messages})
+        except jinja2.TemplateError:
+            plainer = history.with_one_system(messages)
+            if not self._knows_tools:
+                plainer = history.without_tool_turns(plainer)
+            if plainer == messages:
+                raise
+        return render_template(self._compiled, variables | {"messages": plainer})
+
+    @cached_property
+    def _ends_turn_after_results(self) -> bool:
+        """Gemma 4's puts a calling message's text last, and leaves the model no open turn."""
+        call = {"id": "1", "function": {"name": "f", "arguments": {}}}
+        messages = [
+            {"role": "user", "content": "?"},
+            {"role": "assistant", "content": "PREAMBLE", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": "1", "content": "RESULT"},
+        ]
+        try:
+            text = render_template(self._compiled, {"messages": messages})
+        except Exception:  # it may need more than this to go on
+            return False
+        return "PREAMBLE" in text.partition("RESULT")[2]
 
 
 class ChatTemplate:
@@ -91,7 +131,7 @@ class ChatTemplate:
             "add_generation_prompt": chat.add_generation_prompt,
         }
         try:
-            text = render_template(template.compiled, variables)
+            text = template.render(variables)
         except RequestError:
             raise
         except Exception as error:  # a template can fail in any way that Python can

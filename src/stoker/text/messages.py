@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import pydantic_core
+
 from stoker.core.client_json import parse_client_json
 from stoker.core.errors import RequestError
 
@@ -68,7 +70,7 @@ def _tool_calls(calls: object, where: str) -> list[Message]:
         function = call.get("function")
         if isinstance(function, dict) and isinstance(function.get("arguments"), str):
             try:
-                arguments = parse_client_json(function["arguments"] or "{}", allow_inf_nan=True)
+                arguments = _arguments(function["arguments"] or "{}")
             except ValueError as error:
                 raise RequestError(
                     f"{where} has arguments that are not JSON: {error}", where
@@ -76,3 +78,13 @@ def _tool_calls(calls: object, where: str) -> list[Message]:
             call = {**call, "function": {**function, "arguments": arguments}}
         parsed.append(call)
     return parsed
+
+
+def _arguments(text: str) -> object:
+    """A call that the output limit cut off comes back too, and is closed where it ends."""
+    try:
+        return parse_client_json(text, allow_inf_nan=True)
+    except ValueError as error:
+        if not (str(error).startswith("EOF ") and text.lstrip().startswith("{")):
+            raise
+    return pydantic_core.from_json(text, allow_partial="trailing-strings")

@@ -5,12 +5,15 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from stoker.text.calls.formats import GEMMA_QUOTE
 from stoker.text.stop_strings import partial_match_start
 
 END_PARAMETER = "\n</parameter>"
 
 _JSON_SIGNS = re.compile(r'[{}"\\]')
 _NEXT_PARAMETER = re.compile(r"<parameter=([^>]*)>\n|</function>")
+_GEMMA_KEY_END = re.compile(r"[:}]|" + re.escape(GEMMA_QUOTE))
+_GEMMA_SIGN = re.compile(r"[{}\[\],]|" + re.escape(GEMMA_QUOTE))
 
 
 class JsonArguments:
@@ -82,6 +85,49 @@ class XmlArguments:
     def _end(self) -> str:
         self.is_done = True
         return "{}" if self._separator == "{" else "}"
+
+
+class GemmaArguments:
+    """Like JSON, but keys are bare, and strings lie between two `<|"|>` with nothing escaped."""
+
+    def __init__(self) -> None:
+        self.is_done = False
+        self._brackets: list[str] = []  # those that are open
+        self._in_string = self._in_key = False
+
+    def read(self, text: str) -> tuple[str, str]:
+        out = ""
+        while not self.is_done:
+            if self._in_string:
+                value, found, rest = text.partition(GEMMA_QUOTE)
+                if not found:
+                    safe = partial_match_start(text, GEMMA_QUOTE)
+                    return out + _escaped(text[:safe]), text[safe:]
+                out, text, self._in_string = f'{out}{_escaped(value)}"', rest, False
+                continue
+            if not (sign := (_GEMMA_KEY_END if self._in_key else _GEMMA_SIGN).search(text)):
+                break
+            word, text = text[: sign.start()].lstrip(" "), text[sign.end() :]
+            if word:
+                out += json.dumps(word, ensure_ascii=False) if self._in_key else _typed(word, None)
+            out += self._follow(sign[0])
+        return out, text
+
+    def _follow(self, sign: str) -> str:
+        """Returns the sign as JSON has it."""
+        if sign == GEMMA_QUOTE:
+            self._in_string = True
+            return '"'
+        if sign in "{[":
+            self._brackets.append(sign)
+        elif sign in "}]":
+            del self._brackets[-1:]
+            self.is_done = not self._brackets
+        self._in_key = sign in "{," and self._brackets[-1:] == ["{"]
+        return f"{sign} " if sign in ":," else sign
+
+
+Arguments = JsonArguments | XmlArguments | GemmaArguments
 
 
 def is_bare_string(schema: Any) -> bool:

@@ -5,8 +5,11 @@ import secrets
 import string
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal
 
-THINK, END_THINK = "<think>", "</think>"
+GEMMA_QUOTE = '<|"|>'
+# Harmony, which is gpt-oss's format.
+START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
 
 # The patterns below serve both Python and the grammar. Whitespace is bounded, so it cannot loop.
 GAP = r"[ \n]{0,2}"
@@ -24,8 +27,10 @@ class CallFormat:
     lead: str = ""
     separator: str = ""
     end: str = ""
-    has_xml_arguments: bool = False
+    syntax: Literal["json", "xml", "gemma"] = "json"  # of the arguments
     markup: tuple[str, ...] = ()  # other text of the format that may be a special token
+    end_tokens: tuple[str, ...] = ()  # they end an answer, though a checkpoint may not list them
+    ends_thinking: bool = False  # the marker does, where the model has not closed its thoughts
 
     @property
     def tag(self) -> str:
@@ -36,7 +41,8 @@ class CallFormat:
         return self.head.replace("NAME", name.replace(".", r"\."))
 
     def find_head(self) -> re.Pattern[str]:
-        return re.compile(self.head.replace("NAME", r"([A-Za-z0-9_.:-]+)"))
+        is_open = self.head.endswith("NAME")  # then only the arguments show where it ends
+        return re.compile(self.head.replace("NAME", r"([A-Za-z0-9_.:-]+)") + r"(?=\{)" * is_open)
 
     def new_call_id(self) -> str:
         if self.name.startswith("mistral"):  # its templates refuse any other form
@@ -44,7 +50,7 @@ class CallFormat:
         return f"call_{secrets.token_hex(12)}"
 
 
-# Also Qwen 2.5 and 3, and Granite 4.
+# Also Qwen 2.5, Qwen3 and Granite 4.
 HERMES = CallFormat(
     "hermes",
     "<tool_call>",
@@ -60,7 +66,7 @@ QWEN_XML = CallFormat(
     tail=r"</function>\n</tool_call>",
     lead=r"\n",
     separator=rf"{GAP}<tool_call>\n",
-    has_xml_arguments=True,
+    syntax="xml",
     markup=("</tool_call>",),
 )
 LLAMA3 = CallFormat(
@@ -81,11 +87,32 @@ MISTRAL_ARGS = CallFormat(
     markup=("[CALL_ID]", "[ARGS]"),
 )
 GRANITE3 = CallFormat("granite", "<|tool_call|>", lead=r" ?\[", separator=", ?", end=r"\]")
+GEMMA4 = CallFormat(
+    "gemma4",
+    "<|tool_call>",
+    head="call:NAME",
+    tail=r"<tool_call\|>",
+    separator=rf"{GAP}<\|tool_call>",
+    syntax="gemma",
+    markup=("<tool_call|>", GEMMA_QUOTE),
+    end_tokens=("<|tool_response>",),
+    ends_thinking=True,
+)
+_TO, _ASIDE = r" to=functions\.NAME", r"<\|channel\|>(?:commentary|analysis)"
+HARMONY = CallFormat(
+    "harmony",
+    "",
+    head=rf"(?:{_TO}{_ASIDE}|{_ASIDE}{_TO})(?: ?<\|constrain\|> ?json| json| code)?<\|message\|>",
+    tail="",
+    end_tokens=("<|call|>", "<|return|>"),
+)
 # For a model that knows no format, when it must call: the one that asks least of it.
 PLAIN = CallFormat("plain", "", separator=r"\n")
 
 # The first whose signs are all in the template.
 _SIGNS = [
+    (HARMONY, [START, CHANNEL, MESSAGE]),
+    (GEMMA4, ["<|tool_call>", GEMMA_QUOTE]),
     (QWEN_XML, ["<tool_call>", "<function="]),
     (GRANITE3, ["<|tool_call|>"]),
     (HERMES, ["<tool_call>"]),
@@ -97,18 +124,37 @@ _SIGNS = [
 
 
 @dataclass(frozen=True)
+class ThoughtFormat:
+    begin: str
+    end: str
+    markup: tuple[str, ...]  # the parts of those that may be special tokens
+
+
+THINK_TAGS = ThoughtFormat("<think>", "</think>", ("<think>", "</think>"))
+THOUGHT_CHANNEL = ThoughtFormat("<|channel>thought", "<channel|>", ("<|channel>", "<channel|>"))
+HARMONY_CHANNELS = ThoughtFormat(
+    f"{CHANNEL}analysis{MESSAGE}",
+    f"{CHANNEL}final{MESSAGE}",
+    (START, CHANNEL, MESSAGE, END, "<|constrain|>"),
+)
+
+
+@dataclass(frozen=True)
 class Dialect:
     calls: CallFormat | None
-    can_think: bool
+    thoughts: ThoughtFormat | None
 
     @property
     def markup(self) -> set[str]:
         """What must reach the parser as text, even if the tokenizer calls it special."""
         own = (self.calls.marker, *self.calls.markup) if self.calls else ()
-        return {*own, *((THINK, END_THINK) if self.can_think else ())} - {""}
+        return {*own, *(self.thoughts.markup if self.thoughts else ())} - {""}
 
 
 def detect_dialect(templates: Iterable[str]) -> Dialect:
     source = "\n".join(templates).replace('\\"', '"')
-    found = (each for each, signs in _SIGNS if all(sign in source for sign in signs))
-    return Dialect(next(found, None), END_THINK in source or THINK in source)
+    calls = next((each for each, signs in _SIGNS if all(sign in source for sign in signs)), None)
+    if calls is HARMONY:
+        return Dialect(calls, HARMONY_CHANNELS)
+    found = (each for each in (THOUGHT_CHANNEL, THINK_TAGS) if any(map(source.count, each.markup)))
+    return Dialect(calls, next(found, None))

@@ -11,8 +11,8 @@ from typing import Literal
 
 from stoker.core.outputs import CallDelta
 from stoker.core.structure import Tool
-from stoker.text.calls.arguments import JsonArguments, XmlArguments
-from stoker.text.calls.formats import END_THINK, THINK, CallFormat
+from stoker.text.calls.arguments import Arguments, GemmaArguments, JsonArguments, XmlArguments
+from stoker.text.calls.formats import THINK_TAGS, CallFormat, ThoughtFormat
 from stoker.text.stop_strings import partial_match_start
 
 # "may": it thinks if it begins with the tag. "is": the prompt has opened the tag.
@@ -28,6 +28,7 @@ class AnswerForm:
     tools: Sequence[Tool] = ()
     must_call: bool = False
     is_structured: bool = False  # then markup inside the content is part of the content
+    thoughts: ThoughtFormat = THINK_TAGS
 
 
 @dataclass
@@ -35,6 +36,12 @@ class Parts:
     reasoning: str = ""
     text: str = ""
     calls: list[CallDelta] = field(default_factory=list)
+
+    def add_arguments(self, index: int, piece: str) -> None:
+        if self.calls:
+            self.calls[-1].arguments += piece
+        elif piece:
+            self.calls.append(CallDelta(index, piece))
 
 
 class AnswerParser:
@@ -49,7 +56,7 @@ class AnswerParser:
         }[form.thinking]
         self._skips_newlines = form.thinking == "is"
         self._head = form.calls.find_head() if form.calls else None
-        self._arguments: JsonArguments | XmlArguments | None = None
+        self._arguments: Arguments | None = None
 
     @property
     def has_whole_calls(self) -> bool:
@@ -68,22 +75,25 @@ class AnswerParser:
     # Each state takes what it can from the held text, and returns whether it has moved on.
 
     def _before_thinking(self, parts: Parts, is_last: bool) -> bool:
-        start = self._held.lstrip(_SPACE)
-        if start.startswith(THINK):
-            self._held, self._skips_newlines = start.removeprefix(THINK), True
+        start, begin = self._held.lstrip(_SPACE), self._form.thoughts.begin
+        if start.startswith(begin):
+            self._held, self._skips_newlines = start.removeprefix(begin), True
             self._state = self._thinking
-        elif THINK.startswith(start) and not is_last:
+        elif begin.startswith(start) and not is_last:
             return False
         else:
             self._state = self._opening
         return True
 
     def _thinking(self, parts: Parts, is_last: bool) -> bool:
-        text, is_found = self._take_until(END_THINK, is_last)
+        end, calls = self._form.thoughts.end, self._form.calls
+        markers = [end, calls.marker] if calls and calls.ends_thinking else [end]
+        text, found = self._take_until(markers, is_last)
         parts.reasoning += text
-        if is_found:
-            self._state, self._skips_newlines = self._opening, True
-        return is_found
+        if found:
+            self._state = self._opening if found == end else self._calling
+            self._skips_newlines = True
+        return bool(found)
 
     def _opening(self, parts: Parts, is_last: bool) -> bool:
         """Decides what the answer is, where only its start can be a call."""
@@ -112,11 +122,11 @@ class AnswerParser:
 
     def _content(self, parts: Parts, is_last: bool) -> bool:
         assert self._form.calls is not None
-        text, is_found = self._take_until(self._form.calls.tag, is_last)
+        text, found = self._take_until([self._form.calls.tag], is_last)
         parts.text += text
-        if is_found:
+        if found:
             self._state = self._calling
-        return is_found
+        return bool(found)
 
     def _calling(self, parts: Parts, is_last: bool) -> bool:
         calls = self._form.calls
@@ -125,28 +135,31 @@ class AnswerParser:
             if not (head := self._head.search(self._held)):
                 return False
             name, self._held = head[1], self._held[head.end() :]
-            schema = next((tool.parameters for tool in self._form.tools if tool.name == name), {})
-            self._arguments = XmlArguments(schema) if calls.has_xml_arguments else JsonArguments()
+            self._arguments = _reader(calls, self._form.tools, name)
             parts.calls.append(CallDelta(self.num_calls, "", calls.new_call_id(), name))
             self.num_calls += 1
         piece, self._held = self._arguments.read(self._held)
-        if parts.calls:
-            parts.calls[-1].arguments += piece
-        elif piece:
-            parts.calls.append(CallDelta(self.num_calls - 1, piece))
+        parts.add_arguments(self.num_calls - 1, piece)
         if is_done := self._arguments.is_done:
             self._arguments = None
         return is_done
 
-    def _take_until(self, marker: str, is_last: bool) -> tuple[str, bool]:
-        """The text before a marker, without the whitespace that leads up to it."""
-        text, found, rest = self._held.partition(marker)
+    def _take_until(self, markers: list[str], is_last: bool) -> tuple[str, str]:
+        """The text before the first marker, without the whitespace just before it, and which."""
+        text, found, rest = min(map(self._held.partition, markers), key=lambda cut: len(cut[0]))
         if found or is_last:
             self._held = rest
-            return text.rstrip(_SPACE) if found else text, bool(found)
-        safe = len(text[: partial_match_start(text, marker)].rstrip(_SPACE))
+            return text.rstrip(_SPACE) if found else text, found
+        end = min(partial_match_start(text, marker) for marker in markers)
+        safe = len(text[:end].rstrip(_SPACE))
         self._held = text[safe:]
-        return text[:safe], False
+        return text[:safe], ""
+
+
+def _reader(calls: CallFormat, tools: Sequence[Tool], name: str) -> Arguments:
+    if calls.syntax == "xml":
+        return XmlArguments(next((tool.parameters for tool in tools if tool.name == name), {}))
+    return GemmaArguments() if calls.syntax == "gemma" else JsonArguments()
 
 
 def _openers(calls: CallFormat, tools: Sequence[Tool]) -> tuple[str, ...]:

@@ -41,7 +41,7 @@ class Admission:
         self.encoder.check_token_ids(params.stop_token_ids, "stop_token_ids")
         stop_token_ids = frozenset(params.stop_token_ids)
         if not params.ignore_eos:
-            stop_token_ids |= self.defaults.eos_token_ids
+            stop_token_ids |= self.shaper.end_ids
 
         choices: list[Choice] = []
         compiled: dict[str, GrammarGuide] = {}

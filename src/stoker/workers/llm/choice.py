@@ -8,7 +8,7 @@ from stoker.core.outputs import Delta, Logprob, PromptReport, TokenLogprobs
 from stoker.core.request import Progress
 from stoker.engine.engine import Update
 from stoker.engine.sequence import Sequence
-from stoker.text.calls.parser import AnswerParser
+from stoker.text.calls import parser_for
 from stoker.text.detokenizer import Detokenizer
 from stoker.text.stop_strings import StopStrings
 from stoker.text.tokenizer import Tokenizer
@@ -50,8 +50,7 @@ class Choice:
             starts_text=starts_text,
             kept_ids=shape.kept_ids,
         )
-        is_plain = shape.form.calls is None and shape.form.thinking == "no"
-        self._parser = None if is_plain else AnswerParser(shape.form)
+        self._parser = parser_for(shape.form)
 
     def resume(self, progress: Progress) -> None:
         """Goes over what was generated elsewhere, so that all state is as it was there."""

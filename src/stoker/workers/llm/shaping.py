@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from stoker.core.request import ChatPrompt, GenerationRequest, Prompt
 from stoker.core.structure import callable_tools
-from stoker.text.calls.formats import END_THINK, PLAIN, THINK, detect_dialect
+from stoker.text.calls.formats import PLAIN, ThoughtFormat, detect_dialect
 from stoker.text.calls.grammar import build_grammar
 from stoker.text.calls.parser import AnswerForm, Thinking
 from stoker.text.guide import GrammarGuide, Vocabulary
@@ -15,7 +15,7 @@ from stoker.text.prompts import PromptEncoder
 
 logger = logging.getLogger(__name__)
 
-_TAIL_TOKENS = 16  # of a prompt: enough for a tag and the whitespace after it
+_TAIL_TOKENS = 32  # of a prompt: enough for a tag and the whitespace after it
 
 
 class Shape(NamedTuple):
@@ -30,12 +30,18 @@ class Shaper:
     def __init__(self, encoder: PromptEncoder, end_ids: Collection[int]) -> None:
         self._tokenizer = tokenizer = encoder.tokenizer
         self.dialect = detect_dialect(encoder.templates)
-        markup = {text.encode() for text in self.dialect.markup}
-        self._markup_ids = {
-            each for each in tokenizer.special_ids if tokenizer.spell(each) in markup
-        }
-        self.vocabulary = Vocabulary(tokenizer, encoder.vocab_size, end_ids, self._markup_ids)
+        self._markup_ids = self._special_ids(self.dialect.markup)
+        own_ends = self._special_ids(self.dialect.calls.end_tokens if self.dialect.calls else ())
+        self.end_ids = frozenset(
+            [*end_ids, *(each for each in own_ends if each < encoder.vocab_size)]
+        )
+        self.vocabulary = Vocabulary(tokenizer, encoder.vocab_size, self.end_ids, self._markup_ids)
         self._has_warned = False
+
+    def warm_up(self) -> None:
+        """Indexing the vocabulary holds up every stream, so a model made for tools does it now."""
+        if self.dialect.calls is not None:
+            self.vocabulary.prepare()
 
     def shape(
         self,
@@ -48,7 +54,9 @@ class Shaper:
         structure, use = request.params.structured_outputs, request.tool_use
         form = AnswerForm(is_structured=structure is not None)
         if isinstance(prompt, ChatPrompt):
-            form = replace(form, thinking=self._thinking(prompt, token_ids))
+            if thoughts := self.dialect.thoughts:
+                thinking = self._thinking(thoughts, prompt, token_ids)
+                form = replace(form, thinking=thinking, thoughts=thoughts)
             if use is not None:
                 tools, must_call = callable_tools(prompt.tools or (), use), use.is_required
                 calls = self.dialect.calls or (PLAIN if must_call else None)
@@ -65,13 +73,17 @@ class Shaper:
             guide = compiled[key]
         return Shape(form, guide, self._markup_ids if guide or form.thinking != "no" else ())
 
-    def _thinking(self, prompt: ChatPrompt, token_ids: list[int]) -> Thinking:
-        if not self.dialect.can_think:
-            return "no"
+    def _special_ids(self, texts: Collection[str]) -> set[int]:
+        spelled, tokenizer = {text.encode() for text in texts}, self._tokenizer
+        return {each for each in tokenizer.special_ids if tokenizer.spell(each) in spelled}
+
+    def _thinking(
+        self, thoughts: ThoughtFormat, prompt: ChatPrompt, token_ids: list[int]
+    ) -> Thinking:
         tail = self._tokenizer.decode(token_ids[-_TAIL_TOKENS:]).rstrip()
-        if tail.endswith(THINK):
+        if tail.endswith(thoughts.begin):
             return "is"
-        return "no" if tail.endswith(END_THINK) or prompt.continue_final_message else "may"
+        return "no" if tail.endswith(thoughts.end) or prompt.continue_final_message else "may"
 
     def _warn_once(self) -> None:
         if not self._has_warned:
