@@ -1,11 +1,15 @@
 import subprocess
 import sys
 from collections import Counter
+from pathlib import Path
 
+import numpy as np
 import pytest
+from support.families import FAMILIES
 from support.steps import open_backend, relative_error, run_together
-from support.tiny import random_tokens, reference_logits
+from support.tiny import random_tokens, reference_logits, save_tiny_checkpoint
 
+from stoker.checkpoint.quantize import quantize_signed
 from stoker.core.errors import StokerError
 
 
@@ -22,6 +26,33 @@ def test_the_graph_is_fused_and_its_weights_stay_compressed(tiny_llama, weights,
         if kind == "FullyConnected"
     )
     assert matrices[code_type] >= 8
+
+
+@pytest.mark.parametrize(
+    ("weights", "stored_type"), [("float", "f32"), ("int8", "i8"), ("int4", "i4")]
+)
+def test_experts_and_recurrent_layers_run_on_their_own_kernels(tmp_path, weights, stored_type):
+    save_tiny_checkpoint(tmp_path, **FAMILIES["qwen3.5-moe"])
+    graph = open_backend(tmp_path, backend="openvino", weights=weights).compiled
+    nodes = graph.get_runtime_model().get_ordered_ops()
+    kinds = [node.get_rt_info()["layerType"].value for node in nodes]
+    assert (kinds.count("PagedCausalConv1D"), kinds.count("PagedGatedDeltaNet")) == (1, 1)
+    matrices = [
+        node.get_input_element_type(1).get_type_name()
+        for node, kind in zip(nodes, kinds, strict=True)
+        if kind == "GatherMatmul"  # reads only the chosen experts
+    ]
+    assert matrices == [stored_type] * 4
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_signed_codes_are_within_a_step_and_keep_each_extreme(bits):
+    values = np.random.default_rng(0).normal(size=(50, 4, 32)).astype(np.float32)
+    values[7] = 0
+    codes, scales = quantize_signed(values.reshape(50, -1).copy(), bits, 32)
+    assert (codes.min(), codes.max()) == (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+    assert (np.abs(codes * scales - values) <= np.abs(scales)).all()
+    assert np.array_equal(np.abs(codes * scales).max(2), np.abs(values).max(2))
 
 
 @pytest.mark.parametrize("weights", ["float", "int8"])
@@ -54,3 +85,37 @@ def test_openvino_is_imported_without_its_telemetry():
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     )
     assert result.stdout == "True []\n"
+
+
+def test_an_exported_hybrid_is_refused(tmp_path):
+    save_tiny_checkpoint(tmp_path, **FAMILIES["qwen3.5"])
+    (tmp_path / "model.safetensors").rename(tmp_path / "openvino_model.bin")
+    (tmp_path / "openvino_model.xml").touch()
+    with pytest.raises(StokerError, match="export of a model with recurrent layers"):
+        open_backend(tmp_path)
+
+
+FREED_IN_LOADING_ORDER = """
+import ctypes, gc, signal, sys
+from support.steps import open_backend
+
+def signal_stack():
+    description = (ctypes.c_size_t * 3)()
+    assert ctypes.CDLL(None).sigaltstack(None, description) == 0
+    return description[0]
+
+first = open_backend(sys.argv[1], backend="openvino")
+stack = signal_stack()
+second = open_backend(sys.argv[1], backend="openvino")
+assert signal_stack() == stack, "the second model swapped the signal stack"
+del first, second
+gc.collect()
+signal.signal(signal.SIGUSR1, lambda *_: print("handled"))
+signal.raise_signal(signal.SIGUSR1)
+"""
+
+
+def test_a_signal_is_handled_after_two_models_are_freed(tiny_llama):
+    command = [sys.executable, "-c", FREED_IN_LOADING_ORDER, tiny_llama]
+    result = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "handled\n"), result.stderr

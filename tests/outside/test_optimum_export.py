@@ -2,16 +2,19 @@
 
 import numpy as np
 import pytest
+from support.families import FAMILIES
 from support.server import Server, error_line, run_stoker
-from support.tiny import random_tokens, reference_logits
+from support.tiny import random_tokens, reference_logits, save_tiny_checkpoint
 
 pytestmark = pytest.mark.outside
 
 
-def test_an_export_is_served_with_the_same_logits(run_program, tiny_llama, tmp_path):
+def test_an_export_is_served_with_the_same_logits(run_program, tmp_path):
+    # One layer sees all tokens and the other a window, so each needs its own pool.
+    original = save_tiny_checkpoint(tmp_path / "original", **FAMILIES["qwen2-late-window"])
     exported = tmp_path / "exported"
     run_program(
-        *("optimum-cli", "export", "openvino", "--model", tiny_llama, exported),
+        *("optimum-cli", "export", "openvino", "--model", original, exported),
         *("--task", "text-generation-with-past", "--weight-format", "fp32"),
     )
     assert not list(exported.glob("*.safetensors"))
@@ -21,9 +24,7 @@ def test_an_export_is_served_with_the_same_logits(run_program, tiny_llama, tmp_p
     with Server(exported, "--kv-cache-dtype", "f32") as server:
         choices = server.complete(prompt=prompts, seed=0, **options)["choices"]
     texts = [choice["prompt_token_ids"] + choice["token_ids"] for choice in choices]
-    for choice, ids, logits in zip(
-        choices, texts, reference_logits(tiny_llama, texts), strict=True
-    ):
+    for choice, ids, logits in zip(choices, texts, reference_logits(original, texts), strict=True):
         rows = (logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))[:-1]
         expected = rows[np.arange(len(rows)), ids[1:]]
         assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(expected, abs=5e-3)

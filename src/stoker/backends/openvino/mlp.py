@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from stoker.backends.openvino.nodes import Node, reshaped, width_of
+from stoker.backends.openvino.nodes import Node, reshaped
 from stoker.backends.openvino.runtime import grouped_matmul, opset
 from stoker.models.ops import Experts, Gating
 
@@ -28,7 +28,6 @@ class Routing:
     """One layer's choices. Each pair of a token and an expert gets a row, sorted by expert."""
 
     def __init__(self, scores: Node, experts: Experts, scales: Node | None) -> None:
-        self._top_k = experts.top_k
         ranked = scores if experts.normalizes else opset.softmax(scores, 1)
         shares, chosen = opset.topk(ranked, np.int32(experts.top_k), 1, "max", "value").outputs()
         shares = opset.softmax(shares, 1) if experts.normalizes else shares
@@ -38,14 +37,17 @@ class Routing:
 
         pairs = reshaped(chosen)
         count = opset.squeeze(opset.shape_of(pairs, "i32"), 0)
-        self._experts, self._order = opset.topk(pairs, count, 0, "min", "value").outputs()
+        self._experts, order = opset.topk(pairs, count, 0, "min", "value").outputs()
+        self._tokens = opset.divide(order, np.int32(experts.top_k))
+        # Sorting a permutation inverts it.
+        self._rows = reshaped(opset.topk(order, count, 0, "min", "value").output(1), experts.top_k)
         # For each expert, the number of pairs with that one or an earlier one.
         every = opset.constant(np.arange(len(experts.mlps), dtype=np.int32))
         self._ends = opset.bucketize(every, self._experts, "i32", with_right_bound=False)
 
     def spread(self, x: Node) -> Node:
         """From a row for each token to a row for each pair."""
-        return opset.gather(x, opset.divide(self._order, np.int32(self._top_k)), 0)
+        return opset.gather(x, self._tokens, 0)
 
     def product(self, pairs: Node, matrices: Node, biases: Node | None) -> Node:
         """With each pair's own of `[experts, outputs, inputs]`. No other matrix is read."""
@@ -56,6 +58,5 @@ class Routing:
 
     def combine(self, pairs: Node) -> Node:
         """Back to a row for each token: the weighted sum of its pairs."""
-        unsorted = opset.scatter_update(pairs, self._order, pairs, 0)
-        by_token = reshaped(unsorted, self._top_k, width_of(pairs))
+        by_token = opset.gather(pairs, self._rows, 0)
         return opset.reduce_sum(opset.multiply(by_token, self._shares), [1], False)
