@@ -1,6 +1,6 @@
 """Mean KL divergence from transformers in float32, per token, for each back end and weight format.
 
-python benchmarks/accuracy.py [MODEL] [--gguf FILE ...]
+python benchmarks/accuracy.py [MODEL] [--backend NAME] [--gguf FILE ...]
 """
 
 import argparse
@@ -66,6 +66,7 @@ def stoker_logprobs(checkpoint, prompts, backend_name, weights):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--backend", choices=sorted(dict(VARIANTS)), help="score only this one")
     parser.add_argument("--gguf", type=Path, nargs="*", default=[], help="llama.cpp files to score")
     arguments = parser.parse_args()
 
@@ -82,7 +83,8 @@ def main():
 
     print(f"| {arguments.model} | Mean KL |\n|---|---|")
     for backend, weights in VARIANTS:
-        report(f"{backend}, {weights}", stoker_logprobs(checkpoint, prompts, backend, weights))
+        if arguments.backend in (None, backend):
+            report(f"{backend}, {weights}", stoker_logprobs(checkpoint, prompts, backend, weights))
     for path in arguments.gguf:
         # Its weights alone, widened to float32. llama.cpp rounds activations too, and does worse.
         report(path.name, transformers_logprobs(path.parent, prompts, gguf_file=path.name))

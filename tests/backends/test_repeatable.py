@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.families import FAMILIES
 from support.steps import open_backend, run_together
 from support.tiny import random_tokens, save_tiny_checkpoint
 
@@ -14,18 +15,22 @@ MODELS = {
     "full": {"model_type": "qwen3", "head_dim": 40, "num_attention_heads": 6, "hidden_size": 150},
     "window": {"model_type": "mistral", "sliding_window": 600},
 }
+CASES = [
+    *((name, weights) for name in MODELS for weights in ("int8", "int4")),
+    ("gpt-oss", "int4"),
+    ("gemma4-edge", "int8"),
+    ("qwen3.5-moe", "int8"),
+]
 
 
-@pytest.fixture(scope="module", params=MODELS)
-def folder(request, tmp_path_factory):
-    options = MODELS[request.param] | {"max_position_embeddings": 2048}
-    return save_tiny_checkpoint(tmp_path_factory.mktemp("long"), **options)
+@pytest.fixture(scope="module", params=CASES, ids="-".join)
+def logits_of(request, tmp_path_factory):
+    name, weights = request.param
+    options = (MODELS | FAMILIES)[name] | {"max_position_embeddings": 2048}
+    folder = save_tiny_checkpoint(tmp_path_factory.mktemp("long"), **options)
 
-
-@pytest.fixture(scope="module", params=["int8", "int4"])
-def logits_of(request, folder):
     def logits_of(chunk_sizes, neighbours=(), threads=1):
-        backend = open_backend(folder, backend="native", weights=request.param, threads=threads)
+        backend = open_backend(folder, backend="native", weights=weights, threads=threads)
         return run_together(backend, [*neighbours, PROMPT], chunk_sizes, seed=threads)[-1]
 
     logits_of.whole = logits_of([len(PROMPT)])
@@ -37,7 +42,7 @@ def logits_of(request, folder):
     [([1], 0, 1), ([1], 0, 3), ([2, 3, 127, 1, 140], 0, 2), ([1, 9, 1, 64], 4, 2), ([500], 2, 7)],
 )
 def test_chunks_batch_and_threads_do_not_matter(logits_of, chunk_sizes, num_neighbours, threads):
-    neighbours = [random_tokens(300 * number + 50, number + 1) for number in range(num_neighbours)]
+    neighbours = [random_tokens(250 * number + 50, number + 1) for number in range(num_neighbours)]
     assert np.array_equal(logits_of(chunk_sizes, neighbours, threads), logits_of.whole)
 
 

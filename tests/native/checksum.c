@@ -1,15 +1,18 @@
 /* Runs a small model on every instruction set that the CPU offers, and prints a checksum of the
  * logits and draws for each. It needs no Python, so it can run under emulation. */
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "runtime/draw.h"
 
 enum { VOCAB = 75, HIDDEN = 100, HEADS = 6, KV_HEADS = 2, HEAD = 40, TOKENS = 540, BLOCKS = 17 };
-enum { X, QKV, ROPE, ATTENDED, WANTED, LOGITS };
+enum { X, QKV, ROPE, ATTENDED, GATE, WANTED, LOGITS };
+static const int WIDTHS[] = {
+    HIDDEN, (HEADS + 2 * KV_HEADS) * HEAD, 36, HEADS * HEAD, HEADS * HEAD, HIDDEN, VOCAB};
 
 static uint32_t state;
-static void *allocations[64];
+static void *allocations[128];
 static int num_allocations;
 
 static Span allocate(size_t bytes) {
@@ -25,52 +28,132 @@ static Span random_floats(int count, float scale) {
     return span;
 }
 
-static PackedMatrix matrix(const Kernels *kernels, int outputs, int inputs, int bits) {
-    const float *values = random_floats(outputs * inputs, 0.2f).data;
-    Span tiles = allocate(packed_bytes(outputs, inputs, bits));
-    for (int row = 0; row < outputs; row += PANEL)
-        kernels->pack_panel(values + row * inputs, min_int(PANEL, outputs - row), inputs, bits,
+/* `count` matrices, end to end. */
+static PackedMatrix matrices(const Kernels *kernels, int count, int outputs, int inputs, int bits) {
+    int rows = count * round_up(outputs, PANEL);
+    const float *values = random_floats(rows * inputs, 0.2f).data;
+    Span tiles = allocate(packed_bytes(rows, inputs, bits));
+    for (int row = 0; row < rows; row += PANEL)
+        kernels->pack_panel(values + row * inputs, PANEL, inputs, bits,
                             (uint8_t *)tiles.data + row / PANEL * packed_bytes(1, inputs, bits));
-    return (PackedMatrix){tiles, random_floats(round_up(outputs, PANEL), 0.1f), outputs, bits};
+    return (PackedMatrix){tiles, random_floats(rows, 0.1f), outputs, bits};
 }
 
 static void check(const char *problem) {
     if (problem) fprintf(stderr, "%s\n", problem), exit(1);
 }
 
+static Operand columns(int buffer, int start, int width) {
+    return (Operand){buffer, start, width, width, .angles = NO_BUFFER};
+}
+
+static Operand whole(int buffer) { return columns(buffer, 0, WIDTHS[buffer]); }
+
+static Operand normed(Operand x, int head_size, int angles) {
+    x.head_size = head_size, x.angles = angles;
+    x.norm = (NormWeights){random_floats(round_up(head_size, GROUP), 2), 1e-5f};
+    return x;
+}
+
+/* Below, a statement draws random numbers only once: the order within one is unspecified. */
+
+static void add_linear(Plan *plan, Operand x, int bits, int output) {
+    check(
+        plan_add(plan, (Op){LINEAR,
+                            1,
+                            {x},
+                            output,
+                            1,
+                            output == X,
+                            .matrix = matrices(plan->kernels, 1, WIDTHS[output], x.width, bits)}));
+}
+
+static void add_attention(Plan *plan, int window) {
+    Op op = {ATTENTION, 3, .output = ATTENDED, .scale = 0.2f, .cache = plan->num_caches};
+    check(plan_add_cache(plan, KV_HEADS, HEAD, window));
+    op.inputs[0] = normed(columns(QKV, 0, HEADS * HEAD), HEAD, ROPE);
+    op.inputs[1] = normed(columns(QKV, HEADS * HEAD, KV_HEADS * HEAD), HEAD, ROPE);
+    op.inputs[2] =
+        normed(columns(QKV, (HEADS + KV_HEADS) * HEAD, KV_HEADS * HEAD), HEAD, NO_BUFFER);
+    if (window) op.sinks = random_floats(HEADS, 4);
+    check(plan_add(plan, op));
+}
+
+static void add_recurrence(Plan *plan) {
+    DeltaRule rule = {KV_HEADS, HEADS, 21, HEAD, .taps = 4};
+    int channels = delta_channels(&rule);
+    rule.convolution = random_floats(rule.taps * channels, 1);
+    rule.decay_biases = random_floats(HEADS, 4);
+    rule.decay_rates = random_floats(HEADS, 0.5f);
+    for (int head = 0; head < HEADS; head++) ((float *)rule.decay_rates.data)[head] += 0.5f;
+    check(plan_add(plan, (Op){DELTA,
+                              3,
+                              {columns(QKV, 0, channels), columns(QKV, channels, HEADS),
+                               columns(QKV, channels + HEADS, HEADS)},
+                              ATTENDED,
+                              .rule = rule}));
+}
+
+static void add_elementwise(Plan *plan) {
+    Operand x = whole(ATTENDED);
+    check(plan_add(plan, (Op){COPY, 1, {normed(x, HEAD, ROPE)}, ATTENDED, .scale = 0.7f}));
+    for (Activation activation = 0; activation < ACTIVATIONS; activation++) {
+        check(plan_add(plan, (Op){ACTIVATE,
+                                  1,
+                                  {columns(QKV, activation, x.width)},
+                                  GATE,
+                                  3,
+                                  .activation = activation}));
+        check(plan_add(plan, (Op){COPY, 1, {whole(GATE)}, ATTENDED, 0.1f, .accumulate = true}));
+    }
+    check(plan_add(plan, (Op){MULTIPLY, 2, {x, whole(GATE)}, .output = ATTENDED}));
+}
+
+/* Dense, if `experts` is 1. */
+static void add_mlp(Plan *plan, int experts, int down_bits, Gating gating) {
+    Op op = {GATED_MLP,       1, {normed(whole(X), HIDDEN, NO_BUFFER), whole(X)}, X, 1, true,
+             .gating = gating};
+    op.matrix = matrices(plan->kernels, experts, 256, HIDDEN, 8);
+    op.down = matrices(plan->kernels, experts, HIDDEN, 128, down_bits);
+    if (experts > 1) {
+        op.kind = EXPERTS, op.num_inputs = 2;
+        op.router = (Router){.experts = experts, .top_k = 3, .normalizes = true};
+        op.router.weights = random_floats(round_up(experts, ROUTER_PANEL) * HIDDEN, 0.1f);
+        op.router.bias = random_floats(round_up(experts, ROUTER_PANEL), 1);
+    }
+    check(plan_add(plan, op));
+}
+
 static Plan *build(const Kernels *k) {
     Plan *plan = plan_create(k, 3);
-    int widths[] = {HIDDEN, (HEADS + 2 * KV_HEADS) * HEAD, 36, HEADS * HEAD, HIDDEN, VOCAB};
-    for (int i = X; i <= LOGITS; i++) check(plan_add_buffer(plan, widths[i], i >= WANTED));
-    /* One call to a statement, because the order within an initialiser is unspecified. */
-    NormWeights norm = {random_floats(128, 1), 1e-5f};
-    NormWeights head_norm = {random_floats(64, 2), 1e-5f};
-    check(plan_add(plan,
-                   (Op){EMBED, .output = X, .scale = 3, .matrix = matrix(k, VOCAB, HIDDEN, 7)}));
+    for (int i = X; i <= LOGITS; i++) check(plan_add_buffer(plan, WIDTHS[i], i >= WANTED));
+    check(plan_add(
+        plan, (Op){EMBED, .output = X, .scale = 3, .matrix = matrices(k, 1, VOCAB, HIDDEN, 7)}));
     check(plan_add(plan,
                    (Op){ANGLES, .output = ROPE, .scale = 1, .frequencies = random_floats(18, 1)}));
-    for (int layer = 0; layer < 2; layer++) {
-        AttentionSettings heads = {ROPE,        HEADS,     KV_HEADS,  HEAD,
-                                   150 * layer, head_norm, head_norm, 0};
-        check(plan_add(plan, (Op){LINEAR, X, QKV, 1, false, norm,
-                                  .matrix = matrix(k, widths[QKV], HIDDEN, layer ? 4 : 8)}));
-        check(plan_add(plan, (Op){ATTENTION, QKV, ATTENDED, 0.2f, .attention = heads}));
-        check(plan_add(plan, (Op){LINEAR, ATTENDED, X, 1, true,
-                                  .matrix = matrix(k, HIDDEN, HEADS * HEAD, 7)}));
-        PackedMatrix down = matrix(k, HIDDEN, 128, layer ? 8 : 4);
-        check(plan_add(
-            plan, (Op){GATED_MLP, X, X, 1, true, norm, matrix(k, 256, HIDDEN, 8), .down = down}));
+    const Gating gatings[] = {{1, 0, INFINITY, 0}, {1.6f, 0.07f, INFINITY, 0}, {1.7f, 0, 1.5f, 1}};
+    for (int layer = 0; layer < 3; layer++) {
+        add_linear(plan, normed(whole(X), HIDDEN, NO_BUFFER), layer == 1 ? 4 : 8, QKV);
+        if (layer == 1) {
+            add_recurrence(plan);
+            add_elementwise(plan);
+        } else {
+            add_attention(plan, layer ? 150 : 0);
+        }
+        add_linear(plan, whole(ATTENDED), 7, X);
+        add_mlp(plan, layer == 1 ? 19 : 1, layer ? 8 : 4, gatings[layer]);
     }
-    check(plan_add(plan, (Op){GATHER, X, .output = WANTED}));
-    check(plan_add(
-        plan, (Op){LINEAR, WANTED, LOGITS, 1, false, norm, .matrix = matrix(k, VOCAB, HIDDEN, 7)}));
+    check(plan_add(plan, (Op){GATHER, 1, {whole(X)}, .output = WANTED}));
+    add_linear(plan, normed(whole(WANTED), HIDDEN, NO_BUFFER), 7, LOGITS);
     return plan;
 }
 
 static uint32_t checksum(const Kernels *kernels) {
     state = 1;
     Plan *plan = build(kernels);
-    Span cache = allocate(BLOCKS * plan->block_bytes), logits = allocate(128 * sizeof(float));
+    Span pools[KINDS], logits = allocate(128 * sizeof(float));
+    for (int kind = 0; kind < KINDS; kind++)
+        pools[kind] = allocate(BLOCKS * plan->block_bytes[kind]);
     int32_t tokens[TOKENS], positions[TOKENS], blocks[BLOCKS];
     for (int i = 0; i < TOKENS; i++) tokens[i] = i * i % VOCAB, positions[i] = i;
     for (int i = 0; i < BLOCKS; i++) blocks[i] = i * 5 % BLOCKS;
@@ -87,7 +170,9 @@ static uint32_t checksum(const Kernels *kernels) {
                       {blocks, BLOCKS},
                       {block_starts, 2},
                       {&last, 1},
-                      cache,
+                      {blocks, BLOCKS},
+                      {blocks + 1, 1},
+                      {pools[FULL], pools[WINDOW], pools[STATE]},
                       logits};
         check(plan_run(plan, &batch));
         Draw draw = {logits.data, 0.8, 0.9, 0, 20, past, 0};

@@ -21,12 +21,15 @@ def role_of(layer: Linear, usual: Role) -> Role:
     return Role.NARROW if layer.weight.shape[0] <= _MAX_NARROW_OUTPUTS else usual
 
 
-def choose_bits(weight_format: WeightFormat, role: Role, layer: int, num_layers: int) -> int:
+def choose_bits(
+    weight_format: WeightFormat, role: Role, layer: int, num_layers: int, has_experts: bool
+) -> int:
     """Bits go where they lower the KL divergence most per byte (benchmarks/accuracy.py)."""
     if weight_format == "int8":
         return 8 if role in (Role.QKV, Role.GATE_UP, Role.NARROW) else 7
     is_sensitive = (
         role in (Role.TABLE, Role.NARROW)
+        or (role in (Role.QKV, Role.OUTPUT) and has_experts)
         or (role is Role.QKV and layer < num_layers / 2)
         or (role is Role.DOWN and layer < num_layers / 8)
     )

@@ -75,6 +75,7 @@ class Recorder:
         self._num_layers = num_layers
         self._max_model_len = max_model_len
         self._num_mixers = 0  # so far; each layer has one, be it attention or a recurrence
+        self._has_experts = False  # so far
         self._angles: dict[tuple[Rope, bool], Stored] = {}
         self._caches: dict[CacheSpec, int] = {}
         self.tape = Tape(plan)
@@ -151,6 +152,7 @@ class Recorder:
         return Product(self._plan.add_mlp, inputs, (self._mlps([mlp]),), width)
 
     def experts(self, x: Value, routed: Value, experts: Experts) -> Value:
+        self._has_experts = True
         panels, bias = router_panels(experts.router, self._tensors)
         self.router_bytes += panels.nbytes
         choice = len(experts.mlps), experts.top_k, experts.normalizes
@@ -203,7 +205,7 @@ class Recorder:
 
     def _bits(self, role: Role) -> int:
         layer = self._num_mixers - (role is not Role.QKV)  # the others follow their layer's mixer
-        return choose_bits(self._format, role, layer, self._num_layers)
+        return choose_bits(self._format, role, layer, self._num_layers, self._has_experts)
 
     def _stack(self, role: Role, *matrices: Sequence[Linear]) -> Stack:
         bits, interleaved = self._bits(role), role is Role.GATE_UP
