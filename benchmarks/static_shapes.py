@@ -1,14 +1,13 @@
-"""The torch back end: warm-up, compilations under traffic, speed on crowd, and fitted buckets.
+"""The torch back end: warm-up, compilations under traffic, speed, and fitted buckets.
 
 python benchmarks/static_shapes.py warmup [--device cpu] [--model MODEL] [--chart FILE]
-python benchmarks/static_shapes.py crowd [--device cpu] [--model MODEL]
+python benchmarks/static_shapes.py speed [--device cpu] [--model MODEL]
 python benchmarks/static_shapes.py fit TRACE
 """
 
 import argparse
 import random
 import re
-import statistics
 import tempfile
 import time
 import urllib.request
@@ -23,9 +22,10 @@ from stoker.bucketing import fitting, ranges
 from stoker.simulation.trace import read_trace
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CROWD_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SPEED_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CONTEXT, SEQUENCES, CACHE_TOKENS = 512, 4, 800  # a cache small enough to force evictions
 NUM_REQUESTS = 500
+WORKLOADS = {"solo": (1, 16, 128), "crowd": (16, 128, 128)}  # streams, tokens in, tokens out
 
 
 def metrics(server):
@@ -91,19 +91,19 @@ def draw_latencies(latencies, path):
     figure.savefig(path, metadata={"Date": None})
 
 
-def crowd(arguments):
+def speed(arguments):
     """Stoker through HTTP, and transformers in process, with the same sampling."""
     import torch
     import transformers
 
     dtype = "float32" if arguments.device == "cpu" else "bfloat16"
     torch.set_num_threads(host.usable_cores())
-    source = arguments.model or CROWD_MODEL
+    source = arguments.model or SPEED_MODEL
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=dtype)
     model.to(arguments.device)
 
-    def generate(length):
-        prompts = torch.randint(1000, 30_000, (16, 128), device=arguments.device)
+    def generate(streams, input_len, length):
+        prompts = torch.randint(1000, 30_000, (streams, input_len), device=arguments.device)
         sampling = {"do_sample": True, "temperature": 0.8, "top_k": 40, "top_p": 0.95}
         lengths = {"min_new_tokens": length, "max_new_tokens": length}
         started_at = time.perf_counter()
@@ -113,14 +113,16 @@ def crowd(arguments):
         return time.perf_counter() - started_at
 
     flags = ["--device", arguments.device, "--dtype", dtype, "--kv-cache-tokens", "8192"]
-    speeds = {"Stoker": [], "transformers": []}
     with contenders.stoker(source, *flags, "--no-speculation") as server:
-        generate(2)
-        for _ in range(arguments.rounds):
-            speeds["Stoker"].append(16 * 128 / server.measure(16, 128, 128)["seconds"])
-            speeds["transformers"].append(16 * 128 / generate(128))
-    for name, values in speeds.items():
-        print(f"{name}: {statistics.median(values):.1f} tokens/s, from {np.round(values, 1)}")
+        for workload, (streams, input_len, output_len) in WORKLOADS.items():
+            generate(streams, input_len, 2)
+            seconds = {"Stoker": [], "transformers": []}
+            for _ in range(arguments.rounds):
+                seconds["Stoker"].append(server.measure(streams, input_len, output_len)["seconds"])
+                seconds["transformers"].append(generate(streams, input_len, output_len))
+            for name, times in seconds.items():
+                speeds = np.round(streams * output_len / np.array(times), 1)
+                print(f"{workload}, {name}: {np.median(speeds):.1f} tokens/s, from {speeds}")
 
 
 def fit(arguments):
@@ -141,11 +143,11 @@ def fit(arguments):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["warmup", "crowd", "fit"])
+    parser.add_argument("part", choices=["warmup", "speed", "fit"])
     parser.add_argument("trace", type=Path, nargs="?")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--model")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--chart", type=Path)
     parsed = parser.parse_args()
-    {"warmup": warmup, "crowd": crowd, "fit": fit}[parsed.part](parsed)
+    {"warmup": warmup, "speed": speed, "fit": fit}[parsed.part](parsed)

@@ -58,7 +58,8 @@ class FakeCudaGraph(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         assert func is not torch.ops.aten._local_scalar_dense.default, "a read back to the host"
-        result = func(*args, **(kwargs or {}))
+        # A capture only records.
+        result = args[0] if func._schema.is_mutable else func(*args, **(kwargs or {}))
         self._operations.append((func, args, kwargs or {}, result))
         return result
 

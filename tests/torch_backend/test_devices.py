@@ -73,16 +73,18 @@ def test_a_cuda_graph_is_captured_once_and_replayed_on_new_inputs(monkeypatch, o
     module = fake_accelerator()
     monkeypatch.setattr(cuda.CudaDevice, "module", classmethod(lambda cls: module))
     monkeypatch.setattr(cuda, "find_spec", bool)
-    device, runs = cuda.CudaDevice(0, 1, is_static=True), []
+    device, runs, state = cuda.CudaDevice(0, 1, is_static=True), [], torch.zeros(1)
 
     def double(values):
         runs.append(len(values))
+        state.add_(1)
         return values * 2 + 1
 
     inputs = [[1, 2], [3, 4], [5, 6, 7], [8, 9]]
     outputs = [device.run(len(each), double, [np.array(each)]).tolist() for each in inputs]
     assert outputs == [[3, 5], [7, 9], [11, 13, 15], [17, 19]]
     assert (runs, device.compilations()) == ([2, 2, 3, 3], 2)
+    assert state.item() == len(inputs)  # each step takes effect once
 
 
 @pytest.mark.parametrize("is_lazy", [False, True])

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+from support.families import FAMILIES
 from support.static_shapes import OperationLog, mixed_requests
-from support.tiny import VOCAB_SIZE
+from support.tiny import VOCAB_SIZE, save_tiny_checkpoint
 
 from stoker import LLM, SamplingParams, StokerError
 from stoker.backends.torch import gather_attention
@@ -66,6 +67,20 @@ def test_no_single_operation_has_a_new_shape_and_the_tokens_are_the_same(
     assert tokens == run(LLM(tiny_llama, backend="torch", device="cpu", speculation=False), 30)
 
 
+@pytest.mark.parametrize("family", ["gpt-oss", "qwen3.5-moe"])
+def test_nor_with_experts_windows_or_state(xpu, tmp_path, family):
+    folder = save_tiny_checkpoint(tmp_path / "model", **FAMILIES[family])
+    with OperationLog() as warm_up:
+        llm = LLM(folder, **STATIC)
+    with OperationLog() as traffic:
+        tokens = run(llm, 12)
+    assert traffic.calls.keys() - warm_up.calls.keys() == set()
+    assert not any("local_scalar" in call[0] for call in traffic.calls)
+    assert engine_of(llm).scheduler.counters.hit_tokens > 0
+    uncached = {"enable_prefix_caching": False, "speculation": False, "threads": 1}
+    assert tokens == run(LLM(folder, backend="torch", device="cpu", **uncached), 12)
+
+
 def test_a_step_has_no_loop_over_sequences_and_reads_nothing_back(tiny_llama):
     llm = LLM(tiny_llama, backend="torch", speculation=False)
     counts = []
@@ -93,7 +108,7 @@ def test_running_out_of_memory_names_the_bucket(tiny_llama, xpu, monkeypatch):
     decode = gather_attention._decode
 
     def greedy_for_memory(*arguments):
-        if len(arguments[7]) == 10:
+        if len(arguments[8]) == 10:
             raise torch.OutOfMemoryError("XPU out of memory. Tried to allocate 2.00 GiB")
         decode(*arguments)
 

@@ -98,7 +98,7 @@ def in_tiles(x: Tensor, chosen: Tensor, gating: GatingTerms, *stacks: Any) -> Te
 
     def product(rows: Tensor, stack: Stack) -> Tensor:
         tiled = rows.view(num_tiles, tile_rows, -1)
-        step = max(_GATHERED_VALUES // stack.weights[0].numel(), 1)
+        step = max(_GATHERED_VALUES // stack.weights.shape[1:].numel(), 1)
         parts = [
             _tile_products(tiled[at : at + step], stack.of(owners[at : at + step]))
             for at in range(0, num_tiles, step)

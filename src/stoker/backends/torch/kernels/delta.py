@@ -66,7 +66,7 @@ def _inputs_at(tokens, history, inputs, is_column, length, past_len, CHANNELS, T
     tokens = tokens[:, None]
     is_new = is_column & (tokens >= 0) & (tokens < length)
     new = tl.load(inputs + tokens * CHANNELS, mask=is_new, other=0.0).to(tl.float32)
-    is_old = is_column & (tokens < 0) & (past_len > 0)
+    is_old = is_column & (tokens < 0) & (tokens + past_len >= 0)
     return new + tl.load(history + (tokens + TAPS - 1) * CHANNELS, mask=is_old, other=0.0)
 
 
@@ -133,10 +133,12 @@ def _recur(  # type: ignore[no-untyped-def]
     past_len, block = tl.load(sequence + 2), tl.load(sequence + 3)
     rows, columns = tl.arange(0, PADDED_SIZE), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     is_row, is_column = rows < KEY_SIZE, columns < VALUE_SIZE
-    is_inside = is_row[:, None] & is_column[None, :] & (length > 0)
+    is_inside = is_row[:, None] & is_column[None, :]
     places = matrices + ((block * NUM_HEADS + head) * KEY_SIZE + rows[:, None]) * VALUE_SIZE
     places += columns[None, :]
-    state = tl.load(places, mask=is_inside & (past_len > 0), other=0.0)
+    state = tl.zeros([PADDED_SIZE, COLUMNS], tl.float32)
+    if past_len > 0:
+        state = tl.load(places, mask=is_inside, other=0.0)
     rate, bias = tl.load(decay_rate + head), tl.load(decay_bias + head)
 
     key_width: tl.constexpr = NUM_KEY_HEADS * KEY_SIZE
@@ -159,4 +161,5 @@ def _recur(  # type: ignore[no-untyped-def]
         result = tl.sum(state * q[:, None], 0).to(outputs.dtype.element_ty)
         tl.store(outputs + token * NUM_HEADS * VALUE_SIZE + in_value, result, mask=is_column)
         token += 1
-    tl.store(places, state, mask=is_inside)
+    if length > 0:
+        tl.store(places, state, mask=is_inside)
