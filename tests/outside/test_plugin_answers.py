@@ -4,14 +4,18 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
-from support.hosts import CACHE_TOKENS, CHUNK_TOKENS, KINDS, SharedHosts, cramped_flags, started
+from support.hosts import (
+    CACHE_TOKENS,
+    CHUNK_TOKENS,
+    KINDS,
+    PREEMPTIONS,
+    SharedHosts,
+    cramped_flags,
+    started,
+)
 from support.routing import Stream, answer_of, fresh_tokens
 from support.server import Server
 
-PREEMPTIONS = {
-    "vllm": "vllm:num_preemptions_total",
-    "sglang": "sglang:num_retracted_requests_total",
-}
 DESCRIPTIONS = {"native": "native kernels", "openvino": "OpenVINO on CPU", "torch": "PyTorch"}
 NEAR_TIE = 0.05
 

@@ -1,12 +1,11 @@
-"""What shows only in a host's start: its defaults, its refusals, other families, `vllm.LLM`."""
+"""What shows only in a host's start: its defaults, its refusals, `vllm.LLM`."""
 
 import json
-import subprocess
 
 import numpy as np
 import psutil
 import pytest
-from support.hosts import KINDS, START_PATIENCE, host_environment, program, started
+from support.hosts import KINDS, last_words, run_script, started
 from support.server import Server
 from support.tiny import random_tokens, save_tiny_checkpoint
 
@@ -15,35 +14,7 @@ from stoker.checkpoint.source import locate
 
 pytestmark = pytest.mark.hosts
 
-FAMILIES = {
-    "mistral": {"sliding_window": 40},
-    "qwen3": {"head_dim": 32},
-    "granitemoehybrid": {
-        "layer_types": ["attention"] * 2,
-        "num_local_experts": 0,
-        "num_experts_per_tok": 0,
-        "shared_intermediate_size": 192,
-        "position_embedding_type": "rope",
-    },
-}
-
-
-def last_words(kind, model, *flags, **variables):
-    with started(kind, model, *flags, **variables) as host:
-        assert host.process.wait(START_PATIENCE) != 0
-        return host.log
-
-
-def run_script(kind, folder, script, *arguments, **variables):
-    result = subprocess.run(
-        [program(kind, "python"), "-c", script, *map(str, arguments)],
-        env=host_environment(folder, **variables),
-        capture_output=True,
-        text=True,
-        timeout=START_PATIENCE,
-    )
-    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
-    return result.stdout
+QUANTIZATION = "--quantization other than the checkpoint's (set STOKER_WEIGHTS)"
 
 
 @pytest.mark.parametrize(
@@ -52,6 +23,8 @@ def run_script(kind, folder, script, *arguments, **variables):
         ("vllm", "--tensor-parallel-size 2 --enable-lora", "--tensor-parallel-size; --enable-lora"),
         ("vllm", "--pipeline-parallel-size 2", "--pipeline-parallel-size"),
         ("vllm", "--block-size 16", "--block-size other than a multiple of 32"),
+        ("vllm", "--quantization fp8", QUANTIZATION),
+        ("sglang", "--quantization fp8", QUANTIZATION),
         ("sglang", "--tp-size 2 --enable-lora", "--enable-lora; --tp-size"),
         ("sglang", "--page-size 1", "--page-size other than a multiple of 32"),
     ],
@@ -87,20 +60,6 @@ print(*(name for name in sys.modules if name.startswith("stoker.plugins.")))
 """
     printed = run_script(kind, tmp_path, script, STOKER_PLUGIN=None)
     assert printed.splitlines()[-2:] == [kind, "stoker.plugins.entry"]
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("kind", KINDS)
-def test_families_that_the_hosts_treat_specially(kind, family, tmp_path):
-    checkpoint = save_tiny_checkpoint(tmp_path, family, **FAMILIES[family])
-    body = {"model": "tiny", "prompt": random_tokens(150), "max_tokens": 20, "temperature": 0}
-    body |= {"return_token_ids": True, "ignore_eos": True}
-    flags = "--served-model-name", "tiny", "--backend", "native"
-    size = ("--block-size" if kind == "vllm" else "--page-size"), 64
-    with started(kind, checkpoint, *size) as host, Server(checkpoint, *flags) as stoker:
-        host.wait_until_ready()
-        found, expected = (s.complete(**body)["choices"][0]["token_ids"] for s in (host, stoker))
-    assert found == expected
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -26,6 +26,10 @@ CACHE_TOKENS = 2048
 CHUNK_TOKENS = 64
 TOPIC = "kv"
 START_PATIENCE = 300  # seconds
+PREEMPTIONS = {
+    "vllm": "vllm:num_preemptions_total",
+    "sglang": "sglang:num_retracted_requests_total",
+}
 
 # A second plugin, for tests that must act while a stream is under way.
 _PACE_ENTRY_POINTS = """\
@@ -148,6 +152,7 @@ def host_environment(folder, **variables):
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: pace\nVersion: 0\n")
     (metadata / "entry_points.txt").write_text(_PACE_ENTRY_POINTS)
     places = dict.fromkeys(("PYTHONPATH", "VLLM_CACHE_ROOT", "SGLANG_CACHE_DIR"), folder)
+    places["TIKTOKEN_ENCODINGS_BASE"] = folder  # or gpt-oss's vocabulary would be downloaded
     # torch's TCP store would listen on all interfaces.
     places["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/store"
     chosen = _ENVIRONMENT | places | variables
@@ -175,6 +180,25 @@ def started(kind, model, *flags, module=None, **variables):
             yield host
         finally:
             host.kill()
+
+
+def last_words(kind, model, *flags, **variables):
+    """The log of a host that does not start."""
+    with started(kind, model, *flags, **variables) as host:
+        assert host.process.wait(START_PATIENCE) != 0
+        return host.log
+
+
+def run_script(kind, folder, script, *arguments, **variables):
+    result = subprocess.run(
+        [program(kind, "python"), "-c", script, *map(str, arguments)],
+        env=host_environment(folder, **variables),
+        capture_output=True,
+        text=True,
+        timeout=START_PATIENCE,
+    )
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return result.stdout
 
 
 def cramped_flags(kind):

@@ -86,24 +86,24 @@ class Runner:
         self._blocks_per_page, left = divmod(page_size, self._backend.block_size)
         if left:
             raise StokerError(f"the page size must be a multiple of {self._backend.block_size}")
-        full_bytes, window_bytes, self._state_bytes = self._backend.block_bytes
+        full_bytes, window_bytes, self.state_bytes = self._backend.block_bytes
         self.page_bytes = self._blocks_per_page * (full_bytes + window_bytes)
         # The host must run no more requests at once, and give each its own `Chunk.state_id`.
-        self.num_states = self._count_states(config, cache_bytes) if self._state_bytes else 0
+        self.num_states = self._count_states(config, cache_bytes) if self.state_bytes else 0
         if cache_bytes is not None:
-            num_pages = (cache_bytes - self.num_states * self._state_bytes) // self.page_bytes
+            num_pages = (cache_bytes - self.num_states * self.state_bytes) // self.page_bytes
             config = replace(config, kv_cache_tokens=max(num_pages, 1) * page_size)
         self._config = config
 
     def _count_states(self, config: EngineConfig, cache_bytes: int | None) -> int:
         budget = cache_bytes or int(self._backend.free_memory() * self._backend.cache_share)
-        count = config.state_cache_slots or max(budget // 2 // self._state_bytes, 1)
+        count = config.state_cache_slots or max(budget // 2 // self.state_bytes, 1)
         logger.info("The host's prefix cache is off, because the model has recurrent layers")
         if count < config.max_num_seqs:
             logger.warning(
                 "At most %d requests run at once, not %d, since each has %s of recurrent state; "
                 "STOKER_STATE_CACHE_SLOTS sets the number",
-                *(count, config.max_num_seqs, format_bytes(self._state_bytes)),
+                *(count, config.max_num_seqs, format_bytes(self.state_bytes)),
             )
         return min(count, config.max_num_seqs)
 
@@ -127,7 +127,7 @@ class Runner:
         size = format_bytes(num_pages * self.page_bytes)
         logger.info("KV cache: %d tokens (%s)", num_pages * self.page_size, size)
         if self.num_states:
-            size = format_bytes(self.num_states * self._state_bytes)
+            size = format_bytes(self.num_states * self.state_bytes)
             logger.info("Recurrent state: %d requests (%s)", self.num_states, size)
 
     def forward(self, chunks: Iterable[Chunk]) -> Logits:

@@ -1,6 +1,5 @@
 """A request's state in the worker, and what vLLM's sampling parameters ask of the logits."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -62,16 +61,7 @@ class Request:
         start, end = sequence.num_computed, sequence.num_computed + num_tokens
         first_wanted = self._scored.start if self._scored else len(sequence.token_ids) - 1
         num_wanted = max(end - max(start, first_wanted), 0)
-        return self._chunk(start, end, num_wanted)
-
-    def past(self, most_tokens: int) -> Iterator[Chunk]:
-        """The chunks that rebuild its recurrent state. A request that has just begun has none."""
-        end = self.sequence.num_computed
-        for start in range(0, end, most_tokens):
-            yield self._chunk(start, min(start + most_tokens, end), 0)
-
-    def _chunk(self, start: int, end: int, num_wanted: int) -> Chunk:
-        tokens, pages = self.sequence.token_ids[start:end], self.sequence.block_ids
+        tokens, pages = sequence.token_ids[start:end], sequence.block_ids
         return Chunk(tokens, start, pages, num_wanted, state_id=self.state_id)
 
     def advance(self, chunk: Chunk, logits: Logits, first_row: int) -> None:

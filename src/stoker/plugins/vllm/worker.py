@@ -16,7 +16,6 @@ from stoker.engine.sampler import prepare_draw
 from stoker.plugins.runner import Runner
 from stoker.plugins.vllm.options import translate
 from stoker.plugins.vllm.requests import Request
-from stoker.plugins.vllm.states import States
 
 logger = logging.getLogger(__name__)
 
@@ -30,8 +29,8 @@ class StokerWorker(WorkerBase):
     def load_model(self, **_: object) -> None:
         config, cache_bytes = translate(self.vllm_config)
         self._runner = Runner(config, self.cache_config.block_size, cache_bytes)
-        self._states = States(count := self._runner.num_states)
-        if count:
+        self._free_states = list(range(self._runner.num_states))
+        if count := self._runner.num_states:
             # The scheduler is made later, in this process.
             limits = self.scheduler_config
             limits.max_num_active_seqs = min(limits.max_num_active_seqs or count, count)
@@ -73,29 +72,25 @@ class StokerWorker(WorkerBase):
 
     def execute_model(self, step: Any) -> Any:
         for request_id in (*step.finished_req_ids, *(step.preempted_req_ids or ())):
-            self._requests.pop(request_id, None)
-            self._states.release(request_id)
-        vocab_size, reasoning = self._runner.vocab_size, self.vllm_config.reasoning_config
+            if (request := self._requests.pop(request_id, None)) and self._runner.num_states:
+                self._free_states.append(request.state_id)
         for data in step.scheduled_new_reqs:
-            self._requests[data.req_id] = Request(data, vocab_size, reasoning)
+            self._add(data)
         cached = step.scheduled_cached_reqs
         for request_id, blocks in zip(cached.req_ids, cached.new_block_ids, strict=True):
             self._requests[request_id].sequence.block_ids += blocks[0] if blocks else ()
         if not step.num_scheduled_tokens:
             return ModelRunnerOutput(req_ids=[])
-        if self._runner.num_states:
-            self._give_states(list(step.num_scheduled_tokens))
         self._run(step.num_scheduled_tokens)
         return None  # vLLM makes the grammar masks, and then calls sample_tokens
 
-    def _give_states(self, request_ids: list[str]) -> None:
-        given = self._states.assign(request_ids)
-        for request_id in request_ids:
-            request = self._requests[request_id]
-            request.state_id = self._states[request_id]
-            if request_id in given:
-                for chunk in request.past(self.scheduler_config.max_num_batched_tokens):
-                    self._runner.forward([chunk])
+    def _add(self, data: Any) -> None:
+        request = Request(data, self._runner.vocab_size, self.vllm_config.reasoning_config)
+        if earlier := self._requests.get(data.req_id):  # more of its streamed input has come
+            request.state_id = earlier.state_id
+        elif self._runner.num_states:
+            request.state_id = self._free_states.pop()
+        self._requests[data.req_id] = request
 
     def _run(self, scheduled: dict[str, int]) -> None:
         most_rows = max(_PROMPT_LOGITS // self._runner.vocab_size, 1)
