@@ -26,7 +26,7 @@ with atheris.instrument_imports(include=["stoker"]):
     from stoker.kvevents.wire import decode_batch
     from stoker.kvindex.index import KVIndex
     from stoker.text.calls import formats, parser_for
-    from stoker.text.calls.gemma_schema import gemma_arguments
+    from stoker.text.calls.gemma_schema import GemmaSchemas
     from stoker.text.calls.parser import AnswerForm
     from stoker.text.calls.rules import Rules
 
@@ -159,7 +159,7 @@ def gemma_schemas(data):
         return
     for is_strict in (False, True):
         rules = Rules()
-        rules.finish(gemma_arguments(rules, schema, is_strict)).encode()
+        rules.finish(GemmaSchemas(rules).arguments(schema, is_strict)).encode()
 
 
 def gemma_schema_seeds():

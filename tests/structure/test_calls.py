@@ -179,3 +179,10 @@ def test_an_xml_boolean_may_be_spelled_as_the_template_spells_it(ask):
             tools=tools,
         )
         assert summary(deltas)[2] == [("f", {"on": word != "False"})]
+
+
+@pytest.mark.parametrize("is_required", [False, True])
+def test_granite_may_write_its_marker_without_bars(ask, is_required):
+    signs, said = SAMPLES[formats.GRANITE3]
+    deltas = ask(f"{signs} </think>", said.replace("|", ""), ToolUse(is_required))
+    assert summary(deltas) == ("", "", CALLS, "tool_calls")

@@ -111,6 +111,7 @@ def test_a_schema_that_cannot_be_read_is_refused(ask):
     for schema, words in [
         ({"$ref": "#/$defs/x"}, "which it lacks"),
         ({"$ref": "#/$defs/0", "$defs": links}, "nests too deeply"),
+        ({"allOf": [{f"key{n}": 0} for n in range(9000)]}, "too many cases"),
     ]:
         with pytest.raises(RequestError, match=words):
             ask(SIGNS, tools=tool(schema))

@@ -91,3 +91,13 @@ def test_a_template_that_refuses_results_gets_them_from_the_user():
     assert render(source, [calling("a", "b", content="So."), result("a"), result("b"), USER]) == (
         f"[assistant So.\n{spelled}\n{spelled}][user A\n\nB\n\nHi]"
     )
+
+
+def test_gemma3_gets_every_part_of_a_system_message():
+    source = (
+        "<start_of_turn>{% set content = messages[0].content %}{% if content is string %}"
+        "{{ content }}{% else %}{% for part in content[:1] %}{{ part.text }}{% endfor %}{% endif %}"
+        "{% for part in messages[1].content %}{% endfor %}"
+    )
+    messages = [{"role": "system", "content": ["a", "b"]}, USER]
+    assert render(source, messages) == "<start_of_turn>a\nb"

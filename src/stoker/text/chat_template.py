@@ -39,6 +39,7 @@ class _Template:
         self.literals = {c.value for c in tree.find_all(nodes.Const) if isinstance(c.value, str)}
         self._calls = detect_dialect([source]).calls
         self._reads_calls = "tool_calls" in source
+        self._is_gemma3 = "<start_of_turn>" in source
         self._knows_tools = self._calls is not None or "arguments" in source
 
     def render(self, variables: dict[str, Any]) -> str:
@@ -46,6 +47,8 @@ class _Template:
         if self._calls is HARMONY:
             variables = history.fit_harmony(variables)
         messages = variables["messages"]
+        if self._is_gemma3:
+            messages = history.with_system_text(messages)
         if self._calls is GRANITE3 and not self._reads_calls:
             messages = history.with_granite_calls(messages)
         if self._calls is GEMMA4 and self._ends_turn_after_results:

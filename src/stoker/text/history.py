@@ -57,6 +57,13 @@ def with_one_system(messages: Sequence[Message]) -> list[Message]:
     return [joined, *(each for each in messages if each["role"] not in _SYSTEM_ROLES)]
 
 
+def with_system_text(messages: Sequence[Message]) -> list[Message]:
+    """Gemma 3's template shows only the first of a system message's parts."""
+    return [
+        each | {"content": _text(each)} if each["role"] == "system" else each for each in messages
+    ]
+
+
 def without_tool_turns(messages: Sequence[Message]) -> list[Message]:
     """For a template that knows only turns that alternate: results become the user's text."""
     turns: list[Message] = []

@@ -24,6 +24,7 @@ class CallFormat:
     marker: str  # literal; empty if a call is known only by its head, at the start of an answer
     head: str = _JSON_HEAD  # with NAME for the tool's
     tail: str = rf"{GAP}\}}"
+    alias: str = ""  # what some models write in place of the marker
     lead: str = ""
     separator: str = ""
     end: str = ""
@@ -33,9 +34,9 @@ class CallFormat:
     ends_thinking: bool = False  # the marker does, where the model has not closed its thoughts
 
     @property
-    def tag(self) -> str:
+    def tags(self) -> tuple[str, ...]:
         """What begins calls anywhere in free text. Without a marker, it is optional."""
-        return self.marker or self.markup[0]
+        return tuple(filter(None, (self.marker, self.alias))) or self.markup[:1]
 
     def head_for(self, name: str) -> str:
         return self.head.replace("NAME", name.replace(".", r"\."))
@@ -86,7 +87,10 @@ MISTRAL_ARGS = CallFormat(
     separator=r"\[TOOL_CALLS\]",
     markup=("[CALL_ID]", "[ARGS]"),
 )
-GRANITE3 = CallFormat("granite", "<|tool_call|>", lead=r" ?\[", separator=", ?", end=r"\]")
+# Granite 3.1 is told to write the marker, and writes the alias.
+GRANITE3 = CallFormat(
+    "granite", "<|tool_call|>", alias="<tool_call>", lead=r" ?\[", separator=", ?", end=r"\]"
+)
 GEMMA4 = CallFormat(
     "gemma4",
     "<|tool_call>",
@@ -147,8 +151,8 @@ class Dialect:
     @property
     def markup(self) -> set[str]:
         """What must reach the parser as text, even if the tokenizer calls it special."""
-        own = (self.calls.marker, *self.calls.markup) if self.calls else ()
-        return {*own, *(self.thoughts.markup if self.thoughts else ())} - {""}
+        own = (*self.calls.tags, *self.calls.markup) if self.calls else ()
+        return {*own, *(self.thoughts.markup if self.thoughts else ())}
 
 
 def detect_dialect(templates: Iterable[str]) -> Dialect:

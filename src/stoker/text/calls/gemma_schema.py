@@ -32,34 +32,47 @@ _UNENFORCED = {
 }
 _OBJECT_KEYWORDS = {"properties", "additionalProperties"}  # the second depends on the first
 _MAX_EXPANDED_BYTES = 2**23  # choices within choices multiply
+_BYTES_PER_VALUE = 64  # for the work that even an empty schema takes
 
 
-def gemma_arguments(rules: Rules, schema: Schema, is_strict: bool) -> str:
-    try:
-        return _Compiler(rules, schema, is_strict).value(schema)
-    except RecursionError:
-        raise RequestError("a tool's schema nests too deeply to be enforced", "tools") from None
+class GemmaSchemas:
+    """Adds rules for one request's tools, which share those that they have in common."""
 
-
-class _Compiler:
-    def __init__(self, rules: Rules, root: Schema, is_strict: bool) -> None:
+    def __init__(self, rules: Rules) -> None:
         self._rules = rules
-        self._root = root
-        self._is_strict = is_strict
-        self._known: dict[str, str] = {}
+        self._known: dict[tuple[str, bool, int], str] = {}
         self._num_bytes = 0
+        # Of the tool at hand:
+        self._root: Schema = {}
+        self._is_strict = False
+        self._tool_number = 0
 
-    def value(self, given: object) -> str:
+    def arguments(self, schema: Schema, is_strict: bool) -> str:
+        self._root, self._is_strict = schema, is_strict
+        self._tool_number += 1
+        try:
+            return self._value(schema)
+        except RecursionError:
+            raise RequestError("a tool's schema nests too deeply to be enforced", "tools") from None
+
+    def _value(self, given: object) -> str:
         if given is False:
             self._pass_over("a schema that allows nothing")
         schema = _constraints(given)
-        self._num_bytes += len(key := json.dumps(schema))
-        if self._num_bytes > _MAX_EXPANDED_BYTES:
-            raise RequestError("a tool's schema has too many cases to be enforced", "tools")
+        text = self._counted(schema)
+        key = text, self._is_strict, self._tool_number if "$ref" in text else 0
         if key not in self._known:
             self._known[key] = self._rules.reserve()
             self._rules.define(self._known[key], " | ".join(self._cases(schema)))
         return self._known[key]
+
+    def _counted(self, schema: Schema) -> str:
+        """As text, whose size counts towards the limit."""
+        text = json.dumps(schema)
+        self._num_bytes += len(text) + _BYTES_PER_VALUE
+        if self._num_bytes > _MAX_EXPANDED_BYTES:
+            raise RequestError("the tools' schemas have too many cases to be enforced", "tools")
+        return text
 
     def _cases(self, schema: dict[str, Any]) -> list[str]:
         for keyword in sorted(schema.keys() & _UNENFORCED):
@@ -67,13 +80,13 @@ class _Compiler:
                 self._pass_over(keyword)
         if "$ref" in schema:
             target = self._resolve(schema.pop("$ref"))
-            return [self.value(self._merge(schema, target))]
+            return [self._value(self._merge(schema, target))]
         if parts := _listed(schema.pop("allOf", None)):
             for part in parts:
-                schema = self._merge(schema, part)
-            return [self.value(schema)]
+                self._counted(schema := self._merge(schema, part))
+            return [self._value(schema)]
         if options := _listed(schema.pop("anyOf", None)) or _listed(schema.pop("oneOf", None)):
-            return [self.value(self._merge(schema, option)) for option in options]
+            return [self._value(self._merge(schema, option)) for option in options]
         kinds = _listed(schema.get("type")) or [schema.get("type")]
         kinds = [kind for kind in kinds if kind in (*_TYPES, "integer")] or list(_TYPES)
         if values := [schema["const"]] if "const" in schema else _listed(schema.get("enum")):
@@ -104,7 +117,9 @@ class _Compiler:
         # Built from the end: what can come first, and what can follow another property.
         first = rest = ""
         if others is not False:
-            other = self._rules.rule(f"{self._other_key(properties)} {_COLON} {self.value(others)}")
+            other = self._rules.rule(
+                f"{self._other_key(properties)} {_COLON} {self._value(others)}"
+            )
             rest = self._rules.rule(f"({_COMMA} {other})*")
             first = self._rules.rule(f"{other} {rest}")
         # The template sorts them, so that is the order in which the model writes them.
@@ -112,7 +127,7 @@ class _Compiler:
             is_optional = key not in required
             if properties[key] is False and is_optional:
                 continue
-            pair = self._rules.rule(f"{_key(key)} {_COLON} {self.value(properties[key])}")
+            pair = self._rules.rule(f"{_key(key)} {_COLON} {self._value(properties[key])}")
             first = self._rules.rule(f"{pair} {rest}" + f" | {first}" * bool(is_optional and first))
             rest = self._rules.rule(f"({_COMMA} {pair}){'?' * is_optional} {rest}")
         return f'"{{" {first}{"?" * bool(first and not required)} "}}"'
@@ -129,10 +144,10 @@ class _Compiler:
         if prefix := _listed(schema.get("prefixItems")) or _listed(given):
             if least > len(prefix):
                 self._pass_over("minItems beside prefixItems")
-            return f'"[" {f" {_COMMA} ".join(map(self.value, prefix[:most]))} "]"'
+            return f'"[" {f" {_COMMA} ".join(map(self._value, prefix[:most]))} "]"'
         if given is False or most == 0:
             return '"[" "]"'
-        item = self.value(given)
+        item = self._value(given)
         times = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
         more = "" if most == 1 else f"({_COMMA} {item}){times}"
         return f'"[" ({item} {more}){"?" * (not least)} "]"'
@@ -200,7 +215,7 @@ def _listed(given: object) -> list[Any]:
 
 def _count(schema: Schema, keyword: str) -> int | None:
     given = schema.get(keyword)
-    return int(given) if isinstance(given, int | float) and given >= 0 else None
+    return int(given) if isinstance(given, int | float) and 0 <= given < 2**32 else None
 
 
 def _has_type(value: object, kinds: list[str]) -> bool:
@@ -221,7 +236,7 @@ def _quoted(text: str) -> str:
 
 def _as_whole_match(pattern: str) -> str | None:
     """A schema's pattern may match anywhere, unless it is anchored."""
-    bare = re.sub(r"\\.|\[\^?(?:\\.|[^\]\\])*\]", "x", pattern, flags=re.DOTALL)
+    bare = re.sub(r"\\.|\[\^?(?:\\.|[^\]\\])*\]?", "x", pattern, flags=re.DOTALL)
     at_start, at_end = bare.startswith("^"), bare.endswith("$")
     if bare.count("^") > at_start or bare.count("$") > at_end:
         return None

@@ -19,7 +19,7 @@ from stoker.text.calls.formats import (
     START,
     CallFormat,
 )
-from stoker.text.calls.gemma_schema import gemma_arguments
+from stoker.text.calls.gemma_schema import GemmaSchemas
 from stoker.text.calls.parser import AnswerForm
 from stoker.text.calls.rules import ANY_OBJECT, ANY_TEXT, Rules, literal, regex, required_keys
 
@@ -47,7 +47,7 @@ class _Builder(Rules):
     def __init__(self, to_lark: Callable[[str], str]) -> None:
         super().__init__()
         self._to_lark = to_lark
-        self._any_gemma_object = ""  # most tools share it
+        self._gemma = GemmaSchemas(self)
 
     def answer(self, form: AnswerForm, content: str | None, is_parallel: bool) -> str:
         options, calls, after_marker = [content] if content else [], form.calls, ""
@@ -121,12 +121,14 @@ class _Builder(Rules):
         if is_parallel:  # a newline after a call must not commit the model to another
             ending = f"({regex(calls.separator)} {call})* {ending or regex(GAP)}"
         after_marker = f"{regex(calls.lead if calls.marker else GAP)} {call} {ending}"
+        tag = f"(?:{'|'.join(map(re.escape, calls.tags))})"
         if form.must_call:
-            return [f"{regex(re.escape(calls.marker) + calls.lead)} {call} {ending}"], after_marker
+            marker = tag if calls.marker else ""
+            return [f"{regex(marker + calls.lead)} {call} {ending}"], after_marker
 
         # Free text goes on until it spells the beginning of a call.
         ways = [] if form.is_structured else [regex(ANY_TEXT)]
-        opener = self.lazy(("" if form.is_structured else ANY_TEXT) + re.escape(calls.tag))
+        opener = self.lazy(("" if form.is_structured else ANY_TEXT) + tag)
         ways.append(f"{opener} {after_marker}")
         if not calls.marker:
             for name, body in bodies.items():
@@ -152,7 +154,7 @@ class _Builder(Rules):
                 "tools",
             )
         if calls.syntax == "gemma":
-            return self._gemma_object(schema, tool.is_strict)
+            return self._gemma.arguments(schema, tool.is_strict)
         if calls.syntax == "json":
             return self.json(schema, is_lenient=not tool.is_strict)
         text = self.lazy(ANY_TEXT + END_PARAMETER.replace("\n", r"\n"))
@@ -166,12 +168,6 @@ class _Builder(Rules):
             is_optional = key not in required_keys(schema)
             parts.append(f"({opened} {ended} {_NEWLINE}){'?' * is_optional}")
         return " ".join(parts)
-
-    def _gemma_object(self, schema: Mapping[str, Any], is_strict: bool) -> str:
-        if schema is not ANY_OBJECT:
-            return gemma_arguments(self, schema, is_strict)
-        self._any_gemma_object = self._any_gemma_object or gemma_arguments(self, schema, False)
-        return self._any_gemma_object
 
     def _xml_value(self, own: Any, whole: Mapping[str, Any], is_strict: bool) -> str | None:
         """None for any text."""

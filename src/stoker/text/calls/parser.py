@@ -107,7 +107,7 @@ class AnswerParser:
             text, openers = self._held.lstrip(_SPACE), _openers(form.calls, form.tools)
             start = re.sub(f"[{_SPACE}]", "", text)
             # With other whitespace than the format's, no grammar holds it, so it stays text.
-            is_exact = text.startswith(form.calls.tag) or self._head.match(text)
+            is_exact = text.startswith(form.calls.tags) or self._head.match(text)
             if is_exact and start.startswith(openers):
                 self._state = self._calling
             elif not is_last and any(opener.startswith(start) for opener in openers):
@@ -122,7 +122,7 @@ class AnswerParser:
 
     def _content(self, parts: Parts, is_last: bool) -> bool:
         assert self._form.calls is not None
-        text, found = self._take_until([self._form.calls.tag], is_last)
+        text, found = self._take_until(self._form.calls.tags, is_last)
         parts.text += text
         if found:
             self._state = self._calling
@@ -144,7 +144,7 @@ class AnswerParser:
             self._arguments = None
         return is_done
 
-    def _take_until(self, markers: list[str], is_last: bool) -> tuple[str, str]:
+    def _take_until(self, markers: Sequence[str], is_last: bool) -> tuple[str, str]:
         """The text before the first marker, without the whitespace just before it, and which."""
         text, found, rest = min(map(self._held.partition, markers), key=lambda cut: len(cut[0]))
         if found or is_last:
@@ -165,7 +165,7 @@ def _reader(calls: CallFormat, tools: Sequence[Tool], name: str) -> Arguments:
 def _openers(calls: CallFormat, tools: Sequence[Tool]) -> tuple[str, ...]:
     """How a call can begin, without whitespace."""
     if calls.marker:
-        return (calls.marker,)
+        return calls.tags
     kinds = ("", '"type":"function",')
     heads = (f'{{{kind}"name":"{tool.name}","parameters":' for tool in tools for kind in kinds)
-    return (calls.tag, *heads)
+    return (*calls.tags, *heads)
