@@ -163,6 +163,7 @@ def test_float_weights_take_the_models_dtype_and_the_log_says_what_happens(tmp_p
     ("change", "words"),
     [
         ({"qzeros": None}, "lacks the tensor a.qzeros"),
+        ({"g_idx": None}, "lacks the tensor a.g_idx"),
         ({"scales": torch.ones(4, 96)}, r"a.qzeros has shape \[5, 12\]"),
         ({"qweight": torch.ones(20, 96)}, "a.qweight is stored as F32"),
         ({"qweight": torch.ones(10, 192).int()}, r"a.qweight has shape \[10, 192\]"),
@@ -173,7 +174,7 @@ def test_parts_that_do_not_fit_together(tmp_path, change, words):
     stored, meant = quantized.gptq(random_matrix())
     stored = {name: each for name, each in (stored | change).items() if each is not None}
     with pytest.raises(StokerError, match=words):
-        assert_decodes(opened(tmp_path, stored, GPTQ), meant)
+        assert_decodes(opened(tmp_path, stored, GPTQ | {"desc_act": True}), meant)
 
 
 @pytest.mark.parametrize(
@@ -188,6 +189,11 @@ def test_parts_that_do_not_fit_together(tmp_path, change, words):
             lambda weight: compressed(weight, "pack-quantized", **INT4),
             compressed_config("pack-quantized", **INT4, symmetric=False),
             "lacks the tensor a.weight_zero_point",
+        ),
+        (
+            lambda weight: compressed(weight, "pack-quantized", **INT4),
+            compressed_config("pack-quantized", **INT4, actorder="group"),
+            "lacks the tensor a.weight_g_idx",
         ),
     ],
 )

@@ -25,7 +25,7 @@ def gptq(parts: Parts, strips: Strips) -> View:
     bits = parts.bits("qzeros", rows, zero_words.shape[1])
     words = parts.take("qweight", WORDS, (None, rows))
     columns = words.shape[0] * 32 // bits
-    if "g_idx" in parts.views:
+    if "g_idx" in parts.views or parts.scheme.needs_g_idx:
         (columns,) = parts.take("g_idx", INTEGERS, (None,)).shape
         parts.take("qweight", WORDS, (word_count(columns, bits), rows))
     tile = parts.tile("scales", (rows, columns), (rows, num_groups))
@@ -90,7 +90,7 @@ def _with_scales(parts: Parts, codes: View, packed_bits: int = 0) -> View:
             zeros, offset = matrices.unpacked_down(zeros, packed_bits, height), 0
         elif zeros.shape != scales.shape:
             raise parts.misfit("_zero_point")
-    if "_g_idx" in parts.views:
+    if "_g_idx" in parts.views or (parts.scheme.needs_g_idx and scales.shape[1] > 1):
         parts.take("_g_idx", INTEGERS, codes.shape[1:])
     groups = partial(parts.read_groups, "_g_idx", tile[1], scales.shape[1])
     return scaled(codes, scales, tile, zeros, offset, groups)

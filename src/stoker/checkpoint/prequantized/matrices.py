@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from stoker.checkpoint.prequantized.numbers import unpack, widen, widen_scales
 from stoker.checkpoint.views import View
-from stoker.core.arrays import Floats
+from stoker.core.arrays import Bytes, Floats
 
 _STRIP_WORDS = 2**21
 _STRIPS_KEPT = 6  # back ends interleave up to three matrices, and threads straddle two strips
@@ -87,8 +87,8 @@ def shuffled_nibbles_down(words: View, order: Sequence[int]) -> View:
 
     def read_rows(rows: slice) -> NDArray[Any]:
         stored = words.read((slice(rows.start // 8, -(-rows.stop // 8)),))
-        fields = (stored[:, None] >> shifts).astype(np.uint8).reshape(-1, words.shape[1]) & 15
-        return fields[rows.start % 8 :][: rows.stop - rows.start]
+        fields: Bytes = (stored[:, None] >> shifts).astype(np.uint8) & 15
+        return fields.reshape(-1, words.shape[1])[rows.start % 8 :][: rows.stop - rows.start]
 
     return matrix((words.shape[0] * 8, words.shape[1]), read_rows)
 

@@ -26,7 +26,9 @@ class Scheme:
     bits: tuple[int, ...] = ()  # of packed integers
     tiles: tuple[tuple[int, int], ...] = ()  # the rows and columns that share a scale
     zeros_are_lowered: bool = False  # GPTQ's first format stores each zero point less one
+    # Without these tensors a matrix would still decode, but wrongly.
     needs_zeros: bool = False
+    needs_g_idx: bool = False
 
 
 def read_scheme(config: Config) -> Scheme | None:
@@ -103,6 +105,7 @@ def _gptq(settings: Config) -> Scheme:
         tuple(dict.fromkeys(each.count("bits", bits) for each in variants)),
         tuple(dict.fromkeys(tile for each in variants for tile in _groups(each))),
         zeros_are_lowered=layout == "gptq",
+        needs_g_idx=bool(settings.get("desc_act") and _groups(settings)),
     )
 
 
@@ -130,6 +133,8 @@ def _compressed_tensors(settings: Config) -> Scheme:
     for each in (settings, *groups):
         _require(method, each, "format", _COMPRESSED_FORMATS)
     weights = [group.section("weights") for group in groups if group.get("weights")]
+    if not weights:  # only activations or the KV cache
+        return Scheme(method)
     for each in weights:
         _require(method, each, "type", ("int", "float"))
         _require(method, each, "strategy", ("tensor", "channel", "group", "tensor_group", "block"))
@@ -141,6 +146,7 @@ def _compressed_tensors(settings: Config) -> Scheme:
             tile for each in weights for tile in _groups(each) + _blocks(each, "block_structure")
         ),
         needs_zeros=not any(each.flag("symmetric", True) for each in weights),
+        needs_g_idx=all(each.get("actorder") in (True, "group") for each in weights),
     )
 
 
