@@ -45,7 +45,8 @@ def alternate_runs(source: Weight, run: int, phase: int) -> Weight:
         own = np.arange(start, start + count)
         rows = own + (own // run + phase) * run
         covering = read(source.rows(int(rows[0]), int(rows[-1] - rows[0]) + 1))
-        return covering.take(rows - rows[0], axis=0)
+        values: Floats = covering[rows - rows[0]]
+        return values
 
     shape = (source.shape[0] // 2, *source.shape[1:])
     return Computed(f"{source.name} (half {phase})", shape, compute=compute, copied_from=source)
