@@ -62,11 +62,13 @@ if __name__ == "__main__":
     import torch
 
     from stoker.backends.torch.devices.plain import CpuDevice
+    from stoker.backends.torch.kernels import attention
 
+    attention._MOST_PARTS = 2  # the interpreter is slow
     CpuDevice.has_kernels = True
     torch.compile = lambda function, **_: function
     for folder in map(Path, sys.argv[1:]):
         backend = open_backend(folder, device="cpu", static_shapes=True, max_num_seqs=3)
-        logits = np.concatenate(run_together(backend, PROMPTS, [60, 1, 1, 19]))
+        logits = np.concatenate(run_together(backend, PROMPTS, [70, 1, 1, 8]))
         np.save(folder / "logits.npy", logits)
     assert "stoker.backends.torch.kernels.delta" in sys.modules

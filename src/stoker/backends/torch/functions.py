@@ -64,12 +64,14 @@ def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, head_size: i
 
 
 def rope(x: Tensor, positions: Tensor, table: Tensor, head_size: int) -> Tensor:
-    """`table` is `[positions, cosine and sine, rotated size / 2]`, in float32."""
-    cos, sin = table[positions, None].unbind(2)
-    heads, half = torch.unflatten(x, 1, (-1, head_size)), table.shape[2]
-    first, second, rest = torch.split(heads, [half, half, head_size - 2 * half], dim=2)
-    turned = [first * cos - second * sin, second * cos + first * sin]
-    return torch.cat([*(part.to(x.dtype) for part in turned), rest], dim=2).flatten(1)
+    """`table` is `[positions, 3, rotated size / 2]`: minus sine, cosine and sine, in float32."""
+    factors, half = table[positions, None], table.shape[2]
+    heads = torch.unflatten(x, 1, (-1, 1, head_size))
+    first, second, rest = torch.split(heads, [half, half, head_size - 2 * half], dim=3)
+    turned = torch.addcmul(first * factors[:, :, 1:], second, factors[:, :, :2]).to(x.dtype)
+    if rest.shape[3]:
+        turned = torch.cat([turned.flatten(2), rest.flatten(2)], dim=2)
+    return turned.flatten(1)
 
 
 def gate(both: Tensor, gating: GatingTerms) -> Tensor:

@@ -91,6 +91,9 @@ class Runner:
             for planner, plan in plans.items():
                 given = [(each.key, [next(remaining) for _ in each.arrays]) for each in plan]
                 step.launches[planner] = [*given]
+            # Padding tokens then stay alike, and so all choose the same few experts.
+            for buffer in self._buffers.values():
+                buffer[:num_tokens] = 0
             for stage, spent in zip(self._stages, self._spent, strict=True):
                 stage(step)
                 for value in spent:

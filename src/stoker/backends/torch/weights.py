@@ -58,7 +58,8 @@ class Weights:
         if rope not in self._ropes:
             positions = np.arange(self._max_len, dtype=np.float32)
             angles = positions[:, None] * rope.frequencies(self._max_len)
-            table = np.stack([np.cos(angles), np.sin(angles)], axis=1) * np.float32(rope.gain)
+            sines = np.sin(angles)
+            table = np.stack([-sines, np.cos(angles), sines], axis=1) * np.float32(rope.gain)
             self._ropes[rope] = torch.tensor(table, device=self._device)
         return self._ropes[rope]
 

@@ -1,6 +1,8 @@
-"""Attention as one Triton kernel, which reads the cache where it lies.
+"""Attention that reads the cache where it lies.
 
-It takes sequences of any lengths in one launch, so a step's only shape is its number of tokens.
+A program takes a tile, whose rows are the heads of a few tokens that share a sequence and a KV
+head. Where the tiles are too few to fill a GPU, each one's blocks are split among several programs,
+and a second kernel merges their results.
 """
 
 from collections.abc import Hashable, Sequence
@@ -17,9 +19,11 @@ from stoker.backends.torch.launches import Launch, RunLaunch, padded, run_offset
 from stoker.bucketing.shapes import Bucket, Limits
 from stoker.core.backend import CacheSpec, StepBatch
 
-# A row is one head of one token; a tile's rows share a sequence and a KV head.
 _LEAST_TILE_ROWS, _MOST_TILE_ROWS = 16, 64
 _TILE_VALUES = 8192  # of running sums, which must fit in registers
+_FEW_TOKENS = 64  # such a step is mostly decoding, where a tile holds one token
+_ENOUGH_PROGRAMS, _MOST_PARTS = 512, 32
+_PREFETCHED_BYTES = 2**15  # of keys and values, in shared memory
 _NO_WINDOW = 2**30
 
 
@@ -27,11 +31,8 @@ class KernelAttention:
     def __init__(self, device: Device, limits: Limits, spec: CacheSpec, num_heads: int) -> None:
         self._limits = limits
         self._window = spec.window
+        self._group = num_heads // spec.num_kv_heads
         self._padded_size = max(triton.next_power_of_2(spec.head_size), 16)
-        group = num_heads // spec.num_kv_heads
-        rows = min(_TILE_VALUES // self._padded_size, _MOST_TILE_ROWS)
-        self._tile_rows = max(rows, _LEAST_TILE_ROWS, triton.next_power_of_2(group))
-        self._tile_tokens = self._tile_rows // group
         # It stays in place, so that a step sends only the entries that it has.
         most_entries = limits.max_batch * limits.sequence_blocks
         self._tables = torch.zeros(most_entries, dtype=torch.int32, device=device.handle)
@@ -40,7 +41,7 @@ class KernelAttention:
         batch = within_window(batch, self._window, self._limits.block_size)
         entries = torch.from_numpy(batch.block_ids)
         self._tables[: len(entries)].copy_(entries, non_blocking=True)
-        step, limits = self._tile_tokens, self._limits
+        step = self._tile_rows(num_tokens) // self._group
         lengths = np.diff(batch.token_starts)
         counts = -(-lengths // step)
         owners = np.repeat(np.arange(len(counts)), counts)
@@ -51,34 +52,53 @@ class KernelAttention:
             batch.past_lens[owners] + offsets,
             batch.block_starts[owners],
         )
-        most_sequences = min(num_tokens, limits.max_num_seqs)
+        most_sequences = min(num_tokens, self._limits.max_num_seqs)
         most_tiles = most_sequences + (num_tokens - most_sequences) // step
         tiles = np.stack([padded(each, most_tiles, 0) for each in fields], axis=1)
-        return [Launch("tiles", [tiles])]
+        return [Launch(num_tokens, [tiles])]
 
     def bind(self, layer: LayerCache) -> RunLaunch:
         num_kv_heads, _, block_size, head_size = layer.values.shape
+        _, num_heads, _ = layer.queries.shape
+        block_bytes = 2 * block_size * self._padded_size * layer.values.itemsize
+        sizes = {"NUM_HEADS": num_heads, "HEAD_SIZE": head_size, "PADDED_SIZE": self._padded_size}
 
-        def run(key: Hashable, arrays: Sequence[Tensor]) -> None:
+        def run(num_tokens: Hashable, arrays: Sequence[Tensor]) -> None:
             (tiles,) = arrays
-            _attend[len(tiles), num_kv_heads](
-                *(layer.keys, layer.values, layer.queries, layer.outputs, layer.sinks),
-                *(
-                    tiles,
-                    self._tables,
-                    layer.keys.stride(0),
-                    layer.scale,
-                    self._window or _NO_WINDOW,
-                ),
-                NUM_HEADS=layer.queries.shape[1],
-                GROUP=layer.queries.shape[1] // num_kv_heads,
-                HEAD_SIZE=head_size,
-                PADDED_SIZE=self._padded_size,
+            assert isinstance(num_tokens, int)
+            num_parts = self._count_parts(num_tokens, len(tiles) * num_kv_heads)
+            results, log_totals = layer.outputs, None
+            if num_parts > 1:
+                shape = num_tokens, num_heads, num_parts
+                results = results.new_empty((*shape, head_size), dtype=torch.float32)
+                log_totals = results.new_empty(shape)
+            _attend[len(tiles), num_kv_heads, num_parts](
+                *(layer.keys, layer.values, layer.queries, layer.sinks, results, log_totals, tiles),
+                *(self._tables, layer.keys.stride(0), layer.scale, self._window or _NO_WINDOW),
+                **sizes,
+                GROUP=self._group,
                 BLOCK_SIZE=block_size,
-                ROWS=self._tile_rows,
+                ROWS=self._tile_rows(num_tokens),
+                PARTS=num_parts,
+                num_stages=1 + min(_PREFETCHED_BYTES // block_bytes, 2),
             )
+            if num_parts > 1:
+                _merge[len(tiles), num_heads](
+                    results, log_totals, layer.outputs, tiles, **sizes, PARTS=num_parts
+                )
 
         return run
+
+    def _tile_rows(self, num_tokens: int) -> int:
+        most = _MOST_TILE_ROWS if num_tokens > _FEW_TOKENS else _LEAST_TILE_ROWS
+        rows = max(min(_TILE_VALUES // self._padded_size, most), _LEAST_TILE_ROWS)
+        return max(rows, int(triton.next_power_of_2(self._group)))
+
+    def _count_parts(self, num_tokens: int, num_programs: int) -> int:
+        if num_tokens > _FEW_TOKENS:
+            return 1
+        wanted = triton.next_power_of_2(triton.cdiv(_ENOUGH_PROGRAMS, num_programs))
+        return min(int(wanted), _MOST_PARTS)
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -86,55 +106,83 @@ def _attend(  # type: ignore[no-untyped-def]
     keys,  # the compiler reads annotations, so only its own can be given
     values,
     queries,
-    outputs,
     sinks,
+    results,  # [tokens, heads, parts, head size]
+    log_totals,  # [tokens, heads, parts]: of each part's softmax, if there are several
     tiles,
     tables,
     head_stride,
     scale,
     window,
     NUM_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
+    GROUP: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
+    PARTS: tl.constexpr,
 ):
     tile = tiles + 4 * tl.program_id(0)
-    first_token, num_tokens = tl.load(tile), tl.load(tile + 1)  # none in a padding tile
-    first_position, table = tl.load(tile + 2), tables + tl.load(tile + 3)
-    kv_head = tl.program_id(1).to(tl.int64)
+    first_token, num_tokens = tl.load(tile), tl.load(tile + 1).to(tl.int32)  # none in padding
+    first_position, table = tl.load(tile + 2).to(tl.int32), tables + tl.load(tile + 3)
+    kv_head, part = tl.program_id(1).to(tl.int64), tl.program_id(2)
 
     rows, columns, slots = tl.arange(0, ROWS), tl.arange(0, PADDED_SIZE), tl.arange(0, BLOCK_SIZE)
-    tokens = rows // GROUP
-    heads = kv_head * GROUP + rows % GROUP
-    places = ((first_token + tokens) * NUM_HEADS + heads)[:, None] * HEAD_SIZE + columns[None, :]
+    tokens, heads = rows // GROUP, kv_head * GROUP + rows % GROUP
+    places = (first_token + tokens) * NUM_HEADS + heads
     in_head = columns[None, :] < HEAD_SIZE
     is_real = (tokens[:, None] < num_tokens) & in_head
-    q = tl.load(queries + places, mask=is_real, other=0.0)
+    q = tl.load(queries + places[:, None] * HEAD_SIZE + columns[None, :], mask=is_real, other=0.0)
 
     # The softmax is taken as the blocks go by, rescaling what is summed whenever the peak rises.
     peak = tl.full([ROWS], -1e30, tl.float32)
-    total = tl.zeros([ROWS], tl.float32)
-    if sinks is not None:
-        peak, total = tl.load(sinks + heads), total + 1
+    if sinks is not None:  # noqa: SIM102 (the compiler decides this one)
+        if part == 0:
+            peak = tl.load(sinks + heads)
+    total = tl.full([ROWS], 1.0, tl.float32)  # the weight of that first peak
     summed = tl.zeros([ROWS, PADDED_SIZE], tl.float32)
     in_keys = columns[:, None] * BLOCK_SIZE + slots[None, :]
     in_values = slots[:, None] * HEAD_SIZE + columns[None, :]
-    start = tl.maximum(first_position - window + 1, 0) // BLOCK_SIZE * BLOCK_SIZE
-    while start < first_position + num_tokens:
-        block_id = tl.load(table + start // BLOCK_SIZE).to(tl.int64)
-        block = kv_head * head_stride + block_id * (BLOCK_SIZE * HEAD_SIZE)
+    first_block = tl.maximum(first_position - window + 1, 0) // BLOCK_SIZE
+    for at in range(first_block + part, tl.cdiv(first_position + num_tokens, BLOCK_SIZE), PARTS):
+        block = kv_head * head_stride + tl.load(table + at).to(tl.int64) * (BLOCK_SIZE * HEAD_SIZE)
         k = tl.load(keys + block + in_keys, mask=columns[:, None] < HEAD_SIZE, other=0.0)
         v = tl.load(values + block + in_values, mask=in_head, other=0.0)
         scores = tl.dot(q, k, input_precision="ieee") * scale
-        distances = (first_position + tokens)[:, None] - (start + slots)[None, :]
+        distances = (first_position + tokens)[:, None] - (at * BLOCK_SIZE + slots)[None, :]
         scores = tl.where((distances >= 0) & (distances < window), scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, kept = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
         total = total * kept + tl.sum(weights, 1)
-        summed = summed * kept[:, None] + tl.dot(weights.to(v.dtype), v, input_precision="ieee")
+        summed = tl.dot(weights.to(v.dtype), v, summed * kept[:, None], input_precision="ieee")
         peak = new_peak
-        start += BLOCK_SIZE
-    attended = summed / tl.maximum(total, 1.0)[:, None]
-    tl.store(outputs + places, attended.to(outputs.dtype.element_ty), mask=is_real)
+    places = places * PARTS + part
+    attended = (summed / total[:, None]).to(results.dtype.element_ty)
+    tl.store(results + places[:, None] * HEAD_SIZE + columns[None, :], attended, mask=is_real)
+    if PARTS > 1:
+        tl.store(log_totals + places, peak + tl.log(total), mask=tokens < num_tokens)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _merge(  # type: ignore[no-untyped-def]
+    results,
+    log_totals,
+    outputs,
+    tiles,
+    NUM_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PADDED_SIZE: tl.constexpr,
+    PARTS: tl.constexpr,
+):
+    tile = tiles + 4 * tl.program_id(0)
+    first_token, columns = tl.load(tile), tl.arange(0, PADDED_SIZE)
+    for token in range(first_token, first_token + tl.load(tile + 1)):
+        place = token * NUM_HEADS + tl.program_id(1)
+        parts = place * PARTS + tl.arange(0, PARTS)
+        logs = tl.load(log_totals + parts)
+        weights = tl.exp(logs - tl.max(logs, 0))
+        own = results + parts[:, None] * HEAD_SIZE + columns[None, :]
+        each = tl.load(own, mask=columns[None, :] < HEAD_SIZE, other=0.0)
+        merged = tl.sum(each * weights[:, None], 0) / tl.sum(weights, 0)
+        target = outputs + place * HEAD_SIZE + columns
+        tl.store(target, merged.to(outputs.dtype.element_ty), mask=columns < HEAD_SIZE)
