@@ -103,7 +103,7 @@ def test_a_bad_step_is_refused_and_the_plan_still_works(change, cause):
     assert (run(plan) == expected).all()
 
 
-@pytest.mark.parametrize(("kind", "cause"), enumerate(["a block", "a window block", "a state"]))
+@pytest.mark.parametrize(("kind", "cause"), [(0, "a block"), (1, "a window block"), (2, "a state")])
 def test_each_pool_has_its_own_size(kind, cause):
     plan, logits = build(), np.zeros((2, 64), np.float32)
     pools = [

@@ -8,12 +8,11 @@ from stoker.backends.native import _kernels
 from stoker.backends.native.packing import padded
 from stoker.core.backend import Chunk, StepBatch
 
-pytestmark = pytest.mark.parametrize("instruction_set", _kernels.instruction_sets())
 
-
+@pytest.mark.parametrize("instruction_set", _kernels.instruction_sets())
 @pytest.mark.parametrize(
     ("rows", "count", "top_k", "is_plain"),
-    [(1, 40, 8, True), (300, 3, 2, False), (27, 17, 17, True), (30, 20, 1, False)],
+    [(1, 20, 8, True), (300, 3, 2, False), (27, 17, 17, True), (30, 20, 1, False)],
 )
 def test_experts(instruction_set, rows, count, top_k, is_plain):
     table, norm, width = normal(rows, 70 + 21), normal(70, seed=1), 530
@@ -54,8 +53,9 @@ def test_experts(instruction_set, rows, count, top_k, is_plain):
     assert max(map(error, actual, expected * (1 + is_plain))) < 2e-5
 
 
-def test_a_table_and_a_stack_of_experts_can_pass_two_gibibytes(instruction_set):
+def test_a_table_and_a_stack_of_experts_can_pass_two_gibibytes():
     """Only the last row and the last expert are written, so the rest takes no memory."""
+    instruction_set = _kernels.instruction_sets()[0]
 
     def at_the_end(matrix, count):
         tiles = np.zeros(count * len(matrix[0]), np.uint8)

@@ -55,21 +55,34 @@ static void quantize_row(const float *x, int width, const float *norm, float eps
     }
 }
 
-static void gate_group(const Gating *gating, const float *sums, int first_row, int rows, int group,
-                       Codes *out) {
+INLINE vf gated(Gating gating, vf gate, vf up) {
+    /* With the limit first, vmax lets a NaN through. */
+    vf floor = splat_f(-gating.limit);
+    gate = -vmax(floor, -gate);
+    up = vmax(floor, -vmax(floor, -up)) + gating.up_offset;
+    vf slope = gating.linear * LOG2_E + gating.cubic * LOG2_E * gate * gate;
+    return times_sigmoid(gate * up, gate * slope);
+}
+
+INLINE void gate_rows(bool is_silu, Gating gating, const float *sums, int first_row, int rows,
+                      int group, Codes *out) {
     size_t panel_size = (size_t)rows * PANEL;
-    float linear = gating->linear * LOG2_E, cubic = gating->cubic * LOG2_E;
-    vf floor = splat_f(-gating->limit), up_offset = splat_f(gating->up_offset);
     for (int row = 0; row < rows; row++) {
         vf values[GROUP_VECS];
         UNROLLED_FOR (int v = 0; v < GROUP_VECS; v++) {
             const float *at =
                 sums + v / PANEL_VECS * panel_size + row * PANEL + v % PANEL_VECS * LANES;
-            /* With the limit first, vmax lets a NaN through. */
-            vf gate = -vmax(floor, -load_f(at));
-            vf up = vmax(floor, -vmax(floor, -load_f(at + 2 * panel_size))) + up_offset;
-            values[v] = times_sigmoid(gate * up, gate * (linear + cubic * gate * gate));
+            vf gate = load_f(at), up = load_f(at + 2 * panel_size);
+            values[v] = is_silu ? times_sigmoid(gate * up, gate * LOG2_E) : gated(gating, gate, up);
         }
         quantize_group(values, out, group, first_row + row);
     }
+}
+
+static void gate_group(const Gating *gating, const float *sums, int first_row, int rows, int group,
+                       Codes *out) {
+    if (gating->linear == 1 && gating->cubic == 0 && gating->limit == INF && gating->up_offset == 0)
+        gate_rows(true, *gating, sums, first_row, rows, group, out);
+    else
+        gate_rows(false, *gating, sums, first_row, rows, group, out);
 }

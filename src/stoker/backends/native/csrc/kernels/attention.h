@@ -212,8 +212,10 @@ static void merge_partial(Partial *into, const Partial *next, int padded) {
 static void finish_partial(const Partial *partial, float sink, int head_size, float *out) {
     vf sums[SUM_VECS];
     UNROLLED_FOR (int v = 0; v < SUM_VECS; v++) sums[v] = load_f(partial->lane_sums + v * LANES);
-    float excess = sink * LOG2_E - partial->exponent; /* past 60, the sink leaves nothing anyway */
-    float inverse = 1 / (fold_sums(sums) + vexp2(splat_f(excess > 60 ? 60 : excess))[0]);
+    float total = fold_sums(sums), excess = sink * LOG2_E - partial->exponent;
+    /* Past 60, the sink leaves nothing anyway. */
+    if (sink > -INF) total += vexp2(splat_f(excess > 60 ? 60 : excess))[0];
+    float inverse = 1 / total;
     int i = 0;
     for (; i + LANES <= head_size; i += LANES)
         store_f(out + i, load_f(partial->values + i) * inverse);
