@@ -98,6 +98,9 @@ class OpenVINOBackend(DynamicBackend):
     ) -> dict[str, Any]:
         properties: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY"}
         cache_dtype: str = config.kv_cache_dtype
+        default = self._core.get_property(self._device, _PRECISION).get_type_name()
+        if default == "f16" and model.overflows_float16:  # on GPUs and on Arm
+            properties[_PRECISION] = "f32"
         if self._is_cpu:
             properties["INFERENCE_NUM_THREADS"] = threads
             # Pinned threads of two servers on one machine would land on the same cores.
@@ -107,7 +110,6 @@ class OpenVINOBackend(DynamicBackend):
                 properties[_PRECISION] = "f32"
             if model.state_specs:  # the state takes this precision, and its errors would add up
                 properties[_PRECISION] = "f32"
-            default = self._core.get_property("CPU", _PRECISION).get_type_name()
             computes_in_bf16 = properties.get(_PRECISION, default) == "bf16"
             if cache_dtype == "auto":
                 # OpenVINO's own default is u8, which is slower, as each token requantises a block.

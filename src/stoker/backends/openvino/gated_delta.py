@@ -18,7 +18,7 @@ from stoker.core.errors import StokerError
 _INDEX_INPUTS = tuple(
     f"state.{name}" for name in ("token_starts", "ids", "id_starts", "past_lens", "intervals")
 )
-_NORMALISATION = {"use_qk_l2norm": True, "q_l2_norm_eps": 1e-6, "k_l2_norm_eps": 1e-6}
+_EPS = np.float32(1e-6)
 
 
 class GatedDelta:
@@ -44,8 +44,17 @@ class GatedDelta:
         parts = split_columns(opset.swish(mixed), [count * size for count, size in heads])
         q, k, v = (reshaped(part, *shape) for part, shape in zip(parts, heads, strict=True))
         matrices = self._table(state.num_value_heads, state.value_size, state.key_size)
-        inputs = [q, k, v, matrices, log_decay, strength, *self._indices]
-        output = _factory().create("PagedGatedDeltaNet", inputs, _NORMALISATION)
+        # The op can normalise too, but does so again for every row of the state.
+        inputs = [
+            _unit_length(q),
+            _unit_length(k),
+            v,
+            matrices,
+            log_decay,
+            strength,
+            *self._indices,
+        ]
+        output = _factory().create("PagedGatedDeltaNet", inputs, {"use_qk_l2norm": False})
         return reshaped(output, state.num_value_heads * state.value_size)
 
     def _table(self, *block_shape: int) -> Node:
@@ -62,6 +71,11 @@ def index_inputs(batch: StepBatch) -> dict[str, Any]:
     intervals = np.diff(batch.token_starts)
     values = (batch.token_starts, ids, id_starts, np.zeros_like(intervals), intervals)
     return dict(zip(_INDEX_INPUTS, values, strict=True))
+
+
+def _unit_length(heads: Node) -> Node:
+    squares = opset.reduce_sum(opset.multiply(heads, heads), [2], True)
+    return opset.divide(heads, opset.sqrt(opset.add(squares, _EPS)))
 
 
 @cache

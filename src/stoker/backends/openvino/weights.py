@@ -34,7 +34,9 @@ class _Packing:
 
     def packed(self, codes: Bytes) -> Bytes:
         flat = codes.reshape(len(codes), -1)
-        return flat if self.bits == 8 else flat[:, ::2] & 15 | flat[:, 1::2] << 4
+        if self.bits == 8:
+            return flat
+        return (flat[:, ::2] & 15 | flat[:, 1::2] << 4).astype(np.uint8, copy=False)
 
 
 def _packing(weight_format: WeightFormat, width: int) -> _Packing:
