@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from stoker.backends.torch.delta import LayerState
+from stoker.backends.torch.delta import LEAST_LOG_DECAY, LayerState
 from stoker.backends.torch.devices.base import Device
 from stoker.backends.torch.launches import Indices, Launch, RunLaunch, padded, padded_runs
 from stoker.bucketing.calls import Call, Shapes, plan_calls
@@ -17,7 +17,6 @@ from stoker.bucketing.shapes import Bucket, Limits
 from stoker.core.backend import StepBatch
 
 _CHUNK_TOKENS = 64
-_LEAST_LOG_DECAY = -30.0  # anything less is lost in rounding, and slow once it is subnormal
 
 
 class ChunkedDelta:
@@ -114,9 +113,9 @@ def _chunk(
     """Advances `state` in place. The others are `[heads of all sequences, tokens, width]`."""
 
     def kept(log_decay: Tensor) -> Tensor:
-        return log_decay.clamp(_LEAST_LOG_DECAY, 0).exp()
+        return log_decay.clamp(LEAST_LOG_DECAY, 0).exp()
 
-    since_start = log_decays.clamp(min=_LEAST_LOG_DECAY).cumsum(1)
+    since_start = log_decays.clamp(min=LEAST_LOG_DECAY).cumsum(1)
     between = kept(since_start - since_start.mT).tril()  # [later token, earlier token]
     from_start, to_end = kept(since_start), kept(since_start[:, -1:] - since_start)
     recalled, answered = (torch.cat([k, q], 1) @ state).chunk(2, dim=1)

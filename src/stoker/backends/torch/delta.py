@@ -6,6 +6,8 @@ from torch import Tensor
 
 from stoker.backends.torch.launches import Planner, RunLaunch
 
+LEAST_LOG_DECAY = -30.0  # anything less is lost in rounding, and slow once it is subnormal
+
 
 class LayerState(NamedTuple):
     """The last state and the last row of a buffer are for padding to write to."""

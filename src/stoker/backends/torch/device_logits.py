@@ -132,7 +132,9 @@ class DeviceLogits:
         return self._upload(column)
 
     def _upload(self, array: Any) -> Tensor:
-        return torch.from_numpy(array).to(self._values.device)
+        # Without waiting, the sampler's operations are queued while the model still runs. CUDA
+        # has taken its own copy of the array by the time that this returns.
+        return torch.from_numpy(array).to(self._values.device, non_blocking=self._values.is_cuda)
 
 
 def _race_times(keys: Tensor, vocab_size: int) -> Tensor:

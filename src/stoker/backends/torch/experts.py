@@ -4,7 +4,6 @@ A way to run them is a function of `x`, `chosen`, the gating, and two `Stack`s l
 gate and up projections, and the down projection. It gives `[tokens, chosen, width]`.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -53,12 +52,6 @@ def combine(
     return (results * shares.to(results.dtype)[:, :, None]).sum(1)
 
 
-def through_mlps(
-    product: Callable[[Tensor, Stack], Tensor], x: Tensor, gating: GatingTerms, stacks: Any
-) -> Tensor:
-    return product(gate(product(x, Stack(*stacks[:3])), gating), Stack(*stacks[3:]))
-
-
 def most_tiles(num_pairs: int, num_experts: int, tile_rows: int) -> int:
     """However the pairs fall, if a tile's rows all have one expert."""
     in_use = min(num_pairs, num_experts)
@@ -79,7 +72,8 @@ def in_runs(x: Tensor, chosen: Tensor, gating: GatingTerms, *stacks: Any) -> Ten
         runs = zip(in_use, torch.split(rows, counts), strict=True)
         return torch.cat([linear(run, *stack.of(expert)) for expert, run in runs])
 
-    results = through_mlps(product, x.index_select(0, order // chosen.shape[1]), gating, stacks)
+    both = product(x.index_select(0, order // chosen.shape[1]), Stack(*stacks[:3]))
+    results = product(gate(both, gating), Stack(*stacks[3:]))
     return results.index_select(0, order.argsort()).view(*chosen.shape, -1)
 
 
@@ -107,7 +101,8 @@ def in_tiles(x: Tensor, chosen: Tensor, gating: GatingTerms, *stacks: Any) -> Te
 
     spread = x.new_zeros(num_tiles * tile_rows, x.shape[1])
     spread[places] = x[:, None]
-    return through_mlps(product, spread, gating, stacks)[places]
+    both = product(spread, Stack(*stacks[:3]))
+    return product(gate(both, gating), Stack(*stacks[3:]))[places]
 
 
 def _tile_products(tiles: Tensor, stack: Stack) -> Tensor:

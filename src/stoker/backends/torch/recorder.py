@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import astuple
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,18 +39,29 @@ def record(model: Model, weights: Weights, device: Device) -> Program:
     return Program(body, recorder.selected, head)
 
 
-def _way_to_mix(device: Device) -> Function:
+class _Ways(NamedTuple):
+    """The functions that differ from one device to another."""
+
+    rope: Function
+    gate: Function
+    experts: Function
+
+
+def _ways_on(device: Device) -> _Ways:
     if device.has_kernels:
+        from stoker.backends.torch.kernels.dense import gate, rope
         from stoker.backends.torch.kernels.experts import in_kernel
 
-        return in_kernel
-    return mixture.in_tiles if device.is_static else mixture.in_runs
+        return _Ways(rope, gate, in_kernel)
+    experts = mixture.in_tiles if device.is_static else mixture.in_runs
+    return _Ways(functions.rope, functions.gate, experts)
 
 
 class Recorder:
     def __init__(self, weights: Weights, device: Device) -> None:
         self._weights = weights
         self._device = device
+        self._ways = _ways_on(device)
         self._written: set[CacheSpec] = set()
         self.stages: list[Stretch | Attend | Recur] = []
         self.stretch = Stretch()
@@ -81,7 +92,7 @@ class Recorder:
 
     def rope(self, x: Value, rope: Rope) -> Value:
         table = self._weights.rope_table(rope)
-        return self._call(x.width, functions.rope, x, POSITIONS, table, rope.head_size)
+        return self._call(x.width, self._ways.rope, x, POSITIONS, table, rope.head_size)
 
     def paged_attention(
         self,
@@ -110,7 +121,7 @@ class Recorder:
 
     def gated_mlp(self, x: Value, mlp: GatedMlp) -> Value:
         both = self._product(x, [mlp.gate, mlp.up])
-        gated = self._call(both.width // 2, functions.gate, both, astuple(mlp.gating))
+        gated = self._call(both.width // 2, self._ways.gate, both, astuple(mlp.gating))
         return self.linear(gated, mlp.down)
 
     def experts(self, x: Value, routed: Value, experts: Experts) -> Value:
@@ -123,7 +134,7 @@ class Recorder:
             *self._stack([mlp.down for mlp in mlps], len(mlps)),
         )
         width, gating = mlps[0].down.weight.shape[0], astuple(mlps[0].gating)
-        results = self._call(top_k * width, _way_to_mix(self._device), x, chosen, gating, *stacks)
+        results = self._call(top_k * width, self._ways.experts, x, chosen, gating, *stacks)
         weighing = scores, chosen, experts.normalizes, self._exact(experts.scales)
         return self._call(width, mixture.combine, results, *weighing)
 

@@ -1,6 +1,7 @@
 """The gated delta rule as two kernels: the convolution, and then the recurrence.
 
-A program of the second keeps a few columns of one head's state in registers while tokens go by.
+A program of the second keeps a few columns of one head's state in registers, and advances it a
+chunk of tokens at a time, as `chunked_delta` does.
 """
 
 from collections.abc import Hashable, Sequence
@@ -11,13 +12,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.backends.torch.delta import LayerState
+from stoker.backends.torch.delta import LEAST_LOG_DECAY, LayerState
 from stoker.backends.torch.launches import Launch, RunLaunch, padded
 from stoker.bucketing.shapes import Bucket, Limits
 from stoker.core.backend import StepBatch
 
 _CONVOLVED_TOKENS, _CONVOLVED_CHANNELS = 32, 64  # at once, by one program
-_STATE_COLUMNS = 16
+_LOG_CHUNK_TOKENS, _STATE_COLUMNS, _WARPS = 4, 32, 4
+_LEAST_LOG_DECAY = tl.constexpr(LEAST_LOG_DECAY)
 
 
 class KernelDelta:
@@ -51,10 +53,14 @@ class KernelDelta:
                 NUM_KEY_HEADS=(channels - num_heads * value_size) // (2 * key_size),
                 NUM_HEADS=num_heads,
                 KEY_SIZE=key_size,
-                PADDED_SIZE=triton.next_power_of_2(key_size),
+                PADDED_SIZE=max(triton.next_power_of_2(key_size), 16),
                 VALUE_SIZE=value_size,
                 COLUMNS=_STATE_COLUMNS,
-                num_warps=1,  # so that sums over a key need no shared memory
+                LOG_TOKENS=_LOG_CHUNK_TOKENS,
+                # The GPU's default rounds factors less than 16-bit activations already are.
+                PRECISION="ieee" if layer.inputs.dtype == torch.float32 else None,
+                num_warps=_WARPS,
+                num_stages=2,
             )
 
         return run
@@ -91,8 +97,7 @@ def _convolve(  # type: ignore[no-untyped-def]
         is_column = columns < CHANNELS
         history = histories + state * (TAPS - 1) * CHANNELS + columns
         own = inputs + first_token * CHANNELS + columns
-        start = 0
-        while start < length:
+        for start in range(0, length, ROWS):
             tokens = start + tl.arange(0, ROWS)
             total = tl.zeros([ROWS, COLUMNS], tl.float32)
             for tap in tl.static_range(TAPS):
@@ -101,7 +106,6 @@ def _convolve(  # type: ignore[no-untyped-def]
                 total += x * tl.load(convolution + tap * CHANNELS + columns, mask=is_column)
             places = mixed + (first_token + tokens[:, None]) * CHANNELS + columns
             tl.store(places, total * tl.sigmoid(total), mask=is_column & (tokens[:, None] < length))
-            start += ROWS
 
         slots = tl.arange(0, PADDED_TAPS)
         latest = length + slots + (1 - TAPS)
@@ -126,14 +130,16 @@ def _recur(  # type: ignore[no-untyped-def]
     KEY_SIZE: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
+    LOG_TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    PRECISION: tl.constexpr,
 ):
     head, sequence = tl.program_id(1), sequences + 4 * tl.program_id(2)
-    token, length = tl.load(sequence), tl.load(sequence + 1)  # none, if it is padding
+    first_token, length = tl.load(sequence), tl.load(sequence + 1).to(tl.int32)  # none in padding
     past_len, block = tl.load(sequence + 2), tl.load(sequence + 3)
     rows, columns = tl.arange(0, PADDED_SIZE), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    is_row, is_column = rows < KEY_SIZE, columns < VALUE_SIZE
-    is_inside = is_row[:, None] & is_column[None, :]
+    in_key, in_value = (rows < KEY_SIZE)[None, :], (columns < VALUE_SIZE)[None, :]
+    is_inside = (rows < KEY_SIZE)[:, None] & in_value
     places = matrices + ((block * NUM_HEADS + head) * KEY_SIZE + rows[:, None]) * VALUE_SIZE
     places += columns[None, :]
     state = tl.zeros([PADDED_SIZE, COLUMNS], tl.float32)
@@ -142,24 +148,56 @@ def _recur(  # type: ignore[no-untyped-def]
     rate, bias = tl.load(decay_rate + head), tl.load(decay_bias + head)
 
     key_width: tl.constexpr = NUM_KEY_HEADS * KEY_SIZE
-    in_key = head // (NUM_HEADS // NUM_KEY_HEADS) * KEY_SIZE + rows
-    in_value = head * VALUE_SIZE + columns
-    end = token + length
-    while token < end:
-        own = mixed + token * (2 * key_width + NUM_HEADS * VALUE_SIZE)
-        q = tl.load(own + in_key, mask=is_row, other=0.0)
-        k = tl.load(own + key_width + in_key, mask=is_row, other=0.0)
-        v = tl.load(own + 2 * key_width + in_value, mask=is_column, other=0.0)
-        decay = tl.load(decays + token * NUM_HEADS + head).to(tl.float32) + bias
-        strength = tl.load(strengths + token * NUM_HEADS + head).to(tl.float32)
-        q *= tl.rsqrt((tl.sum(q * q, 0) + 1e-6) * KEY_SIZE)
-        k *= tl.rsqrt(tl.sum(k * k, 0) + 1e-6)
+    key_columns = head // (NUM_HEADS // NUM_KEY_HEADS) * KEY_SIZE + rows[None, :]
+    value_columns = head * VALUE_SIZE + columns[None, :]
+    offsets = tl.arange(0, 1 << LOG_TOKENS)
+    later, earlier = offsets[:, None], offsets[None, :]
+    for start in range(0, length, 1 << LOG_TOKENS):
+        # Past the end, a key of zeros writes nothing to the state.
+        tokens, is_real = first_token + start + offsets, start + offsets < length
+        own = mixed + tokens[:, None] * (2 * key_width + NUM_HEADS * VALUE_SIZE)
+        q = tl.load(own + key_columns, mask=is_real[:, None] & in_key, other=0.0)
+        k = tl.load(own + key_width + key_columns, mask=is_real[:, None] & in_key, other=0.0)
+        v = tl.load(
+            own + 2 * key_width + value_columns, mask=is_real[:, None] & in_value, other=0.0
+        )
+        q *= tl.rsqrt((tl.sum(q * q, 1) + 1e-6) * KEY_SIZE)[:, None]
+        k *= tl.rsqrt(tl.sum(k * k, 1) + 1e-6)[:, None]
+        gates = tokens * NUM_HEADS + head
+        strength = tl.sigmoid(tl.load(strengths + gates, mask=is_real, other=0.0).to(tl.float32))
+        decay = tl.load(decays + gates, mask=is_real, other=0.0).to(tl.float32) + bias
         softplus = tl.maximum(decay, 0.0) + tl.log(1 + tl.exp(-tl.abs(decay)))
-        state *= tl.exp(-rate * softplus)
-        update = tl.sigmoid(strength) * (v - tl.sum(state * k[:, None], 0))
-        state += k[:, None] * update[None, :]
-        result = tl.sum(state * q[:, None], 0).to(outputs.dtype.element_ty)
-        tl.store(outputs + token * NUM_HEADS * VALUE_SIZE + in_value, result, mask=is_column)
-        token += 1
+        log_decay = tl.where(is_real, tl.maximum(-rate * softplus, _LEAST_LOG_DECAY), 0.0)
+        since_start = tl.cumsum(log_decay, 0)
+        whole = tl.min(since_start, 0)
+        from_start = tl.exp(since_start)[:, None]
+        gaps = since_start[:, None] - since_start[None, :]
+        between = tl.exp(tl.where(later >= earlier, gaps, float("-inf")))
+
+        overlaps = strength[:, None] * between * tl.dot(k, tl.trans(k), input_precision=PRECISION)
+        inverse = _invert(overlaps, later, earlier, LOG_TOKENS, PRECISION)
+        errors = v - from_start * tl.dot(k, state, input_precision=PRECISION)
+        updates = tl.dot(inverse, strength[:, None] * errors, input_precision=PRECISION)
+        reach = between * tl.dot(q, tl.trans(k), input_precision=PRECISION)
+        result = from_start * tl.dot(q, state, input_precision=PRECISION)
+        result = tl.dot(reach, updates, result, input_precision=PRECISION)
+        tl.store(
+            outputs + tokens[:, None] * (NUM_HEADS * VALUE_SIZE) + value_columns,
+            result.to(outputs.dtype.element_ty),
+            mask=is_real[:, None] & in_value,
+        )
+        updates *= tl.exp(whole - since_start)[:, None]
+        state = tl.dot(tl.trans(k), updates, state * tl.exp(whole), input_precision=PRECISION)
     if length > 0:
         tl.store(places, state, mask=is_inside)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _invert(lower, row, column, LOG_SIZE: tl.constexpr, PRECISION: tl.constexpr):  # type: ignore[no-untyped-def]
+    """Of a lower triangular matrix, taking its diagonal for ones. Its blocks double each time."""
+    inverse = tl.where(row == column, 1.0, tl.where((row ^ column) == 1, -lower, 0.0))
+    for level in tl.static_range(1, LOG_SIZE):
+        corners = tl.where((row ^ column) >> level == 1, lower, 0.0)
+        half = tl.dot(inverse, corners, input_precision=PRECISION)
+        inverse -= tl.dot(half, inverse, input_precision=PRECISION)
+    return inverse

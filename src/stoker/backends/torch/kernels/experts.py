@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stoker.backends.torch.experts import Stack, even_share, most_tiles, through_mlps
+from stoker.backends.torch.experts import Stack, even_share, most_tiles
 from stoker.backends.torch.functions import GatingTerms
+from stoker.backends.torch.kernels.dense import gate
 
 _LEAST_TILE_ROWS, _MOST_TILE_ROWS = 16, 64
 _PAIRS_AT_ONCE = 1024
@@ -45,20 +46,20 @@ def in_kernel(x: Tensor, chosen: Tensor, gating: GatingTerms, *stacks: Any) -> T
         )
         return outputs
 
-    return through_mlps(product, x, gating, stacks).view(*chosen.shape, -1)
+    both = product(x, Stack(*stacks[:3]))
+    return product(gate(both, gating), Stack(*stacks[3:])).view(*chosen.shape, -1)
 
 
 @triton.jit(do_not_specialize=["num_pairs", "num_tokens"])  # type: ignore[untyped-decorator]
 def _group(chosen, members, counts, num_pairs, num_tokens, SPAN: tl.constexpr):  # type: ignore[no-untyped-def]
     expert = tl.program_id(0)
-    count, start = 0, 0
-    while start < num_pairs:
+    count = 0
+    for start in range(0, num_pairs, SPAN):
         pairs = start + tl.arange(0, SPAN)
         is_own = tl.load(chosen + pairs, mask=pairs < num_pairs, other=-1) == expert
         ranks = count + tl.cumsum(is_own.to(tl.int32), 0) - 1
         tl.store(members + expert * num_tokens + ranks, pairs, mask=is_own)
         count += tl.sum(is_own.to(tl.int32), 0)
-        start += SPAN
     tl.store(counts + expert, count)
 
 
