@@ -57,10 +57,11 @@ def test_logits_match_transformers(family, variant, monkeypatch, tmp_path):
     options, mean_limit, worst_limit = VARIANTS[variant]
     actual = run_together(open_backend(folder, **options), PROMPTS, CHUNK_SIZES)
     errors = relative_error(np.concatenate(actual), expected)
-    assert errors.mean() < mean_limit
     # Rounding can tip a near tie between experts, which changes that token's row by much.
     may_tip = worst_limit > 1e-4 and has_experts(folder)
-    assert (np.quantile(errors, 0.9) if may_tip else errors.max()) < worst_limit
+    typical, worst = np.quantile(errors, [0.5, 0.9]) if may_tip else (errors.mean(), errors.max())
+    assert typical < mean_limit
+    assert worst < worst_limit
 
 
 def test_older_spelling_means_the_same(family, tmp_path):

@@ -22,6 +22,7 @@ BACKENDS = {
 }
 LIMITS = {"max_num_batched_tokens": 45, "max_num_seqs": 3, "kv_cache_tokens": 1024, "threads": 1}
 PROMPTS = [random_tokens(length, seed=length) for length in (215, 120, 2)]
+SCORE = "/score_chat_completions"
 PARAMS = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True, logprobs=5)
 
 
@@ -72,9 +73,7 @@ def test_a_hybrids_second_turn_is_routed_to_its_first_and_reuses_it(tmp_path):
         assert 1000 <= length < 1040
         second = [*first, reply.json["choices"][0]["message"], {"role": "user", "content": "Go on"}]
         scored = {"model": "tiny", "messages": second}
-        wait_until(
-            lambda: router.post("/score_chat_completions", **scored).json.get(holder, 0) > 30
-        )
+        wait_until(lambda: router.post(SCORE, **scored).json["podScores"].get(holder, 0) > 30)
         worker, expected, cached = router.place(CHAT, messages=second)
     assert (worker, expected) == (holder, cached)
     assert cached > 0.95 * length

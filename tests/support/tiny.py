@@ -49,6 +49,11 @@ def save_tiny_checkpoint(folder, model_type="llama", dtype="float32", shard_size
                 values.normal_(0, 0.5)
             else:
                 values.normal_(0, 1.3 * values.shape[-1] ** -0.5)
+            # As in trained models, where rounding would otherwise be amplified far more.
+            if "q_norm" in name and model_type.startswith("gemma4"):  # it has no other scale
+                values *= len(values) ** -0.5
+            elif values.ndim == 3 and "conv" not in name:  # experts have much in common
+                values.copy_(0.7 * values[:1] + 0.4 * values.roll(1, 0).flip(1))
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
     save_tiny_tokenizer(folder)
     return folder

@@ -130,6 +130,8 @@ def _load_models(
         for at, engine in enumerate(engines)
         if at not in pooling
     }
+    for loaded in language.values():
+        loaded.admission.shaper.warm_up()
     families, queue_size = MetricFamilies(server.registry), server.config.max_queued_requests
     return [
         PoolingWorker(pooling[at], source, names, families, turns, queue_size)

@@ -107,6 +107,7 @@ class Decoder:
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float | None = None
+    overflows_float16: bool = False
 
     @property
     def vocab_size(self) -> int:

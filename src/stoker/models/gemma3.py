@@ -78,4 +78,5 @@ def gemma_layer(build: DecoderBuilder, layer: int, attention: Attention, mlp: Ml
 def with_gemma_scales(decoder: Decoder, config: Config) -> Decoder:
     key = "final_logit_softcapping"
     cap = None if config.get(key) is None else config.number(key)
-    return replace(decoder, embedding_scale=config.count("hidden_size") ** 0.5, logit_cap=cap)
+    scale = config.count("hidden_size") ** 0.5
+    return replace(decoder, embedding_scale=scale, logit_cap=cap, overflows_float16=True)

@@ -24,4 +24,7 @@ def gpt_oss(config: Config) -> Decoder:
             sinks=build.weight(f"model.layers.{layer}.self_attn.sinks", build.num_heads),
         )
 
-    return build.decoder(attention, lambda layer: build.experts(layer, "intermediate_size", True))
+    decoder = build.decoder(
+        attention, lambda layer: build.experts(layer, "intermediate_size", True)
+    )
+    return replace(decoder, overflows_float16=True)

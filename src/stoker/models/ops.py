@@ -206,6 +206,10 @@ class Model(Protocol):
     def num_layers(self) -> int: ...
 
     @property
+    def overflows_float16(self) -> bool:
+        """Whether its activations can pass float16's largest value."""
+
+    @property
     def weights(self) -> list[Weight]:
         """Every stored tensor that it reads, whole."""
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from stoker.checkpoint.computed import identity
 from stoker.checkpoint.config import Config
+from stoker.checkpoint.prequantized.scheme import read_scheme
 from stoker.checkpoint.sentence_files import MODULES_FILE
 from stoker.core.errors import StokerError
 from stoker.core.generator import Task
@@ -34,6 +35,7 @@ def describe_pooled_model(config: Config, task: Task) -> Encoder | Decoder:
         )
     if "AutoModel" in config.section("auto_map").values:
         raise StokerError(f"{name or 'the model'} is defined by its own code, which is not run")
+    read_scheme(config)  # refuses one that we lack
     describe: Callable[[Config], Encoder] | None = ENCODERS.get(str(config.get("model_type")))
     if describe is None:
         return _without_head(config)
