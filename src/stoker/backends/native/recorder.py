@@ -269,7 +269,9 @@ class Recorder:
         return _whole(output)
 
     def _operand(self, x: Stored) -> Operand:
-        norm = x.norm and (padded(self._tensors.read(x.norm.weight), _kernels.GROUP), x.norm.eps)
+        norm = None
+        if x.norm:
+            norm = padded(self._tensors.read(x.norm.weight), _kernels.GROUP), x.norm.eps
         angles = self._angles_of(x.rope, x.buffer.wanted_only) if x.rope else None
         return Operand(
             self.tape.locate(x.buffer),
