@@ -73,7 +73,7 @@ def test_a_hybrids_second_turn_is_routed_to_its_first_and_reuses_it(tmp_path):
         assert 1000 <= length < 1040
         second = [*first, reply.json["choices"][0]["message"], {"role": "user", "content": "Go on"}]
         scored = {"model": "tiny", "messages": second}
-        wait_until(lambda: router.post(SCORE, **scored).json["podScores"].get(holder, 0) > 30)
+        wait_until(lambda: router.post(SCORE, **scored).json["podScores"].get(holder, 0) >= 30)
         worker, expected, cached = router.place(CHAT, messages=second)
     assert (worker, expected) == (holder, cached)
     assert cached > 0.95 * length

@@ -7,6 +7,7 @@ import numpy as np
 
 from stoker.checkpoint.computed import alternate_runs, mapped, squeezed
 from stoker.checkpoint.config import Config
+from stoker.core.arrays import Floats
 from stoker.core.backend import StateSpec
 from stoker.core.errors import StokerError
 from stoker.models.builder import FULL, DecoderBuilder
@@ -66,6 +67,11 @@ def _decoder(build: DecoderBuilder, mlp: Callable[[int], Mlp]) -> Decoder:
     )
 
 
+def _exp(values: Floats) -> Floats:
+    """In doubles, since the last bit of NumPy's float32 routine varies with the CPU."""
+    return np.exp(values, dtype=np.float64).astype(np.float32)
+
+
 def _attention(build: DecoderBuilder, layer: int) -> Attention:
     bias, size = build.config.flag("attention_bias"), build.head_size
     name = f"model.layers.{layer}.self_attn.q_proj"
@@ -97,7 +103,7 @@ def _delta_net(build: DecoderBuilder, layer: int) -> GatedDeltaNet:
         DeltaRule(
             state,
             squeezed(build.weight(f"{name}.conv1d.weight", state.channels, 1, state.taps)),
-            mapped(build.weight(f"{name}.A_log", heads), "exp", np.exp),
+            mapped(build.weight(f"{name}.A_log", heads), "exp", _exp),
             build.weight(f"{name}.dt_bias", heads),
         ),
         Norm(build.weight(f"{name}.norm.weight", state.value_size), build.eps),  # stored whole
