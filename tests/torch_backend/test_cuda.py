@@ -15,6 +15,7 @@ LIMITS = {
     "max_num_batched_tokens": 75,
     "kv_cache_tokens": 290,
     "dtype": "f32",
+    "threads": 1,
 }
 
 

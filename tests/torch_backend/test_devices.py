@@ -6,13 +6,15 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from support.families import FAMILIES
 from support.server import Server, error_line, run_stoker
 from support.static_shapes import fake_accelerator
 from support.steps import open_backend, relative_error, run_together
-from support.tiny import random_tokens, reference_logits
+from support.tiny import random_tokens, reference_logits, save_tiny_checkpoint
 
 from stoker import LLM, StokerError
 from stoker.backends.torch.devices import cuda
+from stoker.backends.torch.devices.plain import XpuDevice
 
 PROMPTS = [random_tokens(length, seed=length) for length in (70, 33, 1)]
 
@@ -67,6 +69,19 @@ def test_auto_prefers_an_accelerator_and_sizes_the_cache_from_what_a_step_leaves
         "native"
         in LLM(tiny_llama, device="cpu", backend="native")._engine.engine.backend.description
     )
+
+
+def test_float16_is_no_default_for_a_model_that_overflows_it(
+    tiny_llama, xpu, monkeypatch, tmp_path, caplog
+):
+    monkeypatch.setattr(XpuDevice, "default_dtype", lambda self: torch.float16)
+    gemma = save_tiny_checkpoint(tmp_path / "gemma", **FAMILIES["gemma3"])
+    small = {"device": "xpu", "max_model_len": 32, "max_num_seqs": 1, "threads": 1}
+    assert " float16" in open_backend(tiny_llama, **small).description
+    assert " float32" in open_backend(gemma, **small).description
+    assert "overflow" not in caplog.text
+    assert " float16" in open_backend(gemma, dtype="f16", **small).description
+    assert "can overflow float16" in caplog.text
 
 
 def test_a_cuda_graph_is_captured_once_and_replayed_on_new_inputs(monkeypatch, on_the_cpu):

@@ -13,6 +13,7 @@ from stoker.backends.sizing import HOST_CACHE_SHARE
 from stoker.backends.torch import warm_up
 from stoker.backends.torch.device_logits import DeviceLogits
 from stoker.backends.torch.devices import open_device
+from stoker.backends.torch.devices.base import Device
 from stoker.backends.torch.pools import block_bytes
 from stoker.backends.torch.recorder import record
 from stoker.backends.torch.runner import Runner
@@ -56,7 +57,7 @@ class TorchBackend:
                 config.bucket_strategy, config.bucket_file, os.environ
             )
         self._skips_warmup = config.skip_warmup or skips_warmup(os.environ)
-        self._dtype = DTYPES.get(config.dtype) or device.default_dtype()
+        self._dtype = _choose_dtype(config, device, model)
         self.block_size = device.block_size
         self._limits = Limits(
             max_num_seqs=config.max_num_seqs,
@@ -170,6 +171,15 @@ class TorchBackend:
                 warm_up.run_piece(name, piece, device)
 
         return device.peak_memory(run)
+
+
+def _choose_dtype(config: EngineConfig, device: Device, model: Model) -> torch.dtype:
+    dtype = DTYPES.get(config.dtype) or device.default_dtype()
+    if dtype == torch.float16 and model.overflows_float16:
+        if config.dtype not in DTYPES:
+            return torch.float32
+        logger.warning("This model's activations can overflow float16; use bfloat16 or float32")
+    return dtype
 
 
 def _exact(limits: Limits) -> ExactShapes:

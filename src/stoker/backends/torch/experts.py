@@ -4,6 +4,7 @@ A way to run them is a function of `x`, `chosen`, the gating, and two `Stack`s l
 gate and up projections, and the down projection. It gives `[tokens, chosen, width]`.
 """
 
+from collections import Counter
 from typing import Any, NamedTuple
 
 import torch
@@ -66,10 +67,10 @@ def even_share(num_pairs: int, num_experts: int) -> int:
 def in_runs(x: Tensor, chosen: Tensor, gating: GatingTerms, *stacks: Any) -> Tensor:
     """With dynamic shapes: one product for each expert in use, on its weights where they lie."""
     by_expert, order = chosen.flatten().sort()
-    in_use, counts = (each.tolist() for each in by_expert.unique_consecutive(return_counts=True))
+    counts = Counter(by_expert.tolist())
 
     def product(rows: Tensor, stack: Stack) -> Tensor:
-        runs = zip(in_use, torch.split(rows, counts), strict=True)
+        runs = zip(counts, torch.split(rows, [*counts.values()]), strict=True)
         return torch.cat([linear(run, *stack.of(expert)) for expert, run in runs])
 
     both = product(x.index_select(0, order // chosen.shape[1]), Stack(*stacks[:3]))

@@ -66,7 +66,7 @@ class KernelDelta:
         return run
 
 
-@triton.jit  # type: ignore[untyped-decorator]
+@triton.jit
 def _inputs_at(tokens, history, inputs, is_column, length, past_len, CHANNELS, TAPS):  # type: ignore[no-untyped-def]
     """Rows of a sequence's inputs. Those before token 0 are from earlier steps."""
     tokens = tokens[:, None]
