@@ -63,9 +63,15 @@ def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, head_size: i
     return functional.scaled_dot_product_attention(q, k, v, mask)[0].transpose(0, 1).flatten(1)
 
 
-def rope(x: Tensor, positions: Tensor, table: Tensor, head_size: int) -> Tensor:
-    """`table` is `[positions, 3, rotated size / 2]`: minus sine, cosine and sine, in float32."""
-    factors, half = table[positions, None], table.shape[2]
+def rope_factors(positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
+    """`[tokens, 3, rotated size / 2]`: minus sine, cosine and sine, in float32."""
+    angles = positions[:, None] * frequencies
+    sines = angles.sin()
+    return scaled(torch.stack([-sines, angles.cos(), sines], dim=1), gain)
+
+
+def rope(x: Tensor, factors: Tensor, head_size: int) -> Tensor:
+    factors, half = factors[:, None], factors.shape[2]
     heads = torch.unflatten(x, 1, (-1, 1, head_size))
     first, second, rest = torch.split(heads, [half, half, head_size - 2 * half], dim=3)
     turned = torch.addcmul(first * factors[:, :, 1:], second, factors[:, :, :2]).to(x.dtype)

@@ -62,6 +62,7 @@ class Recorder:
         self._weights = weights
         self._device = device
         self._ways = _ways_on(device)
+        self._rope_factors: dict[Rope, Value] = {}
         self._written: set[CacheSpec] = set()
         self.stages: list[Stretch | Attend | Recur] = []
         self.stretch = Stretch()
@@ -91,8 +92,13 @@ class Recorder:
         return parts
 
     def rope(self, x: Value, rope: Rope) -> Value:
-        table = self._weights.rope_table(rope)
-        return self._call(x.width, self._ways.rope, x, POSITIONS, table, rope.head_size)
+        # Once for each step. A table of every position would take up to a gigabyte.
+        if rope not in self._rope_factors:
+            frequencies = self._weights.frequencies(rope)
+            self._rope_factors[rope] = self._call(
+                3 * len(frequencies), functions.rope_factors, POSITIONS, frequencies, rope.gain
+            )
+        return self._call(x.width, self._ways.rope, x, self._rope_factors[rope], rope.head_size)
 
     def paged_attention(
         self,

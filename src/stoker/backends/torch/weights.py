@@ -33,7 +33,6 @@ class Weights:
         self._is_int8 = is_int8
         self._max_len = max_len
         self._matrices: dict[tuple[Weight, ...], Matrix] = {}  # a tied head is the embedding
-        self._ropes: dict[Rope, Tensor] = {}
 
     def num_bytes(self, weight: Weight) -> int:
         return weight.size * (
@@ -54,14 +53,8 @@ class Weights:
             self._matrices[key] = self._read_matrix(parts)
         return self._matrices[key]
 
-    def rope_table(self, rope: Rope) -> Tensor:
-        if rope not in self._ropes:
-            positions = np.arange(self._max_len, dtype=np.float32)
-            angles = positions[:, None] * rope.frequencies(self._max_len)
-            sines = np.sin(angles)
-            table = np.stack([-sines, np.cos(angles), sines], axis=1) * np.float32(rope.gain)
-            self._ropes[rope] = torch.tensor(table, device=self._device)
-        return self._ropes[rope]
+    def frequencies(self, rope: Rope) -> Tensor:
+        return torch.tensor(rope.frequencies(self._max_len), device=self._device)
 
     def _read_matrix(self, parts: Sequence[Weight]) -> Matrix:
         shape = sum(part.shape[0] for part in parts), parts[0].shape[1]

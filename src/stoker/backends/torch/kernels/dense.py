@@ -11,13 +11,13 @@ from stoker.backends.torch.functions import GatingTerms
 _SPAN = 1024  # values for one program
 
 
-def rope(x: Tensor, positions: Tensor, table: Tensor, head_size: int) -> Tensor:
+def rope(x: Tensor, factors: Tensor, head_size: int) -> Tensor:
     turned = x.new_empty(x.shape)
     _rope[len(x), triton.cdiv(x.shape[1], _SPAN)](
-        *(x, x.stride(0), positions, table, turned),
+        *(x, x.stride(0), factors, turned),
         WIDTH=x.shape[1],
         HEAD_SIZE=head_size,
-        HALF=table.shape[2],
+        HALF=factors.shape[2],
         SPAN=_SPAN,
     )
     return turned
@@ -39,8 +39,7 @@ def gate(both: Tensor, gating: GatingTerms) -> Tensor:
 def _rope(  # type: ignore[no-untyped-def]
     x,
     row_stride,
-    positions,
-    table,
+    factors,
     turned,
     WIDTH: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -53,7 +52,7 @@ def _rope(  # type: ignore[no-untyped-def]
     row = x + token * row_stride
     own = tl.load(row + columns, mask=is_inside).to(tl.float32)
     other = tl.load(row + columns + tl.where(is_first, HALF, -HALF), mask=is_turned, other=0.0)
-    cosines = table + (tl.load(positions + token) * 3 + 1) * HALF + in_head % HALF
+    cosines = factors + (token * 3 + 1) * HALF + in_head % HALF
     cosine = tl.load(cosines, mask=is_turned, other=1.0)
     sine = tl.load(cosines + tl.where(is_first, -HALF, HALF), mask=is_turned, other=0.0)
     result = (own * cosine + other.to(tl.float32) * sine).to(turned.dtype.element_ty)
