@@ -1,9 +1,11 @@
 """The disk tier, on a back end whose answers show any wrong byte."""
 
 import errno
+import gc
 import os
 import shutil
 import stat
+import threading
 
 import pytest
 from support.fake_backend import BLOCK_SIZE, fake_engine, held_blocks, make_sequence, run_to_end
@@ -11,6 +13,7 @@ from support.fake_backend import BLOCK_SIZE, fake_engine, held_blocks, make_sequ
 from stoker.core.backend import Kind
 from stoker.core.errors import StokerError
 from stoker.engine import prefixes
+from stoker.engine.disk import writer
 from stoker.engine.disk.entries import EntryFolder
 
 PROMPT = [0, 1, 2, 3, 4, 5, 5, 4, 3, 2, 1, 0, 2, 2, 4, 4, 1]  # four blocks and a token
@@ -141,3 +144,29 @@ def test_a_file_in_place_of_the_folder_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(StokerError, match="file as a KV cache"):
         EntryFolder(tmp_path / "file", b"model")
+
+
+def test_a_window_larger_than_the_writers_backlog_is_saved_as_it_is_computed(folder, monkeypatch):
+    monkeypatch.setattr(writer, "_MAX_BACKLOG_BYTES", 6 * BLOCK_SIZE)
+    prompt, model = PROMPT * 6, {"window": 64, "max_num_batched_tokens": 8}
+    engine, _ = fake_engine(folder=folder, **model)
+    engine.scheduler.add(make_sequence(prompt, 1))
+    write = folder.write
+    between_steps = threading.Event()
+    monkeypatch.setattr(folder, "write", lambda *args: between_steps.wait() and write(*args))
+    while engine.is_busy:
+        between_steps.clear()
+        try:
+            engine.step()
+        finally:
+            between_steps.set()
+        engine.scheduler.cache.disk.flush()
+    assert ask(folder, prompt, **model) == 25
+
+
+def test_models_that_share_a_folder_may_restart_in_any_order(tmp_path):
+    for order, expected in ([b"one", b"two"], 0), ([b"two", b"one"], 4):
+        folders = [EntryFolder(tmp_path, identity) for identity in order]
+        assert [ask(each) for each in folders] == [expected] * 2
+        del folders
+        gc.collect()

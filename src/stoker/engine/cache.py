@@ -104,6 +104,12 @@ class Cache:
         sequence.num_computed += num_tokens
         for index in filled:
             self._publish(sequence, index)
+        if filled:
+            self.prefixes.write(sequence, Kind.FULL, filled)
+        if self._windows and filled:
+            # As they come: a whole window can be more than the disk takes at once.
+            kept = (index for index in filled if self._is_kept(sequence, index))
+            self.prefixes.write(sequence, Kind.WINDOW, kept)
         if self._states and filled and not sequence.num_computed % self._limits.block_size:
             self._checkpoint(self._states, sequence, filled.stop)
         for stop in sequence.stops:
@@ -143,8 +149,6 @@ class Cache:
     def _publish(self, sequence: Sequence, index: int) -> None:
         content = sequence.block_content(index, self._limits.block_size, Kind.FULL)
         sequence.block_ids[index] = self._full.publish(sequence.block_ids[index], content)
-        if self.disk is not None:
-            self.disk.save(sequence.block_ids[index], content)
         if self._windows:
             held, at = sequence.window_block_ids, index - sequence.first_window_block
             held[at] = self._windows.publish(held[at], content._replace(kind=Kind.WINDOW))
@@ -167,10 +171,13 @@ class Cache:
     def _slide(self, windows: BlockPool, sequence: Sequence) -> None:
         span = self._limits.window_span
         while sequence.first_window_block < sequence.num_computed // self._limits.block_size - span:
-            index = sequence.first_window_block
-            is_kept = any(stop - span <= index < stop for stop in sequence.stops)
+            is_kept = self._is_kept(sequence, sequence.first_window_block)
             windows.release([sequence.window_block_ids.pop(0)], evict_first=not is_kept)
             sequence.first_window_block += 1
+
+    def _is_kept(self, sequence: Sequence, index: int) -> bool:
+        """Whether a start at one of its stops needs that window block."""
+        return any(stop - self._limits.window_span <= index < stop for stop in sequence.stops)
 
 
 def _kind(change: Change) -> Kind:

@@ -4,11 +4,12 @@ It can start after `n` blocks if all `n` full-attention blocks are cached, the w
 its next token sees, and the recurrent state after exactly `n` blocks.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from stoker.core.backend import Kind
 from stoker.engine.block_pool import BlockPool
+from stoker.engine.cache_changes import Content
 from stoker.engine.disk.tier import DiskTier
 from stoker.engine.limits import SchedulerLimits
 from stoker.engine.sequence import Sequence
@@ -93,13 +94,27 @@ class Prefixes:
         """Renews on disk all that a start after `length` blocks needs, and adds what is missing."""
         if self._disk is None or not length:
             return
-        for kind, index in self._needs(length):
-            block_hash = sequence.block_hash(index, self._limits.block_size)
-            block = self._pools[kind].find(block_hash)
-            if block is not None and not self._disk.has(kind, block_hash):
-                self._disk.save(block, sequence.block_content(index, self._limits.block_size, kind))
-            if kind is not Kind.FULL or index == length - 1:
-                self._disk.mark_used(kind, block_hash)
+        for kind in self._pools:
+            self.write(sequence, kind, needed := self._needed(kind, length))
+            for index in needed[-1:] if kind is Kind.FULL else needed:
+                self._disk.mark_used(kind, sequence.block_hash(index, self._limits.block_size))
+
+    def write(self, sequence: Sequence, kind: Kind, indices: Iterable[int]) -> None:
+        """Adds to the disk those of its blocks that are only in memory."""
+        if (disk := self._disk) is None:
+            return
+        size, pool = self._limits.block_size, self._pools[kind]
+        runs: list[list[tuple[int, Content]]] = []
+        previous = None
+        for index in indices:
+            block_hash = sequence.block_hash(index, size)
+            if (block := pool.find(block_hash)) is not None and not disk.has(kind, block_hash):
+                if kind is not Kind.FULL or previous != index - 1:
+                    runs.append([])
+                runs[-1].append((block, sequence.block_content(index, size, kind)))
+                previous = index
+        for run in runs:
+            disk.save(run)
 
     def _in_memory(self, kind: Kind, block_hash: bytes) -> bool:
         return self._pools[kind].find(block_hash) is not None

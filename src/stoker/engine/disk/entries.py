@@ -9,7 +9,7 @@ import stat
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import NamedTuple
 from weakref import finalize
@@ -50,14 +50,15 @@ class EntryFolder:
 
     def __init__(self, root: Path, identity: bytes) -> None:
         self._identity = identity
+        self._prefix = f"{identity[:8].hex()}-"
         try:
-            self.path, descriptor = _claim(root)
+            self.path, descriptor = _claim(root, self._prefix)
         except OSError as error:
             raise StokerError(f"cannot use {root} as a KV cache: {error.strerror}") from None
         finalize(self, os.close, descriptor)
 
     def name(self, kind: Kind, block_hash: bytes) -> str:
-        return f"{self._identity[:8].hex()}-{kind:d}-{block_hash.hex()}{_SUFFIX}"
+        return f"{self._prefix}{kind:d}-{block_hash.hex()}{_SUFFIX}"
 
     def name_of(self, content: Content) -> str:
         return self.name(content.kind, content.block_hash)
@@ -137,11 +138,14 @@ def _front(header: bytes, data: Bytes) -> bytes:
     return _PREAMBLE.pack(_MAGIC, FORMAT_VERSION, len(header), checksum.digest()) + header
 
 
-def _claim(root: Path) -> tuple[Path, int]:
-    """The first subfolder that is this user's and that no one holds, and the lock on it."""
+def _claim(root: Path, prefix: str) -> tuple[Path, int]:
+    """A subfolder that is this user's and that no one holds, and the lock on it.
+
+    Those with entries named `prefix` come first, since models may start in any order.
+    """
     root.mkdir(mode=0o700, parents=True, exist_ok=True)
-    for number in count():
-        folder = root / f"blocks-{number}"
+    familiar = (each for each in sorted(root.glob("blocks-*")) if any(each.glob(f"{prefix}*")))
+    for folder in chain(familiar, (root / f"blocks-{number}" for number in count())):
         with suppress(FileExistsError):
             folder.mkdir(mode=0o700)
         info = folder.lstat()

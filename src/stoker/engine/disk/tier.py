@@ -43,24 +43,27 @@ class DiskTier:
         entry = self._entries.get(self.folder.name(kind, block_hash))
         return entry is not None and entry.content is not None
 
-    def save(self, block: int, content: Content) -> None:
-        """Unless there is no room for it now, or no use, since its parent is not here."""
-        if self.has(content.kind, content.block_hash) or not self._writer.has_room:
-            return
-        name, parent = self.folder.name_of(content), self._parent(content)
-        if parent is not None and parent not in self._entries:
-            return
-        size = self.folder.file_size(content, self.block_bytes[content.kind])
-        self._remove(name)  # a damaged file of that name
-        if not self._make_room(size, keep=parent):
-            return
-        self._entries[name] = _Entry(size, content)
-        self.num_bytes += size
-        has_bytes = self.block_bytes[content.kind]
-        data = self._storage.read_block(content.kind, block) if has_bytes else _NO_BYTES
-        self._writer.write(name, content, data)
-        self.changes.record(Change(content, is_stored=True, tier=DISK_TIER))
-        self._promote(name)
+    def save(self, run: Iterable[tuple[int, Content]]) -> None:
+        """New blocks that each continue the one before, as far as there is room for them now."""
+        keep = last = None
+        for block, content in run:
+            name, parent = self.folder.name_of(content), self._parent(content)
+            if not self._writer.has_room or (parent is not None and parent not in self._entries):
+                break
+            if last is None:  # once for the run: a promotion walks the whole prefix
+                self._promote(parent)
+                keep = parent or name
+            size = self.folder.file_size(content, self.block_bytes[content.kind])
+            self._remove(name)  # a damaged file of that name
+            if not self._make_room(size, keep):
+                break
+            self._entries[last := name] = _Entry(size, content)
+            self.num_bytes += size
+            has_bytes = self.block_bytes[content.kind]
+            data = self._storage.read_block(content.kind, block) if has_bytes else _NO_BYTES
+            self._writer.write(name, content, data)
+            self.changes.record(Change(content, is_stored=True, tier=DISK_TIER))
+        self._promote(last)
 
     def load(self, block: int, content: Content) -> bool:
         """False if the entry proves to be damaged or gone. It is then forgotten."""
@@ -115,11 +118,9 @@ class DiskTier:
             name = self._parent(entry.content)
 
     def _make_room(self, num_bytes: int, keep: str | None) -> bool:
-        """Evicts neither `keep` nor a block before it."""
+        """Evicts neither `keep` nor an entry that is to outlast it."""
         if num_bytes > self.max_bytes:
             return False
-        if self.num_bytes + num_bytes > self.max_bytes:
-            self._promote(keep)
         while self.num_bytes + num_bytes > self.max_bytes:
             oldest = next(iter(self._entries))
             if oldest == keep:
