@@ -45,10 +45,21 @@ def test_windows_leave_their_memory_to_a_longer_context():
     assert size(20, PerKind(0, 2**20), window=64) == CacheSize(PerKind(100, 10), 3200)
 
 
+def test_a_window_that_does_not_fit_is_not_given_all_the_memory():
+    assert size(240, PerKind(2**20, 5 * 2**20), window=1024) == CacheSize(PerKind(20, 20), 640)
+
+
+def test_tokens_that_were_asked_for_need_only_the_windows_that_fit():
+    gemma = PerKind(2**20, 10 * 2**20)
+    assert size(400, gemma, 64, kv_cache_tokens=3200) == CacheSize(PerKind(100, 10), 3200)
+    assert size(400, PerKind(0, 2**20), 64, kv_cache_tokens=10**13).num_blocks == PerKind(400, 40)
+
+
 def test_states_take_at_most_half_of_the_cache():
     hybrid = PerKind(2**20, 0, 20 * 2**20)
     assert size(400, hybrid).num_blocks == PerKind(100, 0, 5)
-    assert size(400, hybrid, state_cache_slots=2).num_blocks == PerKind(160, 0, 2)
+    assert size(400, hybrid, state_cache_slots=2).num_blocks == PerKind(180, 0, 2)
+    assert size(400, hybrid, state_cache_slots=10) == CacheSize(PerKind(100, 0, 10), 3200)
     with pytest.raises(StokerError, match="lower --state-cache-slots"):
         size(400, hybrid, state_cache_slots=30)
 

@@ -48,9 +48,12 @@ def load_text_engine(config: EngineConfig, memory_share: float = 1) -> TextEngin
         raise StokerError(f"ran out of memory while loading {config.model}") from None
     backend.warm_up()
     logger.info("Running %s", backend.description)
+    num_blocks = cache.num_blocks.full
+    if backend.block_bytes.window and not backend.block_bytes.full:
+        num_blocks = cache.num_blocks.window
     logger.info(
         "KV cache: %d tokens (%s, %s); context length: %d",
-        cache.num_blocks.full * backend.block_size,
+        num_blocks * backend.block_size,
         format_bytes(cache_bytes(cache.num_blocks, backend)),
         "as asked" if config.kv_cache_tokens else "sized from free memory, taken as it fills",
         cache.max_model_len,

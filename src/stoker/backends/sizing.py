@@ -51,10 +51,13 @@ def size_cache(
     window: int = 0,
 ) -> CacheSize:
     """With no `window`, the caller frees no block early, so it gets as many of both kinds."""
-    free = backend.free_memory()
-    budget = int(free * backend.cache_share * memory_share)
-    states = _count_states(config, backend, budget)
-    budget -= states * backend.block_bytes.state
+    free, share = backend.free_memory(), backend.cache_share * memory_share
+    states = _count_states(config, backend, int(free * share))
+    state_bytes = states * backend.block_bytes.state
+    # Slots that were asked for may take more than the whole share.
+    budget = int(
+        (free - state_bytes) * share if config.state_cache_slots else free * share - state_bytes
+    )
     num_blocks = PerKind(*_count_blocks(config, backend, max_model_len, budget, window), states)
     capacity = num_blocks.full * backend.block_size
     if (num_bytes := cache_bytes(num_blocks, backend)) > free:
@@ -105,10 +108,15 @@ def _count_blocks(
     enough = 2 * config.max_num_seqs * one_window + blocks_for(config.max_num_batched_tokens)
     if config.kv_cache_tokens is not None:
         full = blocks_for(config.kv_cache_tokens)
-        return full, min(full, enough) if is_sliding else full * bool(window_bytes)
+        if not is_sliding:
+            return full, full * bool(window_bytes)
+        if not full_bytes:
+            return min(full, max(most, enough)), min(full, enough)
+        affordable = (budget - full * full_bytes) // window_bytes
+        return full, min(full, enough, max(affordable, one_window))
     asked = blocks_for(config.max_model_len or 1)
     even = min(budget // max(full_bytes + window_bytes, 1), most)
-    if not is_sliding:
+    if not is_sliding or max(even, asked) < one_window:
         return max(even, asked), max(even, asked) * bool(window_bytes)
     # Up to half of the memory goes to one long context before windows have their share.
     reserved = max(min(context * full_bytes, budget // 2), asked * full_bytes)
