@@ -17,6 +17,7 @@ class GenerationDefaults:
     eos_token_ids: frozenset[int]
     sampling: dict[str, Any]
     max_tokens: int | None
+    suppressed_ids: tuple[int, ...] = ()  # such as the marks of images, which Gemma 4 12B lets slip
 
     @classmethod
     def read(cls, folder: Path, config: Config, vocab_size: int, tokenizer_eos: int | None) -> Self:
@@ -41,15 +42,19 @@ class GenerationDefaults:
             raise StokerError(
                 f"{path}: max_new_tokens must be a positive integer, not {max_tokens!r}"
             )
+        suppressed = values.get("suppress_tokens", [])
+        if not isinstance(suppressed, list) or any(type(token) is not int for token in suppressed):
+            raise StokerError(f"{path}: suppress_tokens must be token ids, not {suppressed!r}")
         try:
             SamplingParams(**sampling)
         except RequestError as error:
             raise StokerError(f"{path}: {error}") from None
-        return cls(
-            frozenset(token for token in eos if 0 <= token < vocab_size), sampling, max_tokens
-        )
+        eos, suppressed = ([n for n in ids if 0 <= n < vocab_size] for ids in (eos, suppressed))
+        return cls(frozenset(eos), sampling, max_tokens, tuple(suppressed))
 
     def fill(self, params: SamplingParams) -> SamplingParams:
         """`params`, with the checkpoint's value wherever the request gave none."""
         unset = {key: value for key, value in self.sampling.items() if getattr(params, key) is None}
+        if self.suppressed_ids:
+            unset["logit_bias"] = {**dict.fromkeys(self.suppressed_ids, -100), **params.logit_bias}
         return replace(params, **unset) if unset else params

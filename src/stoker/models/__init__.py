@@ -32,6 +32,7 @@ class Family(NamedTuple):
 LANGUAGE_FAMILIES = [
     Family("Gemma 3", gemma3.gemma3, ("gemma3_text", "gemma3")),
     Family("Gemma 4", gemma4.gemma4, ("gemma4_text", "gemma4")),
+    Family("Gemma 4 12B", gemma4.gemma4_unified, ("gemma4_unified_text", "gemma4_unified")),
     Family("gpt-oss", gpt_oss.gpt_oss, ("gpt_oss",)),
     Family("Granite 3", granite.granite, ("granite",)),
     Family("Granite 3 MoE", granite.granite_moe, ("granitemoe",)),

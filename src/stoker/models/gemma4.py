@@ -107,6 +107,12 @@ def gemma4(config: Config) -> Decoder:
     return with_gemma_scales(build.stack(layer), config)
 
 
+def gemma4_unified(config: Config) -> Decoder:
+    """The same text model, in checkpoints that have no encoders for images and sound."""
+    config = config.with_defaults(max_position_embeddings=262_144, sliding_window=1024)
+    return gemma4(config.with_values(hidden_size_per_layer_input=0, enable_moe_block=False))
+
+
 def _rope(config: Config, kind: str) -> Any:
     return config.section("rope_parameters").get(kind, _ROPES[kind])
 

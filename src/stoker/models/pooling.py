@@ -47,7 +47,9 @@ def describe_pooled_model(config: Config, task: Task) -> Encoder | Decoder:
 
 def _without_head(config: Config) -> Decoder:
     """With the identity for a head, it runs on every back end as any language model does."""
-    if not config.flag("is_causal", True) or config.flag("use_bidirectional_attention"):
+    text = config.language_model()
+    # Gemma 4's "vision" leaves text causal.
+    if not text.flag("is_causal", True) or text.get("use_bidirectional_attention") in (True, "all"):
         raise StokerError("decoders with bidirectional attention are not supported")
     decoder = describe_decoder(config)
     if decoder.state_specs:
