@@ -5,7 +5,7 @@ import json
 
 import grpc
 import pytest
-from support.full_fleet import ADMIN_KEY, KEY, grpc_address
+from support.full_fleet import ADMIN_KEY, KEY
 from support.server import PATIENCE
 
 from stoker.core.packets import PREFIX
@@ -134,7 +134,7 @@ def test_a_compressed_grpc_message_is_measured_after_decompression(fleet):
 
 
 def too_large(server, message):
-    with grpc.insecure_channel(grpc_address(server), compression=grpc.Compression.Gzip) as channel:
+    with grpc.insecure_channel(server.grpc_address, compression=grpc.Compression.Gzip) as channel:
         infer = channel.unary_unary("/inference.GRPCInferenceService/ModelInfer")
         with pytest.raises(grpc.RpcError) as caught:
             infer(message.SerializeToString(), PATIENCE, [("authorization", f"Bearer {KEY}")])

@@ -4,7 +4,7 @@ import re
 
 import grpc
 import pytest
-from support.full_fleet import ADMIN_KEY, KEY, grpc_address
+from support.full_fleet import ADMIN_KEY, KEY
 from support.server import PATIENCE
 
 OPEN_PATHS = {"/health", "/metrics", "/v2/health/live", "/v2/health/ready"}
@@ -58,7 +58,7 @@ def test_the_key_opens_every_route_but_the_admins(server, routes):
 def test_only_grpc_health_is_open(fleet, server):
     methods = set(re.findall(r"^method (\S+)$", server.log, re.MULTILINE))
     assert f"{KSERVE}/ModelStreamInfer" in methods
-    addresses = [grpc_address(server)]
+    addresses = [server.grpc_address]
     if server is fleet.router:
         assert {"GetPodScores", "Process"} <= {method.split("/")[-1] for method in methods}
         addresses.append(server.wait_for_log(r"Picking endpoints at ([\d.:]+)")[1])

@@ -24,12 +24,8 @@ def shared_router(workers):
 
 @pytest.fixture
 def router(shared_router, workers):
-    """With both workers in and at rest. Its load counts must be back at zero after the test."""
-    for worker in workers:
-        shared_router.wait_for(worker, healthy=True, kv_events="exact", other_sequences=0)
-    yield shared_router
-    shared_router.wait_until_idle()
-    assert "Traceback" not in shared_router.log
+    with shared_router.at_rest(workers):
+        yield shared_router
 
 
 @pytest.fixture

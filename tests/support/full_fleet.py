@@ -1,6 +1,5 @@
 """A worker with every kind of model and route, and a router in front of it."""
 
-import re
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -10,13 +9,6 @@ from support.routing import Router
 from support.server import Server
 
 KEY, ADMIN_KEY = "client-key", "admin-key"
-
-
-def grpc_address(server):
-    """Whatever the format of its log, and not the endpoint picker's."""
-    pickers = re.findall(r"Picking endpoints at ([\d.:]+)", server.log)
-    (address,) = set(re.findall(r"Listening for gRPC at ([\d.:]+)", server.log)) - {*pickers}
-    return address
 
 
 class FullFleet(NamedTuple):

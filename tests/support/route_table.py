@@ -15,8 +15,8 @@ def main():
 
     from stoker.api.server import Server
     from stoker.cli.main import main
+    from stoker.core.worker_protocol import LIVE_PATH
     from stoker.frontends.kserve.http import KServeRoutes
-    from stoker.frontends.vitals import LIVE_PATH
 
     listen, make_handler = Server.listen, grpc.method_handlers_generic_handler
 

@@ -66,6 +66,15 @@ class Router(Server):
         counts = "requests_in_flight", "prefill_tokens"
         wait_until(lambda: not any(w[name] for w in self.workers().values() for name in counts))
 
+    @contextmanager
+    def at_rest(self, workers):
+        """With the workers in and idle. Its load counts must be back at zero afterwards."""
+        for worker in workers:
+            self.wait_for(worker, healthy=True, kv_events="exact", other_sequences=0)
+        yield
+        self.wait_until_idle()
+        assert "Traceback" not in self.log
+
     def total(self, name, **labels):
         samples = (s for s in self.samples() if labels.items() <= s.labels.items())
         return sum(sample.value for sample in samples if sample.name == f"stoker_{name}")

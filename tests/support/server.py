@@ -157,7 +157,9 @@ class Server(Endpoint):
 
     @property
     def grpc_address(self):
-        return self.wait_for_log(r"Listening for gRPC at (\S+)")[1]
+        """Whatever the format of its log, and not an endpoint picker's, which comes first."""
+        self.wait_for_log("Listening for gRPC at ")
+        return re.findall(r"Listening for gRPC at ([\d.:]+)", self.log)[-1]
 
     def wait_for_log(self, pattern):
         def search():

@@ -20,6 +20,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from stoker.api.http_protocol import HttpProtocol
+from stoker.core.addresses import netloc
 from stoker.core.errors import StokerError
 from stoker.core.server_config import ServerConfig
 from stoker.frontends.tls import server_context
@@ -112,8 +113,7 @@ class HttpServer:
         _allow_many_connections()
         self._socket = _listen(config.host, config.port)
         scheme = "http" if settings.ssl is None else "https"
-        address = f"[{config.host}]" if ":" in config.host else config.host
-        self.url = f"{scheme}://{address}:{self._socket.getsockname()[1]}"
+        self.url = f"{scheme}://{netloc(config.host, self._socket.getsockname()[1])}"
         self._server = _SleepingServer(settings, lifetime, vitals)
         self._ended = threading.Event()
 

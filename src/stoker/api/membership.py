@@ -14,10 +14,11 @@ from http.client import HTTPException
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
+from stoker.core.addresses import netloc
 from stoker.core.errors import StokerError, UnavailableError, first_line
 from stoker.core.server_config import ServerConfig
 from stoker.core.worker_protocol import JOIN_PATH
-from stoker.discovery.url import DiscoveryUrl, netloc
+from stoker.discovery.url import DiscoveryUrl
 from stoker.router.address import Address
 
 if TYPE_CHECKING:

@@ -13,7 +13,6 @@ from stoker.frontends.picker.service import picker_service
 from stoker.router.fleet import Fleet
 from stoker.router.metrics import RouterMetrics
 from stoker.router.picker import FleetPicker
-from stoker.router.request_limit import DEFAULT_MAX_REQUESTS
 from stoker.router.router import Router
 
 logger = logging.getLogger(__name__)
@@ -25,8 +24,8 @@ def add_picker(
     fleet: Fleet,
     port: int,
     metrics: RouterMetrics,
-    num_fallbacks: int = 0,
-    max_requests: int = DEFAULT_MAX_REQUESTS,
+    num_fallbacks: int,
+    max_requests: int,
 ) -> None:
     picker = FleetPicker(fleet, router.balancer, metrics, num_fallbacks, max_requests)
     config = replace(server.config, grpc_port=port)

@@ -15,6 +15,7 @@ from stoker.core.config import DEFAULT_MAX_INDEX_ENTRIES, PolicyName
 from stoker.core.server_config import ServerConfig
 from stoker.discovery.source import Watcher
 from stoker.frontends.admin_routes import admin_routes
+from stoker.frontends.anthropic.routes import anthropic_routes
 from stoker.frontends.kserve.service import KServe
 from stoker.frontends.openai.routes import openai_routes
 from stoker.frontends.pooling.routes import pooling_routes
@@ -45,8 +46,8 @@ def route(
     scoring: ScoringConfig,
     config: ServerConfig,
     max_requests: int,
-    ext_proc_port: int | None = None,
-    ext_proc_fallbacks: int = 0,
+    ext_proc_port: int | None,
+    ext_proc_fallbacks: int,
 ) -> None:
     """Runs until interrupted."""
     index = KVIndex(scoring.tier_weights, scoring.max_entries)
@@ -66,6 +67,7 @@ def route(
     server.lifetimes.append(fleet.running)
     server.hooks.abort.append(fleet.abort)
     server.app.include_router(openai_routes(router))
+    server.app.include_router(anthropic_routes(router))
     server.app.include_router(pooling_routes(router.pooling))
     server.app.include_router(scoring_routes(router, scoring.trust_request_chat_template))
     server.app.include_router(admin_routes(config.admin_key, fleet.join, fleet.leave))

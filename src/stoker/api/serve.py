@@ -20,6 +20,7 @@ from stoker.checkpoint.source import locate
 from stoker.core.config import EngineConfig
 from stoker.core.errors import StokerError
 from stoker.core.server_config import ServerConfig
+from stoker.frontends.anthropic.routes import anthropic_routes
 from stoker.frontends.openai.routes import openai_routes
 from stoker.frontends.pooling.routes import pooling_routes
 from stoker.frontends.worker_routes import generation_routes, status_route
@@ -92,6 +93,7 @@ def serve(
 def _add_models(server: Server) -> LocalModels:
     models = LocalModels(server.config.stuck_timeout)
     server.app.include_router(openai_routes(models))
+    server.app.include_router(anthropic_routes(models))
     server.app.include_router(pooling_routes(models))
     server.app.include_router(generation_routes(models))
     server.health_checks.append(models.check_health)

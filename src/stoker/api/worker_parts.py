@@ -1,4 +1,4 @@
-"""Putting language and tensor models into a Server."""
+"""Putting tensor models into a Server."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager

@@ -10,6 +10,7 @@ from typing import Annotated, Any, get_type_hints
 import typer
 
 from stoker.core.config import EngineConfig
+from stoker.core.errors import StokerError
 
 MODEL_HELP = "A Hugging Face name or a folder."
 
@@ -37,7 +38,7 @@ _HELP = {
     "enable_prefix_caching": "Reuse the KV cache of earlier prompts.",
     "kv_disk_cache": "A folder in which cached blocks outlive eviction and restarts.",
     "kv_disk_cache_size": "Most GiB in that folder.",
-    "speculation": "Draft tokens from the prompt. Not on OpenVINO.",
+    "speculation": "Draft tokens from the prompt. Not on OpenVINO, nor for hybrid models.",
     "dtype": "What PyTorch computes in. Default: float32 on a CPU, else 16 bits.",
     "gpu_memory_utilization": "Share of an accelerator's free memory for the KV cache and graphs.",
     "static_shapes": "Pad steps to buckets that are compiled at start. Default: on cuda and hpu.",
@@ -85,4 +86,14 @@ def with_options(
     return decorate
 
 
-with_engine_options = with_options(EngineConfig, _HELP, "Model")
+def _known_backend(name: str) -> str:
+    """Checked as it is parsed, like other choices, so that a config file's error has its line."""
+    try:
+        return EngineConfig(backend=name).backend
+    except StokerError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+with_engine_options = with_options(
+    EngineConfig, _HELP, "Model", settings={"backend": {"callback": _known_backend}}
+)

@@ -1,1 +1,1 @@
-"""The types that every layer shares. Nothing here knows a model, a device or a protocol."""
+"""The types and interfaces that every layer shares. Nothing here knows a model or a device."""

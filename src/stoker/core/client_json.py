@@ -4,6 +4,8 @@ from typing import Any
 
 import pydantic_core
 
+Json = dict[str, Any]  # an object
+
 
 def parse_client_json(text: str | bytes, *, allow_inf_nan: bool = False) -> Any:
     """Raises ValueError, also for lone surrogates and for nesting past 200 levels.

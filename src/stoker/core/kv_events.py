@@ -11,6 +11,7 @@ from typing import NamedTuple
 TOKEN_BYTES = 4
 MAIN_TIER = "gpu"  # where a model computes, whatever the device
 DISK_TIER = "disk"
+MAX_RANKS = 256  # data-parallel, in one pod
 
 
 def pack_tokens(token_ids: Sequence[int]) -> bytes:

@@ -11,6 +11,7 @@ from stoker.core.structure import ToolUse, callable_tools
 
 MAX_SEQUENCES = 1024  # prompts times n, in one request
 MAX_SALT_LENGTH = 1024
+SYSTEM_ROLES = ("system", "developer")
 
 # Refused here, before any routing: other servers hand these to `apply_chat_template`.
 _RESERVED_KWARGS = {

@@ -16,6 +16,7 @@ from stoker.core.predictor import InferRequest, InferResponse
 from stoker.core.request import GenerationRequest
 from stoker.core.sampling import SamplingParams, changed_settings
 
+LIVE_PATH = "/v2/health/live"  # tells a worker that is draining from one that is stuck
 STATUS_PATH = "/stoker/v1/status"
 TOKENIZER_PATH = "/stoker/v1/tokenizer"  # this and the next take ?model=NAME
 # Batches as vLLM publishes them. An empty frame ends the snapshot; later ones keep the line open.

@@ -4,9 +4,10 @@ import asyncio
 import socket
 from collections.abc import AsyncGenerator
 
+from stoker.core.addresses import netloc
 from stoker.core.errors import StokerError, UnavailableError
 from stoker.discovery.source import Listing, describe_worker
-from stoker.discovery.url import DiscoveryUrl, host_and_port, netloc
+from stoker.discovery.url import DiscoveryUrl, host_and_port
 
 _OPTIONS = ("interval", "scheme", "events", "replay", "ranks")
 _LOOKUP_SECONDS = 10

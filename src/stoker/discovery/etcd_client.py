@@ -10,10 +10,11 @@ from typing import Any, Self, TypeVar
 import aiohttp
 import msgspec
 
+from stoker.core.addresses import netloc
 from stoker.core.errors import StokerError, UnavailableError
 from stoker.core.files import read_text
 from stoker.discovery.http import decode, reaching, tls_context
-from stoker.discovery.url import DiscoveryUrl, host_and_port, netloc
+from stoker.discovery.url import DiscoveryUrl, host_and_port
 
 T = TypeVar("T")
 

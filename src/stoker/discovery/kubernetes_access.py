@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from stoker.core.addresses import netloc
 from stoker.core.errors import StokerError
 from stoker.core.files import read_text
 from stoker.discovery.http import tls_context
-from stoker.discovery.url import DiscoveryUrl, netloc
+from stoker.discovery.url import DiscoveryUrl
 
 _SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
 _PLUGIN_SECONDS = 30

@@ -7,8 +7,8 @@ from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing
 from typing import Protocol
 
+from stoker.core.addresses import netloc
 from stoker.core.errors import StokerError
-from stoker.discovery.url import netloc
 
 logger = logging.getLogger(__name__)
 

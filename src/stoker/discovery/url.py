@@ -7,8 +7,8 @@ from typing import Self
 from urllib.parse import unquote
 
 from stoker.core.errors import StokerError
+from stoker.core.kv_events import MAX_RANKS
 
-_MAX_RANKS = 256
 _HOST_AND_PORT = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[\w-]{1,63}(?:\.[\w-]{1,63})*\.?)(?::(\d{1,5}))?")
 
 
@@ -65,7 +65,7 @@ class DiscoveryUrl:
         return int(text)
 
     def ranks(self) -> int:
-        return self.number("ranks", 1, _MAX_RANKS)
+        return self.number("ranks", 1, MAX_RANKS)
 
     def choice(self, name: str, *allowed: str) -> str:
         """The first is the default."""
@@ -80,7 +80,3 @@ def host_and_port(text: str, default_port: int) -> tuple[str, int]:
         # Not quoted: with its @HOST left out, this is a user and a password.
         raise StokerError("--discover needs a host like NAME:PORT, with a port from 1 to 65535")
     return match[1].strip("[]"), port
-
-
-def netloc(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,1 +1,1 @@
-"""Wire protocols, translated to and from the Generator interface."""
+"""Wire protocols, translated to and from the interfaces in `core`."""

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from stoker.core.client_json import Json
 from stoker.core.errors import RequestError
 from stoker.core.structure import ToolUse
-
-Json = dict[str, Any]
 
 
 def string(holder: Mapping[str, Any], key: str, where: str) -> str:

@@ -1,4 +1,4 @@
-"""Every failure, in the shape of OpenAI's errors or of Anthropic's."""
+"""Every failure, in the shape of OpenAI's errors, Anthropic's or KServe's."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -46,7 +46,7 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
 
 
 def is_kserve_path(path: str) -> bool:
-    """Its clients expect an error as `{"error": "text"}`."""
+    """Cohere's route for reranking shares the prefix by chance."""
     return path == "/v2" or (path.startswith("/v2/") and path != "/v2/rerank")
 
 
@@ -56,9 +56,15 @@ def describe_for_anthropic(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {"type": "error", "error": {"type": kind, "message": body["error"]["message"]}}
 
 
-def error_response(error: Exception, path: str = "") -> Response:
+def describe_for_kserve(error: Exception) -> tuple[int, dict[str, Any]]:
+    status, body = describe_error(error)
+    return status, {"error": body["error"]["message"]}
+
+
+def error_response(error: Exception, path: str) -> Response:
     """In the shape that the clients of that path read."""
     describe = describe_for_anthropic if path.startswith("/v1/messages") else describe_error
+    describe = describe_for_kserve if is_kserve_path(path) else describe
     status, body = describe(error)
     headers: Mapping[str, str] | None = getattr(error, "headers", None)
     return json_response(body, status, retry_headers(status) or headers)
@@ -70,9 +76,11 @@ def retry_headers(status: int) -> dict[str, str]:
 
 def handle_errors(app: FastAPI) -> None:
     async def handler(request: Request, error: Exception) -> Response:
+        path = request.scope["path"]
         if isinstance(error, HTTPException) and error.status_code in (404, 405):
-            error.detail = f"there is no route {request.method} {request.scope['path']}"
-        return error_response(error, request.scope["path"])
+            error.detail = f"there is no route {request.method} {path}"
+        # KServe's paths come this far only on a server that does not speak it.
+        return error_response(error, "" if is_kserve_path(path) else path)
 
     for kind in (StokerError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, handler)

@@ -8,7 +8,7 @@ from starlette.responses import Response
 from stoker.core.generator import Generator
 from stoker.core.outputs import Delta
 from stoker.core.request import GenerationRequest
-from stoker.frontends.responses import EventStream, Exchange, Respond, json_response
+from stoker.frontends.responses import EventStream, Exchange, Respond, json_response, route_headers
 
 
 class Answer(Protocol):
@@ -27,8 +27,7 @@ def exchange(generator: Generator, request: GenerationRequest, answer: Answer) -
                 else json_response(await answer.whole(generation.deltas))
             )
             if route := generation.route:
-                response.headers["x-stoker-worker"] = route.worker
-                response.headers["x-stoker-matched-tokens"] = str(route.matched_tokens)
+                response.headers.update(route_headers(route))
             await respond(response)
 
     return Exchange(run)

@@ -12,6 +12,7 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
+from stoker.core.addresses import netloc
 from stoker.core.errors import RequestError, StokerError, UnavailableError
 from stoker.core.logs import REQUEST_ID_HEADER, adopt_request_id
 from stoker.core.predictor import MAX_TENSOR_BYTES
@@ -171,7 +172,7 @@ async def serving_grpc(
     services: Sequence[grpc.GenericRpcHandler], config: ServerConfig, vitals: Vitals
 ) -> AsyncIterator[str]:
     """Gives the address that it listens on."""
-    host, port, api_keys = config.host, config.grpc_port, config.api_keys
+    api_keys, wanted = config.api_keys, netloc(config.host, config.grpc_port or 0)
     interceptors: list[Any] = [_RequireApiKey(ApiKeys(api_keys))] if api_keys else []
     interceptors.append(_Supervisor(vitals, config.client_timeout))
     server = grpc.aio.server(
@@ -180,22 +181,22 @@ async def serving_grpc(
         # By default, a second server would share the port and take half of the calls.
         options=[("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_TENSOR_BYTES)],
     )
-    address = f"[{host}]" if ":" in host else host
     try:
         if (pems := read_pems(config)) is None:
-            port = server.add_insecure_port(f"{address}:{port}")
+            port = server.add_insecure_port(wanted)
         else:
             credentials = grpc.ssl_server_credentials(
                 [(pems.key, pems.chain)], pems.authorities, config.ssl_cert_reqs == 2
             )
-            port = server.add_secure_port(f"{address}:{port}", credentials)
+            port = server.add_secure_port(wanted, credentials)
     except RuntimeError:
         raise StokerError(
-            f"cannot listen on {address}:{port} for gRPC; choose another with --grpc-port"
+            f"cannot listen on {wanted} for gRPC; choose another with --grpc-port"
         ) from None
     await server.start()
-    logger.info("Listening for gRPC at %s:%d", address, port)
+    address = netloc(config.host, port)
+    logger.info("Listening for gRPC at %s", address)
     try:
-        yield f"{address}:{port}"
+        yield address
     finally:
         await server.stop(_LAST_WORDS_SECONDS)

@@ -13,13 +13,12 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.core.client_json import parse_client_json
-from stoker.core.worker_protocol import JOIN_PATH
-from stoker.frontends.errors import error_response, is_kserve_path
-from stoker.frontends.responses import json_response
+from stoker.core.worker_protocol import JOIN_PATH, LIVE_PATH
+from stoker.frontends.errors import error_response
 from stoker.frontends.status_page.routes import sign_in_response
 
 MAX_BODY_BYTES = 16 * 2**20
-OPEN_PATHS = frozenset({"/health", "/metrics", "/v2/health/live", "/v2/health/ready"})
+OPEN_PATHS = frozenset({"/health", "/metrics", LIVE_PATH, "/v2/health/ready"})
 KEY_PROBLEM = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
 
 
@@ -42,9 +41,7 @@ class RequireApiKey:
         app = self._app
         if scope["type"] == "http" and not self._allows(scope):
             headers = {"WWW-Authenticate": "Bearer"}
-            if is_kserve_path(scope["path"]):
-                app = json_response({"error": KEY_PROBLEM}, 401, headers)
-            elif scope["path"] == "/":
+            if scope["path"] == "/":
                 app = sign_in_response(headers)
             else:
                 app = error_response(HTTPException(401, KEY_PROBLEM, headers), scope["path"])

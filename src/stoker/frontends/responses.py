@@ -8,8 +8,11 @@ import msgspec
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
+from stoker.core.generator import Route
+
 Respond = Callable[[Response], Awaitable[None]]
 
+WORKER_HEADER = "x-stoker-worker"
 KEEP_ALIVE_SECONDS = 5
 
 _COMMENT = b": keep-alive\n\n"
@@ -20,6 +23,10 @@ def json_response(
     body: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
     return Response(_encode(body), status, headers, media_type="application/json")
+
+
+def route_headers(route: Route) -> dict[str, str]:
+    return {WORKER_HEADER: route.worker, "x-stoker-matched-tokens": str(route.matched_tokens)}
 
 
 def data_event(body: object) -> bytes:

@@ -6,11 +6,8 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.core.errors import UnavailableError
-from stoker.core.worker_protocol import EVENTS_PATH, STATUS_PATH
-from stoker.frontends.errors import error_response, is_kserve_path, retry_headers
-from stoker.frontends.responses import json_response
-
-LIVE_PATH = "/v2/health/live"
+from stoker.core.worker_protocol import EVENTS_PATH, LIVE_PATH, STATUS_PATH
+from stoker.frontends.errors import error_response
 
 # Other GETs only look, so metrics and the status page can be watched to the end.
 _REFUSED_GETS = ("/health", "/ready", STATUS_PATH, EVENTS_PATH)
@@ -60,9 +57,6 @@ class VitalsGate:
 
 
 def _refusal(error: UnavailableError, path: str) -> Response:
-    if is_kserve_path(path):
-        response = json_response({"error": str(error)}, 503, retry_headers(503))
-    else:
-        response = error_response(error, path)
+    response = error_response(error, path)
     response.headers["Connection"] = "close"  # so that a balancer can send the retry elsewhere
     return response

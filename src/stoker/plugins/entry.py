@@ -2,16 +2,12 @@
 
 import os
 
+_OFF = ("", "0", "false", "no", "off")
+
 
 def is_on() -> bool:
     """An unknown value counts as on, since the alternative is the host's own model, unannounced."""
-    return os.environ.get("STOKER_PLUGIN", "").strip().lower() not in (
-        "",
-        "0",
-        "false",
-        "no",
-        "off",
-    )
+    return os.environ.get("STOKER_PLUGIN", "").strip().lower() not in _OFF
 
 
 def vllm_platform() -> str | None:

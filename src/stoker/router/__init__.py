@@ -1,1 +1,1 @@
-"""A fleet of workers behind one Generator."""
+"""A fleet of workers behind the interfaces that one worker has."""

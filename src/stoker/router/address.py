@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Self
 from urllib.parse import urlsplit
 
+from stoker.core.addresses import netloc
 from stoker.core.errors import StokerError
-
-MAX_RANKS = 256
+from stoker.core.kv_events import MAX_RANKS
 
 _OPTIONS = ("events", "replay", "ranks")
 _WILDCARDS = ("*", "0.0.0.0", "[::]", "::")
@@ -62,9 +62,7 @@ class Address:
         host, _, port = endpoint.removeprefix("tcp://").rpartition(":")
         if host in _WILDCARDS or (host in _LOOPBACKS and not is_given):
             host = self.pod_names[1]
-        if ":" in host and not host.startswith("["):
-            host = f"[{host}]"
-        return f"tcp://{host}:{int(port) + rank}"
+        return f"tcp://{netloc(host.strip('[]'), int(port) + rank)}"
 
 
 def _base_url(given: str) -> str:

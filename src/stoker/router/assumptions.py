@@ -7,7 +7,7 @@ from stoker.kvindex.keys import PromptKeys
 
 _LIFETIME_SECONDS = 600
 _MIN_BLOCK_SIZE = 16  # finer blocks would cost much and tell little
-_DEFAULT_CACHE_TOKENS = 2**20
+UNKNOWN_CACHE_TOKENS = 2**20  # for a worker that does not say
 
 
 class Assumptions:
@@ -15,7 +15,7 @@ class Assumptions:
 
     def __init__(self, block_size: int | None, cache_tokens: int | None) -> None:
         self._block_size = max(block_size or 0, _MIN_BLOCK_SIZE)
-        cache_tokens = _DEFAULT_CACHE_TOKENS if cache_tokens is None else cache_tokens
+        cache_tokens = UNKNOWN_CACHE_TOKENS if cache_tokens is None else cache_tokens
         self._max_blocks = cache_tokens // self._block_size
         self._sent_at: OrderedDict[int, float] = OrderedDict()  # by key, the oldest first
 

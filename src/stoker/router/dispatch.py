@@ -32,7 +32,7 @@ class Dispatch:
         self,
         request: GenerationRequest,
         failures: Mapping[Worker, int],
-        allows: Callable[[Worker], bool] = lambda worker: True,
+        allows: Callable[[Worker], bool],
     ) -> Placement | None:
         """The caller must close the ticket."""
         services = self._capable(request)

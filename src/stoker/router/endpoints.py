@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 from weakref import WeakKeyDictionary
 
+from stoker.core.addresses import netloc
 from stoker.router.worker import Worker
 
 logger = logging.getLogger(__name__)
@@ -100,5 +101,5 @@ def _host_and_port(url: str) -> tuple[str, int]:
 
 
 def _endpoint(host: str, port: int) -> str:
-    address = ipaddress.ip_address(host)
-    return f"[{address}]:{port}" if address.version == 6 else f"{address}:{port}"
+    """Raises ValueError for a name."""
+    return netloc(str(ipaddress.ip_address(host)), port)

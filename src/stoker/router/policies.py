@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from stoker.core.config import PolicyName
+from stoker.router.assumptions import UNKNOWN_CACHE_TOKENS
 from stoker.router.target import Target
 
 # Generating a token takes about as long as prefilling two, and most answers are short.
@@ -17,7 +18,6 @@ _MISS_WEIGHT = 8.0
 # otherwise a shared system prompt would draw all chats of a quiet fleet to one worker.
 _CROWDING_WEIGHT = 1.5 * _MISS_WEIGHT
 _PRIOR_TOKENS = 2000  # a worker counts as of average speed until it has been timed on this many
-_UNKNOWN_CACHE_TOKENS = 2**20
 
 
 class Option(NamedTuple):
@@ -41,7 +41,7 @@ def decode_work(num_sequences: float, max_tokens: int | None = None) -> int:
 
 
 def cache_tokens(target: Target) -> int:
-    return target.cache_tokens or _UNKNOWN_CACHE_TOKENS
+    return target.cache_tokens or UNKNOWN_CACHE_TOKENS
 
 
 def least_wait(options: Sequence[Option], situation: Situation) -> list[float]:

@@ -33,7 +33,9 @@ class _Delivered:
 
 
 class Relay:
-    def __init__(self, request: GenerationRequest, dispatch: Dispatch, metrics: RouterMetrics):
+    def __init__(
+        self, request: GenerationRequest, dispatch: Dispatch, metrics: RouterMetrics
+    ) -> None:
         self._request = request
         self._dispatch = dispatch
         self._metrics = metrics

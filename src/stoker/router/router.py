@@ -21,7 +21,7 @@ from stoker.router.pooling_router import PoolingRouter
 from stoker.router.readers import LocalReader, PromptReader, TextReader
 from stoker.router.relay import Relay
 from stoker.router.remotes.connection import WorkerError
-from stoker.router.request_limit import DEFAULT_MAX_REQUESTS, RequestLimit
+from stoker.router.request_limit import RequestLimit
 from stoker.router.scoring import MAX_SCORED_TOKENS, encode_for_scoring, score_tokens
 from stoker.router.worker import Service
 from stoker.text.prompts import PromptEncoder
@@ -33,11 +33,7 @@ class Router:
     """Belongs to one event loop."""
 
     def __init__(
-        self,
-        fleet: Fleet,
-        policy: PolicyName,
-        metrics: RouterMetrics,
-        max_requests: int = DEFAULT_MAX_REQUESTS,
+        self, fleet: Fleet, policy: PolicyName, metrics: RouterMetrics, max_requests: int
     ) -> None:
         """Generation and pooling may each have `max_requests` in flight."""
         self._fleet = fleet
@@ -77,8 +73,7 @@ class Router:
         if card.task in _POOLING_TASKS:
             return await self.pooling.detokenize(card.name, token_ids)
         encoder = _needed(self._reader(card.name).encoder, card.name)
-        await asyncio.to_thread(encoder.check_token_ids, token_ids, "tokens")
-        return await asyncio.to_thread(encoder.tokenizer.decode, token_ids)
+        return await asyncio.to_thread(encoder.decode, token_ids)
 
     @asynccontextmanager
     async def generate(self, request: GenerationRequest) -> AsyncIterator[Generation]:

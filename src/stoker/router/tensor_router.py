@@ -12,14 +12,12 @@ from stoker.router.attempts import Attempts
 from stoker.router.fleet import Fleet
 from stoker.router.metrics import RouterMetrics
 from stoker.router.remotes.connection import WorkerError
-from stoker.router.request_limit import DEFAULT_MAX_REQUESTS, RequestLimit
+from stoker.router.request_limit import RequestLimit
 from stoker.router.worker import Worker
 
 
 class TensorRouter:
-    def __init__(
-        self, fleet: Fleet, metrics: RouterMetrics, max_requests: int = DEFAULT_MAX_REQUESTS
-    ) -> None:
+    def __init__(self, fleet: Fleet, metrics: RouterMetrics, max_requests: int) -> None:
         self._limit = RequestLimit(max_requests)
         self._fleet = fleet
         self._metrics = metrics

@@ -11,7 +11,7 @@ from stoker.core.errors import StokerError
 from stoker.core.generator import ModelCard
 from stoker.core.kv_events import CacheId
 from stoker.core.logs import request_id
-from stoker.core.worker_protocol import WorkerStatus
+from stoker.core.worker_protocol import LIVE_PATH, WorkerStatus
 from stoker.kvevents.feed import Feed
 from stoker.kvevents.subscriber import Listener
 from stoker.kvindex.index import KVIndex
@@ -37,7 +37,6 @@ logger = logging.getLogger(__name__)
 _SILENCES_TO_EJECT = 2  # one may be the router's own stall
 _FIRST_EVENTS_SECONDS = 2
 _MIN_CHECK_GAP_SECONDS = 0.05
-_LIVENESS_PATH = "/v2/health/live"
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class Surroundings:
     listener: Listener | None
     check_interval: float  # seconds
     check_timeout: float
-    ca_certs: str | None = None  # a PEM file, for https workers
+    ca_certs: str | None  # a PEM file, for https workers
     tls: ssl.SSLContext | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
@@ -171,7 +170,7 @@ class Worker:
         """A worker that is draining keeps its requests, however quiet. A stuck one loses all."""
         if self.kind == "stoker" and isinstance(problem, WorkerBusyError):
             try:
-                await self._connection.fetch(_LIVENESS_PATH)
+                await self._connection.fetch(LIVE_PATH)
             except (WorkerBusyError, WorkerSilentError) as error:
                 if not isinstance(error, WorkerFullError):
                     await self._connection.close()

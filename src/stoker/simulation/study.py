@@ -57,10 +57,10 @@ def run_study(
     num_workers: int,
     hardware: Hardware,
     policies: Sequence[PolicyName],
-    utilisation: float | None,
+    utilization: float | None,
     on_arrival: Callable[[], object] = lambda: None,
 ) -> Study:
-    """Time is stretched to give `utilisation` under round-robin; None keeps the trace's own."""
+    """Time is stretched to give `utilization` under round-robin; None keeps the trace's own."""
     size = hardware.block_size
     arrivals = arrivals_of(trace, size)
     longest = max(arrival.num_prompt_tokens + arrival.num_output_tokens for arrival in arrivals)
@@ -69,9 +69,9 @@ def run_study(
             f"the longest request has {longest} tokens, which do not fit in a cache of "
             f"{hardware.cache_tokens} in blocks of {size}; raise --kv-cache-tokens"
         )
-    if utilisation is not None and arrivals[-1].seconds:
+    if utilization is not None and arrivals[-1].seconds:
         stretch = (
-            _busy_seconds(arrivals, num_workers, hardware) / utilisation / arrivals[-1].seconds
+            _busy_seconds(arrivals, num_workers, hardware) / utilization / arrivals[-1].seconds
         )
         arrivals = [arrival._replace(seconds=arrival.seconds * stretch) for arrival in arrivals]
     num_prompt_tokens = sum(arrival.num_prompt_tokens for arrival in arrivals)

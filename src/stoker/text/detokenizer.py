@@ -18,7 +18,7 @@ class Detokenizer:
         skip_special_tokens: bool,
         starts_text: bool,
         kept_ids: Collection[int] = (),
-    ):
+    ) -> None:
         """`starts_text`: the output is a text of its own, rather than a continuation.
 
         `kept_ids` are never skipped.

@@ -8,10 +8,10 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from stoker.core.request import SYSTEM_ROLES
 from stoker.text.calls.formats import GRANITE3
 from stoker.text.messages import Message
 
-_SYSTEM_ROLES = ("system", "developer")
 _HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 
@@ -50,11 +50,11 @@ def with_text_before_calls(messages: Sequence[Message]) -> list[Message]:
 
 def with_one_system(messages: Sequence[Message]) -> list[Message]:
     """It comes first, and holds the text of all."""
-    systems = [each for each in messages if each["role"] in _SYSTEM_ROLES]
+    systems = [each for each in messages if each["role"] in SYSTEM_ROLES]
     if not systems or (len(systems) == 1 and systems[0] is messages[0]):
         return list(messages)
     joined = systems[0] | {"content": "\n\n".join(map(_text, systems))}
-    return [joined, *(each for each in messages if each["role"] not in _SYSTEM_ROLES)]
+    return [joined, *(each for each in messages if each["role"] not in SYSTEM_ROLES)]
 
 
 def with_system_text(messages: Sequence[Message]) -> list[Message]:

@@ -1,7 +1,7 @@
 """The one place where a prompt becomes tokens."""
 
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from hashlib import sha256
 from numbers import Integral
@@ -109,6 +109,11 @@ class PromptEncoder:
         # A tokenizer may know added tokens for which the model has no row.
         self.check_token_ids([max(token_ids, default=0)], param)
         return token_ids
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """A client's ids, which are checked first."""
+        self.check_token_ids(token_ids, "tokens")
+        return self.tokenizer.decode(token_ids)
 
     def check_token_ids(self, token_ids: Iterable[object], param: str) -> None:
         for token in token_ids:

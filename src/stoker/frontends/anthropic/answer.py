@@ -5,10 +5,10 @@ from collections.abc import AsyncIterator
 
 import pydantic_core
 
+from stoker.core.client_json import Json
 from stoker.core.errors import StokerError
 from stoker.core.outputs import Delta
 from stoker.frontends.blocks import Block, Blocks, Change
-from stoker.frontends.conversations import Json
 from stoker.frontends.errors import describe_for_anthropic
 from stoker.frontends.responses import named_event
 

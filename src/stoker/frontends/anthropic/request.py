@@ -6,12 +6,13 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, SkipValidation
 
+from stoker.core.client_json import Json
 from stoker.core.errors import RequestError
 from stoker.core.request import ChatPrompt, GenerationRequest
 from stoker.core.structure import ToolUse
 from stoker.frontends import conversations as shared
-from stoker.frontends.conversations import Json, objects, string
-from stoker.frontends.openai.schemas import ConversationBody, Objects
+from stoker.frontends.bodies import ConversationBody, Objects
+from stoker.frontends.conversations import objects, string
 
 # Claude Code begins with this. It changes with each request, so no prefix would ever be cached.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")

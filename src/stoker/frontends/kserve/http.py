@@ -17,9 +17,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from stoker.core.datatypes import Buffer
 from stoker.core.errors import ModelNotReadyError, RequestError, StokerError, TooLargeError
 from stoker.core.predictor import MAX_TENSOR_BYTES
-from stoker.frontends.errors import describe_error, is_kserve_path
+from stoker.frontends.errors import describe_for_kserve, is_kserve_path
 from stoker.frontends.kserve.bodies import Headers, header_number, read_body, send_body
-from stoker.frontends.kserve.service import KServe
+from stoker.frontends.kserve.service import MODEL_PATH, KServe
 from stoker.kserve import http_messages
 from stoker.kserve.model_config import config_json
 from stoker.kserve.requests import MAX_PARSED_BYTES
@@ -29,9 +29,6 @@ logger = logging.getLogger(__name__)
 _HEADER_LENGTH = b"inference-header-content-length"
 _MAX_OPTIONS_BYTES = 2**20
 _SLOW_BYTES = 2**18  # of JSON or of strings, past which they are converted off the event loop
-_RERANK = "/v2/rerank"  # Cohere's, which shares the prefix by chance
-_MODEL = r"/v2/models/(?P<name>.+?)(?:/versions/(?P<version>[^/]+))?"
-
 _encode = msgspec.json.Encoder().encode
 
 
@@ -65,14 +62,14 @@ class KServeRoutes:
         self._service = service
         self._predictor = service.predictor
         routes: list[tuple[str, str, _Handler]] = [
-            ("POST", f"{_MODEL}/infer", self._infer),
+            ("POST", f"{MODEL_PATH}/infer", self._infer),
             ("GET", "/v2", self._server_metadata),
             ("GET", "/v2/health/ready", self._ready),
             ("GET", "/v2/models/stats", self._statistics),
-            ("GET", f"{_MODEL}/ready", self._ready),
-            ("GET", f"{_MODEL}/config", self._config),
-            ("GET", f"{_MODEL}/stats", self._statistics),
-            ("GET", _MODEL, self._model_metadata),
+            ("GET", f"{MODEL_PATH}/ready", self._ready),
+            ("GET", f"{MODEL_PATH}/config", self._config),
+            ("GET", f"{MODEL_PATH}/stats", self._statistics),
+            ("GET", MODEL_PATH, self._model_metadata),
             ("POST", "/v2/repository/index", self._index),
             ("POST", "/v2/repository/models/(?P<name>.+)/load", self._load),
             ("POST", "/v2/repository/models/(?P<name>.+)/unload", self._unload),
@@ -81,7 +78,7 @@ class KServeRoutes:
         self._route = lru_cache(256)(self._find_route)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or not is_kserve_path(path := scope["path"]) or path == _RERANK:
+        if scope["type"] != "http" or not is_kserve_path(scope["path"]):
             return await self._app(scope, receive, send)
         headers = dict(scope["headers"])
         try:
@@ -90,8 +87,8 @@ class KServeRoutes:
         except Exception as error:
             if not isinstance(error, StokerError):
                 logger.exception("A KServe request failed")
-            status, body = describe_error(error)
-            parts = [_encode({"error": body["error"]["message"]})]
+            status, body = describe_for_kserve(error)
+            parts = [_encode(body)]
         own = [(b"content-type", b"application/json")]
         if len(parts) > 1:
             own = [

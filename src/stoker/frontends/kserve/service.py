@@ -2,14 +2,14 @@
 
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
-from typing import Any
 
+from stoker.core.client_json import Json
 from stoker.core.errors import ForbiddenError, RequestError, StokerError
 from stoker.core.predictor import InferRequest, InferResponse, ModelControl, Predictor, TensorSpec
 from stoker.core.version import VERSION
 from stoker.frontends.vitals import Vitals
 
-Json = dict[str, Any]
+MODEL_PATH = r"/v2/models/(?P<name>.+?)(?:/versions/(?P<version>[^/]+))?"  # a pattern
 
 _EXTENSIONS = [
     "binary_tensor_data",

@@ -6,16 +6,12 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import AsyncIterator
 
+from stoker.core.client_json import Json
 from stoker.core.errors import StokerError
 from stoker.core.outputs import CallDelta, Delta, Usage, join_deltas
 from stoker.frontends.conversations import function_call
 from stoker.frontends.errors import describe_error
-from stoker.frontends.openai.logprobs import (
-    CompletionLogprobs,
-    Json,
-    chat_logprobs,
-    prompt_logprobs,
-)
+from stoker.frontends.openai.logprobs import CompletionLogprobs, chat_logprobs, prompt_logprobs
 from stoker.frontends.openai.schemas import CompletionBody, GenerationBody
 from stoker.frontends.responses import data_event
 

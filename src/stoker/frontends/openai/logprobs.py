@@ -1,10 +1,7 @@
 """Logprobs in their three wire formats."""
 
-from typing import Any
-
+from stoker.core.client_json import Json
 from stoker.core.outputs import Logprob, PromptReport, TokenLogprobs
-
-Json = dict[str, Any]
 
 
 def chat_logprobs(entries: list[TokenLogprobs]) -> Json:

@@ -4,7 +4,6 @@ from fastapi import APIRouter
 from starlette.responses import Response
 
 from stoker.core.generator import Generator, ModelCard
-from stoker.frontends.anthropic.routes import anthropic_routes
 from stoker.frontends.exchanges import exchange
 from stoker.frontends.guards import json_router
 from stoker.frontends.openai.answers import ChatAnswer, CompletionAnswer
@@ -16,7 +15,6 @@ from stoker.frontends.responses import json_response
 
 def openai_routes(generator: Generator) -> APIRouter:
     router = json_router()
-    router.include_router(anthropic_routes(generator))
 
     @router.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody) -> Response:

@@ -1,11 +1,8 @@
-"""Request bodies, and their translation into the internal request.
+"""Request bodies, and their translation into the internal request."""
 
-An unknown parameter is refused, since ignoring it could change the answer unnoticed.
-"""
+from typing import Annotated, Any
 
-from typing import Annotated, Any, ClassVar
-
-from pydantic import BaseModel, ConfigDict, Field, SkipValidation, model_validator
+from pydantic import Field, SkipValidation
 
 from stoker.core.errors import RequestError
 from stoker.core.request import (
@@ -19,66 +16,12 @@ from stoker.core.request import (
 from stoker.core.sampling import MAX_LOGPROBS, SamplingParams
 from stoker.core.structure import ToolUse
 from stoker.frontends import conversations
+from stoker.frontends.bodies import Body, Objects
 
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default
 
-Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
-
-# Bookkeeping that cannot change an answer.
-_IGNORED = {
-    "user",
-    "store",
-    "metadata",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
-    "prompt_cache_retention",
-    "parallel_tool_calls",
-    "prediction",
-    "request_id",
-    "include_obfuscation",
-}
-# Features that Stoker lacks, with the value that asks for none of it.
-_ACCEPTED_WHEN_OFF: dict[str, object] = {
-    "best_of": 1,
-    "use_beam_search": False,
-    "length_penalty": 1,
-    "suffix": "",
-    "modalities": ["text"],
-    "priority": 0,
-    "bad_words": [],
-    "functions": [],
-    "echo": False,
-    "return_token_ids": False,
-    # SGLang's router adds these to every request.
-    "no_stop_trim": False,
-    "return_hidden_states": False,
-    "separate_reasoning": True,
-    "stream_reasoning": True,
-}
-
-
-class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-    ignored: ClassVar[set[str]] = _IGNORED
-    accepted_when_off: ClassVar[dict[str, object]] = _ACCEPTED_WHEN_OFF
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_what_asks_for_nothing(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        return {
-            key: value
-            for key, value in data.items()
-            if value is not None
-            and (
-                key in cls.model_fields
-                or (key not in cls.ignored and cls.accepted_when_off.get(key) != value)
-            )
-        }
 
 
 class StreamOptions(Body):
@@ -99,8 +42,8 @@ class SamplingFields(Body):
     frequency_penalty: float = 0
     repetition_penalty: float | None = None
     seed: int | None = None
-    stop: SkipValidation[str | list[str]] = []
-    stop_token_ids: TokenIds = []
+    stop: SkipValidation[str | list[str]] = Field(default=[])
+    stop_token_ids: TokenIds = Field(default=[])
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -109,7 +52,7 @@ class SamplingFields(Body):
 class GenerationBody(SamplingFields):
     model: str | None = None
     max_tokens: int | None = None
-    logit_bias: dict[str, float] = {}
+    logit_bias: dict[str, float] = Field(default={})
     prompt_logprobs: LogprobCount | None = None
     cache_salt: str | None = None
     stream: bool = False
@@ -190,7 +133,7 @@ class TemplateFields(Body):
     documents: Objects | None = None
     add_generation_prompt: bool | None = None  # true, unless the final message is continued
     continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field(default={})
     reasoning_effort: str | None = None
 
     def chat_prompt(self, messages: list[dict[str, Any]], add_special_tokens: bool) -> ChatPrompt:
@@ -233,28 +176,6 @@ class ChatBody(TemplateFields, GenerationBody):
             max_tokens=limit,
             logprobs=self.top_logprobs if self.logprobs else None,
             prompt_logprobs=self.prompt_logprobs,
-        )
-
-
-class ConversationBody(Body):
-    """What the Responses and Messages APIs share, with the same additions."""
-
-    model: str | None = None
-    stream: bool = False
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    seed: int | None = None
-    cache_salt: str | None = None
-    chat_template_kwargs: dict[str, Any] = {}
-
-    def _conversation(
-        self, prompt: ChatPrompt, use: ToolUse | None, **params: Any
-    ) -> GenerationRequest:
-        params |= {name: getattr(self, name) for name in ("temperature", "top_p", "top_k", "seed")}
-        sampling = SamplingParams(**params)
-        return GenerationRequest(
-            [prompt], sampling, self.model, self.cache_salt, stream=self.stream, tool_use=use
         )
 
 

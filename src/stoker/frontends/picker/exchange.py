@@ -15,6 +15,7 @@ from stoker.frontends.picker import messages
 from stoker.frontends.picker.answers import AnswerWatcher
 from stoker.frontends.picker.needs import depends_on_body, need_of
 from stoker.frontends.picker.protos import BodyMode
+from stoker.frontends.responses import route_headers
 
 MAX_HELD_BYTES = 16 * MAX_BODY_BYTES
 
@@ -152,8 +153,7 @@ class Exchange:
         if self._pick is not None and (route := await self._pick.responded(status, served_by)):
             is_stream = headers.get("content-type", "").startswith("text/event-stream")
             self._answer = AnswerWatcher(self._pick, is_stream)
-            added["x-stoker-worker"] = route.worker
-            added["x-stoker-matched-tokens"] = str(route.matched_tokens)
+            added = route_headers(route)
         if part.end_of_stream:
             self._end_answer()
         await self._send(messages.proceed("response_headers", added))

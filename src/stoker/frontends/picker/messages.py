@@ -5,9 +5,8 @@ from typing import Any
 
 from stoker.core.errors import RequestError
 from stoker.core.picking import Pick
-from stoker.frontends.errors import describe_error, error_response, is_kserve_path, retry_headers
+from stoker.frontends.errors import error_response, retry_headers
 from stoker.frontends.picker.protos import OVERWRITE_IF_EXISTS_OR_ADD, ProcessingResponse
-from stoker.frontends.responses import json_response
 
 _DESTINATION = "x-gateway-destination-endpoint"
 _NAMESPACE = "envoy.lb"
@@ -74,9 +73,6 @@ def chunk(phase: str, data: bytes, is_last: bool) -> Any:
 def refusal(error: Exception, path: str) -> Any:
     """As the router would have answered at that path."""
     response = error_response(error, path)
-    if is_kserve_path(path):
-        status, body = describe_error(error)
-        response = json_response({"error": body["error"]["message"]}, status)
     status = response.status_code
     reply = ProcessingResponse(
         immediate_response={"status": {"code": status}, "body": bytes(response.body)}

@@ -11,6 +11,7 @@ from stoker.core.client_json import parse_client_json
 from stoker.core.errors import RequestError
 from stoker.core.picking import Need
 from stoker.frontends.anthropic.request import MessagesBody
+from stoker.frontends.kserve.service import MODEL_PATH
 from stoker.frontends.openai.responses_api.request import ResponsesBody
 from stoker.frontends.openai.schemas import ChatBody, CompletionBody
 from stoker.frontends.pooling.schemas import EmbeddingBody, RerankBody
@@ -30,16 +31,15 @@ _POOLING: dict[str, Literal["embed", "rerank"]] = {
     "/rerank": "rerank",
 }
 _NAMING_A_MODEL = {"/tokenize", "/detokenize", "/v1/messages/count_tokens"}
-_MODEL = r"/v2/models/(?P<name>.+?)(?:/versions/(?P<version>[^/]+))?"
-_INFER = re.compile(f"{_MODEL}/infer")
-_ABOUT_A_MODEL = re.compile(f"{_MODEL}(?:/ready|/config|/stats)?")
+_INFER = re.compile(f"{MODEL_PATH}/infer")
+_ABOUT_A_MODEL = re.compile(f"{MODEL_PATH}(?:/ready|/config|/stats)?")
 
 
 def depends_on_body(method: str, path: str) -> bool:
     return method == "POST" and (path in _GENERATING or path in _POOLING or path in _NAMING_A_MODEL)
 
 
-def need_of(method: str, path: str, body: bytes = b"") -> Need:
+def need_of(method: str, path: str, body: bytes) -> Need:
     if not depends_on_body(method, path):
         if method == "POST" and (found := _INFER.fullmatch(path)):
             return Need("tensor", found["name"], found["version"] or "")

@@ -14,7 +14,7 @@ from starlette.responses import Response
 from stoker.core.pooling import Pooled, Pooler, PoolingRequest
 from stoker.frontends.guards import json_router
 from stoker.frontends.pooling.schemas import EmbeddingBody, RerankBody
-from stoker.frontends.responses import Exchange, Respond, json_response
+from stoker.frontends.responses import WORKER_HEADER, Exchange, Respond, json_response
 
 _MANY_VALUES = 2**16  # past which writing them would hold up other requests' streams
 
@@ -25,7 +25,7 @@ def pooling_routes(pooler: Pooler) -> APIRouter:
     def exchange(request: PoolingRequest, write: Callable[[Pooled], dict[str, Any]]) -> Response:
         def answer(pooled: Pooled) -> Response:
             usage = {"prompt_tokens": pooled.num_tokens, "total_tokens": pooled.num_tokens}
-            headers = {"x-stoker-worker": pooled.worker} if pooled.worker else None
+            headers = {WORKER_HEADER: pooled.worker} if pooled.worker else None
             body = write(pooled) | {"model": pooled.model, "usage": usage}
             return json_response(body, headers=headers)
 

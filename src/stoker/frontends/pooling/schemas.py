@@ -6,7 +6,7 @@ from pydantic import Field
 
 from stoker.core.errors import RequestError
 from stoker.core.pooling import PoolingRequest
-from stoker.frontends.openai.schemas import Body
+from stoker.frontends.bodies import Body
 
 
 class _PoolingBody(Body):

@@ -7,7 +7,8 @@ from pydantic import ConfigDict, Field, SkipValidation
 from stoker.core.errors import RequestError
 from stoker.core.request import MAX_SALT_LENGTH, Prompt, TextPrompt, TokenPrompt
 from stoker.core.scoring import ScoreRequest
-from stoker.frontends.openai.schemas import Body, Objects, TemplateFields
+from stoker.frontends.bodies import Body, Objects
+from stoker.frontends.openai.schemas import TemplateFields
 
 
 class _ScoreBody(Body):

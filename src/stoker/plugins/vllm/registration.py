@@ -40,5 +40,5 @@ def register() -> None:
     # The platform is asked only after vLLM has acted on all of these.
     ModelConfig._verify_quantization = hide_quantization
     ModelConfig.is_prefix_caching_supported = property(can_reuse_pages)
-    for architecture in "Gemma4ForCausalLM", "Gemma4ForConditionalGeneration":
-        MODELS_CONFIG_MAP.pop(architecture, None)  # it only chooses among GPU kernels
+    for suffix in "ForCausalLM", "ForConditionalGeneration", "UnifiedForConditionalGeneration":
+        MODELS_CONFIG_MAP.pop(f"Gemma4{suffix}", None)  # it only chooses among GPU kernels

@@ -53,9 +53,13 @@ class Reply(NamedTuple):
     chunks: AsyncIterator[bytes]
 
 
+class _Tokens(msgspec.Struct):
+    tokens: list[int]
+
+
 class Connection:
     def __init__(
-        self, url: str, api_key: str | None, patience: float, tls: ssl.SSLContext | None = None
+        self, url: str, api_key: str | None, patience: float, tls: ssl.SSLContext | None
     ) -> None:
         """`patience` is the seconds that a question about its state may take."""
         self._tls = tls
@@ -156,6 +160,9 @@ class Connection:
             return msgspec.json.decode(await self.fetch(path, body), type=kind)
         except (msgspec.DecodeError, UnicodeError) as error:
             raise WorkerError(f"its answer at {path} cannot be read: {error}") from None
+
+    async def tokenize(self, body: object) -> list[int]:
+        return (await self.fetch_json("/tokenize", _Tokens, body)).tokens
 
     async def _wait_for(self, step: Awaitable[T]) -> T:
         try:

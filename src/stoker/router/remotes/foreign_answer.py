@@ -7,13 +7,12 @@ from typing import Any
 
 import msgspec
 
+from stoker.core.client_json import Json
 from stoker.core.errors import RequestError
 from stoker.core.outputs import CallDelta, Delta, Logprob, PromptReport, TokenLogprobs, Usage
 from stoker.core.request import GenerationRequest
 from stoker.router.readers import Reading
 from stoker.router.remotes.connection import WorkerError, reported_error
-
-Json = dict[str, Any]
 
 _UNKNOWN = -1  # a token's id or rank, where the format has none
 _LOWEST_LOGPROB = -9999.0  # as OpenAI spells minus infinity

@@ -1,15 +1,13 @@
 """The internal request, back in the form of OpenAI's API with vLLM's and SGLang's additions."""
 
 import re
-from typing import Any
 
+from stoker.core.client_json import Json
 from stoker.core.request import ChatPrompt, GenerationRequest, Prompt, TextPrompt
 from stoker.core.sampling import changed_settings
 from stoker.core.structure import ToolUse
 from stoker.router.readers import Reading
 from stoker.text.detokenizer import Detokenizer
-
-Json = dict[str, Any]
 
 _SGLANG_NAMES = {"include_stop_str_in_output": "no_stop_trim"}
 # vLLM has defaults of its own for these, which would overrule a client that asks for the usual.
@@ -45,9 +43,8 @@ def unsupported(request: GenerationRequest, kind: str) -> str | None:
     if kind != "sglang":
         return None
     if isinstance(prompt, ChatPrompt):
-        if (
-            prompt.tools and not request.tool_use
-        ):  # it leaves them out of the prompt when none may be called
+        # It leaves them out of the prompt when none may be called.
+        if prompt.tools and not request.tool_use:
             return "tools"
         if prompt.documents:
             return "documents"

@@ -4,8 +4,9 @@ import logging
 import re
 from typing import Any
 
+from stoker.core.kv_events import MAX_RANKS
 from stoker.kvevents.subscriber import EventSource
-from stoker.router.address import MAX_RANKS, Address
+from stoker.router.address import Address
 
 logger = logging.getLogger(__name__)
 

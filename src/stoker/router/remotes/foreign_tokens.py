@@ -8,8 +8,6 @@ import asyncio
 import logging
 from collections.abc import Sequence
 
-import msgspec
-
 from stoker.core.errors import StokerError
 from stoker.core.generator import ModelCard
 from stoker.core.request import ChatPrompt, Prompt, TextPrompt, TokenPrompt
@@ -36,10 +34,6 @@ _SAMPLES: list[Prompt] = [
 ]
 
 
-class _Tokens(msgspec.Struct):
-    tokens: list[int]
-
-
 class RemoteReader:
     """Asks the worker, unless a local encoder is known to agree with it."""
 
@@ -55,8 +49,7 @@ class RemoteReader:
             return checked_tokens(prompt)
         if self.encoder is not None and _kind(prompt) in self.local_kinds:
             return await asyncio.to_thread(self.encoder.encode, prompt, max_tokens)
-        body = {"model": self._model, **prompt_fields(prompt)}
-        return (await self._connection.fetch_json("/tokenize", _Tokens, body)).tokens
+        return await self._connection.tokenize({"model": self._model, **prompt_fields(prompt)})
 
 
 async def choose_reader(

@@ -69,16 +69,11 @@ class PoolingRemote:
         if not isinstance(prompt, TextPrompt):
             raise RequestError(f"the model {model!r} reads no messages; give a prompt", "messages")
         body = {"prompt": prompt.text, "add_special_tokens": prompt.add_special_tokens}
-        found = await self._connection.fetch_json("/tokenize", _Tokens, body | {"model": model})
-        return found.tokens
+        return await self._connection.tokenize(body | {"model": model})
 
     async def detokenize(self, model: str, token_ids: Sequence[int]) -> str:
         body = {"model": model, "tokens": token_ids}
         return (await self._connection.fetch_json("/detokenize", _Text, body)).prompt
-
-
-class _Tokens(msgspec.Struct):
-    tokens: list[int]
 
 
 class _Text(msgspec.Struct):

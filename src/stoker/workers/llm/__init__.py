@@ -1,1 +1,1 @@
-"""The engine and the text layer behind the Generator interface."""
+"""A language model: the engine and the text layer, on a thread of their own."""

@@ -1,61 +1,15 @@
-"""Prometheus metrics under vLLM's names and labels, which dashboards and routers already read."""
+"""A language model's metrics."""
 
 import time
 from collections.abc import Callable
 
-from prometheus_client import Counter, Gauge, Histogram
+from prometheus_client import Gauge
 
+from stoker.core.backend import BackendCounters
 from stoker.core.outputs import Delta
-from stoker.core.units import SECONDS_BUCKETS
 from stoker.engine.engine import Engine
 from stoker.workers.llm.choice import Choice
-from stoker.workers.metric_families import MetricFamilies
-
-LABELS = ("model_name", "engine")
-_TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
-
-GAUGES = {
-    "num_requests_running": "Sequences that hold KV blocks.",
-    "num_requests_waiting": "Sequences in the queue.",
-    "kv_cache_usage_perc": "Share of KV blocks that running sequences hold, from 0 to 1.",
-}
-COUNTERS = {
-    "prompt_tokens": "Prompt tokens, cached or not.",
-    "generation_tokens": "Generated tokens.",
-    "num_preemptions": "Times that a sequence gave up its blocks.",
-    "prefix_cache_queries": "Prompt tokens looked up in the prefix cache.",
-    "prefix_cache_hits": "Prompt tokens found in the prefix cache.",
-    "external_prefix_cache_hits": "Prompt tokens read from the disk tier.",
-    "spec_decode_num_drafts": "Drafts that were checked.",
-    "spec_decode_num_draft_tokens": "Tokens in those drafts.",
-    "spec_decode_num_accepted_tokens": "Drafted tokens that were right.",
-}
-BACKEND_COUNTERS = {
-    "compilations": "Graphs that the back end has compiled or captured, warm-up included.",
-    "padding_tokens": "Tokens computed only to fill a bucket.",
-    "padding_attention_blocks": "KV blocks attended to only to fill a bucket.",
-}
-HISTOGRAMS = {
-    "time_to_first_token_seconds": "From arrival to the first token.",
-    "inter_token_latency_seconds": "Between one output of a sequence and the next.",
-    "request_time_per_output_token_seconds": "A request's mean time per token after its first.",
-    "e2e_request_latency_seconds": "From arrival to the last token.",
-    "request_queue_time_seconds": "From arrival to admission.",
-    "request_prefill_time_seconds": "From admission to the first token.",
-    "request_decode_time_seconds": "From the first token to the last.",
-    "request_inference_time_seconds": "From admission to the last token.",
-    "request_prompt_tokens": "Prompt tokens of a finished request.",
-    "request_generation_tokens": "Generated tokens of a finished request.",
-    "request_max_num_generation_tokens": "Generated tokens of a finished request.",
-    "request_params_max_tokens": "The output limit of a finished request.",
-    "request_params_n": "The choices that a finished request asked for.",
-    "iteration_tokens_total": "Tokens computed in one step.",
-}
-
-
-def rejection_counter(families: MetricFamilies, model_name: str) -> Counter:
-    text = "Requests that got 429 because the queue was full."
-    return families.get(Counter, "stoker_rejected_requests", text, LABELS).labels(model_name, "0")
+from stoker.workers.metric_families import COUNTERS, HISTOGRAMS, MetricFamilies, ModelSeries
 
 
 class EngineMetrics:
@@ -71,38 +25,12 @@ class EngineMetrics:
         """`num_arriving` counts the sequences that the scheduler has yet to be told of."""
         self._scheduler = scheduler = engine.scheduler
         self._backend = engine.backend
-        labels = (model_name, "0")
-        gauges = {
-            name: families.get(Gauge, f"vllm:{name}", text, LABELS).labels(*labels)
-            for name, text in GAUGES.items()
-        }
+        series = ModelSeries(families, model_name)
         self._counters = {
-            name: families.get(Counter, f"vllm:{name}", text, LABELS).labels(*labels)
-            for name, text in COUNTERS.items()
-        } | {
-            name: families.get(Counter, f"stoker_{name}", text, LABELS).labels(*labels)
-            for name, text in BACKEND_COUNTERS.items()
+            name: series.counter(name) for name in (*COUNTERS, *BackendCounters._fields)
         }
-        self._histograms = {
-            name: families.get(
-                Histogram,
-                f"vllm:{name}",
-                text,
-                LABELS,
-                buckets=SECONDS_BUCKETS if name.endswith("_seconds") else _TOKENS,
-            ).labels(*labels)
-            for name, text in HISTOGRAMS.items()
-        }
-        finished = families.get(
-            Counter,
-            "vllm:request_success",
-            "Requests that ended, by reason.",
-            (*LABELS, "finished_reason"),
-        )
-        self._finished = {
-            reason: finished.labels(*labels, reason)
-            for reason in ("stop", "length", "abort", "error")
-        }
+        self._histograms = {name: series.histogram(name) for name in HISTOGRAMS}
+        self._finished = series.endings("stop", "length", "abort", "error")
         geometry = {
             "block_size": scheduler.limits.block_size,
             "num_gpu_blocks": scheduler.limits.num_blocks.full,
@@ -112,19 +40,13 @@ class EngineMetrics:
         info = families.get(Gauge, "vllm:cache_config_info", "The KV cache.", geometry)
         info.labels(**geometry).set(1)
 
-        # Read when scraped, so they are current in the middle of a long step too.
-        gauges["num_requests_running"].set_function(lambda: len(scheduler.running))
-        gauges["kv_cache_usage_perc"].set_function(lambda: scheduler.cache.usage)
-        gauges["num_requests_waiting"].set_function(lambda: len(scheduler.waiting) + num_arriving())
+        series.gauge("num_requests_running", lambda: len(scheduler.running))
+        series.gauge("num_requests_waiting", lambda: len(scheduler.waiting) + num_arriving())
+        series.gauge("kv_cache_usage_perc", lambda: scheduler.cache.usage)
         if (disk := scheduler.cache.disk) is not None:
-            size = families.get(
-                Gauge, "stoker_kv_disk_cache_bytes", "The disk tier's size.", LABELS
-            )
-            size.labels(*labels).set_function(lambda: disk.num_bytes)
-            name, text = "kv_disk_cache_unreadable", "Entries on disk that were damaged or gone."
-            self._counters[name] = families.get(Counter, f"stoker_{name}", text, LABELS).labels(
-                *labels
-            )
+            series.gauge("kv_disk_cache_bytes", lambda: disk.num_bytes)
+            self._counters["kv_disk_cache_unreadable"] = series.counter("kv_disk_cache_unreadable")
+
         self._totals = self._read_totals()
         self._counters["compilations"].inc(self._totals["compilations"])
 

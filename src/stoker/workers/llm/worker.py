@@ -14,9 +14,8 @@ from stoker.core.server_config import DEFAULT_QUEUE_SIZE
 from stoker.core.worker_protocol import WorkerStatus
 from stoker.kvevents.publisher import Publisher
 from stoker.workers.llm.engine_thread import EngineThread, Job
-from stoker.workers.llm.metrics import rejection_counter
 from stoker.workers.llm.text_engine import TextEngine
-from stoker.workers.metric_families import MetricFamilies
+from stoker.workers.metric_families import MetricFamilies, ModelSeries
 from stoker.workers.turns import Turns
 
 
@@ -40,7 +39,7 @@ class LLMWorker:
         self._shares_events = shares_events
         self._queue_size = queue_size
         self._num_preparing = 0  # sequences of the requests that are being tokenised
-        self._rejections = rejection_counter(families, names[0])
+        self._rejections = ModelSeries(families, names[0]).counter("rejected_requests")
         self._thread = EngineThread(engine, families, names[0], publisher, turns)
 
     def drain(self) -> None:
@@ -63,9 +62,7 @@ class LLMWorker:
         return await asyncio.to_thread(self._admission.encoder.encode, prompt, max_len)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
-        encoder = self._admission.encoder
-        await asyncio.to_thread(encoder.check_token_ids, token_ids, "tokens")
-        return await asyncio.to_thread(encoder.tokenizer.decode, token_ids)
+        return await asyncio.to_thread(self._admission.encoder.decode, token_ids)
 
     @asynccontextmanager
     async def generate(self, request: GenerationRequest) -> AsyncIterator[Generation]:

@@ -94,9 +94,7 @@ class PoolingWorker:
         return await asyncio.to_thread(reader.encoder.encode, prompt, reader.max_len)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
-        encoder = self._model.reader.encoder
-        await asyncio.to_thread(encoder.check_token_ids, token_ids, "tokens")
-        return await asyncio.to_thread(encoder.tokenizer.decode, token_ids)
+        return await asyncio.to_thread(self._model.reader.encoder.decode, token_ids)
 
     async def pool(self, request: PoolingRequest) -> Pooled:
         head = self._model.head

@@ -10,7 +10,6 @@ from typing import Any
 import msgspec
 
 from stoker.core.errors import OverloadedError, RequestError, StokerError, UnavailableError
-from stoker.core.server_config import DEFAULT_QUEUE_SIZE
 from stoker.kserve.model_config import ModelConfig
 from stoker.workers.tensor.call import Call, Runner
 from stoker.workers.tensor.statistics import Counters
@@ -46,7 +45,7 @@ class Batcher:
         runners: Sequence[Runner],
         counters: Counters,
         batch_key: Callable[[Call], Hashable],
-        queue_size: int = DEFAULT_QUEUE_SIZE,
+        queue_size: int,
     ) -> None:
         """`queue_size` is in requests of one priority, where the config sets no limit."""
         settings = config.dynamic_batching

@@ -5,10 +5,10 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Iterator
 
+from stoker.core.client_json import Json
 from stoker.core.errors import StokerError
 from stoker.core.outputs import Delta
 from stoker.frontends.blocks import Block, Blocks, Change
-from stoker.frontends.conversations import Json
 from stoker.frontends.openai.responses_api.request import ResponsesBody
 from stoker.frontends.responses import named_event
 

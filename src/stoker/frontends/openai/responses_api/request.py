@@ -5,14 +5,14 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, SkipValidation
 
+from stoker.core.client_json import Json
 from stoker.core.errors import RequestError
-from stoker.core.request import ChatPrompt, GenerationRequest
+from stoker.core.request import SYSTEM_ROLES, ChatPrompt, GenerationRequest
 from stoker.frontends import conversations as shared
-from stoker.frontends.conversations import Json, objects, string
-from stoker.frontends.openai.schemas import ConversationBody, Objects
+from stoker.frontends.bodies import ConversationBody, Objects
+from stoker.frontends.conversations import objects, string
 
 _STATEFUL = ("previous_response_id", "conversation", "prompt")
-_SYSTEM_ROLES = ("system", "developer")
 _TEXT_KEYS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
 
 
@@ -68,7 +68,7 @@ class ResponsesBody(ConversationBody):
         for item, where in objects(given, "input"):
             _add_item(messages, item, where)
         # Many templates take only one system message.
-        if leading := list(takewhile(lambda each: each["role"] in _SYSTEM_ROLES, messages)):
+        if leading := list(takewhile(lambda each: each["role"] in SYSTEM_ROLES, messages)):
             content = "\n\n".join(each["content"] for each in leading)
             messages[: len(leading)] = [leading[0] | {"content": content}]
         return messages
