@@ -18,7 +18,7 @@ from stoker.bucketing.shapes import Bucket, Limits
 from stoker.core.backend import StepBatch
 
 _CONVOLVED_TOKENS, _CONVOLVED_CHANNELS = 32, 64  # at once, by one program
-_LOG_CHUNK_TOKENS, _STATE_COLUMNS, _WARPS = 4, 32, 4
+_LOG_CHUNK_TOKENS, _STATE_COLUMNS = 4, 32  # longer chunks were slower on an H100
 _LEAST_LOG_DECAY = tl.constexpr(LEAST_LOG_DECAY)
 
 
@@ -59,7 +59,6 @@ class KernelDelta:
                 LOG_TOKENS=_LOG_CHUNK_TOKENS,
                 # The GPU's default rounds factors less than 16-bit activations already are.
                 PRECISION="ieee" if layer.inputs.dtype == torch.float32 else None,
-                num_warps=_WARPS,
                 num_stages=2,
             )
 
