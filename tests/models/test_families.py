@@ -69,7 +69,7 @@ def test_older_spelling_means_the_same(family, tmp_path):
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     config = json.loads((folder / "config.json").read_text())
     rope = config.pop("rope_parameters")
-    if config["model_type"] == "gemma4_text":
+    if config["model_type"].startswith("gemma4"):
         (wide, *_) = config.pop("per_layer_config").values()
         config["global_head_dim"] = wide["head_dim"]
         config["num_global_key_value_heads"] = wide.get("num_key_value_heads")

@@ -140,6 +140,12 @@ FAMILIES = {
         "top_k_experts": 2,
         "moe_intermediate_size": 64,
     },
+    "gemma4-unified": GEMMA4
+    | {
+        "model_type": "gemma4_unified_text",
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+    },
     "qwen3.5": QWEN3_5 | {"num_hidden_layers": 3, "layer_types": [LINEAR, LINEAR, FULL]},
     "qwen3.5-moe": QWEN3_5
     | {
