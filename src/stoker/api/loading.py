@@ -11,6 +11,7 @@ from stoker.checkpoint.generation import GenerationDefaults
 from stoker.checkpoint.source import locate
 from stoker.core.config import EngineConfig
 from stoker.core.errors import StokerError
+from stoker.core.logits import most_scored_rows
 from stoker.core.units import format_bytes
 from stoker.engine.engine import Engine
 from stoker.engine.limits import SchedulerLimits
@@ -20,8 +21,6 @@ from stoker.workers.llm.admission import Admission
 from stoker.workers.llm.text_engine import TextEngine
 
 logger = logging.getLogger(__name__)
-
-_PROMPT_LOGITS_PER_STEP = 2**23  # values; bounds the memory that prompt logprobs take
 
 
 def load_text_engine(config: EngineConfig, memory_share: float = 1) -> TextEngine:
@@ -78,7 +77,7 @@ def load_text_engine(config: EngineConfig, memory_share: float = 1) -> TextEngin
         num_blocks=cache.num_blocks,
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=config.max_num_batched_tokens,
-        max_scored_tokens=max(_PROMPT_LOGITS_PER_STEP // model.vocab_size, 1),
+        max_scored_tokens=most_scored_rows(model.vocab_size),
         enable_prefix_caching=config.enable_prefix_caching,
         window=longest_window(model),
     )

@@ -6,6 +6,13 @@ from typing import NamedTuple, Protocol
 from stoker.core.arrays import Floats, Ints
 from stoker.core.draw import Draw
 
+_SCORED_VALUES = 2**23
+
+
+def most_scored_rows(vocab_size: int) -> int:
+    """Of prompts in one step, which bounds the memory that their logprobs take."""
+    return max(_SCORED_VALUES // vocab_size, 1)
+
 
 class Edit(NamedTuple):
     """Changes to one row before a token is drawn from it, in this order.

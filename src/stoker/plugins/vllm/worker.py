@@ -11,15 +11,13 @@ from vllm.v1.outputs import LogprobsLists, LogprobsTensors, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from stoker.core.draw import NO_TOKEN
-from stoker.core.logits import Logits, Score
+from stoker.core.logits import Logits, Score, most_scored_rows
 from stoker.engine.sampler import prepare_draw
 from stoker.plugins.runner import Runner
 from stoker.plugins.vllm.options import translate
 from stoker.plugins.vllm.requests import Request
 
 logger = logging.getLogger(__name__)
-
-_PROMPT_LOGITS = 2**23  # values; bounds the memory that one request's prompt logprobs take
 
 
 class StokerWorker(WorkerBase):
@@ -93,7 +91,7 @@ class StokerWorker(WorkerBase):
         self._requests[data.req_id] = request
 
     def _run(self, scheduled: dict[str, int]) -> None:
-        most_rows = max(_PROMPT_LOGITS // self._runner.vocab_size, 1)
+        most_rows = most_scored_rows(self._runner.vocab_size)
         chunks = []
         for request_id, num_tokens in scheduled.items():
             request = self._requests[request_id]
