@@ -15,6 +15,7 @@ from stoker.backends.torch.functions import GatingTerms, gate, linear
 
 _MOST_TILE_ROWS = 128
 _GATHERED_VALUES = 2**27  # of weights, at once
+_MOST_BAGGED_RUN = 3  # pairs for each expert in use; past it, a product for each expert is quicker
 
 
 class Stack(NamedTuple):
@@ -31,6 +32,14 @@ class Stack(NamedTuple):
             None if scales is None else scales[experts],
             None if biases is None else biases[experts],
         )
+
+
+def by_input(weights: Tensor) -> Tensor:
+    """An equal stack in the memory of `weights`, with each input's weights side by side."""
+    turned = weights.view(weights.mT.shape).mT
+    for matrix, place in zip(weights, turned, strict=True):
+        place.copy_(matrix.clone())
+    return turned
 
 
 def score(x: Tensor, router: Tensor, bias: Tensor | None) -> Tensor:
@@ -65,11 +74,14 @@ def even_share(num_pairs: int, num_experts: int) -> int:
 
 
 def in_runs(x: Tensor, chosen: Tensor, gating: GatingTerms, *stacks: Any) -> Tensor:
-    """With dynamic shapes: one product for each expert in use, on its weights where they lie."""
+    """With dynamic shapes: each expert's pairs together, on its weights where they lie."""
     by_expert, order = chosen.flatten().sort()
     counts = Counter(by_expert.tolist())
 
     def product(rows: Tensor, stack: Stack) -> Tensor:
+        is_by_input = stack.weights.stride(1) == 1
+        if is_by_input and len(rows) <= _MOST_BAGGED_RUN * len(counts):
+            return _bagged_products(rows, by_expert, stack)
         runs = zip(counts, torch.split(rows, [*counts.values()]), strict=True)
         return torch.cat([linear(run, *stack.of(expert)) for expert, run in runs])
 
@@ -104,6 +116,15 @@ def in_tiles(x: Tensor, chosen: Tensor, gating: GatingTerms, *stacks: Any) -> Te
     spread[places] = x[:, None]
     both = product(spread, Stack(*stacks[:3]))
     return product(gate(both, gating), Stack(*stacks[3:]))[places]
+
+
+def _bagged_products(rows: Tensor, experts: Tensor, stack: Stack) -> Tensor:
+    """All in one call: a product is a weighted sum of its expert's rows, as a bag's is."""
+    width = rows.shape[1]
+    bags = experts[:, None] * width + torch.arange(width)
+    table = stack.weights.mT.flatten(0, 1)
+    products = functional.embedding_bag(bags, table, mode="sum", per_sample_weights=rows)
+    return products if stack.biases is None else products + stack.biases[experts]
 
 
 def _tile_products(tiles: Tensor, stack: Stack) -> Tensor:

@@ -10,12 +10,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from stoker import host
 from stoker.models.ops import GELU_TANH, SILU
 
 GatingTerms = tuple[float, ...]  # a `Gating`'s fields, which a recorded function can hold
 
 _SILU, _GELU_TANH = astuple(SILU), astuple(GELU_TANH)
 _HAS_ONEDNN = torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")  # type: ignore[no-untyped-call]
+# oneDNN is a third faster than MKL for a small batch. On AMD's CPUs, which alone have SSE4a, it is
+# twice as fast for a single row too.
+_LEAST_ONEDNN_ROWS = 1 if "sse4a" in host.cpu_flags() else 3
 
 
 def embed(token_ids: Tensor, table: Tensor, scales: Tensor | None, scale: float) -> Tensor:
@@ -27,7 +31,7 @@ def linear(x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None
     if scales is not None:  # before the product: in float16, a sum over unscaled codes overflows
         weight = weight * scales[:, None]
     is_plain = x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling()
-    if _HAS_ONEDNN and is_plain and len(x) > 2:  # a third faster than MKL for a small batch
+    if _HAS_ONEDNN and is_plain and len(x) >= _LEAST_ONEDNN_ROWS:
         product: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
         return product
     return functional.linear(x, weight, bias)

@@ -175,10 +175,12 @@ class Recorder:
         return self._call(len(values), functions.linear, x, values, scales, bias)
 
     def _stack(self, layers: Sequence[Linear], count: int) -> list[Tensor | None]:
-        return [
-            None if each is None else torch.unflatten(each, 0, (count, -1))
-            for each in self._joined(layers)
-        ]
+        values, *rest = self._joined(layers)
+        values = torch.unflatten(values, 0, (count, -1))
+        # Only a CPU has a quick kernel for bags, and only in float32 does it sum as exactly.
+        if self._ways.experts is mixture.in_runs and values.is_cpu and values.dtype == torch.float:
+            values = mixture.by_input(values)
+        return [values, *(None if each is None else each.view(count, -1) for each in rest)]
 
     def _joined(self, layers: Sequence[Linear]) -> tuple[Tensor, Tensor | None, Tensor | None]:
         matrix = self._weights.matrix([layer.weight for layer in layers])
