@@ -42,6 +42,7 @@ class Graph:
     token_inputs: Callable[[StepBatch], dict[str, Any]]  # its inputs other than those
     cache_inputs: dict[str, Kind]
     properties: dict[str, Any] = field(default_factory=dict)  # how the CPU should compile it
+    has_experts: bool = False
 
 
 def cache_inputs(attention: PagedAttention, states: Sequence[Node] = ()) -> dict[str, Kind]:
@@ -76,7 +77,8 @@ def build_graph(
             )
         }
     caches = cache_inputs(ops.attention, ops.delta.tables)
-    return Graph(ov.Model([logits], ops.parameters), token_inputs, caches, properties)
+    built = ov.Model([logits], ops.parameters)
+    return Graph(built, token_inputs, caches, properties, ops.has_experts)
 
 
 class GraphOps:
@@ -90,6 +92,7 @@ class GraphOps:
         self.delta = GatedDelta()
         self._tables: dict[Weight, Node] = {}
         self.ropes: dict[Rope, tuple[Node, Node]] = {}  # the cosine and sine inputs
+        self.has_experts = False
 
     @property
     def parameters(self) -> list[Node]:
@@ -153,6 +156,7 @@ class GraphOps:
         return self.linear(gated(gates, ups, mlp.gating), mlp.down)
 
     def experts(self, x: Node, routed: Node, experts: Experts) -> Node:
+        self.has_experts = True
         router = weights.matrix([experts.router.weight], "float", self._tensors, self._pool)
         scores = self._biased(opset.matmul(routed, router, False, True), [experts.router])
         scales = self._constant(experts.scales, -1) if experts.scales else None
