@@ -43,7 +43,7 @@ class Server:
         data = json.dumps({**body, "stream": True}).encode()
         started_at = time.perf_counter()
         with urllib.request.urlopen(f"{self.url}/v1/completions", data) as response:
-            response.readline()
+            next(line for line in response if line.startswith(b"data:"))  # not a keep-alive
             seconds = time.perf_counter() - started_at
             response.read()
         return seconds
