@@ -123,13 +123,14 @@ class BlockStorage(Protocol):
     def read_block(self, kind: Kind, block: int) -> Bytes:
         """A copy."""
 
-    def write_block(self, kind: Kind, block: int, data: Bytes) -> None: ...
+    def write_block(self, kind: Kind, block: int, data: Bytes) -> None:
+        """Between steps, several threads may each write a different block at once."""
 
     def copy_state(self, source: int, target: int) -> None: ...
 
 
 class Backend(BlockStorage, Protocol):
-    """A loaded model. One thread calls it at a time."""
+    """A loaded model. One thread calls it at a time, except for `write_block`."""
 
     @property
     def description(self) -> str:

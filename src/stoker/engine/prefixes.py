@@ -72,20 +72,21 @@ class Prefixes:
             sum(each is kind for each, _ in missing) <= pool.num_free
             for kind, pool in self._pools.items()
         )
-        num_bytes, is_loading = 0, has_room
+        loads: list[tuple[int, Content]] = []
+        num_bytes = 0
         for kind, index in missing:
-            content = sequence.block_content(index, size, kind)
-            if not is_loading or num_bytes >= 2 * _RESTORE_BYTES:
+            if not has_room or num_bytes >= 2 * _RESTORE_BYTES:
                 break
+            content = sequence.block_content(index, size, kind)
             if num_bytes >= _RESTORE_BYTES:
                 disk.read_ahead(content)
             else:
-                (block,) = self._pools[kind].allocate(1)
-                if is_loading := disk.load(block, content):
-                    self._pools[kind].publish(block, content)
-                    self.restored_tokens += size * (kind is Kind.FULL)
-                held[kind][index] = block
+                (held[kind][index],) = self._pools[kind].allocate(1)
+                loads.append((held[kind][index], content))
             num_bytes += disk.block_bytes[kind]
+        for block, content in loads[: disk.load(loads)]:
+            self._pools[content.kind].publish(block, content)
+            self.restored_tokens += size * (content.kind is Kind.FULL)
         for kind, blocks in held.items():
             self._pools[kind].release([blocks[index] for index in sorted(blocks)])
         return has_room

@@ -3,6 +3,7 @@
 import logging
 import os
 from dataclasses import replace
+from threading import Lock
 
 import numpy as np
 import torch
@@ -86,6 +87,7 @@ class TorchBackend:
         self._vocab_size = model.vocab_size
         self._draw = fastest_draw()
         self._runner: Runner
+        self._writing = Lock()  # not every device takes work from several threads at once
         self.description = (
             f"PyTorch on {device.name}, {weight_format} weights, "
             f"{str(self._dtype).removeprefix('torch.')} activations and KV cache, "
@@ -140,7 +142,7 @@ class TorchBackend:
             return self._runner.pools.read(kind, block)
 
     def write_block(self, kind: Kind, block: int, data: Bytes) -> None:
-        with self._device.computing():
+        with self._writing, self._device.computing():
             self._runner.pools.write(kind, block, data)
 
     def copy_state(self, source: int, target: int) -> None:

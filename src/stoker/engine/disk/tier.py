@@ -1,7 +1,9 @@
 """Which blocks are on disk, and which of them go when it is full."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +15,9 @@ from stoker.engine.disk.entries import EntryFolder, Found
 from stoker.engine.disk.writer import Writer
 
 _NO_BYTES = np.empty(0, np.uint8)  # where all layers have windows, a full block is only a name
+# Loading mostly waits: for the disk, and for pages of the cache that have never been written. Each
+# thread takes a run of neighbours, so that they seldom wait for the same huge page.
+_LOADERS = 4
 
 
 class _Entry(NamedTuple):
@@ -32,6 +37,7 @@ class DiskTier:
         self.changes = ChangeLog()
         self._storage = storage
         self._writer = Writer(folder)
+        self._loaders = ThreadPoolExecutor(_LOADERS, "stoker-disk-load")
         # By name, the next to be evicted first. A block comes after all that continue it.
         self._entries: OrderedDict[str, _Entry] = OrderedDict()
         self._adopt(folder.scan())
@@ -65,18 +71,16 @@ class DiskTier:
             self.changes.record(Change(content, is_stored=True, tier=DISK_TIER))
         self._promote(last)
 
-    def load(self, block: int, content: Content) -> bool:
-        """False if the entry proves to be damaged or gone. It is then forgotten."""
-        name = self.folder.name_of(content)
-        if (data := self._writer.unwritten.get(name)) is None:
-            data = self.folder.read(content, self.block_bytes[content.kind])
-        if data is None:
-            self.num_unreadable += 1
-            self._remove(name)
-            return False
-        if len(data):
-            self._storage.write_block(content.kind, block, data)
-        return True
+    def load(self, blocks: Sequence[tuple[int, Content]]) -> int:
+        """How many come before the first that proves to be damaged or gone, which is forgotten."""
+        length = max(-(-len(blocks) // _LOADERS), 1)
+        runs = [blocks[at : at + length] for at in range(0, len(blocks), length)]
+        found = [*chain.from_iterable(self._loaders.map(self._load_run, runs))]
+        if all(found):
+            return len(blocks)
+        self.num_unreadable += 1
+        self._remove(self.folder.name_of(blocks[count := found.index(False)][1]))
+        return count
 
     def read_ahead(self, content: Content) -> None:
         self._writer.try_later(self.folder.read_ahead, self.folder.name_of(content))
@@ -94,13 +98,24 @@ class DiskTier:
     def flush(self) -> None:
         self._writer.flush()
 
+    def _load_run(self, run: Sequence[tuple[int, Content]]) -> list[bool]:
+        """On another thread, while the engine's waits."""
+        found = []
+        for block, content in run:
+            if (data := self._writer.unwritten.get(self.folder.name_of(content))) is None:
+                data = self.folder.read(content, self.block_bytes[content.kind])
+            if data is not None and len(data):
+                self._storage.write_block(content.kind, block, data)
+            found.append(data is not None)
+        return found
+
     def _adopt(self, files: Iterable[Found]) -> None:
         remaining = {file.name: file for file in sorted(files, key=_worth)}
         while remaining:
-            chain = [remaining.popitem()[1]]
-            while parent := remaining.pop(self._parent(chain[-1].content) or "", None):
-                chain.append(parent)
-            for file in reversed(chain):
+            line = [remaining.popitem()[1]]
+            while parent := remaining.pop(self._parent(line[-1].content) or "", None):
+                line.append(parent)
+            for file in reversed(line):
                 self._entries[file.name] = _Entry(file.num_bytes, file.content)
                 self._entries.move_to_end(file.name, last=False)
                 self.num_bytes += file.num_bytes
