@@ -40,9 +40,9 @@ def test_what_native_cannot_do_goes_to_openvino_or_is_refused(choose, caplog, op
         choose(backend="native", **options)
 
 
-def test_auto_leaves_amx_to_openvino(choose, monkeypatch):
-    monkeypatch.setattr(host, "cpu_flags", lambda: {"avx2", "amx_int8"})
-    assert (choose(), choose(backend="native")) == ("openvino", "native")
+def test_auto_is_native_on_a_cpu_with_amx_too(choose, monkeypatch):
+    monkeypatch.setattr(host, "cpu_flags", lambda: {"avx2", "amx_int8", "amx_bf16"})
+    assert choose() == "native"
 
 
 def test_cpu_flags(tmp_path):

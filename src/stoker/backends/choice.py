@@ -9,7 +9,6 @@ from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 
-from stoker import host
 from stoker.checkpoint.source import Checkpoint
 from stoker.checkpoint.tensors import Tensors
 from stoker.core.backend import Backend, EncoderBackend
@@ -154,8 +153,6 @@ def _why_native_cannot(config: EngineConfig, checkpoint: Checkpoint) -> str | No
 
 
 def _why_native_is_slower() -> str | None:
-    if "amx_int8" in host.cpu_flags():
-        return "this CPU has AMX, which only OpenVINO uses"
     if import_module(_KERNELS).instruction_sets()[0] == "portable":
         return "the native kernels are not tuned for this CPU"
     return None
