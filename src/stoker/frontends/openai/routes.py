@@ -7,14 +7,14 @@ from stoker.core.generator import Generator, ModelCard
 from stoker.frontends.exchanges import exchange
 from stoker.frontends.guards import json_router
 from stoker.frontends.openai.answers import ChatAnswer, CompletionAnswer
-from stoker.frontends.openai.responses_api.answer import ResponsesAnswer
-from stoker.frontends.openai.responses_api.request import ResponsesBody
+from stoker.frontends.openai.responses_api.routes import responses_routes
 from stoker.frontends.openai.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from stoker.frontends.responses import json_response
 
 
 def openai_routes(generator: Generator) -> APIRouter:
     router = json_router()
+    router.include_router(responses_routes(generator))
 
     @router.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody) -> Response:
@@ -26,12 +26,6 @@ def openai_routes(generator: Generator) -> APIRouter:
     async def completions(body: CompletionBody) -> Response:
         """Continues text or token ids."""
         answer = CompletionAnswer(body, generator.model(body.model).name)
-        return exchange(generator, body.to_request(), answer)
-
-    @router.post("/v1/responses")
-    async def responses(body: ResponsesBody) -> Response:
-        """Answers a conversation that is given as items. Nothing is stored."""
-        answer = ResponsesAnswer(body, generator.model(body.model).name)
         return exchange(generator, body.to_request(), answer)
 
     @router.get("/v1/models")
