@@ -25,6 +25,11 @@ def option(name: str, help: str, *declarations: str, **settings: Any) -> Any:
 _HELP = {
     "revision": "Branch, tag or commit of a hub model.",
     "chat_template": "A Jinja file, or the template itself, in place of the model's.",
+    "tool_call_parser": "vLLM's name for the format of tool calls. Default: the template's.",
+    "reasoning_parser": "vLLM's name for the format of reasoning. Default: the template's.",
+    "parse_special_tokens": (
+        "Read control tokens that are typed in messages as such, as vLLM does. Default: as text."
+    ),
     "backend": "native, openvino, torch or an installed one. auto prefers an accelerator.",
     "device": "cpu; GPU or GPU.1 for OpenVINO; cuda, cuda:1, xpu or hpu for PyTorch.",
     "weights": "How weights are held in memory. Default: int8, or float on PyTorch.",

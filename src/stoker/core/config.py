@@ -32,6 +32,9 @@ class EngineConfig:
     model: str = ""
     revision: str | None = None
     chat_template: str | None = None
+    tool_call_parser: str | None = None  # vLLM's name for a format; None reads the template
+    reasoning_parser: str | None = None  # likewise
+    parse_special_tokens: bool = False  # control tokens that are typed in messages
     backend: str = "auto"
     device: str = "auto"
     weights: WeightFormat | None = None  # int8; float on PyTorch; an exported folder's own
