@@ -3,9 +3,13 @@
 import re
 import secrets
 import string
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
+
+from stoker.core.errors import StokerError
+
+_Format = TypeVar("_Format")
 
 GEMMA_QUOTE = '<|"|>'
 # Harmony, which is gpt-oss's format.
@@ -155,10 +159,55 @@ class Dialect:
         return {*own, *(self.thoughts.markup if self.thoughts else ())}
 
 
-def detect_dialect(templates: Iterable[str]) -> Dialect:
+# By vLLM's names for `--tool-call-parser` and `--reasoning-parser`.
+_CALL_PARSERS = {
+    **dict.fromkeys(("hermes", "granite4"), HERMES),
+    **dict.fromkeys(("qwen3_coder", "qwen3_xml", "mimo"), QWEN_XML),
+    **dict.fromkeys(("llama3_json", "llama4_json"), LLAMA3),
+    "mistral": MISTRAL,
+    "granite": GRANITE3,
+    "gemma4": GEMMA4,
+    "openai": HARMONY,
+}
+_REASONING_PARSERS = {
+    **dict.fromkeys(
+        ("deepseek_r1", "deepseek_v3", "qwen3", "mimo", "glm45", "nemotron_v3", "olmo3"), THINK_TAGS
+    ),
+    "gemma4": THOUGHT_CHANNEL,
+    "openai_gptoss": HARMONY_CHANNELS,
+}
+
+
+def detect_dialect(
+    templates: Iterable[str],
+    tool_call_parser: str | None = None,
+    reasoning_parser: str | None = None,
+) -> Dialect:
+    """The formats that the templates teach, unless one of vLLM's parser names overrides them."""
     source = "\n".join(templates).replace('\\"', '"')
     calls = next((each for each, signs in _SIGNS if all(sign in source for sign in signs)), None)
-    if calls is HARMONY:
-        return Dialect(calls, HARMONY_CHANNELS)
+    if tool_call_parser:
+        calls = _named(_CALL_PARSERS, tool_call_parser, "--tool-call-parser")
+        if calls is MISTRAL and "[ARGS]" in source:  # vLLM has one name for both generations
+            calls = MISTRAL_ARGS
     found = (each for each in (THOUGHT_CHANNEL, THINK_TAGS) if any(map(source.count, each.markup)))
-    return Dialect(calls, next(found, None))
+    thoughts = HARMONY_CHANNELS if calls is HARMONY else next(found, None)
+    if reasoning_parser:
+        thoughts = _named(_REASONING_PARSERS, reasoning_parser, "--reasoning-parser")
+    if thoughts is HARMONY_CHANNELS and calls is None:
+        calls = HARMONY
+    if (calls is HARMONY) != (thoughts is HARMONY_CHANNELS):
+        raise StokerError(
+            f"--reasoning-parser {reasoning_parser} does not go with this model's tool calls: "
+            "gpt-oss's format has both, as the parsers openai and openai_gptoss"
+        )
+    return Dialect(calls, thoughts)
+
+
+def _named(known: Mapping[str, _Format], name: str, flag: str) -> _Format:
+    if name not in known:
+        raise StokerError(
+            f"{flag} {name} is not supported: choose one of {', '.join(sorted(known))}, "
+            "or leave it out to detect the format from the chat template"
+        )
+    return known[name]
