@@ -44,7 +44,7 @@ class Server:
 
     def listen(self) -> HttpServer:
         """A context manager."""
-        app = finish_app(self.app, self.kserve, self.config.api_keys, self.vitals)
+        app = finish_app(self.app, self.kserve, self.config, self.vitals)
         if self.kserve is not None:
             self.kserve.vitals = self.vitals
         return HttpServer(app, self.config, self._lifetime, self.hooks, self.vitals)

@@ -27,6 +27,9 @@ _MODEL_HELP = {
     "max_queued_requests": "Most requests waiting for each model; more get 429.",
     "stuck_timeout": "Seconds after which an idle step fails the health checks. A busy one: 10x.",
 }
+_BODY_HELP = {
+    "ignore_unknown_parameters": "Log a request's unsupported parameters and serve it, not 400.",
+}
 _WORKER_HELP = {
     "router": "The URL of a running router to join, and to leave on exit.",
     "admin_key": "That router's admin key.",
@@ -50,6 +53,6 @@ def _with_server_options(help: dict[str, str]) -> Callable[[Command], Command]:
     return with_options(ServerConfig, help, "Server", _build, flags, _SETTINGS)
 
 
-with_serve_options = _with_server_options(_HELP | _MODEL_HELP | _WORKER_HELP)
+with_serve_options = _with_server_options(_HELP | _BODY_HELP | _MODEL_HELP | _WORKER_HELP)
 with_worker_options = _with_server_options(_HELP | _WORKER_HELP)
-with_router_options = _with_server_options(_HELP | _ROUTER_HELP)
+with_router_options = _with_server_options(_HELP | _BODY_HELP | _ROUTER_HELP)

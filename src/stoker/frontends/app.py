@@ -1,14 +1,16 @@
 """The HTTP application."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from fastapi import FastAPI
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from starlette.responses import Response
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from stoker.core.server_config import ServerConfig
 from stoker.core.version import VERSION
 from stoker.frontends.errors import handle_errors
+from stoker.frontends.fields import unsupported_fields
 from stoker.frontends.guards import RequireApiKey
 from stoker.frontends.kserve.service import KServe
 from stoker.frontends.request_ids import RequestIds
@@ -42,12 +44,22 @@ def create_app(check_health: Callable[[], None], registry: CollectorRegistry) ->
 
 
 def finish_app(
-    app: ASGIApp, kserve: KServe | None, api_keys: Sequence[str], vitals: Vitals
+    app: ASGIApp, kserve: KServe | None, config: ServerConfig, vitals: Vitals
 ) -> ASGIApp:
     """A request passes its id, the API key, the vitals and KServe's routes, in that order."""
+    if config.ignore_unknown_parameters:
+        app = _ignoring_unknown_parameters(app)
     if kserve is not None:
         from stoker.frontends.kserve.http import KServeRoutes  # protobuf is slow to import
 
         app = KServeRoutes(app, kserve)
     app = VitalsGate(app, vitals)
-    return RequestIds(RequireApiKey(app, api_keys) if api_keys else app)
+    return RequestIds(RequireApiKey(app, config.api_keys) if config.api_keys else app)
+
+
+def _ignoring_unknown_parameters(app: ASGIApp) -> ASGIApp:
+    async def lenient(scope: Scope, receive: Receive, send: Send) -> None:
+        with unsupported_fields("log"):
+            await app(scope, receive, send)
+
+    return lenient

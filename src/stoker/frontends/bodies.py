@@ -1,15 +1,24 @@
-"""What the JSON bodies of several APIs share.
+"""What the JSON bodies of several APIs share."""
 
-An unknown parameter is refused, since ignoring it could change the answer unnoticed.
-"""
+from collections.abc import Mapping
+from contextlib import nullcontext
+from functools import cache
+from typing import Annotated, Any, ClassVar, Self
 
-from typing import Annotated, Any, ClassVar
-
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ModelWrapValidatorHandler,
+    ValidationError,
+    model_validator,
+)
 
 from stoker.core.request import ChatPrompt, GenerationRequest
 from stoker.core.sampling import SamplingParams
 from stoker.core.structure import ToolUse
+from stoker.frontends.errors import one_error, validation_problems
+from stoker.frontends.fields import ByType, Fields, Screening, unsupported_fields
 
 Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 
@@ -48,24 +57,60 @@ _ACCEPTED_WHEN_OFF: dict[str, object] = {
 
 
 class Body(BaseModel):
+    """The class variables are those of `Fields`, and the model's fields are the known ones.
+
+    class Rerank(Body):
+        aliases: ClassVar = {"texts": "documents"}
+        ignored: ClassVar = Body.ignored | {"trace"}
+        accepted_when_off: ClassVar = {"raw_scores": False}
+        advice: ClassVar = {"raw_scores": "send use_activation: false"}
+        nested: ClassVar = {"documents": Fields({"text"}, ignored={"id"})}
+    """
+
     model_config = ConfigDict(extra="forbid", strict=True)
+    nested: ClassVar[Mapping[str, Fields | ByType]] = {}
+    aliases: ClassVar[dict[str, str]] = {}
     ignored: ClassVar[set[str]] = _IGNORED
     accepted_when_off: ClassVar[dict[str, object]] = _ACCEPTED_WHEN_OFF
+    advice: ClassVar[dict[str, str]] = {}
 
-    @model_validator(mode="before")
     @classmethod
-    def _drop_what_asks_for_nothing(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        return {
-            key: value
-            for key, value in data.items()
-            if value is not None
-            and (
-                key in cls.model_fields
-                or (key not in cls.ignored and cls.accepted_when_off.get(key) != value)
-            )
+    @cache
+    def rules(cls) -> Fields:
+        """A field that is itself a Body brings its own."""
+        bodies = {
+            name: kind.rules()
+            for name, info in cls.model_fields.items()
+            if isinstance(kind := info.annotation, type) and issubclass(kind, Body)
         }
+        nested = {name: each for name, each in cls.nested.items() if name in cls.model_fields}
+        return Fields(
+            set(cls.model_fields),
+            bodies | nested,
+            {alias: name for alias, name in cls.aliases.items() if name in cls.model_fields},
+            cls.ignored,
+            cls.accepted_when_off,
+            cls.advice,
+        )
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _screen(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(data, dict):
+            return validate(data)
+        screening = Screening()
+        kept = screening.clean(data, cls.rules())
+        kept = {name: value for name, value in kept.items() if value is not None}
+        takes_anything = cls.model_config.get("extra") == "ignore"
+        with unsupported_fields("skip") if takes_anything else nullcontext():
+            problems = screening.finish()
+        if not problems:
+            return validate(kept)
+        try:
+            validate(kept)
+        except ValidationError as error:
+            problems += validation_problems(error.errors())
+        raise one_error(problems)
 
 
 class ConversationBody(Body):

@@ -1,6 +1,6 @@
 """Every failure, in the shape of OpenAI's errors, Anthropic's or KServe's."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -9,9 +9,10 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from stoker.core.errors import RequestError, StokerError, http_status
+from stoker.frontends.fields import MAX_NAMED, Path, dotted
 from stoker.frontends.responses import json_response
 
-_MAX_MESSAGE_LENGTH = 1000  # messages quote the request, which may be huge
+_MAX_MESSAGE_LENGTH = 1800  # messages quote the request, which may be huge
 _RETRY_SECONDS = {429: "1", 503: "5"}
 _ANTHROPIC_TYPES = {
     401: "authentication_error",
@@ -30,7 +31,7 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
         case RequestError():
             status, message, param, code = http_status(error), str(error), error.param, error.code
         case RequestValidationError():
-            status, (message, param) = 400, _first_problem(error)
+            return describe_error(one_error(validation_problems(error.errors(), depth=1)))
         case HTTPException():
             status, message = error.status_code, error.detail
             code = "invalid_api_key" if status == 401 else None
@@ -86,15 +87,22 @@ def handle_errors(app: FastAPI) -> None:
         app.add_exception_handler(kind, handler)
 
 
-def _first_problem(error: RequestValidationError) -> tuple[str, str | None]:
-    problem = error.errors()[0]
-    path = problem["loc"][1:]  # after "body"
-    param = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path).lstrip(".")
-    param = param[:100]
-    if problem["type"] == "value_error":
-        return str(problem["ctx"]["error"]), param or None
-    if not param:
-        return "the body must be a JSON object", None
-    if problem["type"] == "extra_forbidden":
-        return f"the parameter {param} is not supported", param
-    return f"{param}: {problem['msg']}", param
+def validation_problems(errors: Sequence[Any], depth: int = 0) -> list[RequestError]:
+    """Pydantic's errors, one for each field. `depth` keys of a location lead to the body."""
+    problems: dict[Path, RequestError] = {}
+    for error in errors[:MAX_NAMED]:
+        path = error["loc"][depth:]
+        param = dotted(path) or None
+        if error["type"] == "value_error":
+            cause = error["ctx"]["error"]
+            problem = RequestError(str(cause), param or getattr(cause, "param", None))
+        elif param is None:
+            problem = RequestError("the body must be a JSON object")
+        else:
+            problem = RequestError(f"{param}: {error['msg']}", param)
+        problems.setdefault(path[:1], problem)
+    return list(problems.values())
+
+
+def one_error(problems: Sequence[RequestError]) -> RequestError:
+    return RequestError("; ".join(map(str, problems)), problems[0].param)

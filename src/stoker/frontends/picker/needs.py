@@ -11,12 +11,14 @@ from stoker.core.client_json import parse_client_json
 from stoker.core.errors import RequestError
 from stoker.core.picking import Need
 from stoker.frontends.anthropic.request import MessagesBody
+from stoker.frontends.bodies import Body
+from stoker.frontends.fields import unsupported_fields
 from stoker.frontends.kserve.service import MODEL_PATH
 from stoker.frontends.openai.responses_api.request import ResponsesBody
 from stoker.frontends.openai.schemas import ChatBody, CompletionBody
 from stoker.frontends.pooling.schemas import EmbeddingBody, RerankBody
 
-T = TypeVar("T", bound=pydantic.BaseModel)
+T = TypeVar("T", bound=Body)
 
 _GENERATING: dict[str, type[CompletionBody | ChatBody | ResponsesBody | MessagesBody]] = {
     "/v1/completions": CompletionBody,
@@ -71,9 +73,10 @@ def _fields(body: bytes) -> dict[str, Any]:
 
 def _validated(kind: type[T], fields: dict[str, Any]) -> T:
     """Another server may know parameters that Stoker refuses. The prompt is still worth reading."""
-    known = {name: value for name, value in fields.items() if name in kind.model_fields}
-    try:
-        return kind.model_validate(known)
-    except pydantic.ValidationError as error:
-        refused = {problem["loc"][0] for problem in error.errors() if problem["loc"]}
-        return kind.model_validate({name: known[name] for name in known.keys() - refused})
+    with unsupported_fields("skip"):
+        try:
+            return kind.model_validate(fields)
+        except pydantic.ValidationError as error:
+            refused = {problem["loc"][0] for problem in error.errors() if problem["loc"]}
+            rest = {k: v for k, v in fields.items() if kind.aliases.get(k, k) not in refused}
+            return kind.model_validate(rest)
