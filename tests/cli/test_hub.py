@@ -48,6 +48,30 @@ def test_a_gated_revision_is_downloaded_with_a_token_and_then_served_offline(hub
         assert server.complete(model=MODEL, prompt="a")["usage"]["completion_tokens"]
 
 
+def test_a_mirror_without_a_listing_serves_and_may_then_go_down(hub, env):
+    hub.is_mirror = True
+    hub.revisions["main"]["chat_template.jinja"] = b"{{ messages[0].content }}"
+    chat = {"messages": [{"role": "user", "content": "a"}]}
+    with Server(MODEL, env=env) as server:
+        assert server.post("/tokenize", **chat).json["count"] == 1
+    assert sorted(hub.downloads) == sorted(hub.revisions["main"])
+
+    hub.refused = dict.fromkeys(hub.revisions["main"], 503)
+    with Server(MODEL, env=env) as server:
+        assert server.post("/tokenize", **chat).json["count"] == 1
+
+
+@pytest.mark.parametrize("name", ["config.json", "chat_template.jinja", "model.safetensors"])
+def test_a_refused_file_is_named_and_not_taken_for_an_absent_one(hub, env, name):
+    hub.is_mirror, hub.refused = True, {name: 403}
+    assert f"refuses {name} of {MODEL} with status 403" in failure(env, MODEL)
+
+
+def test_a_name_that_a_mirror_lacks(hub, env):
+    hub.is_mirror = True
+    assert "the hub has no config.json for it" in failure(env, "acme/other")
+
+
 def test_an_unknown_name(env):
     assert "'acme/other' is neither a folder nor a model" in failure(env, "acme/other")
 

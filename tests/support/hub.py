@@ -16,6 +16,8 @@ class Hub:
     revisions: dict[str, dict[str, bytes]]  # the files of MODEL, by branch
     url: str = ""
     token: str | None = None  # gates the files, but not their list
+    is_mirror: bool = False  # it has only files: no listing, and no codes with its errors
+    refused: dict[str, int] = field(default_factory=dict)  # a status, by file
     stalls: bool = False  # in the middle of the weights
     downloads: list[str] = field(default_factory=list)
     closed: threading.Event = field(default_factory=threading.Event)
@@ -46,7 +48,7 @@ class _Handler(BaseHTTPRequestHandler):
             rf"(?:/api/models)?/{MODEL}(?:/(revision|tree|resolve)/([^/]+)/?(.*))?",
             self.path.partition("?")[0],
         )
-        if route is None:
+        if route is None or (hub.is_mirror and route[1] != "resolve"):
             return self._refuse(404, "RepoNotFound")
         kind, revision, name = route[1], route[2] or "main", route[3]
         branches = [key for key in hub.revisions if revision in (key, _digest(key.encode()))]
@@ -64,6 +66,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(200, json.dumps(info).encode(), {})
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self._refuse(401, "GatedRepo")
+        if name in hub.refused:
+            return self._reply(hub.refused[name], b"{}", {})
         if name not in files:
             return self._refuse(404, "EntryNotFound")
         if self.command == "GET":
@@ -76,7 +80,7 @@ class _Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def _refuse(self, status, code):
-        self._reply(status, b"{}", {"X-Error-Code": code})
+        self._reply(status, b"{}", {} if self.server.hub.is_mirror else {"X-Error-Code": code})
 
     def _reply(self, status, body, headers):
         self.send_response(status)

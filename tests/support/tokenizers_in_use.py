@@ -1,19 +1,18 @@
 """Tokenizers of the kinds that real checkpoints have."""
 
 import json
-from pathlib import Path
 
-import huggingface_hub
 import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
+
+from stoker.checkpoint.source import locate
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-4.0-350m"
 
 
 def download_tokenizer(name):
-    patterns = ["config.json", "tokenizer*.json", "special_tokens_map.json", "*.jinja"]
-    return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns))
+    return locate(name).folder
 
 
 def save_sentencepiece_tokenizer(folder, metaspace):

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,21 +14,23 @@ logger = logging.getLogger(__name__)
 
 EXPORTED_GRAPH = "openvino_model.xml"
 
-# Named one by one: repositories also hold code, pickles and other formats of the same weights.
-_SMALL_FILES = [
-    "config.json",
+# Asked for by name: a mirror may have no listing, and repositories also hold code, pickles and
+# other formats of the same weights. A model, a tokenizer or an adapter has one of the first three.
+_MAIN_FILES = ("config.json", "tokenizer.json", "adapter_config.json")
+_SMALL_FILES = (
+    *_MAIN_FILES,
     "generation_config.json",
-    "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-    "additional_chat_templates/*.jinja",
+    "additional_chat_templates/tool_use.jinja",
+    "hf_quant_config.json",
     "modules.json",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
     INDEX_FILE,
     EXPORTED_GRAPH,
-]
+)
 
 
 @dataclass(frozen=True)
@@ -86,31 +88,61 @@ def locate(model: str, revision: str | None = None) -> Checkpoint:
 def _download_small_files(model: str, revision: str | None) -> Path:
     # Read when the library is imported. A user's own setting stands.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
-
-    class Silent(tqdm):
-        def __init__(self, *args: object, **kwargs: object) -> None:
-            super().__init__(*args, **{**kwargs, "disable": True})  # type: ignore[no-untyped-call]
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     with _hub_errors(model, revision):
-        return Path(
-            snapshot_download(
-                model, revision=revision, allow_patterns=_SMALL_FILES, tqdm_class=Silent
-            )
-        )
+        try:
+            main_file = _find_main_file(model, revision)
+        except Exception:  # offline, or the hub is down: what was downloaded before still serves
+            for name in _MAIN_FILES:
+                if isinstance(path := try_to_load_from_cache(model, name, revision=revision), str):
+                    return Path(path).parent
+            raise
+        folder = Path(hf_hub_download(model, main_file, revision=revision)).parent
+    for name in _SMALL_FILES:
+        # The cache also remembers which files a commit lacks.
+        if try_to_load_from_cache(model, name, revision=folder.name) is None:
+            with suppress(_NoSuchFileError):
+                _download_file(model, folder.name, name)
+    return folder
+
+
+def _find_main_file(model: str, revision: str | None) -> str:
+    """Always asks the hub, where a download would fall back on the cache without saying so."""
+    from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+
+    for name in _MAIN_FILES:
+        try:
+            get_hf_file_metadata(hf_hub_url(model, name, revision=revision))
+        except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+            raise
+        except errors.HfHubHTTPError as error:
+            if _status(error) != 404:
+                raise
+        else:
+            return name
+    at = f" at the revision {revision!r}" if revision else ""
+    raise StokerError(f"{model!r} is not a folder, and the hub has no config.json for it{at}")
 
 
 def _download_file(model: str, commit: str, name: str) -> None:
-    """On this thread: Ctrl-C would have to wait for the threads of snapshot_download to finish."""
+    """On this thread, so that Ctrl-C need not wait for it."""
     from huggingface_hub import hf_hub_download
 
     with _hub_errors(model, commit, name):
         hf_hub_download(model, name, revision=commit)
 
 
+class _NoSuchFileError(StokerError):
+    """The hub says that the file does not exist. Any other failure may hide one that does."""
+
+
+def _status(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
 @contextmanager
-def _hub_errors(model: str, revision: str | None, file: str = "such file") -> Iterator[None]:
+def _hub_errors(model: str, revision: str | None, file: str = "config.json") -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
@@ -126,13 +158,21 @@ def _hub_errors(model: str, revision: str | None, file: str = "such file") -> It
         raise StokerError(
             f"{model!r} is neither a folder nor a model on the hub; a private one needs HF_TOKEN"
         ) from None
-    except errors.LocalEntryNotFoundError as error:
-        cause = first_line(error.__cause__) if error.__cause__ else "offline mode is on"
-        raise StokerError(
-            f"{model} is not wholly in the local cache, and cannot be downloaded: {cause}"
-        ) from None
-    except errors.EntryNotFoundError:
-        hint = "; only safetensors weights are read" if file.endswith(SINGLE_FILE) else ""
-        raise StokerError(f"{model} has no {file} on the hub{hint}") from None
+    except StokerError:
+        raise
     except Exception as error:  # the hub's HTTP library differs between its releases
-        raise StokerError(f"cannot download {model}: {first_line(error)}") from None
+        # A mirror's 404 lacks the hub's error code, and is reported as a failure to connect.
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
+        if (status := _status(cause)) == 404:
+            hint = "; only safetensors weights are read" if file.endswith(SINGLE_FILE) else ""
+            raise _NoSuchFileError(f"{model} has no {file} on the hub{hint}") from None
+        if status in (401, 403):
+            raise StokerError(
+                f"the hub refuses {file} of {model} with status {status}; "
+                "check HF_TOKEN, and that a mirror in HF_ENDPOINT has this model"
+            ) from None
+        is_offline = isinstance(cause, errors.OfflineModeIsEnabled)
+        why = "offline mode is on" if is_offline else first_line(cause or error)
+        raise StokerError(
+            f"{model} is not wholly in the local cache, and cannot be downloaded: {why}"
+        ) from None
