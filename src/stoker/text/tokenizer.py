@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
@@ -10,8 +10,9 @@ from typing import Any, Protocol, Self
 
 import tokenizers
 
-from stoker.core.errors import RequestError, StokerError, first_line
+from stoker.core.errors import StokerError, first_line
 from stoker.core.files import read_json, read_text
+from stoker.text.control_tokens import ControlTokens, encode_text
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -100,14 +101,19 @@ class Tokenizer:
         return max(map(len, self._inner.get_vocab()))
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise RequestError("the prompt is not valid Unicode: it has a lone surrogate") from None
-        # Unlike encode, this lets other threads run, and computes no offsets.
-        (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        token_ids: list[int] = encoding.ids
-        return token_ids
+        return encode_text(self._inner, text, add_special_tokens)
+
+    def encode_literal(self, text: str) -> list[int]:
+        """No control token is recognised in the text, and none is added."""
+        return self._literal.encode(self._literal.escape(text), add_special_tokens=False)
+
+    @cached_property
+    def _literal(self) -> ControlTokens:
+        return self.control_tokens(lambda _: False)
+
+    def control_tokens(self, is_markup: Callable[[str], bool]) -> ControlTokens:
+        """The special tokens, those like `<|...|>`, and the other tags that `is_markup` picks."""
+        return ControlTokens(self._inner, is_markup)
 
     def encode_many(
         self, items: Sequence[tuple[str, ...]], add_special_tokens: bool
