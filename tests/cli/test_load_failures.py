@@ -5,6 +5,7 @@ import shutil
 import socket
 
 import pytest
+from support.hub import MODEL, serve_hub
 from support.server import RIGGED_STOKER, error_line, run_stoker
 from support.tiny import save_tiny_checkpoint
 
@@ -56,6 +57,25 @@ def test_a_model_too_large_for_memory(folder, tmp_path):
     assert "is free" in line
 
 
+@pytest.mark.parametrize("fault", [{"model_type": "mamba"}, {"intermediate_size": 256}])
+def test_the_last_model_is_checked_before_anything_is_fetched_or_loaded(
+    sharded, folder, tmp_path, fault
+):
+    edit_config(folder, **fault)
+    (broken := tmp_path / "repository" / "broken").mkdir(parents=True)
+    (broken / "config.pbtxt").write_text("{")
+    with serve_hub(sharded) as hub:
+        result = run_stoker(
+            *("serve", sharded, MODEL, folder, "--port", 0, "--model-repository", broken.parent),
+            env={"HF_ENDPOINT": hub.url, "HF_HOME": tmp_path / "home", "HF_HUB_OFFLINE": 0},
+        )
+    assert error_line(result).startswith(f"error: {folder}: ")
+    assert "Loading" not in result.stderr
+    assert "broken" not in result.stderr
+    assert "config.json" in hub.downloads
+    assert not [name for name in hub.downloads if name.endswith(".safetensors")]
+
+
 def test_a_port_in_use(folder):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
@@ -91,6 +111,26 @@ def test_a_damaged_file(folder, name, content, words):
 def test_a_config_that_does_not_describe_the_weights(folder):
     edit_config(folder, intermediate_size=256)
     with pytest.raises(StokerError, match=r"192.*config\.json implies.*256"):
+        LLM(folder)
+
+
+def test_an_adapter_is_not_left_out_silently(folder):
+    (folder / "adapter_config.json").write_text('{"base_model_name_or_path": "acme/base"}')
+    with pytest.raises(StokerError, match=r"holds a PEFT adapter.*merge_and_unload"):
+        LLM(folder)
+    (folder / "config.json").unlink()
+    with pytest.raises(StokerError, match="is a PEFT adapter for acme/base"):
+        LLM(folder)
+
+
+def test_modelopts_own_file_is_read_before_weights_are_needed(folder):
+    path = folder / "hf_quant_config.json"
+    path.write_text('{"quantization": {"quant_algo": null, "kv_cache_quant_algo": "FP8"}}')
+    LLM(folder, kv_cache_tokens=64, threads=1)
+    path.write_text('{"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8"}}')
+    for shard in folder.glob("*.safetensors"):
+        shard.unlink()
+    with pytest.raises(StokerError, match="quantised with modelopt are not supported"):
         LLM(folder)
 
 

@@ -4,7 +4,7 @@ import pytest
 from prometheus_client import CollectorRegistry
 from support.embedders import save_modules, save_pooled_model, save_reranker
 
-from stoker.api.pooling_loading import load_pooling_model
+from stoker.api.pooling_loading import load_pooling_model, plan_pooling_model
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.source import locate
 from stoker.core.config import EngineConfig
@@ -38,7 +38,7 @@ def load(monkeypatch, tmp_path):
         options = options or {"backend": "torch"}  # exact, and the quickest to load
         config = EngineConfig(model=str(folder), threads=1, **options)
         task = detect_task(folder, Config.read(folder))
-        model = load_pooling_model(config, locate(str(folder)), task)
+        model = load_pooling_model(plan_pooling_model(config, locate(str(folder)), task))
         families = MetricFamilies(CollectorRegistry())
         workers.append(worker := PoolingWorker(model, "tiny", ["tiny"], families, Turns()))
 

@@ -20,7 +20,7 @@ def main():
     from stoker.workers.llm.worker import LLMWorker
 
     switches = Path(os.environ["SWITCHES"])
-    load, step, status = serve.load_text_engine, TextEngine.step, LLMWorker.status
+    load, step, status = serve.load_language_model, TextEngine.step, LLMWorker.status
 
     def wait_while(name):
         while (switches / name).exists():
@@ -51,7 +51,7 @@ def main():
         return await status(self)
 
     LLMWorker.status = rigged_status
-    serve.load_text_engine, TextEngine.step = rigged_load, rigged_step
+    serve.load_language_model, TextEngine.step = rigged_load, rigged_step
     if (switches / "no-memory").exists():
         host.free_memory = lambda *_: 1000
     main()

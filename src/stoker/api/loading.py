@@ -1,14 +1,16 @@
 """From a config to a warm engine."""
 
 import logging
+from dataclasses import dataclass
 
 from stoker import host
 from stoker.api.disk_cache import open_disk_tier
-from stoker.backends.choice import load_backend
+from stoker.api.weight_checks import check_local_weights, fetch_checked_weights
+from stoker.backends.choice import load_backend, settle_backend
 from stoker.backends.sizing import cache_bytes, context_length, longest_window, size_cache
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.generation import GenerationDefaults
-from stoker.checkpoint.source import locate
+from stoker.checkpoint.source import Checkpoint, locate
 from stoker.core.config import EngineConfig
 from stoker.core.errors import StokerError
 from stoker.core.logits import most_scored_rows
@@ -16,6 +18,7 @@ from stoker.core.units import format_bytes
 from stoker.engine.engine import Engine
 from stoker.engine.limits import SchedulerLimits
 from stoker.models import describe_model
+from stoker.models.ops import Model
 from stoker.text.prompts import PromptEncoder
 from stoker.workers.llm.admission import Admission
 from stoker.workers.llm.text_engine import TextEngine
@@ -23,10 +26,28 @@ from stoker.workers.llm.text_engine import TextEngine
 logger = logging.getLogger(__name__)
 
 
-def load_text_engine(config: EngineConfig, memory_share: float = 1) -> TextEngine:
-    """`memory_share` scales the KV cache in memory and on disk, for a process with several."""
-    # Everything that can fail cheaply comes before the weights are downloaded.
-    checkpoint = locate(config.model, config.revision)
+@dataclass(frozen=True)
+class LanguagePlan:
+    """A model that has passed every check that needs no download of its weights."""
+
+    config: EngineConfig
+    checkpoint: Checkpoint
+    model: Model
+    max_model_len: int
+    encoder: PromptEncoder
+    defaults: GenerationDefaults
+
+    def fetch_weights(self) -> None:
+        fetch_checked_weights(self.checkpoint, self.model.weights)
+
+
+def load_text_engine(config: EngineConfig) -> TextEngine:
+    plan = plan_language_model(config, locate(config.model, config.revision))
+    plan.fetch_weights()
+    return load_language_model(plan)
+
+
+def plan_language_model(config: EngineConfig, checkpoint: Checkpoint) -> LanguagePlan:
     model_config = Config.read(checkpoint.folder)
     model = describe_model(model_config)
     max_model_len = context_length(config, model)
@@ -34,8 +55,15 @@ def load_text_engine(config: EngineConfig, memory_share: float = 1) -> TextEngin
     defaults = GenerationDefaults.read(
         checkpoint.folder, model_config, model.vocab_size, encoder.tokenizer.eos_token_id
     )
-    checkpoint.fetch_weights()
+    config = settle_backend(config, checkpoint)
+    check_local_weights(checkpoint, model.weights)
+    return LanguagePlan(config, checkpoint, model, max_model_len, encoder, defaults)
 
+
+def load_language_model(plan: LanguagePlan, memory_share: float = 1) -> TextEngine:
+    """`memory_share` scales the KV cache in memory and on disk, for a process with several."""
+    config, checkpoint, model = plan.config, plan.checkpoint, plan.model
+    max_model_len, defaults = plan.max_model_len, plan.defaults
     threads = config.threads or host.usable_cores()
     why = "as asked" if config.threads else "one for each core that this process may use"
     logger.info("Loading %s with %d threads (%s)", config.model, threads, why)
@@ -83,4 +111,4 @@ def load_text_engine(config: EngineConfig, memory_share: float = 1) -> TextEngin
     )
     disk = open_disk_tier(config, checkpoint, backend, max_model_len, memory_share)
     engine = Engine(backend, limits, config.speculation and backend.suits_speculation, disk)
-    return TextEngine(engine, Admission(encoder, defaults, cache.max_model_len))
+    return TextEngine(engine, Admission(plan.encoder, defaults, cache.max_model_len))

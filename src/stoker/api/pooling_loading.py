@@ -1,15 +1,21 @@
 """From a config to a warm embedder or reranker."""
 
 import logging
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from stoker import host
-from stoker.backends.choice import load_backend, load_encoder
+from stoker.api.weight_checks import check_local_weights, fetch_checked_weights
+from stoker.backends.choice import (
+    load_backend,
+    load_encoder,
+    settle_backend,
+    settle_encoder_backend,
+)
 from stoker.backends.sizing import size_cache
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.sentence_files import Recipe, read_recipe
 from stoker.checkpoint.source import Checkpoint
-from stoker.checkpoint.tensors import Tensors
+from stoker.checkpoint.tensors import SINGLE_FILE, Tensors, Weight
 from stoker.core.backend import PerKind
 from stoker.core.config import EngineConfig
 from stoker.core.errors import StokerError
@@ -26,23 +32,47 @@ from stoker.workers.pooling.worker import PoolingModel
 logger = logging.getLogger(__name__)
 
 
-def load_pooling_model(config: EngineConfig, checkpoint: Checkpoint, task: Task) -> PoolingModel:
+@dataclass(frozen=True)
+class PoolingPlan:
+    """A model that has passed every check that needs no download of its weights."""
+
+    config: EngineConfig
+    checkpoint: Checkpoint
+    task: Task
+    model: Encoder | Decoder
+    recipe: Recipe
+    encoder: PromptEncoder
+    max_len: int
+
+    def fetch_weights(self) -> None:
+        for dense in self.recipe.dense:
+            self.checkpoint.fetch(f"{dense.folder.name}/{SINGLE_FILE}")
+        fetch_checked_weights(self.checkpoint, self.model.weights)
+
+
+def plan_pooling_model(config: EngineConfig, checkpoint: Checkpoint, task: Task) -> PoolingPlan:
     if checkpoint.is_exported:
         raise StokerError(f"{config.model}: embedders and rerankers are read from safetensors only")
     model_config = Config.read(checkpoint.folder)
     model = describe_pooled_model(model_config, task)
     recipe = _completed(read_recipe(checkpoint, model_config), model, task)
-    table = model.tokens if isinstance(model, Encoder) else model.embedding
-    encoder = PromptEncoder.load(checkpoint.folder, table.shape[0])
+    encoder = PromptEncoder.load(checkpoint.folder, _table(model).shape[0])
     # Files that state no limit have a huge number here.
     stated = recipe.max_len or encoder.tokenizer.config.get("model_max_length")
     limits = (stated, model.max_len, config.max_model_len)
     max_len = min(limit for limit in limits if type(limit) is int and limit > 0)
-    checkpoint.fetch_weights()
+    settle = settle_encoder_backend if isinstance(model, Encoder) else settle_backend
+    config = settle(config, checkpoint)
+    check_local_weights(checkpoint, model.weights)
+    return PoolingPlan(config, checkpoint, task, model, recipe, encoder, max_len)
 
+
+def load_pooling_model(plan: PoolingPlan) -> PoolingModel:
+    config, checkpoint, task, model = plan.config, plan.checkpoint, plan.task, plan.model
+    recipe, encoder, max_len = plan.recipe, plan.encoder, plan.max_len
     threads = config.threads or host.usable_cores()
     logger.info("Loading %s with %d threads", config.model, threads)
-    head = Head(recipe, table.shape[1])
+    head = Head(recipe, _table(model).shape[1])
     stepper: EncoderStepper | DecoderStepper
     try:
         if isinstance(model, Encoder):
@@ -66,6 +96,10 @@ def load_pooling_model(config: EngineConfig, checkpoint: Checkpoint, task: Task)
     has_segments = isinstance(model, Encoder) and model.segments.shape[0] > 1
     reader = InputReader(encoder, recipe, max_len, has_segments and "token_type_ids" in names)
     return PoolingModel(task, reader, stepper, head)
+
+
+def _table(model: Encoder | Decoder) -> Weight:
+    return model.tokens if isinstance(model, Encoder) else model.embedding
 
 
 def _completed(recipe: Recipe, model: Encoder | Decoder, task: Task) -> Recipe:

@@ -3,16 +3,16 @@
 import gc
 import logging
 import time
-from collections.abc import Callable, Coroutine
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from stoker import host
-from stoker.api.loading import load_text_engine
+from stoker.api.loading import LanguagePlan, load_language_model, plan_language_model
 from stoker.api.membership import check_membership, joined
-from stoker.api.pooling_loading import load_pooling_model
+from stoker.api.pooling_loading import PoolingPlan, load_pooling_model, plan_pooling_model
 from stoker.api.server import Server
 from stoker.api.worker_parts import add_tensor_worker
 from stoker.checkpoint.config import Config
@@ -33,6 +33,8 @@ from stoker.workers.pooling.worker import PoolingWorker
 from stoker.workers.turns import Turns
 
 logger = logging.getLogger(__name__)
+
+Plan = LanguagePlan | PoolingPlan
 
 
 class ServedModel(NamedTuple):
@@ -74,12 +76,13 @@ def serve(
         http = stack.enter_context(server.listen())
         logger.info("Listening at %s, which answers 503 until the models are ready", http.url)
 
+        plans = _prepare_models(language) if language else []
         # The repository comes first, since the KV cache is sized from the memory that is left.
         if load_repository is not None:
             http.run(load_repository())
         names = [state.name for state in predictor.states() if state.info] if predictor else []
         if language is not None and models is not None:
-            models.start(_load_models(language, server, models.turns, publisher))
+            models.start(_load_models(language, plans, server, models.turns, publisher))
             names[:0] = (model.names[0] for model in language.models)
         # What loading left lives for good; a collector that walked it would stall streams.
         gc.collect()
@@ -110,28 +113,56 @@ def _open_publisher(config: PublisherConfig, stack: ExitStack) -> Publisher:
     return publisher
 
 
-def _load_models(
-    config: LanguageConfig, server: Server, turns: Turns, publisher: Publisher | None
-) -> list[Worker]:
-    checkpoints = [locate(model.source, config.engine.revision) for model in config.models]
-    tasks = [detect_task(each.folder, Config.read(each.folder)) for each in checkpoints]
-    num_generators = tasks.count("generate")
-    if publisher is not None and num_generators != 1:
+def _prepare_models(config: LanguageConfig) -> list[Plan]:
+    """Checks all before it downloads any weights, and all weights before any are loaded."""
+    plans = [_plan(replace(config.engine, model=model.source)) for model in config.models]
+    num_generators = sum(isinstance(plan, LanguagePlan) for plan in plans)
+    if config.publisher is not None and num_generators != 1:
         raise StokerError(f"--kv-events-config needs one language model, not {num_generators}")
     if config.engine.chat_template is not None and not num_generators:
         raise StokerError("--chat-template needs a language model")
-    engines = [replace(config.engine, model=model.source) for model in config.models]
+    for plan in plans:
+        with _naming(plan.config.model):
+            plan.fetch_weights()
+    return plans
+
+
+def _plan(config: EngineConfig) -> Plan:
+    checkpoint = locate(config.model, config.revision)
+    with _naming(config.model):
+        task = detect_task(checkpoint.folder, Config.read(checkpoint.folder))
+        if task == "generate":
+            return plan_language_model(config, checkpoint)
+        return plan_pooling_model(config, checkpoint, task)
+
+
+@contextmanager
+def _naming(source: str) -> Iterator[None]:
+    try:
+        yield
+    except StokerError as error:
+        if str(error).startswith((f"{source} ", f"{source}:", f"{source}/")):
+            raise
+        raise StokerError(f"{source}: {error}") from None
+
+
+def _load_models(
+    config: LanguageConfig,
+    plans: list[Plan],
+    server: Server,
+    turns: Turns,
+    publisher: Publisher | None,
+) -> list[Worker]:
+    pooling, language = {}, {}
+    for at, plan in enumerate(plans):
+        if isinstance(plan, PoolingPlan):
+            with _naming(plan.config.model):
+                pooling[at] = load_pooling_model(plan)
     # Language models come last, since their KV caches are sized from the memory that is left.
-    pooling = {
-        at: load_pooling_model(engines[at], checkpoints[at], task)
-        for at, task in enumerate(tasks)
-        if task != "generate"
-    }
-    language = {
-        at: load_text_engine(engine, 1 / num_generators)
-        for at, engine in enumerate(engines)
-        if at not in pooling
-    }
+    for at, plan in enumerate(plans):
+        if isinstance(plan, LanguagePlan):
+            with _naming(plan.config.model):
+                language[at] = load_language_model(plan, 1 / (len(plans) - len(pooling)))
     for loaded in language.values():
         loaded.admission.shaper.warm_up()
     families, queue_size = MetricFamilies(server.registry), server.config.max_queued_requests

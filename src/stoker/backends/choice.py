@@ -16,9 +16,11 @@ from stoker.core.config import BACKEND_ENTRY_POINTS, BUILT_IN_BACKENDS, EngineCo
 from stoker.core.errors import StokerError
 from stoker.models.encoder import Encoder
 from stoker.models.ops import Model
+from stoker.models.stored_head import with_stored_head
 
 logger = logging.getLogger(__name__)
 
+_NO_TORCH = "that is not installed"
 _KERNELS = "stoker.backends.native._kernels"
 # NVIDIA, AMD, Gaudi, Intel, and any GPU under WSL.
 _DEVICE_NODES = ("/dev/nvidiactl", "/dev/kfd", "/dev/accel", "/dev/dri", "/dev/dxg")
@@ -40,7 +42,7 @@ def load_backend(
                 load = entry_points(group=BACKEND_ENTRY_POINTS)[name].load()
             except (ImportError, AttributeError) as error:
                 raise StokerError(f"the back end {name} does not load: {error}") from None
-    return load(config, checkpoint, model, max_model_len, threads)
+    return load(config, checkpoint, with_stored_head(model, checkpoint), max_model_len, threads)
 
 
 def load_encoder(
@@ -52,23 +54,39 @@ def load_encoder(
     threads: int,
 ) -> EncoderBackend:
     load: Callable[[EngineConfig, Tensors, Encoder, int, int], EncoderBackend]
+    config = settle_encoder_backend(config, checkpoint)
+    if config.backend == "torch":
+        from stoker.backends.torch.encoder import TorchEncoder as load
+    else:
+        from stoker.backends.openvino.encoder import OpenVINOEncoder as load
+    return load(config, tensors, model, max_len, threads)
+
+
+def settle_backend(config: EngineConfig, checkpoint: Checkpoint) -> EngineConfig:
+    """A config that names its back end, so that loading neither chooses nor explains again."""
+    name = choose_backend(config, checkpoint)
+    dtype = "auto" if name in ("native", "openvino") else config.dtype
+    return replace(config, backend=name, dtype=dtype)
+
+
+def settle_encoder_backend(config: EngineConfig, checkpoint: Checkpoint) -> EngineConfig:
     if config.weights == "int4":
         logger.info("Using int8 weights for the encoder, since int4 would distort its output")
         config = replace(config, weights="int8")
-    if (name := choose_backend(config, checkpoint)) == "torch":
-        from stoker.backends.torch.encoder import TorchEncoder as load
-    elif name not in BUILT_IN_BACKENDS:
-        raise StokerError(f"encoders run on openvino or torch, not on {name}")
-    else:
-        from stoker.backends.openvino.encoder import OpenVINOEncoder as load
-    if name == "native":
+    config = settle_backend(config, checkpoint)
+    if config.backend not in BUILT_IN_BACKENDS:
+        raise StokerError(f"encoders run on openvino or torch, not on {config.backend}")
+    if config.backend == "native":
         logger.info("Using OpenVINO, because the native kernels have no bidirectional attention")
-    return load(config, tensors, model, max_len, threads)
+        return replace(config, backend="openvino")
+    return config
 
 
 def choose_backend(config: EngineConfig, checkpoint: Checkpoint) -> str:
     if config.backend not in BUILT_IN_BACKENDS:
         return config.backend
+    if config.backend == "auto" and _torch_option(config) == "--dtype":
+        config = _weigh_dtype(config, checkpoint)
     torch_option = _torch_option(config)
     if config.backend == "torch" or (config.backend == "auto" and torch_option):
         if find_spec("torch") is None:
@@ -97,14 +115,33 @@ def choose_backend(config: EngineConfig, checkpoint: Checkpoint) -> str:
     return "native"
 
 
+def _weigh_dtype(config: EngineConfig, checkpoint: Checkpoint) -> EngineConfig:
+    """vLLM's command lines carry --dtype by habit, but only PyTorch can follow it."""
+    obstacle = _why_torch_cannot(config, checkpoint) if find_spec("torch") else _NO_TORCH
+    if obstacle:
+        logger.warning(
+            "--dtype %s is ignored: it is for PyTorch, and %s. --weights sets the precision",
+            config.dtype,
+            obstacle,
+        )
+        return replace(config, dtype="auto")
+    if not _accelerator(config, checkpoint):
+        logger.warning(
+            "--dtype %s selects PyTorch, which on a CPU is much slower than the default back end. "
+            "Leave out --dtype for that one, or add --backend torch to keep this one",
+            config.dtype,
+        )
+    return config
+
+
 def _torch_option(config: EngineConfig) -> str | None:
     """An option that only the torch back end can honour."""
     given = {
         f"--device {config.device}": config.device.lower().startswith(("cuda", "xpu", "hpu")),
-        "--dtype": config.dtype != "auto",
         "--static-shapes": config.static_shapes,
         "--bucket-strategy": config.bucket_strategy,
         "--bucket-file": config.bucket_file,
+        "--dtype": config.dtype != "auto",  # last, so that it is named only when it is alone
     }
     return next((flag for flag, is_given in given.items() if is_given), None)
 

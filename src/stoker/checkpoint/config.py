@@ -14,6 +14,8 @@ _OUTER_KEYS = (
     "eos_token_id",
     "quantization_config",
 )
+_ADAPTER_FILE = "adapter_config.json"
+_MODELOPT_FILE = "hf_quant_config.json"
 
 
 class Config:
@@ -25,9 +27,18 @@ class Config:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
+        """Also heeds the files beside it that change what the weights mean."""
+        _refuse_adapter(folder)
         if not (folder / "config.json").exists():
             raise StokerError(f"{folder} has no config.json, so it is no Hugging Face checkpoint")
-        return cls(read_json(folder / "config.json"))
+        config = cls(read_json(folder / "config.json"))
+        if config.language_model().get("quantization_config"):
+            return config
+        modelopt = Config(read_json(folder / _MODELOPT_FILE, optional=True), _MODELOPT_FILE)
+        # With no algorithm, only the KV cache has scales.
+        if modelopt.section("quantization").get("quant_algo", modelopt.get("quant_algo")):
+            return config.with_values(quantization_config={"quant_method": "modelopt"})
+        return config
 
     def with_defaults(self, **defaults: Any) -> Self:
         return type(self)({**defaults, **self.values}, self._origin)
@@ -87,3 +98,18 @@ class Config:
         if value is None:
             return StokerError(f"{self._origin} lacks {key}")
         return StokerError(f"{self._origin}: {key} must be {expected}, not {value!r}")
+
+
+def _refuse_adapter(folder: Path) -> None:
+    if not (folder / _ADAPTER_FILE).exists():
+        return
+    merge = "merge it with PEFT's merge_and_unload() and serve the result"
+    if (folder / "config.json").exists():
+        raise StokerError(
+            f"the checkpoint holds a PEFT adapter, which is not supported: {merge}, or serve a "
+            f"copy without {_ADAPTER_FILE} to get the other weights alone"
+        )
+    base = read_json(folder / _ADAPTER_FILE).get("base_model_name_or_path") or "another model"
+    raise StokerError(
+        f"the checkpoint is a PEFT adapter for {base}, which is not supported: {merge}"
+    )

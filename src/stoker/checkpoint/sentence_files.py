@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.source import Checkpoint
-from stoker.checkpoint.tensors import SINGLE_FILE
 from stoker.core.errors import StokerError
 from stoker.core.files import read_json, read_text
 
@@ -44,7 +43,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 
 
 class DenseModule(NamedTuple):
-    folder: Path
+    folder: Path  # its weights are fetched with the model's
     outputs: int
     has_bias: bool
     activation: str
@@ -124,7 +123,7 @@ def _with_module(recipe: Recipe, kind: str, path: str, checkpoint: Checkpoint) -
         pools_prompt = settings.flag("include_prompt", True)
         return replace(recipe, pooling=_pooling_modes(settings), pools_prompt=pools_prompt)
     dense = DenseModule(
-        checkpoint.fetch(f"{path}/{SINGLE_FILE}").parent,
+        checkpoint.folder / path,
         settings.count("out_features"),
         settings.flag("bias", True),
         _activation(settings.get("activation_function", "torch.nn.Tanh")),

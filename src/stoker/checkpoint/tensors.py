@@ -20,6 +20,7 @@ from stoker.core.files import read_json
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 _UNDECLARED = "config.json has no quantization_config that explains it"
 
@@ -58,7 +59,7 @@ class Computed(Weight):
 class Tensors:
     """All tensors of a checkpoint folder. Safe to read from several threads."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, is_quiet: bool = False) -> None:
         self._folder = folder
         names = shard_names(folder)
         if not names and not (folder / SINGLE_FILE).exists():
@@ -69,8 +70,14 @@ class Tensors:
         for name in names or [SINGLE_FILE]:
             stored |= file_views(folder / name)
         if (folder / "config.json").exists():
-            stored = decoded(stored, Config.read(folder))
+            stored = decoded(stored, Config.read(folder), is_quiet)
         self._stored = with_usual_names(stored)
+        # Of two tied tensors, safetensors' own `save_model` keeps only the head.
+        if EMBEDDING not in self and HEAD in self and _may_be_tied(folder):
+            self._stored[EMBEDDING] = self._stored.pop(HEAD)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored
 
     def check(self, weights: Iterable[Weight]) -> None:
         """Fails unless every weight is stored, as floats, in the shape that the config implies."""
@@ -112,6 +119,12 @@ class Tensors:
             return weight.compute(self.read, weight.first_row, weight.shape[0])
         rows = slice(weight.first_row, weight.first_row + weight.shape[0])
         return self._stored[weight.name].read((rows,))
+
+
+def _may_be_tied(folder: Path) -> bool:
+    """The default is the family's. One that does not tie then finds its head missing."""
+    config = Config(read_json(folder / "config.json", optional=True))
+    return config.language_model().flag("tie_word_embeddings", True)
 
 
 def shard_names(folder: Path) -> list[str]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from stoker.checkpoint.computed import mapped
 from stoker.checkpoint.config import Config
-from stoker.checkpoint.tensors import Weight
+from stoker.checkpoint.tensors import EMBEDDING, HEAD, Weight
 from stoker.core.backend import CacheSpec
 from stoker.core.errors import StokerError
 from stoker.models.decoder import Attention, Decoder, Layer, Mixer, Mlp
@@ -158,13 +158,13 @@ class DecoderBuilder:
 
     def stack(self, layer: Callable[[int], Layer]) -> Decoder:
         table_shape = (self.config.count("vocab_size"), self.hidden_size)
-        embedding = self.weight("model.embed_tokens.weight", *table_shape)
+        embedding = self.weight(EMBEDDING, *table_shape)
         tied = self.config.flag("tie_word_embeddings")
         return Decoder(
             embedding=embedding,
             layers=[layer(number) for number in range(self.num_layers)],
             final_norm=self.norm("model.norm"),
-            head=embedding if tied else self.weight("lm_head.weight", *table_shape),
+            head=embedding if tied else self.weight(HEAD, *table_shape),
             weights=self._weights,
             max_len=self.rope.max_len,
             default_len=min(self.rope.short_len or self.rope.max_len, self.rope.max_len),

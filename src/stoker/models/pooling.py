@@ -8,6 +8,7 @@ from stoker.checkpoint.computed import identity
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.prequantized.scheme import read_scheme
 from stoker.checkpoint.sentence_files import MODULES_FILE
+from stoker.checkpoint.tensors import HEAD
 from stoker.core.errors import StokerError
 from stoker.core.generator import Task
 from stoker.models import ENCODERS, architecture, describe_decoder
@@ -55,5 +56,5 @@ def _without_head(config: Config) -> Decoder:
     if decoder.state_specs:
         raise StokerError("embedders with recurrent layers are not supported")
     size = decoder.embedding.shape[1]
-    weights = [each for each in decoder.weights if each.name != "lm_head.weight"]
+    weights = [each for each in decoder.weights if each.name != HEAD]
     return replace(decoder, head=identity(size), weights=weights, logit_scale=1, logit_cap=None)
