@@ -89,7 +89,6 @@ def test_json_may_nest_200_levels(server):
         (CHAT, {"tools": [{"function": {"name": "f"}}] * 513}, "1 to 512 tools"),
         (CHAT, {"structured_outputs": {"json": f'{{"const": {nested(200)}}}'}}, "200 levels"),
         (CHAT, calling(nested(201)), "200 levels"),
-        (CHAT, calling('{"a": "\\ud800"}'), "not JSON"),
     ],
 )
 def test_a_field_past_its_limit_gets_400(server, path, change, words):

@@ -358,3 +358,17 @@ def test_a_worker_that_stops_listing_its_model_is_ejected(router, mocks):
     assert router.post(COMPLETIONS, model="blind", **TEXT).status == 503
     mock.pages["/v1/models"] = models
     assert wait_until(lambda: router.post(COMPLETIONS, model="blind", **TEXT).status == 200)
+
+
+def test_only_vllm_is_asked_to_cut_a_prompt_and_is_told_the_length(router, mocks):
+    body = TEXT | {"truncate_prompt_tokens": -1}
+    answer_of(router, body | {"model": "vllm"})
+    sent = {"truncate_prompt_tokens": 507, "truncation_side": "left"}
+    assert mocks["vllm"].last_body.items() >= sent.items()
+    refused = router.post(COMPLETIONS, model="sglang", **body)
+    assert refused.error["param"] == "truncate_prompt_tokens"
+
+
+def test_a_completion_without_a_limit_gets_the_rest_of_the_context(router, mocks):
+    answer_of(router, {"model": "sglang", "prompt": [5] * 500, "max_tokens": -1})
+    assert mocks["sglang"].last_body["max_tokens"] == 12

@@ -143,3 +143,11 @@ def test_several_models(tiny_llama, workers):
         assert router.place(model="other", prompt=prompt) == (other.url, 0, 0)
         assert router.post(COMPLETIONS, prompt="Hi").error["param"] == "model"
         assert router.post(COMPLETIONS, model="none", prompt="Hi").status == 404
+
+
+def test_a_prompt_that_is_cut_is_placed_by_what_is_kept(new_router, workers, block_size):
+    router = new_router
+    kept = fresh_tokens(4 * block_size + 1)
+    warm(workers[1], router, kept)
+    cut = {"prompt": fresh_tokens(600) + kept, "truncate_prompt_tokens": len(kept)}
+    assert router.place(model="tiny", **cut) == (workers[1].url, len(kept) - 1, len(kept) - 1)

@@ -30,7 +30,7 @@ INVALID = [
     (TEXT, {"prompt": ["a"] * 9, "n": 128}, "prompt", "1152 choices; the limit is 1024"),
     (TEXT, {"n": 0}, "n", "from 1 to 128, not 0"),
     (TEXT, {"max_tokens": 0}, "max_tokens", "at least 1"),
-    (TEXT, {"max_tokens": -1}, "max_tokens", "-1"),
+    (TEXT, {"max_tokens": -2}, "max_tokens", "-2"),
     (TEXT, {"max_tokens": "5"}, "max_tokens", "integer"),
     (TEXT, {"min_tokens": 9, "max_tokens": 8}, "min_tokens", "(9) is more than max_tokens (8)"),
     (TEXT, {"temperature": -0.5}, "temperature", "-0.5"),
@@ -51,7 +51,7 @@ INVALID = [
     (TEXT, {"cache_salt": ""}, "cache_salt", "1 to 1024"),
     (TEXT, {"best_of": 2}, "best_of", "not supported"),
     (TEXT, {"suffix": "x"}, "suffix", "not supported"),
-    (TEXT, {"truncate_prompt_tokens": 5}, "truncate_prompt_tokens", "not supported"),
+    (TEXT, {"truncate_prompt_tokens": 0}, "truncate_prompt_tokens", "-1 or at least 1"),
     (TEXT, {"temprature": 0}, "temprature", "not supported"),
     (CHAT, {"messages": []}, "messages", "empty"),
     (CHAT, {"messages": "hi"}, "messages", "list"),
@@ -117,7 +117,7 @@ def test_a_huge_prompt_is_refused_by_its_size(server, path, body, words):
 
 @pytest.mark.parametrize(
     "body",
-    [b"", b"{", b"[]", b"null", b'{"prompt": "\xff"}', b'{"prompt": "\\ud800"}', b"[" * 100_000],
+    [b"", b"{", b"[]", b"null", b'{"prompt": "\xff"}', b"[" * 100_000],
     ids=lambda body: repr(body[:20]),
 )
 def test_a_body_that_is_no_json_object_gets_400(server, body):

@@ -1,7 +1,7 @@
 """What a frontend asks of a Generator. A router sends the same objects on to its workers."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -59,6 +59,20 @@ class ChatPrompt(_Message, frozen=True, tag="chat"):
 Prompt = TextPrompt | TokenPrompt | ChatPrompt
 
 
+class Truncation(_Message, frozen=True):
+    """A client's request to cut each prompt that is longer than so many tokens."""
+
+    num_tokens: int  # -1: what the context has beside the output
+    side: Literal["left", "right"] = "left"  # which is cut off
+
+    def __post_init__(self) -> None:
+        if self.num_tokens < 1 and self.num_tokens != -1:
+            raise RequestError(
+                f"truncate_prompt_tokens must be -1 or at least 1, not {self.num_tokens}",
+                "truncate_prompt_tokens",
+            )
+
+
 class Progress(_Message, frozen=True):
     """How far a choice had come on another worker."""
 
@@ -88,6 +102,7 @@ class GenerationRequest(_Message, frozen=True):
     tool_use: ToolUse | None = None  # None: a chat's tools are only shown to the model
     encoded: Encoded | None = None
     progress: Mapping[int, Progress] = {}  # by index, for the choices that are to be continued
+    truncation: Truncation | None = None
 
     def __post_init__(self) -> None:
         if not 0 < self.num_choices <= MAX_SEQUENCES:
@@ -110,3 +125,19 @@ class GenerationRequest(_Message, frozen=True):
     @property
     def num_choices(self) -> int:
         return len(self.prompts) * self.params.n
+
+    def prompt_limit(self, max_model_len: int | None) -> int | None:
+        """The length that prompts are cut to. None: they are not, or the context does not tell."""
+        if self.truncation is None:
+            return None
+        if self.truncation.num_tokens > 0:
+            return self.truncation.num_tokens
+        output = self.params.max_tokens
+        room = (max_model_len or 0) - (max(self.params.min_tokens, 1) if output is None else output)
+        return room if room > 0 else None
+
+    def truncate(self, token_ids: list[int], max_model_len: int | None) -> list[int]:
+        """What is kept of one prompt. Cutting it again changes nothing."""
+        if self.truncation is None or (limit := self.prompt_limit(max_model_len)) is None:
+            return token_ids
+        return token_ids[-limit:] if self.truncation.side == "left" else token_ids[:limit]

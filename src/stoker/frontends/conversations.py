@@ -58,13 +58,20 @@ def structure(given: Json | None, param: str) -> Json | None:
     match given:
         case None | {"type": "text"}:
             return None
-        case {"type": "json_object"}:
-            return {"json_object": True}
+        case {"schema": dict(one), "json_schema": {"schema": dict(other)}} if one != other:
+            raise RequestError(f"{param} has two schemas; give only one", param)
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}} | {
             "type": "json_schema",
             "schema": dict(schema),
         }:
             return {"json": schema}
+        case {"type": "json_object", "json_schema": {"schema": schema}} | {
+            "type": "json_object",
+            "schema": schema,
+        } if schema:
+            return {"json": schema}
+        case {"type": "json_object"}:
+            return {"json_object": True}
     raise RequestError(f"{param} must be text, json_object, or json_schema with a schema", param)
 
 

@@ -93,7 +93,10 @@ class Dispatch:
         reader = min(alike, key=lambda service: service.targets[0].load.num_requests).reader
         limit = max(_card(service, request).max_model_len or 0 for service in alike) or None
         try:
-            self._tokens[key] = [await reader.read(prompt, limit) for prompt in request.prompts]
+            self._tokens[key] = [
+                request.truncate(await reader.read(prompt, limit), limit)
+                for prompt in request.prompts
+            ]
         except StokerError:  # the worker has the last word on what is wrong with a request
             self._tokens[key] = None
 

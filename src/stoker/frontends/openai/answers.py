@@ -12,7 +12,7 @@ from stoker.core.outputs import CallDelta, Delta, Usage, join_deltas
 from stoker.frontends.conversations import function_call
 from stoker.frontends.errors import describe_error
 from stoker.frontends.openai.logprobs import CompletionLogprobs, chat_logprobs, prompt_logprobs
-from stoker.frontends.openai.schemas import CompletionBody, GenerationBody
+from stoker.frontends.openai.schemas import ChatBody, CompletionBody, GenerationBody
 from stoker.frontends.responses import data_event
 
 
@@ -61,9 +61,9 @@ class Answer(ABC):
             self._reported = delta.usage or self._reported
             choice = {
                 "index": delta.index,
-                **self._content(delta),
                 "finish_reason": delta.finish_reason,
                 "stop_reason": delta.stop_reason,
+                **self._content(delta),
             }
             parts["choices"].append(choice)
             if self._body.return_token_ids:
@@ -117,6 +117,25 @@ class ChatAnswer(Answer):
 
     def _prompt_holder(self, response: Json, choice: Json) -> Json:
         return response
+
+
+class FunctionCallAnswer(ChatAnswer):
+    """For a request with `functions`, whose client reads the one call in OpenAI's older form."""
+
+    def _content(self, delta: Delta) -> Json:
+        content = super()._content(delta)
+        message = content["delta" if self._body.stream else "message"]
+        if message.pop("tool_calls", None):
+            name = delta.tool_calls[0].name
+            arguments = "".join(piece.arguments for piece in delta.tool_calls)
+            message["function_call"] = ({"name": name} if name else {}) | {"arguments": arguments}
+        if delta.finish_reason == "tool_calls":
+            content["finish_reason"] = "function_call"
+        return content
+
+
+def chat_answer(body: ChatBody, model: str) -> ChatAnswer:
+    return (FunctionCallAnswer if body.functions else ChatAnswer)(body, model)
 
 
 def _call(call: CallDelta, is_streamed: bool) -> Json:

@@ -6,7 +6,7 @@ from starlette.responses import Response
 from stoker.core.generator import Generator, ModelCard
 from stoker.frontends.exchanges import exchange
 from stoker.frontends.guards import json_router
-from stoker.frontends.openai.answers import ChatAnswer, CompletionAnswer
+from stoker.frontends.openai.answers import CompletionAnswer, chat_answer
 from stoker.frontends.openai.responses_api.routes import responses_routes
 from stoker.frontends.openai.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from stoker.frontends.responses import json_response
@@ -19,7 +19,7 @@ def openai_routes(generator: Generator) -> APIRouter:
     @router.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody) -> Response:
         """Answers a conversation."""
-        answer = ChatAnswer(body, generator.model(body.model).name)
+        answer = chat_answer(body, generator.model(body.model).name)
         return exchange(generator, body.to_request(), answer)
 
     @router.post("/v1/completions")

@@ -1,27 +1,49 @@
 """Request bodies, and their translation into the internal request."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, SkipValidation
+from pydantic import BeforeValidator, Field, SkipValidation
 
+from stoker.core.client_json import Json
 from stoker.core.errors import RequestError
 from stoker.core.request import (
     MAX_SEQUENCES,
-    ChatPrompt,
     GenerationRequest,
     Prompt,
     TextPrompt,
     TokenPrompt,
+    Truncation,
 )
 from stoker.core.sampling import MAX_LOGPROBS, SamplingParams
 from stoker.core.structure import ToolUse
 from stoker.frontends import conversations
 from stoker.frontends.bodies import Body, Objects
+from stoker.frontends.openai import spellings
+from stoker.frontends.openai.template_fields import TemplateFields
 
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default
+_NO_LIMIT = _RANDOM_SEED = -1
+_BANNED = -100  # the bias for llama.cpp's `false`
 
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 LogprobCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+
+
+def _bias_by_token(given: object) -> object:
+    """llama.cpp also takes a list of pairs."""
+    if isinstance(given, list):
+        _check_pairs(given)
+        given = {str(token): bias for token, bias in given}
+    if isinstance(given, dict):
+        return {token: _BANNED if bias is False else bias for token, bias in given.items()}
+    return given
+
+
+def _check_pairs(given: list[object]) -> None:
+    if not all(
+        isinstance(pair, list) and len(pair) == 2 and type(pair[0]) is int for pair in given
+    ):
+        raise ValueError("logit_bias must map token ids to numbers, or list such pairs")
 
 
 class StreamOptions(Body):
@@ -50,16 +72,32 @@ class SamplingFields(Body):
 
 
 class GenerationBody(SamplingFields):
+    nested: ClassVar = spellings.NESTED
+    aliases: ClassVar = spellings.ALIASES
+    ignored: ClassVar = spellings.IGNORED
+    accepted_when_off: ClassVar = spellings.ACCEPTED_WHEN_OFF
+    advice: ClassVar = spellings.ADVICE
+
     model: str | None = None
     max_tokens: int | None = None
-    logit_bias: dict[str, float] = Field(default={})
+    logit_bias: Annotated[dict[str, float], BeforeValidator(_bias_by_token)] = Field(default={})
     prompt_logprobs: LogprobCount | None = None
     cache_salt: str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    no_stop_trim: bool = False  # SGLang's include_stop_str_in_output. Its router always sends it.
+    repeat_last_n: int = -1  # llama.cpp's: the tokens that penalties count, or -1 for all
+    # Each of these asks for a structure.
     response_format: dict[str, Any] | None = None
     structured_outputs: dict[str, Any] | None = None
+    guided_json: SkipValidation[str | dict[str, Any] | None] = None
+    guided_regex: str = ""
+    guided_choice: SkipValidation[list[str] | None] = None
+    guided_grammar: str = ""
+    format: SkipValidation[str | dict[str, Any]] = ""  # Ollama's: "json" or a schema
 
     def _request(
         self, prompts: list[Prompt], echo: bool = False, use: ToolUse | None = None, **params: Any
@@ -70,27 +108,61 @@ class GenerationBody(SamplingFields):
             logit_bias = {int(token): bias for token, bias in self.logit_bias.items()}
         except ValueError:
             raise RequestError("the keys of logit_bias must be token ids", "logit_bias") from None
-        structure = conversations.structure(self.response_format, "response_format")
-        if structure is not None and self.structured_outputs is not None:
-            raise RequestError(
-                "give response_format or structured_outputs, not both", "response_format"
-            )
-        params["structured_outputs"] = structure or self.structured_outputs
-        shared = {name: getattr(self, name) for name in SamplingFields.model_fields}
-        sampling = SamplingParams(**(shared | params), logit_bias=logit_bias)
+        settings = {name: getattr(self, name) for name in SamplingFields.model_fields}
+        settings |= params | self._penalties()
+        settings["include_stop_str_in_output"] |= self.no_stop_trim
+        if self.seed == _RANDOM_SEED:
+            settings["seed"] = None
+        if settings["max_tokens"] == _NO_LIMIT:
+            settings["max_tokens"] = None
+        kept = self.truncate_prompt_tokens
         return GenerationRequest(
             prompts,
-            sampling,
+            SamplingParams(**settings, logit_bias=logit_bias, structured_outputs=self._structure()),
             self.model,
             self.cache_salt,
             echo,
             self.stream,
             self.return_token_ids,
             use,
+            truncation=None if kept is None else Truncation(kept, self.truncation_side),
         )
+
+    def _penalties(self) -> Json:
+        """What `repeat_last_n` changes. A window means nothing while no penalty is asked for."""
+        if self.repeat_last_n == 0:
+            return {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+        is_penalised = self.presence_penalty or self.frequency_penalty
+        if self.repeat_last_n != -1 and (is_penalised or self.repetition_penalty not in (None, 1)):
+            raise RequestError(
+                "repeat_last_n must be -1 or 0, since penalties have no window; "
+                "presence_penalty and frequency_penalty leave out the prompt",
+                "repeat_last_n",
+            )
+        return {}
+
+    def _structure(self) -> Json | None:
+        ollamas = {"json_object": True} if self.format == "json" else {"json": self.format}
+        spelled: dict[str, Json | None] = {
+            "response_format": conversations.structure(self.response_format, "response_format"),
+            "structured_outputs": self.structured_outputs,
+            "guided_json": None if self.guided_json is None else {"json": self.guided_json},
+            "guided_regex": {"regex": self.guided_regex} if self.guided_regex else None,
+            "guided_choice": None if self.guided_choice is None else {"choice": self.guided_choice},
+            "guided_grammar": {"grammar": self.guided_grammar} if self.guided_grammar else None,
+            "format": ollamas if self.format != "" else None,
+        }
+        given = {name: each for name, each in spelled.items() if each is not None}
+        first = next(iter(given.values()), None)
+        if any(each != first for each in given.values()):
+            names = " and ".join(given)
+            raise RequestError(f"{names} ask for different structures; give only one", min(given))
+        return first
 
 
 class CompletionBody(GenerationBody):
+    aliases: ClassVar = spellings.ALIASES | {"max_completion_tokens": "max_tokens"}
+
     prompt: SkipValidation[str | list[int] | list[str] | list[list[int]]]
     echo: bool = False
     logprobs: LogprobCount | None = None
@@ -128,36 +200,11 @@ class CompletionBody(GenerationBody):
         ]
 
 
-class TemplateFields(Body):
-    tools: Objects | None = None
-    documents: Objects | None = None
-    add_generation_prompt: bool | None = None  # true, unless the final message is continued
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = Field(default={})
-    reasoning_effort: str | None = None
-
-    def chat_prompt(self, messages: list[dict[str, Any]], add_special_tokens: bool) -> ChatPrompt:
-        add_prompt = self.add_generation_prompt
-        return ChatPrompt(
-            messages,
-            tools=self.tools or None,
-            documents=self.documents,
-            add_generation_prompt=not self.continue_final_message
-            if add_prompt is None
-            else add_prompt,
-            continue_final_message=self.continue_final_message,
-            template_kwargs=conversations.effort_kwargs(self.reasoning_effort)
-            | self.chat_template_kwargs,
-            add_special_tokens=add_special_tokens,
-        )
-
-
-class ChatBody(TemplateFields, GenerationBody):
+class ChatBody(GenerationBody, TemplateFields):
     messages: Objects
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: LogprobCount = 0
-    tool_choice: SkipValidation[str | dict[str, Any]] = "auto"
     parallel_tool_calls: bool = True
     add_special_tokens: bool = False
 
@@ -166,13 +213,13 @@ class ChatBody(TemplateFields, GenerationBody):
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         name = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
         limit = getattr(self, name)
-        if limit is not None and limit < 1:
+        if limit not in (None, _NO_LIMIT) and limit < 1:
             raise RequestError(f"{name} must be at least 1, not {limit}", name)
+        tools, choice = self.offered_tools()
+        is_parallel = self.parallel_tool_calls and not self.functions
         return self._request(
             [self.chat_prompt(self.messages, self.add_special_tokens)],
-            use=conversations.tool_use(
-                self.tool_choice, bool(self.tools), self.parallel_tool_calls
-            ),
+            use=conversations.tool_use(choice, bool(tools), is_parallel),
             max_tokens=limit,
             logprobs=self.top_logprobs if self.logprobs else None,
             prompt_logprobs=self.prompt_logprobs,
@@ -180,16 +227,28 @@ class ChatBody(TemplateFields, GenerationBody):
 
 
 class TokenizeBody(TemplateFields):
+    aliases: ClassVar = {"add_special": "add_special_tokens"}
+    ignored: ClassVar = spellings.IGNORED
+    accepted_when_off: ClassVar = spellings.ACCEPTED_WHEN_OFF | {
+        "with_pieces": False,
+        "parse_special": True,
+    }
+    advice: ClassVar = {"chat_template": spellings.ADVICE["chat_template"]}
+
     model: str | None = None
     prompt: str | None = None
+    content: str | None = None  # llama.cpp's prompt
     messages: Objects | None = None
-    add_special_tokens: bool | None = None  # true for a prompt, false for messages
+    add_special_tokens: bool | None = None  # true for `prompt` alone
 
     def to_prompt(self) -> Prompt:
-        if self.prompt is not None and self.messages is None:
-            return TextPrompt(self.prompt, self.add_special_tokens is not False)
-        if self.messages is not None and self.prompt is None:
-            return self.chat_prompt(self.messages, bool(self.add_special_tokens))
+        match self.prompt, self.content, self.messages:
+            case str(text), None, None:
+                return TextPrompt(text, self.add_special_tokens is not False)
+            case None, str(text), None:
+                return TextPrompt(text, bool(self.add_special_tokens))
+            case None, None, list(messages):
+                return self.chat_prompt(messages, bool(self.add_special_tokens))
         raise RequestError("give either prompt or messages", "prompt")
 
 

@@ -8,7 +8,7 @@ from stoker.core.errors import RequestError
 from stoker.core.request import MAX_SALT_LENGTH, Prompt, TextPrompt, TokenPrompt
 from stoker.core.scoring import ScoreRequest
 from stoker.frontends.bodies import Body, Objects
-from stoker.frontends.openai.schemas import TemplateFields
+from stoker.frontends.openai.template_fields import TemplateFields
 
 
 class _ScoreBody(Body):

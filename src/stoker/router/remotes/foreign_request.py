@@ -40,6 +40,8 @@ def unsupported(request: GenerationRequest, kind: str) -> str | None:
         return f"structured_outputs.{min(structure)}"
     if structure and request.tool_use:  # they keep one of the two
         return "tools with a structured answer"
+    if request.truncation and kind != "vllm":
+        return "truncate_prompt_tokens"
     if kind != "sglang":
         return None
     if isinstance(prompt, ChatPrompt):
@@ -109,6 +111,10 @@ def translate(request: GenerationRequest, reading: Reading, kind: str) -> tuple[
         body |= {"input_ids": token_ids, "separate_reasoning": False}
     if _returns_token_ids(request, kind):
         body["return_token_ids"] = True
+    if truncation := request.truncation:
+        # vLLM's own -1 leaves room for a single token, whatever max_tokens is.
+        body["truncate_prompt_tokens"] = request.prompt_limit(reading.max_model_len) or -1
+        body["truncation_side"] = truncation.side
 
     if isinstance(first, ChatPrompt):
         if "logprobs" in body:
@@ -116,6 +122,8 @@ def translate(request: GenerationRequest, reading: Reading, kind: str) -> tuple[
         if first.tools:
             body |= _tool_fields(request.tool_use)
         return "/v1/chat/completions", body | prompt_fields(first)
+    if request.params.max_tokens is None:  # left out, it would mean 16
+        body["max_tokens"] = _room(reading)
     if request.echo:
         body["echo"] = True
         if kind == "sglang" and body.get("logprobs") == 0:  # it would not score the prompt
@@ -180,6 +188,13 @@ def _output_limit(request: GenerationRequest, reading: Reading) -> int:
     """Spelled out, since completions default to 16 tokens and chats to the rest of the context."""
     assert reading.tokens is not None
     return request.params.max_tokens or (reading.max_model_len or 0) - len(reading.tokens[0])
+
+
+def _room(reading: Reading) -> int | None:
+    """For the output of the longest prompt, if that is known."""
+    if not (reading.real_tokens and reading.max_model_len):
+        return None
+    return max(reading.max_model_len - max(map(len, reading.real_tokens)), 1)
 
 
 def _wants_prompt_logprobs(request: GenerationRequest) -> bool:

@@ -51,10 +51,11 @@ class Admission:
                 if request.encoded and request.encoded.fingerprint == self.encoder.fingerprint:
                     given = TokenPrompt(request.encoded.token_ids[index])
                 token_ids = self.encoder.encode(given, self.max_model_len)
+                token_ids = request.truncate(token_ids, self.max_model_len)
                 max_tokens = self._output_limit(prompt, len(token_ids), params)
             except RequestError as error:
                 raise error.in_batch(index, len(request.prompts)) from None
-            echo = self._prompt_text(prompt, token_ids) if request.echo else ""
+            echo = self._prompt_text(request, prompt, token_ids) if request.echo else ""
             shape = self.shaper.shape(request, prompt, token_ids, compiled)
             # A grammar decides for itself whether a space comes first.
             starts_text = isinstance(prompt, ChatPrompt) and not prompt.continue_final_message
@@ -95,8 +96,8 @@ class Admission:
             )
         self.encoder.check_token_ids(progress.token_ids, "progress")
 
-    def _prompt_text(self, prompt: Prompt, token_ids: list[int]) -> str:
-        if isinstance(prompt, TextPrompt):
+    def _prompt_text(self, request: GenerationRequest, prompt: Prompt, token_ids: list[int]) -> str:
+        if isinstance(prompt, TextPrompt) and request.truncation is None:
             return prompt.text
         return self.encoder.tokenizer.decode(token_ids)
 
