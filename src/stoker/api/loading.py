@@ -2,10 +2,11 @@
 
 import logging
 from dataclasses import dataclass
+from random import Random
 
 from stoker import host
 from stoker.api.disk_cache import open_disk_tier
-from stoker.api.weight_checks import check_local_weights, fetch_checked_weights
+from stoker.api.weight_checks import check_local_weights, fetch_checked_weights, follow_quantization
 from stoker.backends.choice import load_backend, settle_backend
 from stoker.backends.sizing import cache_bytes, context_length, longest_window, size_cache
 from stoker.checkpoint.config import Config
@@ -21,6 +22,7 @@ from stoker.models import describe_model
 from stoker.models.ops import Model
 from stoker.text.prompts import PromptEncoder
 from stoker.workers.llm.admission import Admission
+from stoker.workers.llm.seeding import SeededAdmission
 from stoker.workers.llm.text_engine import TextEngine
 
 logger = logging.getLogger(__name__)
@@ -42,6 +44,8 @@ class LanguagePlan:
 
 
 def load_text_engine(config: EngineConfig) -> TextEngine:
+    if config.runner == "pooling":
+        raise StokerError("embedders and rerankers run only in `stoker serve`")
     plan = plan_language_model(config, locate(config.model, config.revision))
     plan.fetch_weights()
     return load_language_model(plan)
@@ -54,8 +58,8 @@ def plan_language_model(config: EngineConfig, checkpoint: Checkpoint) -> Languag
     encoder = PromptEncoder.load(checkpoint.folder, model.vocab_size, config.chat_template)
     defaults = GenerationDefaults.read(
         checkpoint.folder, model_config, model.vocab_size, encoder.tokenizer.eos_token_id
-    )
-    config = settle_backend(config, checkpoint)
+    ).with_choices(config.generation_config, config.override_generation_config or {})
+    config = settle_backend(follow_quantization(config, model_config), checkpoint)
     check_local_weights(checkpoint, model.weights)
     return LanguagePlan(config, checkpoint, model, max_model_len, encoder, defaults)
 
@@ -98,7 +102,7 @@ def load_language_model(plan: LanguagePlan, memory_share: float = 1) -> TextEngi
             max_num_seqs,
         )
     if defaults.sampling:
-        logger.info("Default sampling, from generation_config.json: %s", defaults.sampling)
+        logger.info("Default sampling: %s", defaults.sampling)
 
     limits = SchedulerLimits(
         block_size=backend.block_size,
@@ -111,4 +115,7 @@ def load_language_model(plan: LanguagePlan, memory_share: float = 1) -> TextEngi
     )
     disk = open_disk_tier(config, checkpoint, backend, max_model_len, memory_share)
     engine = Engine(backend, limits, config.speculation and backend.suits_speculation, disk)
-    return TextEngine(engine, Admission(plan.encoder, defaults, cache.max_model_len))
+    parts = plan.encoder, defaults, cache.max_model_len
+    if config.seed is None:
+        return TextEngine(engine, Admission(*parts))
+    return TextEngine(engine, SeededAdmission(*parts, random=Random(config.seed)))

@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass, replace
 
 from stoker import host
-from stoker.api.weight_checks import check_local_weights, fetch_checked_weights
+from stoker.api.weight_checks import check_local_weights, fetch_checked_weights, follow_quantization
 from stoker.backends.choice import (
     load_backend,
     load_encoder,
@@ -62,7 +62,7 @@ def plan_pooling_model(config: EngineConfig, checkpoint: Checkpoint, task: Task)
     limits = (stated, model.max_len, config.max_model_len)
     max_len = min(limit for limit in limits if type(limit) is int and limit > 0)
     settle = settle_encoder_backend if isinstance(model, Encoder) else settle_backend
-    config = settle(config, checkpoint)
+    config = settle(follow_quantization(config, model_config), checkpoint)
     check_local_weights(checkpoint, model.weights)
     return PoolingPlan(config, checkpoint, task, model, recipe, encoder, max_len)
 

@@ -130,7 +130,7 @@ def _prepare_models(config: LanguageConfig) -> list[Plan]:
 def _plan(config: EngineConfig) -> Plan:
     checkpoint = locate(config.model, config.revision)
     with _naming(config.model):
-        task = detect_task(checkpoint.folder, Config.read(checkpoint.folder))
+        task = detect_task(checkpoint.folder, Config.read(checkpoint.folder), config.runner)
         if task == "generate":
             return plan_language_model(config, checkpoint)
         return plan_pooling_model(config, checkpoint, task)

@@ -1,5 +1,6 @@
 """The checkpoint's stop tokens and default sampling."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -10,6 +11,7 @@ from stoker.core.files import read_json
 from stoker.core.sampling import SamplingParams
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+_FILE = "generation_config.json"
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class GenerationDefaults:
 
     @classmethod
     def read(cls, folder: Path, config: Config, vocab_size: int, tokenizer_eos: int | None) -> Self:
-        path = folder / "generation_config.json"
+        path = folder / _FILE
         values = Config(read_json(path, optional=True))
         listed = values.get("eos_token_id", config.language_model().get("eos_token_id", []))
         eos = listed if isinstance(listed, list) else [listed]
@@ -31,26 +33,26 @@ class GenerationDefaults:
         # Fine-tunes often change only the tokenizer's end token.
         if tokenizer_eos is not None:
             eos = [*eos, tokenizer_eos]
-        sampling = {key: values.get(key) for key in _SAMPLING_KEYS if values.get(key) is not None}
-        do_sample = values.get("do_sample", True)
-        if not isinstance(do_sample, bool):
-            raise StokerError(f"{path}: do_sample must be true or false, not {do_sample!r}")
-        if not do_sample:
-            sampling["temperature"] = 0.0
-        max_tokens = values.get("max_new_tokens")
-        if max_tokens is not None and (type(max_tokens) is not int or max_tokens < 1):
-            raise StokerError(
-                f"{path}: max_new_tokens must be a positive integer, not {max_tokens!r}"
-            )
+        sampling, max_tokens = _sampling(values, path)
         suppressed = values.get("suppress_tokens", [])
         if not isinstance(suppressed, list) or any(type(token) is not int for token in suppressed):
             raise StokerError(f"{path}: suppress_tokens must be token ids, not {suppressed!r}")
-        try:
-            SamplingParams(**sampling)
-        except RequestError as error:
-            raise StokerError(f"{path}: {error}") from None
         eos, suppressed = ([n for n in ids if 0 <= n < vocab_size] for ids in (eos, suppressed))
         return cls(frozenset(eos), sampling, max_tokens, tuple(suppressed))
+
+    def with_choices(self, source: str, overrides: Mapping[str, Any]) -> Self:
+        """As --generation-config and --override-generation-config say. Stop tokens stay."""
+        sampling, max_tokens = self.sampling, self.max_tokens
+        if source == "vllm":
+            sampling, max_tokens = {}, None
+        elif source != "auto":
+            path = Path(source, _FILE)
+            sampling, max_tokens = _sampling(Config(read_json(path)), path)
+        flag, known = "--override-generation-config", (*_SAMPLING_KEYS, "max_new_tokens")
+        if unknown := overrides.keys() - {*known, "do_sample"}:
+            raise StokerError(f"{flag} takes {', '.join(known)}; not {', '.join(sorted(unknown))}")
+        changed, limit = _sampling(Config(overrides), flag)
+        return replace(self, sampling=sampling | changed, max_tokens=limit or max_tokens)
 
     def fill(self, params: SamplingParams) -> SamplingParams:
         """`params`, with the checkpoint's value wherever the request gave none."""
@@ -58,3 +60,23 @@ class GenerationDefaults:
         if self.suppressed_ids:
             unset["logit_bias"] = {**dict.fromkeys(self.suppressed_ids, -100), **params.logit_bias}
         return replace(params, **unset) if unset else params
+
+
+def _sampling(values: Config, origin: Path | str) -> tuple[dict[str, Any], int | None]:
+    """Also returns the most new tokens."""
+    sampling = {key: values.get(key) for key in _SAMPLING_KEYS if values.get(key) is not None}
+    do_sample = values.get("do_sample", True)
+    if not isinstance(do_sample, bool):
+        raise StokerError(f"{origin}: do_sample must be true or false, not {do_sample!r}")
+    if not do_sample:
+        sampling["temperature"] = 0.0
+    max_tokens = values.get("max_new_tokens")
+    if max_tokens is not None and (type(max_tokens) is not int or max_tokens < 1):
+        raise StokerError(
+            f"{origin}: max_new_tokens must be a positive integer, not {max_tokens!r}"
+        )
+    try:
+        SamplingParams(**sampling)
+    except RequestError as error:
+        raise StokerError(f"{origin}: {error}") from None
+    return sampling, max_tokens

@@ -73,7 +73,8 @@ def _as_on_command_line(node: yaml.Node, flag: Any) -> str | list[str]:
         if not items and flag.name == "api_key":  # which would open the server to everyone
             raise typer.BadParameter("the list is empty")
         return list(map(_text, items))
-    if isinstance(node, yaml.MappingNode) and flag.name.endswith("_config"):  # these take JSON
+    takes_json = flag.name.endswith("_config") or flag.metavar == "JSON"
+    if isinstance(node, yaml.MappingNode) and takes_json:
         try:
             return json.dumps(yaml.SafeLoader("").construct_document(node))
         except (yaml.YAMLError, TypeError, ValueError):

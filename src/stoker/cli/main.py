@@ -15,6 +15,7 @@ from stoker.cli.process_options import with_process_options
 from stoker.cli.route import route
 from stoker.cli.serve import serve
 from stoker.cli.simulate import simulate
+from stoker.cli.spelling import LenientCommand
 from stoker.cli.triton_worker import triton_worker
 from stoker.core.errors import StokerError
 from stoker.core.logs import logs_json, set_up_logging
@@ -24,9 +25,9 @@ logger = logging.getLogger(__name__)
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for server in (serve, route, triton_worker):
-    app.command()(with_process_options(server))
+    app.command(cls=LenientCommand)(with_process_options(server))
 for command in (chat, models, bench, simulate, doctor):
-    app.command()(command)
+    app.command(cls=LenientCommand)(command)
 app.add_typer(buckets, name="buckets")
 
 

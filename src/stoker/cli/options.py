@@ -2,19 +2,26 @@
 
 import functools
 import inspect
+import logging
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import fields
+from decimal import Decimal
 from inspect import Parameter
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated, Any, get_args, get_type_hints
 
 import typer
 
-from stoker.core.config import EngineConfig
+from stoker.core.config import EngineConfig, KVCacheDtype
 from stoker.core.errors import StokerError
+
+logger = logging.getLogger(__name__)
 
 MODEL_HELP = "A Hugging Face name or a folder."
 
 _BY_NAME = Parameter.KEYWORD_ONLY
+_FACTORS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+_VLLM_CACHE_DTYPES = ("bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2", "fp8_inc")
 
 
 def option(name: str, help: str, *declarations: str, **settings: Any) -> Any:
@@ -33,9 +40,9 @@ _HELP = {
     "backend": "native, openvino, torch or an installed one. auto prefers an accelerator.",
     "device": "cpu; GPU or GPU.1 for OpenVINO; cuda, cuda:1, xpu or hpu for PyTorch.",
     "weights": "How weights are held in memory. Default: int8, or float on PyTorch.",
-    "kv_cache_dtype": "How OpenVINO holds keys and values.",
+    "kv_cache_dtype": "u8, f16, bf16 or f32: how OpenVINO holds keys and values.",
     "threads": "Default: the physical cores that this process may use.",
-    "max_model_len": "Most tokens in a prompt plus its output. Default: the model's.",
+    "max_model_len": "Most tokens in a prompt plus its output, such as 8K. Default: the model's.",
     "max_num_seqs": "Most sequences running at once; the rest queue.",
     "max_num_batched_tokens": "Most tokens in one step; longer prompts are split.",
     "kv_cache_tokens": "KV cache size, taken at start. Default: up to half of the free memory.",
@@ -99,6 +106,49 @@ def _known_backend(name: str) -> str:
         raise typer.BadParameter(str(error)) from None
 
 
+def _count(given: object) -> int:
+    """As in vLLM, 8k is 8,000 and 8K is 8,192."""
+    if match := re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?)([kmgKMG])", str(given).strip()):
+        return int(Decimal(match[1]) * _FACTORS[match[2]])
+    try:
+        return int(str(given))
+    except ValueError:
+        raise typer.BadParameter(f"{given!r} is not an integer, or one such as 8k") from None
+
+
+def _context_length(given: object) -> int | None:
+    return None if given in ("auto", "-1") else _count(given)
+
+
+def _known_cache_dtype(name: str) -> str:
+    if name not in (*get_args(KVCacheDtype), *_VLLM_CACHE_DTYPES):
+        raise typer.BadParameter(f"{name!r} is not one of {', '.join(get_args(KVCacheDtype))}")
+    return name
+
+
+def _engine_config(kv_cache_dtype: Any, **values: Any) -> EngineConfig:
+    """vLLM's names for a cache's type must not move a model to OpenVINO, as our own do."""
+    if kv_cache_dtype in _VLLM_CACHE_DTYPES:
+        logger.warning(
+            "--kv-cache-dtype %s is ignored: the KV cache keeps the back end's own type. "
+            "OpenVINO has u8, f16, bf16 and f32",
+            kv_cache_dtype,
+        )
+        kv_cache_dtype = "auto"
+    return EngineConfig(kv_cache_dtype=kv_cache_dtype, **values)
+
+
 with_engine_options = with_options(
-    EngineConfig, _HELP, "Model", settings={"backend": {"callback": _known_backend}}
+    EngineConfig,
+    _HELP,
+    "Model",
+    _engine_config,
+    other_flags={"kv_cache_dtype": (str, "auto")},
+    settings={
+        "backend": {"callback": _known_backend},
+        "kv_cache_dtype": {"callback": _known_cache_dtype},
+        "max_model_len": {"parser": _context_length, "metavar": "COUNT"},
+        "max_num_batched_tokens": {"parser": _count, "metavar": "COUNT"},
+        "kv_cache_tokens": {"parser": _count, "metavar": "COUNT"},
+    },
 )

@@ -8,12 +8,15 @@ import typer
 
 from stoker.cli.options import option, with_engine_options
 from stoker.cli.server_options import with_serve_options
+from stoker.cli.vllm_options import with_vllm_options
 from stoker.core.config import EngineConfig
 from stoker.core.errors import StokerError
 from stoker.core.server_config import ServerConfig
 from stoker.core.signals import until_signalled
 
-_MODELS_HELP = "Hugging Face names or folders of language models, embedders and rerankers."
+_MODELS_HELP = (
+    "Hugging Face names or folders of language models, embedders and rerankers. Or --model."
+)
 
 
 def _tensor(name: str, help: str) -> Any:
@@ -22,6 +25,7 @@ def _tensor(name: str, help: str) -> Any:
 
 @with_engine_options
 @with_serve_options
+@with_vllm_options
 def serve(
     engine: EngineConfig,
     server: ServerConfig,
@@ -30,7 +34,9 @@ def serve(
     ] = None,
     served_model_name: Annotated[
         list[str] | None,
-        option("served_model_name", "A name in the API. Repeat it for aliases, or for each MODEL."),
+        option(
+            "served_model_name", "A name in the API. Give several for aliases, or for each MODEL."
+        ),
     ] = None,
     share_kv_events: Annotated[
         bool,

@@ -1,7 +1,8 @@
 """The settings of a model."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from stoker.core.errors import StokerError
 
@@ -9,6 +10,7 @@ Dtype = Literal["auto", "float32", "bfloat16", "float16", "f32", "bf16", "f16", 
 BucketStrategy = Literal["compact", "exp", "lin", "pad"]
 WeightFormat = Literal["int8", "int4", "float"]
 KVCacheDtype = Literal["auto", "u8", "f16", "bf16", "f32"]
+Runner = Literal["auto", "generate", "pooling"]
 PolicyName = Literal["cache-aware", "round-robin", "least-loaded"]
 
 BUILT_IN_BACKENDS = ("auto", "native", "openvino", "torch")
@@ -19,6 +21,7 @@ _CHOICES = {
     "weights": WeightFormat,
     "kv_cache_dtype": KVCacheDtype,
     "dtype": Dtype,
+    "runner": Runner,
     "bucket_strategy": BucketStrategy,
 }
 _OPTIONAL = ("weights", "bucket_strategy")
@@ -35,6 +38,12 @@ class EngineConfig:
     tool_call_parser: str | None = None  # vLLM's name for a format; None reads the template
     reasoning_parser: str | None = None  # likewise
     parse_special_tokens: bool = False  # control tokens that are typed in messages
+    runner: Runner = "auto"
+    auto_truncate: bool = False  # the inputs of embedders and rerankers
+    seed: int | None = None  # for the requests that have none
+    generation_config: str = "auto"  # the checkpoint's; "vllm" for no defaults; or a folder
+    override_generation_config: Mapping[str, Any] | None = None
+    quantization: str | None = None  # vLLM's name for the checkpoint's method
     backend: str = "auto"
     device: str = "auto"
     weights: WeightFormat | None = None  # int8; float on PyTorch; an exported folder's own
@@ -75,6 +84,10 @@ class EngineConfig:
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < 1):
                 raise StokerError(f"{name} must be a positive integer, not {value!r}")
+        if self.seed is not None and type(self.seed) is not int:
+            raise StokerError(f"seed must be an integer, not {self.seed!r}")
+        if not isinstance(self.override_generation_config, Mapping | None):
+            raise StokerError("--override-generation-config must be a JSON object")
         if (slots := self.state_cache_slots) is not None and (type(slots) is not int or slots < 2):
             raise StokerError(f"state_cache_slots must be at least 2, not {slots!r}")
         if not isinstance(size := self.kv_disk_cache_size, int | float) or not 0 < size < 2**30:

@@ -9,6 +9,7 @@ from stoker.checkpoint.config import Config
 from stoker.checkpoint.prequantized.scheme import read_scheme
 from stoker.checkpoint.sentence_files import MODULES_FILE
 from stoker.checkpoint.tensors import HEAD
+from stoker.core.config import Runner
 from stoker.core.errors import StokerError
 from stoker.core.generator import Task
 from stoker.models import ENCODERS, architecture, describe_decoder
@@ -18,12 +19,15 @@ from stoker.models.encoder import Encoder
 _EMBEDDING_ENDINGS = ("Model", "ForMaskedLM", "ForPreTraining", "ForCausalLM")
 
 
-def detect_task(folder: Path, config: Config) -> Task:
+def detect_task(folder: Path, config: Config, runner: Runner = "auto") -> Task:
     name = architecture(config)
+    if runner == "generate":
+        return "generate"
     if str(config.get("model_type")) in ENCODERS:
         return "rerank" if name.endswith("ForSequenceClassification") else "embed"
     is_bare = name.endswith("Model") and not name.endswith("LMHeadModel")
-    return "embed" if is_bare or (folder / MODULES_FILE).exists() else "generate"
+    is_embedder = runner == "pooling" or is_bare or (folder / MODULES_FILE).exists()
+    return "embed" if is_embedder else "generate"
 
 
 def describe_pooled_model(config: Config, task: Task) -> Encoder | Decoder:

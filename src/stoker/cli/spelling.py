@@ -1,0 +1,60 @@
+"""The ways of writing a command line that vLLM's parser takes and ours does not."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from typer.core import TyperCommand
+
+from stoker.cli.vllm_options import UNREAD_FLAGS
+
+_MODEL, _NAMES = "--model", "--served-model-name"
+
+
+class LenientCommand(TyperCommand):
+    """Takes underscores for dashes, `--model MODEL`, and `--served-model-name ONE TWO`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, _respelled(args, self.get_params(ctx)))
+
+
+def _respelled(words: Sequence[str], parameters: Sequence[Any]) -> list[str]:
+    takes_value = {
+        spelling: not each.is_flag
+        for each in parameters
+        if each.param_type_name == "option"
+        for spelling in (*each.opts, *each.secondary_opts)
+    }
+    is_model_argument = _MODEL not in takes_value and any(p.name == "model" for p in parameters)
+    flags: list[str] = []
+    arguments: list[tuple[str, str | None]] = []  # each with the flag that it follows
+    last, num_name_flags, rest = None, 0, iter(words)
+    for word in rest:
+        if word == "--":
+            arguments += [(each, None) for each in rest]
+        elif not word.startswith("-") or word == "-":
+            arguments.append((word, last))
+        else:
+            typed, equals, value = word.partition("=")
+            last = _usual_spelling(typed)
+            is_model = last == _MODEL and is_model_argument
+            if not (takes_value.get(last) or is_model):
+                flags.append(last + equals + value if last in takes_value else word)
+            elif (given := value if equals else next(rest, None)) is None:
+                return [*flags, last]  # for the parser to say what is missing
+            elif is_model:
+                arguments.append((given, None))
+            else:
+                flags += [last, given]
+                num_name_flags += last == _NAMES
+    # In `--served-model-name NAME MODEL`, and where the flag is repeated, what follows is a model.
+    if num_name_flags == 1 and len(arguments) > 1:
+        flags += [part for word, flag in arguments if flag == _NAMES for part in (_NAMES, word)]
+        arguments = [each for each in arguments if each[1] != _NAMES]
+    return [*flags, "--", *(word for word, _ in arguments)] if arguments else flags
+
+
+def _usual_spelling(flag: str) -> str:
+    """vLLM also sets one key of a flag's JSON, as in `--limit-mm-per-prompt.image 0`."""
+    flag = flag.replace("_", "-")
+    stem = flag.partition(".")[0]
+    return stem if stem in UNREAD_FLAGS else flag
