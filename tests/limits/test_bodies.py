@@ -40,7 +40,8 @@ def calling(arguments):
 
 def with_bodies(routes):
     for method, path in routes:
-        if method not in ("GET", "HEAD") and path != PACKETS:
+        has_body = method not in ("GET", "HEAD") and not path.startswith("/v1/responses/")
+        if has_body and path != PACKETS:
             key = ADMIN_KEY if path.startswith("/admin/") else KEY
             yield method, path, {"Authorization": f"Bearer {key}"}
 

@@ -16,7 +16,7 @@ class Block:
     call_id: str = ""
     name: str = ""
     pieces: list[str] = field(default_factory=list)
-    is_cut: bool = False  # the output limit fell inside it
+    is_cut: bool = False  # the answer was cut off inside it
 
     @property
     def text(self) -> str:

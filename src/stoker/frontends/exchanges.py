@@ -1,11 +1,12 @@
 """Answers a generation request, whole or streamed, in any API's form."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
 from starlette.responses import Response
 
-from stoker.core.generator import Generator
+from stoker.core.generator import Generation, Generator
 from stoker.core.outputs import Delta
 from stoker.core.request import GenerationRequest
 from stoker.frontends.responses import EventStream, Exchange, Respond, json_response, route_headers
@@ -19,11 +20,17 @@ class Answer(Protocol):
 
 
 def exchange(generator: Generator, request: GenerationRequest, answer: Answer) -> Response:
+    return answer_with(lambda: generator.generate(request), request.stream, answer)
+
+
+def answer_with(
+    start: Callable[[], AbstractAsyncContextManager[Generation]], is_streamed: bool, answer: Answer
+) -> Response:
     async def run(respond: Respond) -> None:
-        async with generator.generate(request) as generation:
+        async with start() as generation:
             response = (
                 EventStream(answer.events(generation.deltas))
-                if request.stream
+                if is_streamed
                 else json_response(await answer.whole(generation.deltas))
             )
             if route := generation.route:

@@ -21,15 +21,27 @@ MAX_BODY_BYTES = 16 * 2**20
 OPEN_PATHS = frozenset({"/health", "/metrics", LIVE_PATH, "/v2/health/ready"})
 KEY_PROBLEM = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
 
+_KEY_NUMBER = "stoker.key_number"  # in a request's scope
+
 
 class ApiKeys:
     def __init__(self, keys: Sequence[str]) -> None:
         self._keys = [key.encode() for key in keys]
 
     def allow(self, authorization: str) -> bool:
+        return self.find(authorization) is not None
+
+    def find(self, authorization: str) -> int | None:
+        """Which of the keys the header holds."""
         scheme, _, token = authorization.partition(" ")
         given = token.strip().encode("latin-1", "replace")
-        return scheme.lower() == "bearer" and any(hmac.compare_digest(given, k) for k in self._keys)
+        matches = (n for n, key in enumerate(self._keys) if hmac.compare_digest(given, key))
+        return next(matches, None) if scheme.lower() == "bearer" else None
+
+
+def key_number(scope: Scope) -> int | None:
+    """Which API key the request came with. None on a server that has no keys."""
+    return scope.get(_KEY_NUMBER)
 
 
 class RequireApiKey:
@@ -51,10 +63,11 @@ class RequireApiKey:
         if scope["path"] in OPEN_PATHS or scope["path"] == JOIN_PATH:  # which has its own key
             return True
         headers = Headers(scope=scope)
-        anthropic_key = headers.get("x-api-key", "")
-        return any(
-            map(self._keys.allow, (headers.get("authorization", ""), f"Bearer {anthropic_key}"))
-        )
+        for given in (headers.get("authorization", ""), f"Bearer {headers.get('x-api-key', '')}"):
+            if (number := self._keys.find(given)) is not None:
+                scope[_KEY_NUMBER] = number
+                return True
+        return False
 
 
 class JsonRoute(APIRoute):

@@ -23,12 +23,17 @@ _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool
 class MessagesAnswer:
     def __init__(self, model: str) -> None:
         self._blocks = Blocks()
+        self._stop_reasons = _STOP_REASONS
         self._header = {
             "id": f"msg_{uuid.uuid4().hex}",
             "type": "message",
             "role": "assistant",
             "model": model,
         }
+
+    def note_lowered(self) -> None:
+        """The output's limit is now the end of the context, not the client's `max_tokens`."""
+        self._stop_reasons = _STOP_REASONS | {"length": "model_context_window_exceeded"}
 
     async def whole(self, deltas: AsyncIterator[Delta]) -> Json:
         async for delta in deltas:
@@ -58,7 +63,7 @@ class MessagesAnswer:
         assert last is not None and last.finish_reason is not None
         if isinstance(last.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_reason}
-        return {"stop_reason": _STOP_REASONS[last.finish_reason], "stop_sequence": None}
+        return {"stop_reason": self._stop_reasons[last.finish_reason], "stop_sequence": None}
 
     def _usage(self) -> Json:
         """Here the prompt is the sum of the first three."""

@@ -2,7 +2,7 @@
 
 import json
 import re
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar
 
 from pydantic import Field, SkipValidation
 
@@ -11,16 +11,29 @@ from stoker.core.errors import RequestError
 from stoker.core.request import ChatPrompt, GenerationRequest
 from stoker.core.structure import ToolUse
 from stoker.frontends import conversations as shared
+from stoker.frontends.anthropic.fields import NESTED
+from stoker.frontends.anthropic.tools import Toolbox
 from stoker.frontends.bodies import ConversationBody, Objects
 from stoker.frontends.conversations import objects, string
 
 # Claude Code begins with this. It changes with each request, so no prefix would ever be cached.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+_THINKING_TYPES = ("enabled", "adaptive", "between_tools", "disabled")
 
 
 class CountBody(ConversationBody):
-    # Caching needs no marks here, and the context is never edited.
-    ignored: ClassVar = ConversationBody.ignored | {"cache_control", "context_management"}
+    nested: ClassVar = NESTED
+    ignored: ClassVar = ConversationBody.ignored | {
+        "billing_policy",
+        "cache_control",  # caching needs no marks here
+        "context_management",  # it allows edits, and the context is never edited
+        "diagnostics",
+        "fallback_credit_token",
+        "fallbacks",  # for refusals by Anthropic's classifiers
+        "inference_geo",
+        "server_timeout_minutes",
+        "speed",
+    }
     accepted_when_off: ClassVar = {"mcp_servers": []}
 
     messages: Objects
@@ -28,24 +41,37 @@ class CountBody(ConversationBody):
     tools: Objects = Field(default_factory=list)
     tool_choice: Json = Field(default_factory=lambda: {"type": "auto"})
     thinking: Json | None = None
-    output_config: dict[Literal["format", "effort"], Any] = Field(default_factory=dict)
+    output_config: Json = Field(default_factory=dict)
     output_format: Json | None = None
     max_tokens: Annotated[int, Field(ge=1)] | None = None
 
     def to_prompt(self) -> ChatPrompt:
         system = _BILLING_LINE.sub("", _text(self.system, "system"))
         messages = [{"role": "system", "content": system}] if system else []
-        for given, where in objects(self.messages, "messages"):
-            messages += _messages(given, where)
-        if not self.messages:
+        toolbox, effort = Toolbox(self.tools), self.output_config.get("effort")
+        users = [index for index, each in enumerate(self.messages) if each.get("role") == "user"]
+        for index, (given, where) in enumerate(objects(self.messages, "messages")):
+            translated = _messages(given, where, toolbox)
+            is_past = bool(users) and index < users[-1]
+            if not (is_past and given.get("clear_at") == "next_user_message"):
+                messages += translated
+            if isinstance(config := given.get("output_config"), dict):
+                effort = config.get("effort") or effort
+        if not self.messages or not messages:
             raise RequestError("messages must not be empty", "messages")
-        options = shared.effort_kwargs(self.output_config.get("effort"))
+        if isinstance(chosen := self.tool_choice.get("name"), str):
+            toolbox.load(chosen)
+        options = shared.effort_kwargs(effort)
         if self.thinking is not None:
-            options["enable_thinking"] = self.thinking.get("type") != "disabled"
+            if (mode := self.thinking.get("type")) not in _THINKING_TYPES:
+                raise RequestError(
+                    f"thinking.type must be one of {', '.join(_THINKING_TYPES)}", "thinking.type"
+                )
+            options["enable_thinking"] = mode != "disabled"
         is_prefilled = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         return ChatPrompt(
             messages,
-            tools=[_tool(*pair) for pair in objects(self.tools, "tools")] or None,
+            tools=toolbox.shown() or None,
             add_generation_prompt=not is_prefilled,
             continue_final_message=is_prefilled,
             template_kwargs=options | self.chat_template_kwargs,
@@ -58,20 +84,21 @@ class MessagesBody(CountBody):
 
     def to_request(self) -> GenerationRequest:
         given_format = self.output_config.get("format") or self.output_format
+        prompt = self.to_prompt()
         return self._conversation(
-            self.to_prompt(),
-            self._tool_use(),
+            prompt,
+            self._tool_use(bool(prompt.tools)),
             max_tokens=self.max_tokens,
             stop=self.stop_sequences,
             structured_outputs=shared.structure(given_format, "output_config.format"),
         )
 
-    def _tool_use(self) -> ToolUse | None:
+    def _tool_use(self, has_tools: bool) -> ToolUse | None:
         choice = self.tool_choice
         is_parallel = not choice.get("disable_parallel_tool_use")
         match choice.get("type"):
             case "auto" | "none" as kind:
-                return shared.tool_use(kind, bool(self.tools), is_parallel)
+                return shared.tool_use(kind, has_tools, is_parallel)
             case "any":
                 return ToolUse(is_required=True, is_parallel=is_parallel)
             case "tool":
@@ -79,13 +106,15 @@ class MessagesBody(CountBody):
         raise RequestError("tool_choice.type must be auto, any, tool or none", "tool_choice")
 
 
-def _messages(given: Json, where: str) -> list[Json]:
+def _messages(given: Json, where: str, toolbox: Toolbox) -> list[Json]:
     """The results of tools become messages of their own, before the rest."""
     role, content = given.get("role"), given.get("content")
     if role not in ("user", "assistant", "system"):
-        raise RequestError(f"{where}.role must be user or assistant", f"{where}.role")
+        raise RequestError(f"{where}.role must be user, assistant or system", f"{where}.role")
     if isinstance(content, str):
         return [{"role": role, "content": content}]
+    if role == "system" and content is None:  # it only sets the effort
+        return []
     message: Json = {"role": role}
     texts, thoughts, results = [], [], []
     for block, place in objects(content, f"{where}.content"):
@@ -104,16 +133,38 @@ def _messages(given: Json, where: str) -> list[Json]:
                     call_id, name, json.dumps(arguments, ensure_ascii=False)
                 )
                 message.setdefault("tool_calls", []).append(call)
+                toolbox.load(name)
             case "tool_result", "user":
-                text = _text(block.get("content") or "", f"{place}.content")
-                text = f"Error: {text}" if block.get("is_error") else text
-                call_id = string(block, "tool_use_id", place)
-                results.append({"role": "tool", "tool_call_id": call_id, "content": text})
+                results.append(_result(block, place, toolbox))
+            case "tool_addition" | "tool_removal", "system":
+                toolbox.change(block, place)
             case _:
                 raise shared.unsupported_part(block, place)
     if thoughts:
         message["reasoning"] = "".join(thoughts)
-    return [*results, message | {"content": "\n".join(texts)}] if texts or not results else results
+    if not texts and (results or role == "system"):
+        return results
+    return [*results, message | {"content": "\n".join(texts)}]
+
+
+def _result(block: Json, where: str, toolbox: Toolbox) -> Json:
+    content = block.get("content") or ""
+    if not isinstance(content, str):
+        parts = objects(content, f"{where}.content")
+        content = [_reference_as_text(part, place, toolbox) for part, place in parts]
+    text = _text(content, f"{where}.content")
+    if block.get("is_error") or block.get("status") == "failed":
+        text = f"Error: {text}"
+    elif block.get("status") == "running":
+        text = f"Still running: {text}"
+    return {"role": "tool", "tool_call_id": string(block, "tool_use_id", where), "content": text}
+
+
+def _reference_as_text(part: Json, where: str, toolbox: Toolbox) -> Json:
+    if part.get("type") != "tool_reference":
+        return part
+    toolbox.load(name := string(part, "tool_name", where))
+    return {"type": "text", "text": f"Tool found: {name}"}
 
 
 def _text(content: object, where: str) -> str:
@@ -124,11 +175,3 @@ def _text(content: object, where: str) -> str:
         if block.get("type") != "text":
             raise shared.unsupported_part(block, place)
     return "\n".join(string(block, "text", place) for block, place in blocks)
-
-
-def _tool(given: Json, where: str) -> Json:
-    if given.get("type") not in (None, "custom"):
-        raise RequestError(
-            f"{where} has type {given['type']!r}; only custom tools are supported", where
-        )
-    return shared.function_tool(given, given.get("input_schema"))

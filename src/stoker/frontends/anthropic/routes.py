@@ -1,12 +1,15 @@
 """The routes."""
 
+from functools import partial
+
 from fastapi import APIRouter
 from starlette.responses import Response
 
 from stoker.core.generator import Generator
 from stoker.frontends.anthropic.answer import MessagesAnswer
+from stoker.frontends.anthropic.context import generate_within_context
 from stoker.frontends.anthropic.request import CountBody, MessagesBody
-from stoker.frontends.exchanges import exchange
+from stoker.frontends.exchanges import answer_with
 from stoker.frontends.guards import json_router
 from stoker.frontends.responses import json_response
 
@@ -18,7 +21,8 @@ def anthropic_routes(generator: Generator) -> APIRouter:
     async def messages(body: MessagesBody) -> Response:
         """Answers a conversation, in Anthropic's form."""
         answer = MessagesAnswer(generator.model(body.model).name)
-        return exchange(generator, body.to_request(), answer)
+        start = partial(generate_within_context, generator, body.to_request(), answer.note_lowered)
+        return answer_with(start, body.stream, answer)
 
     @router.post("/v1/messages/count_tokens")
     async def count_tokens(body: CountBody) -> Response:

@@ -1,126 +1,109 @@
 """The request, as a conversation."""
 
-from itertools import takewhile
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
+import msgspec
 from pydantic import Field, SkipValidation
 
 from stoker.core.client_json import Json
-from stoker.core.errors import RequestError
-from stoker.core.request import SYSTEM_ROLES, ChatPrompt, GenerationRequest
+from stoker.core.errors import RequestError, TooLargeError
+from stoker.core.request import ChatPrompt, GenerationRequest
 from stoker.frontends import conversations as shared
 from stoker.frontends.bodies import ConversationBody, Objects
 from stoker.frontends.conversations import objects, string
+from stoker.frontends.guards import MAX_BODY_BYTES
+from stoker.frontends.openai.responses_api.fields import NESTED
+from stoker.frontends.openai.responses_api.items import to_messages
+from stoker.frontends.openai.responses_api.store import ResponseStore
+from stoker.frontends.openai.responses_api.tools import Toolbox
 
-_STATEFUL = ("previous_response_id", "conversation", "prompt")
-_TEXT_KEYS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
+
+class Turn(NamedTuple):
+    request: GenerationRequest
+    items: list[Json]  # the whole conversation, with what was recalled from the store
+    toolbox: Toolbox
 
 
 class ResponsesBody(ConversationBody):
-    ignored: ClassVar = ConversationBody.ignored | {"client_metadata", "stream_options"}
-    accepted_when_off: ClassVar = {"background": False, "top_logprobs": 0, "truncation": "disabled"}
+    nested: ClassVar = NESTED
+    ignored: ClassVar = ConversationBody.ignored | {
+        "access_programs",
+        "background_options",
+        "client_metadata",
+        "image",
+        "max_tool_calls",  # of hosted tools
+        "storage_routing",
+        "stream_options",
+    }
+    accepted_when_off: ClassVar = {"background": False, "top_logprobs": 0, "context_management": []}
+    advice: ClassVar = {
+        "conversation": "use previous_response_id",
+        "prompt": "send its text as instructions",
+        "top_logprobs": "use /v1/chat/completions",
+        "max_tokens": "use max_output_tokens",
+        "response_format": "use text.format",
+    }
 
-    input: SkipValidation[str | list[Json]]
+    input: SkipValidation[str | list[Json]] = Field(default_factory=list)
     instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
     tools: Objects = Field(default_factory=list)
     tool_choice: SkipValidation[str | Json] = "auto"
     parallel_tool_calls: bool = True
     max_output_tokens: Annotated[int, Field(ge=1)] | None = None
-    text: dict[Literal["format", "verbosity"], Any] = Field(default_factory=dict)
+    text: Json = Field(default_factory=dict)
     reasoning: Json = Field(default_factory=dict)
     include: list[str] = Field(default_factory=list)
     metadata: dict[str, str] = Field(default_factory=dict)
-    previous_response_id: Any = None
-    conversation: Any = None
-    prompt: Any = None
+    prompt_cache_options: Json | None = None
+    # "auto" allows cutting, which is never done: a prompt that does not fit is refused.
+    truncation: Literal["auto", "disabled"] = "disabled"
 
     def to_request(self) -> GenerationRequest:
-        if stateful := next((name for name in _STATEFUL if getattr(self, name)), None):
-            raise RequestError(
-                f"{stateful} is not supported, since nothing is stored; send the whole "
-                "conversation as input",
-                stateful,
-            )
+        """For a reader that has no store, such as the endpoint picker."""
+        return self.to_turn(ResponseStore()).request
+
+    def to_turn(self, store: ResponseStore) -> Turn:
         if "message.output_text.logprobs" in self.include:
             raise RequestError("for logprobs, use /v1/chat/completions", "include")
-        if self.text.get("verbosity") not in (None, "medium"):
-            raise RequestError("text.verbosity is not supported", "text.verbosity")
+        items = self._items(store)
+        toolbox = Toolbox()
+        toolbox.add(self.tools, "tools")
+        messages = to_messages(self.instructions, items, toolbox)
+        if not messages:
+            raise RequestError("input must not be empty", "input")
+        use = toolbox.choose(self.tool_choice, self.parallel_tool_calls)
         prompt = ChatPrompt(
-            self._messages(),
-            tools=[_tool(*pair) for pair in objects(self.tools, "tools")] or None,
+            messages,
+            tools=list(toolbox.functions.values()) or None,
             template_kwargs=shared.effort_kwargs(self.reasoning.get("effort"))
             | self.chat_template_kwargs,
         )
-        return self._conversation(
+        request = self._conversation(
             prompt,
-            shared.tool_use(self.tool_choice, bool(self.tools), self.parallel_tool_calls),
+            use,
             max_tokens=self.max_output_tokens,
             structured_outputs=shared.structure(self.text.get("format"), "text.format"),
         )
+        return Turn(request, [item for item, _ in items], toolbox)
 
-    def _messages(self) -> list[Json]:
-        messages: list[Json] = []
-        if self.instructions:
-            messages.append({"role": "system", "content": self.instructions})
-        given = (
-            [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
-        )
+    def _items(self, store: ResponseStore) -> list[tuple[Json, str]]:
+        """The whole conversation, each item with its place in the request."""
+        earlier = store.conversation(self.previous_response_id) if self.previous_response_id else []
+        items = objects(earlier, "previous_response_id")
+        is_text = isinstance(self.input, str)
+        given = [{"role": "user", "content": self.input}] if is_text else self.input
+        num_recalled_bytes = 0
         for item, where in objects(given, "input"):
-            _add_item(messages, item, where)
-        # Many templates take only one system message.
-        if leading := list(takewhile(lambda each: each["role"] in SYSTEM_ROLES, messages)):
-            content = "\n\n".join(each["content"] for each in leading)
-            messages[: len(leading)] = [leading[0] | {"content": content}]
-        return messages
-
-
-def _add_item(messages: list[Json], item: Json, where: str) -> None:
-    """An assistant's reasoning, text and calls are items of their own, but one message."""
-
-    def assistant(*later_keys: str) -> Json:
-        last = messages[-1] if messages else {}
-        if last.get("role") != "assistant" or any(key in last for key in later_keys):
-            messages.append({"role": "assistant"})
-        return messages[-1]
-
-    match item.get("type", "message"):
-        case "message":
-            role, text = string(item, "role", where), _text(item.get("content"), f"{where}.content")
-            if role == "assistant":
-                assistant("content")["content"] = text
-            else:
-                messages.append({"role": role, "content": text})
-        case "function_call":
-            fields = (string(item, key, where) for key in ("call_id", "name", "arguments"))
-            assistant().setdefault("tool_calls", []).append(shared.function_call(*fields))
-        case "function_call_output":
-            call_id, text = (
-                string(item, "call_id", where),
-                _text(item.get("output"), f"{where}.output"),
-            )
-            messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
-        case "reasoning":
-            parts = objects(item.get("content") or item.get("summary") or [], f"{where}.content")
-            if text := "\n".join(string(part, "text", place) for part, place in parts):
-                assistant("reasoning", "content", "tool_calls")["reasoning"] = text
-        case other:
-            raise RequestError(f"{where} has type {other!r}, which is not supported", where)
-
-
-def _text(content: object, where: str) -> str:
-    if isinstance(content, str):
-        return content
-    texts = []
-    for part, place in objects(content, where):
-        if (key := _TEXT_KEYS.get(str(part.get("type")))) is None:
-            raise shared.unsupported_part(part, place)
-        texts.append(string(part, key, place))
-    return "\n".join(texts)
-
-
-def _tool(given: Json, where: str) -> Json:
-    if given.get("type") != "function":
-        raise RequestError(
-            f"{where} has type {given.get('type')!r}; only functions are supported", where
-        )
-    return shared.function_tool(given, given.get("parameters"))
+            kind = item.get("type")
+            if kind == "item_reference" or (kind is None and item.keys() - {"type"} == {"id"}):
+                stored = store.output_item(string(item, "id", where), where)
+                if (num_recalled_bytes := num_recalled_bytes + len(stored)) > MAX_BODY_BYTES:
+                    raise TooLargeError(
+                        f"the items that input refers to take more than {MAX_BODY_BYTES} bytes",
+                        "input",
+                    )
+                item = msgspec.json.decode(stored)
+            items.append((item, where))
+        return items

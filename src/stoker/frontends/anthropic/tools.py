@@ -1,0 +1,66 @@
+"""Which of a request's tools the model is shown."""
+
+import json
+
+from stoker.core.client_json import Json
+from stoker.core.errors import RequestError
+from stoker.frontends import conversations as shared
+from stoker.frontends.conversations import objects, string
+
+
+class Toolbox:
+    """A tool with `defer_loading` is hidden until the conversation refers to it."""
+
+    def __init__(self, tools: object) -> None:
+        self._functions: dict[str, Json] = {}  # as templates take them, by name
+        self._hidden: set[str] = set()
+        has_hosted_search = False
+        for tool, where in objects(tools, "tools"):
+            if str(tool.get("type")).startswith("tool_search_tool_"):
+                has_hosted_search = True
+                continue
+            function = _function(tool, where)
+            if (name := tool["name"]) in self._functions:
+                raise RequestError(f"{where} needs a name of its own: {name!r} is taken", where)
+            self._functions[name] = function
+            if tool.get("defer_loading"):
+                self._hidden.add(name)
+        # Stoker runs no search, so what the model could not otherwise find is shown from the start.
+        if has_hosted_search or len(self._hidden) == len(self._functions):
+            self._hidden.clear()
+        self._removed: set[str] = set()
+
+    def load(self, name: str) -> None:
+        self._hidden.discard(name)
+
+    def change(self, block: Json, where: str) -> None:
+        """Applies a `tool_addition` or a `tool_removal`."""
+        match block["type"], block.get("tool"):
+            case "tool_removal", {"type": "tool_reference", "name": str(name)}:
+                self._removed.add(name)
+                return
+            case "tool_addition", {"type": "tool_reference", "name": str(name)}:
+                pass
+            case "tool_addition", {"type": "tool_definition", "definition": dict(tool)}:
+                function = _function(tool, f"{where}.tool.definition")
+                self._functions[name := tool["name"]] = function
+            case _:
+                raise RequestError(f"{where}.tool must name or define a custom tool", where)
+        self._removed.discard(name)
+        self.load(name)
+
+    def shown(self) -> list[Json]:
+        left_out = self._hidden | self._removed
+        return [function for name, function in self._functions.items() if name not in left_out]
+
+
+def _function(tool: Json, where: str) -> Json:
+    if tool.get("type") not in (None, "custom"):
+        raise RequestError(
+            f"{where} has type {tool['type']!r}; only custom tools are supported", where
+        )
+    string(tool, "name", where)
+    if examples := tool.get("input_examples"):
+        listed = f"Examples of input: {json.dumps(examples, ensure_ascii=False)}"
+        tool = tool | {"description": f"{tool.get('description') or ''}\n\n{listed}".lstrip()}
+    return shared.function_tool(tool, tool.get("input_schema"))
