@@ -20,7 +20,7 @@ from stoker.kvevents.wire import decode_batch
 from stoker.kvindex.index import KVIndex
 from stoker.kvindex.scores import pod_scores
 from stoker.router.scoring import encode_for_scoring
-from stoker.text.prompts import PromptEncoder
+from stoker.text.prompts import AS_IN_TRANSFORMERS, PromptEncoder
 
 
 class KVIndexer:
@@ -130,7 +130,7 @@ class KVIndexer:
             with self._loading:
                 if model not in self._encoders:
                     folder = locate(str(self._sources.get(model, model))).folder
-                    self._encoders[model] = PromptEncoder.load(folder)
+                    self._encoders[model] = PromptEncoder.load(folder, options=AS_IN_TRANSFORMERS)
         return self._encoders[model]
 
 

@@ -20,7 +20,7 @@ from stoker.engine.engine import Engine
 from stoker.engine.limits import SchedulerLimits
 from stoker.models import describe_model
 from stoker.models.ops import Model
-from stoker.text.prompts import PromptEncoder
+from stoker.text.prompts import PromptEncoder, PromptOptions
 from stoker.workers.llm.admission import Admission
 from stoker.workers.llm.seeding import SeededAdmission
 from stoker.workers.llm.text_engine import TextEngine
@@ -55,7 +55,12 @@ def plan_language_model(config: EngineConfig, checkpoint: Checkpoint) -> Languag
     model_config = Config.read(checkpoint.folder)
     model = describe_model(model_config)
     max_model_len = context_length(config, model)
-    encoder = PromptEncoder.load(checkpoint.folder, model.vocab_size, config.chat_template)
+    options = PromptOptions(
+        parse_special_tokens=config.parse_special_tokens,
+        tool_call_parser=config.tool_call_parser,
+        reasoning_parser=config.reasoning_parser,
+    )
+    encoder = PromptEncoder.load(checkpoint.folder, model.vocab_size, config.chat_template, options)
     defaults = GenerationDefaults.read(
         checkpoint.folder, model_config, model.vocab_size, encoder.tokenizer.eos_token_id
     ).with_choices(config.generation_config, config.override_generation_config or {})

@@ -26,7 +26,7 @@ from stoker.router.fleet import Fleet, FleetConfig
 from stoker.router.metrics import RouterMetrics, describe_workers
 from stoker.router.router import Router
 from stoker.router.tensor_router import TensorRouter
-from stoker.text.prompts import PromptEncoder
+from stoker.text.prompts import AS_IN_TRANSFORMERS, PromptEncoder
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,9 @@ def route(
     """Runs until interrupted."""
     index = KVIndex(scoring.tier_weights, scoring.max_entries)
     encoders = {
-        name: PromptEncoder.load(locate(source).folder, chat_template=scoring.chat_template)
+        name: PromptEncoder.load(
+            locate(source).folder, chat_template=scoring.chat_template, options=AS_IN_TRANSFORMERS
+        )
         for name, source in scoring.tokenizers.items()
     }
     fleet = Fleet(fleet_config, index, encoders)

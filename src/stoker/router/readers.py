@@ -13,7 +13,7 @@ import msgspec
 
 from stoker.core.errors import RequestError, StokerError
 from stoker.core.request import ChatPrompt, Prompt, TokenPrompt
-from stoker.text.prompts import PromptEncoder
+from stoker.text.prompts import AS_IN_TRANSFORMERS, PromptEncoder
 
 
 class PromptReader(Protocol):
@@ -94,7 +94,7 @@ class Encoders:
         """A folder or a hub name, as a worker gives it. That is no licence to download it."""
 
         def load() -> PromptEncoder:
-            return PromptEncoder.load(_folder_on_disk(source))
+            return PromptEncoder.load(_folder_on_disk(source), options=AS_IN_TRANSFORMERS)
 
         return await self._once(source, lambda: asyncio.to_thread(load))
 

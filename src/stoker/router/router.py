@@ -98,6 +98,8 @@ class Router:
             models |= {(t.feed.cache.model, lora_name) for t in service.targets if t.feed}
 
         encoder = self._encoders.get(name) or self._encoders.get(base or name)
+        if {service.remote.kind for service in self._services(name)} == {"stoker"}:
+            encoder = None  # the operator's reads a conversation as vLLM does, and they do not
         reader = self._reader(name) if encoder is None else LocalReader(encoder)
         if isinstance(reader, LocalReader) or request.chat_template is not None:
             encoder = _needed(reader.encoder, name)

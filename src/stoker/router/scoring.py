@@ -14,7 +14,8 @@ def encode_for_scoring(encoder: PromptEncoder, request: ScoreRequest) -> tuple[l
     if not isinstance(request.prompt, ChatPrompt):
         return encoder.encode(request.prompt, MAX_SCORED_TOKENS), ""
     rendered = encoder.render(request.prompt, request.chat_template)
-    return encoder.encode(rendered, MAX_SCORED_TOKENS), rendered.text
+    prompt = request.prompt if request.chat_template is None else rendered
+    return encoder.encode(prompt, MAX_SCORED_TOKENS), rendered.text
 
 
 def score_tokens(

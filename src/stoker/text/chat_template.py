@@ -2,9 +2,10 @@
 
 import os.path
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import jinja2
 from jinja2 import nodes
@@ -12,19 +13,26 @@ from jinja2 import nodes
 from stoker.core.errors import RequestError, StokerError, first_line
 from stoker.core.files import read_text
 from stoker.core.request import ChatPrompt
-from stoker.text import history
-from stoker.text.calls.formats import GEMMA4, GRANITE3, HARMONY, detect_dialect
-from stoker.text.messages import Message, normalize_messages
+from stoker.text.adaptation.capabilities import PLAINEST, Capabilities
+from stoker.text.adaptation.effort import Efforts
+from stoker.text.adaptation.probes import probe_capabilities
+from stoker.text.adaptation.rewrite import Conversation, rewrite
+from stoker.text.calls.formats import CallFormat, detect_dialect
+from stoker.text.control_tokens import unescape
+from stoker.text.messages import Message, normalize_messages, text_of
 from stoker.text.sandbox import compile_template, render_template, template_environment
 
-_STANDARD_ROLES = {"system", "user", "assistant", "tool"}
+_STANDARD_ROLES = {"system", "developer", "user", "assistant", "tool"}
 _MAX_CUSTOM_ROLES = 64  # each costs a search through the prompt
 # Shows where the final message ends. The space reveals whether the template trims messages.
 _END_MARK = "STOKER_END_OF_FINAL_MESSAGE "
+_GREETING = [{"role": "user", "content": "Hi"}]
 
 
 class _Template:
-    def __init__(self, source: str) -> None:
+    def __init__(
+        self, source: str, special_tokens: Mapping[str, str], calls: CallFormat | None
+    ) -> None:
         environment = template_environment()
         try:
             tree = environment.parse(source)
@@ -35,76 +43,98 @@ class _Template:
             ) from None
         except (RecursionError, SyntaxError):  # the latter is Python's, about Jinja's output
             raise StokerError("the chat template nests too deeply") from None
-        self.reads_parts = any(_loops_over_content(tree))
         self.literals = {c.value for c in tree.find_all(nodes.Const) if isinstance(c.value, str)}
-        self._calls = detect_dialect([source]).calls
-        self._reads_calls = "tool_calls" in source
-        self._is_gemma3 = "<start_of_turn>" in source
-        self._knows_tools = self._calls is not None or "arguments" in source
-
-    def render(self, variables: dict[str, Any]) -> str:
-        """If the messages are refused, they get a second try in a plainer form."""
-        if self._calls is HARMONY:
-            variables = history.fit_harmony(variables)
-        messages = variables["messages"]
-        if self._is_gemma3:
-            messages = history.with_system_text(messages)
-        if self._calls is GRANITE3 and not self._reads_calls:
-            messages = history.with_granite_calls(messages)
-        if self._calls is GEMMA4 and self._ends_turn_after_results:
-            messages = history.with_text_before_calls(messages)
-        try:
-            return render_template(self._compiled, variables | {"messages": messages})
-        except jinja2.TemplateError:
-            plainer = history.with_one_system(messages)
-            if not self._knows_tools:
-                plainer = history.without_tool_turns(plainer)
-            if plainer == messages:
-                raise
-        return render_template(self._compiled, variables | {"messages": plainer})
+        self._reads_parts = any(_loops_over_content(tree))
+        self._calls = calls
+        self._special_tokens = special_tokens
+        self._is_too_slow = False
 
     @cached_property
-    def _ends_turn_after_results(self) -> bool:
-        """Gemma 4's puts a calling message's text last, and leaves the model no open turn."""
-        call = {"id": "1", "function": {"name": "f", "arguments": {}}}
-        messages = [
-            {"role": "user", "content": "?"},
-            {"role": "assistant", "content": "PREAMBLE", "tool_calls": [call]},
-            {"role": "tool", "tool_call_id": "1", "content": "RESULT"},
-        ]
+    def capabilities(self) -> Capabilities:
+        can = probe_capabilities(self._try, self._calls)
+        # Many templates print any role's name, though their models have never seen this one.
+        return replace(can, developer=can.developer and "developer" in self.literals)
+
+    @cached_property
+    def efforts(self) -> Efforts:
+        greeting = rewrite(Conversation(_GREETING), self.capabilities, self._calls)
+        return Efforts.probe(lambda variables: self._try(greeting, variables), self.literals)
+
+    def render(self, conversation: Conversation, variables: Mapping[str, Any], adapts: bool) -> str:
+        """Raises the first refusal, if the template refuses each plainer form too."""
+        refusal = None
+        for form, given in self._forms(conversation, variables, adapts):
+            try:
+                return self._render(form, given)
+            except RequestError:  # a limit
+                raise
+            except Exception as error:  # a template can fail in any way that Python can
+                refusal = refusal or error
+        assert refusal is not None
+        cause = unescape(first_line(refusal))
+        raise RequestError(f"the chat template rejected the messages: {cause}", "messages")
+
+    def _forms(
+        self, conversation: Conversation, variables: Mapping[str, Any], adapts: bool
+    ) -> Iterator[tuple[Conversation, Mapping[str, Any]]]:
+        if not adapts:
+            yield conversation._replace(messages=list(self._as_in_vllm(conversation))), variables
+        can, variables = self.capabilities, self.efforts.fit(variables)
+        yield rewrite(conversation, can, self._calls), variables
+        # No probe foresees every schema that a template cannot print, nor every order of turns.
+        if conversation.tools and can.tools:
+            yield rewrite(conversation, replace(can, tools=False), self._calls), variables
+        plainest = replace(PLAINEST, text_content=can.text_content, system=can.system)
+        yield rewrite(conversation, plainest, self._calls), variables
+
+    def _as_in_vllm(self, conversation: Conversation) -> Iterator[Message]:
+        for message in conversation.messages:
+            if message["role"] == "developer" and "developer" not in self.literals:
+                message = message | {"role": "system"}
+            yield message if self._reads_parts else message | {"content": text_of(message)}
+
+    def _render(self, conversation: Conversation, variables: Mapping[str, Any]) -> str:
+        given = {**self._special_tokens, **variables, **conversation._asdict()}
+        return render_template(self._compiled, given)
+
+    def _try(self, conversation: Conversation, variables: Mapping[str, Any] = {}) -> str | None:
+        if self._is_too_slow:
+            return None
         try:
-            text = render_template(self._compiled, {"messages": messages})
-        except Exception:  # it may need more than this to go on
-            return False
-        return "PREAMBLE" in text.partition("RESULT")[2]
+            return self._render(conversation, {"add_generation_prompt": True, **variables})
+        except Exception as error:
+            self._is_too_slow = isinstance(error, RequestError)  # so would each other probe be
+            return None
 
 
 class ChatTemplate:
-    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        sources: Mapping[str, str],
+        special_tokens: Mapping[str, str],
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
+    ) -> None:
         """`sources` are by name; "default" is used, or "tool_use" when there are tools."""
         self.sources = {name: sources[name] for name in ("default", "tool_use") if name in sources}
-        self._templates = {name: _Template(source) for name, source in self.sources.items()}
-        self._special_tokens = special_tokens
+        self.dialect = detect_dialect(self.sources.values(), tool_call_parser, reasoning_parser)
+        self._templates = {
+            name: _Template(source, special_tokens, self.dialect.calls)
+            for name, source in self.sources.items()
+        }
 
-    @classmethod
-    def load(
-        cls,
-        folder: Path,
-        tokenizer_config: Mapping[str, Any],
-        special_tokens: Mapping[str, str],
-        override: str | None = None,
-    ) -> Self:
-        """`override` is a file's path, or the template itself."""
-        if override is None:
-            return cls(_checkpoint_sources(folder, tokenizer_config), special_tokens)
-        # os.path, because Path's methods raise on text too long to be a file name.
-        is_inline = ("{{" in override or "{%" in override) and not os.path.exists(override)  # noqa: PTH110
-        source = override if is_inline else read_text(Path(os.path.expanduser(override)))  # noqa: PTH111
-        if "{{" not in source and "{%" not in source:
-            raise StokerError(f"{override} is not a chat template: it has no Jinja in it")
-        return cls({"default": source}, special_tokens)
+    def probe(self) -> None:
+        """Finds out now what the templates can show, which the first render would otherwise do."""
+        for template in self._templates.values():
+            _ = template.efforts
 
-    def render(self, chat: ChatPrompt) -> str:
+    @property
+    def shows_tools(self) -> bool:
+        template = self._templates.get("tool_use") or self._templates.get("default")
+        return template is not None and template.capabilities.tools
+
+    def render(self, chat: ChatPrompt, adapts: bool = True) -> str:
+        """Without `adapts`, the conversation is rewritten only if the template refuses it."""
         template = self._templates.get("tool_use") if chat.tools is not None else None
         template = template or self._templates.get("default")
         if template is None:
@@ -113,11 +143,7 @@ class ChatTemplate:
                 "or use plain completions",
                 "messages",
             )
-        messages = normalize_messages(
-            chat.messages,
-            keep_parts=template.reads_parts,
-            has_developer_role="developer" in template.literals,
-        )
+        messages = normalize_messages(chat.messages)
         if chat.continue_final_message:
             if chat.add_generation_prompt:
                 raise RequestError(
@@ -125,24 +151,25 @@ class ChatTemplate:
                     "continue_final_message",
                 )
             _mark_end(messages[-1])
-        variables = {
-            **self._special_tokens,
-            **chat.template_kwargs,
-            "messages": messages,
-            "tools": chat.tools,
-            "documents": chat.documents,
-            "add_generation_prompt": chat.add_generation_prompt,
-        }
-        try:
-            text = template.render(variables)
-        except RequestError:
-            raise
-        except Exception as error:  # a template can fail in any way that Python can
-            raise RequestError(
-                f"the chat template rejected the messages: {first_line(error)}", "messages"
-            ) from None
+        variables = {**chat.template_kwargs, "add_generation_prompt": chat.add_generation_prompt}
+        conversation = Conversation(messages, chat.tools, chat.documents)
+        text = template.render(conversation, variables, adapts)
         _check_roles(messages, template, text)
         return _cut_at_mark(text) if chat.continue_final_message else text
+
+
+def find_sources(
+    folder: Path, tokenizer_config: Mapping[str, Any], override: str | None = None
+) -> dict[str, str]:
+    """A checkpoint's templates by name. `override` is a file's path, or the template itself."""
+    if override is None:
+        return _checkpoint_sources(folder, tokenizer_config)
+    # os.path, because Path's methods raise on text too long to be a file name.
+    is_inline = ("{{" in override or "{%" in override) and not os.path.exists(override)  # noqa: PTH110
+    source = override if is_inline else read_text(Path(os.path.expanduser(override)))  # noqa: PTH111
+    if "{{" not in source and "{%" not in source:
+        raise StokerError(f"{override} is not a chat template: it has no Jinja in it")
+    return {"default": source}
 
 
 def _checkpoint_sources(folder: Path, tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
@@ -187,8 +214,8 @@ def _check_roles(messages: list[Message], template: _Template, text: str) -> Non
         role = message["role"]
         if role in unknown and not _is_shown(message, text):
             raise RequestError(
-                f"the chat template leaves out messages[{index}], whose role is {role!r}; "
-                "use system, user, assistant or tool",
+                f"the chat template leaves out messages[{index}], whose role is "
+                f"{unescape(role)!r}; use system, user, assistant or tool",
                 f"messages[{index}].role",
             )
         unknown.discard(role)

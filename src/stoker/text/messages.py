@@ -1,6 +1,8 @@
 """From messages as clients send them to messages as chat templates read them."""
 
+import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import pydantic_core
@@ -11,12 +13,11 @@ from stoker.core.errors import RequestError
 Message = dict[str, Any]
 
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_RAW_ARGUMENTS = "raw_arguments"  # the one argument of a call whose arguments were no object
 
 
-def normalize_messages(
-    messages: Sequence[Mapping[str, Any]], *, keep_parts: bool, has_developer_role: bool
-) -> list[Message]:
-    """`keep_parts`: the template loops over content parts itself; else they are joined."""
+def normalize_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
+    """Each gets a `content` that is text or a list of text parts, and calls with an object each."""
     if not messages:
         raise RequestError("messages must not be empty", "messages")
     normalized = []
@@ -25,13 +26,14 @@ def normalize_messages(
         if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
             raise RequestError(f"{where} must be an object with a role", where)
         message = {key: value for key, value in given.items() if value is not None}
-        if message["role"] == "developer" and not has_developer_role:
-            message["role"] = "system"
-        if "content" not in message and message["role"] != "assistant":
+        if "content" not in message and message["role"] not in ("assistant", "tool"):
             raise RequestError(f"{where} has no content", f"{where}.content")
-        message["content"] = _content(message.get("content", ""), f"{where}.content", keep_parts)
+        content = message.get("content", message.get("refusal", ""))
+        message["content"] = _content(content, f"{where}.content")
         if calls := message.pop("tool_calls", None):
             message["tool_calls"] = _tool_calls(calls, f"{where}.tool_calls")
+        if "tool_call_id" in message:
+            message["tool_call_id"] = str(message["tool_call_id"])
         # Clients and templates each know the model's reasoning under one of several names.
         if reasoning := [message[key] for key in _REASONING_KEYS if key in message]:
             message["reasoning_content"] = reasoning[0]
@@ -40,13 +42,27 @@ def normalize_messages(
     return normalized
 
 
-def _content(content: object, where: str, keep_parts: bool) -> str | list[Message]:
+def text_of(message: Message) -> str:
+    content = message["content"]
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
+
+
+def joined(messages: Sequence[Message]) -> Message:
+    """One message in the first one's role, with the text and the reasoning of all."""
+    message = messages[0] | {"content": "\n\n".join(filter(None, map(text_of, messages)))}
+    for key in _REASONING_KEYS:
+        if thoughts := [str(each[key]) for each in messages if each.get(key)]:
+            message[key] = "\n\n".join(thoughts)
+    return message
+
+
+def _content(content: object, where: str) -> str | list[Message]:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
         raise RequestError(f"{where} must be a string or a list of parts", where)
     texts = [_part_text(part, f"{where}[{index}]") for index, part in enumerate(content)]
-    return [{"type": "text", "text": text} for text in texts] if keep_parts else "\n".join(texts)
+    return [{"type": "text", "text": text} for text in texts] or ""
 
 
 def _part_text(part: object, where: str) -> str:
@@ -66,25 +82,41 @@ def _tool_calls(calls: object, where: str) -> list[Message]:
     if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
         raise RequestError(f"{where} must be a list of objects", where)
     parsed = []
-    for call in calls:
-        function = call.get("function")
-        if isinstance(function, dict) and isinstance(function.get("arguments"), str):
-            try:
-                arguments = _arguments(function["arguments"] or "{}")
-            except ValueError as error:
-                raise RequestError(
-                    f"{where} has arguments that are not JSON: {error}", where
-                ) from None
-            call = {**call, "function": {**function, "arguments": arguments}}
+    for index, call in enumerate(calls):
+        function = call.get("function", call)  # transformers also takes the function alone
+        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+            raise RequestError(f"{where}[{index}] must have a function with a name", where)
+        function = function | {"arguments": _arguments(function.get("arguments"), where)}
+        call = {"type": "function", **call, "function": function}
+        if (call_id := call.pop("id", None)) is not None:
+            call = {"id": str(call_id), **call}
         parsed.append(call)
     return parsed
 
 
-def _arguments(text: str) -> object:
-    """A call that the output limit cut off comes back too, and is closed where it ends."""
+def _arguments(given: object, where: str) -> Message:
+    """Whatever a model once wrote comes back here. What is no object is shown as it was written."""
+    value = given
+    for _ in range(2):  # some clients encode them twice
+        if isinstance(value, str):
+            value = _parse(value, where) if value.strip() else None
+    if value is None:
+        return {}
+    return value if isinstance(value, dict) else {_RAW_ARGUMENTS: given}
+
+
+def _parse(text: str, where: str) -> object:
+    """Gives the text back if it cannot be read."""
     try:
         return parse_client_json(text, allow_inf_nan=True)
     except ValueError as error:
-        if not (str(error).startswith("EOF ") and text.lstrip().startswith("{")):
-            raise
-    return pydantic_core.from_json(text, allow_partial="trailing-strings")
+        cause = str(error)
+    if "nests deeper" in cause:
+        raise RequestError(f"{where} has arguments that are not JSON: {cause}", where)
+    with suppress(ValueError, RecursionError):
+        if cause.startswith("EOF ") and text.lstrip().startswith("{"):  # the output limit cut it
+            return pydantic_core.from_json(text, allow_partial="trailing-strings")
+        if cause.startswith("control character"):  # such as a raw newline in a string
+            strict = json.dumps(json.loads(text, strict=False))
+            return parse_client_json(strict, allow_inf_nan=True)
+    return text

@@ -1,7 +1,7 @@
 """The one place where a prompt becomes tokens."""
 
 import reprlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from hashlib import sha256
 from numbers import Integral
@@ -12,13 +12,30 @@ import msgspec
 
 from stoker.core.errors import RequestError, StokerError
 from stoker.core.request import ChatPrompt, Prompt, TextPrompt, TokenPrompt
-from stoker.text.chat_template import ChatTemplate
+from stoker.text.chat_template import ChatTemplate, find_sources
+from stoker.text.control_tokens import unescape
 from stoker.text.tokenizer import Tokenizer
+from stoker.text.typed_tokens import ChatEscaper
 
 # Text of up to this many characters is always tokenised, so that an error can give exact numbers.
 _QUICK_TO_TOKENIZE = 2**18
 _MAX_TEMPLATE_LENGTH = 2**16  # of a client's own: compiling it cannot be cut short
 _ANY_VOCAB_SIZE = 2**32  # for a caller that has no model
+
+
+class PromptOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """How a conversation becomes tokens."""
+
+    adapts: bool = True  # it is fitted to the template, also where that would not refuse it
+    parse_special_tokens: bool = False  # those that are typed in messages
+    # vLLM's names for the formats of calls and thoughts. None: the template's own.
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+
+
+# vLLM's and SGLang's way, and that of a Stoker worker whose export names no options.
+AS_IN_TRANSFORMERS = PromptOptions(adapts=False, parse_special_tokens=True)
+_OWN_WAY = PromptOptions()
 
 
 class _Export(msgspec.Struct):
@@ -27,25 +44,49 @@ class _Export(msgspec.Struct):
     special_tokens: dict[str, str]
     templates: dict[str, str]
     vocab_size: int
+    options: PromptOptions = AS_IN_TRANSFORMERS
 
 
 class PromptEncoder:
     """Safe to call from several threads."""
 
-    def __init__(self, tokenizer: Tokenizer, template: ChatTemplate, vocab_size: int) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        templates: Mapping[str, str],
+        vocab_size: int,
+        options: PromptOptions = _OWN_WAY,
+    ) -> None:
+        """`templates` are Jinja sources, by name."""
         self.tokenizer = tokenizer
+        self.template = template = ChatTemplate(
+            templates, tokenizer.special_tokens, options.tool_call_parser, options.reasoning_parser
+        )
         self.templates = list(template.sources.values())
-        self._template = template
+        self.dialect = template.dialect
         self.vocab_size = vocab_size
+        self._options = options
+        if options.adapts:
+            template.probe()
+        markup = self.dialect.markup
+        self._controls = tokenizer.control_tokens(
+            lambda tag: tag in markup or any(tag in source for source in self.templates)
+        )
+        self._escape: ChatEscaper | None = None
+        if not options.parse_special_tokens:
+            self._escape = ChatEscaper(self._controls, template, markup)
 
     @classmethod
     def load(
-        cls, folder: Path, vocab_size: int = _ANY_VOCAB_SIZE, chat_template: str | None = None
+        cls,
+        folder: Path,
+        vocab_size: int = _ANY_VOCAB_SIZE,
+        chat_template: str | None = None,
+        options: PromptOptions = _OWN_WAY,
     ) -> Self:
         tokenizer = Tokenizer.read(folder)
-        special_tokens = tokenizer.special_tokens
-        template = ChatTemplate.load(folder, tokenizer.config, special_tokens, chat_template)
-        return cls(tokenizer, template, vocab_size)
+        templates = find_sources(folder, tokenizer.config, chat_template)
+        return cls(tokenizer, templates, vocab_size, options)
 
     @classmethod
     def from_export(cls, exported: bytes) -> Self:
@@ -54,7 +95,7 @@ class PromptEncoder:
         except msgspec.DecodeError as error:
             raise StokerError(f"the exported tokenizer cannot be read: {error}") from None
         tokenizer = Tokenizer(parts.tokenizer, parts.config, parts.special_tokens, "the export")
-        return cls(tokenizer, ChatTemplate(parts.templates, parts.special_tokens), parts.vocab_size)
+        return cls(tokenizer, parts.templates, parts.vocab_size, parts.options)
 
     def export(self) -> bytes:
         """All that another process needs to make the same tokens."""
@@ -67,13 +108,18 @@ class PromptEncoder:
 
     def _exported(self, tokenizer: str) -> bytes:
         config = {"added_tokens_decoder": self.tokenizer.config.get("added_tokens_decoder")}
-        special_tokens, templates = self.tokenizer.special_tokens, self._template.sources
-        parts = _Export(tokenizer, config, special_tokens, templates, self.vocab_size)
+        special_tokens, templates = self.tokenizer.special_tokens, self.template.sources
+        parts = _Export(
+            tokenizer, config, special_tokens, templates, self.vocab_size, self._options
+        )
         return msgspec.json.encode(parts)
 
     def render(self, chat: ChatPrompt, template: str | None = None) -> TextPrompt:
-        """`template` is Jinja source, to use in place of the model's."""
-        chosen = self._template
+        """`template` is Jinja source, to use in place of the model's.
+
+        In plain text, a control token that was typed cannot be told from the template's own.
+        """
+        chosen = self.template
         if template is not None:
             if len(template) > _MAX_TEMPLATE_LENGTH:
                 raise RequestError(
@@ -85,7 +131,7 @@ class PromptEncoder:
                 chosen = ChatTemplate({"default": template}, self.tokenizer.special_tokens)
             except StokerError as error:
                 raise RequestError(str(error), "chat_template") from None
-        return TextPrompt(chosen.render(chat), chat.add_special_tokens)
+        return TextPrompt(chosen.render(chat, self._options.adapts), chat.add_special_tokens)
 
     def encode(self, prompt: Prompt, max_tokens: int | None = None) -> list[int]:
         """A large prompt that cannot possibly fit in `max_tokens` is refused unread."""
@@ -94,18 +140,21 @@ class PromptEncoder:
                 raise _too_long(max_tokens, f"{len(prompt.token_ids)} tokens", "prompt")
             self.check_token_ids(prompt.token_ids, "prompt")
             return [int(token) for token in prompt.token_ids]
-        is_chat = isinstance(prompt, ChatPrompt)
-        text = self._template.render(prompt) if isinstance(prompt, ChatPrompt) else prompt.text
-        param = "messages" if is_chat else "prompt"
+        if isinstance(prompt, ChatPrompt):
+            chat = self._escape(prompt) if self._escape else prompt
+            text, param = self.template.render(chat, self._options.adapts), "messages"
+        else:
+            text, param = prompt.text, "prompt"
+        length = len(unescape(text))
         if (
             max_tokens
-            and len(text) > _QUICK_TO_TOKENIZE
-            and len(text) > max_tokens * self.tokenizer.longest_token
+            and length > _QUICK_TO_TOKENIZE
+            and length > max_tokens * self.tokenizer.longest_token
         ):
-            fewest = -(-len(text) // self.tokenizer.longest_token)
-            size = f"{len(text)} characters, which is at least {fewest} tokens"
+            fewest = -(-length // self.tokenizer.longest_token)
+            size = f"{length} characters, which is at least {fewest} tokens"
             raise _too_long(max_tokens, size, param)
-        token_ids = self.tokenizer.encode(text, prompt.add_special_tokens)
+        token_ids = self._controls.encode(text, prompt.add_special_tokens)
         # A tokenizer may know added tokens for which the model has no row.
         self.check_token_ids([max(token_ids, default=0)], param)
         return token_ids

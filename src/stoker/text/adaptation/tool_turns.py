@@ -1,0 +1,216 @@
+"""Rewrites tools, calls and results for a template."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import Any
+
+from stoker.core.request import SYSTEM_ROLES
+from stoker.text.adaptation.capabilities import Capabilities
+from stoker.text.calls.formats import GRANITE3, HERMES, MISTRAL, CallFormat
+from stoker.text.control_tokens import unescape
+from stoker.text.messages import Message, text_of
+
+# Turns that no one wrote, for templates that insist on one.
+_GO_ON, _ACKNOWLEDGEMENT, _NO_RESULT = "Go on.", "OK.", "(no result)"
+_SHORT_ID = re.compile(r"[A-Za-z0-9]{9}")
+
+
+@dataclass
+class _Exchange:
+    """A message with calls, and each call's result by the call's position."""
+
+    message: Message
+    results: dict[int, Message] = field(default_factory=dict)
+
+
+def fit_tool_turns(
+    messages: Sequence[Message], can: Capabilities, calls: CallFormat | None
+) -> list[Message]:
+    items = _pair_results(messages)
+    answers = (at for at, item in enumerate(items) if _role(item) == "assistant")
+    last_answer = max(answers, default=-1)
+    fitted: list[Message] = []
+    for at, item in enumerate(items):
+        if isinstance(item, _Exchange):
+            is_last = at == len(items) - 1
+            if not (can.unanswered_calls or not can.calls or (is_last and not item.results)):
+                _fill_results(item)
+            fitted += _fit_exchange(item, can, calls, is_open=at > last_answer)
+        elif item["role"] == "tool" and not (can.results and can.stray_results):
+            fitted.append(_as_user(item, None))
+        else:
+            fitted.append(item)
+    if not can.user_after_result:
+        fitted = list(_acknowledge_results(fitted, can))
+    return fitted if can.any_call_id else list(map(_with_short_ids, fitted))
+
+
+def fit_tools(tools: Sequence[Mapping[str, Any]], can: Capabilities) -> list[Mapping[str, Any]]:
+    fitted = []
+    for tool in tools:
+        if isinstance(function := tool.get("function"), Mapping):
+            if not can.bare_tools:
+                parameters = function.get("parameters") or {"type": "object", "properties": {}}
+                description = function.get("description") or ""
+                function = {**function, "description": description, "parameters": parameters}
+            tool = {
+                **tool,
+                "function": function if can.typed_defaults else _text_defaults(function),
+            }
+        fitted.append(tool)
+    return fitted
+
+
+def call_instruction(calls: CallFormat | None) -> str:
+    """Empty for a format that a model knows from its training alone."""
+    if calls not in (None, HERMES, GRANITE3, MISTRAL):
+        return ""
+    example = _spell(['{"name": <its name>, "arguments": <a JSON object>}'], calls)
+    return f"To call a function, answer with only:\n{example}"
+
+
+def _role(item: Message | _Exchange) -> str | None:
+    return None if isinstance(item, _Exchange) else str(item["role"])
+
+
+def _pair_results(messages: Sequence[Message]) -> list[Message | _Exchange]:
+    """A result joins its call, unless a user's or an assistant's text stands between them.
+
+    Most templates show no ids, so only the order tells the model which result is whose.
+    """
+    items: list[Message | _Exchange] = []
+    # Calls without a result yet, by id. Some clients give every call the same one, or none.
+    waiting: dict[object, list[tuple[_Exchange, int]]] = {}
+    for message in messages:
+        if "tool_calls" in message:
+            items.append(exchange := _Exchange(message))
+            for position, call in reversed(list(enumerate(message["tool_calls"]))):
+                waiting.setdefault(call.get("id"), []).append((exchange, position))
+        elif message["role"] == "tool" and (found := waiting.get(message.get("tool_call_id"))):
+            exchange, position = found.pop()
+            exchange.results[position] = message
+        elif message["role"] == "tool" and items and _takes_unnamed(items[-1], message, waiting):
+            continue
+        else:
+            items.append(message)
+            if message["role"] not in ("tool", *SYSTEM_ROLES):
+                waiting.clear()
+    return items
+
+
+def _takes_unnamed(
+    item: Message | _Exchange, result: Message, waiting: dict[object, list[tuple[_Exchange, int]]]
+) -> bool:
+    """A result that names no call answers the next one of the message before it."""
+    if not isinstance(item, _Exchange) or "tool_call_id" in result:
+        return False
+    calls, position = item.message["tool_calls"], len(item.results)
+    if position >= len(calls) or position in item.results:
+        return False
+    waiting[calls[position].get("id")].pop()
+    item.results[position] = _answering(calls[position], result)
+    return True
+
+
+def _answering(call: Message, result: Message) -> Message:
+    return result | ({"tool_call_id": call["id"]} if "id" in call else {})
+
+
+def _fill_results(exchange: _Exchange) -> None:
+    for position, call in enumerate(exchange.message["tool_calls"]):
+        if position not in exchange.results:
+            exchange.results[position] = _answering(call, {"role": "tool", "content": _NO_RESULT})
+
+
+def _fit_exchange(
+    exchange: _Exchange, can: Capabilities, call_format: CallFormat | None, is_open: bool
+) -> Iterator[Message]:
+    message, calls = exchange.message, exchange.message["tool_calls"]
+    results = {
+        position: result if can.results else _as_user(result, calls[position])
+        for position, result in sorted(exchange.results.items())
+    }
+    text = text_of(message)
+    without_calls = {key: value for key, value in message.items() if key != "tool_calls"}
+    if not can.calls:
+        spelled = _spell([_as_json(call) for call in calls], call_format)
+        yield without_calls | {"content": f"{text}\n{spelled}" if text else spelled}
+        yield from results.values()
+        return
+
+    placement = can.text_with_open_calls if is_open else can.text_with_past_calls
+    if text.strip() and placement != "beside":
+        yield without_calls
+        if placement == "own turn":
+            yield {"role": "user", "content": _GO_ON}
+        message = {"role": message["role"], "content": "", "tool_calls": calls}
+    elif text and "reasoning_content" in message and not can.reasoning_with_text_and_calls:
+        thoughts = f"{message['reasoning_content']}\n{text}".lstrip("\n")
+        message = message | {"content": "", "reasoning_content": thoughts, "thinking": thoughts}
+
+    if can.parallel_calls:
+        yield message
+        yield from results.values()
+        return
+    for position, call in enumerate(calls):
+        yield message | {"tool_calls": [call]}
+        message = {"role": message["role"], "content": ""}
+        if position in results:
+            yield results[position]
+
+
+def _as_json(call: Message) -> str:
+    function = call["function"]
+    return json.dumps({key: function[key] for key in ("name", "arguments")}, ensure_ascii=False)
+
+
+def _spell(calls: list[str], call_format: CallFormat | None) -> str:
+    """As the model would have written them."""
+    if call_format is HERMES:
+        return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)
+    if call_format in (GRANITE3, MISTRAL):
+        return f"{call_format.marker}[{', '.join(calls)}]"
+    return "\n".join(calls)
+
+
+def _as_user(result: Message, call: Message | None) -> Message:
+    name = call["function"]["name"] if call else result.get("name", "a function")
+    return {"role": "user", "content": f"Result of {name}:\n{text_of(result)}"}
+
+
+def _acknowledge_results(messages: list[Message], can: Capabilities) -> Iterator[Message]:
+    users = ("user",) if can.late_system else ("user", *SYSTEM_ROLES)
+    for at, message in enumerate(messages):
+        if at and message["role"] in users and messages[at - 1]["role"] == "tool":
+            yield {"role": "assistant", "content": _ACKNOWLEDGEMENT}
+        yield message
+
+
+def _with_short_ids(message: Message) -> Message:
+    if message["role"] == "tool":
+        return message | {"tool_call_id": _short_id(message.get("tool_call_id"))}
+    if "tool_calls" in message:
+        calls = [call | {"id": _short_id(call.get("id"))} for call in message["tool_calls"]]
+        return message | {"tool_calls": calls}
+    return message
+
+
+def _short_id(given: object) -> str:
+    """The same in every turn and every process, so that the prompt stays cached."""
+    text = unescape(str(given))
+    return text if _SHORT_ID.fullmatch(text) else sha256(ascii(text).encode()).hexdigest()[:9]
+
+
+def _text_defaults(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return list(map(_text_defaults, schema))
+    if not isinstance(schema, Mapping):
+        return schema
+    fitted = {key: _text_defaults(value) for key, value in schema.items()}
+    is_choice = isinstance(schema.get("enum") or schema.get("oneOf"), list)
+    if is_choice and not isinstance(schema.get("default", ""), str):
+        fitted["default"] = json.dumps(schema["default"], ensure_ascii=False)
+    return fitted
