@@ -149,7 +149,8 @@ def test_the_scored_tokens_are_the_workers(checkpoint, worker, scorer, hold, nam
         reply = scorer.post("/score_chat_completions", **body, model="m", pod_identifiers=[name])
         assert reply.json["podScores"] == expected
         text = worker.post("/detokenize", tokens=tokens).json["prompt"]
-        assert reply.json["templated_messages"] == text
+        # The text is transformers', which leaves out tools that the template ignores.
+        assert (reply.json["templated_messages"] == text) == ("tools" not in body)
 
 
 def test_grpc(worker, hold, get_pod_scores):

@@ -21,7 +21,9 @@ def ask(markup_model):
 
     @cache
     def engine(signs, ending):
-        template = f"{{# {signs} #}}{CHAT_TEMPLATE}{ending}"
+        # It shows tools, but briefly: whole schemas would fill the tiny model's context.
+        tools = "{% for tool in tools or [] %}{{ tool.function.description }}{% endfor %}"
+        template = f"{{# {signs} #}}{tools}{CHAT_TEMPLATE}{ending}"
         return LLM(markup_model, chat_template=template, threads=1)._engine
 
     def ask(signs, script=None, use=ToolUse(), ending="", progress=None, tools=TOOLS, **params):  # noqa: B008

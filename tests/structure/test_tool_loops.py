@@ -25,7 +25,9 @@ TURNS = (
     "{% for c in m.tool_calls %}|{{ c.function.name }}{{ c.function.arguments | tojson }}"
     "{% endfor %}]{% endfor %}"
 )
-CONTENT_ONLY = "{% for m in messages %}[{{ m.role }}|{{ m.content }}]{% endfor %}"
+CONTENT_ONLY = (
+    "{{ tools | tojson }}{% for m in messages %}[{{ m.role }}|{{ m.content }}]{% endfor %}"
+)
 
 
 class Family(NamedTuple):
@@ -69,7 +71,10 @@ FAMILIES = {
         "{{ raise_exception('take turns') }}{% endif %}{% endfor %}" + CONTENT_ONLY,
         SPELLED,
         "Wet.",
-        [{"role": "assistant", "content": SPELLED}, {"role": "user", "content": "wet"}],
+        [
+            {"role": "assistant", "content": SPELLED},
+            {"role": "user", "content": "Result of f:\nwet"},
+        ],
         "",
     ),
 }

@@ -19,7 +19,7 @@ from stoker.kvevents.subscriber import EventSource, Listener, Subscription
 from stoker.kvevents.wire import decode_batch
 from stoker.kvindex.index import KVIndex
 from stoker.kvindex.scores import pod_scores
-from stoker.router.scoring import encode_for_scoring
+from stoker.router.scoring import best_scores, encode_for_scoring
 from stoker.text.prompts import AS_IN_TRANSFORMERS, PromptEncoder
 
 
@@ -65,9 +65,12 @@ class KVIndexer:
         else:
             raise RequestError("give a render request, or a prompt as a string", "prompt")
         base = self._index.base_model(model_name)
-        token_ids, _ = encode_for_scoring(self._encoder(base or model_name), request)
+        encodings, _ = encode_for_scoring(self._encoder(base or model_name), request)
         salt = cache_salt or request.cache_salt
-        return self.score_tokens(token_ids, model_name, pod_identifiers, cache_salt=salt)
+        return best_scores(
+            self.score_tokens(token_ids, model_name, pod_identifiers, cache_salt=salt)
+            for token_ids in encodings
+        )
 
     def score_tokens(
         self,

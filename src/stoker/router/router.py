@@ -98,15 +98,13 @@ class Router:
             models |= {(t.feed.cache.model, lora_name) for t in service.targets if t.feed}
 
         encoder = self._encoders.get(name) or self._encoders.get(base or name)
-        if {service.remote.kind for service in self._services(name)} == {"stoker"}:
-            encoder = None  # the operator's reads a conversation as vLLM does, and they do not
         reader = self._reader(name) if encoder is None else LocalReader(encoder)
         if isinstance(reader, LocalReader) or request.chat_template is not None:
             encoder = _needed(reader.encoder, name)
-            token_ids, rendered = await asyncio.to_thread(encode_for_scoring, encoder, request)
+            encodings, rendered = await asyncio.to_thread(encode_for_scoring, encoder, request)
         else:
-            token_ids, rendered = await _read(reader, request.prompt, MAX_SCORED_TOKENS), ""
-        return score_tokens(self._index, request, models, token_ids, rendered)
+            encodings, rendered = [await _read(reader, request.prompt, MAX_SCORED_TOKENS)], ""
+        return score_tokens(self._index, request, models, encodings, rendered)
 
     def _services(self, model: str) -> list[Service]:
         return [each for worker in self._fleet for each in worker.services if model in each.names]

@@ -1,5 +1,8 @@
 """From a prompt to each pod's score."""
 
+from collections.abc import Iterable, Mapping
+from itertools import product
+
 from stoker.core.request import ChatPrompt
 from stoker.core.scoring import ScoreRequest, Scores
 from stoker.kvindex.index import KVIndex
@@ -9,26 +12,40 @@ from stoker.text.prompts import PromptEncoder
 MAX_SCORED_TOKENS = 2**20
 
 
-def encode_for_scoring(encoder: PromptEncoder, request: ScoreRequest) -> tuple[list[int], str]:
-    """The tokens, and the text that a conversation was rendered to."""
+def encode_for_scoring(
+    encoder: PromptEncoder, request: ScoreRequest
+) -> tuple[list[list[int]], str]:
+    """The tokens that a pod may make, and the text that a conversation was rendered to.
+
+    Events do not say which server a pod runs, but it holds only the tokens that it makes.
+    """
     if not isinstance(request.prompt, ChatPrompt):
-        return encoder.encode(request.prompt, MAX_SCORED_TOKENS), ""
+        return [encoder.encode(request.prompt, MAX_SCORED_TOKENS)], ""
     rendered = encoder.render(request.prompt, request.chat_template)
-    prompt = request.prompt if request.chat_template is None else rendered
-    return encoder.encode(prompt, MAX_SCORED_TOKENS), rendered.text
+    if request.chat_template is not None:
+        return [encoder.encode(rendered, MAX_SCORED_TOKENS)], rendered.text
+    return encoder.encode_every_way(request.prompt, MAX_SCORED_TOKENS), rendered.text
 
 
 def score_tokens(
     index: KVIndex,
     request: ScoreRequest,
     models: set[tuple[str, str | None]],
-    token_ids: list[int],
+    encodings: list[list[int]],
     rendered: str,
 ) -> Scores:
     """`models` has each name that caches of the model go by, with the adapter if it is one."""
-    if len(token_ids) < min(score_unit(index, model) for model, _ in models):
+    if max(map(len, encodings)) < min(score_unit(index, model) for model, _ in models):
         return Scores(None, rendered)
-    scores: dict[str, float] = {}
-    for model, lora_name in models:
-        scores |= pod_scores(index, model, token_ids, request.pods, lora_name, request.cache_salt)
+    scores = best_scores(
+        pod_scores(index, model, token_ids, request.pods, lora_name, request.cache_salt)
+        for (model, lora_name), token_ids in product(models, encodings)
+    )
     return Scores(scores, rendered)
+
+
+def best_scores(several: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    best: dict[str, float] = {}
+    for scores in several:
+        best |= {pod: max(score, best.get(pod, score)) for pod, score in scores.items()}
+    return best

@@ -1,6 +1,7 @@
 """Finding a model's chat template and rendering a conversation with it."""
 
 import os.path
+import time
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -20,7 +21,12 @@ from stoker.text.adaptation.rewrite import Conversation, rewrite
 from stoker.text.calls.formats import CallFormat, detect_dialect
 from stoker.text.control_tokens import unescape
 from stoker.text.messages import Message, normalize_messages, text_of
-from stoker.text.sandbox import compile_template, render_template, template_environment
+from stoker.text.sandbox import (
+    MAX_RENDER_SECONDS,
+    compile_template,
+    render_template,
+    template_environment,
+)
 
 _STANDARD_ROLES = {"system", "developer", "user", "assistant", "tool"}
 _MAX_CUSTOM_ROLES = 64  # each costs a search through the prompt
@@ -47,7 +53,7 @@ class _Template:
         self._reads_parts = any(_loops_over_content(tree))
         self._calls = calls
         self._special_tokens = special_tokens
-        self._is_too_slow = False
+        self._probing_seconds = 0.0  # of CPU time; all probes together get that of one render
 
     @cached_property
     def capabilities(self) -> Capabilities:
@@ -98,13 +104,15 @@ class _Template:
         return render_template(self._compiled, given)
 
     def _try(self, conversation: Conversation, variables: Mapping[str, Any] = {}) -> str | None:
-        if self._is_too_slow:
+        if self._probing_seconds > MAX_RENDER_SECONDS:
             return None
+        started = time.thread_time()
         try:
             return self._render(conversation, {"add_generation_prompt": True, **variables})
-        except Exception as error:
-            self._is_too_slow = isinstance(error, RequestError)  # so would each other probe be
+        except Exception:
             return None
+        finally:
+            self._probing_seconds += time.thread_time() - started
 
 
 class ChatTemplate:

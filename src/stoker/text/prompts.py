@@ -66,15 +66,12 @@ class PromptEncoder:
         self.dialect = template.dialect
         self.vocab_size = vocab_size
         self._options = options
-        if options.adapts:
-            template.probe()
+        template.probe()
         markup = self.dialect.markup
         self._controls = tokenizer.control_tokens(
             lambda tag: tag in markup or any(tag in source for source in self.templates)
         )
-        self._escape: ChatEscaper | None = None
-        if not options.parse_special_tokens:
-            self._escape = ChatEscaper(self._controls, template, markup)
+        self._escape = ChatEscaper(self._controls, template, markup)
 
     @classmethod
     def load(
@@ -131,7 +128,8 @@ class PromptEncoder:
                 chosen = ChatTemplate({"default": template}, self.tokenizer.special_tokens)
             except StokerError as error:
                 raise RequestError(str(error), "chat_template") from None
-        return TextPrompt(chosen.render(chat, self._options.adapts), chat.add_special_tokens)
+        adapts = self._options.adapts and template is None
+        return TextPrompt(chosen.render(chat, adapts), chat.add_special_tokens)
 
     def encode(self, prompt: Prompt, max_tokens: int | None = None) -> list[int]:
         """A large prompt that cannot possibly fit in `max_tokens` is refused unread."""
@@ -141,10 +139,24 @@ class PromptEncoder:
             self.check_token_ids(prompt.token_ids, "prompt")
             return [int(token) for token in prompt.token_ids]
         if isinstance(prompt, ChatPrompt):
-            chat = self._escape(prompt) if self._escape else prompt
-            text, param = self.template.render(chat, self._options.adapts), "messages"
-        else:
-            text, param = prompt.text, "prompt"
+            text = self._escaped_text(prompt, self._options)
+            return self._tokenize(text, prompt.add_special_tokens, max_tokens, "messages")
+        return self._tokenize(prompt.text, prompt.add_special_tokens, max_tokens, "prompt")
+
+    def encode_every_way(self, chat: ChatPrompt, max_tokens: int) -> list[list[int]]:
+        """The tokens that Stoker, vLLM or SGLang would make: one list, where they agree."""
+        texts = {
+            self._escaped_text(chat, way) for way in {self._options, _OWN_WAY, AS_IN_TRANSFORMERS}
+        }
+        return [self._tokenize(t, chat.add_special_tokens, max_tokens, "messages") for t in texts]
+
+    def _escaped_text(self, chat: ChatPrompt, options: PromptOptions) -> str:
+        escaped = chat if options.parse_special_tokens else self._escape(chat)
+        return self.template.render(escaped, options.adapts)
+
+    def _tokenize(
+        self, text: str, add_special_tokens: bool, max_tokens: int | None, param: str
+    ) -> list[int]:
         length = len(unescape(text))
         if (
             max_tokens
@@ -154,7 +166,7 @@ class PromptEncoder:
             fewest = -(-length // self.tokenizer.longest_token)
             size = f"{length} characters, which is at least {fewest} tokens"
             raise _too_long(max_tokens, size, param)
-        token_ids = self._controls.encode(text, prompt.add_special_tokens)
+        token_ids = self._controls.encode(text, add_special_tokens)
         # A tokenizer may know added tokens for which the model has no row.
         self.check_token_ids([max(token_ids, default=0)], param)
         return token_ids
