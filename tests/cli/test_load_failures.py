@@ -134,6 +134,24 @@ def test_modelopts_own_file_is_read_before_weights_are_needed(folder):
         LLM(folder)
 
 
+@pytest.mark.parametrize(
+    ("added", "removed", "words"),
+    [
+        ("adapter_config.json", None, "holds a PEFT adapter"),
+        ("adapter_config.json", "config.json", "is a PEFT adapter"),
+        ("hf_quant_config.json", None, "modelopt"),
+    ],
+)
+def test_those_are_refused_on_the_hub_before_the_download(folder, tmp_path, added, removed, words):
+    (folder / added).write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    if removed:
+        (folder / removed).unlink()
+    with serve_hub(folder) as hub:
+        variables = {"HF_ENDPOINT": hub.url, "HF_HOME": tmp_path / "home", "HF_HUB_OFFLINE": 0}
+        assert words in failure(MODEL, env=variables)
+    assert not [name for name in hub.downloads if name.endswith(".safetensors")]
+
+
 def compressed(**settings):
     return {"quant_method": "compressed-tensors", **settings}
 

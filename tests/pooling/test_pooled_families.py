@@ -97,7 +97,7 @@ def test_static_shapes_compile_nothing_under_traffic(embedder, load, monkeypatch
     warmed = embed.model.stepper.counters().compilations
     assert warmed > before
     for lengths in ([1], [130], [65, 64, 33, 32, 31], [3] * 50):
-        embed([random_tokens(length) for length in lengths])
+        embed([random_tokens(length) for length in lengths], add_special_tokens=False)
     after = embed.model.stepper.counters()
     assert after.compilations == warmed
     assert after.padding_tokens > 0

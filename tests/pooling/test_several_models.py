@@ -11,7 +11,7 @@ from support.server import EXACT, Server, error_line, run_stoker, wait_until
 from support.tiny import random_tokens, save_tiny_checkpoint
 
 NAMES = ["embed", "chat", "rank", "other-chat"]
-FLOOD = {"model": "embed", "input": [random_tokens(128)] * 2048, "encoding_format": "base64"}
+FLOOD = {"model": "embed", "input": [[0, *random_tokens(127)]] * 2048, "encoding_format": "base64"}
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +78,7 @@ def test_rerank(server, reranker, path):
 
 
 def test_truncation_is_only_on_request(server):
-    error = server.post("/v1/embeddings", input=[[5], [5] * 131]).error
+    error = server.post("/v1/embeddings", input=[[0], [0] * 131]).error
     assert error["code"] == "context_length_exceeded"
     assert "130 tokens, but input[1] has 131" in error["message"]
     answer = server.post("/v1/embeddings", input="word " * 500, truncate_prompt_tokens=-1)

@@ -53,7 +53,7 @@ VALID = {
     "/v1/messages/count_tokens": MESSAGES,
     "/tokenize": CHAT,
     "/detokenize": {"tokens": [5, 6]},
-    "/v1/embeddings": {"model": "embedder", "input": [[5, 6], [7]]},
+    "/v1/embeddings": {"model": "embedder", "input": [[0, 5, 6], [0, 7]]},
     "/v1/rerank": {"model": "reranker", "query": "a", "documents": ["b", {"text": "c"}]},
     "/score_completions": {"prompt": [5] * 40, "pod_identifiers": ["a"]},
     "/score_chat_completions": CHAT | {"chat_template": "{{ messages | tojson }}"},

@@ -94,7 +94,8 @@ def load_pooling_model(plan: PoolingPlan) -> PoolingModel:
     )
     names = encoder.tokenizer.config.get("model_input_names") or ["token_type_ids"]
     has_segments = isinstance(model, Encoder) and model.segments.shape[0] > 1
-    reader = InputReader(encoder, recipe, max_len, has_segments and "token_type_ids" in names)
+    has_segments &= "token_type_ids" in names
+    reader = InputReader(encoder, recipe, max_len, has_segments, config.auto_truncate)
     return PoolingModel(task, reader, stepper, head)
 
 

@@ -1,6 +1,7 @@
 """`stoker serve`."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -38,6 +39,10 @@ def serve(
             "served_model_name", "A name in the API. Give several for aliases, or for each MODEL."
         ),
     ] = None,
+    auto_truncate: Annotated[
+        bool,
+        option("auto_truncate", "Cut inputs that are too long for an embedder or a reranker."),
+    ] = False,
     share_kv_events: Annotated[
         bool,
         option("share_kv_events", "Let routers read what is cached, prompts included, over HTTP."),
@@ -81,6 +86,7 @@ def serve(
     if models:
         publisher = None if kv_events_config is None else PublisherConfig.parse(kv_events_config)
         served = tuple(map(ServedModel, models, names))
+        engine = replace(engine, auto_truncate=auto_truncate)
         language = LanguageConfig(served, engine, share_kv_events, publisher)
     if model_repository is not None:
         at_start = tuple(load_model or ()) if is_explicit else ("*",)

@@ -21,6 +21,8 @@ class PoolingRequest:
     prompt_name: str | None = None
     dimensions: int | None = None
     truncate_to: int | None = None  # tokens; -1: the model's limit; None: refuse what is too long
+    auto_truncate: bool = True  # where the operator allows it, None above counts as -1
+    max_tokens_per_doc: int | None = None  # with truncate_to: a document is first cut to this
     truncation_side: Literal["left", "right"] = "right"
     add_special_tokens: bool = True
     use_activation: bool = True  # the model's last step: normalising, or a score's sigmoid

@@ -19,6 +19,10 @@ from stoker.router.worker import Worker
 T = TypeVar("T")
 
 
+class _AskAnotherError(Exception):
+    """The worker is well, but has turned out to lack a parameter."""
+
+
 class PoolingRouter:
     def __init__(self, fleet: Fleet, metrics: RouterMetrics, max_requests: int) -> None:
         self._limit = RequestLimit(max_requests)
@@ -28,25 +32,41 @@ class PoolingRouter:
 
     async def pool(self, request: PoolingRequest) -> Pooled:
         name = self._name(request)
-        named = replace(request, model=name)
+        too_old: set[Worker] = set()  # for max_tokens_per_doc
+
+        def worded_for(worker: Worker) -> PoolingRequest:
+            """A limit that the model's own makes idle is left out, since few workers know it."""
+            most, limit = request.max_tokens_per_doc, worker.models[name].max_model_len
+            is_idle = most is not None and limit is not None and most >= limit
+            return replace(request, model=name, max_tokens_per_doc=None if is_idle else most)
+
+        def lacking(worker: Worker) -> str | None:
+            if worker in too_old:
+                return "max_tokens_per_doc"
+            return refusal(worded_for(worker), worker.kind)
 
         def capable() -> list[Worker]:
             holders = self._holders(name)
-            workers = [each for each in holders if not refusal(request, each.kind)]
+            workers = [each for each in holders if not lacking(each)]
             if holders and not workers:
-                kind = holders[0].kind
-                param = refusal(request, kind)
+                kind, param = holders[0].kind, lacking(holders[0])
                 raise RequestError(f"this model's {kind} workers do not support {param}", param)
             return workers
 
         async def ask(worker: Worker) -> Pooled:
             try:
-                return (await worker.pooling.pool(named, worker.kind))._replace(worker=worker.url)
+                pooled = await worker.pooling.pool(worded_for(worker), worker.kind)
             except MissingRouteError:
                 if worker.kind == "stoker":
                     raise
                 # Such a server lists its models, but not what they are for.
                 raise RequestError(f"the model {name!r} does not {request.task}", "model") from None
+            except RequestError as error:
+                if error.param != "max_tokens_per_doc":
+                    raise
+                too_old.add(worker)
+                raise _AskAnotherError from None
+            return pooled._replace(worker=worker.url)
 
         return await self._retrying(name, capable, ask)
 
@@ -95,6 +115,8 @@ class PoolingRouter:
                 attempts.begin(worker)
                 try:
                     return await ask(worker)
+                except _AskAnotherError:
+                    continue
                 except WorkerError as error:
                     attempts.fail(error)
         raise attempts.verdict(attempts.last_failure or f"no worker for the model {name!r} is up")

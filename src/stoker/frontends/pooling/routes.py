@@ -1,20 +1,29 @@
-"""OpenAI's route for embeddings, and the one for reranking that vLLM, Jina and Cohere share."""
+"""OpenAI's route for embeddings, the reranking that vLLM, Jina and Cohere share, and TEI's."""
 
 import asyncio
 import base64
 import time
 import uuid
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
+from stoker.core.errors import StokerError
 from stoker.core.pooling import Pooled, Pooler, PoolingRequest
+from stoker.frontends.bodies import Body
+from stoker.frontends.errors import one_error, validation_problems
 from stoker.frontends.guards import json_router
 from stoker.frontends.pooling.schemas import EmbeddingBody, RerankBody
+from stoker.frontends.pooling.tei import TeiEmbedBody, TeiRerankBody, tei_error
 from stoker.frontends.responses import WORKER_HEADER, Exchange, Respond, json_response
+
+T = TypeVar("T", bound=Body)
 
 _MANY_VALUES = 2**16  # past which writing them would hold up other requests' streams
 
@@ -22,17 +31,33 @@ _MANY_VALUES = 2**16  # past which writing them would hold up other requests' st
 def pooling_routes(pooler: Pooler) -> APIRouter:
     router = json_router()
 
-    def exchange(request: PoolingRequest, write: Callable[[Pooled], dict[str, Any]]) -> Response:
-        def answer(pooled: Pooled) -> Response:
-            usage = {"prompt_tokens": pooled.num_tokens, "total_tokens": pooled.num_tokens}
+    async def answer(request: PoolingRequest, write: Callable[[Pooled], object]) -> Response:
+        pooled = await pooler.pool(request)
+
+        def encode() -> Response:
             headers = {WORKER_HEADER: pooled.worker} if pooled.worker else None
-            body = write(pooled) | {"model": pooled.model, "usage": usage}
-            return json_response(body, headers=headers)
+            return json_response(write(pooled), headers=headers)
+
+        return await asyncio.to_thread(encode) if pooled.values.size > _MANY_VALUES else encode()
+
+    def exchange(request: PoolingRequest, write: Callable[[Pooled], dict[str, Any]]) -> Response:
+        def with_usage(pooled: Pooled) -> object:
+            usage = {"prompt_tokens": pooled.num_tokens, "total_tokens": pooled.num_tokens}
+            return write(pooled) | {"model": pooled.model, "usage": usage}
 
         async def run(respond: Respond) -> None:
-            pooled = await pooler.pool(request)
-            is_large = pooled.values.size > _MANY_VALUES
-            await respond(await asyncio.to_thread(answer, pooled) if is_large else answer(pooled))
+            await respond(await answer(request, with_usage))
+
+        return Exchange(run)
+
+    def tei_exchange(kind: type[TeiEmbedBody | TeiRerankBody], fields: object) -> Response:
+        async def run(respond: Respond) -> None:
+            try:
+                body = _validated(kind, fields)
+                response = await answer(body.to_request(), body.answer)
+            except StokerError as error:
+                response = tei_error(error)
+            await respond(response)
 
         return Exchange(run)
 
@@ -43,13 +68,40 @@ def pooling_routes(pooler: Pooler) -> APIRouter:
 
     @router.post("/v1/rerank")
     @router.post("/v2/rerank", include_in_schema=False)
-    @router.post("/rerank", include_in_schema=False)
     async def rerank(body: RerankBody) -> Response:
         """The documents, the most relevant to the query first."""
         request = body.to_request()
         return exchange(request, lambda pooled: _ranking(body, request, pooled))
 
+    @router.post("/rerank", include_in_schema=False)
+    async def either_rerank(request: Request) -> Response:
+        """vLLM and TEI both have this path."""
+        try:
+            fields = await request.json()
+        except ClientDisconnect:
+            return Response(status_code=400)
+        if isinstance(fields, dict) and fields.get("texts") is not None:
+            return tei_exchange(TeiRerankBody, fields)
+        return await rerank(_validated(RerankBody, fields))
+
+    @router.post("/embed", include_in_schema=False)
+    @router.post("/", include_in_schema=False)  # huggingface_hub posts to the URL that it is given
+    async def embed(request: Request) -> Response:
+        try:
+            return tei_exchange(TeiEmbedBody, await request.json())
+        except ClientDisconnect:
+            return Response(status_code=400)
+        except HTTPException as error:
+            return tei_error(error)
+
     return router
+
+
+def _validated(kind: type[T], fields: object) -> T:
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        raise one_error(validation_problems(error.errors())) from None
 
 
 def _embeddings(body: EmbeddingBody, pooled: Pooled) -> dict[str, Any]:

@@ -20,6 +20,7 @@ _OPTIONS = {
     "add_special_tokens": ("add_special_tokens", {"stoker", "vllm"}),
     "use_activation": ("use_activation", {"stoker", "vllm"}),
     "prompt_name": ("prompt_name", {"stoker"}),
+    "max_tokens_per_doc": ("max_tokens_per_doc", {"stoker"}),
 }
 
 
@@ -37,7 +38,16 @@ class PoolingRemote:
         self.last_turn = 0  # when it was last chosen, in the router's count of requests
 
     async def pool(self, request: PoolingRequest, kind: str | None) -> Pooled:
-        body = {_OPTIONS[field][0]: getattr(request, field) for field in _changed(request)}
+        if kind == "stoker" and not request.auto_truncate:
+            try:
+                return await self._pool(request, kind, auto_truncate=False)
+            except RequestError as error:
+                if error.param != "auto_truncate":  # a worker that lacks it never cuts unasked
+                    raise
+        return await self._pool(request, kind)
+
+    async def _pool(self, request: PoolingRequest, kind: str | None, **body: Any) -> Pooled:
+        body |= {_OPTIONS[field][0]: getattr(request, field) for field in _changed(request)}
         body |= {"model": request.model, request.param: request.inputs}
         if request.query is not None:
             body["query"] = request.query

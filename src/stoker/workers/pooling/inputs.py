@@ -1,6 +1,7 @@
 """From a request's texts to the sequences that a model reads."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from stoker.core.errors import RequestError
 from stoker.core.pooling import PoolingRequest
 from stoker.text.prompts import PromptEncoder
 from stoker.text.tokenizer import Encoding
+from stoker.workers.pooling.given_ids import IdChecker
 
 _TEXTS_AT_ONCE = 64  # so that an over-long one is refused before the rest are read
 
@@ -25,14 +27,23 @@ class InputReader:
     """Safe to call from several threads."""
 
     def __init__(
-        self, encoder: PromptEncoder, recipe: Recipe, max_len: int, has_segments: bool
+        self,
+        encoder: PromptEncoder,
+        recipe: Recipe,
+        max_len: int,
+        has_segments: bool,
+        auto_truncate: bool = False,
     ) -> None:
         self.encoder = encoder
         self.max_len = max_len
         self._recipe = recipe
         self._has_segments = has_segments
+        self._auto_truncate = auto_truncate
+        self._id_checker = IdChecker(encoder)
 
     def read(self, request: PoolingRequest) -> list[Input]:
+        if self._auto_truncate and request.auto_truncate and request.truncate_to is None:
+            request = replace(request, truncate_to=-1)
         limit = self.max_len if request.truncate_to in (None, -1) else request.truncate_to
         if limit is None or limit > self.max_len:
             raise RequestError(
@@ -50,8 +61,8 @@ class InputReader:
             if length > limit:
                 raise RequestError(
                     f"this model's maximum context length is {limit} tokens, but {name} has "
-                    f"{length}{' with the query' if request.query else ''}; shorten it, or set "
-                    "truncate_prompt_tokens to -1",
+                    f"{length}{' with the query' if request.query else ''}; shorten it, set "
+                    "truncate_prompt_tokens to -1, or start the worker with --auto-truncate",
                     request.param,
                     "context_length_exceeded",
                 )
@@ -63,8 +74,9 @@ class InputReader:
     def _of_ids(self, request: PoolingRequest, limit: int) -> Iterator[Input]:
         if request.prompt_name is not None:
             raise RequestError("prompt_name applies to text, not to token ids", "prompt_name")
-        for given in request.inputs:
-            self.encoder.check_token_ids(given, request.param)
+        for at, given in enumerate(request.inputs):
+            name = f"{request.param}[{at}]"
+            self._id_checker.check(given, name, request.param, request.add_special_tokens)
             ids = np.array(given, np.int32)
             if request.truncate_to is not None:
                 ids = ids[:limit] if request.truncation_side == "right" else ids[-limit:]
@@ -82,8 +94,9 @@ class InputReader:
                 ids = np.array(encoding.ids, np.int32)
                 has_two = self._has_segments and request.query is not None
                 segments = np.array(encoding.type_ids, np.int32) if has_two else np.zeros_like(ids)
-                if request.truncate_to is not None and len(ids) > limit:
-                    kept = _kept(encoding.sequence_ids, limit, request.truncation_side)
+                most = min(limit, request.max_tokens_per_doc or limit)
+                if request.truncate_to is not None and len(ids) > most:
+                    kept = _kept(encoding.sequence_ids, limit, request)
                     ids, segments = ids[kept], segments[kept]
                 yield Input(ids, segments, min(num_skipped, len(ids) - 1))
 
@@ -106,7 +119,7 @@ class InputReader:
         return len(ids) - bool(ids and ids[-1] in self.encoder.tokenizer.special_ids)
 
 
-def _kept(owners: list[int | None], limit: int, side: str) -> list[int]:
+def _kept(owners: list[int | None], limit: int, request: PoolingRequest) -> list[int]:
     """The indices left when the longer text is cut first. Added special tokens have no owner."""
     added, first, second = (
         [at for at, owner in enumerate(owners) if owner == wanted] for wanted in (None, 0, 1)
@@ -116,8 +129,12 @@ def _kept(owners: list[int | None], limit: int, side: str) -> list[int]:
             f"truncate_prompt_tokens must be more than the {len(added)} special tokens",
             "truncate_prompt_tokens",
         )
+
+    def cut(part: list[int], count: int) -> list[int]:
+        is_right = request.truncation_side == "right"
+        return part[:count] if is_right else part[max(len(part) - count, 0) :]
+
+    second = cut(second, request.max_tokens_per_doc or len(second))
     shorter, longer = sorted((first, second), key=len)
     num_short = min(len(shorter), room // 2)
-    for part, count in ((shorter, num_short), (longer, room - num_short)):
-        added += part[:count] if side == "right" else part[len(part) - count :]
-    return sorted(added)
+    return sorted(added + cut(shorter, num_short) + cut(longer, room - num_short))
