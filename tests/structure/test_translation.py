@@ -1,9 +1,11 @@
 """What the Responses and Messages APIs make of the requests that coding agents send."""
 
 import json
+from contextlib import suppress
 
 import pytest
-from support.valid_bodies import VALID
+from pydantic import ValidationError
+from support.valid_bodies import VALID, places
 
 from stoker.core.errors import RequestError
 from stoker.frontends.anthropic.request import CountBody, MessagesBody
@@ -151,3 +153,55 @@ def test_an_unknown_field_is_refused_at_any_depth(kind, path):
         with pytest.raises(ValueError, match="novelty is not supported"):
             kind(**body)
         del each["novelty"]
+
+
+CUSTOM = {
+    "type": "custom",
+    "name": "c",
+    "format": {"type": "grammar", "syntax": "regex", "definition": "a"},
+}
+BY_CLIENT = {"call_id": "1", "execution": "client"}
+AGENT_RESPONSES = {
+    "input": [
+        USER,
+        {"type": "custom_tool_call", "call_id": "1", "name": "c", "namespace": "n", "input": "a"},
+        {"type": "tool_search_call", **BY_CLIENT, "arguments": {}},
+        {"type": "tool_search_output", **BY_CLIENT, "tools": [SHELL]},
+    ],
+    "tools": [CUSTOM, {"type": "tool_search", "execution": "client"}, {"type": "web_search"}],
+    "tool_choice": {
+        "type": "allowed_tools",
+        "mode": "auto",
+        "tools": [{"type": "namespace", "name": "shell"}, {"type": "custom", "name": "c"}],
+    },
+    "reasoning": {"effort": "low"},
+}
+FOUND = {"type": "tool_reference", "tool_name": "a"}
+ADDED = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": {"name": "c"}}}
+AGENT_MESSAGES = {
+    "messages": [
+        {
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": "1", "content": [FOUND]}],
+        },
+        {"role": "system", "content": [ADDED], "output_config": {"effort": "low"}},
+    ],
+    "tools": [SEARCH | {"input_examples": [{}]}, *DEFERRED],
+    "tool_choice": {"type": "tool", "name": "b"},
+    "thinking": {"type": "adaptive"},
+    "max_tokens": 1,
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "valid"), [(ResponsesBody, AGENT_RESPONSES), (MessagesBody, AGENT_MESSAGES)]
+)
+def test_a_value_of_the_wrong_type_is_the_clients_error(kind, valid):
+    body = json.loads(json.dumps(valid))
+    kind(**body).to_request()
+    for holder, key in list(places(body)):
+        right = holder[key]
+        for holder[key] in (None, 1, "", "x", [], [1], [{}], {}, {"a": 1}):
+            with suppress(RequestError, ValidationError):
+                kind(**body).to_request()
+        holder[key] = right

@@ -1,8 +1,13 @@
 """Makes any model want to say a given text: whatever follows "say:" in the request's cache salt.
 
+For clients that send no salt, the variable CUES is a JSON object of cues and texts: the model says
+the text of the last cue that its prompt holds.
+
 A grammar still has the last word. Run as a program, this is the `stoker` command.
 """
 
+import json
+import os
 import sys
 
 import numpy as np
@@ -12,25 +17,32 @@ from stoker.engine import engine
 from stoker.workers.llm.admission import Admission
 
 SCRIPTED_STOKER = [sys.executable, __file__]
-END_OF_TURN = 2  # in the tiny tokenizer
 
 
 def install(set_attribute=setattr):
     prepare_edit, set_up = engine.prepare_edit, Admission.__post_init__
-    spellings = []
+    spellings, end_ids = [], []
+    cues = json.loads(os.environ.get("CUES", "{}"))
 
     def remember_tokenizer(self):
         set_up(self)
         spellings[:] = map(self.encoder.tokenizer.spell, range(self.encoder.vocab_size))
+        end_ids[:] = [min(self.defaults.eos_token_ids)]
+
+    def script_of(sequence):
+        if (salt := sequence.cache_salt or "").startswith("say:"):
+            return salt[4:]
+        prompt = b"".join(spellings[t] for t in sequence.token_ids[: sequence.num_prompt_tokens])
+        return next((cues[cue] for cue in reversed(cues) if cue.encode() in prompt), None)
 
     def scripted_edit(sequence, row, drafted, allowed=None):
-        if not (salt := sequence.cache_salt or "").startswith("say:"):
+        if (script := script_of(sequence)) is None:
             return prepare_edit(sequence, row, drafted, allowed)
         said = sequence.token_ids[sequence.num_prompt_tokens :] + drafted
-        rest = salt[4:].encode()[sum(len(spellings[token]) for token in said) :]
+        rest = script.encode()[sum(len(spellings[token]) for token in said) :]
         fitting = [token for token, text in enumerate(spellings) if text and rest.startswith(text)]
         amounts = [1000 * len(spellings[token]) for token in fitting] or [1000]
-        bias = np.int32(fitting or [END_OF_TURN]), np.float32(amounts)
+        bias = np.int32(fitting or end_ids), np.float32(amounts)
         return Edit(row, bias, allowed=allowed)
 
     set_attribute(Admission, "__post_init__", remember_tokenizer)
