@@ -26,9 +26,9 @@ with atheris.instrument_imports(include=["stoker"]):
     from stoker.kvevents.wire import decode_batch
     from stoker.kvindex.index import KVIndex
     from stoker.text.calls import formats, parser_for
-    from stoker.text.calls.gemma_schema import GemmaSchemas
     from stoker.text.calls.parser import AnswerForm
-    from stoker.text.calls.rules import Rules
+    from stoker.text.calls.schemas import SchemaRules
+    from stoker.text.schemas.rules import Rules
 
 TENSORS = [
     np.arange(4, dtype=np.float32).reshape(2, 2),
@@ -157,9 +157,11 @@ def gemma_schemas(data):
         schema = parse_client_json(data)
     except ValueError:
         return
-    for is_strict in (False, True):
-        rules = Rules()
-        rules.finish(GemmaSchemas(rules).arguments(schema, is_strict)).encode()
+    for is_strict in (False, True) if isinstance(schema, dict) else ():
+        for syntax in ("json", "gemma", "xml"):
+            rules = Rules()
+            schemas = SchemaRules(rules, lambda _: (True, 0), binds_lenient=True)
+            rules.finish(schemas.arguments(Tool("f", schema, is_strict), syntax)).encode()
 
 
 def gemma_schema_seeds():

@@ -4,7 +4,7 @@ import json
 
 import jsonschema
 import pytest
-from support.calls import ARGUMENTS, CALLS, TOOLS, WEATHER, parse_under_every_split, summary
+from support.calls import ARGUMENTS, CALLS, TOOLS, WEATHER, parse_under_every_split, summary, tool
 
 from stoker.core.errors import RequestError
 from stoker.core.outputs import join_deltas
@@ -139,10 +139,29 @@ def test_llama_loses_no_text_and_leaks_no_tag(ask):
     assert summary(ask(signs, f"Wait. <|python_tag|>{said}")) == ("", "Wait.", CALLS, "tool_calls")
 
 
+@pytest.mark.parametrize("calls", [formats.LLAMA3, formats.HERMES], ids=lambda calls: calls.name)
+@pytest.mark.parametrize("key", ["arguments", "parameters"])
+def test_arguments_go_by_either_name(ask, calls, key):
+    signs, said = SAMPLES[calls]
+    said = said.replace("arguments", key).replace("parameters", key)
+    for structure in (None, {"json_object": True}):
+        deltas = ask(signs, said, structured_outputs=structure)
+        assert summary(deltas) == ("", "", CALLS, "tool_calls")
+
+
+def test_a_call_ends_thoughts_that_are_still_open(ask):
+    deltas = ask("<tool_call></think>", f"<think>Hm\n{HERMES_CALLS}\n</think>")
+    assert summary(deltas) == ("Hm", "", CALLS, "tool_calls")
+
+
 def test_arguments_may_escape_any_character(ask):
     arguments = {"text": "é😀"}
     said = f"<tool_call>{json.dumps({'name': 'now', 'arguments': arguments})}</tool_call>"
     assert summary(ask("<tool_call>", said))[2] == [("now", arguments)]
+    strict = tool({"properties": {"text": {"type": "string", "pattern": "^..$"}}})
+    assert summary(ask("<tool_call>", said.replace("now", "f"), tools=strict))[2] == [
+        ("f", arguments)
+    ]
 
 
 def test_a_long_chain_of_references_does_not_overflow_the_stack(ask):

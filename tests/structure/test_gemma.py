@@ -1,13 +1,10 @@
 """Gemma 4's thought channel, and its arguments, which are not JSON."""
 
-import json
-
 import jsonschema
 import pytest
-from support.calls import CALLS, TOOLS, parse_under_every_split, summary
+from support.calls import CALLS, TOOLS, parse_under_every_split, summary, tool
 from support.schemas import random_schema
 
-from stoker.core.errors import RequestError
 from stoker.core.outputs import join_deltas
 from stoker.core.request import Progress
 from stoker.core.structure import ToolUse, callable_tools
@@ -24,10 +21,6 @@ ONCE = ToolUse(True, "f")
 def call(arguments):
     """Backticks stand for the model's quotes."""
     return f"<|tool_call>call:f{arguments}<tool_call|>".replace("`", '<|"|>')
-
-
-def tool(schema, strict=True):
-    return [{"type": "function", "function": {"name": "f", "parameters": schema, "strict": strict}}]
 
 
 @pytest.mark.parametrize(
@@ -68,7 +61,7 @@ def test_arguments_become_json_and_continue_from_any_token(ask):
 
 @pytest.mark.parametrize("seed", range(25))
 def test_a_random_model_follows_a_random_schema(ask, seed):
-    inner = json.loads(json.dumps(random_schema(seed)).replace('"format"', '"maxLength": 3, "x"'))
+    inner = random_schema(seed)
     schema = {"$defs": inner.pop("$defs"), "properties": {"v": inner}, "required": ["v"]}
     _, _, [(_, arguments)], reason = summary(
         ask(SIGNS, use=ONCE, ending="<channel|>", tools=tool(schema), seed=seed, max_tokens=900)
@@ -96,22 +89,3 @@ def test_a_random_model_follows_a_random_schema(ask, seed):
 )
 def test_what_a_schema_allows_can_be_said(ask, schema, said, expected):
     assert summary(ask(SIGNS, call(said), ONCE, tools=tool(schema)))[2] == [("f", expected)]
-
-
-@pytest.mark.parametrize("keywords", [{"not": {}}, {"format": "date"}, {"pattern": "a|^b"}])
-def test_what_cannot_be_enforced_is_refused_only_of_a_strict_tool(ask, keywords):
-    schema = {"properties": {"a": keywords}}
-    with pytest.raises(RequestError, match=f"cannot be held to (a )?{min(keywords)}"):
-        ask(SIGNS, tools=tool(schema))
-    assert summary(ask(SIGNS, call("{a:1}"), ONCE, tools=tool(schema, False)))[2][0][1] == {"a": 1}
-
-
-def test_a_schema_that_cannot_be_read_is_refused(ask):
-    links = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(2000)}
-    for schema, words in [
-        ({"$ref": "#/$defs/x"}, "which it lacks"),
-        ({"$ref": "#/$defs/0", "$defs": links}, "nests too deeply"),
-        ({"allOf": [{f"key{n}": 0} for n in range(9000)]}, "too many cases"),
-    ]:
-        with pytest.raises(RequestError, match=words):
-            ask(SIGNS, tools=tool(schema))

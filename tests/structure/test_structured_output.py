@@ -89,7 +89,11 @@ def test_drafts_change_nothing_and_logprobs_spell_parts_of_characters(tiny_llama
     ("structure", "words"),
     [
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
-        ({"json": {"not": {}, "x-guidance": {"lenient": True}}}, "not"),
+        ({"json": {"contains": {}, "x-guidance": {"lenient": True}}}, "contains"),
+        ({"json": {"not": {}}}, "no value"),
+        ({"json": {"type": "text"}}, "its type cannot be 'text'"),
+        ({"json": {"type": "string", "pattern": "(?<=a)b"}}, "look-behind"),
+        ({"json": {"type": "string", "pattern": "^a{4}$", "maxLength": 3}}, "no value"),
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "cannot be enforced"),
         ({"json": {"$ref": "other.json"}}, "cannot be enforced"),
         ({"json": {"$ref": "#"}}, "cannot be enforced"),

@@ -47,6 +47,10 @@ def save_markup_checkpoint(folder):
     return folder
 
 
+def tool(schema, strict=True):
+    return [{"type": "function", "function": {"name": "f", "parameters": schema, "strict": strict}}]
+
+
 def summary(deltas):
     (whole,) = join_deltas(deltas)
     calls = [(call.name, json.loads(call.arguments)) for call in whole.tool_calls]

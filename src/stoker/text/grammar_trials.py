@@ -8,30 +8,42 @@ nothing of Stoker's.
 
 import os
 import pickle
+import random
 import signal
 import socket
 import subprocess
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
-from typing import Literal
+from typing import Any, Literal
 
 import llguidance
 from llguidance.gbnf_to_lark import any_to_lark
 
 MAX_COMPILE_SECONDS = 2.0  # of CPU time, so that a busy machine refuses no more than an idle one
 
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+# Wider than llguidance's own, which an object of 500 optional properties passes in mid-answer.
+# They bound one step of one answer, during which every other answer waits.
+_LIMITS = llguidance.LLParserLimits(
+    max_items_in_row=50_000,
+    step_max_items=400_000,
+    initial_lexer_fuel=20_000_000,
+    step_lexer_fuel=2_000_000,
+    verbose_errors=False,
+)
+_REHEARSAL_TOKENS, _REHEARSAL_SECONDS = 24, 0.5
 _LEAST_STACK, _STACK_PER_KIB = 2**23, 2**21  # address space: only what is used takes memory
 _MAX_CHAIN_KIB = 256  # references chain only within one structure, which is no larger
 _STACK_LOCK = threading.Lock()  # the size is a setting of the process
 _MAX_REMEMBERED = 4096
 _BEGAN = b"b"
+_ALLOWED = 200  # in llguidance's masks of one byte for each token
 
-_Job = Literal["compile", "to_lark"]
+_Job = Literal["compile", "probe", "to_lark"]
 
 
 class _Wrapped:
@@ -84,21 +96,36 @@ class GrammarTrials:
         self._spell_tokens = spell_tokens
         self._lock = threading.Lock()
         self._helper: _Helper | None = None
-        self._passed: set[bytes] = set()  # agents send the same tools in every turn
+        self._outcomes: dict[bytes, Any] = {}  # agents send the same tools in every turn
 
     def check(self, grammar: str) -> None:
-        digest = sha256(grammar.encode()).digest()
-        if digest not in self._passed and hasattr(os, "fork"):
-            self._run("compile", grammar)
-            if len(self._passed) >= _MAX_REMEMBERED:
-                self._passed.clear()
-            self._passed.add(digest)
+        """Raises ValueError if a short answer takes it past llguidance's limits."""
+        if hasattr(os, "fork"):
+            self._remembered("compile", grammar)
+
+    def probe(self, grammar: str) -> tuple[bool, float]:
+        """Whether it allows any text, and the CPU seconds spent. ValueError if that is unknown."""
+        return self._remembered("probe", grammar) if hasattr(os, "fork") else (_probe(grammar), 0)
 
     def to_lark(self, text: str) -> str:
         """From Lark or GBNF. Raises ValueError for anything else."""
-        return self._run("to_lark", text) if hasattr(os, "fork") else _to_lark(text)
+        return str(self._run("to_lark", text)[0]) if hasattr(os, "fork") else _to_lark(text)
 
-    def _run(self, job: _Job, text: str) -> str:
+    def _remembered(self, job: _Job, text: str) -> tuple[Any, float]:
+        digest, seconds = sha256(f"{job} {text}".encode()).digest(), 0.0
+        if (outcome := self._outcomes.get(digest)) is None:
+            try:
+                outcome, seconds = self._run(job, text)
+            except TimeoutError:
+                outcome = TimeoutError
+            if len(self._outcomes) >= _MAX_REMEMBERED:
+                self._outcomes.clear()
+            self._outcomes[digest] = outcome
+        if outcome is TimeoutError:
+            raise TimeoutError
+        return outcome, seconds
+
+    def _run(self, job: _Job, text: str) -> tuple[Any, float]:
         helper = self._helper_other_than(None)
         try:
             return helper.run(job, text)
@@ -130,7 +157,7 @@ class _Helper:
         with process.stdin as pipe:
             pickle.dump(tokens, pipe)
 
-    def run(self, job: _Job, text: str) -> str:
+    def run(self, job: _Job, text: str) -> tuple[Any, float]:
         ours, theirs = socket.socketpair()
         with ours, ours.makefile("rb") as answer:
             with theirs:
@@ -140,9 +167,10 @@ class _Helper:
                 raise ConnectionError("the process that tries grammars has ended")
             if not (pickled := answer.read()):
                 raise TimeoutError
-        if isinstance(outcome := pickle.loads(pickled), ValueError):
+        outcome, seconds = pickle.loads(pickled)
+        if isinstance(outcome, ValueError):
             raise outcome
-        return str(outcome)
+        return outcome, seconds
 
 
 def _stop_helper(process: "subprocess.Popen[bytes]", control: socket.socket) -> None:
@@ -174,17 +202,47 @@ def _run_trial(tokenizer: llguidance.LLTokenizer, line: socket.socket) -> None:
     job, text, seconds = pickle.load(line.makefile("rb"))
     line.sendall(_BEGAN)
     signal.setitimer(signal.ITIMER_PROF, seconds)  # whose signal ends the process
-    outcome: str | ValueError = ""
+    outcome: str | bool | ValueError = True
     try:
         if job == "compile":
-            start_matcher(tokenizer, text)
+            matcher = start_matcher(tokenizer, text)
+            signal.setitimer(signal.ITIMER_PROF, seconds)
+            _rehearse(matcher)
         else:
-            outcome = _to_lark(text)
+            outcome = _probe(text) if job == "probe" else _to_lark(text)
     except ValueError as error:
         outcome = error
     signal.setitimer(signal.ITIMER_PROF, 0)
-    line.sendall(pickle.dumps(outcome))
+    line.sendall(pickle.dumps((outcome, time.process_time())))
     line.shutdown(socket.SHUT_WR)  # sooner than the exit would
+
+
+def _rehearse(matcher: llguidance.LLMatcher) -> None:
+    """Begins a random answer: an ambiguous pattern compiles quickly, and fails a few tokens in."""
+    if matcher.is_error():  # the caller's own matcher will say why
+        return
+    rng, end = random.Random(0), time.process_time() + _REHEARSAL_SECONDS
+    for _ in range(_REHEARSAL_TOKENS):
+        if matcher.is_stopped() or time.process_time() > end:
+            break
+        allowed = matcher.compute_logit_bias()
+        token = allowed.find(_ALLOWED, rng.randrange(len(allowed)))
+        matcher.consume_token(token if token >= 0 else max(allowed.find(_ALLOWED), 0))
+    if _is_past_limits(matcher):
+        raise ValueError(matcher.get_error())
+
+
+def _is_past_limits(matcher: llguidance.LLMatcher) -> bool:
+    """As against having come to a place where no token fits."""
+    return matcher.is_error() and "NoExtension" not in matcher.get_error()
+
+
+def _probe(grammar: str) -> bool:
+    tokenizer = index_tokens([*(bytes([each]) for each in range(255)), b"\xff<end>"], list)
+    matcher = start_matcher(tokenizer, grammar)
+    if _is_past_limits(matcher):
+        raise ValueError(matcher.get_error())
+    return not matcher.is_stopped()
 
 
 def _to_lark(text: str) -> str:

@@ -16,6 +16,7 @@ from stoker.text.grammar_trials import (
     index_tokens,
     start_matcher,
 )
+from stoker.text.schemas.limits import OutOfTimeError, UnenforceableError
 from stoker.text.tokenizer import Tokenizer
 
 _SPECIAL = b"\xff"  # how llguidance marks a token that no text can stand for
@@ -52,13 +53,28 @@ class Vocabulary:
                 cause = first_line(error)
         raise RequestError(f"the grammar is neither Lark nor GBNF: {cause}", param)
 
+    def probe(self, grammar: str) -> tuple[bool, float]:
+        """As `schemas.reader.Probe`."""
+        try:
+            return self._trials.probe(grammar)
+        except ValueError as error:
+            raise UnenforceableError(f"a pattern is too complex: {_cause(str(error))}") from None
+        except TimeoutError:
+            raise OutOfTimeError from None
+        except OSError as error:
+            raise UnavailableError(f"grammars cannot be compiled now: {error}") from None
+
     def compile(self, grammar: str, param: str) -> "GrammarGuide":
         """Releases the GIL."""
         with _within_time(param):
-            self._trials.check(grammar)
+            try:
+                self._trials.check(grammar)
+            except ValueError as error:
+                cause = f"it is too complex to follow through an answer: {_cause(str(error))}"
+                raise RequestError(f"{param} cannot be enforced: {cause}", param) from None
         matcher = start_matcher(self.prepare(), grammar)
         if matcher.is_error():
-            raise RequestError(f"{param} cannot be enforced: {_cause(matcher)}", param)
+            raise RequestError(f"{param} cannot be enforced: {_cause(matcher.get_error())}", param)
         return GrammarGuide(matcher, self._size, self._end_ids)
 
     def _encode(self, given: bytes) -> list[int]:
@@ -109,7 +125,7 @@ class GrammarGuide:
 
     @property
     def failure(self) -> str | None:
-        return _cause(self._matcher) if self._matcher.is_error() else None
+        return _cause(self._matcher.get_error()) if self._matcher.is_error() else None
 
     @property
     def is_complete(self) -> bool:
@@ -145,7 +161,7 @@ class GrammarGuide:
         return np.frombuffer(bits, np.int32)
 
 
-def _cause(matcher: llguidance.LLMatcher) -> str:
-    lines = (line.strip() for line in matcher.get_error().splitlines())
+def _cause(error: str) -> str:
+    lines = (line.strip() for line in error.splitlines())
     # The rest quotes the grammar that was built around the client's.
     return " ".join(line for line in lines if " | " not in line and "non-verbose" not in line)[:400]

@@ -1,17 +1,28 @@
 """Readers of one call's arguments. Each turns text, split anywhere, into pieces of JSON."""
 
 import json
+import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from stoker.text.calls.formats import GEMMA_QUOTE
+from stoker.text.calls.formats import GEMMA_QUOTE, VALUE_ENDS
+from stoker.text.calls.syntaxes import parameter_shapes
+from stoker.text.schemas.shapes import (
+    Arrays,
+    Constants,
+    Numbers,
+    Objects,
+    Shape,
+    Strings,
+    by_identity,
+    kind_of,
+)
 from stoker.text.stop_strings import partial_match_start
 
-END_PARAMETER = "\n</parameter>"
-
 _JSON_SIGNS = re.compile(r'[{}"\\]')
-_NEXT_PARAMETER = re.compile(r"<parameter=([^>]*)>\n|</function>")
+_NEXT_PARAMETER = re.compile(r"<parameter=([^>]*)>|</function>")
+_VALUE_END = re.compile("|".join(map(re.escape, VALUE_ENDS)))
 _GEMMA_KEY_END = re.compile(r"[:}]|" + re.escape(GEMMA_QUOTE))
 _GEMMA_SIGN = re.compile(r"[{}\[\],]|" + re.escape(GEMMA_QUOTE))
 
@@ -53,6 +64,8 @@ class XmlArguments:
         self._schema = schema
         self._separator = "{"
         self._key: str | None = None  # of the value being read
+        self._shapes: list[Shape] = []  # that it may have
+        self._is_at_start = False
 
     def read(self, text: str) -> tuple[str, str]:
         out = ""
@@ -61,26 +74,30 @@ class XmlArguments:
                 if not (tag := _NEXT_PARAMETER.search(text)):
                     break
                 self._key, text = tag[1], text[tag.end() :]
-                out += self._begin_value() if self._key is not None else self._end()
+                out += self._begin_value(self._key) if self._key is not None else self._end()
                 continue
-            is_string = is_bare_string(self._property())
-            value, found, rest = text.partition(END_PARAMETER)
-            if found:
-                out += _escaped(value) + '"' if is_string else _typed(value, self._property())
-                self._key, text = None, rest
+            is_string = _is_text(self._shapes)
+            if found := _VALUE_END.search(text):
+                value, text = self._unwrapped(text[: found.start()]), text[found.start() :]
+                out += _escaped(value) + '"' if is_string else _typed(value, self._shapes)
+                self._key = None
                 continue
-            safe = partial_match_start(text, END_PARAMETER) if is_string else 0
-            return out + _escaped(text[:safe]), text[safe:]
+            safe = min(partial_match_start(text, end) for end in VALUE_ENDS) if is_string else 0
+            return out + _escaped(self._unwrapped(text[:safe])), text[safe:]
         return out, text
 
-    def _property(self) -> Any:
-        properties = self._schema.get("properties")
-        return properties.get(self._key) if isinstance(properties, dict) else None
+    def _unwrapped(self, piece: str) -> str:
+        """Without the newline that follows the opening tag."""
+        if piece and self._is_at_start:
+            self._is_at_start = False
+            return piece.removeprefix("\n")
+        return piece
 
-    def _begin_value(self) -> str:
+    def _begin_value(self, key: str) -> str:
         separator, self._separator = self._separator, ", "
-        quote = '"' if is_bare_string(self._property()) else ""
-        return f"{separator}{json.dumps(self._key, ensure_ascii=False)}: {quote}"
+        self._shapes, self._is_at_start = parameter_shapes(self._schema, key), True
+        quote = '"' if _is_text(self._shapes) else ""
+        return f"{separator}{json.dumps(key, ensure_ascii=False)}: {quote}"
 
     def _end(self) -> str:
         self.is_done = True
@@ -109,7 +126,7 @@ class GemmaArguments:
                 break
             word, text = text[: sign.start()].lstrip(" "), text[sign.end() :]
             if word:
-                out += json.dumps(word, ensure_ascii=False) if self._in_key else _typed(word, None)
+                out += json.dumps(word, ensure_ascii=False) if self._in_key else _typed(word, ())
             out += self._follow(sign[0])
         return out, text
 
@@ -130,32 +147,39 @@ class GemmaArguments:
 Arguments = JsonArguments | XmlArguments | GemmaArguments
 
 
-def is_bare_string(schema: Any) -> bool:
-    return isinstance(schema, dict) and schema.get("type") == "string"
+def _is_text(shapes: Sequence[Shape]) -> bool:
+    """Whether a value can only be a string, so that it can be passed on as it comes."""
+    return bool(shapes) and all(
+        isinstance(each, Strings)
+        or (isinstance(each, Constants) and {*map(type, each.values)} == {str})
+        for each in shapes
+    )
 
 
 def _escaped(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
-def _typed(value: str, schema: Any) -> str:
-    """Templates write booleans and null as Python does."""
+def _typed(value: str, shapes: Sequence[Shape]) -> str:
+    """As JSON: what it spells, unless the schema would rather have it as a string."""
+    as_string = json.dumps(value, ensure_ascii=False)
+    # Templates write booleans and null as Python does.
     text = {"True": "true", "False": "false", "None": "null"}.get(value.strip(), value.strip())
     try:
         parsed = json.loads(text, parse_constant=int)  # which refuses NaN and Infinity
     except (ValueError, RecursionError):
-        return json.dumps(value, ensure_ascii=False)
-    kinds = _types(schema)
-    is_only_text = "string" in kinds and kinds <= {"string", "null"}
-    if is_only_text and not isinstance(parsed, str | None):
-        return json.dumps(value, ensure_ascii=False)
-    return text
+        return as_string
+    may_be_text = any(_fits(value, each) for each in shapes)
+    is_other = not isinstance(parsed, str) and any(_fits(parsed, each) for each in shapes)
+    return as_string if may_be_text and not is_other else text
 
 
-def _types(schema: Any) -> set[str]:
-    if not isinstance(schema, dict):
-        return set()
-    own, options = schema.get("type", "any"), schema.get("anyOf")
-    if isinstance(options, list):
-        return set().union(*map(_types, options))
-    return set(map(str, own if isinstance(own, list) else [own]))
+def _fits(value: Any, shape: Shape) -> bool:
+    kind = kind_of(value)
+    if isinstance(shape, Constants):
+        is_scalar = kind not in ("array", "object")
+        return is_scalar and by_identity([value]).keys() <= by_identity(shape.values).keys()
+    if isinstance(shape, Numbers):
+        is_fraction = kind == "fraction" and math.isfinite(value) and not shape.is_integer
+        return (kind == "integer" or is_fraction) and shape.admits(value)
+    return kind == {Strings: "string", Arrays: "array", Objects: "object"}[type(shape)]

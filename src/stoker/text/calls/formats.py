@@ -12,42 +12,62 @@ from stoker.core.errors import StokerError
 _Format = TypeVar("_Format")
 
 GEMMA_QUOTE = '<|"|>'
+END_PARAMETER = "</parameter>"
+# That tag ends an XML value where it begins a line, ends one or meets a tag. Elsewhere it is text.
+VALUE_ENDS = tuple(each.format(END_PARAMETER) for each in ("\n{}", "{}\n", "{}<", "{} <"))
 # Harmony, which is gpt-oss's format.
 START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
 
 # The patterns below serve both Python and the grammar. Whitespace is bounded, so it cannot loop.
 GAP = r"[ \n]{0,2}"
-_JSON_HEAD = rf'\{{{GAP}"name": ?"NAME",{GAP}"arguments": ?'
+ARGUMENT_KEYS = ("arguments", "parameters")  # models write either, whichever they were taught
+_ARGUMENTS = f'"(?:{"|".join(ARGUMENT_KEYS)})": ?'
+_JSON_HEAD = rf'\{{{GAP}"name": ?"NAME",{GAP}{_ARGUMENTS}'
 
 
 @dataclass(frozen=True)
 class CallFormat:
-    """Calls are `marker lead call (separator call)* end`, and a call is `head arguments tail`."""
+    """Calls are `marker lead call (separator call)* end`; one is `opener head arguments tail`."""
 
     name: str
     marker: str  # literal; empty if a call is known only by its head, at the start of an answer
     head: str = _JSON_HEAD  # with NAME for the tool's
     tail: str = rf"{GAP}\}}"
     alias: str = ""  # what some models write in place of the marker
+    opener: str = ""  # literal; it begins a call even where the model has left the marker out
     lead: str = ""
     separator: str = ""
     end: str = ""
     syntax: Literal["json", "xml", "gemma"] = "json"  # of the arguments
     markup: tuple[str, ...] = ()  # other text of the format that may be a special token
     end_tokens: tuple[str, ...] = ()  # they end an answer, though a checkpoint may not list them
-    ends_thinking: bool = False  # the marker does, where the model has not closed its thoughts
+    # The marker ends thoughts that the model has not closed if this follows it. None if never.
+    ends_thinking: str | None = None
 
     @property
     def tags(self) -> tuple[str, ...]:
         """What begins calls anywhere in free text. Without a marker, it is optional."""
         return tuple(filter(None, (self.marker, self.alias))) or self.markup[:1]
 
+    @property
+    def starts(self) -> tuple[str, ...]:
+        """All that begins calls in free text."""
+        return (*self.tags, self.opener) if self.opener else self.tags
+
+    @property
+    def starts_in_thoughts(self) -> tuple[str, ...]:
+        """Narrower, since a model may think about its markup."""
+        if self.ends_thinking is None:
+            return ()
+        return (self.marker + self.ends_thinking, *[f"\n{self.opener}"] * bool(self.opener))
+
     def head_for(self, name: str) -> str:
         return self.head.replace("NAME", name.replace(".", r"\."))
 
     def find_head(self) -> re.Pattern[str]:
         is_open = self.head.endswith("NAME")  # then only the arguments show where it ends
-        return re.compile(self.head.replace("NAME", r"([A-Za-z0-9_.:-]+)") + r"(?=\{)" * is_open)
+        head = self.head.replace("NAME", r"([A-Za-z0-9_.:-]+)") + r"(?=\{)" * is_open
+        return re.compile(re.escape(self.opener) + head)
 
     def new_call_id(self) -> str:
         if self.name.startswith("mistral"):  # its templates refuse any other form
@@ -63,21 +83,25 @@ HERMES = CallFormat(
     lead=GAP,
     separator=f"{GAP}<tool_call>{GAP}",
     markup=("</tool_call>",),
+    ends_thinking="\n",
 )
 QWEN_XML = CallFormat(
     "qwen-xml",
     "<tool_call>",
-    head=r"<function=NAME>\n",
-    tail=r"</function>\n</tool_call>",
-    lead=r"\n",
-    separator=rf"{GAP}<tool_call>\n",
+    opener="<function=",
+    head="NAME>",
+    tail="",
+    lead=GAP,
+    separator=f"(?:{GAP}</tool_call>)?{GAP}(?:<tool_call>{GAP})?",
+    end=f"(?:{GAP}</tool_call>)?{GAP}",
     syntax="xml",
     markup=("</tool_call>",),
+    ends_thinking="\n",
 )
 LLAMA3 = CallFormat(
     "llama3",
     "",
-    head=r'\{(?:"type": ?"function", ?)?"name": ?"NAME", ?"parameters": ?',
+    head=rf'\{{(?:"type": ?"function", ?)?"name": ?"NAME", ?{_ARGUMENTS}',
     lead=r"(?:<\|python_tag\|>)?",
     separator="; ?",
     markup=("<|python_tag|>",),
@@ -104,7 +128,7 @@ GEMMA4 = CallFormat(
     syntax="gemma",
     markup=("<tool_call|>", GEMMA_QUOTE),
     end_tokens=("<|tool_response>",),
-    ends_thinking=True,
+    ends_thinking="",
 )
 _TO, _ASIDE = r" to=functions\.NAME", r"<\|channel\|>(?:commentary|analysis)"
 HARMONY = CallFormat(

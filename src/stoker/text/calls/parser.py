@@ -12,7 +12,7 @@ from typing import Literal
 from stoker.core.outputs import CallDelta
 from stoker.core.structure import Tool
 from stoker.text.calls.arguments import Arguments, GemmaArguments, JsonArguments, XmlArguments
-from stoker.text.calls.formats import THINK_TAGS, CallFormat, ThoughtFormat
+from stoker.text.calls.formats import ARGUMENT_KEYS, THINK_TAGS, CallFormat, ThoughtFormat
 from stoker.text.stop_strings import partial_match_start
 
 # "may": it thinks if it begins with the tag. "is": the prompt has opened the tag.
@@ -55,6 +55,7 @@ class AnswerParser:
             "is": self._thinking,
         }[form.thinking]
         self._skips_newlines = form.thinking == "is"
+        self._has_thought = False
         self._head = form.calls.find_head() if form.calls else None
         self._arguments: Arguments | None = None
 
@@ -87,12 +88,19 @@ class AnswerParser:
 
     def _thinking(self, parts: Parts, is_last: bool) -> bool:
         end, calls = self._form.thoughts.end, self._form.calls
-        markers = [end, calls.marker] if calls and calls.ends_thinking else [end]
-        text, found = self._take_until(markers, is_last)
+        if calls and calls.opener and not self._has_thought:  # it counts as the start of a line
+            if self._held.startswith(calls.opener):
+                self._state = self._calling
+                return True
+            if calls.opener.startswith(self._held) and not is_last:
+                return False
+        self._has_thought = True
+        text, found = self._take_until([end, *(calls.starts_in_thoughts if calls else ())], is_last)
         parts.reasoning += text
-        if found:
-            self._state = self._opening if found == end else self._calling
-            self._skips_newlines = True
+        if found == end:
+            self._state, self._skips_newlines = self._opening, True
+        elif found:
+            self._begin_calls(found)
         return bool(found)
 
     def _opening(self, parts: Parts, is_last: bool) -> bool:
@@ -107,7 +115,7 @@ class AnswerParser:
             text, openers = self._held.lstrip(_SPACE), _openers(form.calls, form.tools)
             start = re.sub(f"[{_SPACE}]", "", text)
             # With other whitespace than the format's, no grammar holds it, so it stays text.
-            is_exact = text.startswith(form.calls.tags) or self._head.match(text)
+            is_exact = text.startswith(form.calls.starts) or self._head.match(text)
             if is_exact and start.startswith(openers):
                 self._state = self._calling
             elif not is_last and any(opener.startswith(start) for opener in openers):
@@ -122,11 +130,17 @@ class AnswerParser:
 
     def _content(self, parts: Parts, is_last: bool) -> bool:
         assert self._form.calls is not None
-        text, found = self._take_until(self._form.calls.tags, is_last)
+        text, found = self._take_until(self._form.calls.starts, is_last)
         parts.text += text
         if found:
-            self._state = self._calling
+            self._begin_calls(found)
         return bool(found)
+
+    def _begin_calls(self, start: str) -> None:
+        assert self._form.calls is not None
+        if start.endswith(opener := self._form.calls.opener):  # which is part of the first call
+            self._held = opener + self._held
+        self._state = self._calling
 
     def _calling(self, parts: Parts, is_last: bool) -> bool:
         calls = self._form.calls
@@ -165,7 +179,12 @@ def _reader(calls: CallFormat, tools: Sequence[Tool], name: str) -> Arguments:
 def _openers(calls: CallFormat, tools: Sequence[Tool]) -> tuple[str, ...]:
     """How a call can begin, without whitespace."""
     if calls.marker:
-        return calls.tags
+        return calls.starts
     kinds = ("", '"type":"function",')
-    heads = (f'{{{kind}"name":"{tool.name}","parameters":' for tool in tools for kind in kinds)
+    heads = (
+        f'{{{kind}"name":"{tool.name}","{key}":'
+        for tool in tools
+        for kind in kinds
+        for key in ARGUMENT_KEYS
+    )
     return (*calls.tags, *heads)

@@ -1,10 +1,12 @@
 """Works out the form of a request's answers: the grammar to hold them to, and how to parse them."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
+from stoker.core.errors import RequestError
 from stoker.core.request import ChatPrompt, GenerationRequest, Prompt
 from stoker.core.structure import callable_tools
 from stoker.text.calls.formats import PLAIN, ThoughtFormat, detect_dialect
@@ -67,11 +69,26 @@ class Shaper:
         if structure is not None or form.calls is not None:
             if (key := repr(form)) not in compiled:
                 is_parallel = use is not None and use.is_parallel and use.name is None
-                grammar = build_grammar(form, structure, is_parallel, self.vocabulary.to_lark)
-                param = "tools" if structure is None or form.must_call else "structured_outputs"
-                compiled[key] = self.vocabulary.compile(grammar, param)
+                compiled[key] = self._compile(form, structure, is_parallel)
             guide = compiled[key]
         return Shape(form, guide, self._markup_ids if guide or form.thinking != "no" else ())
+
+    def _compile(
+        self, form: AnswerForm, structure: Mapping[str, Any] | None, is_parallel: bool
+    ) -> GrammarGuide:
+        vocabulary = self.vocabulary
+        build = partial(
+            build_grammar, form, structure, is_parallel, vocabulary.to_lark, vocabulary.probe
+        )
+        param = "tools" if structure is None or form.must_call else "structured_outputs"
+        grammar = build()
+        try:
+            return vocabulary.compile(grammar, param)
+        except RequestError:
+            # A tool that is not strict never fails a request, so its schema goes unenforced.
+            if (looser := build(binds_lenient_tools=False)) == grammar:
+                raise
+            return vocabulary.compile(looser, param)
 
     def _special_ids(self, texts: Collection[str]) -> set[int]:
         spelled, tokenizer = {text.encode() for text in texts}, self._tokenizer

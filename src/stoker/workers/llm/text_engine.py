@@ -1,5 +1,6 @@
 """The engine, speaking text."""
 
+import logging
 from collections.abc import Collection, Generator, Iterable
 
 from stoker.core.errors import RequestError, StokerError
@@ -9,6 +10,8 @@ from stoker.engine.engine import Engine
 from stoker.engine.sequence import Sequence
 from stoker.workers.llm.admission import Admission
 from stoker.workers.llm.choice import Choice
+
+logger = logging.getLogger(__name__)
 
 Outcome = Delta | StokerError
 
@@ -65,10 +68,11 @@ class TextEngine:
             choice = self._choices[update.sequence]
             if update.failed or update.finish_reason:
                 del self._choices[update.sequence]
-            if update.failed:
+            if update.failed and (cause := _grammar_failure(update.sequence)):
+                logger.warning("An answer is cut off, since its grammar cannot go on: %s", cause)
+                update.finish_reason = "length"
+            elif update.failed:
                 cause = "the model's logits are not finite, or every token is ruled out"
-                if (guide := update.sequence.guide) and guide.failure:
-                    cause = f"the grammar failed: {guide.failure}"
                 outcomes.append((choice, StokerError(f"no token can be sampled: {cause}")))
                 continue
             delta = choice.absorb(update)
@@ -76,3 +80,14 @@ class TextEngine:
                 self.cancel([choice])
             outcomes.append((choice, delta))
         return outcomes
+
+
+def _grammar_failure(sequence: Sequence) -> str | None:
+    """In our words, since llguidance's quote the answer. None if the grammar is not at fault."""
+    if sequence.guide is None:
+        return None
+    if sequence.guide.failure:
+        return "it has passed llguidance's limits, or allows no token"
+    if sequence.num_generated < sequence.params.min_tokens:
+        return "min_tokens rules out all that it allows"
+    return None

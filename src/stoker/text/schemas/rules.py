@@ -1,18 +1,14 @@
 """A grammar for llguidance, gathered rule by rule."""
 
 import json
-from collections.abc import Mapping
-from importlib.metadata import version
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import llguidance
 
 ANY_TEXT = r"(?s:.*)"
 ANY_OBJECT = {"type": "object"}
-
-# One space at most, since a model that is given the choice can go on with whitespace for ever.
-_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-_HAS_ESCAPE_OPTION = not version("llguidance").startswith("1.7.")
 
 
 class Rules:
@@ -31,6 +27,19 @@ class Rules:
         ]
         main = {"lark_grammar": "\n".join(lines)}
         return json.dumps({"grammars": [main, *self._grammars.values()]})
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """If it fails, its rules are taken back. Terminals stay: an unused one is not compiled."""
+        num_rules, num_grammars = len(self._bodies), len(self._grammars)
+        try:
+            yield
+        except Exception:
+            while len(self._bodies) > num_rules:
+                self._bodies.popitem()
+            while len(self._grammars) > num_grammars:
+                self._grammars.popitem()
+            raise
 
     def reserve(self) -> str:
         """For a rule that may refer to itself. It must then be defined."""
@@ -52,17 +61,13 @@ class Rules:
         """Only here can patterns be intersected and negated."""
         return self._terminals.setdefault(body, f"T{len(self._terminals)}")
 
-    def json(self, schema: Mapping[str, Any], is_lenient: bool = False) -> str:
-        options = {**_JSON_OPTIONS, "lenient": is_lenient, "coerce_one_of": is_lenient}
-        # Without it, a model that begins to escape "é" must finish it as a control character.
-        # With it, an escaped key would evade its property's schema.
-        if _HAS_ESCAPE_OPTION and schema == ANY_OBJECT:
-            options["json_allow_general_unicode_escapes"] = True
-        return self.nested(json_schema={**schema, "x-guidance": options})
-
     def nested(self, **grammar: Any) -> str:
         named = {"name": f"g{len(self._grammars)}", **grammar}
         return f"@{self._grammars.setdefault(json.dumps(grammar), named)['name']}"
+
+
+def is_terminal(name: str) -> bool:
+    return name.startswith("T")
 
 
 def regex(pattern: str) -> str:
@@ -70,9 +75,14 @@ def regex(pattern: str) -> str:
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
-def required_keys(schema: Mapping[str, Any]) -> list[str]:
-    listed = schema.get("required")
-    return list(map(str, listed)) if isinstance(listed, list) else []
+def any_of(options: Iterable[str]) -> str:
+    return f"({' | '.join(dict.fromkeys(options))})"
+
+
+def repeat(body: str, least: int, most: int | None) -> str:
+    if most == 0:
+        return '""'
+    return f"({body}){{{least},{'' if most is None else most}}}"

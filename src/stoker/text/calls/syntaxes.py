@@ -1,0 +1,170 @@
+"""Holds arguments that are not JSON to a schema: Gemma 4's, and the XML of Qwen's coders."""
+
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from stoker.text.calls.formats import END_PARAMETER, GEMMA_QUOTE
+from stoker.text.schemas.grammar import COLON, JsonGrammar
+from stoker.text.schemas.limits import Deadline, OutOfTimeError, UnenforceableError
+from stoker.text.schemas.reader import Reader
+from stoker.text.schemas.rules import ANY_TEXT, Rules, any_of, is_terminal, literal, regex
+from stoker.text.schemas.shapes import (
+    Arrays,
+    Constants,
+    Node,
+    Numbers,
+    Objects,
+    Scalar,
+    Shape,
+    Strings,
+    values_of,
+)
+from stoker.text.schemas.strings import RawText
+
+_BARE_KEY = r"[^ \t\r\n:,{}\[\]<][^\r\n:,{}\[\]<]*"
+_XML_KEY = "[^<>]{1,128}"
+_NEXT_TAG = regex(r"(?:\n[ \n]{0,8}| ?)<")  # from one tag's end into the next
+_NEWLINE, _END = literal("\n"), literal(END_PARAMETER)
+_NUMBER = "-?[0-9][0-9.eE+-]*"
+_LOOKS = {
+    Constants: f"{_NUMBER}|[Tt]rue|[Ff]alse|null|None",
+    Numbers: _NUMBER,
+    Arrays: r"\[.*\]",
+    Objects: r"\{.*\}",
+}
+_MAX_TYPING_SECONDS = 0.1  # it runs between the engine's steps
+
+
+def _lacking(text: str) -> str:
+    return f"~{regex(ANY_TEXT + re.escape(text) + ANY_TEXT)}"
+
+
+class GemmaGrammar(JsonGrammar):
+    """Like JSON, but keys are bare, and strings lie between two `<|"|>` with nothing escaped."""
+
+    quote = literal(GEMMA_QUOTE)
+    text_type = RawText
+
+    def _constant(self, value: Scalar) -> str:
+        if isinstance(value, str) and GEMMA_QUOTE in value:
+            raise UnenforceableError(f"this model cannot write {GEMMA_QUOTE} inside a string")
+        # The first templates wrote Python's null.
+        return '("null" | "None")' if value is None else super()._constant(value)
+
+    def _string(self, shape: Strings, *, is_key: bool = False) -> str:
+        body = f"({self._text.body(shape)} & {_lacking(GEMMA_QUOTE)})"
+        return self._rules.terminal(f"{self.quote} {body} {self.quote}")
+
+    def _keys(self, shape: Objects) -> Iterable[str]:
+        """The template sorts them, so that is the order in which the model writes them."""
+        return sorted(super()._keys(shape), key=str.lower)
+
+    def _extras(self, shape: Objects) -> list[tuple[Strings, Node]]:
+        """Keys that a schema does not ask for are left out, as a tool would not expect them."""
+        keywords = ("additionalProperties", "patternProperties", "minProperties")
+        is_open = any(values_of(shape.parts, each) for each in keywords)
+        return (
+            super()._extras(shape)
+            if is_open or not any(values_of(shape.parts, "properties"))
+            else []
+        )
+
+    def _pair(self, key: str | Strings, node: Node) -> str:
+        if isinstance(key, Strings):
+            name = f"({regex(_BARE_KEY)} & {self._text.body(key)}) | {self._string(key)}"
+        else:
+            name = literal(key) if re.fullmatch(_BARE_KEY, key) else self._constant(key)
+        return f"{self._rules.terminal(name)} {COLON} {self._value(node)}"
+
+
+class XmlGrammar(JsonGrammar):
+    """`<parameter=KEY>` and a value, which is JSON unless it is a string. It ends `</function>`."""
+
+    def __init__(self, rules: Rules, reader: Reader) -> None:
+        super().__init__(rules, reader)
+        self._raw = RawText(rules, reader.parse, reader.deadline)
+        self._roots: list[Shape] = []  # as the parser sees them
+        self._is_top = False
+
+    def _root(self, node: Node) -> str:
+        self._roots = self._reader.lenient.shapes(node)
+        roots = (each for each in self._reader.shapes(node) if isinstance(each, Objects))
+        self._is_top = True
+        options = [f'{self._members(each, "")} "/function>"' for each in roots]
+        self._is_top = False
+        return self._rules.rule(f"{_NEXT_TAG} {any_of(options)}")
+
+    def _pair(self, key: str | Strings, node: Node) -> str:
+        if not self._is_top:
+            return super()._pair(key, node)
+        shapes = rivals = self._reader.shapes(node)
+        if isinstance(key, Strings):
+            name = f"({regex(_XML_KEY)} & {self._raw.body(key)})"
+        elif ">" in key:
+            raise UnenforceableError("this model cannot write > in the name of a parameter")
+        else:
+            name, rivals = literal(key), _member_shapes(self._reader.lenient, self._roots, key)
+        opening = self._rules.terminal(f'"parameter=" {name} ">"')
+        if Strings() in shapes and (not self._reader.is_strict or not self._reader.key(node)):
+            return f"{opening} {self._any_text()}"
+        others = _misreadings(rivals, shapes) if self._reader.is_strict else []
+        return f"{opening} {any_of(self._parameter(each, others) for each in shapes)}"
+
+    def _any_text(self) -> str:
+        """Up to the first of `formats.VALUE_ENDS`, and into the next tag."""
+        at_line = self._rules.lazy(rf"{ANY_TEXT}(?:\n{END_PARAMETER}|{END_PARAMETER}\n)")
+        inline = self._rules.lazy(f"{ANY_TEXT}{END_PARAMETER} ?<")
+        gap = regex(r"[ \n]{0,9}<")
+        return f"({at_line} {gap} | {inline})"
+
+    def _parameter(self, shape: Shape, others: list[str]) -> str:
+        """`others` are further conditions on a string."""
+        if isinstance(shape, Strings):
+            if shape == Strings() and not others:
+                return self._any_text()
+            conditions = " & ".join([self._raw.body(shape), _lacking(END_PARAMETER), *others])
+            value = f"{_NEWLINE} ({conditions}) {_NEWLINE} {_END}"
+            return f"{self._rules.terminal(value)} {_NEXT_TAG}"
+        if isinstance(shape, Constants):
+            value = self._rules.terminal(any_of(map(self._bare, shape.values)))
+        else:
+            self._is_top = False
+            value, self._is_top = self._shape(shape), True
+        if is_terminal(value):  # in one piece, or a string that begins alike would shut it out
+            return f"{self._rules.terminal(f'{_NEWLINE}? {value} {_NEWLINE}? {_END}')} {_NEXT_TAG}"
+        return f"{_NEWLINE}? {value} {self._rules.terminal(f'{_NEWLINE}? {_END}')} {_NEXT_TAG}"
+
+    def _bare(self, value: Scalar) -> str:
+        if not isinstance(value, str):  # templates write booleans and null as Python does
+            return any_of([self._constant(value), literal(repr(value))])
+        if END_PARAMETER in value or value != value.strip("\n"):
+            raise UnenforceableError(f"this model cannot write the value {value!r:.40}")
+        return literal(value)
+
+
+def _misreadings(rivals: list[Shape], allowed: list[Shape]) -> list[str]:
+    """Conditions that keep the parser from taking a string for a value that is not allowed.
+
+    It takes it for any of `rivals` that it spells, and does not look inside arrays and objects.
+    """
+    risky = {
+        type(each) for each in rivals if isinstance(each, Arrays | Objects) or each not in allowed
+    }
+    return ["~" + regex(rf"(?s)\s*(?:{look})\s*") for kind, look in _LOOKS.items() if kind in risky]
+
+
+def _member_shapes(reader: Reader, roots: Iterable[Shape], key: str) -> list[Shape]:
+    objects = (each for each in roots if isinstance(each, Objects))
+    return [shape for each in objects for shape in reader.shapes(reader.member(each.parts, key))]
+
+
+def parameter_shapes(schema: Mapping[str, Any], key: str) -> list[Shape]:
+    """What a parameter may be. Empty if the schema does not say."""
+    reader = Reader(schema, False, Deadline(_MAX_TYPING_SECONDS), None)
+    with suppress(OutOfTimeError, UnenforceableError, RecursionError):
+        roots = [each for each in reader.shapes((schema,)) if isinstance(each, Objects)]
+        typed = [each for each in roots if reader.key(reader.member(each.parts, key))]
+        return _member_shapes(reader, typed, key)
+    return []

@@ -1,0 +1,279 @@
+"""Reduces a schema to shapes, and tells which of them any value can have.
+
+A grammar must hold only those: one that opens a value which cannot be finished strands the answer.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache
+from itertools import combinations
+
+from stoker.text.schemas import patterns
+from stoker.text.schemas.limits import Deadline, UnenforceableError
+from stoker.text.schemas.logic import Logic
+from stoker.text.schemas.references import References
+from stoker.text.schemas.rules import Rules
+from stoker.text.schemas.shapes import (
+    NONE_OF_VALUES,
+    NOT_PATTERN,
+    NUMBER_KINDS,
+    ONE_OF_VALUES,
+    Arrays,
+    Constants,
+    Node,
+    Numbers,
+    Objects,
+    Parts,
+    Scalar,
+    Schema,
+    Shape,
+    Strings,
+    array_shape,
+    by_identity,
+    counts,
+    kind_of,
+    kinds_of,
+    number_range,
+    object_shape,
+    values_of,
+)
+from stoker.text.schemas.string_formats import FORMATS
+from stoker.text.schemas.strings import RawText
+
+# Whether a grammar allows any text, and the CPU seconds that it took to learn that.
+Probe = Callable[[str], tuple[bool, float]]
+
+_UNSUPPORTED = {"array": ("contains", "unevaluatedItems"), "object": ("unevaluatedProperties",)}
+_ANNOTATIONS = {"title", "description", "default", "examples", "$comment"}
+_MAX_OVERLAPPING_PATTERNS = 3  # past it, a key that is not listed may match only one
+
+
+class Reader:
+    """A strict one raises UnenforceableError for a keyword that a lenient one passes over."""
+
+    def __init__(
+        self, root: Schema, is_strict: bool, deadline: Deadline, probe: Probe | None
+    ) -> None:
+        self.is_strict, self.deadline, self._probe = is_strict, deadline, probe
+        self.parse = cache(patterns.parse)
+        self.lenient: Reader = Reader(root, False, deadline, probe) if is_strict else self
+        self._logic = Logic(References(root), deadline, self if is_strict else None)
+        # By `key`. The node is kept so that its ids stay its own. None while it is worked out.
+        self._shapes: dict[tuple[int, ...], tuple[Node, list[Shape] | None]] = {}
+        self._possible: dict[tuple[int, ...], bool] = {}
+        self._open: set[tuple[int, ...]] = set()
+        self._num_cycles = 0
+        self._is_usable = cache(self._try_pattern)
+        self._has_strings = cache(self._probe_strings)
+        self._is_found = cache(
+            lambda source, text: patterns.is_found(self.parse(source), text, deadline)
+        )
+
+    @staticmethod
+    def key(node: Node) -> tuple[int, ...]:
+        binding = (each for each in node if not _says_nothing(each))
+        return tuple(dict.fromkeys(map(id, binding)))
+
+    def shapes(self, node: Node) -> list[Shape]:
+        """Those that some value has."""
+        return [shape for shape in self._all_shapes(node) if self._can_be(shape)]
+
+    def is_possible(self, node: Node) -> bool:
+        if (key := self.key(node)) in self._possible:
+            return self._possible[key]
+        if key in self._open:  # a value cannot need itself
+            self._num_cycles += 1
+            return False
+        num_cycles = self._num_cycles
+        self._open.add(key)
+        found = any(map(self._can_be, self._all_shapes(node)))
+        self._open.remove(key)
+        if found or num_cycles == self._num_cycles or not self._open:
+            self._possible[key] = found
+        return found
+
+    def may_hold(self, case: Parts, schema: Schema) -> bool:
+        lenient = self.lenient
+        cases = lenient._logic.require([case], schema)
+        return any(lenient._can_be(shape) for each in cases for shape in lenient._split(each))
+
+    def has_shapes(self, node: Node) -> bool:
+        is_under_way = self._shapes.get(self.key(node), (node, []))[1] is None
+        return is_under_way or bool(self._all_shapes(node))
+
+    def member(self, parts: Parts, key: str) -> Node:
+        """What the value of a key must satisfy."""
+        node: list[Schema] = []
+        for part in parts:
+            own = [part["properties"][key]] if key in part.get("properties", ()) else []
+            with self.passing_over():
+                by_pattern = part.get("patternProperties", {}).items()
+                own += (schema for source, schema in by_pattern if self._is_found(source, key))
+                own = own or [part.get("additionalProperties", True)]
+            node += own
+            if "propertyNames" in part and not self.is_possible(
+                (part["propertyNames"], {"const": key})
+            ):
+                return (False,)
+        return tuple(node)
+
+    def named_keys(self, shape: Objects) -> list[str]:
+        """Those that it lists, and those that `propertyNames` does."""
+        named = (each.values for each in self._names(shape) if isinstance(each, Constants))
+        return list(dict.fromkeys([*shape.keys, *(str(key) for values in named for key in values)]))
+
+    def extras(self, shape: Objects) -> list[tuple[Strings, Node]]:
+        """The other keys, by the patterns that they match, with what their values must satisfy."""
+        listed = values_of(shape.parts, "patternProperties")
+        sources = list(dict.fromkeys(source for each in listed for source in each))
+        if not all(map(self._is_usable, sources)):
+            return [(Strings(excluded=tuple(shape.keys)), ())]
+        most = len(sources) if len(sources) <= _MAX_OVERLAPPING_PATTERNS else 1
+        found = []
+        for matched in (each for size in range(most + 1) for each in combinations(sources, size)):
+            node: list[Schema] = []
+            for part in shape.parts:
+                own = [
+                    each
+                    for key, each in part.get("patternProperties", {}).items()
+                    if key in matched
+                ]
+                node += own or [part.get("additionalProperties", True)]
+            if not self.is_possible(tuple(node)):
+                continue
+            conditions = tuple((source, source in matched) for source in sources)
+            for name in self._names(shape):
+                if isinstance(name, Strings):
+                    excluded = (*name.excluded, *self.named_keys(shape))
+                    keys = replace(name, patterns=name.patterns + conditions, excluded=excluded)
+                    found += [(keys, tuple(node))] * self._can_be(keys)
+        return found
+
+    @contextmanager
+    def passing_over(self) -> Iterator[None]:
+        try:
+            yield
+        except UnenforceableError:
+            if self.is_strict:
+                raise
+
+    def _names(self, shape: Objects) -> list[Shape]:
+        return self.shapes((_ANY_STRING, *values_of(shape.parts, "propertyNames")))
+
+    def _all_shapes(self, node: Node) -> list[Shape]:
+        if (key := self.key(node)) not in self._shapes:
+            self._shapes[key] = node, None
+            cases: list[Parts] = [()]
+            for schema in {id(each): each for each in node}.values():
+                cases = self._logic.require(cases, schema)
+            self._shapes[key] = node, [shape for case in cases for shape in self._split(case)]
+        return self._shapes[key][1] or []
+
+    def _split(self, parts: Parts) -> Iterator[Shape]:
+        """By kind."""
+        self.deadline.check()
+        kinds, listed = kinds_of(parts), values_of(parts, ONE_OF_VALUES)
+        excluded = {
+            key: own for each in values_of(parts, NONE_OF_VALUES) for key, own in each.items()
+        }
+        numbers = number_range(parts, kinds) if kinds & NUMBER_KINDS else None
+        strings = self._strings(parts) if "string" in kinds else None
+        values = tuple(
+            value
+            for key, value in (
+                min(listed, key=len) if listed else by_identity([None, True, False])
+            ).items()
+            if kind_of(value) in kinds
+            and key not in excluded
+            and all(key in each for each in listed)
+            and self._admits(value, numbers, strings)
+        )
+        if values:
+            yield Constants(values)
+        if listed:
+            return
+        if strings:
+            yield replace(
+                strings, excluded=tuple(each for each in excluded.values() if isinstance(each, str))
+            )
+        if numbers:
+            holes = sorted(each for each in excluded.values() if kind_of(each) in NUMBER_KINDS)
+            for low, high in zip([None, *holes], [*holes, None], strict=True):
+                between = number_range(
+                    (*parts, {"exclusiveMinimum": low, "exclusiveMaximum": high}), kinds
+                )
+                if not between.is_fraction or between == Numbers(False, True, None, None, None):
+                    yield between
+        for kind, make in (("array", array_shape), ("object", object_shape)):
+            if kind in kinds:
+                for keyword in _UNSUPPORTED[kind] if self.is_strict else ():
+                    if any(
+                        keyword == "contains" or each is not True
+                        for each in values_of(parts, keyword)
+                    ):
+                        raise UnenforceableError(f"{keyword} is not supported")
+                yield make(parts)
+
+    def _strings(self, parts: Parts) -> Strings:
+        formats = [FORMATS[name] for name in values_of(parts, "format") if name in FORMATS]
+        conditions = [(each, True) for each in (*formats, *values_of(parts, "pattern"))]
+        conditions += ((each, False) for each in values_of(parts, NOT_PATTERN))
+        usable = (each for each in dict.fromkeys(conditions) if self._is_usable(each[0]))
+        return Strings(*counts(parts, "Length"), tuple(usable))
+
+    def _try_pattern(self, source: str) -> bool:
+        with self.passing_over():
+            if not self.is_strict:  # a strict reader fails later, with the cause
+                RawText(Rules(), self.parse, self.deadline).body(
+                    Strings(patterns=((source, True),))
+                )
+            return True
+        return False
+
+    def _admits(self, value: Scalar, numbers: Numbers | None, strings: Strings | None) -> bool:
+        if isinstance(value, str) and strings:
+            fits = strings.least <= len(value) and (
+                strings.most is None or len(value) <= strings.most
+            )
+            return fits and all(
+                self._is_found(each, value) == must for each, must in strings.patterns
+            )
+        return isinstance(value, bool | str | None) or numbers is None or numbers.admits(value)
+
+    def _can_be(self, shape: Shape) -> bool:
+        if isinstance(shape, Constants | Numbers):
+            return isinstance(shape, Constants) or not shape.is_empty
+        if shape.most is not None and shape.least > shape.most:
+            return False
+        if isinstance(shape, Strings):
+            return self._has_strings(shape)
+        if isinstance(shape, Arrays):
+            return all(map(self.is_possible, (*shape.prefix, shape.item)[: shape.least]))
+        if shape.most is not None and len(shape.required) > shape.most:
+            return False
+        if not all(self.is_possible(self.member(shape.parts, key)) for key in shape.required):
+            return False
+        if shape.least <= len(shape.required) or self.extras(shape):
+            return True
+        members = (self.member(shape.parts, key) for key in self.named_keys(shape))
+        return sum(map(self.is_possible, members)) >= shape.least
+
+    def _probe_strings(self, shape: Strings) -> bool:
+        if not shape.patterns and (shape.most is None or not shape.excluded):
+            return True
+        if self._probe is None or shape in _FORMAT_SHAPES:
+            return True
+        rules = Rules()
+        body = RawText(rules, self.parse, self.deadline).body(shape)
+        found, seconds = self._probe(rules.finish(rules.terminal(f'{body} "."')))
+        self.deadline.spend(seconds)
+        return found
+
+
+_ANY_STRING = {"type": "string"}
+_FORMAT_SHAPES = {Strings(patterns=((source, True),)) for source in FORMATS.values()}
+
+
+def _says_nothing(schema: Schema) -> bool:
+    return schema is True or (isinstance(schema, dict) and schema.keys() <= _ANNOTATIONS)
