@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from stoker.core.errors import RequestError
 from stoker.core.request import ChatPrompt, GenerationRequest, Prompt
 from stoker.core.structure import callable_tools
-from stoker.text.calls.formats import PLAIN, ThoughtFormat, detect_dialect
+from stoker.text.calls.formats import PLAIN, ThoughtFormat
 from stoker.text.calls.grammar import build_grammar
 from stoker.text.calls.parser import AnswerForm, Thinking
 from stoker.text.guide import GrammarGuide, Vocabulary
@@ -31,7 +31,7 @@ class Shaper:
 
     def __init__(self, encoder: PromptEncoder, end_ids: Collection[int]) -> None:
         self._tokenizer = tokenizer = encoder.tokenizer
-        self.dialect = detect_dialect(encoder.templates)
+        self.dialect = encoder.dialect
         self._markup_ids = self._special_ids(self.dialect.markup)
         own_ends = self._special_ids(self.dialect.calls.end_tokens if self.dialect.calls else ())
         self.end_ids = frozenset(
