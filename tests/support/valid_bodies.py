@@ -38,6 +38,17 @@ VALID = {
     },
     "/v1/chat/completions": CHAT
     | {"tool_choice": {"type": "function", "function": {"name": "f"}}, "max_tokens": 4},
+    "/completion": {
+        "prompt": [5, 6],
+        "n_predict": 4,
+        "logit_bias": [[5, False]],
+        "samplers": ["top_k"],
+        "n_indent": 1,
+        "t_max_predict_ms": 100,
+        "repeat_last_n": 64,
+        "truncate_prompt_tokens": 1,
+        "response_fields": ["timings/prompt_n"],
+    },
     "/v1/responses": {
         "input": [
             {"role": "user", "content": [{"type": "input_text", "text": "a"}]},

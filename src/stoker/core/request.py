@@ -11,6 +11,7 @@ from stoker.core.structure import ToolUse, callable_tools
 
 MAX_SEQUENCES = 1024  # prompts times n, in one request
 MAX_SALT_LENGTH = 1024
+MAX_INFILL_FILES = 1024
 SYSTEM_ROLES = ("system", "developer")
 
 # Refused here, before any routing: other servers hand these to `apply_chat_template`.
@@ -38,6 +39,26 @@ class TokenPrompt(_Message, frozen=True, tag="tokens"):
     token_ids: Sequence[Any]  # as given; they are checked against the model's vocabulary
 
 
+class InfillPrompt(_Message, frozen=True, tag="infill"):
+    """A gap to fill, for a model that has fill-in-the-middle tokens."""
+
+    text: str  # before the gap
+    suffix: str
+    files: Sequence[tuple[str, str]] = ()  # other files' names and texts, as context
+    add_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        if len(self.files) > MAX_INFILL_FILES:
+            raise RequestError(
+                f"input_extra has {len(self.files)} entries; the limit is {MAX_INFILL_FILES}",
+                "input_extra",
+            )
+
+    @property
+    def num_characters(self) -> int:
+        return len(self.text) + len(self.suffix) + sum(len(a) + len(b) for a, b in self.files)
+
+
 class ChatPrompt(_Message, frozen=True, tag="chat"):
     """A conversation in OpenAI's message format, with the chat template's options."""
 
@@ -56,7 +77,7 @@ class ChatPrompt(_Message, frozen=True, tag="chat"):
             )
 
 
-Prompt = TextPrompt | TokenPrompt | ChatPrompt
+Prompt = TextPrompt | TokenPrompt | InfillPrompt | ChatPrompt
 
 
 class Truncation(_Message, frozen=True):
@@ -117,6 +138,9 @@ class GenerationRequest(_Message, frozen=True):
         if self.tool_use is not None:
             for prompt in self.prompts:
                 callable_tools(getattr(prompt, "tools", None) or (), self.tool_use)
+        if self.is_infill and (self.echo or self.truncation):
+            name = "echo" if self.echo else "truncate_prompt_tokens"
+            raise RequestError(f"{name} cannot be combined with a suffix", name)
         if self.encoded is not None and len(self.encoded.token_ids) != len(self.prompts):
             raise RequestError("encoded must have one entry for each prompt", "encoded")
         if not all(0 <= index < self.num_choices for index in self.progress):
@@ -125,6 +149,10 @@ class GenerationRequest(_Message, frozen=True):
     @property
     def num_choices(self) -> int:
         return len(self.prompts) * self.params.n
+
+    @property
+    def is_infill(self) -> bool:
+        return isinstance(self.prompts[0], InfillPrompt)
 
     def prompt_limit(self, max_model_len: int | None) -> int | None:
         """The length that prompts are cut to. None: they are not, or the context does not tell."""

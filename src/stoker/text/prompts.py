@@ -11,9 +11,10 @@ from typing import Any, Self
 import msgspec
 
 from stoker.core.errors import RequestError, StokerError
-from stoker.core.request import ChatPrompt, Prompt, TextPrompt, TokenPrompt
+from stoker.core.request import ChatPrompt, InfillPrompt, Prompt, TextPrompt, TokenPrompt
 from stoker.text.chat_template import ChatTemplate, find_sources
 from stoker.text.control_tokens import unescape
+from stoker.text.infill import InfillFormat
 from stoker.text.tokenizer import Tokenizer
 from stoker.text.typed_tokens import ChatEscaper
 
@@ -103,6 +104,11 @@ class PromptEncoder:
         """Equal for encoders that make the same tokens from the same files."""
         return sha256(self._exported(self.tokenizer.digest)).hexdigest()
 
+    @cached_property
+    def infill(self) -> InfillFormat:
+        """Raises RequestError for a model that has no fill-in-the-middle tokens."""
+        return InfillFormat(self.tokenizer, self.vocab_size)
+
     def _exported(self, tokenizer: str) -> bytes:
         config = {"added_tokens_decoder": self.tokenizer.config.get("added_tokens_decoder")}
         special_tokens, templates = self.tokenizer.special_tokens, self.template.sources
@@ -141,6 +147,9 @@ class PromptEncoder:
         if isinstance(prompt, ChatPrompt):
             text = self._escaped_text(prompt, self._options)
             return self._tokenize(text, prompt.add_special_tokens, max_tokens, "messages")
+        if isinstance(prompt, InfillPrompt):
+            self._check_length(prompt.num_characters, max_tokens, "prompt")
+            return self._checked(self.infill.encode(prompt), "prompt")
         return self._tokenize(prompt.text, prompt.add_special_tokens, max_tokens, "prompt")
 
     def encode_every_way(self, chat: ChatPrompt, max_tokens: int) -> list[list[int]]:
@@ -157,7 +166,10 @@ class PromptEncoder:
     def _tokenize(
         self, text: str, add_special_tokens: bool, max_tokens: int | None, param: str
     ) -> list[int]:
-        length = len(unescape(text))
+        self._check_length(len(unescape(text)), max_tokens, param)
+        return self._checked(self._controls.encode(text, add_special_tokens), param)
+
+    def _check_length(self, length: int, max_tokens: int | None, param: str) -> None:
         if (
             max_tokens
             and length > _QUICK_TO_TOKENIZE
@@ -166,7 +178,8 @@ class PromptEncoder:
             fewest = -(-length // self.tokenizer.longest_token)
             size = f"{length} characters, which is at least {fewest} tokens"
             raise _too_long(max_tokens, size, param)
-        token_ids = self._controls.encode(text, add_special_tokens)
+
+    def _checked(self, token_ids: list[int], param: str) -> list[int]:
         # A tokenizer may know added tokens for which the model has no row.
         self.check_token_ids([max(token_ids, default=0)], param)
         return token_ids

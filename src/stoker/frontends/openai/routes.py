@@ -1,4 +1,4 @@
-"""OpenAI's routes, and vLLM's for tokens."""
+"""OpenAI's routes, vLLM's for tokens, and llama.cpp's for editors."""
 
 from fastapi import APIRouter
 from starlette.responses import Response
@@ -6,6 +6,7 @@ from starlette.responses import Response
 from stoker.core.generator import Generator, ModelCard
 from stoker.frontends.exchanges import exchange
 from stoker.frontends.guards import json_router
+from stoker.frontends.llama_cpp.routes import llama_cpp_routes
 from stoker.frontends.openai.answers import CompletionAnswer, chat_answer
 from stoker.frontends.openai.responses_api.routes import responses_routes
 from stoker.frontends.openai.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
@@ -15,6 +16,7 @@ from stoker.frontends.responses import json_response
 def openai_routes(generator: Generator) -> APIRouter:
     router = json_router()
     router.include_router(responses_routes(generator))
+    router.include_router(llama_cpp_routes(generator))
 
     @router.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody) -> Response:

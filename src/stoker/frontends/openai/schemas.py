@@ -9,6 +9,7 @@ from stoker.core.errors import RequestError
 from stoker.core.request import (
     MAX_SEQUENCES,
     GenerationRequest,
+    InfillPrompt,
     Prompt,
     TextPrompt,
     TokenPrompt,
@@ -164,6 +165,7 @@ class CompletionBody(GenerationBody):
     aliases: ClassVar = spellings.ALIASES | {"max_completion_tokens": "max_tokens"}
 
     prompt: SkipValidation[str | list[int] | list[str] | list[list[int]]]
+    suffix: str = ""
     echo: bool = False
     logprobs: LogprobCount | None = None
     add_special_tokens: bool = True
@@ -192,12 +194,19 @@ class CompletionBody(GenerationBody):
                 f"prompt must be a string, token ids, or a list of up to {MAX_SEQUENCES} of either",
                 "prompt",
             )
-        return [
-            TextPrompt(item, self.add_special_tokens)
-            if isinstance(item, str)
-            else TokenPrompt(item)
-            for item in items
-        ]
+        if self.suffix and len(items) > 1:  # else a body could stand for 1,024 times its size
+            raise RequestError("suffix needs a single prompt", "suffix")
+        return [completion_prompt(item, self.suffix, self.add_special_tokens) for item in items]
+
+
+def completion_prompt(given: str | list[Any], suffix: str, add_special_tokens: bool) -> Prompt:
+    if not suffix:
+        return (
+            TextPrompt(given, add_special_tokens) if isinstance(given, str) else TokenPrompt(given)
+        )
+    if not isinstance(given, str):
+        raise RequestError("suffix needs a prompt that is text, not token ids", "suffix")
+    return InfillPrompt(given, suffix, (), add_special_tokens)
 
 
 class ChatBody(GenerationBody, TemplateFields):

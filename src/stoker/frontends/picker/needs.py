@@ -14,17 +14,22 @@ from stoker.frontends.anthropic.request import MessagesBody
 from stoker.frontends.bodies import Body
 from stoker.frontends.fields import unsupported_fields
 from stoker.frontends.kserve.service import MODEL_PATH
+from stoker.frontends.llama_cpp.request import InfillBody, NativeBody, NativeCompletionBody
 from stoker.frontends.openai.responses_api.request import ResponsesBody
 from stoker.frontends.openai.schemas import ChatBody, CompletionBody
 from stoker.frontends.pooling.schemas import EmbeddingBody, RerankBody
 
 T = TypeVar("T", bound=Body)
 
-_GENERATING: dict[str, type[CompletionBody | ChatBody | ResponsesBody | MessagesBody]] = {
+_GENERATING: dict[
+    str, type[CompletionBody | ChatBody | ResponsesBody | MessagesBody | NativeBody]
+] = {
     "/v1/completions": CompletionBody,
     "/v1/chat/completions": ChatBody,
     "/v1/responses": ResponsesBody,
     "/v1/messages": MessagesBody,
+    "/infill": InfillBody,
+    "/completion": NativeCompletionBody,
 }
 _POOLING: dict[str, Literal["embed", "rerank"]] = {
     "/v1/embeddings": "embed",

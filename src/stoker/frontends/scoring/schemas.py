@@ -5,9 +5,10 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, Field, SkipValidation
 
 from stoker.core.errors import RequestError
-from stoker.core.request import MAX_SALT_LENGTH, Prompt, TextPrompt, TokenPrompt
+from stoker.core.request import MAX_SALT_LENGTH
 from stoker.core.scoring import ScoreRequest
 from stoker.frontends.bodies import Body, Objects
+from stoker.frontends.openai.schemas import completion_prompt
 from stoker.frontends.openai.template_fields import TemplateFields
 
 
@@ -21,17 +22,14 @@ class _ScoreBody(Body):
 
 class CompletionScoreBody(_ScoreBody):
     prompt: SkipValidation[str | list[int]]
+    suffix: str = ""
     add_special_tokens: bool = True
 
     def to_request(self) -> ScoreRequest:
         given: Any = self.prompt
-        if not isinstance(given, str | list) or not given:
+        if not isinstance(given, str | list) or not (given or self.suffix):
             raise RequestError("prompt must be a string or token ids, and not empty", "prompt")
-        prompt: Prompt = (
-            TextPrompt(given, self.add_special_tokens)
-            if isinstance(given, str)
-            else TokenPrompt(given)
-        )
+        prompt = completion_prompt(given, self.suffix, self.add_special_tokens)
         return ScoreRequest(prompt, self.model, self.pod_identifiers, self.cache_salt)
 
 

@@ -1,9 +1,20 @@
 """The internal request, back in the form of OpenAI's API with vLLM's and SGLang's additions."""
 
 import re
+from dataclasses import replace
+
+import msgspec
 
 from stoker.core.client_json import Json
-from stoker.core.request import ChatPrompt, GenerationRequest, Prompt, TextPrompt
+from stoker.core.errors import RequestError
+from stoker.core.request import (
+    ChatPrompt,
+    GenerationRequest,
+    InfillPrompt,
+    Prompt,
+    TextPrompt,
+    TokenPrompt,
+)
 from stoker.core.sampling import changed_settings
 from stoker.core.structure import ToolUse
 from stoker.router.readers import Reading
@@ -20,6 +31,10 @@ _NEEDS_OUTPUT_APART = {
     "stop",
     "structured_outputs",
 }
+_INFILL_PROBLEM = (
+    "the router could not make this fill-in-the-middle prompt for a vLLM or SGLang worker: it must "
+    "fit the context, and the router needs a tokenizer that agrees with the worker's (see --model)"
+)
 _STRUCTURES = {
     "vllm": {"json", "json_object", "regex", "choice", "grammar"},
     "sglang": {"json", "json_object", "regex", "choice"},
@@ -40,6 +55,8 @@ def unsupported(request: GenerationRequest, kind: str) -> str | None:
         return f"structured_outputs.{min(structure)}"
     if structure and request.tool_use:  # they keep one of the two
         return "tools with a structured answer"
+    if request.is_infill and kind == "openai":  # it could not be told where to stop
+        return "suffix"
     if request.truncation and kind != "vllm":
         return "truncate_prompt_tokens"
     if kind != "sglang":
@@ -64,6 +81,8 @@ def can_continue(request: GenerationRequest, reading: Reading) -> bool:
         return False
     if request.tool_use is not None:
         return False
+    if request.is_infill:
+        return can_continue(_infill_as_tokens(request, reading), reading)
     token_ids = request.progress[0].token_ids
     is_seeded = params.seed is not None and params.temperature != 0
     prompt = request.prompts[0]
@@ -86,6 +105,8 @@ def can_continue(request: GenerationRequest, reading: Reading) -> bool:
 
 def translate(request: GenerationRequest, reading: Reading, kind: str) -> tuple[str, Json]:
     """The path and the body."""
+    if request.is_infill:
+        request = _infill_as_tokens(request, reading)
     names = _SGLANG_NAMES if kind == "sglang" else {}
     body = {names.get(key, key): value for key, value in changed_settings(request.params).items()}
     body["model"] = request.model
@@ -149,9 +170,24 @@ def prompt_fields(prompt: Prompt) -> Json:
             "continue_final_message": prompt.continue_final_message or None,
             "add_special_tokens": prompt.add_special_tokens or None,
         }
+    elif isinstance(prompt, InfillPrompt):
+        raise RequestError(_INFILL_PROBLEM, "suffix")
     else:
         fields = {"prompt": prompt.token_ids}
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def _infill_as_tokens(request: GenerationRequest, reading: Reading) -> GenerationRequest:
+    """These servers take no suffix, so they get the router's tokens, and those to stop at."""
+    if (encoder := reading.reader.encoder) is None:
+        raise RequestError(_INFILL_PROBLEM, "suffix")
+    params, end_ids = request.params, encoder.infill.end_ids
+    if reading.tokens is None:
+        raise RequestError(_INFILL_PROBLEM, "suffix")
+    if not params.ignore_eos:
+        params = replace(params, stop_token_ids=sorted({*params.stop_token_ids, *end_ids}))
+    prompts = [TokenPrompt(token_ids) for token_ids in reading.tokens]
+    return msgspec.structs.replace(request, prompts=prompts, params=params)
 
 
 def _structure_fields(structure: Json, kind: str) -> Json:

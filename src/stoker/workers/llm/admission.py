@@ -42,6 +42,8 @@ class Admission:
         stop_token_ids = frozenset(params.stop_token_ids)
         if not params.ignore_eos:
             stop_token_ids |= self.shaper.end_ids
+            if request.is_infill:
+                stop_token_ids |= self.encoder.infill.end_ids
 
         choices: list[Choice] = []
         compiled: dict[str, GrammarGuide] = {}
