@@ -144,6 +144,11 @@ def test_no_mixture_of_logic_allows_an_invalid_value(schema):
     assert [v for v in VALUES if is_allowed(json.dumps(v)) and not validator.is_valid(v)] == []
 
 
+def test_a_case_that_has_no_rule_still_counts_against_the_others():
+    is_allowed = allows({"oneOf": [{"type": "number"}, INTEGER, {"minimum": 0}]})
+    assert is_allowed('"a"') and not is_allowed("0.5")
+
+
 _EDGES = [0, 1, -1, 0.1, 99.99, 1e-9, 1e20, 2**63 - 1, -(2**63), sys.float_info.max, -3.5e38]
 _NUMBERS = st.one_of(st.sampled_from(_EDGES), st.integers(-1200, 1200).map(lambda n: n / 8))
 

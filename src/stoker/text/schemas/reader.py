@@ -46,6 +46,9 @@ Probe = Callable[[str], tuple[bool, float]]
 
 _UNSUPPORTED = {"array": ("contains", "unevaluatedItems"), "object": ("unevaluatedProperties",)}
 _ANNOTATIONS = {"title", "description", "default", "examples", "$comment"}
+_ANY_STRING = {"type": "string"}
+_ANY_FRACTION = Numbers(is_integer=False, is_fraction=True, low=None, high=None, step=None)
+_FORMAT_SHAPES = {Strings(patterns=((source, True),)) for source in FORMATS.values()}
 _MAX_OVERLAPPING_PATTERNS = 3  # past it, a key that is not listed may match only one
 
 
@@ -179,11 +182,10 @@ class Reader:
         }
         numbers = number_range(parts, kinds) if kinds & NUMBER_KINDS else None
         strings = self._strings(parts) if "string" in kinds else None
+        candidates = min(listed, key=len) if listed else by_identity([None, True, False])
         values = tuple(
             value
-            for key, value in (
-                min(listed, key=len) if listed else by_identity([None, True, False])
-            ).items()
+            for key, value in candidates.items()
             if kind_of(value) in kinds
             and key not in excluded
             and all(key in each for each in listed)
@@ -194,25 +196,20 @@ class Reader:
         if listed:
             return
         if strings:
-            yield replace(
-                strings, excluded=tuple(each for each in excluded.values() if isinstance(each, str))
-            )
+            texts = tuple(each for each in excluded.values() if isinstance(each, str))
+            yield replace(strings, excluded=texts)
         if numbers:
             holes = sorted(each for each in excluded.values() if kind_of(each) in NUMBER_KINDS)
             for low, high in zip([None, *holes], [*holes, None], strict=True):
-                between = number_range(
-                    (*parts, {"exclusiveMinimum": low, "exclusiveMaximum": high}), kinds
-                )
-                if not between.is_fraction or between == Numbers(False, True, None, None, None):
+                gap = {"exclusiveMinimum": low, "exclusiveMaximum": high}
+                between = number_range((*parts, gap), kinds)
+                # No rule is written for numbers that have bounds and must not be integers.
+                if not (self.is_strict and between.is_fraction) or between == _ANY_FRACTION:
                     yield between
         for kind, make in (("array", array_shape), ("object", object_shape)):
             if kind in kinds:
-                for keyword in _UNSUPPORTED[kind] if self.is_strict else ():
-                    if any(
-                        keyword == "contains" or each is not True
-                        for each in values_of(parts, keyword)
-                    ):
-                        raise UnenforceableError(f"{keyword} is not supported")
+                if self.is_strict:
+                    _check_supported(parts, kind)
                 yield make(parts)
 
     def _strings(self, parts: Parts) -> Strings:
@@ -225,20 +222,16 @@ class Reader:
     def _try_pattern(self, source: str) -> bool:
         with self.passing_over():
             if not self.is_strict:  # a strict reader fails later, with the cause
-                RawText(Rules(), self.parse, self.deadline).body(
-                    Strings(patterns=((source, True),))
-                )
+                text = RawText(Rules(), self.parse, self.deadline)
+                text.body(Strings(patterns=((source, True),)))
             return True
         return False
 
     def _admits(self, value: Scalar, numbers: Numbers | None, strings: Strings | None) -> bool:
         if isinstance(value, str) and strings:
-            fits = strings.least <= len(value) and (
-                strings.most is None or len(value) <= strings.most
-            )
-            return fits and all(
-                self._is_found(each, value) == must for each, must in strings.patterns
-            )
+            most = len(value) if strings.most is None else strings.most
+            found = (self._is_found(each, value) == must for each, must in strings.patterns)
+            return strings.least <= len(value) <= most and all(found)
         return isinstance(value, bool | str | None) or numbers is None or numbers.admits(value)
 
     def _can_be(self, shape: Shape) -> bool:
@@ -271,8 +264,10 @@ class Reader:
         return found
 
 
-_ANY_STRING = {"type": "string"}
-_FORMAT_SHAPES = {Strings(patterns=((source, True),)) for source in FORMATS.values()}
+def _check_supported(parts: Parts, kind: str) -> None:
+    for keyword in _UNSUPPORTED[kind]:
+        if any(keyword == "contains" or each is not True for each in values_of(parts, keyword)):
+            raise UnenforceableError(f"{keyword} is not supported")
 
 
 def _says_nothing(schema: Schema) -> bool:
