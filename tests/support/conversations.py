@@ -90,6 +90,7 @@ _MESSAGES = {
     ],
     "two system messages": [system(0), system(1), user(2)],
     "a later system message": [system(0), user(1), assistant(2), system(3), user(4)],
+    "no user at all": [calling(1), result(1)],
     "a system message alone": [system(0)],
     "a developer and two users": [system(0), system(1) | {"role": "developer"}, user(2), user(3)],
     "the assistant first, and twice": [assistant(1), assistant(2), user(3)],

@@ -21,11 +21,11 @@ class Capabilities:
     repeated_user: bool = True
     repeated_assistant: bool = True
     assistant_first: bool = True
+    without_user: bool = True  # no message at all is the user's
     empty_turns: bool = True
     # System messages.
     system: bool = True
     developer: bool = True
-    system_alone: bool = True  # with no user's message at all
     system_at_any_end: bool = True  # also when the last message is not the user's
     repeated_system: bool = True  # at the start
     late_system: bool = True
@@ -52,10 +52,10 @@ PLAINEST = Capabilities(
     repeated_user=False,
     repeated_assistant=False,
     assistant_first=False,
+    without_user=False,
     empty_turns=False,
     system=False,
     developer=False,
-    system_alone=False,
     system_at_any_end=True,
     repeated_system=False,
     late_system=False,

@@ -67,7 +67,7 @@ def _probes() -> Iterator[_Probe]:
     yield flag("system", Conversation([system, user]), Conversation([system, user, answer, last]))
     yield flag("developer", Conversation([system | {"role": "developer"}, user]))
     yield flag("tools", Conversation([user], tools), Conversation([system, user], tools))
-    yield flag("system_alone", Conversation([system]), Conversation([system], tools))
+    yield flag("without_user", Conversation([system]), Conversation([system], tools))
     yield flag("bare_tools", Conversation([user], [_tool()]))
     choice = _parameters({"type": "integer", "enum": [1, 2], "default": 1})
     yield flag("typed_defaults", Conversation([user], [_tool(description="", parameters=choice)]))

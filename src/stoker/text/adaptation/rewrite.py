@@ -58,7 +58,7 @@ def _fit_system(messages: list[Message], can: Capabilities, notes: list[str]) ->
     if len(leading) > 1 and (notes or not can.repeated_system or not can.system):
         leading = [joined(leading)]
     users = [at for at, message in enumerate(rest) if message["role"] == "user"]
-    if not users and not (can.system and can.system_alone):
+    if not users and not (can.system and can.without_user and can.system_at_any_end):
         return [joined(leading) | {"role": "user"}, *rest]
     if not can.system:
         if users[0] > 0:
@@ -80,7 +80,9 @@ def _fit_turns(messages: list[Message], can: Capabilities) -> list[Message]:
         alike = list(run)
         turns += [joined(alike)] if len(alike) > 1 and merged.get(role) and not has_calls else alike
     first = next((at for at, turn in enumerate(turns) if turn["role"] not in SYSTEM_ROLES), None)
-    if not can.assistant_first and first is not None and turns[first]["role"] != "user":
+    has_user = any(turn["role"] == "user" for turn in turns)
+    may_begin = can.assistant_first and (has_user or can.without_user)
+    if not may_begin and first is not None and turns[first]["role"] != "user":
         turns.insert(first, {"role": "user", "content": _OPENING})
     return turns
 
