@@ -33,6 +33,7 @@ _GENERATING: dict[
 }
 _POOLING: dict[str, Literal["embed", "rerank"]] = {
     "/v1/embeddings": "embed",
+    "/embed": "embed",
     "/v1/rerank": "rerank",
     "/v2/rerank": "rerank",
     "/rerank": "rerank",
