@@ -34,6 +34,14 @@ def test_drafted_tokens_count_toward_penalties_and_min_tokens():
     assert rows == [[2, -2, 1, -np.inf], [2, -2, 0, -np.inf], [2, -2, -1, 1]]
 
 
+def test_drafted_tokens_can_begin_a_bad_word():
+    sequence = make_sequence([1])
+    sequence.bad_words = ([2, 3], [1, 4])
+    assert prepare_edit(sequence, 0, []) is None
+    tokens, amounts = prepare_edit(sequence, 1, [2]).bias
+    assert (list(tokens), list(amounts)) == ([3], [-np.inf])
+
+
 def test_choices_of_a_seeded_request_get_their_own_noise():
     assert noise_seed(7, 0) == noise_seed(7, 0)
     assert len({noise_seed(7, 0), noise_seed(7, 1), noise_seed(8, 0), noise_seed(-7, 0)}) == 4

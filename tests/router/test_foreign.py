@@ -154,6 +154,7 @@ SETTINGS = {
     "frequency_penalty": -1,
     "repetition_penalty": 1,
     "logit_bias": {"5": 2},
+    "bad_words": ["z"],
     "seed": 0,
     "stop": ["x"],
     "stop_token_ids": [9],
@@ -367,6 +368,11 @@ def test_only_vllm_is_asked_to_cut_a_prompt_and_is_told_the_length(router, mocks
     assert mocks["vllm"].last_body.items() >= sent.items()
     refused = router.post(COMPLETIONS, model="sglang", **body)
     assert refused.error["param"] == "truncate_prompt_tokens"
+
+
+def test_bad_words_are_refused_for_a_server_that_would_ignore_them(router):
+    refused = router.post(COMPLETIONS, model="sglang", **TEXT, bad_words=["z"])
+    assert refused.error["param"] == "bad_words"
 
 
 def test_a_completion_without_a_limit_gets_the_rest_of_the_context(router, mocks):

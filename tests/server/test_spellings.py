@@ -218,3 +218,13 @@ def test_only_lone_surrogates_are_replaced(pieces):
     text = "".join(pieces)
     expected = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
     assert parse_client_json(json.dumps([text, {text: 1}])) == [expected, {expected: 1}]
+
+
+@pytest.mark.parametrize(
+    ("word", "text"), [("q", "zzzzzz"), ("qqq", "qqzqqz"), ("zq", "qqqqqq"), (" qq", "qzqzqz")]
+)
+def test_a_bad_word_is_never_completed(server, tokenizer, word, text):
+    """The model wants q, and then z. The prompt's own q does not count."""
+    bias = {tokenizer.token_to_id("q"): 100, tokenizer.token_to_id("z"): 50}
+    answer = server.complete(prompt="q", logit_bias=bias, bad_words=[word], max_tokens=6)
+    assert answer["choices"][0]["text"] == text

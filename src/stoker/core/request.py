@@ -136,6 +136,8 @@ class GenerationRequest(_Message, frozen=True):
                 f"cache_salt must have 1 to {MAX_SALT_LENGTH} characters", "cache_salt"
             )
         if self.tool_use is not None:
+            if self.params.bad_words:  # beside the calls' grammar, they could leave no token
+                raise RequestError("bad_words cannot be kept out of tool calls", "bad_words")
             for prompt in self.prompts:
                 callable_tools(getattr(prompt, "tools", None) or (), self.tool_use)
         if self.is_infill and (self.echo or self.truncation):

@@ -14,6 +14,8 @@ MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_LENGTH = 1024
+MAX_BAD_WORDS = 128
+MAX_BAD_WORD_LENGTH = 128
 MAX_LISTED_TOKENS = 4096  # in logit_bias, and in stop_token_ids
 
 # name: (type, lowest, highest), both ends included
@@ -54,6 +56,7 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     repetition_penalty: float | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    bad_words: Sequence[str] = ()
     seed: int | None = None
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
@@ -100,6 +103,22 @@ class SamplingParams:
         _check_count("logit_bias", len(self.logit_bias), MAX_LISTED_TOKENS)
         for bias in self.logit_bias.values():
             _number("logit_bias", bias, Real, -100, 100)
+        object.__setattr__(self, "bad_words", _bad_words(self.bad_words))
+        if self.bad_words and self.structured_outputs is not None:  # they could leave no token
+            raise RequestError("bad_words cannot be kept out of a structured answer", "bad_words")
+
+
+def _bad_words(given: object) -> tuple[str, ...]:
+    words = (given,) if isinstance(given, str) else _items("bad_words", given)
+    _check_count("bad_words", len(words), MAX_BAD_WORDS)
+    for word in words:
+        if not (isinstance(word, str) and word.strip() and len(word) <= MAX_BAD_WORD_LENGTH):
+            raise RequestError(
+                f"each of bad_words must have 1 to {MAX_BAD_WORD_LENGTH} characters, "
+                "not only whitespace",
+                "bad_words",
+            )
+    return words
 
 
 def _number(name: str, value: Any, kind: type, lowest: float, highest: float) -> float:

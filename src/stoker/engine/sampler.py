@@ -38,13 +38,15 @@ def prepare_draw(sequence: Sequence, row: int, num_drafted: int = 0) -> Draw:
 def prepare_edit(
     sequence: Sequence, row: int, drafted: list[int], allowed: Ints | None = None
 ) -> Edit | None:
-    """Bias, `min_tokens` and penalties, as if the drafted tokens had been generated."""
+    """Bias, `min_tokens`, bad words and penalties, as if the drafted tokens had been generated."""
     params = sequence.params
     num_generated = sequence.num_generated + len(drafted)
     bias = repetition = penalty = None
     biases = params.logit_bias
     if num_generated < params.min_tokens:
         biases = {**biases, **dict.fromkeys(sequence.stop_token_ids, -np.inf)}
+    if sequence.bad_words:
+        biases = {**biases, **dict.fromkeys(_completing_bad_words(sequence, drafted), -np.inf)}
     if biases:
         bias = np.fromiter(biases, np.int32), np.fromiter(biases.values(), np.float32)
     if params.repetition_penalty is not None and params.repetition_penalty != 1:
@@ -58,6 +60,17 @@ def prepare_edit(
     if bias or repetition or penalty or allowed is not None:
         return Edit(row, bias, repetition, penalty, allowed)
     return None
+
+
+def _completing_bad_words(sequence: Sequence, drafted: list[int]) -> list[int]:
+    """The tokens that would complete one. Its beginning counts only if that was generated too."""
+    start = len(sequence.token_ids) - max(map(len, sequence.bad_words))
+    tail = sequence.token_ids[max(start, sequence.num_prompt_tokens) :] + drafted
+    return [
+        word[-1]
+        for word in sequence.bad_words
+        if len(word) == 1 or tail[1 - len(word) :] == word[:-1]
+    ]
 
 
 def _mix(seed: int, counter: int) -> int:

@@ -22,6 +22,7 @@ class Sequence:
     cache_salt: str | None = None
     prompt_scores: list[Score] | None = None  # filled during prefill, if not None
     guide: Guide | None = None
+    bad_words: tuple[list[int], ...] = ()  # runs of tokens that the output must not complete
 
     num_prompt_tokens: int = field(init=False)
     num_computed: int = 0  # tokens whose keys and values are in the cache

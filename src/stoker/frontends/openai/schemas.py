@@ -64,6 +64,7 @@ class SamplingFields(Body):
     presence_penalty: float = 0
     frequency_penalty: float = 0
     repetition_penalty: float | None = None
+    bad_words: list[str] = Field(default=[], fail_fast=True)
     seed: int | None = None
     stop: SkipValidation[str | list[str]] = Field(default=[])
     stop_token_ids: TokenIds = Field(default=[])

@@ -28,6 +28,7 @@ _NEEDS_OUTPUT_APART = {
     "presence_penalty",
     "frequency_penalty",
     "repetition_penalty",
+    "bad_words",
     "stop",
     "structured_outputs",
 }
@@ -57,6 +58,8 @@ def unsupported(request: GenerationRequest, kind: str) -> str | None:
         return "tools with a structured answer"
     if request.is_infill and kind == "openai":  # it could not be told where to stop
         return "suffix"
+    if request.params.bad_words and kind != "vllm":
+        return "bad_words"
     if request.truncation and kind != "vllm":
         return "truncate_prompt_tokens"
     if kind != "sglang":

@@ -45,6 +45,8 @@ class Admission:
             if request.is_infill:
                 stop_token_ids |= self.encoder.infill.end_ids
 
+        bad_words = self._bad_words(params)
+
         choices: list[Choice] = []
         compiled: dict[str, GrammarGuide] = {}
         for index, prompt in enumerate(request.prompts):
@@ -72,6 +74,7 @@ class Admission:
                     cache_salt=request.cache_salt,
                     prompt_scores=None if params.prompt_logprobs is None else [],
                     guide=shape.guide.copy() if shape.guide else None,
+                    bad_words=bad_words,
                 )
                 choices.append(
                     Choice(
@@ -88,6 +91,12 @@ class Admission:
             self._check_progress(progress, choices[index].sequence)
             choices[index].resume(progress)
         return choices
+
+    def _bad_words(self, params: SamplingParams) -> tuple[list[int], ...]:
+        """A word has other tokens after a space than at the start of a line."""
+        texts = {space + word.lstrip() for word in params.bad_words for space in ("", " ")}
+        spelled = (self.encoder.tokenizer.encode(text, False) for text in texts)
+        return tuple(each for each in spelled if each and max(each) < self.encoder.vocab_size)
 
     def _check_progress(self, progress: Progress, sequence: Sequence) -> None:
         if len(progress.token_ids) > sequence.max_tokens or progress.num_characters < 0:
