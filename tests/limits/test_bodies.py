@@ -85,6 +85,7 @@ def test_json_may_nest_200_levels(server):
         (CHAT, {"response_format": BIG_FORMAT}, "the limit is 262144"),
         (RESPONSES, {"text": {"format": BIG_FORMAT}}, "the limit is 262144"),
         (MESSAGES, {"output_config": {"format": BIG_FORMAT}}, "the limit is 262144"),
+        (CHAT, {"tools": [{"function": BIG_TOOL}], "tool_choice": "required"}, "262144"),
         (CHAT, {"tools": [{"function": BIG_TOOL}] * 9}, "the limit is 2097152"),
         (CHAT, {"tools": [{"function": {"name": "f"}}] * 513}, "1 to 512 tools"),
         (CHAT, {"structured_outputs": {"json": f'{{"const": {nested(200)}}}'}}, "200 levels"),

@@ -73,11 +73,17 @@ def callable_tools(given: Sequence[Mapping[str, Any]], use: ToolUse) -> list[Too
         if not isinstance(parameters, dict | None):
             raise RequestError(f"the parameters of {where} must be a JSON schema", where)
         tools[name] = Tool(name, parameters or {"properties": {}}, function.get("strict") is True)
-    if use.name is None:
-        return list(tools.values())
-    if use.name not in tools:
+    if use.name is not None and use.name not in tools:
         raise RequestError(f"tool_choice names {use.name!r}, which is not in tools", "tool_choice")
-    return [tools[use.name]]
+    chosen = list(tools.values()) if use.name is None else [tools[use.name]]
+    for tool in chosen:
+        if tool.is_strict and len(msgspec.json.encode(tool.parameters)) > MAX_STRUCTURE_BYTES:
+            raise RequestError(
+                f"the schema of the strict tool {tool.name} is over {MAX_STRUCTURE_BYTES} bytes, "
+                "so it cannot be enforced",
+                "tools",
+            )
+    return chosen
 
 
 def _copied(value: object, param: str, limit: int) -> Any:

@@ -136,7 +136,7 @@ class Logic:
 
     def _forbid(self, cases: list[Parts], schema: Schema) -> list[Parts]:
         assert self._judge is not None
-        kept = []
+        kept: list[Parts] = []
         for case in cases:
             if self._judge.may_hold(case, schema):
                 ways = (

@@ -10,7 +10,7 @@ _WHOLE = "(?:0|[1-9][0-9]*)"
 _DECIMALS = r"(?:\.[0-9]+)?"
 _PLACES = 40  # before the point and after it; a bound is drawn in to fit
 _MAX_EXPONENT = 307
-_MAX_EXACT = 10**15  # llguidance takes bounds as doubles
+_MAX_EXACT = Fraction(10**15)  # llguidance takes bounds as doubles
 
 
 def number_rule(rules: Rules, shape: Numbers) -> str:
