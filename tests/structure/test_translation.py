@@ -130,6 +130,31 @@ def test_hints_change_nothing():
     assert MessagesBody(**body, **hints).to_request() == MessagesBody(**body).to_request()
 
 
+NOTES = {"cache_control": {"type": "ephemeral"}, "provider_specific_fields": {"a": 1}, "index": 0}
+
+
+@pytest.mark.parametrize("notes", [NOTES, {"novelty": [], "other": ""}])
+def test_what_frameworks_leave_on_the_history_changes_nothing(notes):
+    def responses(notes):
+        text = {"type": "input_text", "text": "a", **notes}
+        call = {"type": "function_call", "call_id": "1", "name": "run", "arguments": "{}", **notes}
+        return responses_prompt(input=[USER | {"content": [text]}, call], tools=[RUN | notes])
+
+    def messages(notes, **whole):
+        call = {"type": "tool_use", "id": "1", "name": "search", "input": {}, **notes}
+        answer = {"role": "assistant", "content": [call], **whole}
+        return CountBody(messages=[USER, answer], tools=[SEARCH | notes]).to_prompt()
+
+    assert responses(notes) == responses({})
+    whole = {"id": "msg_1", "type": "message", "stop_reason": "tool_use", "usage": {"a": 1}}
+    assert messages(notes, **whole) == messages({})
+
+
+def test_a_speakers_name_reaches_the_template():
+    named = USER | {"name": "Ada"}
+    assert responses_prompt(input=[named], conversation="", prompt={}).messages == [named]
+
+
 @pytest.mark.parametrize(
     ("kind", "path"), [(ResponsesBody, "/v1/responses"), (MessagesBody, "/v1/messages")]
 )

@@ -21,6 +21,15 @@ Policy = Literal["refuse", "log", "skip"]
 
 MAX_NAMED = 40  # fields in one error or log line
 _MAX_NAME_LENGTH = 100
+# Marks for caching, and what frameworks leave on the parts of an answer that they send back.
+_NOTES = {
+    "cache_control",
+    "prompt_cache_breakpoint",
+    "index",
+    "partial_json",
+    "provider_data",
+    "provider_specific_fields",
+}
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +48,8 @@ class Fields:
     advice: what to send instead, for the error. These are refused even where `is_open`.
     is_open: any other field is kept, for a chat template to read. Otherwise it is refused.
 
-    A null asks for nothing, so it is never refused.
+    A null asks for nothing, so it is never refused. Below the top level, neither is an empty value
+    of an unlisted field, nor one of `_NOTES`.
     """
 
     known: Collection[str] = ()
@@ -135,6 +145,8 @@ class Screening:
             advice = advice or f"only {to_json(values[0]).decode()} is accepted"
         if rules.is_open and advice is None:
             return True
+        if path and key not in rules.accepted_when_off and (key in _NOTES or value in ("", [], {})):
+            return False
         if value is not None and len(self._unsupported) <= MAX_NAMED:
             place = (*path, key)
             if (kind := _without_indices(place)) not in self._unsupported:

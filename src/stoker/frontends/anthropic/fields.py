@@ -2,15 +2,16 @@
 
 from stoker.frontends.fields import ByType, Fields
 
-_CACHING = {"cache_control"}  # caching needs no marks here
+# What an answer has beside its role and content, for clients that send it back whole.
+_ANSWER_NOTES = {"id", "type", "model", "stop_reason", "stop_sequence", "usage"}
 
 # `parsed_output` is the SDK's copy of the text.
-_TEXT = Fields({"text"}, ignored=_CACHING | {"citations", "parsed_output"})
+_TEXT = Fields({"text"}, ignored={"citations", "parsed_output"})
 _TOOLS = ByType(
     {
         "custom": Fields(
             {"name", "description", "input_schema", "input_examples", "strict", "defer_loading"},
-            ignored=_CACHING | {"allowed_callers", "eager_input_streaming"},
+            ignored={"allowed_callers", "eager_input_streaming"},
         )
     },
     default="custom",
@@ -23,17 +24,16 @@ _TOOL_CHANGE = Fields(
                 "tool_definition": Fields(nested={"definition": _TOOLS}),
             }
         )
-    },
-    ignored=_CACHING,
+    }
 )
-_RESULT_PARTS = ByType({"text": _TEXT, "tool_reference": Fields({"tool_name"}, ignored=_CACHING)})
+_RESULT_PARTS = ByType({"text": _TEXT, "tool_reference": Fields({"tool_name"})})
 _BLOCKS = ByType(
     {
         "text": _TEXT,
-        "thinking": Fields({"thinking"}, ignored=_CACHING | {"signature"}),
-        "tool_use": Fields({"id", "name", "input"}, ignored=_CACHING | {"caller"}),
+        "thinking": Fields({"thinking"}, ignored={"signature"}),
+        "tool_use": Fields({"id", "name", "input"}, ignored={"caller"}),
         "tool_result": Fields(
-            {"tool_use_id", "is_error", "status"}, {"content": _RESULT_PARTS}, ignored=_CACHING
+            {"tool_use_id", "is_error", "status"}, {"content": _RESULT_PARTS}, ignored={"name"}
         ),
         "tool_addition": _TOOL_CHANGE,
         "tool_removal": _TOOL_CHANGE,
@@ -46,7 +46,7 @@ NESTED: dict[str, Fields | ByType] = {
     "messages": Fields(
         {"role", "clear_at"},
         {"content": _BLOCKS, "output_config": Fields({"effort"})},
-        ignored=_CACHING,
+        ignored=_ANSWER_NOTES,
     ),
     "tools": _TOOLS,
     "tool_choice": Fields({"type", "name", "disable_parallel_tool_use"}),

@@ -127,7 +127,7 @@ ADVICE = dict.fromkeys(_TRUNCATING_SAMPLERS, "use temperature, top_k, top_p or m
 # Chat templates read keys of their own, so messages are open. Only media are known to be lost.
 _MEDIA = ("images", "image", "image_url", "image_urls", "audio", "audios", "video", "videos")
 _ATTACHMENTS = (*_MEDIA, "files", "attachments", "experimental_attachments")
-_NO_ATTACHMENTS: dict[str, object] = dict.fromkeys(_ATTACHMENTS, ([], ""))
+_NO_ATTACHMENTS: dict[str, object] = dict.fromkeys(_ATTACHMENTS, ([], "", {}))
 _ONLY_TEXT = dict.fromkeys(_ATTACHMENTS, "send text: nothing else reaches the model")
 # These move from turn to turn. A template that prints them would spoil the cached prefix.
 _CACHE_MARKS = {"cache_control", "prompt_cache_breakpoint"}
@@ -137,7 +137,7 @@ _TEXT_PART = Fields(
 _FORMAT_LABELS = {"name", "title", "description", "strict"}  # every schema is enforced
 _SCHEMA_FORMAT = Fields(
     {"schema"},
-    nested={"json_schema": Fields({"schema"}, ignored=_FORMAT_LABELS)},
+    nested={"json_schema": Fields({"schema"}, ignored=_FORMAT_LABELS | {"type"})},
     ignored=_FORMAT_LABELS,
 )
 

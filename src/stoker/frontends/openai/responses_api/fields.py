@@ -3,7 +3,7 @@
 from stoker.frontends.fields import ByType, Fields
 
 # `parsed` and `parsed_arguments` are the SDK's copies of what stands beside them.
-_PART_NOTES = {"annotations", "logprobs", "parsed", "prompt_cache_breakpoint"}
+_PART_NOTES = {"annotations", "logprobs", "parsed"}
 _ITEM_NOTES = {"id", "status", "phase", "caller", "created_by", "parsed_arguments"}
 # Every tool is shown to the model at once, and the model calls each one directly.
 _TOOL_HINTS = {"defer_loading", "allowed_callers"}
@@ -36,10 +36,11 @@ _RESULT = Fields({"call_id"}, {"output": _PARTS}, ignored=_ITEM_NOTES | {"name",
 _ITEMS = ByType(
     {
         # The id is kept, since an item with nothing else is a reference.
-        "message": Fields({"role", "id"}, {"content": _PARTS}, ignored=_ITEM_NOTES),
+        "message": Fields({"role", "name", "id"}, {"content": _PARTS}, ignored=_ITEM_NOTES),
         "reasoning": Fields(
             nested={"content": _PARTS, "summary": _PARTS},
-            ignored=_ITEM_NOTES | {"encrypted_content"},  # only its maker can read that
+            # Only their maker can read these.
+            ignored=_ITEM_NOTES | {"encrypted_content", "format", "signature"},
         ),
         "function_call": Fields({"call_id", "name", "namespace", "arguments"}, ignored=_ITEM_NOTES),
         "custom_tool_call": Fields({"call_id", "name", "namespace", "input"}, ignored=_ITEM_NOTES),
@@ -59,8 +60,8 @@ _ITEMS = ByType(
 _SCHEMA = {"schema", "name", "description", "strict"}
 _FORMAT = ByType(
     {
-        "text": Fields(),
-        "json_object": Fields({"schema"}),
+        "text": Fields(_SCHEMA - {"schema"}),
+        "json_object": Fields(_SCHEMA),
         "json_schema": Fields(_SCHEMA, {"json_schema": Fields(_SCHEMA)}),
     }
 )
@@ -77,7 +78,7 @@ NESTED: dict[str, Fields | ByType] = {
         {"effort"},
         # Thoughts are returned whole, and the template decides which earlier ones it shows.
         ignored={"summary", "generate_summary", "context"},
-        accepted_when_off={"mode": "standard"},
+        accepted_when_off={"mode": "standard", "exclude": False},
     ),
     "prompt_cache_options": Fields(
         ignored={"mode", "ttl", "comparison_response_id"}, accepted_when_off={"prewarm": False}

@@ -70,6 +70,8 @@ def _add_item(messages: list[Json], item: Json, where: str, toolbox: Toolbox) ->
                 assistant("content")["content"] = text
             else:
                 messages.append({"role": role, "content": text})
+            if item.get("name"):
+                messages[-1]["name"] = string(item, "name", where)
         case "reasoning":
             parts = objects(item.get("content") or item.get("summary") or [], f"{where}.content")
             if text := "\n".join(string(part, "text", place) for part, place in parts):

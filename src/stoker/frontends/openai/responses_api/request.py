@@ -35,7 +35,13 @@ class ResponsesBody(ConversationBody):
         "storage_routing",
         "stream_options",
     }
-    accepted_when_off: ClassVar = {"background": False, "top_logprobs": 0, "context_management": []}
+    accepted_when_off: ClassVar = {
+        "background": False,
+        "top_logprobs": 0,
+        "context_management": [],
+        "conversation": ("", {}),
+        "prompt": ("", {}),
+    }
     advice: ClassVar = {
         "conversation": "use previous_response_id",
         "prompt": "send its text as instructions",
