@@ -48,6 +48,29 @@ def test_a_prompt_that_leaves_no_room_gets_the_words_that_make_claude_code_compa
         claude.messages.create(**ENDLESS, messages=prompt_of(claude, length), max_tokens=32000)
 
 
+def test_hosted_tools_and_their_blocks_are_skipped_with_one_line_in_the_log(claude, server):
+    def count(tools, blocks):
+        answer = {"role": "assistant", "content": [*blocks, {"type": "text", "text": "b"}]}
+        messages = [{"role": "user", "content": "a"}, answer, {"role": "user", "content": "c"}]
+        tools = [{"name": "read", "input_schema": {}}, *tools]
+        return claude.messages.count_tokens(model="tiny", messages=messages, tools=tools)
+
+    search = {"type": "web_search_20250305", "name": "web_search", "max_uses": 8}
+    advisor = {"type": "advisor_20260301", "name": "advisor", "model": "m"}
+    blocks = [
+        {"type": "redacted_thinking", "data": "x"},
+        {"type": "server_tool_use", "id": "1", "name": "web_search", "input": {"query": "q"}},
+        {"type": "web_search_tool_result", "tool_use_id": "1", "content": []},
+    ]
+    assert count([search, advisor], blocks) == count([advisor], blocks) == count([], [])
+    for words in ("web_search, which is for", "hosted tool advisor", "server_tool_use block"):
+        assert server.log.count(words) == 1
+    with pytest.raises(anthropic.BadRequestError, match="only tool is web_search"):
+        claude.messages.create(
+            **ENDLESS, messages=prompt_of(claude, 50), max_tokens=1, tools=[search]
+        )
+
+
 def test_another_refusal_is_passed_on(server):
     schema = {"type": "json_schema", "schema": {"type": "string", "pattern": "("}}
     body = {"messages": [{"role": "user", "content": "a"}], "output_config": {"format": schema}}

@@ -147,5 +147,5 @@ def test_a_hosted_tool_is_skipped_and_logged_once(gpt, server):
             **saying("One."), tools=[{"type": "web_search"}], input=[user("a"), searched]
         )
         assert response.usage.input_tokens == plain.usage.input_tokens
-    assert server.log.count("hosted tool web_search") == 1
+    assert server.log.count("hosted tool web_search, which Stoker") == 1
     assert server.log.count("web_search_call") == 1

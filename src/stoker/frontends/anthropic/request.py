@@ -12,7 +12,7 @@ from stoker.core.request import ChatPrompt, GenerationRequest
 from stoker.core.structure import ToolUse
 from stoker.frontends import conversations as shared
 from stoker.frontends.anthropic.fields import NESTED
-from stoker.frontends.anthropic.tools import Toolbox
+from stoker.frontends.anthropic.tools import HOSTED_BLOCKS, Toolbox, log_skipped
 from stoker.frontends.bodies import ConversationBody, Objects
 from stoker.frontends.conversations import objects, string
 
@@ -138,6 +138,8 @@ def _messages(given: Json, where: str, toolbox: Toolbox) -> list[Json]:
                 results.append(_result(block, place, toolbox))
             case "tool_addition" | "tool_removal", "system":
                 toolbox.change(block, place)
+            case str(kind), "assistant" if kind in HOSTED_BLOCKS:
+                log_skipped(f"a {kind} block in a conversation")
             case _:
                 raise shared.unsupported_part(block, place)
     if thoughts:

@@ -1,11 +1,45 @@
 """Which of a request's tools the model is shown."""
 
 import json
+import logging
+from functools import cache
 
 from stoker.core.client_json import Json
 from stoker.core.errors import RequestError
 from stoker.frontends import conversations as shared
 from stoker.frontends.conversations import objects, string
+
+logger = logging.getLogger(__name__)
+
+# Tools that Anthropic's own servers run, by the start of their type. Most go on with a date.
+_HOSTED_TOOLS = (
+    "advisor",
+    "code_execution",
+    "mcp_toolset",
+    "tool_search_tool",
+    "web_fetch",
+    "web_search",
+)
+# What a conversation that began on those servers holds, and only they can read.
+HOSTED_BLOCKS = {
+    "advisor_tool_result",
+    "bash_code_execution_tool_result",
+    "code_execution_tool_result",
+    "mcp_tool_result",
+    "mcp_tool_use",
+    "redacted_thinking",
+    "server_tool_use",
+    "text_editor_code_execution_tool_result",
+    "tool_search_tool_result",
+    "web_fetch_tool_result",
+    "web_search_tool_result",
+}
+
+
+@cache  # agents send the same with every request
+def log_skipped(what: str) -> None:
+    """`what` must not quote the client."""
+    logger.warning("Skipped %s, which is for Anthropic's servers", what)
 
 
 class Toolbox:
@@ -14,10 +48,10 @@ class Toolbox:
     def __init__(self, tools: object) -> None:
         self._functions: dict[str, Json] = {}  # as templates take them, by name
         self._hidden: set[str] = set()
-        has_hosted_search = False
+        hosted: set[str] = set()
         for tool, where in objects(tools, "tools"):
-            if str(tool.get("type")).startswith("tool_search_tool_"):
-                has_hosted_search = True
+            if kinds := set(filter(str(tool.get("type")).startswith, _HOSTED_TOOLS)):
+                hosted |= kinds
                 continue
             function = _function(tool, where)
             if (name := tool["name"]) in self._functions:
@@ -25,8 +59,13 @@ class Toolbox:
             self._functions[name] = function
             if tool.get("defer_loading"):
                 self._hidden.add(name)
+        # Claude Code searches with such a request, and would take what the model made up as found.
+        if hosted == {"web_search"} and not self._functions:
+            raise RequestError("the only tool is web_search, which Stoker cannot run", "tools")
+        for kind in sorted(hosted):
+            log_skipped(f"the hosted tool {kind}")
         # Stoker runs no search, so what the model could not otherwise find is shown from the start.
-        if has_hosted_search or len(self._hidden) == len(self._functions):
+        if "tool_search_tool" in hosted or len(self._hidden) == len(self._functions):
             self._hidden.clear()
         self._removed: set[str] = set()
 
