@@ -128,6 +128,8 @@ def test_another_tokenizers_ids_are_refused(server, bare):
     own = read_tokenizer(bare).encode(QUERY).ids
     for ids in ([own, own[1:-1]], [[0, 9906]]):
         assert LANGCHAIN in server.post("/v1/embeddings", input=ids).error["message"]
+    advice = server.post("/v1/embeddings", input=own[1:-1]).error["message"]
+    assert "with its special tokens, or send add_special_tokens: false" in advice
     for body in ({"input": own[:-1]}, {"input": own[1:-1], "add_special_tokens": False}):
         assert server.post("/v1/embeddings", **body).status == 200
 

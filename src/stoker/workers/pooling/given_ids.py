@@ -42,7 +42,8 @@ class IdChecker:
             raise RequestError(
                 f"{name} does not {'end' if at else 'start'} with the token id {token} "
                 f"({self._encoder.tokenizer.decode([token]).strip()}), so its ids seem to be "
-                f"another tokenizer's. Send text: {_ADVICE}. If they are this model's, set "
-                "add_special_tokens to false",
+                f"another tokenizer's. Send text: {_ADVICE}. If they are this model's, tokenise "
+                "with its special tokens, or send add_special_tokens: false (in OpenAI's SDK, "
+                "inside extra_body) to embed them as they are",
                 param,
             )
