@@ -47,6 +47,7 @@ def parse(monkeypatch):
         ("--served_model_name=a b c --model m", {"m": ("a", "b", "c")}),
         ("m n --served-model-name a b", {"m": ("a",), "n": ("b",)}),
         ("--served-model-name a m", {"m": ("a",)}),
+        ("m --api-key k n", {"m": ("m",), "n": ("n",)}),
         ("m --served-model-name a n --served-model-name b", {"m": ("a",), "n": ("b",)}),
         ("my_model --served-model-name --model", {"my_model": ("--model",)}),
         ("--port 1 -- --my_model", {"--my_model": ("--my_model",)}),
@@ -54,6 +55,14 @@ def parse(monkeypatch):
 )
 def test_models_and_their_names(parse, line, models):
     assert list(parse(line).models) == list(models.items())
+
+
+def test_several_keys_after_one_flag_are_not_taken_for_models(parse, monkeypatch):
+    served = []
+    monkeypatch.setattr("stoker.api.serve.serve", lambda *given: served.append(given))
+    app(["serve", "--api-key", "k", "l", "--model", "m"], standalone_mode=False)
+    ((language, _, server),) = served
+    assert (list(language.models), server.api_keys) == ([("m", ("m",))], ("k", "l"))
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,11 @@ from typer.core import TyperCommand
 
 from stoker.cli.vllm_options import UNREAD_FLAGS
 
-_MODEL, _NAMES = "--model", "--served-model-name"
+_MODEL, _NAMES, _KEYS = "--model", "--served-model-name", "--api-key"
 
 
 class LenientCommand(TyperCommand):
-    """Takes underscores for dashes, `--model MODEL`, and `--served-model-name ONE TWO`."""
+    """Takes underscores for dashes, `--model MODEL`, and several names or keys after one flag."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         return super().parse_args(ctx, _respelled(args, self.get_params(ctx)))
@@ -27,6 +27,7 @@ def _respelled(words: Sequence[str], parameters: Sequence[Any]) -> list[str]:
     is_model_argument = _MODEL not in takes_value and any(p.name == "model" for p in parameters)
     flags: list[str] = []
     arguments: list[tuple[str, str | None]] = []  # each with the flag that it follows
+    has_model_flag = False
     last, num_name_flags, rest = None, 0, iter(words)
     for word in rest:
         if word == "--":
@@ -43,13 +44,20 @@ def _respelled(words: Sequence[str], parameters: Sequence[Any]) -> list[str]:
                 return [*flags, last]  # for the parser to say what is missing
             elif is_model:
                 arguments.append((given, None))
+                has_model_flag = True
             else:
                 flags += [last, given]
                 num_name_flags += last == _NAMES
+
+    def take_as_values(of: str) -> None:
+        flags.extend(part for word, flag in arguments if flag == of for part in (of, word))
+        arguments[:] = [each for each in arguments if each[1] != of]
+
+    if has_model_flag:  # without it, `--api-key KEY MODEL` names a model
+        take_as_values(_KEYS)
     # In `--served-model-name NAME MODEL`, and where the flag is repeated, what follows is a model.
     if num_name_flags == 1 and len(arguments) > 1:
-        flags += [part for word, flag in arguments if flag == _NAMES for part in (_NAMES, word)]
-        arguments = [each for each in arguments if each[1] != _NAMES]
+        take_as_values(_NAMES)
     return [*flags, "--", *(word for word, _ in arguments)] if arguments else flags
 
 
