@@ -22,6 +22,7 @@ from stoker.router.remotes.remote import Follower
 
 _TOKENIZER_SECONDS = 60
 _RECONNECT_SECONDS = 1
+_FIRST_RELEASE = "0.1.0"
 
 _decode_output = msgspec.msgpack.Decoder(Output).decode
 
@@ -32,11 +33,11 @@ class StokerRemote:
     def __init__(self, connection: Connection, on_disconnect: Callable[[], None]) -> None:
         self._connection = connection
         self._on_disconnect = on_disconnect
-        self._is_same_release = False
+        self._version = ""
 
     async def status(self) -> WorkerStatus:
         status = await self._connection.fetch_json(protocol.STATUS_PATH, WorkerStatus)
-        self._is_same_release = status.version == VERSION
+        self._version = status.version
         return status
 
     async def followers(self, status: WorkerStatus) -> Sequence[Follower]:
@@ -54,7 +55,14 @@ class StokerRemote:
         return LocalReader(await encoders.exported(status.tokenizer, fetch))
 
     def refusal(self, request: GenerationRequest) -> str | None:
-        return None
+        if self._version != _FIRST_RELEASE:
+            return None
+        added_since = {
+            "suffix": request.is_infill,
+            "bad_words": request.params.bad_words,
+            "truncate_prompt_tokens": request.truncation,
+        }
+        return next((name for name, is_used in added_since.items() if is_used), None)
 
     def can_continue(self, request: GenerationRequest, reading: Reading) -> bool:
         return True
@@ -64,7 +72,7 @@ class StokerRemote:
         self, request: GenerationRequest, reading: Reading, rank: int | None
     ) -> AsyncIterator[AsyncIterator[Delta]]:
         # Another release may turn messages into text differently.
-        if reading.tokens is not None and reading.reader.encoder and self._is_same_release:
+        if reading.tokens is not None and reading.reader.encoder and self._version == VERSION:
             encoded = Encoded(reading.reader.encoder.fingerprint, reading.tokens)
             request = msgspec.structs.replace(request, encoded=encoded)
         body = protocol.encode_request(request)

@@ -1,0 +1,28 @@
+"""A fleet in the middle of an upgrade."""
+
+import sys
+
+from support.routing import CHAT, Router
+from support.server import Server
+
+# Only its version is that of the first release, so it would serve what it must not be sent.
+AS_FIRST_RELEASE = [
+    sys.executable,
+    "-c",
+    "import stoker.core.version as v; v.VERSION = '0.1.0'; import stoker.cli.main as m; m.main()",
+]
+BODY = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
+
+
+def test_a_request_goes_only_to_workers_whose_release_knows_its_parameters(tiny_llama):
+    with (
+        Server(tiny_llama, program=AS_FIRST_RELEASE) as old,
+        Server(tiny_llama) as new,
+        Router([old, new], "--policy", "round-robin") as router,
+    ):
+
+        def workers(**fields):
+            return {router.post(CHAT, **BODY, **fields).headers["x-stoker-worker"] for _ in "abcd"}
+
+        assert workers() == {old.url, new.url}
+        assert workers(bad_words=["b"]) == workers(truncate_prompt_tokens=4) == {new.url}
