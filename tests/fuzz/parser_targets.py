@@ -121,7 +121,7 @@ def tool_calls(data):
     which, options, step = data[:3].ljust(3)
     thinking = ("no", "may", "is")[(options >> 2) % 3]
     calls = FORMATS[which % len(FORMATS)]
-    must_call = bool(options & 1) or calls is formats.PLAIN  # which is used for nothing else
+    must_call = bool(options & 1)
     thoughts = THOUGHTS.get(calls, formats.THINK_TAGS)
     form = AnswerForm(thinking, calls, TOOLS, must_call, bool(options & 2), thoughts)
     text, step = data[3:].decode(errors="replace"), step % 8 + 1

@@ -2,7 +2,7 @@ from functools import cache
 
 import pytest
 from support import scripted
-from support.calls import TOOLS, save_markup_checkpoint
+from support.calls import NO_TOOLS, TOOLS, save_markup_checkpoint
 from support.tiny import CHAT_TEMPLATE
 
 from stoker import LLM, SamplingParams
@@ -23,6 +23,7 @@ def ask(markup_model):
     def engine(signs, ending):
         # It shows tools, but briefly: whole schemas would fill the tiny model's context.
         tools = "{% for tool in tools or [] %}{{ tool.function.description }}{% endfor %}"
+        tools = "" if signs == NO_TOOLS else tools
         template = f"{{# {signs} #}}{tools}{CHAT_TEMPLATE}{ending}"
         return LLM(markup_model, chat_template=template, threads=1)._engine
 

@@ -22,6 +22,7 @@ TOOLS = [
 ]
 ARGUMENTS = '{"city": "Kö\\"ln}", "days": [1, 2]}'
 CALLS = [("get.weather", json.loads(ARGUMENTS)), ("now", {})]
+NO_TOOLS = "ignores tools"  # as the signs of a template, which then leaves them out
 
 # As in real tokenizers, some of the markup is special tokens.
 _SPECIAL = [

@@ -36,6 +36,7 @@ class CallFormat:
     alias: str = ""  # what some models write in place of the marker
     opener: str = ""  # literal; it begins a call even where the model has left the marker out
     lead: str = ""
+    fences: tuple[str, ...] = ()  # literal; one may come before a head that starts the answer
     separator: str = ""
     end: str = ""
     syntax: Literal["json", "xml", "gemma"] = "json"  # of the arguments
@@ -60,6 +61,11 @@ class CallFormat:
         if self.ends_thinking is None:
             return ()
         return (self.marker + self.ends_thinking, *[f"\n{self.opener}"] * bool(self.opener))
+
+    @property
+    def any_fence(self) -> str:
+        """A pattern, which also matches no text."""
+        return f"(?:{'|'.join(map(re.escape, self.fences))})?" if self.fences else ""
 
     def head_for(self, name: str) -> str:
         return self.head.replace("NAME", name.replace(".", r"\."))
@@ -138,8 +144,16 @@ HARMONY = CallFormat(
     tail="",
     end_tokens=("<|call|>", "<|return|>"),
 )
-# For a model that knows no format, when it must call: the one that asks least of it.
-PLAIN = CallFormat("plain", "", separator=r"\n")
+# For a model that knows no format: the one that asks least of it. It may indent, and add a fence.
+_INDENT = r"[ \n]{0,5}"
+PLAIN = CallFormat(
+    "plain",
+    "",
+    head=rf'\{{{_INDENT}"name": ?"NAME", ?{_INDENT}{_ARGUMENTS}',
+    fences=("```json\n", "```\n"),
+    separator=r"\n",
+    end=rf"(?:\n```)?{GAP}",
+)
 
 # The first whose signs are all in the template.
 _SIGNS = [

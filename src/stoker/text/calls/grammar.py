@@ -156,7 +156,7 @@ class _Builder(Rules):
     def _bare_head(self, calls: CallFormat, name: str, is_structured: bool) -> str:
         head = calls.head_for(name)
         if not is_structured:
-            return self.lazy(r"[ \n]*" + head.removesuffix(" ?")) + ' " "?'
+            return self.lazy(r"[ \n]*" + calls.any_fence + head.removesuffix(" ?")) + ' " "?'
         # The lexer never backs up, so a piece longer than JSON's own would rule out the structure.
         pieces = _HEAD_PIECE.findall(head)
         return " ".join({"(?:": "(", ")?": ")?"}.get(each) or regex(each) for each in pieces)

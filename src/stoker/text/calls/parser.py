@@ -113,6 +113,11 @@ class AnswerParser:
         else:
             assert self._head is not None
             text, openers = self._held.lstrip(_SPACE), _openers(form.calls, form.tools)
+            for fence in () if form.is_structured else form.calls.fences:
+                if fence.startswith(text) and not is_last:
+                    return False
+                if text.startswith(fence + "{"):
+                    text = text.removeprefix(fence)
             start = re.sub(f"[{_SPACE}]", "", text)
             # With other whitespace than the format's, no grammar holds it, so it stays text.
             is_exact = text.startswith(form.calls.starts) or self._head.match(text)
@@ -121,7 +126,8 @@ class AnswerParser:
             elif not is_last and any(opener.startswith(start) for opener in openers):
                 return False
             else:
-                self._state = self._plain if form.is_structured else self._content
+                may_call_later = form.calls.starts and not form.is_structured
+                self._state = self._content if may_call_later else self._plain
         return True
 
     def _plain(self, parts: Parts, is_last: bool) -> bool:

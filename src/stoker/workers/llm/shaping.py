@@ -32,6 +32,8 @@ class Shaper:
     def __init__(self, encoder: PromptEncoder, end_ids: Collection[int]) -> None:
         self._tokenizer = tokenizer = encoder.tokenizer
         self.dialect = encoder.dialect
+        # Where the template leaves tools out, the prompt lists them and asks for this format.
+        self._calls = self.dialect.calls or (None if encoder.template.shows_tools else PLAIN)
         self._markup_ids = self._special_ids(self.dialect.markup)
         own_ends = self._special_ids(self.dialect.calls.end_tokens if self.dialect.calls else ())
         self.end_ids = frozenset(
@@ -61,7 +63,7 @@ class Shaper:
                 form = replace(form, thinking=thinking, thoughts=thoughts)
             if use is not None:
                 tools, must_call = callable_tools(prompt.tools or (), use), use.is_required
-                calls = self.dialect.calls or (PLAIN if must_call else None)
+                calls = self._calls or (PLAIN if must_call else None)
                 form = replace(form, calls=calls, tools=tools, must_call=must_call)
                 if calls is None:
                     self._warn_once()
