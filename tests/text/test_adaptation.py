@@ -174,7 +174,10 @@ def test_a_call_is_spelled_in_the_format_that_the_template_teaches():
 def test_tools_reach_a_template_that_ignores_them_after_the_system_prompt():
     text = render("text only", system(0), user(1), tools=TOOLS)
     assert text.startswith("<|im_start|>system\nPiece0z\n\nYou can call these functions:\n")
-    assert json.dumps(TOOLS[0]["function"]) in text.partition("<|im_end|>")[0]
+    function, prompt = TOOLS[0]["function"], text.partition("<|im_end|>")[0]
+    assert f"- weather: {function['description']}\n" in prompt
+    assert f"Arguments: {json.dumps(function['parameters'])}\n" in prompt
+    assert 'Call: {"name": "weather", "arguments": {' in prompt
 
 
 def test_a_schema_that_the_template_cannot_print():
@@ -186,7 +189,8 @@ def test_a_schema_that_the_template_cannot_print():
     choice = tool("f", {"v": {"type": "integer", "enum": [1, 2], "default": 1}})
     assert render(source, user(1), tools=[choice]).startswith("integer:default 1<|im_start|>user")
     unforeseen = tool("f", {"v": {"type": ["integer", "null"]}})
-    assert json.dumps(unforeseen["function"]) in render(source, user(1), tools=[unforeseen])
+    schema = json.dumps(unforeseen["function"]["parameters"])
+    assert schema in render(source, user(1), tools=[unforeseen])
 
 
 def test_text_beside_a_call_joins_the_thoughts_where_both_are_refused():

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from stoker.core.request import SYSTEM_ROLES
 from stoker.text.adaptation.capabilities import Capabilities
-from stoker.text.adaptation.tool_turns import call_instruction, fit_tool_turns, fit_tools
+from stoker.text.adaptation.tool_turns import fit_tool_turns, fit_tools, tools_as_text
 from stoker.text.calls.formats import CallFormat
 from stoker.text.messages import Message, joined, text_of
 
@@ -27,21 +27,16 @@ def rewrite(given: Conversation, can: Capabilities, calls: CallFormat | None) ->
     messages, tools, documents = list(given.messages), given.tools, given.documents
     notes = []
     if tools and not can.tools:
-        heading = "You can call these functions:"
-        notes += [_listing(heading, [tool.get("function", tool) for tool in tools])]
-        notes += [call_instruction(calls)]
+        notes.append(tools_as_text(tools, calls))
         tools = None
     if documents and not can.documents:
-        notes.append(_listing("Use these documents:", documents))
+        listed = (json.dumps(each, ensure_ascii=False) for each in documents)
+        notes.append("\n".join(["Use these documents:", *listed]))
         documents = None
     messages = fit_tool_turns(messages, can, calls)
-    messages = _fit_system(messages, can, [note for note in notes if note])
+    messages = _fit_system(messages, can, notes)
     messages = [_fit_content(message, can) for message in _fit_turns(messages, can)]
     return Conversation(messages, tools and fit_tools(tools, can), documents)
-
-
-def _listing(heading: str, items: Sequence[object]) -> str:
-    return "\n".join([heading, *(json.dumps(item, ensure_ascii=False) for item in items)])
 
 
 def _fit_system(messages: list[Message], can: Capabilities, notes: list[str]) -> list[Message]:

@@ -12,6 +12,7 @@ from stoker.text.adaptation.capabilities import Capabilities
 from stoker.text.calls.formats import GRANITE3, HERMES, MISTRAL, CallFormat
 from stoker.text.control_tokens import unescape
 from stoker.text.messages import Message, text_of
+from stoker.text.schemas.shapes import required_keys
 
 # Turns that no one wrote, for templates that insist on one.
 _GO_ON, _ACKNOWLEDGEMENT, _NO_RESULT = "Go on.", "OK.", "(no result)"
@@ -64,12 +65,29 @@ def fit_tools(tools: Sequence[Mapping[str, Any]], can: Capabilities) -> list[Map
     return fitted
 
 
-def call_instruction(calls: CallFormat | None) -> str:
-    """Empty for a format that a model knows from its training alone."""
-    if calls not in (None, HERMES, GRANITE3, MISTRAL):
-        return ""
-    example = _spell(['{"name": <its name>, "arguments": <a JSON object>}'], calls)
-    return f"To call a function, answer with only:\n{example}"
+def tools_as_text(tools: Sequence[Mapping[str, Any]], calls: CallFormat | None) -> str:
+    """Not as JSON with a "name": a small model takes that for a call, and copies it."""
+    lines = ["You can call these functions:"]
+    for tool in tools:
+        function = tool["function"] if isinstance(tool.get("function"), Mapping) else tool
+        rest = {key: value for key, value in function.items() if value is not None}
+        name, description = rest.pop("name", ""), rest.pop("description", "")
+        parameters = rest.pop("parameters", {})
+        rest.pop("strict", None)  # the grammar's concern
+        lines += [f"- {name}: {description}", f"  Arguments: {_dumped(parameters)}"]
+        lines += (f"  {key}: {_dumped(value)}" for key, value in rest.items())
+        if calls is None:
+            keys = required_keys(parameters) if isinstance(parameters, Mapping) else []
+            blanks = ", ".join(f"{_dumped(key)}: ..." for key in keys)
+            lines.append(f'  Call: {{"name": {_dumped(name)}, "arguments": {{{blanks}}}}}')
+    if calls in (None, HERMES, GRANITE3, MISTRAL):  # a model knows any other from its training
+        example = '{"name": "function_name", "arguments": {"argument_name": "value"}}'
+        lines += ["", "To call a function, answer with only:", _spell([example], calls)]
+    return "\n".join(lines)
+
+
+def _dumped(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _role(item: Message | _Exchange) -> str | None:
@@ -164,7 +182,7 @@ def _fit_exchange(
 
 def _as_json(call: Message) -> str:
     function = call["function"]
-    return json.dumps({key: function[key] for key in ("name", "arguments")}, ensure_ascii=False)
+    return _dumped({key: function[key] for key in ("name", "arguments")})
 
 
 def _spell(calls: list[str], call_format: CallFormat | None) -> str:
@@ -212,5 +230,5 @@ def _text_defaults(schema: Any) -> Any:
     fitted = {key: _text_defaults(value) for key, value in schema.items()}
     is_choice = isinstance(schema.get("enum") or schema.get("oneOf"), list)
     if is_choice and not isinstance(schema.get("default", ""), str):
-        fitted["default"] = json.dumps(schema["default"], ensure_ascii=False)
+        fitted["default"] = _dumped(schema["default"])
     return fitted
