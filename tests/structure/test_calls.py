@@ -164,6 +164,13 @@ def test_arguments_may_escape_any_character(ask):
     ]
 
 
+@pytest.mark.parametrize("indent", [2, "\t"])
+def test_arguments_that_no_schema_binds_may_be_indented(ask, indent):
+    arguments = {"a": [1, {"b": "c"}], "d": {}}
+    said = f'<tool_call>{{"name": "now", "arguments": {json.dumps(arguments, indent=indent)}}}'
+    assert summary(ask("<tool_call>", f"{said}</tool_call>"))[2] == [("now", arguments)]
+
+
 def test_a_long_chain_of_references_does_not_overflow_the_stack(ask):
     links = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(6000)}
     schema = {"$ref": "#/$defs/0", "$defs": {**links, "6000": {"const": 1}}}

@@ -11,11 +11,11 @@ from stoker.text.calls.parser import AnswerForm
 
 FORM = AnswerForm(calls=PLAIN, tools=callable_tools(TOOLS, ToolUse()))
 BOTH = f'{{"name": "get.weather", "arguments": {ARGUMENTS}}}\n{{"name":"now","arguments":{{}}}}'
-INDENTED = json.dumps({"name": "now", "arguments": {}}, indent=4)
+INDENTED = json.dumps({"name": "get.weather", "arguments": CALLS[0][1]}, indent=4)
 
 
 @pytest.mark.parametrize("frame", ["{}", " {}\n", "```json\n{}\n```", "\n```\n{}\n```\n"])
-@pytest.mark.parametrize(("said", "calls"), [(BOTH, CALLS), (INDENTED, CALLS[1:])])
+@pytest.mark.parametrize(("said", "calls"), [(BOTH, CALLS), (INDENTED, CALLS[:1])])
 def test_an_answer_that_begins_as_a_call_is_one(ask, frame, said, calls):
     said = frame.format(said)
     assert summary(ask(NO_TOOLS, said)) == ("", "", calls, "tool_calls")

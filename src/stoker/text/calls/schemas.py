@@ -10,7 +10,7 @@ from stoker.core.errors import RequestError
 from stoker.core.structure import MAX_STRUCTURE_BYTES, Tool
 from stoker.text.calls.syntaxes import GemmaGrammar, XmlGrammar
 from stoker.text.grammar_trials import MAX_COMPILE_SECONDS
-from stoker.text.schemas.grammar import JsonGrammar
+from stoker.text.schemas.grammar import IndentedJsonGrammar, JsonGrammar
 from stoker.text.schemas.limits import Deadline, OutOfTimeError, UnenforceableError
 from stoker.text.schemas.reader import Probe, Reader
 from stoker.text.schemas.rules import ANY_OBJECT, Rules
@@ -47,7 +47,8 @@ class SchemaRules:
                 return self._rule(_closed(tool.parameters), syntax, is_strict=False)
         if (key := (b"", syntax, False)) not in self._known:
             reader = Reader(ANY_OBJECT, False, Deadline(MAX_COMPILE_SECONDS), None)
-            self._known[key] = _GRAMMARS[syntax](self._rules, reader).start((ANY_OBJECT,))
+            grammar = IndentedJsonGrammar if syntax == "json" else _GRAMMARS[syntax]
+            self._known[key] = grammar(self._rules, reader).start((ANY_OBJECT,))
         return self._known[key]
 
     def _rule(self, schema: Mapping[str, Any], syntax: str, *, is_strict: bool) -> str:

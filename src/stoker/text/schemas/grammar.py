@@ -31,6 +31,8 @@ class JsonGrammar:
     """For one schema. Each method returns the body of a rule, or a name."""
 
     quote = literal('"')
+    comma = COMMA
+    line_break = ""  # what may follow an opening bracket, or precede a closing one
     text_type: type[RawText] = JsonText
 
     def __init__(self, rules: Rules, reader: Reader) -> None:
@@ -67,8 +69,9 @@ class JsonGrammar:
             case Strings():
                 return self._string(shape)
             case Arrays():
-                return f'"[" {self._items(shape)} "]"'
-        return f'"{{" {self._members(shape, COMMA)} "}}"'
+                return f'"[" {self.line_break} {self._items(shape)} {self.line_break} "]"'
+        members = self._members(shape, self.comma)
+        return f'"{{" {self.line_break} {members} {self.line_break} "}}"'
 
     def _constant(self, value: Scalar) -> str:
         if isinstance(value, str):
@@ -96,10 +99,10 @@ class JsonGrammar:
         rest, more = "", None if most is None else most - len(firsts)
         if more != 0:
             rest = repeat(
-                f"{COMMA} {self._value(shape.item)}", max(shape.least - len(firsts), 0), more
+                f"{self.comma} {self._value(shape.item)}", max(shape.least - len(firsts), 0), more
             )
         for at, node in reversed(list(enumerate(firsts))):
-            rest = self._rules.rule(f"{COMMA * bool(at)} {self._value(node)} {rest}")
+            rest = self._rules.rule(f"{self.comma * bool(at)} {self._value(node)} {rest}")
             rest += "?" * (at >= shape.least)
         return rest
 
@@ -113,14 +116,15 @@ class JsonGrammar:
         if shape.least > len(items):
             raise UnenforceableError("uniqueItems leaves fewer items than minItems")
         if len(items) > _MAX_UNORDERED:
-            return self._in_order([(each, False) for each in items], "", shape.least, most, COMMA)
+            entries = [(each, False) for each in items]
+            return self._in_order(entries, "", shape.least, most, self.comma)
 
         @cache
         def after(used: frozenset[str]) -> str:
             if len(used) in (most, len(items)):
                 return ""
             ways = any_of(f"{each} {after(used | {each})}" for each in items if each not in used)
-            return self._rules.rule(f"{COMMA * bool(used)} {ways}") + "?" * (
+            return self._rules.rule(f"{self.comma * bool(used)} {ways}") + "?" * (
                 len(used) >= shape.least
             )
 
@@ -180,3 +184,10 @@ class JsonGrammar:
         if 0 not in remaining and (least or not may_end):
             raise UnenforceableError("an object cannot have as many properties as it must")
         return remaining[0] + "?" * (may_end and not least) if 0 in remaining else ""
+
+
+class IndentedJsonGrammar(JsonGrammar):
+    """For keys that no schema dictates: a model that is denied its newline writes a wrong one."""
+
+    line_break = regex(r"\n[ \t]{0,32}") + "?"
+    comma = f"{COMMA} {line_break}"
