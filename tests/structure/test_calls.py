@@ -171,6 +171,18 @@ def test_arguments_that_no_schema_binds_may_be_indented(ask, indent):
     assert summary(ask("<tool_call>", f"{said}</tool_call>"))[2] == [("now", arguments)]
 
 
+@pytest.mark.parametrize(
+    ("structure", "value"),
+    [
+        ({"json_object": True}, {"a": [1, {"b": "c"}]}),
+        ({"json": {"type": "object", "additionalProperties": {"type": "integer"}}}, {"a": 1}),
+    ],
+)
+def test_a_structure_that_dictates_no_key_may_be_indented(ask, structure, value):
+    said = json.dumps(value, indent=2)
+    assert summary(ask("none", said, use=None, structured_outputs=structure))[1] == said
+
+
 def test_a_long_chain_of_references_does_not_overflow_the_stack(ask):
     links = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(6000)}
     schema = {"$ref": "#/$defs/0", "$defs": {**links, "6000": {"const": 1}}}

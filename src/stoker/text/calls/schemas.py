@@ -47,7 +47,7 @@ class SchemaRules:
                 return self._rule(_closed(tool.parameters), syntax, is_strict=False)
         if (key := (b"", syntax, False)) not in self._known:
             reader = Reader(ANY_OBJECT, False, Deadline(MAX_COMPILE_SECONDS), None)
-            grammar = IndentedJsonGrammar if syntax == "json" else _GRAMMARS[syntax]
+            grammar = _grammar_for(ANY_OBJECT, syntax)
             self._known[key] = grammar(self._rules, reader).start((ANY_OBJECT,))
         return self._known[key]
 
@@ -59,7 +59,8 @@ class SchemaRules:
             try:
                 with self._rules.attempt():
                     reader = Reader(schema, is_strict, deadline, self._probe)
-                    self._known[key] = _GRAMMARS[syntax](self._rules, reader).start((schema,))
+                    grammar = _grammar_for(schema, syntax)
+                    self._known[key] = grammar(self._rules, reader).start((schema,))
             except RecursionError:
                 raise UnenforceableError("it nests too deeply, or is defined by itself") from None
             except OutOfTimeError:
@@ -69,6 +70,12 @@ class SchemaRules:
             finally:
                 self._seconds_left[is_strict] = deadline.seconds_left
         return self._known[key]
+
+
+def _grammar_for(schema: Mapping[str, Any], syntax: str) -> type[JsonGrammar]:
+    """A model keeps to the layout that it begins with, so only the root matters."""
+    begins_freely = schema.get("type") == "object" and "properties" not in schema
+    return IndentedJsonGrammar if syntax == "json" and begins_freely else _GRAMMARS[syntax]
 
 
 def _closed(parameters: Mapping[str, Any]) -> dict[str, Any]:

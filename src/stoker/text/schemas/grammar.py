@@ -187,7 +187,7 @@ class JsonGrammar:
 
 
 class IndentedJsonGrammar(JsonGrammar):
-    """For keys that no schema dictates: a model that is denied its newline writes a wrong one."""
+    """Where no key is dictated: a model that is denied its newline writes a wrong one."""
 
     line_break = regex(r"\n[ \t]{0,32}") + "?"
     comma = f"{COMMA} {line_break}"
