@@ -21,15 +21,17 @@ prompts = st.lists(st.integers(0, 1), min_size=1, max_size=9).map(
 
 
 @settings(max_examples=150)
-@given(models, st.lists(prompts, max_size=12))
-def test_the_score_is_the_hit(model, prompts):
+@given(models, st.lists(prompts, max_size=12), st.booleans())
+def test_the_score_is_the_hit(model, prompts, reveals_prompts):
     engine, _ = fake_engine(max_num_batched_tokens=9, **model)
     cache, followed = engine.scheduler.cache, KVIndex()
     cache.take_changes()
 
     def tell(index, changes):
         events = as_events(changes, BLOCK_SIZE, engine.scheduler.limits.window_span)
-        index.apply(CACHE, decode_batch(encode_batch(events)).events)
+        index.apply(
+            CACHE, decode_batch(encode_batch(events, reveals_prompts=reveals_prompts)).events
+        )
 
     for prompt in prompts:
         tell(restarted := KVIndex(), cache.snapshot())

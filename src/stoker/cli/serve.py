@@ -45,7 +45,7 @@ def serve(
     ] = False,
     share_kv_events: Annotated[
         bool,
-        option("share_kv_events", "Let routers read what is cached, prompts included, over HTTP."),
+        option("share_kv_events", "Let routers read the hashes of cached blocks, over HTTP."),
     ] = True,
     kv_events_config: Annotated[
         str | None,

@@ -1,6 +1,7 @@
 """Changes to a KV cache. The engine emits them, and the index consumes them.
 
-Block hashes are the publisher's own: opaque, and comparable only within its lifetime.
+Block hashes are the publisher's own, and an index names blocks by the tokens that come with them.
+A Stoker worker's feed has no tokens: there the index computes the worker's hashes from a prompt.
 """
 
 from array import array
@@ -45,6 +46,7 @@ class BlocksStored:
     # If not 0, a prefix is of use only if this group holds its last so many blocks. They come
     # without tokens, under the hashes that group 0 has for them.
     resume_span: int = 0
+    is_hash_only: bool = False  # no tokens and no salt; the hashes are those of core/block_hash.py
 
 
 @dataclass(slots=True)

@@ -19,7 +19,7 @@ from stoker.core.sampling import SamplingParams, changed_settings
 LIVE_PATH = "/v2/health/live"  # tells a worker that is draining from one that is stuck
 STATUS_PATH = "/stoker/v1/status"
 TOKENIZER_PATH = "/stoker/v1/tokenizer"  # this and the next take ?model=NAME
-# Batches as vLLM publishes them. An empty frame ends the snapshot; later ones keep the line open.
+# Batches of kvevents/wire.py. An empty frame ends the snapshot; later ones keep the line open.
 EVENTS_PATH = "/stoker/v1/kv_events"
 GENERATE_PATH = "/stoker/v1/generate"  # a frame for each Output
 TENSOR_MODELS_PATH = "/stoker/v1/tensor_models"
@@ -36,7 +36,9 @@ class WorkerStatus(msgspec.Struct, frozen=True):
     num_sequences: int = 0  # running or waiting
     block_size: int | None = None
     cache_tokens: int | None = None
+    # EVENTS_PATH has tokens, as in release 0.1. That release's routers can use no other feed.
     has_events: bool = False
+    hash_scheme: str = ""  # of the hashes that EVENTS_PATH has instead; empty if it is off
     tokenizer: str = ""  # a fingerprint of TOKENIZER_PATH's answer
     version: str = ""
     instance: str = ""  # new at each start

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from stoker.core.backend import Kind
+from stoker.core.block_hash import short_hash
 from stoker.core.kv_events import MAIN_TIER, BlocksRemoved, BlocksStored, KVEvent
 
 _MAX_BLOCKS_PER_EVENT = 256
@@ -48,7 +49,7 @@ def as_events(changes: Iterable[Change], block_size: int, window_span: int = 0) 
         last = (
             events[-1] if events and (events[-1].tier, events[-1].group) == (tier, group) else None
         )
-        block_hash = _short(content.block_hash)
+        block_hash = short_hash(content.block_hash)
         if not is_stored:
             if not isinstance(last, BlocksRemoved):
                 events.append(last := BlocksRemoved([], tier, group))
@@ -61,7 +62,7 @@ def as_events(changes: Iterable[Change], block_size: int, window_span: int = 0) 
                 events.append(last)
             last.block_hashes.append(block_hash)
             continue
-        parent = None if content.parent_hash is None else _short(content.parent_hash)
+        parent = None if content.parent_hash is None else short_hash(content.parent_hash)
         if (
             not isinstance(last, BlocksStored)
             or last.block_hashes[-1] != parent
@@ -72,7 +73,3 @@ def as_events(changes: Iterable[Change], block_size: int, window_span: int = 0) 
         last.block_hashes.append(block_hash)
         last.tokens += content.tokens
     return list(events)
-
-
-def _short(block_hash: bytes) -> int:
-    return int.from_bytes(block_hash[-8:])

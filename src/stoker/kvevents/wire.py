@@ -1,6 +1,7 @@
 """A batch of events as msgpack: `[time, events, data-parallel rank]`.
 
-Every layout of vLLM and SGLang is read. The one written is that of vLLM 0.24 and later.
+Every layout of vLLM and SGLang is read. The one written is that of vLLM 0.24 and later, with the
+tokens or, for a worker's own feed, with a `hash_scheme` in their place.
 """
 
 import struct
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from stoker.core.backend import Kind
+from stoker.core.block_hash import HASH_SCHEME
 from stoker.core.kv_events import (
     MAIN_TIER,
     BlocksRemoved,
@@ -78,9 +80,9 @@ def decode_batch(payload: bytes) -> Batch:
     return Batch(events, rank, num_unreadable, num_elsewhere)
 
 
-def encode_batch(events: Iterable[KVEvent]) -> bytes:
+def encode_batch(events: Iterable[KVEvent], *, reveals_prompts: bool = False) -> bytes:
     """For the events of Stoker's engine, which has no adapters."""
-    return _encode([time.time(), [_fields(event) for event in events], 0])
+    return _encode([time.time(), [_fields(event, reveals_prompts) for event in events], 0])
 
 
 def _name_fields(array: list[Any]) -> dict[str, Any]:
@@ -120,6 +122,10 @@ def _event(fields: dict[str, Any]) -> KVEvent:
         spec is None or "full_attention" in spec or spec == "mla_attention",
         _lora_name(fields),
     )
+    if (scheme := fields.get("hash_scheme")) is not None:
+        if scheme != HASH_SCHEME or block_size < 1:
+            raise ValueError(scheme)
+        event.is_hash_only = True
     if (span := _typed(fields.get("resume_span") or 0, int)) > 0:
         event.resume_span = span
     if (salt := fields.get("request_cache_salt", fields.get("cache_salt"))) is not None:
@@ -166,7 +172,7 @@ def _typed(value: Any, kind: type) -> Any:
     return value
 
 
-def _fields(event: KVEvent) -> dict[str, Any]:
+def _fields(event: KVEvent, reveals_prompts: bool) -> dict[str, Any]:
     if isinstance(event, CacheCleared):
         return {"type": "AllBlocksCleared"}
     shared: dict[str, Any] = {"block_hashes": event.block_hashes, "medium": event.tier.upper()}
@@ -174,18 +180,18 @@ def _fields(event: KVEvent) -> dict[str, Any]:
         shared["group_idx"] = event.group
     if isinstance(event, BlocksRemoved):
         return {"type": "BlockRemoved", **shared}
-    fields = {
-        "type": "BlockStored",
-        **shared,
-        "parent_block_hash": event.parent_hash,
-        "token_ids": unpack_tokens(event.tokens),
-        "block_size": event.block_size,
-        "lora_id": None,
-        "lora_name": None,
-    }
+    fields = {"type": "BlockStored", **shared, "block_size": event.block_size}
     if event.resume_span:
         kind = "sliding_window" if event.group == Kind.WINDOW else "mamba"  # as vLLM names them
         fields |= {"kv_cache_spec_kind": kind, "resume_span": event.resume_span}
+    if not reveals_prompts:
+        return fields | {"hash_scheme": HASH_SCHEME}
+    fields |= {
+        "parent_block_hash": event.parent_hash,
+        "token_ids": unpack_tokens(event.tokens),
+        "lora_id": None,
+        "lora_name": None,
+    }
     if event.cache_salt is not None and event.parent_hash is None:
         fields["extra_keys"] = [[event.cache_salt]] + [None] * (len(event.block_hashes) - 1)
     return fields

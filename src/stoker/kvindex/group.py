@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Literal
 
 from stoker.core.kv_events import TOKEN_BYTES, BlocksStored, CacheId
-from stoker.kvindex.keys import chain_keys, root_key
+from stoker.kvindex.keys import Keying, chain_keys, root_key
 from stoker.kvindex.shelf import Holders, Shelf
 
 Skipped = Literal["unknown_parent", "unknown_block", "misaligned", "other_block_size"]
@@ -20,6 +20,7 @@ class Group:
         self.cache = cache
         self.bit = bit
         self.block_size = first.block_size
+        self.keying = Keying(first.block_size, first.is_hash_only)
         self.is_full_attention = first.is_full_attention
         self.num_entries = 0
         self._holders = holders
@@ -29,7 +30,11 @@ class Group:
 
     def store(self, event: BlocksStored, tier: str) -> Skipped | None:
         """Returns why the event cannot be filed, if it cannot."""
-        keys = self._chained_keys(event) if event.tokens else self._known_keys(event)
+        keys: list[int] | Skipped
+        if self.keying.is_hash_only:
+            keys = event.block_hashes if event.block_size == self.block_size else "other_block_size"
+        else:
+            keys = self._chained_keys(event) if event.tokens else self._known_keys(event)
         if isinstance(keys, str):
             return keys
         shelf = self._shelves.get(tier)
@@ -89,4 +94,7 @@ class Group:
 
 def is_aligned(event: BlocksStored) -> bool:
     """False if blocks were left out of the hashes, since nothing says which."""
-    return len(event.tokens) == len(event.block_hashes) * event.block_size * TOKEN_BYTES
+    return (
+        event.is_hash_only
+        or len(event.tokens) == len(event.block_hashes) * event.block_size * TOKEN_BYTES
+    )

@@ -10,7 +10,7 @@ from stoker.core.config import DEFAULT_MAX_INDEX_ENTRIES
 from stoker.core.errors import StokerError
 from stoker.core.kv_events import MAIN_TIER, BlocksRemoved, BlocksStored, CacheId, KVEvent
 from stoker.kvindex.group import Group, is_aligned
-from stoker.kvindex.keys import PromptKeys
+from stoker.kvindex.keys import Keying, PromptKeys
 from stoker.kvindex.resume import ResumeBlocks
 from stoker.kvindex.shelf import Holders
 from stoker.kvindex.tiers import Tiers
@@ -51,7 +51,7 @@ class KVIndex:
         self._caches: OrderedDict[CacheId, _Cache] = OrderedDict()  # the longest silent first
         self._group_of_bit: dict[int, Group] = {}
         self._bits_in_use = 0
-        self._members: dict[str, dict[int, int]] = {}  # model -> block size -> mask of groups
+        self._members: dict[str, dict[Keying, int]] = {}  # by model: a mask of groups
         self.num_entries = 0
         self.num_events = 0
         self.num_trimmed = 0  # entries forgotten to stay within max_entries
@@ -95,12 +95,13 @@ class KVIndex:
         with self._lock:
             weights = self._tiers.weights
             tiers = [(weights[tier], holders) for tier, holders in self._holders.items() if holders]
-            for size, members in self._members.get(model, {}).items() if tiers else ():
-                for bit, length, weight in walk(prompt.keys(size), members, tiers):
+            for keying, members in self._members.get(model, {}).items() if tiers else ():
+                keys, size = prompt.keys(*keying), keying.block_size
+                for bit, length, weight in walk(keys, members, tiers):
                     cache_id = self._group_of_bit[bit].cache
                     usable = length
                     for resume in self._caches[cache_id].resume_groups.values():
-                        usable = resume.usable(prompt.keys(size), usable)
+                        usable = resume.usable(keys, usable)
                     if not usable:
                         continue
                     match = Match(usable * size, weight * size * usable / length)
@@ -116,13 +117,13 @@ class KVIndex:
         """A quick look at its last full block."""
         with self._lock:
             for group in self._caches.get(cache_id, _Cache()).groups.values():
-                for key in prompt.keys(group.block_size)[-1:]:
+                for key in prompt.keys(*group.keying)[-1:]:
                     return any(tier.get(key, 0) & group.bit for tier in self._holders.values())
             return False
 
     def block_sizes(self, model: str) -> list[int]:
         with self._lock:
-            return list(self._members.get(model, ()))
+            return list({keying.block_size for keying in self._members.get(model, ())})
 
     def block_size(self, cache_id: CacheId) -> int | None:
         with self._lock:
@@ -153,7 +154,7 @@ class KVIndex:
         # The first store seen may have been of a partial block. Only the main tier can tell,
         # since a lower one may store several blocks as one.
         if group is None or (event.block_size > group.block_size and event.tier == MAIN_TIER):
-            if not event.tokens:
+            if not (event.tokens or event.is_hash_only):
                 return "unknown_block"
             if cache and not event.is_full_attention and _has_full_attention(cache):
                 return None
@@ -205,7 +206,7 @@ class KVIndex:
         group = Group(cache_id, bit, event, self._holders)
         groups[event.group] = self._group_of_bit[bit] = group
         members = self._members.setdefault(cache_id.model, {})
-        members[group.block_size] = members.get(group.block_size, 0) | bit
+        members[group.keying] = members.get(group.keying, 0) | bit
         return group
 
     def _drop(self, group: Group) -> None:
@@ -214,9 +215,9 @@ class KVIndex:
         del self._group_of_bit[group.bit]
         self._bits_in_use ^= group.bit
         members = self._members[group.cache.model]
-        members[group.block_size] ^= group.bit
-        if not members[group.block_size]:
-            del members[group.block_size]
+        members[group.keying] ^= group.bit
+        if not members[group.keying]:
+            del members[group.keying]
         if not members:
             del self._members[group.cache.model]
 

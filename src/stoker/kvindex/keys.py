@@ -5,9 +5,11 @@ A collision only misroutes a request, so the hash need not be cryptographic.
 
 import secrets
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
+from stoker.core.block_hash import short_hashes
 from stoker.core.errors import RequestError
 from stoker.core.kv_events import TOKEN_BYTES, pack_tokens
 
@@ -32,6 +34,13 @@ def chain_keys(
     ]
 
 
+class Keying(NamedTuple):
+    """How a cache's blocks are named in the index."""
+
+    block_size: int
+    is_hash_only: bool  # by the worker's own hashes, since its events have no tokens
+
+
 class PromptKeys:
     """A prompt's keys, computed once for each block size that is asked for."""
 
@@ -44,12 +53,20 @@ class PromptKeys:
             raise RequestError("token ids must be integers from 0 to 2**32 - 1", "prompt") from None
         self.num_tokens = len(token_ids)
         self._root = root_key(lora_name, cache_salt)
-        self._by_size: dict[int, list[int]] = {}
+        self._cache_salt = cache_salt
+        self._has_adapter = lora_name is not None
+        self._keys: dict[tuple[int, bool], list[int]] = {}
 
-    def keys(self, block_size: int) -> list[int]:
-        if block_size not in self._by_size:
-            self._by_size[block_size] = chain_keys(self._root, self._tokens, block_size)
-        return self._by_size[block_size]
+    def keys(self, block_size: int, is_hash_only: bool = False) -> list[int]:
+        if (keys := self._keys.get((block_size, is_hash_only))) is None:
+            if not is_hash_only:
+                keys = chain_keys(self._root, self._tokens, block_size)
+            elif self._has_adapter:  # such a worker has none
+                keys = []
+            else:
+                keys = short_hashes(self._cache_salt, self._tokens, block_size)
+            self._keys[block_size, is_hash_only] = keys
+        return keys
 
     def prefix_key(self, num_tokens: int) -> int:
         return xxh3_64_intdigest(self._tokens[: num_tokens * TOKEN_BYTES], self._root)

@@ -9,6 +9,7 @@ from urllib.parse import urlencode
 import msgspec
 
 from stoker.core import worker_protocol as protocol
+from stoker.core.block_hash import HASH_SCHEME
 from stoker.core.errors import StokerError
 from stoker.core.outputs import Delta
 from stoker.core.request import Encoded, GenerationRequest
@@ -43,7 +44,7 @@ class StokerRemote:
     async def followers(self, status: WorkerStatus) -> Sequence[Follower]:
         return (
             [partial(self._follow, _of_model(protocol.EVENTS_PATH, status))]
-            if status.has_events
+            if status.has_events or status.hash_scheme == HASH_SCHEME
             else []
         )
 

@@ -47,11 +47,11 @@ class EventHub:
         changes = self._cache.take_changes()
         if not changes or not (self._followers or self._publisher):
             return
-        payload = encode_batch(self._as_events(changes))
+        events = self._as_events(changes)
         if self._publisher is not None:
-            self._publisher.publish(payload)
+            self._publisher.publish(encode_batch(events, reveals_prompts=True))
         if self._followers:
-            self._call_on_loop(partial(self._fan_out, payload))
+            self._call_on_loop(partial(self._fan_out, encode_batch(events)))
 
     def check_room(self) -> None:
         if len(self._followers) >= MAX_FOLLOWERS:

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
+from stoker.core.block_hash import HASH_SCHEME
 from stoker.core.errors import OverloadedError, RequestError, UnavailableError
 from stoker.core.generator import Generation, ModelCard
 from stoker.core.outputs import Delta
@@ -88,7 +89,7 @@ class LLMWorker:
             cache_usage=self._thread.cache_usage,
             block_size=limits.block_size,
             cache_tokens=limits.num_blocks.full * limits.block_size * limits.enable_prefix_caching,
-            has_events=self._shares_events,
+            hash_scheme=HASH_SCHEME if self._shares_events else "",
             tokenizer=encoder.fingerprint,
         )
 
