@@ -10,7 +10,8 @@ from starlette.responses import Response
 
 from stoker.core.errors import ForbiddenError, RequestError
 from stoker.core.worker_protocol import JOIN_PATH
-from stoker.frontends.guards import ApiKeys, JsonRoute, json_router
+from stoker.frontends.guards import ApiKeys
+from stoker.frontends.json_routes import JsonRoute, json_router
 
 _ANY_HOSTS = ("0.0.0.0", "[::]")
 

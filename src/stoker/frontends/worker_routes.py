@@ -31,7 +31,7 @@ from stoker.core.worker_protocol import (
     WorkerStatus,
     frame,
 )
-from stoker.frontends.guards import JsonRoute
+from stoker.frontends.json_routes import JsonRoute
 from stoker.frontends.responses import EventStream, Exchange, Respond, json_response
 
 _BINARY = "application/octet-stream"

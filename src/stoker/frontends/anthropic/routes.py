@@ -10,7 +10,7 @@ from stoker.frontends.anthropic.answer import MessagesAnswer
 from stoker.frontends.anthropic.context import generate_within_context
 from stoker.frontends.anthropic.request import CountBody, MessagesBody
 from stoker.frontends.exchanges import answer_with
-from stoker.frontends.guards import json_router
+from stoker.frontends.json_routes import json_router
 from stoker.frontends.responses import json_response
 
 

@@ -6,7 +6,7 @@ from starlette.responses import Response
 
 from stoker.core.generator import Generator
 from stoker.frontends.exchanges import answer_with
-from stoker.frontends.guards import json_router
+from stoker.frontends.json_routes import json_router
 from stoker.frontends.llama_cpp.answer import NativeAnswer
 from stoker.frontends.llama_cpp.request import InfillBody, NativeBody, NativeCompletionBody
 

@@ -5,7 +5,7 @@ from starlette.responses import Response
 
 from stoker.core.generator import Generator, ModelCard
 from stoker.frontends.exchanges import exchange
-from stoker.frontends.guards import json_router
+from stoker.frontends.json_routes import json_router
 from stoker.frontends.llama_cpp.routes import llama_cpp_routes
 from stoker.frontends.openai.answers import CompletionAnswer, chat_answer
 from stoker.frontends.openai.responses_api.routes import responses_routes

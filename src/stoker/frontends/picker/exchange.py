@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from stoker.core.errors import OverloadedError, RequestError, TooLargeError
 from stoker.core.logs import REQUEST_ID_HEADER, adopt_request_id
 from stoker.core.picking import Pick, Picker
-from stoker.frontends.guards import MAX_BODY_BYTES
+from stoker.frontends.json_routes import MAX_BODY_BYTES
 from stoker.frontends.picker import messages
 from stoker.frontends.picker.answers import AnswerWatcher
 from stoker.frontends.picker.needs import depends_on_body, need_of

@@ -18,7 +18,7 @@ from stoker.core.errors import StokerError
 from stoker.core.pooling import Pooled, Pooler, PoolingRequest
 from stoker.frontends.bodies import Body
 from stoker.frontends.errors import one_error, validation_problems
-from stoker.frontends.guards import json_router
+from stoker.frontends.json_routes import json_router
 from stoker.frontends.pooling.schemas import EmbeddingBody, RerankBody
 from stoker.frontends.pooling.tei import TeiEmbedBody, TeiRerankBody, tei_error
 from stoker.frontends.responses import WORKER_HEADER, Exchange, Respond, json_response

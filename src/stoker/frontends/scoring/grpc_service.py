@@ -9,7 +9,7 @@ from stoker.core.errors import RequestError, TooLargeError
 from stoker.core.request import TextPrompt
 from stoker.core.scoring import Scorer, ScoreRequest
 from stoker.frontends.grpc_server import unary
-from stoker.frontends.guards import MAX_BODY_BYTES
+from stoker.frontends.json_routes import MAX_BODY_BYTES
 
 _SCHEMA = """
 name: "indexer.proto" package: "indexer.v1" syntax: "proto3"

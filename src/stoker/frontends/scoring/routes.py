@@ -5,7 +5,7 @@ from starlette.responses import Response
 
 from stoker.core.errors import RequestError
 from stoker.core.scoring import Scorer
-from stoker.frontends.guards import json_router
+from stoker.frontends.json_routes import json_router
 from stoker.frontends.responses import json_response
 from stoker.frontends.scoring.schemas import ChatScoreBody, CompletionScoreBody
 

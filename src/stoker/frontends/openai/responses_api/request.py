@@ -11,7 +11,7 @@ from stoker.core.request import ChatPrompt, GenerationRequest
 from stoker.frontends import conversations as shared
 from stoker.frontends.bodies import ConversationBody, Objects
 from stoker.frontends.conversations import objects, string
-from stoker.frontends.guards import MAX_BODY_BYTES
+from stoker.frontends.json_routes import MAX_BODY_BYTES
 from stoker.frontends.openai.responses_api.fields import NESTED
 from stoker.frontends.openai.responses_api.items import to_messages
 from stoker.frontends.openai.responses_api.store import ResponseStore

@@ -12,7 +12,8 @@ from stoker.core.errors import RequestError
 from stoker.core.generator import Generator
 from stoker.frontends.errors import describe_error
 from stoker.frontends.exchanges import exchange
-from stoker.frontends.guards import json_router, key_number
+from stoker.frontends.guards import key_number
+from stoker.frontends.json_routes import json_router
 from stoker.frontends.openai.responses_api.answer import ResponsesAnswer
 from stoker.frontends.openai.responses_api.request import ResponsesBody
 from stoker.frontends.openai.responses_api.store import NotStoredError, ResponseStore
