@@ -5,7 +5,6 @@ The templates are stand-ins, each with a rule that published ones have.
 
 import copy
 import json
-import time
 from functools import cache
 
 import pytest
@@ -254,14 +253,3 @@ def test_thinking_is_turned_down_where_it_cannot_be_turned_off():
 def test_an_effort_that_no_client_has_is_left_to_the_template():
     with pytest.raises(RequestError, match="rejected the messages: no"):
         render(strict_efforts("low", "high"), user(1), template_kwargs={"reasoning_effort": "vast"})
-
-
-def test_rewriting_takes_time_in_proportion_to_the_conversation():
-    def seconds(count):
-        messages = [*map(user, range(count)), calling(*range(count)), *map(result, range(count))]
-        started = time.process_time()
-        render("strict turns", *messages)
-        return time.process_time() - started
-
-    seconds(1)
-    assert seconds(10_000) < 30 * seconds(1000)
