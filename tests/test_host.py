@@ -1,10 +1,14 @@
 """The CPU and memory allowance, read from fake /proc and /sys trees."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 
+import stoker
 from stoker import host
+from stoker.cli.main import main
 
 GIB = 2**30
 V2 = {"proc/self/cgroup": "0::/pod/app"}
@@ -61,6 +65,8 @@ def test_cores_follow_the_affinity_mask(tree, monkeypatch):
         ({}, {}, 16),
         (V2, {"pod/app/memory.max": "max", "pod/app/memory.current": GIB}, 16),
         (V2, {"pod/app/memory.max": 4 * GIB, "pod/app/memory.current": GIB}, 3),
+        (V2, {"pod/memory.max": "max", "pod/memory.high": 3 * GIB, "pod/memory.current": GIB}, 2),
+        (V2, {"pod/memory.max": 2 * GIB, "pod/memory.high": "max", "pod/memory.current": GIB}, 1),
         (V2, {"pod/memory.max": 64 * GIB, "pod/memory.current": GIB}, 16),
         (V2, {"pod/memory.max": GIB, "pod/memory.current": 2 * GIB}, 0),
         (
@@ -86,3 +92,17 @@ def test_cores_follow_the_affinity_mask(tree, monkeypatch):
 )
 def test_memory(tree, membership, files, gib):
     assert host.free_memory(tree(membership, files)) == gib * GIB
+
+
+def test_windows_is_refused_in_one_line(monkeypatch):
+    monkeypatch.setattr("sys.platform", "win32")
+    with pytest.raises(SystemExit, match=r"^error: Windows is not supported[^\n]*$"):
+        main()
+    with pytest.raises(stoker.StokerError, match="Windows is not supported"):
+        stoker.__getattr__("LLM")
+
+
+def test_the_command_gets_that_far_without_the_modules_that_windows_lacks():
+    lacking = "fcntl", "resource", "termios", "uvloop"
+    code = f"import sys; sys.modules.update(dict.fromkeys({lacking})); import stoker.cli.main"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -38,6 +38,8 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> object:
+    if name in ("LLM", "ModelServer", "register_model"):
+        import_module("stoker.host").check_platform()
     if name in _LAZY:
         return getattr(import_module(_LAZY[name]), name)
     raise AttributeError(f"module 'stoker' has no attribute {name!r}")

@@ -2,10 +2,21 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from stoker.core.errors import StokerError
+
 _ROOT = Path("/")
+
+
+def check_platform() -> None:
+    """Before any import that Windows lacks, such as fcntl."""
+    if sys.platform == "win32":
+        raise StokerError(
+            "Windows is not supported; run Stoker under WSL 2 or in a Linux container"
+        )
 
 
 def usable_cores(root: Path = _ROOT) -> int:
@@ -38,16 +49,18 @@ def free_memory(root: Path = _ROOT) -> int:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
     free = available_kib * 1024
     for group in _cgroups(root, "memory"):
-        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        # Past memory.high the kernel slows the process to a crawl, which is no better than a kill.
+        names = ("memory.max", "memory.high", "memory.limit_in_bytes")
+        limits = [int(text) for name in names if (text := _read(group / name)).isdigit()]
         usage = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
-        if limit.isdigit() and usage.isdigit():
+        if limits and usage.isdigit():
             # Usage counts the page cache (the checkpoint, mostly), which the kernel gives back.
             stat = _table(group / "memory.stat")
             reclaimable = sum(
                 stat.get(f"total_{key}", stat.get(key, 0))
                 for key in ("active_file", "inactive_file")
             )
-            free = min(free, int(limit) - int(usage) + reclaimable)
+            free = min(free, min(limits) - int(usage) + reclaimable)
     return max(free, 0)
 
 

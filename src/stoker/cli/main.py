@@ -20,6 +20,7 @@ from stoker.cli.triton_worker import triton_worker
 from stoker.core.errors import StokerError
 from stoker.core.logs import logs_json, set_up_logging
 from stoker.core.version import VERSION
+from stoker.host import check_platform
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +50,7 @@ def _root(
 def main() -> None:
     set_up_logging()
     try:
+        check_platform()
         app(prog_name="stoker")
     except StokerError as error:
         if not logs_json():
