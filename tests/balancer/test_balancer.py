@@ -137,3 +137,10 @@ def test_the_simple_policies_ignore_the_cache():
     tickets = [fleet.place(text(1, 64)) for _ in range(3)]
     tickets[1].close(fleet.now)
     assert fleet.place(text(1, 64)).target.rank == 1
+
+
+def test_a_worker_that_caches_nothing_gets_its_share_and_no_more():
+    fleet = Fleet(cache_tokens=2048)
+    fleet.targets[0] = Target(16, 0)
+    chosen = Counter(fleet.serve(text(number, 200)).target.rank for number in range(60))
+    assert chosen == {0: 30, 1: 30}

@@ -10,7 +10,7 @@ from stoker.core.config import PolicyName
 from stoker.core.kv_events import CacheId
 from stoker.kvindex.index import KVIndex, Match
 from stoker.kvindex.keys import PromptKeys
-from stoker.router.policies import POLICIES, Option, Situation, cache_tokens, decode_work
+from stoker.router.policies import POLICIES, Option, Situation, cache_sizes, decode_work
 from stoker.router.target import Target
 
 
@@ -128,7 +128,7 @@ class Balancer:
 
 def _count_intake(options: Sequence[Option], chosen: Target, num_tokens: int) -> None:
     """Intake fades as the whole fleet's cache turns over, so a fair share settles at a cacheful."""
-    kept = math.exp(-num_tokens / sum(cache_tokens(option.target) for option in options))
+    kept = math.exp(-num_tokens / sum(cache_sizes(options)))
     for option in options:
         option.target.load.intake *= kept
     chosen.load.intake += num_tokens

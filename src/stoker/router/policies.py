@@ -40,8 +40,15 @@ def decode_work(num_sequences: float, max_tokens: int | None = None) -> int:
     return round(num_sequences * min(tokens, _TYPICAL_OUTPUT_TOKENS) * _DECODE_COST)
 
 
-def cache_tokens(target: Target) -> int:
-    return target.cache_tokens or UNKNOWN_CACHE_TOKENS
+def cache_sizes(options: Sequence[Option]) -> list[int]:
+    """In tokens. A worker that caches nothing counts as the smallest, so that it gets its share.
+
+    With no cache to crowd it would draw every new prompt, and keep none for the next turn.
+    """
+    reported = (option.target.cache_tokens for option in options)
+    sizes = [UNKNOWN_CACHE_TOKENS if size is None else size for size in reported]
+    smallest = min(filter(None, sizes), default=UNKNOWN_CACHE_TOKENS)
+    return [size or smallest for size in sizes]
 
 
 def least_wait(options: Sequence[Option], situation: Situation) -> list[float]:
@@ -58,7 +65,7 @@ def least_wait(options: Sequence[Option], situation: Situation) -> list[float]:
     mean = timed_seconds / timed_tokens if timed_tokens >= 1 and timed_seconds else None
 
     costs = []
-    for target, num_tokens, _, uncached in options:
+    for (target, num_tokens, _, uncached), size in zip(options, cache_sizes(options), strict=True):
         load = target.load
         slowness = 1.0
         if mean is not None:
@@ -67,7 +74,7 @@ def least_wait(options: Sequence[Option], situation: Situation) -> list[float]:
             )
         ahead = load.backlog(now, mean and mean * slowness) + load.decode_work
         ahead += decode_work(load.num_other_sequences) if load.num_other_sequences else 0
-        crowding = (load.intake + uncached) / cache_tokens(target)
+        crowding = (load.intake + uncached) / size
         costs.append(
             (miss_weight * uncached + ahead) * slowness + _CROWDING_WEIGHT * num_tokens * crowding
         )
