@@ -13,7 +13,7 @@ from support.fake_backend import BLOCK_SIZE, fake_engine, held_blocks, make_sequ
 from stoker.core.backend import Kind
 from stoker.core.errors import StokerError
 from stoker.engine import prefixes
-from stoker.engine.disk import writer
+from stoker.engine.disk import tier, writer
 from stoker.engine.disk.entries import EntryFolder
 
 PROMPT = [0, 1, 2, 3, 4, 5, 5, 4, 3, 2, 1, 0, 2, 2, 4, 4, 1]  # four blocks and a token
@@ -121,6 +121,27 @@ def test_a_folder_that_is_deleted_in_use_fails_no_request(folder):
     shutil.rmtree(folder.path)
     run_to_end(engine, sequence := make_sequence(PROMPT, 2))
     assert (sequence.num_cached_tokens, sequence.num_generated) == (0, 2)
+
+
+@pytest.mark.parametrize("pattern", ["cache", "cache/*", "cache/*/*"])
+def test_the_cache_fills_again_after_its_folder_or_its_files_are_deleted(
+    folder, tmp_path, monkeypatch, pattern
+):
+    monkeypatch.setattr(tier, "_CHECK_SECONDS", 0)
+    engine, _ = fake_engine(num_blocks=5, folder=folder)
+
+    def cached_tokens(*prompts):
+        sequences = [make_sequence(prompt, 1) for prompt in prompts]
+        run_to_end(engine, *sequences)
+        engine.scheduler.cache.disk.flush()
+        return [each.num_cached_tokens for each in sequences]
+
+    cached_tokens(PROMPT, OTHER)
+    for path in list(tmp_path.glob(pattern)):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    assert cached_tokens(PROMPT, OTHER) == [0, 0]
+    assert cached_tokens(PROMPT, OTHER) == [16, 16]
+    assert EntryFolder(tmp_path / "cache", b"one model").path != folder.path  # it is locked again
 
 
 def test_entries_are_private_and_other_files_are_left_alone(folder):

@@ -51,11 +51,28 @@ class EntryFolder:
     def __init__(self, root: Path, identity: bytes) -> None:
         self._identity = identity
         self._prefix = f"{identity[:8].hex()}-"
+        self._root = root
         try:
-            self.path, descriptor = _claim(root, self._prefix)
+            self._claim()
         except OSError as error:
             raise StokerError(f"cannot use {root} as a KV cache: {error.strerror}") from None
-        finalize(self, os.close, descriptor)
+
+    def _claim(self) -> None:
+        self.path, self._descriptor = _claim(self._root, self._prefix)
+        self._release = finalize(self, os.close, self._descriptor)
+
+    @property
+    def is_gone(self) -> bool:
+        """Deleted or moved. A folder made in its place is not locked, and may be another's."""
+        try:
+            return not os.path.samestat(self.path.stat(), os.fstat(self._descriptor))
+        except OSError:
+            return True
+
+    def claim_another(self) -> None:
+        release = self._release
+        self._claim()
+        release()
 
     def name(self, kind: Kind, block_hash: bytes) -> str:
         return f"{self._prefix}{kind:d}-{block_hash.hex()}{_SUFFIX}"

@@ -1,8 +1,11 @@
 """Which blocks are on disk, and which of them go when it is full."""
 
+import logging
+import time
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import chain
 from typing import NamedTuple
 
@@ -14,10 +17,13 @@ from stoker.engine.cache_changes import Change, ChangeLog, Content
 from stoker.engine.disk.entries import EntryFolder, Found
 from stoker.engine.disk.writer import Writer
 
+logger = logging.getLogger(__name__)
+
 _NO_BYTES = np.empty(0, np.uint8)  # where all layers have windows, a full block is only a name
 # Loading mostly waits: for the disk, and for pages of the cache that have never been written. Each
 # thread takes a run of neighbours, so that they seldom wait for the same huge page.
 _LOADERS = 4
+_CHECK_SECONDS = 1  # between looks at whether the folder is still there
 
 
 class _Entry(NamedTuple):
@@ -36,6 +42,7 @@ class DiskTier:
         self.num_unreadable = 0
         self.changes = ChangeLog()
         self._storage = storage
+        self._next_check_at = 0.0
         self._writer = Writer(folder)
         self._loaders = ThreadPoolExecutor(_LOADERS, "stoker-disk-load")
         # By name, the next to be evicted first. A block comes after all that continue it.
@@ -44,6 +51,7 @@ class DiskTier:
         self._make_room(0, keep=None)
 
     def has(self, kind: Kind, block_hash: bytes) -> bool:
+        self._follow_folder()
         while self._writer.failed:
             self._remove(self._writer.failed.popleft())
         entry = self._entries.get(self.folder.name(kind, block_hash))
@@ -72,15 +80,17 @@ class DiskTier:
         self._promote(last)
 
     def load(self, blocks: Sequence[tuple[int, Content]]) -> int:
-        """How many come before the first that proves to be damaged or gone, which is forgotten."""
+        """How many come before the first that is damaged or gone. All such are forgotten."""
         length = max(-(-len(blocks) // _LOADERS), 1)
         runs = [blocks[at : at + length] for at in range(0, len(blocks), length)]
         found = [*chain.from_iterable(self._loaders.map(self._load_run, runs))]
         if all(found):
             return len(blocks)
         self.num_unreadable += 1
-        self._remove(self.folder.name_of(blocks[count := found.index(False)][1]))
-        return count
+        for (_, content), is_found in zip(blocks, found, strict=True):
+            if not is_found:
+                self._remove(self.folder.name_of(content))
+        return found.index(False)
 
     def read_ahead(self, content: Content) -> None:
         self._writer.try_later(self.folder.read_ahead, self.folder.name_of(content))
@@ -97,6 +107,25 @@ class DiskTier:
 
     def flush(self) -> None:
         self._writer.flush()
+
+    def _follow_folder(self) -> None:
+        """People free space by deleting a cache's folder, so it starts over in a new one."""
+        if (now := time.monotonic()) < self._next_check_at:
+            return
+        self._next_check_at = now + _CHECK_SECONDS
+        if not self.folder.is_gone:
+            return
+        self._writer.flush()
+        for name in list(self._entries):
+            self._forget(name)
+        with suppress(OSError):  # the writer reports it, and the next check tries again
+            self.folder.claim_another()
+            logger.warning("The disk cache's folder is gone; starting over in %s", self.folder.path)
+            self._writer.resume()
+            self._adopt(self.folder.scan())
+            for change in self.snapshot():
+                self.changes.record(change)
+            self._make_room(0, keep=None)
 
     def _load_run(self, run: Sequence[tuple[int, Content]]) -> list[bool]:
         """On another thread, while the engine's waits."""
@@ -144,10 +173,13 @@ class DiskTier:
         return True
 
     def _remove(self, name: str) -> None:
-        if (entry := self._entries.pop(name, None)) is None:
-            return
+        if name in self._entries:
+            self._forget(name)
+            self._writer.try_later(self.folder.delete, name)
+
+    def _forget(self, name: str) -> None:
+        entry = self._entries.pop(name)
         self.num_bytes -= entry.num_bytes
-        self._writer.try_later(self.folder.delete, name)
         if entry.content is not None:
             self.changes.record(Change(entry.content, is_stored=False, tier=DISK_TIER))
 

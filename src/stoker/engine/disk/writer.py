@@ -50,6 +50,11 @@ class Writer:
     def flush(self) -> None:
         self._thread.submit(lambda: None).result()
 
+    def resume(self) -> None:
+        """After `flush`, once the cause of its failures is gone."""
+        self._paused_until = 0.0
+        self.failed.clear()
+
     def _write(self, name: str, content: Content, data: Bytes) -> None:
         try:
             self._folder.write(content, data)
