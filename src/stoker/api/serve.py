@@ -166,7 +166,7 @@ def _load_models(
     for loaded in language.values():
         loaded.admission.shaper.warm_up()
     families, queue_size = MetricFamilies(server.registry), server.config.max_queued_requests
-    return [
+    workers: list[Worker] = [
         PoolingWorker(pooling[at], source, names, families, turns, queue_size)
         if at in pooling
         else LLMWorker(
@@ -181,6 +181,16 @@ def _load_models(
         )
         for at, (source, names) in enumerate(config.models)
     ]
+    for worker, plan in zip(workers, plans, strict=True):
+        weights = _describe_weights(plan)
+        worker.cards[:] = [replace(card, weights=weights) for card in worker.cards]
+    return workers
+
+
+def _describe_weights(plan: Plan) -> str:
+    config = plan.config
+    held_as = config.weights or ("float" if config.backend == "torch" else "int8")
+    return f"{plan.checkpoint.sample_digest()} as {held_as} on {config.backend}"
 
 
 def _add_repository(

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 
 from stoker.checkpoint.tensors import INDEX_FILE, SINGLE_FILE, shard_names
@@ -13,6 +14,7 @@ from stoker.core.errors import StokerError, first_line
 logger = logging.getLogger(__name__)
 
 EXPORTED_GRAPH = "openvino_model.xml"
+_NUM_SAMPLES, _SAMPLE_BYTES = 512, 4096  # a fine-tune that changes 1% of a file is likely to show
 
 # Asked for by name: a mirror may have no listing, and repositories also hold code, pickles and
 # other formats of the same weights. A model, a tokenizer or an adapter has one of the first three.
@@ -52,6 +54,16 @@ class Checkpoint:
         if self.is_exported:
             return [graph, graph.with_suffix(".bin")]
         return [self.folder / name for name in shard_names(self.folder) or [SINGLE_FILE]]
+
+    def sample_digest(self) -> str:
+        """Tells one checkpoint's weights from another's, from a few megabytes of each file."""
+        digest = sha256()
+        for path in self.weight_files:
+            with path.open("rb") as file:
+                size = path.stat().st_size
+                for offset in range(0, size, max(size // _NUM_SAMPLES, _SAMPLE_BYTES)):
+                    digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
+        return digest.hexdigest()[:12]
 
     def fetch(self, name: str) -> Path:
         """A file that another one names."""

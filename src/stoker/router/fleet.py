@@ -56,6 +56,7 @@ class Fleet:
             config.health_check_interval,
             config.health_check_timeout,
             config.worker_ca_certs,
+            self._warn_of_other_weights,
         )
         self._workers: dict[str, Worker] = {}
         self._roster = Roster(config.workers, config.sources, MAX_WORKERS, self._follow_roster)
@@ -136,6 +137,19 @@ class Fleet:
         url = Address.of_url(url).url
         if url in self._workers and self._dismiss(self._workers[url]):
             logger.info("Worker %s has left", url)
+
+    def _warn_of_other_weights(self, worker: Worker) -> None:
+        """A stream that fails over goes on with the next worker's weights."""
+        for name, card in worker.models.items():
+            peers = ((peer, peer.models.get(name)) for peer in self if peer.is_up)
+            for peer, theirs in peers if card.weights else ():
+                if theirs and theirs.weights not in ("", card.weights):
+                    logger.warning(
+                        "Workers serve %r with different weights, so answers depend on the worker, "
+                        "and one that fails over may change: %s has %s, and %s has %s",
+                        *(name, worker.url, card.weights, peer.url, theirs.weights),
+                    )
+                    break
 
     def _dismiss(self, worker: Worker) -> bool:
         """Ends its claim as one that joined. Returns whether it had no other."""

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import ssl
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -49,6 +49,7 @@ class Surroundings:
     check_interval: float  # seconds
     check_timeout: float
     ca_certs: str | None  # a PEM file, for https workers
+    on_admission: Callable[["Worker"], None]
     tls: ssl.SSLContext | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
@@ -225,6 +226,7 @@ class Worker:
             has_events = all(each.feed and each.feed.is_connected for each in targets)
             served += f", {'with' if has_events else 'without'} KV events"
         logger.info("Worker %s is in: %s, serving %s", self.url, remote.kind, served)
+        self._shared.on_admission(self)
 
     def _list_models(self, status: WorkerStatus) -> None:
         self.last_status = status
