@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 
 from stoker.core.addresses import netloc
 from stoker.core.errors import StokerError, UnavailableError, first_line
+from stoker.core.fleet_key import Challenge, FleetKeyError
 from stoker.core.server_config import ServerConfig
 from stoker.core.worker_protocol import JOIN_PATH
 from stoker.discovery.url import DiscoveryUrl
@@ -30,6 +31,7 @@ _REPEAT_SECONDS = 2  # so that a router that has restarted learns of it again
 _FIRST_JOIN_SECONDS = 10  # for a router that is starting too
 _JOIN_SECONDS = 30
 _LEAVE_SECONDS = 3
+_MAX_ANSWER_BYTES = 2**12
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
@@ -42,10 +44,10 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 class _Membership:
     def __init__(self, config: ServerConfig, router: str, own_url: str) -> None:
         self.router = Address.of_url(router).url
-        self._headers = {"Authorization": f"Bearer {config.admin_key}"}
+        self._admin_key, self._fleet_key = config.admin_key, config.fleet_key
         member = {
             "url": config.advertise_url or own_url,
-            "api_key": next(iter(config.api_keys), None),
+            "api_key": None if config.fleet_key else next(iter(config.api_keys), None),
         }
         self._body = json.dumps(member).encode()
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), _NoRedirects)
@@ -71,10 +73,13 @@ class _Membership:
                 last_problem = str(error)
 
     def send(self, method: str, seconds: float) -> None:
-        url = self.router + JOIN_PATH
-        request = urllib.request.Request(url, self._body, self._headers, method=method)
         try:
+            headers = {"Authorization": f"Bearer {self._admin_key or self._pass(seconds)}"}
+            url = self.router + JOIN_PATH
+            request = urllib.request.Request(url, self._body, headers, method=method)
             self._opener.open(request, timeout=seconds).close()
+        except FleetKeyError as error:
+            raise StokerError(f"cannot join the router at {self.router}: {error}") from None
         except urllib.error.HTTPError as error:
             with error:
                 raise StokerError(
@@ -83,6 +88,21 @@ class _Membership:
         except (OSError, HTTPException) as error:
             cause = first_line(getattr(error, "reason", error))
             raise UnavailableError(f"cannot reach the router at {self.router}: {cause}") from None
+
+    def _pass(self, seconds: float) -> str:
+        """Asked for each time, since the router may have restarted."""
+        assert self._fleet_key is not None
+        challenge, answer = Challenge(self._fleet_key, "router"), b""
+        try:
+            with self._opener.open(self.router + challenge.path, timeout=seconds) as response:
+                answer = response.read(_MAX_ANSWER_BYTES)
+        except urllib.error.HTTPError as error:
+            if error.code >= 500:
+                raise
+            error.close()
+        if (token := challenge.bearer_token(answer)) is None:
+            raise FleetKeyError("it has no --fleet-key; give it this worker's, or use --admin-key")
+        return token
 
 
 def check_membership(config: ServerConfig) -> None:

@@ -58,7 +58,7 @@ def route(
         for name, source in scoring.tokenizers.items()
     }
     fleet = Fleet(fleet_config, index, encoders)
-    server = Server(config)
+    server = Server(config, "router")
     metrics = RouterMetrics(server.registry, fleet)
     _add_discovery_metric(server.registry, fleet.discovery)
     server.scorer = router = Router(fleet, policy, metrics, max_requests)
@@ -72,7 +72,7 @@ def route(
     server.app.include_router(anthropic_routes(router))
     server.app.include_router(pooling_routes(router.pooling))
     server.app.include_router(scoring_routes(router, scoring.trust_request_chat_template))
-    server.app.include_router(admin_routes(config.admin_key, fleet.join, fleet.leave))
+    server.app.include_router(admin_routes(config, fleet.join, fleet.leave))
     if ext_proc_port is not None:
         from stoker.api.picker import add_picker
 

@@ -8,9 +8,11 @@ from fastapi import FastAPI
 from prometheus_client import CollectorRegistry, ProcessCollector
 
 from stoker.api.http_server import Hooks, HttpServer, Lifetime
+from stoker.core.fleet_key import FleetDoor, Role
 from stoker.core.scoring import Scorer
 from stoker.core.server_config import ServerConfig
 from stoker.frontends.app import create_app, finish_app
+from stoker.frontends.exposure import warn_if_exposed
 from stoker.frontends.kserve.service import KServe
 from stoker.frontends.vitals import Vitals
 
@@ -22,6 +24,7 @@ class Server:
     """Parts add their routes and hooks, and then it is run."""
 
     config: ServerConfig
+    role: Role = "worker"
     registry: CollectorRegistry = field(default_factory=CollectorRegistry)
     health_checks: list[Callback] = field(default_factory=list)
     lifetimes: list[Lifetime] = field(default_factory=list)
@@ -34,7 +37,9 @@ class Server:
 
     def __post_init__(self) -> None:
         ProcessCollector(registry=self.registry)
-        self.app = create_app(self.check_health, self.registry)
+        key = self.config.fleet_key
+        self._door = None if key is None else FleetDoor(key, self.role)
+        self.app = create_app(self.check_health, self.registry, self._door)
 
     def check_health(self) -> None:
         """Readiness."""
@@ -44,10 +49,12 @@ class Server:
 
     def listen(self) -> HttpServer:
         """A context manager."""
-        app = finish_app(self.app, self.kserve, self.config, self.vitals)
+        app = finish_app(self.app, self.kserve, self.config, self.vitals, self._door)
         if self.kserve is not None:
             self.kserve.vitals = self.vitals
-        return HttpServer(app, self.config, self._lifetime, self.hooks, self.vitals)
+        http = HttpServer(app, self.config, self._lifetime, self.hooks, self.vitals)
+        warn_if_exposed(self.config, http.url)
+        return http
 
     @asynccontextmanager
     async def _lifetime(self) -> AsyncIterator[None]:

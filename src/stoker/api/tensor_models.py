@@ -76,9 +76,10 @@ class ModelServer:
     """Serves the models registered so far, or those of them that are named, over KServe v2.
 
     `run` blocks. `start`, or a `with` block, serves in the background. With `router`, it joins that
-    router using `admin_key` (default: STOKER_ADMIN_KEY), and leaves it on exit. With `discover`, an
-    etcd:// URL, it registers there for routers to find. With either, the default port is a free
-    one, and else 8000. `advertise_url` is its address as routers see it.
+    router using `admin_key` or else `fleet_key` (defaults: STOKER_ADMIN_KEY, STOKER_FLEET_KEY), and
+    leaves it on exit. With `discover`, an etcd:// URL, it registers there for routers to find. With
+    either, the default port is a free one, and else 8000. `advertise_url` is its address as routers
+    see it. Web pages of `allowed_origins` may use it.
     """
 
     def __init__(
@@ -89,6 +90,8 @@ class ModelServer:
         port: int | None = None,
         grpc_port: int | None = None,
         api_key: str | None = None,
+        fleet_key: str | None = None,
+        allowed_origins: Iterable[str] = (),
         router: str | None = None,
         admin_key: str | None = None,
         discover: str | None = None,
@@ -113,6 +116,10 @@ class ModelServer:
             port=(0 if router or discover else 8000) if port is None else port,
             grpc_port=grpc_port,
             api_keys=() if api_key is None else (api_key,),
+            fleet_key=os.environ.get("STOKER_FLEET_KEY") if fleet_key is None else fleet_key,
+            allowed_origins=(
+                (allowed_origins,) if isinstance(allowed_origins, str) else tuple(allowed_origins)
+            ),
             router=router,
             admin_key=admin_key or (os.environ.get("STOKER_ADMIN_KEY") if router else None),
             discover=discover,

@@ -34,6 +34,13 @@ def route(
     worker_api_key: Annotated[
         str | None, option("worker_api_key", "The workers' key. Default: the first --api-key.")
     ] = None,
+    allow_keyless_workers: Annotated[
+        bool,
+        option(
+            "allow_keyless_workers",
+            "With --fleet-key: also use workers that have none, such as vLLM and SGLang.",
+        ),
+    ] = False,
     ext_proc_port: Annotated[
         int | None,
         option("ext_proc_port", "Also pick endpoints for an Envoy gateway.", min=0, max=65535),
@@ -93,20 +100,25 @@ def route(
     from stoker.router.fleet import FleetConfig
 
     addresses = {address.url: address for address in map(Address.parse, worker or ())}
-    if not (addresses or discover or (model and kv_events_listen) or server.admin_key):
+    can_be_joined = server.admin_key or server.fleet_key
+    if not (addresses or discover or (model and kv_events_listen) or can_be_joined):
         raise StokerError(
             "give --worker URL, --discover URL, --model NAME with --kv-events-listen ENDPOINT, "
-            "or --admin-key"
+            "--fleet-key or --admin-key"
         )
     if chat_template is not None and not model:
         raise StokerError("--chat-template needs --model; Stoker workers supply their own")
     key = (worker_api_key or "").strip() or next(iter(server.api_keys), None)
     if key is not None and not key.isprintable():
         raise StokerError("the workers' API key holds a character that HTTP cannot carry")
+    if key is not None and key == server.fleet_key:
+        raise StokerError("--worker-api-key must differ from the fleet key, which is never sent")
     fleet = FleetConfig(
         workers=list(addresses.values()),
         sources=[open_source(url) for url in dict.fromkeys(discover or ())],
         worker_api_key=key,
+        fleet_key=server.fleet_key,
+        allow_keyless_workers=allow_keyless_workers,
         worker_ca_certs=worker_ca_certs,
         kv_events_listen=kv_events_listen,
         health_check_interval=health_check_interval,

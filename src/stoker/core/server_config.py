@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 
 from stoker.core.errors import StokerError
+from stoker.core.fleet_key import checked_fleet_key
+from stoker.core.origins import checked_origin
 
 DEFAULT_QUEUE_SIZE = 1024
 BUSY_STEP_FACTOR = 10  # times `stuck_timeout`, for a step that may well be computing
@@ -15,10 +17,12 @@ class ServerConfig:
     host: str = "127.0.0.1"
     port: int = 8000
     grpc_port: int | None = None
-    api_keys: tuple[str, ...] = ()
-    # A worker joins `router` with the admin key. A router admits the workers that have it.
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    fleet_key: str | None = field(default=None, repr=False)
+    allowed_origins: tuple[str, ...] = ()
+    # A worker joins `router` with the admin key, or else with the fleet key.
     router: str | None = None
-    admin_key: str | None = None
+    admin_key: str | None = field(default=None, repr=False)
     advertise_url: str | None = None
     # An etcd URL under which a worker registers. It may hold a password.
     discover: str | None = field(default=None, repr=False)
@@ -45,8 +49,17 @@ class ServerConfig:
             object.__setattr__(self, "admin_key", key := self.admin_key.strip())
             if not (key and key.isascii() and key.isprintable()):
                 raise StokerError("the admin key must be printable ASCII, and not empty")
-        elif self.router is not None:
-            raise StokerError("joining a router needs its admin key; set STOKER_ADMIN_KEY")
+        elif self.router is not None and self.fleet_key is None:
+            raise StokerError(
+                "joining a router needs its admin key or the fleet key; "
+                "set STOKER_ADMIN_KEY or STOKER_FLEET_KEY"
+            )
+        if self.fleet_key is not None:
+            object.__setattr__(self, "fleet_key", checked_fleet_key(self.fleet_key))
+            if self.fleet_key in (*self.api_keys, self.admin_key):
+                raise StokerError("the fleet key must differ from the API keys and the admin key")
+        origins = tuple(map(checked_origin, self.allowed_origins))
+        object.__setattr__(self, "allowed_origins", origins)
         self._check_limits()
         self._check_tls()
 

@@ -9,8 +9,9 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from stoker.core.errors import ForbiddenError, RequestError
+from stoker.core.server_config import ServerConfig
 from stoker.core.worker_protocol import JOIN_PATH
-from stoker.frontends.guards import ApiKeys
+from stoker.frontends.guards import ApiKeys, is_from_fleet
 from stoker.frontends.json_routes import JsonRoute, json_router
 
 _ANY_HOSTS = ("0.0.0.0", "[::]")
@@ -22,16 +23,20 @@ class Member(BaseModel):
 
 
 def admin_routes(
-    admin_key: str | None,
+    config: ServerConfig,
     join: Callable[[str, str | None], Awaitable[None]],
     leave: Callable[[str], None],
 ) -> APIRouter:
     """A worker sees every request that it is sent, so the clients' keys do not open these."""
 
     def require_admin_key(request: Request) -> None:
-        if admin_key is None:
-            raise ForbiddenError("joining is off; start the router with --admin-key")
-        if not ApiKeys([admin_key]).allow(request.headers.get("authorization", "")):
+        if is_from_fleet(request.scope):
+            return
+        if config.admin_key is None:
+            if config.fleet_key is not None:
+                raise HTTPException(401, "the fleet key is missing or wrong")
+            raise ForbiddenError("joining is off; start the router with --admin-key or --fleet-key")
+        if not ApiKeys([config.admin_key]).allow(request.headers.get("authorization", "")):
             raise HTTPException(401, "the admin key is missing or wrong")
 
     class AdminRoute(JsonRoute):

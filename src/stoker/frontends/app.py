@@ -7,18 +7,23 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_l
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from stoker.core.fleet_key import HELLO_PATH, FleetDoor
 from stoker.core.server_config import ServerConfig
 from stoker.core.version import VERSION
 from stoker.frontends.errors import handle_errors
 from stoker.frontends.fields import unsupported_fields
-from stoker.frontends.guards import RequireApiKey
+from stoker.frontends.guards import RequireKeys
 from stoker.frontends.kserve.service import KServe
+from stoker.frontends.origins import guard_origins
 from stoker.frontends.request_ids import RequestIds
+from stoker.frontends.responses import json_response
 from stoker.frontends.status_page.routes import status_page_routes
 from stoker.frontends.vitals import Vitals, VitalsGate
 
 
-def create_app(check_health: Callable[[], None], registry: CollectorRegistry) -> FastAPI:
+def create_app(
+    check_health: Callable[[], None], registry: CollectorRegistry, door: FleetDoor | None
+) -> FastAPI:
     """With the routes that every server has."""
     # FastAPI's pages for the description would load their scripts from outside.
     app = FastAPI(title="Stoker", version=VERSION, docs_url=None, redoc_url=None)
@@ -40,13 +45,23 @@ def create_app(check_health: Callable[[], None], registry: CollectorRegistry) ->
     async def version() -> dict[str, str]:
         return {"version": VERSION}
 
+    if door is not None:
+
+        @app.get(HELLO_PATH, include_in_schema=False)
+        async def hello(nonce: str) -> Response:
+            return json_response(door.hello(nonce))
+
     return app
 
 
 def finish_app(
-    app: ASGIApp, kserve: KServe | None, config: ServerConfig, vitals: Vitals
+    app: ASGIApp,
+    kserve: KServe | None,
+    config: ServerConfig,
+    vitals: Vitals,
+    door: FleetDoor | None,
 ) -> ASGIApp:
-    """A request passes its id, the API key, the vitals and KServe's routes, in that order."""
+    """A request passes its id, origins, keys, the vitals and KServe's routes, in that order."""
     if config.ignore_unknown_parameters:
         app = _ignoring_unknown_parameters(app)
     if kserve is not None:
@@ -54,7 +69,9 @@ def finish_app(
 
         app = KServeRoutes(app, kserve)
     app = VitalsGate(app, vitals)
-    return RequestIds(RequireApiKey(app, config.api_keys) if config.api_keys else app)
+    if config.api_keys or door:
+        app = RequireKeys(app, config.api_keys, door)
+    return RequestIds(guard_origins(app, config))
 
 
 def _ignoring_unknown_parameters(app: ASGIApp) -> ASGIApp:

@@ -18,6 +18,7 @@ from stoker.core.logs import REQUEST_ID_HEADER, adopt_request_id
 from stoker.core.predictor import MAX_TENSOR_BYTES
 from stoker.core.server_config import ServerConfig
 from stoker.frontends.errors import describe_error
+from stoker.frontends.exposure import warn_if_exposed
 from stoker.frontends.guards import KEY_PROBLEM, ApiKeys
 from stoker.frontends.tls import read_pems
 from stoker.frontends.vitals import Vitals
@@ -196,6 +197,7 @@ async def serving_grpc(
     await server.start()
     address = netloc(config.host, port)
     logger.info("Listening for gRPC at %s", address)
+    warn_if_exposed(config, f"gRPC at {address}")
     try:
         yield address
     finally:

@@ -1,12 +1,15 @@
-"""What a request must pass before a route sees it: the API key."""
+"""What a request must pass before a route sees it: a client's API key, or the fleet's pass."""
 
 import hmac
 from collections.abc import Sequence
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from stoker.core.errors import ForbiddenError
+from stoker.core.fleet_key import HELLO_PATH, FleetDoor
 from stoker.core.worker_protocol import JOIN_PATH, LIVE_PATH
 from stoker.frontends.errors import error_response
 from stoker.frontends.status_page.routes import sign_in_response
@@ -14,7 +17,12 @@ from stoker.frontends.status_page.routes import sign_in_response
 OPEN_PATHS = frozenset({"/health", "/metrics", LIVE_PATH, "/v2/health/ready"})
 KEY_PROBLEM = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
 
-_KEY_NUMBER = "stoker.key_number"  # in a request's scope
+_FLEET_PREFIXES = ("/stoker/", "/kv_event_sources")  # of a worker's routes
+_KEY_NUMBER, _IS_FROM_FLEET = "stoker.key_number", "stoker.is_from_fleet"  # in a request's scope
+
+
+class FleetOnlyError(ForbiddenError):
+    """The route is for the fleet, and the request is not from it."""
 
 
 class ApiKeys:
@@ -33,31 +41,46 @@ class ApiKeys:
 
 
 def key_number(scope: Scope) -> int | None:
-    """Which API key the request came with. None on a server that has no keys."""
+    """Which API key the request came with. None on a server that has no keys, or from the fleet."""
     return scope.get(_KEY_NUMBER)
 
 
-class RequireApiKey:
-    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+def is_from_fleet(scope: Scope) -> bool:
+    """Whether the sender has this server's fleet key. Never, on a server that has none."""
+    return bool(scope.get(_IS_FROM_FLEET))
+
+
+class RequireKeys:
+    """The fleet may use all of a worker's routes. On a router, it may only join and leave."""
+
+    def __init__(self, app: ASGIApp, api_keys: Sequence[str], door: FleetDoor | None) -> None:
         self._app = app
-        self._keys = ApiKeys(keys)
+        self._api_keys = ApiKeys(api_keys) if api_keys else None
+        self._fleet_tokens = ApiKeys(door.bearer_tokens if door else ())
+        self._is_fleet_worker = door is not None and door.role == "worker"
+        # The route for joining checks its keys itself.
+        self._open_paths = OPEN_PATHS | {JOIN_PATH} | ({HELLO_PATH} if door else set())
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if scope["type"] == "http" and not self._allows(scope):
-            headers = {"WWW-Authenticate": "Bearer"}
-            if scope["path"] == "/":
-                app = sign_in_response(headers)
-            else:
-                app = error_response(HTTPException(401, KEY_PROBLEM, headers), scope["path"])
-        await app(scope, receive, send)
+        refusal = self._refusal(scope) if scope["type"] == "http" else None
+        await (refusal or self._app)(scope, receive, send)
 
-    def _allows(self, scope: Scope) -> bool:
-        if scope["path"] in OPEN_PATHS or scope["path"] == JOIN_PATH:  # which has its own key
-            return True
-        headers = Headers(scope=scope)
-        for given in (headers.get("authorization", ""), f"Bearer {headers.get('x-api-key', '')}"):
-            if (number := self._keys.find(given)) is not None:
+    def _refusal(self, scope: Scope) -> Response | None:
+        path, headers = scope["path"], Headers(scope=scope)
+        authorization = headers.get("authorization", "")
+        scope[_IS_FROM_FLEET] = self._fleet_tokens.allow(authorization)
+        if path in self._open_paths or (self._is_fleet_worker and is_from_fleet(scope)):
+            return None
+        if self._is_fleet_worker and path.startswith(_FLEET_PREFIXES):
+            problem = "this route is for routers that have this worker's --fleet-key"
+            return error_response(FleetOnlyError(problem), path)
+        if self._api_keys is None:
+            return None
+        for given in (authorization, f"Bearer {headers.get('x-api-key', '')}"):
+            if (number := self._api_keys.find(given)) is not None:
                 scope[_KEY_NUMBER] = number
-                return True
-        return False
+                return None
+        challenge = {"WWW-Authenticate": "Bearer"}
+        if path == "/":
+            return sign_in_response(challenge)
+        return error_response(HTTPException(401, KEY_PROBLEM, challenge), path)

@@ -13,6 +13,7 @@ from stoker.core.generator import Route
 Respond = Callable[[Response], Awaitable[None]]
 
 WORKER_HEADER = "x-stoker-worker"
+MATCHED_TOKENS_HEADER = "x-stoker-matched-tokens"
 KEEP_ALIVE_SECONDS = 5
 
 _COMMENT = b": keep-alive\n\n"
@@ -26,7 +27,7 @@ def json_response(
 
 
 def route_headers(route: Route) -> dict[str, str]:
-    return {WORKER_HEADER: route.worker, "x-stoker-matched-tokens": str(route.matched_tokens)}
+    return {WORKER_HEADER: route.worker, MATCHED_TOKENS_HEADER: str(route.matched_tokens)}
 
 
 def data_event(body: object) -> bytes:

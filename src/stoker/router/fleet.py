@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from stoker.core.errors import RequestError, UnavailableError
@@ -14,6 +14,7 @@ from stoker.kvevents.subscriber import Listener
 from stoker.kvindex.index import KVIndex
 from stoker.router.address import Address
 from stoker.router.readers import Encoders
+from stoker.router.remotes.keys import WorkerKeys
 from stoker.router.roster import Roster
 from stoker.router.worker import Surroundings, Worker
 from stoker.text.prompts import PromptEncoder
@@ -30,7 +31,9 @@ _DRAIN_SECONDS = 600
 class FleetConfig:
     workers: Sequence[Address] = ()
     sources: Sequence[Source] = ()
-    worker_api_key: str | None = None
+    worker_api_key: str | None = field(default=None, repr=False)
+    fleet_key: str | None = field(default=None, repr=False)
+    allow_keyless_workers: bool = False  # which is implied without a fleet key
     worker_ca_certs: str | None = None
     kv_events_listen: str | None = None
     health_check_interval: float = 1  # seconds
@@ -182,7 +185,11 @@ class Fleet:
         self._remove(worker)
 
     def _add(self, address: Address, api_key: str | None) -> Worker:
-        worker = Worker(address, api_key or self._config.worker_api_key, self._surroundings)
+        config = self._config
+        keys = WorkerKeys(
+            api_key or config.worker_api_key, config.fleet_key, config.allow_keyless_workers
+        )
+        worker = Worker(address, keys, self._surroundings)
         self._workers[address.url] = worker
         self._watchers[worker] = self._spawn(worker.watch())
         return worker

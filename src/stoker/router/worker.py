@@ -25,6 +25,7 @@ from stoker.router.remotes.connection import (
     WorkerSilentError,
 )
 from stoker.router.remotes.foreign import ForeignRemote
+from stoker.router.remotes.keys import WorkerKeys
 from stoker.router.remotes.pooling import PoolingRemote
 from stoker.router.remotes.remote import Follower, Remote
 from stoker.router.remotes.stoker import StokerRemote
@@ -70,7 +71,7 @@ class Service:
 
 
 class Worker:
-    def __init__(self, address: Address, api_key: str | None, surroundings: Surroundings) -> None:
+    def __init__(self, address: Address, keys: WorkerKeys, surroundings: Surroundings) -> None:
         self.address = address
         self.url = address.url
         self.services: list[Service] = []  # none while it is out
@@ -81,9 +82,8 @@ class Worker:
         self.last_status = WorkerStatus([])  # kept while it is out
         self.was_checked = asyncio.Event()
         self._shared = surroundings
-        self._connection = Connection(
-            self.url, api_key, surroundings.check_timeout, surroundings.tls
-        )
+        self._keys = keys
+        self._connection = Connection(self.url, surroundings.check_timeout, surroundings.tls)
         self.tensors = TensorRemote(self._connection)
         self.pooling = PoolingRemote(self._connection)
         self._remote: Remote | None = None  # None while it is out
@@ -184,6 +184,8 @@ class Worker:
         self._connection.abandon(_SILENCES_TO_EJECT * self._shared.check_timeout)
 
     async def _ask(self) -> None:
+        if self._keys.is_proven or not self.is_up:  # another may have taken its port
+            await self._keys.authenticate(self._connection)
         if remote := self._remote:
             services = self.services
             own = [

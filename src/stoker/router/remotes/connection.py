@@ -13,6 +13,7 @@ import aiohttp
 import msgspec
 
 from stoker.core.errors import RequestError, StokerError, first_line
+from stoker.core.fleet_key import HELLO_PATH
 from stoker.core.logs import REQUEST_ID_HEADER, request_id
 
 T = TypeVar("T")
@@ -48,6 +49,10 @@ class MissingRouteError(WorkerError):
     """It answered 404 or 405."""
 
 
+class KeyRefusedError(WorkerError):
+    """It answered 401 or 403."""
+
+
 class Reply(NamedTuple):
     content_type: str
     chunks: AsyncIterator[bytes]
@@ -58,16 +63,12 @@ class _Tokens(msgspec.Struct):
 
 
 class Connection:
-    def __init__(
-        self, url: str, api_key: str | None, patience: float, tls: ssl.SSLContext | None
-    ) -> None:
+    def __init__(self, url: str, patience: float, tls: ssl.SSLContext | None) -> None:
         """`patience` is the seconds that a question about its state may take."""
         self._tls = tls
         self.url = url
         self.patience = patience
-        self._headers = {"Content-Type": "application/json"}
-        if api_key is not None:
-            self._headers["Authorization"] = f"Bearer {api_key}"
+        self.bearer_token: str | None = None
         self._session: aiohttp.ClientSession | None = None
         self.num_open = 0  # requests, of any kind
         self._waits: dict[asyncio.Timeout, float] = {}  # with the time at which each began
@@ -120,8 +121,10 @@ class Connection:
                     limit=0, keepalive_timeout=_IDLE_SECONDS, ssl=self._tls or True
                 ),
                 cookie_jar=aiohttp.DummyCookieJar(),
-                headers=self._headers,
+                headers={"Content-Type": "application/json"},
             )
+        if self.bearer_token is not None and not path.startswith(HELLO_PATH):
+            headers = {"Authorization": f"Bearer {self.bearer_token}", **(headers or {})}
         if own_id := request_id.get():
             headers = {REQUEST_ID_HEADER: own_id, **(headers or {})}
         return await self._wait_for(
@@ -191,7 +194,9 @@ def reported_error(status: object, body: Any) -> StokerError:
             code if isinstance(code, str) else None,
         )
     if status in (401, 403):
-        return WorkerError(f"it answered {status}; give its key with --worker-api-key")
+        if "--fleet-key" in message:
+            return KeyRefusedError(f"it answered {status}; give the router its --fleet-key")
+        return KeyRefusedError(f"it answered {status}; give its key with --worker-api-key")
     kind = MissingRouteError if status in (404, 405) else WorkerError
     if given_status in (429, 503):
         is_full = given_status == 429 or "queue is full" in message  # SGLang says so with a 503
