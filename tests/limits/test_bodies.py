@@ -49,6 +49,7 @@ def with_bodies(routes):
 def test_every_route_refuses_a_large_body_unread(server, routes):
     for method, path, headers in with_bodies(routes):
         limit = 64 * MIB if path.endswith("/infer") else 16 * MIB
+        limit *= 2 if path == "/stoker/v1/generate" else 1
         reply = server.request(method, path, None, headers | {"Content-Length": str(limit + 1)})
         assert reply.status == 413, path
 
@@ -62,6 +63,16 @@ def test_every_route_refuses_deep_json(server, routes):
     for method, path, headers in with_bodies(routes):
         reply = server.request(method, path, body, headers)
         assert (reply.status, "JSON" in reply.text) == (400, True), (path, reply.text)
+
+
+@pytest.mark.parametrize("path", VALID)
+def test_too_many_objects_get_413_and_a_large_body_is_otherwise_like_a_small_one(server, path):
+    body = {"model": "tiny", **VALID[path]}
+    reply = server.post(path, **body, user=[{}] * 2**18)
+    assert (reply.status, "262144 objects and arrays" in reply.text) == (413, True)
+    assert server.post(path, **body, user="a" * MIB).status == 200
+    small, large = (server.post(path, **body | {"model": 1}, user="a" * n) for n in (1, MIB))
+    assert (large.status, large.text) == (400, small.text)
 
 
 def test_json_may_nest_200_levels(server):

@@ -8,7 +8,7 @@ from support.gateway import DESTINATION, DUPLEX, Exchange, endpoint_of
 from support.routing import BLOCK_SIZE, CHAT, COMPLETIONS, fresh_tokens, warm
 from support.server import wait_until
 
-from stoker.frontends.json_routes import MAX_BODY_BYTES
+from stoker.core.client_json import MAX_BODY_BYTES
 
 HELLO = {"prompt": "Hello", "max_tokens": 1}
 

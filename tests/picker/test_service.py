@@ -20,6 +20,7 @@ from support.server import PATIENCE, Server, error_line, run_stoker, wait_until
 from stoker.core.errors import OverloadedError
 from stoker.frontends.picker import exchange as exchanges
 from stoker.frontends.picker import protos
+from stoker.frontends.uploads import FREE_BYTES
 
 HELLO = {"prompt": "Hello", "max_tokens": 1}
 SERVING, NOT_SERVING = b"\x08\x01", b"\x08\x02"  # a HealthCheckResponse
@@ -72,10 +73,12 @@ def test_bodies_in_waiting_share_a_limit():
     async def run():
         held = exchanges.HeldBytes(100)
         first, second = (exchanges.Exchange(None, held, None) for _ in range(2))
-        piece = protos.ProcessingRequest(request_body={"body": bytes(60)})
+        piece = protos.ProcessingRequest(request_body={"body": bytes(FREE_BYTES + 60)})
         await first.handle(piece)
         with pytest.raises(OverloadedError):
             await second.handle(piece)
+        small = protos.ProcessingRequest(request_body={"body": bytes(FREE_BYTES)})
+        await exchanges.Exchange(None, held, None).handle(small)
         await first.close()
         await second.handle(piece)
 

@@ -101,6 +101,8 @@ def test_another_spelling_makes_the_same_request(make, theirs, ours):
             {"tools": [tool(F | {"strict": True})]},
         ),
         ({"think": False}, {"chat_template_kwargs": {"enable_thinking": False}}),
+        ({"reasoning": {"enabled": False}}, {"think": False}),
+        ({"reasoning": {"effort": "low", "enabled": True}}, {"reasoning_effort": "low"}),
         ({"think": "low", "enable_thinking": True}, {"reasoning_effort": "low"}),
     ],
 )

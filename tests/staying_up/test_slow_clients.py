@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import select
 import socket
 import threading
 import time
@@ -13,7 +14,7 @@ from prometheus_client import CollectorRegistry
 from support.server import PATIENCE, wait_until
 from support.tensors import floats, infer
 
-from stoker.api.http_protocol import MAX_HEAD_BYTES
+from stoker.api.http_protocol import MAX_HEAD_BYTES, MIN_BODY_RATE
 from stoker.api.loading import load_text_engine
 from stoker.core.config import EngineConfig
 from stoker.core.outputs import join_deltas
@@ -123,6 +124,20 @@ def test_a_client_that_stops_sending_gets_408(gated, caplog):
             assert read_all(connection)[9:12] == beginnings[sent]
     assert len(infer(server, "gate", {"x": floats(2)}, "grpc")["y"]) == 2
     assert "Traceback" not in caplog.text
+
+
+@pytest.mark.parametrize(("step", "status"), [(1, b"408"), (MIN_BODY_RATE, b"200")])
+def test_a_trickle_is_a_stall_but_a_slow_upload_is_not(gated, step, status):
+    server = gated(client_timeout=1)
+    tensor = {"name": "x", "datatype": "FP32", "shape": [1], "data": [1]}
+    body = json.dumps({"inputs": [tensor]}).encode().ljust(25 * MIN_BODY_RATE)
+    with connect(server) as connection:
+        connection.sendall(INFER + b"Content-Length: %d\r\n\r\n" % len(body))
+        for start in range(0, len(body), step):
+            if select.select([connection], [], [], 0.1)[0]:
+                break
+            connection.sendall(body[start : start + step])
+        assert connection.recv(12)[9:] == status
 
 
 def test_grpc_calls_that_stall_are_ended(gated, caplog):

@@ -230,3 +230,9 @@ def test_a_value_of_the_wrong_type_is_the_clients_error(kind, valid):
             with suppress(RequestError, ValidationError):
                 kind(**body).to_request()
         holder[key] = right
+
+
+def test_loose_forms_that_the_first_release_took_are_taken():
+    chat = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1, "thinking": {}}
+    assert MessagesBody.model_validate(chat).to_prompt().template_kwargs["enable_thinking"]
+    assert ResponsesBody.model_validate({"input": "a", "store": "false"}).store is False

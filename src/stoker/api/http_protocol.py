@@ -16,6 +16,7 @@ from stoker.core.errors import TooLargeError
 logger = logging.getLogger(__name__)
 
 MAX_HEAD_BYTES = 2**16
+MIN_BODY_RATE = 2**12  # bytes a second, over each timeout, which any modem manages
 
 _LOOKS = 4  # in one timeout. Counting them, a server that was held up blames no client.
 _TOO_LARGE = f"the request line and headers are larger than the limit of {MAX_HEAD_BYTES} bytes"
@@ -29,6 +30,7 @@ class HttpProtocol(HttpToolsProtocol):
         self._timeout = client_timeout
         self._awaited: _Part | None = "request"
         self._num_held = 0  # bytes of a head or of trailers, which the parser keeps without limit
+        self._num_fresh = 0  # bytes of a body, since it last counted as progress
         self._num_taken = 0  # bytes of responses, at the last look
         self._looks_unsent = self._looks_unread = 0
 
@@ -71,7 +73,10 @@ class HttpProtocol(HttpToolsProtocol):
         super().on_headers_complete()
 
     def on_body(self, body: bytes) -> None:
-        self._progress("body")
+        self._num_held = 0
+        self._num_fresh += len(body)
+        if self._num_fresh >= MIN_BODY_RATE * self._timeout:
+            self._progress("body")
         super().on_body(body)
 
     def on_message_complete(self) -> None:
@@ -80,7 +85,7 @@ class HttpProtocol(HttpToolsProtocol):
 
     def _progress(self, awaited: _Part | None) -> None:
         self._awaited = awaited
-        self._num_held = self._looks_unsent = 0
+        self._num_held = self._num_fresh = self._looks_unsent = 0
 
     def _look(self) -> None:
         self._timer = self.loop.call_later(self._timeout / _LOOKS, self._look)
@@ -94,7 +99,8 @@ class HttpProtocol(HttpToolsProtocol):
             logger.warning("Dropped a client that has read nothing for %g s", self._timeout)
             self.transport.abort()
         elif self._looks_unsent > _LOOKS and not self.transport.is_closing():
-            self._refuse(408, f"the request stalled for {self._timeout:g} s")
+            pace = f"brought under {MIN_BODY_RATE} bytes a second" if self._num_fresh else "stalled"
+            self._refuse(408, f"the request {pace} for {self._timeout:g} s")
 
     def _refuse(self, status: int, message: str) -> None:
         """Says why, unless that would be taken for a part of another answer."""

@@ -27,6 +27,11 @@ STATISTICS_PATH = "/stoker/v1/tensor_statistics"
 INFER_PATH = "/stoker/v1/infer"  # takes a TensorQuery and gives TensorOutputs, all as packets
 JOIN_PATH = "/admin/workers"  # on the router
 
+# What a router sends on can be larger than what it took: it has tokens, progress or a model's name
+# added. So GENERATE_PATH, and any request with the header, has that many times the body's limits.
+RELAYED_FACTOR = 2
+RELAYED_HEADER = "x-stoker-relayed"
+
 _LENGTH_BYTES = 4
 _PARAMS = {field.name for field in fields(SamplingParams)}
 

@@ -18,6 +18,7 @@ from stoker.frontends.origins import guard_origins
 from stoker.frontends.request_ids import RequestIds
 from stoker.frontends.responses import json_response
 from stoker.frontends.status_page.routes import status_page_routes
+from stoker.frontends.uploads import UploadBudget
 from stoker.frontends.vitals import Vitals, VitalsGate
 
 
@@ -68,7 +69,7 @@ def finish_app(
         from stoker.frontends.kserve.http import KServeRoutes  # protobuf is slow to import
 
         app = KServeRoutes(app, kserve)
-    app = VitalsGate(app, vitals)
+    app = VitalsGate(UploadBudget(app), vitals)
     if config.api_keys or door:
         app = RequireKeys(app, config.api_keys, door)
     return RequestIds(guard_origins(app, config))

@@ -31,7 +31,7 @@ from stoker.core.worker_protocol import (
     WorkerStatus,
     frame,
 )
-from stoker.frontends.json_routes import JsonRoute
+from stoker.frontends.json_routes import JsonRoute, over_body
 from stoker.frontends.responses import EventStream, Exchange, Respond, json_response
 
 _BINARY = "application/octet-stream"
@@ -98,7 +98,8 @@ def generation_routes(worker: RoutableWorker) -> APIRouter:
 
     @router.post(protocol.GENERATE_PATH)
     async def generate(http_request: Request) -> Response:
-        request = protocol.decode_request(await http_request.json())
+        fields = await http_request.json()
+        request = await over_body(lambda: protocol.decode_request(fields))
 
         async def run(respond: Respond) -> None:
             async with worker.generate(request) as generation:

@@ -63,7 +63,7 @@ class CountBody(ConversationBody):
             toolbox.load(chosen)
         options = shared.effort_kwargs(effort)
         if self.thinking is not None:
-            if (mode := self.thinking.get("type")) not in _THINKING_TYPES:
+            if (mode := self.thinking.get("type") or "enabled") not in _THINKING_TYPES:
                 raise RequestError(
                     f"thinking.type must be one of {', '.join(_THINKING_TYPES)}", "thinking.type"
                 )

@@ -10,7 +10,7 @@ from stoker.frontends.anthropic.answer import MessagesAnswer
 from stoker.frontends.anthropic.context import generate_within_context
 from stoker.frontends.anthropic.request import CountBody, MessagesBody
 from stoker.frontends.exchanges import answer_with
-from stoker.frontends.json_routes import json_router
+from stoker.frontends.json_routes import json_router, over_body
 from stoker.frontends.responses import json_response
 
 
@@ -21,12 +21,13 @@ def anthropic_routes(generator: Generator) -> APIRouter:
     async def messages(body: MessagesBody) -> Response:
         """Answers a conversation, in Anthropic's form."""
         answer = MessagesAnswer(generator.model(body.model).name)
-        start = partial(generate_within_context, generator, body.to_request(), answer.note_lowered)
+        request = await over_body(body.to_request)
+        start = partial(generate_within_context, generator, request, answer.note_lowered)
         return answer_with(start, body.stream, answer)
 
     @router.post("/v1/messages/count_tokens")
     async def count_tokens(body: CountBody) -> Response:
-        tokens = await generator.tokenize(body.model, body.to_prompt())
+        tokens = await generator.tokenize(body.model, await over_body(body.to_prompt))
         return json_response({"input_tokens": len(tokens)})
 
     return router

@@ -9,6 +9,7 @@ from starlette.types import Receive, Send
 from stoker.core.datatypes import Buffer
 from stoker.core.errors import RequestError, TooLargeError
 from stoker.core.packets import PIECE_BYTES, allocate, in_pieces
+from stoker.frontends.uploads import Upload
 
 Headers = dict[bytes, bytes]
 
@@ -49,6 +50,8 @@ async def read_body(
                 raise _too_large(limit)
             body[size : size + len(piece)] = piece
             size += len(piece)
+            if inflater and isinstance(receive, Upload):
+                receive.hold(len(piece))
             if inflater and len(piece) == PIECE_BYTES:  # one chunk can inflate a thousandfold
                 await asyncio.sleep(0)
         if not has_more:

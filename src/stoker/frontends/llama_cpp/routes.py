@@ -6,7 +6,7 @@ from starlette.responses import Response
 
 from stoker.core.generator import Generator
 from stoker.frontends.exchanges import answer_with
-from stoker.frontends.json_routes import json_router
+from stoker.frontends.json_routes import json_router, over_body
 from stoker.frontends.llama_cpp.answer import NativeAnswer
 from stoker.frontends.llama_cpp.request import InfillBody, NativeBody, NativeCompletionBody
 
@@ -14,20 +14,20 @@ from stoker.frontends.llama_cpp.request import InfillBody, NativeBody, NativeCom
 def llama_cpp_routes(generator: Generator) -> APIRouter:
     router = json_router()
 
-    def answer(body: NativeBody) -> Response:
+    async def answer(body: NativeBody) -> Response:
         # Even a whole answer watches the text as it comes, to stop early and to time it.
-        request = msgspec.structs.replace(body.to_request(), stream=True)
+        request = msgspec.structs.replace(await over_body(body.to_request), stream=True)
         results = NativeAnswer(body, generator.model(body.model))
         return answer_with(lambda: generator.generate(request), body.stream, results)
 
     @router.post("/infill")
     async def infill(body: InfillBody) -> Response:
         """Fills the gap between two texts, in llama.cpp's form."""
-        return answer(body)
+        return await answer(body)
 
     @router.post("/completion")
     async def completion(body: NativeCompletionBody) -> Response:
         """Continues text or token ids, in llama.cpp's form."""
-        return answer(body)
+        return await answer(body)
 
     return router

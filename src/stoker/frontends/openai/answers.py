@@ -5,9 +5,11 @@ import uuid
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import AsyncIterator
+from functools import partial
 
 from stoker.core.client_json import Json
 from stoker.core.errors import StokerError
+from stoker.core.lanes import off_loop_if_large
 from stoker.core.outputs import CallDelta, Delta, Usage, join_deltas
 from stoker.frontends.conversations import function_call
 from stoker.frontends.errors import describe_error
@@ -35,14 +37,16 @@ class Answer(ABC):
         self._reported: Usage | None = None
 
     async def whole(self, deltas: AsyncIterator[Delta]) -> Json:
-        joined = join_deltas([delta async for delta in deltas])
-        return {**self._parts(joined), "usage": self._usage()}
+        received = [delta async for delta in deltas]
+        size = sum(map(_size, received))
+        parts = await off_loop_if_large(size, lambda: self._parts(join_deltas(received)))
+        return {**parts, "usage": self._usage()}
 
     async def events(self, deltas: AsyncIterator[Delta]) -> AsyncIterator[bytes]:
         options = self._body.stream_options
         try:
             async for delta in deltas:
-                chunk = self._parts([delta])
+                chunk = await off_loop_if_large(_size(delta), partial(self._parts, [delta]))
                 if options.include_usage:
                     chunk["usage"] = self._usage() if options.continuous_usage_stats else None
                 yield data_event(chunk)
@@ -136,6 +140,12 @@ class FunctionCallAnswer(ChatAnswer):
 
 def chat_answer(body: ChatBody, model: str) -> ChatAnswer:
     return (FunctionCallAnswer if body.functions else ChatAnswer)(body, model)
+
+
+def _size(delta: Delta) -> int:
+    """Roughly, the values that it is written as."""
+    scored = [*(delta.logprobs or ()), *((delta.prompt and delta.prompt.logprobs) or ())]
+    return len(delta.token_ids) + sum(4 * (1 + len(each.top)) for each in scored if each)
 
 
 def _call(call: CallDelta, is_streamed: bool) -> Json:

@@ -5,7 +5,7 @@ from starlette.responses import Response
 
 from stoker.core.generator import Generator, ModelCard
 from stoker.frontends.exchanges import exchange
-from stoker.frontends.json_routes import json_router
+from stoker.frontends.json_routes import json_router, over_body
 from stoker.frontends.llama_cpp.routes import llama_cpp_routes
 from stoker.frontends.openai.answers import CompletionAnswer, chat_answer
 from stoker.frontends.openai.responses_api.routes import responses_routes
@@ -22,13 +22,13 @@ def openai_routes(generator: Generator) -> APIRouter:
     async def chat_completions(body: ChatBody) -> Response:
         """Answers a conversation."""
         answer = chat_answer(body, generator.model(body.model).name)
-        return exchange(generator, body.to_request(), answer)
+        return exchange(generator, await over_body(body.to_request), answer)
 
     @router.post("/v1/completions")
     async def completions(body: CompletionBody) -> Response:
         """Continues text or token ids."""
         answer = CompletionAnswer(body, generator.model(body.model).name)
-        return exchange(generator, body.to_request(), answer)
+        return exchange(generator, await over_body(body.to_request), answer)
 
     @router.get("/v1/models")
     async def models() -> Response:
@@ -41,7 +41,7 @@ def openai_routes(generator: Generator) -> APIRouter:
     @router.post("/tokenize")
     async def tokenize(body: TokenizeBody) -> Response:
         """The tokens that a prompt or a conversation becomes."""
-        tokens = await generator.tokenize(body.model, body.to_prompt())
+        tokens = await generator.tokenize(body.model, await over_body(body.to_prompt))
         max_len = generator.model(body.model).max_model_len
         return json_response({"count": len(tokens), "max_model_len": max_len, "tokens": tokens})
 

@@ -114,7 +114,6 @@ ADVICE = dict.fromkeys(_TRUNCATING_SAMPLERS, "use temperature, top_k, top_p or m
     "options": "give each option as a parameter of its own",
     "num_ctx": "start the server with --max-model-len",
     "chat_template": "start the server with --chat-template",
-    "reasoning": "use reasoning_effort",
     "thinking": "use reasoning_effort",
     "thinking_token_budget": "use reasoning_effort",
     "guided_whitespace_pattern": "use structured_outputs.grammar",
@@ -154,6 +153,11 @@ NESTED: dict[str, Fields | ByType] = {
         nested={"function": Fields(ignored=_CACHE_MARKS, is_open=True)},
         ignored=_CACHE_MARKS,
         is_open=True,
+    ),
+    "reasoning": Fields(
+        {"enabled", "effort"},
+        accepted_when_off={"exclude": False},
+        advice={"max_tokens": "use reasoning.effort"},
     ),
     "response_format": ByType(
         {

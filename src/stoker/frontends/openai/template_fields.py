@@ -26,6 +26,7 @@ class TemplateFields(Body):
     reasoning_effort: str | None = None
     enable_thinking: bool | None = None
     think: bool | str | None = None  # Ollama's: a switch or an effort
+    reasoning: Json = Field(default={})  # OpenRouter's: `enabled` and `effort`
 
     def chat_prompt(self, messages: list[Json], add_special_tokens: bool) -> ChatPrompt:
         add_prompt = self.add_generation_prompt
@@ -57,10 +58,14 @@ class TemplateFields(Body):
         return _allowed_tools(tools, choice)
 
     def _thinking(self) -> Json:
-        think = self.think
+        think, is_enabled = self.think, self.reasoning.get("enabled")
+        if not isinstance(is_enabled, bool | None):
+            raise RequestError("reasoning.enabled must be true or false", "reasoning.enabled")
         given = {
             "reasoning_effort": conversations.effort_kwargs(self.reasoning_effort),
             "enable_thinking": _switch(self.enable_thinking),
+            "reasoning.effort": conversations.effort_kwargs(self.reasoning.get("effort")),
+            "reasoning.enabled": _switch(is_enabled),
             "think": conversations.effort_kwargs(think)
             if isinstance(think, str)
             else _switch(think),

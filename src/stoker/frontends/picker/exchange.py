@@ -1,33 +1,31 @@
 """One HTTP request and its response, as a gateway shows them on one ext_proc stream."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
+from stoker.core.client_json import MAX_BODY_BYTES
 from stoker.core.errors import OverloadedError, RequestError, TooLargeError
+from stoker.core.lanes import off_loop_if_large
 from stoker.core.logs import REQUEST_ID_HEADER, adopt_request_id
 from stoker.core.picking import Pick, Picker
-from stoker.frontends.json_routes import MAX_BODY_BYTES
 from stoker.frontends.picker import messages
 from stoker.frontends.picker.answers import AnswerWatcher
 from stoker.frontends.picker.needs import depends_on_body, need_of
 from stoker.frontends.picker.protos import BodyMode
 from stoker.frontends.responses import route_headers
-
-MAX_HELD_BYTES = 16 * MAX_BODY_BYTES
+from stoker.frontends.uploads import BUDGET_BYTES, FREE_BYTES
 
 _CHUNK_BYTES = 2**16  # the most that Envoy recommends
-_SLOW_BYTES = 2**18  # of JSON, past which it is read off the event loop
 _MODES_THAT_WAIT = (BodyMode.BUFFERED, BodyMode.BUFFERED_PARTIAL, BodyMode.FULL_DUPLEX_STREAMED)
 
 
 class HeldBytes:
     """Of the bodies that wait for a pick, on all streams."""
 
-    def __init__(self, limit: int = MAX_HELD_BYTES) -> None:
+    def __init__(self, limit: int = BUDGET_BYTES) -> None:
         self._left = limit
 
     def take(self, count: int) -> None:
@@ -112,7 +110,7 @@ class Exchange:
             return
         data = part.body
         _check_size(len(self._body) + len(data))
-        self._held.take(len(data))
+        self._held.take(_counted(len(self._body) + len(data)) - _counted(len(self._body)))
         self._body += data
         if self._request_mode != BodyMode.FULL_DUPLEX_STREAMED:
             await self._choose("request_body")
@@ -143,7 +141,7 @@ class Exchange:
 
     async def _picked(self) -> Pick:
         read = partial(need_of, self._method, self.path, bytes(self._body))
-        need = await asyncio.to_thread(read) if len(self._body) > _SLOW_BYTES else read()
+        need = await off_loop_if_large(len(self._body), read)
         self._pick = await self._stack.enter_async_context(self._picker.pick(need, self._subset))
         return self._pick
 
@@ -170,8 +168,13 @@ class Exchange:
             self._answer = None
 
     def _drop_body(self) -> None:
-        self._held.give_back(len(self._body))
+        self._held.give_back(_counted(len(self._body)))
         self._body = bytearray()
+
+
+def _counted(num_bytes: int) -> int:
+    """So that a small body passes when the budget is spent."""
+    return max(num_bytes - FREE_BYTES, 0)
 
 
 def _number(text: str) -> int:

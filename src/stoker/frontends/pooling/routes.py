@@ -1,31 +1,24 @@
 """OpenAI's route for embeddings, the reranking that vLLM, Jina and Cohere share, and TEI's."""
 
-import asyncio
 import base64
 import time
 import uuid
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from fastapi import APIRouter, Request
-from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 
 from stoker.core.errors import StokerError
+from stoker.core.lanes import off_loop_if_large
 from stoker.core.pooling import Pooled, Pooler, PoolingRequest
-from stoker.frontends.bodies import Body
-from stoker.frontends.errors import one_error, validation_problems
-from stoker.frontends.json_routes import json_router
+from stoker.frontends.json_routes import json_router, over_body, validated
 from stoker.frontends.pooling.schemas import EmbeddingBody, RerankBody
 from stoker.frontends.pooling.tei import TeiEmbedBody, TeiRerankBody, tei_error
 from stoker.frontends.responses import WORKER_HEADER, Exchange, Respond, json_response
-
-T = TypeVar("T", bound=Body)
-
-_MANY_VALUES = 2**16  # past which writing them would hold up other requests' streams
 
 
 def pooling_routes(pooler: Pooler) -> APIRouter:
@@ -38,7 +31,7 @@ def pooling_routes(pooler: Pooler) -> APIRouter:
             headers = {WORKER_HEADER: pooled.worker} if pooled.worker else None
             return json_response(write(pooled), headers=headers)
 
-        return await asyncio.to_thread(encode) if pooled.values.size > _MANY_VALUES else encode()
+        return await off_loop_if_large(pooled.values.size, encode)
 
     def exchange(request: PoolingRequest, write: Callable[[Pooled], dict[str, Any]]) -> Response:
         def with_usage(pooled: Pooled) -> object:
@@ -53,8 +46,8 @@ def pooling_routes(pooler: Pooler) -> APIRouter:
     def tei_exchange(kind: type[TeiEmbedBody | TeiRerankBody], fields: object) -> Response:
         async def run(respond: Respond) -> None:
             try:
-                body = _validated(kind, fields)
-                response = await answer(body.to_request(), body.answer)
+                body = await over_body(lambda: validated(kind, fields))
+                response = await answer(await over_body(body.to_request), body.answer)
             except StokerError as error:
                 response = tei_error(error)
             await respond(response)
@@ -64,13 +57,14 @@ def pooling_routes(pooler: Pooler) -> APIRouter:
     @router.post("/v1/embeddings")
     async def embeddings(body: EmbeddingBody) -> Response:
         """A vector for each text."""
-        return exchange(body.to_request(), lambda pooled: _embeddings(body, pooled))
+        request = await over_body(body.to_request)
+        return exchange(request, lambda pooled: _embeddings(body, pooled))
 
     @router.post("/v1/rerank")
     @router.post("/v2/rerank", include_in_schema=False)
     async def rerank(body: RerankBody) -> Response:
         """The documents, the most relevant to the query first."""
-        request = body.to_request()
+        request = await over_body(body.to_request)
         return exchange(request, lambda pooled: _ranking(body, request, pooled))
 
     @router.post("/rerank", include_in_schema=False)
@@ -82,7 +76,7 @@ def pooling_routes(pooler: Pooler) -> APIRouter:
             return Response(status_code=400)
         if isinstance(fields, dict) and fields.get("texts") is not None:
             return tei_exchange(TeiRerankBody, fields)
-        return await rerank(_validated(RerankBody, fields))
+        return await rerank(await over_body(lambda: validated(RerankBody, fields)))
 
     @router.post("/embed", include_in_schema=False)
     @router.post("/", include_in_schema=False)  # huggingface_hub posts to the URL that it is given
@@ -95,13 +89,6 @@ def pooling_routes(pooler: Pooler) -> APIRouter:
             return tei_error(error)
 
     return router
-
-
-def _validated(kind: type[T], fields: object) -> T:
-    try:
-        return kind.model_validate(fields)
-    except ValidationError as error:
-        raise one_error(validation_problems(error.errors())) from None
 
 
 def _embeddings(body: EmbeddingBody, pooled: Pooled) -> dict[str, Any]:

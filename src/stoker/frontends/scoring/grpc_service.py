@@ -5,11 +5,11 @@ from typing import Any
 import grpc
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
 
+from stoker.core.client_json import MAX_BODY_BYTES
 from stoker.core.errors import RequestError, TooLargeError
 from stoker.core.request import TextPrompt
 from stoker.core.scoring import Scorer, ScoreRequest
 from stoker.frontends.grpc_server import unary
-from stoker.frontends.json_routes import MAX_BODY_BYTES
 
 _SCHEMA = """
 name: "indexer.proto" package: "indexer.v1" syntax: "proto3"

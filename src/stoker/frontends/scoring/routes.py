@@ -5,7 +5,7 @@ from starlette.responses import Response
 
 from stoker.core.errors import RequestError
 from stoker.core.scoring import Scorer
-from stoker.frontends.json_routes import json_router
+from stoker.frontends.json_routes import json_router, over_body
 from stoker.frontends.responses import json_response
 from stoker.frontends.scoring.schemas import ChatScoreBody, CompletionScoreBody
 
@@ -16,7 +16,8 @@ def scoring_routes(scorer: Scorer, trust_request_chat_template: bool) -> APIRout
     @router.post("/score_completions")
     async def score_completions(body: CompletionScoreBody) -> Response:
         """Cached blocks of the prompt, for each pod; null if it is shorter than a block."""
-        return json_response((await scorer.score(body.to_request())).by_pod)
+        scores = await scorer.score(await over_body(body.to_request))
+        return json_response(scores.by_pod)
 
     @router.post("/score_chat_completions")
     async def score_chat_completions(body: ChatScoreBody) -> Response:
@@ -26,7 +27,7 @@ def scoring_routes(scorer: Scorer, trust_request_chat_template: bool) -> APIRout
                 "a request may carry a chat template only with --trust-request-chat-template",
                 "chat_template",
             )
-        scores = await scorer.score(body.to_request())
+        scores = await scorer.score(await over_body(body.to_request))
         return json_response({"podScores": scores.by_pod, "templated_messages": scores.rendered})
 
     return router

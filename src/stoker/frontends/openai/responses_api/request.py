@@ -5,13 +5,12 @@ from typing import Annotated, ClassVar, Literal, NamedTuple
 import msgspec
 from pydantic import Field, SkipValidation
 
-from stoker.core.client_json import Json
+from stoker.core.client_json import MAX_BODY_BYTES, Json
 from stoker.core.errors import RequestError, TooLargeError
 from stoker.core.request import ChatPrompt, GenerationRequest
 from stoker.frontends import conversations as shared
 from stoker.frontends.bodies import ConversationBody, Objects
 from stoker.frontends.conversations import objects, string
-from stoker.frontends.json_routes import MAX_BODY_BYTES
 from stoker.frontends.openai.responses_api.fields import NESTED
 from stoker.frontends.openai.responses_api.items import to_messages
 from stoker.frontends.openai.responses_api.store import ResponseStore
@@ -53,7 +52,7 @@ class ResponsesBody(ConversationBody):
     input: SkipValidation[str | list[Json]] = Field(default_factory=list)
     instructions: str | None = None
     previous_response_id: str | None = None
-    store: bool = True
+    store: Annotated[bool, Field(strict=False)] = True  # some clients send "false"
     tools: Objects = Field(default_factory=list)
     tool_choice: SkipValidation[str | Json] = "auto"
     parallel_tool_calls: bool = True

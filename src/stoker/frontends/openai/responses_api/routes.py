@@ -13,7 +13,7 @@ from stoker.core.generator import Generator
 from stoker.frontends.errors import describe_error
 from stoker.frontends.exchanges import exchange
 from stoker.frontends.guards import key_number
-from stoker.frontends.json_routes import json_router
+from stoker.frontends.json_routes import json_router, over_body
 from stoker.frontends.openai.responses_api.answer import ResponsesAnswer
 from stoker.frontends.openai.responses_api.request import ResponsesBody
 from stoker.frontends.openai.responses_api.store import NotStoredError, ResponseStore
@@ -36,7 +36,7 @@ def responses_routes(generator: Generator) -> APIRouter:
     async def responses(body: ResponsesBody, request: Request) -> Response:
         """Answers a conversation that is given as items, or that continues a stored response."""
         store, model = store_of(request), generator.model(body.model).name
-        turn = body.to_turn(store)
+        turn = await over_body(lambda: body.to_turn(store))
         for notice in sorted(turn.toolbox.notices):
             warn_once(notice)
 

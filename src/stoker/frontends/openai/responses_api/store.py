@@ -5,6 +5,7 @@ the client names the earlier ones or sends them again. A response keeps its whol
 so can be continued after the responses before it are gone.
 """
 
+import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -43,7 +44,7 @@ class _Entry:
 
 
 class ResponseStore:
-    """One API key's responses. The least recently used go first. Only for the event loop."""
+    """One API key's responses. The least recently used go first. Safe across threads."""
 
     def __init__(
         self,
@@ -55,6 +56,7 @@ class ResponseStore:
         self._entries: OrderedDict[str, _Entry] = OrderedDict()
         self._nodes: dict[tuple[_Node | None, bytes], _Node] = {}  # by parent and item
         self._response_ids: dict[str, str] = {}  # by the id of an output item
+        self._lock = threading.RLock()
         self.num_bytes = 0
 
     def add(self, response: Json, conversation: Sequence[Json]) -> None:
@@ -63,10 +65,14 @@ class ResponseStore:
         items = [_encode(item) for item in (*conversation, *response["output"])]
         if sum(map(_cost, (header, *items))) > self._max_bytes:
             return  # it would push out all the others, and then itself
+        with self._lock:
+            self._insert(response, header, items, len(conversation))
+
+    def _insert(self, response: Json, header: bytes, items: list[bytes], num_earlier: int) -> None:
         path: list[_Node] = []
         for item in items:
             path.append(self._child(path[-1] if path else None, item))
-        own_nodes = zip(response["output"], path[len(conversation) :], strict=True)
+        own_nodes = zip(response["output"], path[num_earlier:], strict=True)
         output = {item["id"]: node.item for item, node in own_nodes}
         if leaf := path[-1] if path else None:
             leaf.num_holders += 1
@@ -81,8 +87,9 @@ class ResponseStore:
         return response | {"output": [msgspec.json.decode(item) for item in entry.output.values()]}
 
     def delete(self, response_id: str) -> None:
-        self._use(response_id, f"the response {response_id!r}", "response_id")
-        self._remove(response_id)
+        with self._lock:
+            self._use(response_id, f"the response {response_id!r}", "response_id")
+            self._remove(response_id)
 
     def conversation(self, response_id: str) -> list[Json]:
         """All items up to the end of that response."""
@@ -102,26 +109,30 @@ class ResponseStore:
 
     def evict(self) -> None:
         expiry = self._clock() - MAX_IDLE_HOURS * 3600
-        while self._entries:
-            response_id, oldest = next(iter(self._entries.items()))
-            is_full = self.num_bytes > self._max_bytes or len(self._entries) > self._max_responses
-            if not is_full and oldest.used_at > expiry:
-                return
-            self._remove(response_id)
+        with self._lock:
+            while self._entries:
+                response_id, oldest = next(iter(self._entries.items()))
+                is_full = (
+                    self.num_bytes > self._max_bytes or len(self._entries) > self._max_responses
+                )
+                if not is_full and oldest.used_at > expiry:
+                    return
+                self._remove(response_id)
 
     def _use(self, response_id: str, subject: str, param: str, code: str = "not_found") -> _Entry:
-        self.evict()
-        if (entry := self._entries.get(response_id)) is None:
-            raise NotStoredError(
-                f"{subject} has expired, was deleted, or was not stored here with this API key; "
-                f"responses are kept in memory, for up to {MAX_IDLE_HOURS} hours after their last "
-                "use; send the whole conversation as input",
-                param,
-                code,
-            )
-        entry.used_at = self._clock()
-        self._entries.move_to_end(response_id)
-        return entry
+        with self._lock:
+            self.evict()
+            if (entry := self._entries.get(response_id)) is None:
+                raise NotStoredError(
+                    f"{subject} has expired, was deleted, or was not stored here with this API "
+                    f"key; responses are kept in memory, for up to {MAX_IDLE_HOURS} hours after "
+                    "their last use; send the whole conversation as input",
+                    param,
+                    code,
+                )
+            entry.used_at = self._clock()
+            self._entries.move_to_end(response_id)
+            return entry
 
     def _child(self, parent: _Node | None, item: bytes) -> _Node:
         if (node := self._nodes.get((parent, item))) is None:

@@ -1,0 +1,46 @@
+"""Runs a request's work off the event loop, where large inputs wait only for each other."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from typing import TypeVar
+
+import msgspec
+
+from stoker.core.request import ChatPrompt, InfillPrompt, Prompt, TextPrompt
+
+T = TypeVar("T")
+
+# Sizes are in characters, bytes or tokens, whichever the work goes through.
+SMALL = 2**14  # a few milliseconds of tokenising
+LARGE = 2**18
+
+_NUM_CPUS = os.cpu_count() or 1
+_MEDIUM_LANE = ThreadPoolExecutor(min(max(_NUM_CPUS // 2, 2), 16), "stoker-medium")
+# One thread, since such work can take a hundred times its input's size in memory.
+_LARGE_LANE = ThreadPoolExecutor(1, "stoker-large")
+
+
+async def in_lane(size: int, work: Callable[[], T]) -> T:
+    """On a thread. Cancelling it drops work that has not begun."""
+    lane = None if size <= SMALL else _MEDIUM_LANE if size <= LARGE else _LARGE_LANE
+    return await asyncio.get_running_loop().run_in_executor(lane, copy_context().run, work)
+
+
+async def off_loop_if_large(size: int, work: Callable[[], T]) -> T:
+    """For work so light that, on a small input, a thread would cost more than it does."""
+    return work() if size <= SMALL else await in_lane(size, work)
+
+
+def prompt_size(*prompts: Prompt) -> int:
+    return sum(map(_size, prompts))
+
+
+def _size(prompt: Prompt) -> int:
+    if isinstance(prompt, ChatPrompt):
+        return len(msgspec.json.encode(prompt))
+    if isinstance(prompt, InfillPrompt):
+        return prompt.num_characters
+    return len(prompt.text if isinstance(prompt, TextPrompt) else prompt.token_ids)
