@@ -75,6 +75,26 @@ def test_too_many_objects_get_413_and_a_large_body_is_otherwise_like_a_small_one
     assert (large.status, large.text) == (400, small.text)
 
 
+@pytest.mark.parametrize(
+    ("path", "fields", "unit"),
+    [
+        (TEXT, {"model": "tiny", "prompt": ["FILL"], "max_tokens": 1}, "111,"),
+        (TEXT, {"model": "tiny", "prompt": "FILL", "max_tokens": 1}, "你 "),
+        ("/v1/embeddings", {"model": "embedder", "input": "FILL"}, "你好 "),
+    ],
+    ids=["ids", "text", "embeddings"],
+)
+def test_the_largest_body_that_a_worker_takes_passes_the_router(fleet, path, fields, unit):
+    frame = json.dumps(fields | {"truncate_prompt_tokens": 20}, separators=(",", ":"))
+    frame = frame.replace('["FILL"]', "[FILL1]")
+    count = (16 * MIB - len(frame) + len("FILL")) // len(unit.encode())
+    body = frame.replace("FILL", unit * count).encode().ljust(16 * MIB)
+    for server in fleet:
+        reply = server.request("POST", path, body)
+        assert reply.status == 200, reply.text
+        assert reply.json["usage"]["prompt_tokens"] == 20
+
+
 def test_json_may_nest_200_levels(server):
     def post(depth):
         body = f'{{"prompt": "a", "metadata": {nested(depth - 1)}}}'

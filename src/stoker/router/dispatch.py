@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from stoker.core.errors import RequestError, StokerError
@@ -92,10 +93,10 @@ class Dispatch:
         alike = [service for service in services if service.reader.key == key]
         reader = min(alike, key=lambda service: service.targets[0].load.num_requests).reader
         limit = max(_card(service, request).max_model_len or 0 for service in alike) or None
+        read = partial(reader.read, max_tokens=limit, truncation=request.truncation)
         try:
             self._tokens[key] = [
-                request.truncate(await reader.read(prompt, limit), limit)
-                for prompt in request.prompts
+                request.truncate(await read(prompt), limit) for prompt in request.prompts
             ]
         except StokerError:  # the worker has the last word on what is wrong with a request
             self._tokens[key] = None

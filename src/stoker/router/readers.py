@@ -5,13 +5,15 @@ import os
 from array import array
 from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
 import msgspec
 
 from stoker.core.errors import RequestError, StokerError
+from stoker.core.lanes import in_lane, prompt_size
 from stoker.core.request import ChatPrompt, Prompt, TokenPrompt
 from stoker.text.prompts import AS_IN_TRANSFORMERS, PromptEncoder
 
@@ -25,7 +27,8 @@ class PromptReader(Protocol):
     def encoder(self) -> PromptEncoder | None:
         """The worker's tokenizer and template, if the router has them."""
 
-    async def read(self, prompt: Prompt, max_tokens: int | None) -> list[int]: ...
+    async def read(self, prompt: Prompt, max_tokens: int | None, **options: Any) -> list[int]:
+        """The arguments are those of `PromptEncoder.encode`."""
 
 
 class Reading(NamedTuple):
@@ -45,8 +48,9 @@ class LocalReader:
         self.encoder = encoder
         self.key = encoder.fingerprint
 
-    async def read(self, prompt: Prompt, max_tokens: int | None) -> list[int]:
-        return await asyncio.to_thread(self.encoder.encode, prompt, max_tokens)
+    async def read(self, prompt: Prompt, max_tokens: int | None, **options: Any) -> list[int]:
+        encode = partial(self.encoder.encode, prompt, max_tokens, **options)
+        return await in_lane(prompt_size(prompt), encode)
 
 
 class TextReader:
@@ -55,7 +59,7 @@ class TextReader:
     key = "text"
     encoder = None
 
-    async def read(self, prompt: Prompt, max_tokens: int | None) -> list[int]:
+    async def read(self, prompt: Prompt, max_tokens: int | None, **options: Any) -> list[int]:
         if isinstance(prompt, TokenPrompt):
             return checked_tokens(prompt)
         content = (prompt.tools, prompt.messages) if isinstance(prompt, ChatPrompt) else prompt.text

@@ -1,6 +1,5 @@
 """The fleet's language models as a Generator, and as a Scorer."""
 
-import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
@@ -10,6 +9,7 @@ import msgspec
 from stoker.core.config import PolicyName
 from stoker.core.errors import RequestError, UnavailableError, UnknownModelError
 from stoker.core.generator import Generation, ModelCard
+from stoker.core.lanes import in_lane, prompt_size
 from stoker.core.request import GenerationRequest, Prompt
 from stoker.core.scoring import ScoreRequest, Scores
 from stoker.core.tasks import check_task, default_model
@@ -66,14 +66,14 @@ class Router:
         card = self.model(model)
         if card.task in _POOLING_TASKS:
             return await self.pooling.tokenize(card.name, prompt)
-        return await _read(self._reader(card.name), prompt, card.max_model_len)
+        return await _read(self._reader(card.name), prompt, card.max_model_len, to_count=True)
 
     async def detokenize(self, model: str | None, token_ids: Sequence[int]) -> str:
         card = self.model(model)
         if card.task in _POOLING_TASKS:
             return await self.pooling.detokenize(card.name, token_ids)
         encoder = _needed(self._reader(card.name).encoder, card.name)
-        return await asyncio.to_thread(encoder.decode, token_ids)
+        return await in_lane(len(token_ids), partial(encoder.decode, token_ids))
 
     @asynccontextmanager
     async def generate(self, request: GenerationRequest) -> AsyncIterator[Generation]:
@@ -101,7 +101,8 @@ class Router:
         reader = self._reader(name) if encoder is None else LocalReader(encoder)
         if isinstance(reader, LocalReader) or request.chat_template is not None:
             encoder = _needed(reader.encoder, name)
-            encodings, rendered = await asyncio.to_thread(encode_for_scoring, encoder, request)
+            encode = partial(encode_for_scoring, encoder, request)
+            encodings, rendered = await in_lane(prompt_size(request.prompt), encode)
         else:
             encodings, rendered = [await _read(reader, request.prompt, MAX_SCORED_TOKENS)], ""
         return score_tokens(self._index, request, models, encodings, rendered)
@@ -136,9 +137,11 @@ class Router:
         return names.pop()
 
 
-async def _read(reader: PromptReader, prompt: Prompt, max_tokens: int | None) -> list[int]:
+async def _read(
+    reader: PromptReader, prompt: Prompt, max_tokens: int | None, to_count: bool = False
+) -> list[int]:
     try:
-        return await reader.read(prompt, max_tokens)
+        return await reader.read(prompt, max_tokens, to_count=to_count)
     except WorkerError as error:
         raise UnavailableError(f"a worker was asked for the tokens, but {error}") from None
 

@@ -51,7 +51,11 @@ class Escaper:
         self.pattern = re.compile(_any_of(sorted(set(tokens))) or "(?!)")
 
     def __call__(self, text: str) -> str:
-        return self.pattern.sub(lambda found: f"{found[0][0]}{_ESCAPE}{found[0][1:]}", text)
+        return self.pattern.sub(_escaped, text)
+
+    def up_to(self, limit: int, text: str) -> tuple[str, int]:
+        """Escapes no more than so many, which must be at least one, and says how many it did."""
+        return self.pattern.subn(_escaped, text, limit)
 
 
 class ControlTokens:
@@ -116,6 +120,10 @@ class ControlTokens:
         }
         originals |= {tokenizer.token_to_id(name): [at] for at, name in names.items()}
         return tokenizer, originals
+
+
+def _escaped(token: re.Match[str]) -> str:
+    return f"{token[0][0]}{_ESCAPE}{token[0][1:]}"
 
 
 def _alias(token_id: int) -> str:

@@ -7,8 +7,8 @@ from typing import Any
 
 import pydantic_core
 
-from stoker.core.client_json import parse_client_json
-from stoker.core.errors import RequestError
+from stoker.core.client_json import LIMITS, parse_client_json
+from stoker.core.errors import RequestError, TooLargeError
 
 Message = dict[str, Any]
 
@@ -21,6 +21,7 @@ def normalize_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
     if not messages:
         raise RequestError("messages must not be empty", "messages")
     normalized = []
+    reader = _ArgumentReader()
     for index, given in enumerate(messages):
         where = f"messages[{index}]"
         if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
@@ -31,7 +32,7 @@ def normalize_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
         content = message.get("content", message.get("refusal", ""))
         message["content"] = _content(content, f"{where}.content")
         if calls := message.pop("tool_calls", None):
-            message["tool_calls"] = _tool_calls(calls, f"{where}.tool_calls")
+            message["tool_calls"] = _tool_calls(calls, f"{where}.tool_calls", reader)
         if "tool_call_id" in message:
             message["tool_call_id"] = str(message["tool_call_id"])
         # Clients and templates each know the model's reasoning under one of several names.
@@ -77,7 +78,7 @@ def _part_text(part: object, where: str) -> str:
     return text
 
 
-def _tool_calls(calls: object, where: str) -> list[Message]:
+def _tool_calls(calls: object, where: str, reader: "_ArgumentReader") -> list[Message]:
     """Clients send a call's arguments as JSON text; templates expect the object."""
     if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
         raise RequestError(f"{where} must be a list of objects", where)
@@ -86,7 +87,7 @@ def _tool_calls(calls: object, where: str) -> list[Message]:
         function = call.get("function", call)  # transformers also takes the function alone
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise RequestError(f"{where}[{index}] must have a function with a name", where)
-        function = function | {"arguments": _arguments(function.get("arguments"), where)}
+        function = function | {"arguments": reader.read(function.get("arguments"), where)}
         call = {"type": "function", **call, "function": function}
         if (call_id := call.pop("id", None)) is not None:
             call = {"id": str(call_id), **call}
@@ -94,15 +95,29 @@ def _tool_calls(calls: object, where: str) -> list[Message]:
     return parsed
 
 
-def _arguments(given: object, where: str) -> Message:
-    """Whatever a model once wrote comes back here. What is no object is shown as it was written."""
-    value = given
-    for _ in range(2):  # some clients encode them twice
-        if isinstance(value, str):
-            value = _parse(value, where) if value.strip() else None
-    if value is None:
-        return {}
-    return value if isinstance(value, dict) else {_RAW_ARGUMENTS: given}
+class _ArgumentReader:
+    """For one conversation, whose calls together may hold as much as a body."""
+
+    def __init__(self) -> None:
+        self._num_brackets = 0
+
+    def read(self, given: object, where: str) -> Message:
+        """Whatever a model once wrote comes back here. What is no object is shown as written."""
+        value = given
+        for _ in range(2):  # some clients encode them twice
+            if isinstance(value, str):
+                self._count(value, where)
+                value = _parse(value, where) if value.strip() else None
+        if value is None:
+            return {}
+        return value if isinstance(value, dict) else {_RAW_ARGUMENTS: given}
+
+    def _count(self, text: str, where: str) -> None:
+        self._num_brackets += text.count("[") + text.count("{")
+        if self._num_brackets > (limit := LIMITS.containers):
+            raise TooLargeError(
+                f"the calls' arguments have more than the limit of {limit} opening brackets", where
+            )
 
 
 def _parse(text: str, where: str) -> object:

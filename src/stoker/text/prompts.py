@@ -4,22 +4,34 @@ import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from hashlib import sha256
+from itertools import chain
 from numbers import Integral
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import msgspec
 
 from stoker.core.errors import RequestError, StokerError
-from stoker.core.request import ChatPrompt, InfillPrompt, Prompt, TextPrompt, TokenPrompt
+from stoker.core.request import (
+    ChatPrompt,
+    InfillPrompt,
+    Prompt,
+    TextPrompt,
+    TokenPrompt,
+    Truncation,
+)
 from stoker.text.chat_template import ChatTemplate, find_sources
 from stoker.text.control_tokens import unescape
 from stoker.text.infill import InfillFormat
+from stoker.text.long_text import Encode, count_past, kept_end
 from stoker.text.tokenizer import Tokenizer
 from stoker.text.typed_tokens import ChatEscaper
 
 # Text of up to this many characters is always tokenised, so that an error can give exact numbers.
 _QUICK_TO_TOKENIZE = 2**18
+_MIN_COUNTED_TOKENS = 2**18  # that a client can have counted, however short the context
+_MIN_TYPED_TOKENS = 2**16  # control tokens that a conversation may spell, likewise
+_USUAL_TOKEN_BYTES = 4
 _MAX_TEMPLATE_LENGTH = 2**16  # of a client's own: compiling it cannot be cut short
 _ANY_VOCAB_SIZE = 2**32  # for a caller that has no model
 
@@ -46,6 +58,23 @@ class _Export(msgspec.Struct):
     templates: dict[str, str]
     vocab_size: int
     options: PromptOptions = AS_IN_TRANSFORMERS
+
+
+class _Room(NamedTuple):
+    context: int | None  # the model's, in tokens
+    most: int  # tokens that are worth making
+    kept: Truncation | None  # with a positive number, that fits the context
+
+    @classmethod
+    def of(
+        cls, context: int | None, truncation: Truncation | None = None, to_count: bool = False
+    ) -> Self:
+        if not context:
+            return cls(None, 2**32, None)
+        if truncation and truncation.num_tokens == -1:
+            truncation = Truncation(context, truncation.side)
+        kept = truncation if truncation and truncation.num_tokens <= context else None
+        return cls(context, max(2 * context, _MIN_COUNTED_TOKENS) if to_count else context, kept)
 
 
 class PromptEncoder:
@@ -137,47 +166,67 @@ class PromptEncoder:
         adapts = self._options.adapts and template is None
         return TextPrompt(chosen.render(chat, adapts), chat.add_special_tokens)
 
-    def encode(self, prompt: Prompt, max_tokens: int | None = None) -> list[int]:
-        """A large prompt that cannot possibly fit in `max_tokens` is refused unread."""
+    def encode(
+        self,
+        prompt: Prompt,
+        max_tokens: int | None = None,
+        truncation: Truncation | None = None,
+        *,
+        to_count: bool = False,
+    ) -> list[int]:
+        """A large prompt that cannot possibly fit in `max_tokens` is refused mostly unread.
+
+        With `truncation`, tokens that the caller is going to cut off may be missing.
+        With `to_count`, the prompt is for no model to read, and may be some way longer.
+        """
+        room = _Room.of(max_tokens, truncation, to_count)
         if isinstance(prompt, TokenPrompt):
-            if max_tokens and len(prompt.token_ids) > max(max_tokens, _QUICK_TO_TOKENIZE):
-                raise _too_long(max_tokens, f"{len(prompt.token_ids)} tokens", "prompt")
+            size = len(prompt.token_ids)
+            if room.context and not room.kept and size > max(room.context, _QUICK_TO_TOKENIZE):
+                raise _too_long(room.context, f"{size} tokens", "prompt")
             self.check_token_ids(prompt.token_ids, "prompt")
-            return [int(token) for token in prompt.token_ids]
+            return list(map(int, prompt.token_ids))
         if isinstance(prompt, ChatPrompt):
-            text = self._escaped_text(prompt, self._options)
-            return self._tokenize(text, prompt.add_special_tokens, max_tokens, "messages")
+            text = self._escaped_text(prompt, self._options, room)
+            return self._tokenize(text, prompt.add_special_tokens, room, "messages")
         if isinstance(prompt, InfillPrompt):
-            self._check_length(prompt.num_characters, max_tokens, "prompt")
+            text = "".join([prompt.text, *chain.from_iterable(prompt.files), prompt.suffix])
+            self._check_length(text, self.tokenizer.encode_literal, room, "prompt")
             return self._checked(self.infill.encode(prompt), "prompt")
-        return self._tokenize(prompt.text, prompt.add_special_tokens, max_tokens, "prompt")
+        return self._tokenize(prompt.text, prompt.add_special_tokens, room, "prompt")
 
     def encode_every_way(self, chat: ChatPrompt, max_tokens: int) -> list[list[int]]:
         """The tokens that Stoker, vLLM or SGLang would make: one list, where they agree."""
-        texts = {
-            self._escaped_text(chat, way) for way in {self._options, _OWN_WAY, AS_IN_TRANSFORMERS}
-        }
-        return [self._tokenize(t, chat.add_special_tokens, max_tokens, "messages") for t in texts]
+        room, ways = _Room.of(max_tokens), {self._options, _OWN_WAY, AS_IN_TRANSFORMERS}
+        texts = {self._escaped_text(chat, way, room) for way in ways}
+        return [self._tokenize(text, chat.add_special_tokens, room, "messages") for text in texts]
 
-    def _escaped_text(self, chat: ChatPrompt, options: PromptOptions) -> str:
-        escaped = chat if options.parse_special_tokens else self._escape(chat)
-        return self.template.render(escaped, options.adapts)
+    def _escaped_text(self, chat: ChatPrompt, options: PromptOptions, room: _Room) -> str:
+        if not options.parse_special_tokens:
+            # Each becomes a token at least.
+            chat = self._escape(chat, max(room.most, _MIN_TYPED_TOKENS))
+        return self.template.render(chat, options.adapts)
 
-    def _tokenize(
-        self, text: str, add_special_tokens: bool, max_tokens: int | None, param: str
-    ) -> list[int]:
-        self._check_length(len(unescape(text)), max_tokens, param)
+    def _tokenize(self, text: str, add_special_tokens: bool, room: _Room, param: str) -> list[int]:
+        def encode(piece: str) -> list[int]:
+            return self._controls.encode(self.tokenizer.trim(piece), add_special_tokens=False)
+
+        if room.kept and len(text) > _QUICK_TO_TOKENIZE:
+            text = kept_end(text, room.kept.num_tokens, room.kept.side, encode)
+        self._check_length(text, encode, room, param)
         return self._checked(self._controls.encode(text, add_special_tokens), param)
 
-    def _check_length(self, length: int, max_tokens: int | None, param: str) -> None:
-        if (
-            max_tokens
-            and length > _QUICK_TO_TOKENIZE
-            and length > max_tokens * self.tokenizer.longest_token
-        ):
-            fewest = -(-length // self.tokenizer.longest_token)
+    def _check_length(self, text: str, encode: Encode, room: _Room, param: str) -> None:
+        if not room.context or (length := len(unescape(text))) <= _QUICK_TO_TOKENIZE:
+            return
+        fewest: int | None = -(-length // self.tokenizer.longest_token)
+        if length <= room.context * self.tokenizer.longest_token:
+            # What is no longer than a prompt that fits costs no more, and is not read twice.
+            is_usual = len(text.encode(errors="replace")) <= _USUAL_TOKEN_BYTES * room.most
+            fewest = None if room.kept or is_usual else count_past(room.most, text, encode)
+        if fewest:
             size = f"{length} characters, which is at least {fewest} tokens"
-            raise _too_long(max_tokens, size, param)
+            raise _too_long(room.context, size, param)
 
     def _checked(self, token_ids: list[int], param: str) -> list[int]:
         # A tokenizer may know added tokens for which the model has no row.

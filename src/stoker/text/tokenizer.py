@@ -54,6 +54,7 @@ class Tokenizer:
         self._add_configured_tokens()
         added = self._inner.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self._swallows_spaces = any(token.lstrip or token.rstrip for token in added.values())
         self._added = {token_id: token.content for token_id, token in added.items()}
 
         decoder = self._inner.decoder
@@ -102,6 +103,10 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return encode_text(self._inner, text, add_special_tokens)
+
+    def trim(self, piece: str) -> str:
+        """A piece of a text, without the whitespace that an added token beside it might swallow."""
+        return piece.strip() if self._swallows_spaces else piece
 
     def encode_literal(self, text: str) -> list[int]:
         """No control token is recognised in the text, and none is added."""

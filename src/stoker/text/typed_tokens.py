@@ -32,18 +32,20 @@ class ChatEscaper:
             plain = template.render(ChatPrompt([{"role": r, "content": "a"} for r in _ROLES]))
         self._between_turns = Escaper(set(self._all.pattern.findall(plain)) - set(markup))
 
-    def __call__(self, chat: ChatPrompt) -> ChatPrompt:
+    def __call__(self, chat: ChatPrompt, limit: int) -> ChatPrompt:
+        """Refuses more than `limit` of them, since each escape makes the text longer."""
+        copier = _Copier(limit)
         return msgspec.structs.replace(
             chat,
-            messages=list(map(self._message, normalize_messages(chat.messages))),
-            tools=_escaped(chat.tools, self._all),
-            documents=_escaped(chat.documents, self._all),
+            messages=[self._message(each, copier) for each in normalize_messages(chat.messages)],
+            tools=copier.escaped(chat.tools, self._all),
+            documents=copier.escaped(chat.documents, self._all),
         )
 
-    def _message(self, message: Message) -> Message:
+    def _message(self, message: Message, copier: "_Copier") -> Message:
         is_own = message["role"] in ("assistant", *SYSTEM_ROLES)
         escaped: Message = {
-            key: _escaped(
+            key: copier.escaped(
                 value, self._between_turns if is_own and key != "tool_calls" else self._all
             )
             for key, value in message.items()
@@ -54,12 +56,25 @@ class ChatEscaper:
         return escaped
 
 
-def _escaped(value: Any, escape: Escaper) -> Any:
-    """A copy."""
-    if isinstance(value, str):
-        return escape(value)
-    if isinstance(value, Mapping):
-        return {_escaped(key, escape): _escaped(each, escape) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_escaped(each, escape) for each in value]
-    return value
+class _Copier:
+    """For one conversation."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = self._num_left = limit
+
+    def escaped(self, value: Any, escape: Escaper) -> Any:
+        if isinstance(value, str):
+            text, count = escape.up_to(self._num_left + 1, value)
+            self._num_left -= count
+            if self._num_left < 0:
+                raise RequestError(
+                    f"the messages spell more than the limit of {self._limit} control tokens",
+                    "messages",
+                    "context_length_exceeded",
+                )
+            return text
+        if isinstance(value, Mapping):
+            return {self.escaped(k, escape): self.escaped(v, escape) for k, v in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.escaped(each, escape) for each in value]
+        return value

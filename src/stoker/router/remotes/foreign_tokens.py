@@ -7,6 +7,7 @@ that reads the same files differently. So each is tried against the worker's /to
 import asyncio
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 from stoker.core.errors import StokerError
 from stoker.core.generator import ModelCard
@@ -44,11 +45,11 @@ class RemoteReader:
         self.encoder: PromptEncoder | None = None
         self.local_kinds: set[str] = set()  # of prompts
 
-    async def read(self, prompt: Prompt, max_tokens: int | None) -> list[int]:
+    async def read(self, prompt: Prompt, max_tokens: int | None, **options: Any) -> list[int]:
         if isinstance(prompt, TokenPrompt):
             return checked_tokens(prompt)
         if self.encoder is not None and _kind(prompt) in self.local_kinds:
-            return await asyncio.to_thread(self.encoder.encode, prompt, max_tokens)
+            return await LocalReader(self.encoder).read(prompt, max_tokens, **options)
         return await self._connection.tokenize({"model": self._model, **prompt_fields(prompt)})
 
 

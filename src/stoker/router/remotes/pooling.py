@@ -8,10 +8,13 @@ import msgspec
 import numpy as np
 
 from stoker.core.errors import RequestError
+from stoker.core.lanes import off_loop_if_large
 from stoker.core.pooling import Pooled, PoolingRequest
 from stoker.core.request import Prompt, TextPrompt
+from stoker.core.worker_protocol import RELAYED_HEADER
 from stoker.router.remotes.connection import Connection, WorkerError
 
+_BYTES_PER_VALUE = 5  # of an answer, in base64
 # By the request's field: the API's name for it, and the kinds of worker that act on it.
 _OPTIONS = {
     "dimensions": ("dimensions", {"stoker", "vllm", "sglang", "openai"}),
@@ -62,13 +65,16 @@ class PoolingRemote:
         self.num_requests += 1
         self.size += size
         try:
-            async with self._connection.open(path, msgspec.json.encode(body)) as reply:
+            data = await off_loop_if_large(size, lambda: msgspec.json.encode(body))
+            async with self._connection.open(path, data, {RELAYED_HEADER: "1"}) as reply:
                 answer = b"".join([chunk async for chunk in reply.chunks])
         finally:
             self.num_requests -= 1
             self.size -= size
         try:
-            pooled = _read(msgspec.json.decode(answer), request)
+            pooled = await off_loop_if_large(
+                len(answer) // _BYTES_PER_VALUE, lambda: _read(answer, request)
+            )
         except (ValueError, TypeError, LookupError, AttributeError) as error:
             raise WorkerError(f"its answer at {path} cannot be read: {error!r}") from None
         if request.dimensions not in (None, pooled.values.shape[1]):
@@ -94,7 +100,8 @@ def _changed(request: PoolingRequest) -> list[str]:
     return [each for each in _OPTIONS if getattr(request, each) != getattr(PoolingRequest, each)]
 
 
-def _read(answer: Any, request: PoolingRequest) -> Pooled:
+def _read(data: bytes, request: PoolingRequest) -> Pooled:
+    answer = msgspec.json.decode(data)
     if isinstance(answer, list):  # SGLang's ranking
         rows = {each["index"]: [each["score"]] for each in answer}
         num_tokens = sum((each.get("meta_info") or {}).get("prompt_tokens", 0) for each in answer)

@@ -10,9 +10,11 @@ import msgspec
 
 from stoker.core import worker_protocol as protocol
 from stoker.core.block_hash import HASH_SCHEME
+from stoker.core.client_json import MAX_BODY_BYTES
 from stoker.core.errors import StokerError
+from stoker.core.lanes import off_loop_if_large, prompt_size
 from stoker.core.outputs import Delta
-from stoker.core.request import Encoded, GenerationRequest
+from stoker.core.request import Encoded, GenerationRequest, TokenPrompt
 from stoker.core.version import VERSION
 from stoker.core.worker_protocol import Output, WorkerStatus, read_frames
 from stoker.kvevents.feed import Feed
@@ -73,10 +75,11 @@ class StokerRemote:
         self, request: GenerationRequest, reading: Reading, rank: int | None
     ) -> AsyncIterator[AsyncIterator[Delta]]:
         # Another release may turn messages into text differently.
+        encoded = None
         if reading.tokens is not None and reading.reader.encoder and self._version == VERSION:
             encoded = Encoded(reading.reader.encoder.fingerprint, reading.tokens)
-            request = msgspec.structs.replace(request, encoded=encoded)
-        body = protocol.encode_request(request)
+        size = sum(map(len, reading.tokens)) if reading.tokens else prompt_size(*request.prompts)
+        body = await off_loop_if_large(size, partial(_body, request, encoded))
         async with self._connection.open(protocol.GENERATE_PATH, body) as reply:
             yield _deltas(read_frames(reply.chunks))
 
@@ -93,6 +96,15 @@ class StokerRemote:
             feed.restart()
             self._on_disconnect()
             await asyncio.sleep(_RECONNECT_SECONDS)
+
+
+def _body(request: GenerationRequest, encoded: Encoded | None) -> bytes:
+    """Tokens only spare the worker some work, so they go along only where they help, and fit."""
+    if encoded and not all(isinstance(prompt, TokenPrompt) for prompt in request.prompts):
+        body = protocol.encode_request(msgspec.structs.replace(request, encoded=encoded))
+        if len(body) <= MAX_BODY_BYTES:
+            return body
+    return protocol.encode_request(request)
 
 
 def _of_model(path: str, status: WorkerStatus) -> str:

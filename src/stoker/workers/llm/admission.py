@@ -54,7 +54,7 @@ class Admission:
                 given = prompt
                 if request.encoded and request.encoded.fingerprint == self.encoder.fingerprint:
                     given = TokenPrompt(request.encoded.token_ids[index])
-                token_ids = self.encoder.encode(given, self.max_model_len)
+                token_ids = self.encoder.encode(given, self.max_model_len, request.truncation)
                 token_ids = request.truncate(token_ids, self.max_model_len)
                 max_tokens = self._output_limit(prompt, len(token_ids), params)
             except RequestError as error:

@@ -4,11 +4,13 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 from stoker.core.block_hash import HASH_SCHEME
 from stoker.core.errors import OverloadedError, RequestError, UnavailableError
 from stoker.core.generator import Generation, ModelCard
+from stoker.core.lanes import in_lane, prompt_size
 from stoker.core.outputs import Delta
 from stoker.core.request import GenerationRequest, Prompt
 from stoker.core.server_config import DEFAULT_QUEUE_SIZE
@@ -60,17 +62,19 @@ class LLMWorker:
 
     async def tokenize(self, prompt: Prompt) -> list[int]:
         max_len = self._admission.max_model_len
-        return await asyncio.to_thread(self._admission.encoder.encode, prompt, max_len)
+        encode = partial(self._admission.encoder.encode, prompt, max_len, to_count=True)
+        return await in_lane(prompt_size(prompt), encode)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
-        return await asyncio.to_thread(self._admission.encoder.decode, token_ids)
+        return await in_lane(len(token_ids), partial(self._admission.encoder.decode, token_ids))
 
     @asynccontextmanager
     async def generate(self, request: GenerationRequest) -> AsyncIterator[Generation]:
         self._check_room()
         self._num_preparing += request.num_choices
         try:
-            choices = await asyncio.to_thread(self._admission.prepare, request)
+            size = prompt_size(*request.prompts)
+            choices = await in_lane(size, partial(self._admission.prepare, request))
         finally:
             self._num_preparing -= request.num_choices
         job = Job([choice for choice in choices if not choice.is_finished])

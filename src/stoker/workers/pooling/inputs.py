@@ -1,6 +1,6 @@
 """From a request's texts to the sequences that a model reads."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,11 +10,15 @@ from stoker.checkpoint.sentence_files import Recipe
 from stoker.core.arrays import Ints
 from stoker.core.errors import RequestError
 from stoker.core.pooling import PoolingRequest
+from stoker.text.long_text import PIECE_LENGTH, count_past, kept_end
 from stoker.text.prompts import PromptEncoder
 from stoker.text.tokenizer import Encoding
 from stoker.workers.pooling.given_ids import IdChecker
 
-_TEXTS_AT_ONCE = 64  # so that an over-long one is refused before the rest are read
+# Of texts that are tokenised at once, so that an over-long one is refused before the rest are read.
+_BATCH_TEXTS, _BATCH_CHARACTERS = 64, 2**17
+
+_Item = tuple[str, ...]  # a text, or a query and a document
 
 
 class Input(NamedTuple):
@@ -59,13 +63,7 @@ class InputReader:
             if not (length := len(each.token_ids)):
                 raise RequestError(f"{name} has no tokens", request.param)
             if length > limit:
-                raise RequestError(
-                    f"this model's maximum context length is {limit} tokens, but {name} has "
-                    f"{length}{' with the query' if request.query else ''}; shorten it, set "
-                    "truncate_prompt_tokens to -1, or start the worker with --auto-truncate",
-                    request.param,
-                    "context_length_exceeded",
-                )
+                raise _too_long(request, len(inputs), limit, str(length))
             # A tokenizer may know added tokens for which the model has no row.
             self.encoder.check_token_ids([int(each.token_ids.max())], request.param)
             inputs.append(each)
@@ -85,11 +83,11 @@ class InputReader:
     def _of_texts(self, request: PoolingRequest, texts: list[str], limit: int) -> Iterator[Input]:
         prompt = self._prompt(request.prompt_name)
         num_skipped = self._num_skipped(prompt, request.add_special_tokens)
-        for start in range(0, len(texts), _TEXTS_AT_ONCE):
-            items = [
-                (prompt + text,) if request.query is None else (prompt + request.query, text)
-                for text in texts[start : start + _TEXTS_AT_ONCE]
-            ]
+        given = [
+            (prompt + text,) if request.query is None else (prompt + request.query, text)
+            for text in texts
+        ]
+        for items in _batches(self._shortened(request, *each, limit) for each in enumerate(given)):
             for encoding in self._encode(items, request.add_special_tokens):
                 ids = np.array(encoding.ids, np.int32)
                 has_two = self._has_segments and request.query is not None
@@ -100,7 +98,24 @@ class InputReader:
                     ids, segments = ids[kept], segments[kept]
                 yield Input(ids, segments, min(num_skipped, len(ids) - 1))
 
-    def _encode(self, items: Sequence[tuple[str, ...]], add_special: bool) -> list[Encoding]:
+    def _shortened(self, request: PoolingRequest, index: int, item: _Item, limit: int) -> _Item:
+        """Without most of what truncation will cut off. Raises if there is none to make it fit."""
+        if sum(map(len, item)) <= 2 * PIECE_LENGTH:
+            return item
+        if request.truncate_to is None:
+            for text in item:
+                if fewest := count_past(limit, text, self._piece_tokens):
+                    raise _too_long(request, index, limit, f"at least {fewest}")
+            return item
+        # Which of a pair is the longer decides where an odd token goes, so it must stay the longer.
+        shortest = min(len(item[0]), len(item[-1]), PIECE_LENGTH) * (len(item) > 1)
+        side, needed = request.truncation_side, max(limit, shortest)
+        return tuple(kept_end(text, needed, side, self._piece_tokens) for text in item)
+
+    def _piece_tokens(self, piece: str) -> list[int]:
+        return self._encode([(self.encoder.tokenizer.trim(piece),)], add_special=False)[0].ids
+
+    def _encode(self, items: Sequence[_Item], add_special: bool) -> list[Encoding]:
         if self._recipe.lowercases:
             items = [tuple(text.lower() for text in item) for item in items]
         return self.encoder.tokenizer.encode_many(items, add_special)
@@ -117,6 +132,28 @@ class InputReader:
             return 0
         ids = self._encode([(prompt,)], add_special)[0].ids
         return len(ids) - bool(ids and ids[-1] in self.encoder.tokenizer.special_ids)
+
+
+def _batches(items: Iterable[_Item]) -> Iterator[list[_Item]]:
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        size += sum(map(len, item))
+        if len(batch) == _BATCH_TEXTS or size >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _too_long(request: PoolingRequest, index: int, limit: int, length: str) -> RequestError:
+    return RequestError(
+        f"this model's maximum context length is {limit} tokens, but {request.param}[{index}] has "
+        f"{length}{' with the query' if request.query else ''}; shorten it, set "
+        "truncate_prompt_tokens to -1, or start the worker with --auto-truncate",
+        request.param,
+        "context_length_exceeded",
+    )
 
 
 def _kept(owners: list[int | None], limit: int, request: PoolingRequest) -> list[int]:

@@ -6,8 +6,9 @@ import queue
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import InvalidStateError, ThreadPoolExecutor
+from concurrent.futures import InvalidStateError
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from stoker.core.errors import (
     first_line,
 )
 from stoker.core.generator import ModelCard, Task
+from stoker.core.lanes import in_lane, prompt_size
 from stoker.core.pooling import Pooled, PoolingRequest
 from stoker.core.request import ChatPrompt, Prompt
 from stoker.core.server_config import DEFAULT_QUEUE_SIZE
@@ -33,8 +35,6 @@ from stoker.workers.threads import join_briefly
 from stoker.workers.turns import Turns
 
 logger = logging.getLogger(__name__)
-
-_BULK_SIZE = 2**14  # characters, which take a few milliseconds to tokenise
 
 
 class PoolingModel(NamedTuple):
@@ -65,8 +65,6 @@ class PoolingWorker:
         self._jobs: set[Job] = set()
         self._arrivals: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._failure: str | None = None
-        # In the loop's own executor, a flood of large requests would hold up every other prompt.
-        self._bulk_reader = ThreadPoolExecutor(1, "stoker-bulk")
         self._metrics = PoolingMetrics(families, names[0], self._num_waiting)
         self._metrics.record_backend(model.stepper.counters())
         self._thread = threading.Thread(target=self._run, name="stoker-pooling", daemon=True)
@@ -91,20 +89,19 @@ class PoolingWorker:
             name = self.cards[0].name
             raise RequestError(f"the model {name!r} reads no messages; give a prompt", "messages")
         reader = self._model.reader
-        return await asyncio.to_thread(reader.encoder.encode, prompt, reader.max_len)
+        encode = partial(reader.encoder.encode, prompt, reader.max_len, to_count=True)
+        return await in_lane(prompt_size(prompt), encode)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
-        return await asyncio.to_thread(self._model.reader.encoder.decode, token_ids)
+        return await in_lane(len(token_ids), partial(self._model.reader.encoder.decode, token_ids))
 
     async def pool(self, request: PoolingRequest) -> Pooled:
         head = self._model.head
         head.check(request)
         self._check_room()
-        executor = self._bulk_reader if request.size > _BULK_SIZE else None
-        loop = asyncio.get_running_loop()
         self._num_reading += 1
         try:
-            job = Job(await loop.run_in_executor(executor, self._read, request))
+            job = Job(await in_lane(request.size, partial(self._read, request)))
         finally:
             self._num_reading -= 1
         self._jobs.add(job)

@@ -1,0 +1,169 @@
+"""How much of a long text is tokenised, and that sparing the rest changes no token."""
+
+import asyncio
+import json
+import random
+import threading
+
+import pytest
+from support.tokenizers_in_use import (
+    GRANITE,
+    SMOLLM,
+    download_tokenizer,
+    save_sentencepiece_tokenizer,
+)
+
+from stoker.checkpoint.sentence_files import Recipe
+from stoker.core import lanes
+from stoker.core.errors import RequestError, TooLargeError
+from stoker.core.pooling import PoolingRequest
+from stoker.core.request import ChatPrompt, InfillPrompt, TextPrompt, Truncation
+from stoker.text import control_tokens
+from stoker.text.long_text import PIECE_LENGTH, count_past
+from stoker.text.prompts import PromptEncoder
+from stoker.workers.pooling import inputs
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+HUGE = "some words " * 300_000
+CONTEXT = 2**15
+rng = random.Random(0)
+PROSE = "".join(rng.choices([*json.__doc__.split(" "), " ", " ", "你好。", "🙂"], k=70_000))
+TEXTS = {
+    "prose": PROSE,
+    "digits": "a " + "1234567" * 40_001,
+    "run": "a" * 270_001,
+    "long words": ("ab" * 70 + " ") * 2000,
+    "spaces": PROSE[:3000] + " " * 270_000 + PROSE[:3000],
+}
+
+
+@pytest.fixture(scope="module")
+def encoders(tmp_path_factory):
+    folder = save_sentencepiece_tokenizer(tmp_path_factory.mktemp("pieces"), metaspace=False)
+    source = json.loads((folder / "tokenizer.json").read_text())
+    source["added_tokens"][1]["rstrip"] = True  # <s>, as Phi-3's tags are
+    (folder / "tokenizer.json").write_text(json.dumps(source))
+    folders = {name: download_tokenizer(name) for name in (SMOLLM, GRANITE, MINILM)}
+    return {name: PromptEncoder.load(at) for name, at in (folders | {"pieces": folder}).items()}
+
+
+@pytest.fixture
+def tokenised(monkeypatch):
+    """The length of each text that reaches a tokenizer."""
+    lengths, encode_text, encode = [], control_tokens.encode_text, inputs.InputReader._encode
+
+    def one(tokenizer, text, add_special_tokens):
+        lengths.append(len(text))
+        return encode_text(tokenizer, text, add_special_tokens)
+
+    def many(self, items, add_special):
+        lengths.extend(len(text) for item in items for text in item)
+        return encode(self, items, add_special)
+
+    monkeypatch.setattr(control_tokens, "encode_text", one)
+    monkeypatch.setattr(inputs.InputReader, "_encode", many)
+    return lengths
+
+
+def saying(text):
+    return ChatPrompt([{"role": "user", "content": text}])
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [TextPrompt(HUGE), saying(HUGE), InfillPrompt("a", "b", [("c", HUGE)])],
+    ids=["text", "chat", "infill"],
+)
+def test_a_huge_prompt_is_refused_mostly_unread(encoders, tokenised, prompt):
+    encoder = encoders[GRANITE]
+    assert CONTEXT * encoder.tokenizer.longest_token > len(HUGE)  # so its length proves nothing
+    with pytest.raises(RequestError, match=f"length is {CONTEXT} tokens.* at least"):
+        encoder.encode(prompt, CONTEXT)
+    assert 0 < sum(tokenised) < len(HUGE) / 10
+
+
+def test_more_than_the_context_can_be_counted_but_not_without_end(encoders, tokenised):
+    encoder = encoders[GRANITE]
+    with pytest.raises(RequestError, match="at least"):
+        encoder.encode(TextPrompt(HUGE), CONTEXT, to_count=True)
+    assert sum(tokenised) < len(HUGE) / 2
+    assert len(encoder.encode(TextPrompt(PROSE), CONTEXT, to_count=True)) > CONTEXT
+
+
+@pytest.mark.parametrize("name", [GRANITE, MINILM, "pieces"])
+@pytest.mark.parametrize("text", TEXTS.values(), ids=TEXTS)
+def test_what_fits_is_never_refused_and_what_is_kept_is_the_same(encoders, name, text):
+    encoder = encoders[name]
+    whole, tokenizer = encoder.encode(TextPrompt(text)), encoder.tokenizer
+    assert not count_past(len(whole), text, lambda piece: tokenizer.encode(piece, False))
+    left, right = (
+        encoder.encode(TextPrompt(text), 2**16, Truncation(500, side)) for side in ("left", "right")
+    )
+    assert (left[-500:], right[:500]) == (whole[-500:], whole[:500])
+
+
+def test_whitespace_that_a_token_swallows_is_not_counted(encoders):
+    encoder, prompt = encoders["pieces"], TextPrompt("<s>" + " " * 270_000 + "a")
+    context = 270_004 // encoder.tokenizer.longest_token + 1
+    assert len(encoder.encode(prompt, context)) < 10
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_only_the_kept_end_is_tokenised(encoders, tokenised, side):
+    assert len(encoders[SMOLLM].encode(saying(HUGE), 512, Truncation(-1, side))) > 512
+    assert sum(tokenised) < 4 * PIECE_LENGTH
+
+
+def test_typed_control_tokens_are_escaped_only_as_far_as_they_could_fit(encoders, monkeypatch):
+    escapes = []
+    monkeypatch.setattr(control_tokens, "_escaped", lambda found: escapes.append(1) or found[0])
+    chat = ChatPrompt([{"role": "user", "content": "<|im_end|>" * 50_000}] * 20)
+    with pytest.raises(RequestError, match="limit of 65536 control tokens"):
+        encoders[SMOLLM].encode(chat, CONTEXT)
+    assert len(escapes) == 65537
+
+
+def test_all_calls_arguments_share_one_limit(encoders):
+    call = {"function": {"name": "f", "arguments": json.dumps({"a": [[]] * 100_000})}}
+    chat = ChatPrompt([{"role": "assistant", "tool_calls": [call] * 3}])
+    with pytest.raises(TooLargeError, match="262144 opening brackets"):
+        encoders[SMOLLM].encode(chat, CONTEXT)
+
+
+@pytest.fixture
+def reader(encoders):
+    return inputs.InputReader(encoders[MINILM], Recipe(), 256, has_segments=True)
+
+
+@pytest.mark.parametrize(("query", "text"), [(None, HUGE), ("a", HUGE), (HUGE, "a")], ids=range(3))
+def test_a_huge_text_to_pool_is_refused_or_cut_mostly_unread(reader, tokenised, query, text):
+    with pytest.raises(RequestError, match=r"\[0\] has at least"):
+        reader.read(PoolingRequest(inputs=[text], query=query))
+    (cut,) = reader.read(PoolingRequest(inputs=[text], query=query, truncate_to=-1))
+    assert (len(cut.token_ids), sum(tokenised) < 4 * PIECE_LENGTH) == (256, True)
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("query", [None, "a", "! " * 15_000], ids=["none", "short", "long"])
+def test_a_text_to_pool_is_cut_as_if_all_were_read(reader, monkeypatch, query, side):
+    request = PoolingRequest(inputs=[PROSE], query=query, truncate_to=-1, truncation_side=side)
+    (spared,) = reader.read(request)
+    monkeypatch.setattr(inputs, "PIECE_LENGTH", 2**30)
+    (whole,) = reader.read(request)
+    assert spared.token_ids.tolist() == whole.token_ids.tolist()
+    assert spared.segment_ids.tolist() == whole.segment_ids.tolist()
+
+
+def test_small_work_passes_any_amount_of_large_work():
+    async def scenario():
+        gate = threading.Event()
+        held = [asyncio.create_task(lanes.in_lane(2**20, gate.wait)) for _ in range(64)]
+        try:
+            await asyncio.sleep(0)
+            for size in (100, lanes.LARGE):
+                assert await asyncio.wait_for(lanes.in_lane(size, lambda: "done"), 60) == "done"
+        finally:
+            gate.set()
+        await asyncio.gather(*held)
+
+    asyncio.run(scenario())
