@@ -27,7 +27,8 @@ def test_a_sane_id_is_echoed_and_logged(server, path, key, status):
     headers = {"X-Request-Id": own, "Authorization": f"Bearer {key}"}
     reply = server.request("GET", f"{path}?secret", None, headers)
     assert (reply.status, reply.headers.get_all("x-request-id")) == (status, [own])
-    (entry,) = logged(server, own)
+    wait_until(lambda: logged(server, own)[-1]["level"] == "DEBUG")  # after a refusal's line
+    entry = logged(server, own)[-1]
     assert {
         "level": "DEBUG",
         "method": "GET",

@@ -17,7 +17,7 @@ class FullFleet(NamedTuple):
 
 
 @contextmanager
-def full_fleet(checkpoint, folder, *shared_flags, router_flags=(), **options):
+def full_fleet(checkpoint, folder, *shared_flags, worker_flags=(), router_flags=(), **options):
     """Its models are tiny, embedder, reranker and echo. Requests carry the key unless told."""
     embedder = save_pooled_model(folder / "embedder")
     save_modules(embedder, ("Pooling", {"pooling_mode": "mean"}))
@@ -27,7 +27,7 @@ def full_fleet(checkpoint, folder, *shared_flags, router_flags=(), **options):
     flags = [f"--served-model-name={name}" for name in models]
     flags += ["--kv-cache-tokens", 2048, "--model-repository", folder / "repository"]
     with (
-        Server(*models.values(), *flags, *shared, **options) as worker,
+        Server(*models.values(), *flags, *shared, *worker_flags, **options) as worker,
         Router([worker], "--admin-key", ADMIN_KEY, *shared, *router_flags, **options) as router,
     ):
         worker.api_key = router.api_key = KEY

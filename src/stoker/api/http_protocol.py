@@ -12,6 +12,7 @@ from typing import Any, Literal
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from stoker.core.errors import TooLargeError
+from stoker.frontends.refusals import Cause, log_refusal
 
 logger = logging.getLogger(__name__)
 
@@ -110,6 +111,7 @@ class HttpProtocol(HttpToolsProtocol):
         else:
             may_answer = self._awaited == "head" and (cycle is None or cycle.response_complete)
         if may_answer:
+            log_refusal("a request", status, Cause())
             error = {"message": message, "type": "invalid_request_error"}
             body = json.dumps({"error": error | {"param": None, "code": None}})
             self.transport.write(

@@ -5,6 +5,8 @@ import logging
 import re
 import secrets
 import threading
+import traceback
+from collections.abc import Iterator
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from typing import Literal
@@ -19,6 +21,8 @@ request_id: ContextVar[str] = ContextVar("request_id", default="")
 logger = logging.getLogger(__name__)
 
 _SANE_ID = re.compile(r"[A-Za-z0-9_.:/+=@-]{1,128}")
+# The loggers of failures that no one foresaw, in code that has a request in its hands.
+_NEAR_REQUESTS = ("uvicorn", "stoker.frontends")
 
 
 def adopt_request_id(given: str) -> str:
@@ -49,10 +53,34 @@ class _JsonFormatter(logging.Formatter):
             entry["request_id"] = own
         if record.exc_info:
             entry["exception"] = self.formatException(record.exc_info)
+        elif record.exc_text:
+            entry["exception"] = record.exc_text
         return json.dumps(entry, default=str)
 
 
+def _withhold_messages(record: logging.LogRecord) -> bool:
+    """An exception's message may quote a prompt, as a KeyError's does. Its frames cannot."""
+    if record.name.startswith(_NEAR_REQUESTS) and record.exc_info and record.exc_info[1]:
+        record.exc_text = "\n".join(_tracebacks(record.exc_info[1], set()))
+        record.exc_info = None
+    return True
+
+
+def _tracebacks(error: BaseException | None, seen: set[int]) -> Iterator[str]:
+    """Its causes come first, as Python prints them."""
+    if error is None or id(error) in seen:
+        return
+    seen.add(id(error))
+    context = None if error.__suppress_context__ else error.__context__
+    members = error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+    for earlier in (error.__cause__ or context, *members):
+        yield from _tracebacks(earlier, seen)
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    yield f"Traceback (most recent call last):\n{frames}{type(error).__name__} (message withheld)"
+
+
 _handler = logging.StreamHandler()
+_handler.addFilter(_withhold_messages)
 
 
 def set_up_logging(log_format: LogFormat = "text", level: LogLevel = "info") -> None:

@@ -15,6 +15,7 @@ from stoker.frontends.fields import unsupported_fields
 from stoker.frontends.guards import RequireKeys
 from stoker.frontends.kserve.service import KServe
 from stoker.frontends.origins import guard_origins
+from stoker.frontends.refusals import route_words
 from stoker.frontends.request_ids import RequestIds
 from stoker.frontends.responses import json_response
 from stoker.frontends.status_page.routes import status_page_routes
@@ -56,13 +57,14 @@ def create_app(
 
 
 def finish_app(
-    app: ASGIApp,
+    routes: FastAPI,
     kserve: KServe | None,
     config: ServerConfig,
     vitals: Vitals,
     door: FleetDoor | None,
 ) -> ASGIApp:
     """A request passes its id, origins, keys, the vitals and KServe's routes, in that order."""
+    app: ASGIApp = routes
     if config.ignore_unknown_parameters:
         app = _ignoring_unknown_parameters(app)
     if kserve is not None:
@@ -72,7 +74,7 @@ def finish_app(
     app = VitalsGate(UploadBudget(app), vitals)
     if config.api_keys or door:
         app = RequireKeys(app, config.api_keys, door)
-    return RequestIds(guard_origins(app, config))
+    return RequestIds(guard_origins(app, config), route_words(routes.routes))
 
 
 def _ignoring_unknown_parameters(app: ASGIApp) -> ASGIApp:

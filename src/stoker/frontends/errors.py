@@ -10,6 +10,7 @@ from starlette.responses import Response
 
 from stoker.core.errors import RequestError, StokerError, http_status
 from stoker.frontends.fields import MAX_NAMED, Path, dotted
+from stoker.frontends.refusals import note_refusal
 from stoker.frontends.responses import json_response
 
 _MAX_MESSAGE_LENGTH = 1800  # messages quote the request, which may be huge
@@ -25,7 +26,7 @@ _ANTHROPIC_TYPES = {
 
 
 def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
-    """The HTTP status and the body."""
+    """The HTTP status and the body. Every answer to a failure comes from here, so it is noted."""
     param = code = None
     match error:
         case RequestError():
@@ -39,6 +40,7 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
             status, message = http_status(error), str(error)
         case _:
             status, message = 500, "internal error; the server's log has the cause"
+    note_refusal(error, status, param)
     if len(message) > _MAX_MESSAGE_LENGTH:
         half = _MAX_MESSAGE_LENGTH // 2
         message = f"{message[:half]}...{message[-half:]}"

@@ -20,6 +20,7 @@ from stoker.core.server_config import ServerConfig
 from stoker.frontends.errors import describe_error
 from stoker.frontends.exposure import warn_if_exposed
 from stoker.frontends.guards import KEY_PROBLEM, ApiKeys
+from stoker.frontends.refusals import Cause, cause_of, log_refusal
 from stoker.frontends.tls import read_pems
 from stoker.frontends.vitals import Vitals
 from stoker.kserve.protos import GRPC_CODES, SERVICE
@@ -34,6 +35,8 @@ _HEALTH_SERVICE = "/grpc.health.v1.Health/"
 
 # Seconds for one message to arrive, or to be taken. gRPC shows no progress within a message.
 _client_timeout: ContextVar[float | None] = ContextVar("client_timeout", default=None)
+# The call's method, for the log. Only one that is served, since a client can name any.
+_route: ContextVar[str] = ContextVar("route", default="gRPC *")
 
 
 def is_health_method(method: str) -> bool:
@@ -42,12 +45,19 @@ def is_health_method(method: str) -> bool:
 
 
 def describe_failure(error: Exception) -> tuple[grpc.StatusCode, str]:
+    """Also logs it."""
     if isinstance(error, DecodeError):
+        log_grpc_refusal(error, 400)
         return grpc.StatusCode.INVALID_ARGUMENT, "the message is malformed"
     if not isinstance(error, StokerError):
         logger.exception("A gRPC call failed")
     status, body = describe_error(error)
+    log_grpc_refusal(error, status)
     return GRPC_CODES.get(status, grpc.StatusCode.INTERNAL), body["error"]["message"]
+
+
+def log_grpc_refusal(error: Exception, status: int) -> None:
+    log_refusal(_route.get(), status, cause_of(error, status, getattr(error, "param", None)))
 
 
 def unary_bytes(handle: Callable[[bytes], Awaitable[bytes]]) -> Any:
@@ -85,6 +95,16 @@ def unary(handle: Callable[[Any], Awaitable[Any]], request_type: Any) -> Any:
     return unary_bytes(run)
 
 
+class _NameRoute(grpc.aio.ServerInterceptor):
+    def __init__(self, services: Sequence[grpc.GenericRpcHandler]) -> None:
+        self._services = services
+
+    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        if any(each.service(handler_call_details) for each in self._services):
+            _route.set(f"gRPC {handler_call_details.method}")
+        return await continuation(handler_call_details)
+
+
 class _RequireApiKey(grpc.aio.ServerInterceptor):
     def __init__(self, keys: ApiKeys) -> None:
         self._keys = keys
@@ -94,6 +114,7 @@ class _RequireApiKey(grpc.aio.ServerInterceptor):
         is_open = is_health_method(handler_call_details.method)
         if is_open or self._keys.allow(metadata.get("authorization", "")):
             return await continuation(handler_call_details)
+        log_refusal(_route.get(), 401, Cause())
         return _refusal(grpc.StatusCode.UNAUTHENTICATED, KEY_PROBLEM)
 
 
@@ -174,7 +195,8 @@ async def serving_grpc(
 ) -> AsyncIterator[str]:
     """Gives the address that it listens on."""
     api_keys, wanted = config.api_keys, netloc(config.host, config.grpc_port or 0)
-    interceptors: list[Any] = [_RequireApiKey(ApiKeys(api_keys))] if api_keys else []
+    interceptors: list[Any] = [_NameRoute(services)]
+    interceptors += [_RequireApiKey(ApiKeys(api_keys))] if api_keys else []
     interceptors.append(_Supervisor(vitals, config.client_timeout))
     server = grpc.aio.server(
         handlers=services,

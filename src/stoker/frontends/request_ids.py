@@ -1,22 +1,27 @@
-"""Gives each request an id, which its answer and its log lines carry."""
+"""Gives each request an id, which its answer and its log lines carry, and logs its end."""
 
 import logging
 import time
+from collections.abc import Set
 from urllib.parse import quote
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stoker.core.logs import REQUEST_ID_HEADER, adopt_request_id
+from stoker.core.worker_protocol import LIVE_PATH, STATUS_PATH
+from stoker.frontends.refusals import Cause, cause_of_request, log_refusal, masked_route
 
 logger = logging.getLogger(__name__)
 
 _HEADER = REQUEST_ID_HEADER.encode()
 _MAX_LOGGED_PATH = 200
+_PROBES = ("/health", "/ready", LIVE_PATH, STATUS_PATH)  # for which "not now" is an answer
 
 
 class RequestIds:
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, route_words: Set[str]) -> None:
         self._app = app
+        self._route_words = route_words
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -26,6 +31,7 @@ class RequestIds:
         # Never reset: the task is this request's own, and uvicorn logs a failure in it afterwards.
         own = adopt_request_id(given.decode("latin-1")).encode()
         started_at, status = time.monotonic(), None
+        cause_of_request.set(cause := Cause())
 
         async def send_with_id(message: Message) -> None:
             nonlocal status
@@ -37,6 +43,11 @@ class RequestIds:
         try:
             await self._app(scope, receive, send_with_id)
         finally:
+            # An error within a stream comes after its 200.
+            failure = status if status and status >= 400 else cause.status
+            if failure and not (failure in (400, 503) and scope["path"].endswith(_PROBES)):
+                route = masked_route(scope["method"], scope["path"], self._route_words)
+                log_refusal(route, failure, cause)
             if logger.isEnabledFor(logging.DEBUG):
                 _log_request(scope, status, time.monotonic() - started_at)
 

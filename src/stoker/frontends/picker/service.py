@@ -4,9 +4,9 @@ from typing import Any
 
 import grpc
 
-from stoker.core.errors import StokerError
+from stoker.core.errors import StokerError, http_status
 from stoker.core.picking import Picker
-from stoker.frontends.grpc_server import describe_failure
+from stoker.frontends.grpc_server import describe_failure, log_grpc_refusal
 from stoker.frontends.picker import messages
 from stoker.frontends.picker.exchange import Exchange, HeldBytes
 from stoker.frontends.picker.protos import SERVICE, ProcessingRequest
@@ -24,6 +24,7 @@ def picker_service(picker: Picker) -> grpc.GenericRpcHandler:
             while isinstance(payload := await context.read(), bytes):
                 await exchange.handle(ProcessingRequest.FromString(payload))
         except StokerError as error:
+            log_grpc_refusal(error, http_status(error))
             await send(messages.refusal(error, exchange.path))
         except grpc.aio.BaseError:
             pass  # the gateway has broken the stream
