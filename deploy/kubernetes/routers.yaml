@@ -50,6 +50,9 @@ spec:
             - name: STOKER_API_KEY
               valueFrom:
                 secretKeyRef: {name: stoker, key: api-key}
+            - name: STOKER_FLEET_KEY
+              valueFrom:
+                secretKeyRef: {name: stoker, key: fleet-key, optional: true}
           lifecycle:
             # It serves on until every node has taken it out of the Service.
             preStop:

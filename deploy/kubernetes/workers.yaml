@@ -48,6 +48,9 @@ spec:
             - name: STOKER_API_KEY
               valueFrom:
                 secretKeyRef: {name: stoker, key: api-key}
+            - name: STOKER_FLEET_KEY
+              valueFrom:
+                secretKeyRef: {name: stoker, key: fleet-key, optional: true}
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: {name: stoker, key: hf-token, optional: true}

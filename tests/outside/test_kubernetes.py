@@ -9,6 +9,7 @@ from contextlib import ExitStack, aclosing
 from pathlib import Path
 
 import pytest
+from support.access import FLEET_KEY
 from support.control_plane import ApiServer, Etcd, free_ports
 from support.routing import Router
 from support.server import PATIENCE, Server, wait_until
@@ -22,7 +23,7 @@ pytestmark = pytest.mark.outside
 MANIFESTS = Path(__file__).parents[2] / "deploy" / "kubernetes"
 NAMESPACE = "serving"
 CORE = f"/api/v1/namespaces/{NAMESPACE}"
-API_KEY = "fleet-key"
+API_KEY = "client-key"
 
 
 class Cluster(ApiServer):
@@ -31,7 +32,8 @@ class Cluster(ApiServer):
             f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")
         }
         self.call("POST", "/api/v1/namespaces", {"metadata": {"name": NAMESPACE, "labels": labels}})
-        secret = {"metadata": {"name": "stoker"}, "stringData": {"api-key": API_KEY}}
+        keys = {"api-key": API_KEY, "fleet-key": FLEET_KEY}
+        secret = {"metadata": {"name": "stoker"}, "stringData": keys}
         self.call("POST", f"{CORE}/secrets", secret)
         self.kubectl("apply", "-n", NAMESPACE, "--validate=strict", "-k", MANIFESTS)
 
