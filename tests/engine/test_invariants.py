@@ -1,10 +1,13 @@
 """Whatever the limits, arrivals and cancellations, a sequence gets what it would get alone."""
 
+import math
 from collections import defaultdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from types import SimpleNamespace
 from unittest.mock import patch
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.fake_backend import (
@@ -12,11 +15,13 @@ from support.fake_backend import (
     VOCAB_SIZE,
     fake_engine,
     held_blocks,
+    make_choices,
     make_sequence,
     run_to_end,
 )
 
 from stoker.engine.disk.entries import EntryFolder
+from stoker.engine.pacing import Pace
 from stoker.engine.speculation import StepCosts
 
 MAX_LEN = 40
@@ -26,6 +31,8 @@ requests = st.fixed_dictionaries(
         "prompt": st.builds(
             lambda shared, own: ([0, 1, 2] * 6)[:shared] + own, st.integers(1, 16), tokens
         ),
+        "n": st.sampled_from([1, 1, 2, 4]),
+        "priority": st.sampled_from([0, 0, -1, 1]),
         "max_tokens": st.integers(0, 16),
         "salt": st.sampled_from([None, None, "a"]),
         "seed": st.integers(0, 3),
@@ -50,8 +57,11 @@ limits = st.fixed_dictionaries(
         "spare_windows": st.integers(0, 8),
         "num_states": st.just(0) | st.integers(2, 8),
         "checkpoint_interval": st.integers(1, 12),
+        "is_priority_strict": st.booleans(),
+        "turn_tokens": st.integers(1, 16),
     }
 )
+allowances = st.just(math.inf) | st.floats(1, 12)
 # A request, the step at which it arrives, and perhaps how many steps later it is cancelled.
 traffic = st.lists(
     st.tuples(requests, st.integers(0, 10), st.none() | st.none() | st.integers(0, 12)),
@@ -60,15 +70,21 @@ traffic = st.lists(
 )
 
 
+@pytest.fixture(autouse=True, scope="module")
+def only_tiny_prompts_are_short():
+    with patch("stoker.engine.scheduler._SHORT_COST", 8):
+        yield
+
+
 def outcome(sequence, updates):
     scores = [score for update in updates for score in update.scores]
-    return sequence.token_ids, scores, sequence.prompt_scores, updates[-1].finish_reason
+    return [*sequence.token_ids], scores, sequence.prompt_scores, updates[-1].finish_reason
 
 
-@settings(max_examples=500)
-@given(limits, traffic)
-def test_sequences_do_not_affect_each_other(limits, traffic):
-    check_traffic(limits, traffic)
+@settings(max_examples=400)
+@given(limits, traffic, allowances)
+def test_sequences_do_not_affect_each_other(limits, traffic, allowance):
+    check_traffic(limits, traffic, allowance)
 
 
 @settings(max_examples=60)
@@ -89,20 +105,49 @@ def test_nor_through_the_disk_and_a_restart(limits, traffic, disk_bytes):
                 stored.add(content.block_hash)
 
 
-def check_traffic(limits, traffic):
+@settings(max_examples=100)
+@given(limits, requests, st.integers(0, 3), allowances)
+def test_no_request_starves_in_a_flood_of_shorter_and_more_urgent_ones(
+    limits, asked, num_earlier, allowance
+):
+    engine, _ = paced_engine(limits | {"is_priority_strict": False}, allowance)
+    scheduler, awaited = engine.scheduler, make_choices(**asked | {"priority": 1})
+    unfinished, flood = set(awaited), set()
+    for step in range(10_000):
+        if step == num_earlier:
+            for sequence in awaited:
+                scheduler.add(sequence)
+        while len(flood) < 2 * limits["max_num_seqs"] + 2:
+            flood.add(newcomer := make_sequence([step % 6, len(flood) % 6], 4, priority=-1))
+            scheduler.add(newcomer)
+        ended = {update.sequence for update in engine.step() if update.finish_reason}
+        flood -= ended
+        if not (unfinished := unfinished - ended):
+            return
+    raise AssertionError("it starves")
+
+
+def paced_engine(limits, allowance):
     engine, backend = fake_engine(**limits)
-    sequences = [make_sequence(**request) for request, _, _ in traffic]
+    engine.pacer = SimpleNamespace(pace=lambda _: Pace(allowance), record=lambda *_: None)
+    return engine, backend
+
+
+def check_traffic(limits, traffic, allowance=math.inf):
+    engine, backend = paced_engine(limits, allowance)
+    choices = [make_choices(**request) for request, _, _ in traffic]
     updates, cancelled = defaultdict(list), set()
     scheduler = engine.scheduler
     with patch.object(StepCosts, "min_chance", return_value=0.05):
-        for step in range(2_000):
-            for sequence, (_, arrival, patience) in zip(sequences, traffic, strict=True):
-                if step == arrival:
-                    scheduler.add(sequence)
-                is_active = sequence in scheduler.running or sequence in scheduler.waiting
-                if patience is not None and step == arrival + patience and is_active:
-                    scheduler.remove(sequence)
-                    cancelled.add(sequence)
+        for step in range(5_000):
+            for group, (_, arrival, patience) in zip(choices, traffic, strict=True):
+                for sequence in group:
+                    if step == arrival:
+                        scheduler.add(sequence)
+                    is_active = sequence in scheduler.running or sequence in scheduler.waiting
+                    if patience is not None and step == arrival + patience and is_active:
+                        scheduler.remove(sequence)
+                        cancelled.add(sequence)
             if step > 10 and not engine.is_busy:
                 break
             for update in engine.step():
@@ -111,14 +156,17 @@ def check_traffic(limits, traffic):
             held = [{block for each in tables for block in each[k]} for k in scheduler.cache.pools]
             assert held_blocks(engine) == list(map(len, held))
             assert len(scheduler.running) <= limits["max_num_seqs"]
+            assert sum(group[0].group.num_running for group in choices) == len(scheduler.running)
 
     assert not engine.is_busy
+    assert not scheduler.groups
     assert all(len(b.token_ids) <= limits["max_num_batched_tokens"] for b in backend.batches)
-    for sequence, (request, _, _) in zip(sequences, traffic, strict=True):
-        alone = make_sequence(**request)
-        expected = outcome(alone, run_to_end(fake_engine()[0], alone))
-        if sequence in cancelled:
-            assert sequence.token_ids == alone.token_ids[: len(sequence.token_ids)]
-        else:
-            assert outcome(sequence, updates[sequence]) == expected
+    for group, (request, _, _) in zip(choices, traffic, strict=True):
+        for number, sequence in enumerate(group):
+            (alone,) = make_choices(**request | {"n": 1, "seed": request["seed"] + number})
+            expected = outcome(alone, run_to_end(fake_engine()[0], alone))
+            if sequence in cancelled:
+                assert [*sequence.token_ids] == alone.token_ids[: len(sequence.token_ids)]
+            else:
+                assert outcome(sequence, updates[sequence]) == expected
     return engine

@@ -1,5 +1,9 @@
+from collections import Counter
+
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from support.fake_backend import make_sequence
 
 from stoker.backends.host_logits import HostLogits
@@ -55,3 +59,19 @@ def test_a_score_ignores_edits():
     (result,) = logits.score([ScoreQuery(0, token_id=3, num_top=2)])
     assert (result.rank, result.logprob) == (3, pytest.approx(np.log(0.2)))
     assert dict(result.top) == pytest.approx({1: np.log(0.4), 2: np.log(0.3)})
+
+
+token_lists = st.lists(st.integers(0, 7), max_size=4)
+
+
+@given(token_lists, st.lists(st.tuples(token_lists, token_lists), max_size=6))
+def test_penalties_that_are_kept_up_to_date_equal_those_counted_anew(prompt, rounds):
+    sequence = make_sequence([0, *prompt], repetition_penalty=2, frequency_penalty=1)
+    for generated, drafted in rounds:
+        sequence.token_ids += generated
+        edit = prepare_edit(sequence, 0, drafted)
+        assert sorted(edit.repetition[0]) == sorted({*sequence.token_ids, *drafted})
+        tokens, amounts = edit.penalty or ((), np.empty(0))
+        assert dict(zip(tokens, -amounts, strict=True)) == Counter(
+            sequence.token_ids.output + drafted
+        )

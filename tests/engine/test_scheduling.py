@@ -69,7 +69,7 @@ def test_preemption_loses_nothing():
     sequences = [make_sequence(prompt, max_tokens=30, temperature=0) for prompt in prompts]
     run_to_end(engine, *sequences)
     assert engine.scheduler.counters.preemptions > 0
-    assert [sequence.token_ids for sequence in sequences] == [greedy(p, 30) for p in prompts]
+    assert [[*sequence.token_ids] for sequence in sequences] == [greedy(p, 30) for p in prompts]
 
 
 def test_prompt_logprobs_are_whole_when_the_prompt_is_cached_and_come_in_slices():
@@ -89,4 +89,4 @@ def test_a_sequence_with_no_token_left_fails_alone():
     neighbour = make_sequence([2], temperature=0)
     updates = run_to_end(engine, impossible, neighbour)
     assert [update.sequence for update in updates if update.failed] == [impossible]
-    assert neighbour.token_ids == greedy([2], 8)
+    assert [*neighbour.token_ids] == greedy([2], 8)

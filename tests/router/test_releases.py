@@ -26,3 +26,5 @@ def test_a_request_goes_only_to_workers_whose_release_knows_its_parameters(tiny_
 
         assert workers() == {old.url, new.url}
         assert workers(bad_words=["b"]) == workers(truncate_prompt_tokens=4) == {new.url}
+        assert workers(priority=-1) == {new.url}
+        assert workers(priority=0) == {old.url, new.url}

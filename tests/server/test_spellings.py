@@ -139,7 +139,7 @@ def test_older_calls_refusals_and_prefills_reach_the_template():
         ),
         ({"stream_options": {"x": 1}}, "stream_options.x is not"),
         (structured(regex="a", disable_any_whitespace=True), "only false is accepted"),
-        ({"typical_p": 0.9, "priority": 1}, "typical_p, priority are not supported; for typical_p"),
+        ({"typical_p": 0.9, "best_of": 2}, "typical_p, best_of are not supported; for typical_p"),
         ({"repeat_penalty": 1.1, "repetition_penalty": 1.2}, "disagree"),
         ({"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n must be -1 or 0"),
         ({"guided_regex": "a", "format": "json"}, "guided_regex and format ask for different"),

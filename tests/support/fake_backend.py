@@ -10,7 +10,8 @@ from stoker.core.sampling import SamplingParams
 from stoker.engine.disk.tier import DiskTier
 from stoker.engine.engine import Engine
 from stoker.engine.limits import SchedulerLimits
-from stoker.engine.sequence import Sequence
+from stoker.engine.sequence import Sequence, SequenceGroup
+from stoker.engine.tokens import SharedPrompt
 
 VOCAB_SIZE = 6
 BLOCK_SIZE = 4
@@ -97,17 +98,20 @@ def held_blocks(engine):
     return [pool.num_blocks - pool.num_free for pool in engine.scheduler.cache.pools.values()]
 
 
-def make_sequence(prompt, max_tokens=8, salt=None, seed=0, **params):
+def make_choices(prompt, n, max_tokens=8, salt=None, seed=0, priority=0, **params):
+    """One request's. Their seeds count up from `seed`."""
     params = SamplingParams(**params)
-    return Sequence(
-        token_ids=list(prompt),
-        params=params,
-        max_tokens=max_tokens,
-        stop_token_ids=frozenset(params.stop_token_ids),
-        noise_seed=seed,
-        cache_salt=salt,
-        prompt_scores=None if params.prompt_logprobs is None else [],
-    )
+    shared, group = SharedPrompt(list(prompt), salt), SequenceGroup(n, priority)
+    scores = None if params.prompt_logprobs is None else []
+    stops = frozenset(params.stop_token_ids)
+    return [
+        Sequence(shared, params, max_tokens, stops, seed + number, scores, group=group)
+        for number in range(n)
+    ]
+
+
+def make_sequence(prompt, *settings, **named):
+    return make_choices(prompt, 1, *settings, **named)[0]
 
 
 def run_to_end(engine, *sequences):

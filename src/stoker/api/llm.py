@@ -67,13 +67,14 @@ class LLM:
         *,
         use_tqdm: bool = True,
         cache_salt: str | None = None,
+        priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Continues each prompt: text, token ids, or `{"prompt_token_ids": [...]}`."""
         given = [prompts] if isinstance(prompts, str | Mapping) else _to_list(prompts, "prompts")
         if given and isinstance(given[0], Integral):
             given = [given]
         batch = [_to_prompt(prompt) for prompt in given]
-        return self._run(batch, sampling_params, use_tqdm, cache_salt)
+        return self._run(batch, sampling_params, use_tqdm, cache_salt, priority)
 
     def chat(
         self,
@@ -82,6 +83,7 @@ class LLM:
         *,
         use_tqdm: bool = True,
         cache_salt: str | None = None,
+        priority: int | Sequence[int] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -100,7 +102,7 @@ class LLM:
             )
             for conversation in conversations
         ]
-        return self._run(batch, sampling_params, use_tqdm, cache_salt)
+        return self._run(batch, sampling_params, use_tqdm, cache_salt, priority)
 
     def _run(
         self,
@@ -108,6 +110,7 @@ class LLM:
         params: SamplingParams | Sequence[SamplingParams] | None,
         use_tqdm: bool,
         cache_salt: str | None,
+        priority: int | Sequence[int] | None,
     ) -> list[RequestOutput]:
         if params is None or isinstance(params, SamplingParams):
             params = [params or SamplingParams()] * len(prompts)
@@ -116,9 +119,10 @@ class LLM:
             raise RequestError("sampling_params must be a SamplingParams, or a list of them")
         if len(params) != len(prompts):
             raise RequestError(f"there are {len(prompts)} prompts but {len(params)} SamplingParams")
+        levels = _to_priorities(priority, len(prompts))
         requests = [
-            GenerationRequest([prompt], settings, cache_salt=cache_salt)
-            for prompt, settings in zip(prompts, params, strict=True)
+            GenerationRequest([prompt], settings, cache_salt=cache_salt, priority=level)
+            for prompt, settings, level in zip(prompts, params, levels, strict=True)
         ]
         deltas: list[list[Delta]] = [[] for _ in requests]
         total = sum(settings.n for settings in params)
@@ -138,6 +142,14 @@ def _to_list(given: object, name: str) -> list[Any]:
     if not isinstance(given, Iterable) or isinstance(given, str | bytes | bytearray | Mapping):
         raise RequestError(f"{name} cannot be of type {type(given).__name__}")
     return list(given)
+
+
+def _to_priorities(given: object, count: int) -> list[int]:
+    if given is None or isinstance(given, Integral):
+        given = [given or 0] * count
+    if len(levels := _to_list(given, "priority")) != count:
+        raise RequestError(f"there are {count} prompts but {len(levels)} priorities")
+    return [int(each) if isinstance(each, Integral) else each for each in levels]
 
 
 def _to_prompt(given: Any) -> Prompt:

@@ -117,6 +117,7 @@ def load_language_model(plan: LanguagePlan, memory_share: float = 1) -> TextEngi
         max_scored_tokens=most_scored_rows(model.vocab_size),
         enable_prefix_caching=config.enable_prefix_caching,
         window=longest_window(model),
+        is_priority_strict=config.scheduling_policy == "priority",
     )
     disk = open_disk_tier(config, checkpoint, backend, max_model_len, memory_share)
     engine = Engine(backend, limits, config.speculation and backend.suits_speculation, disk)

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 from stoker.cli.options import option
-from stoker.core.config import EngineConfig, Runner
+from stoker.core.config import EngineConfig, Runner, SchedulingPolicy
 from stoker.core.errors import StokerError
 
 logger = logging.getLogger(__name__)
@@ -73,7 +73,6 @@ _LACKING = {
     "structured-outputs-config": _Lacking("use --reasoning-parser, or leave it out", ("{}",)),
     "response-role": _Lacking("answers have the role assistant", ("assistant",)),
     "logprobs-mode": _Lacking("logprobs are taken before sampling", ("raw_logprobs",)),
-    "scheduling-policy": _Lacking("requests run in the order of arrival", ("fcfs",)),
     "kv-cache-memory-bytes": _IN_TOKENS,
     "num-gpu-blocks-override": _IN_TOKENS,
     "kv-transfer-config": _Lacking("caches are not transferred; --kv-disk-cache offloads them"),
@@ -141,6 +140,12 @@ def _followed(
     convert: Annotated[
         Literal["auto", "none", "embed"], _option("convert", "As --runner pooling.", hidden=True)
     ] = "auto",
+    scheduling_policy: Annotated[
+        SchedulingPolicy,
+        _option(
+            "scheduling_policy", "priority lets a request's priority starve and preempt others."
+        ),
+    ] = "fcfs",
     enforce_eager: Annotated[
         bool, _option("enforce_eager", "Makes --no-static-shapes the default.")
     ] = False,
@@ -168,6 +173,7 @@ def _followed(
         generation_config=generation_config,
         override_generation_config=overrides,
         runner=runner,
+        scheduling_policy=scheduling_policy,
     )
 
 

@@ -11,6 +11,7 @@ BucketStrategy = Literal["compact", "exp", "lin", "pad"]
 WeightFormat = Literal["int8", "int4", "float"]
 KVCacheDtype = Literal["auto", "u8", "f16", "bf16", "f32"]
 Runner = Literal["auto", "generate", "pooling"]
+SchedulingPolicy = Literal["fcfs", "priority"]
 PolicyName = Literal["cache-aware", "round-robin", "least-loaded"]
 
 BUILT_IN_BACKENDS = ("auto", "native", "openvino", "torch")
@@ -22,6 +23,7 @@ _CHOICES = {
     "kv_cache_dtype": KVCacheDtype,
     "dtype": Dtype,
     "runner": Runner,
+    "scheduling_policy": SchedulingPolicy,
     "bucket_strategy": BucketStrategy,
 }
 _OPTIONAL = ("weights", "bucket_strategy")
@@ -52,6 +54,7 @@ class EngineConfig:
     max_model_len: int | None = None
     max_num_seqs: int = 64
     max_num_batched_tokens: int = 256
+    scheduling_policy: SchedulingPolicy = "fcfs"
     kv_cache_tokens: int | None = None
     state_cache_slots: int | None = None  # for models with recurrent layers
     enable_prefix_caching: bool = True

@@ -8,6 +8,11 @@ from stoker.core.arrays import Ints
 class Guide(Protocol):
     """Holds one sequence to a grammar. It never raises: after a failure, it allows nothing."""
 
+    def is_ready(self) -> bool:
+        """Gets the next mask under way. If that leaves it unfinished, ask again in a later step,
+        and call nothing else meanwhile.
+        """
+
     def allowed_prefix(self, draft: list[int]) -> list[int]: ...
 
     def masks(self, draft: list[int]) -> list[Ints]:

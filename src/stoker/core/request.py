@@ -124,6 +124,7 @@ class GenerationRequest(_Message, frozen=True):
     encoded: Encoded | None = None
     progress: Mapping[int, Progress] = {}  # by index, for the choices that are to be continued
     truncation: Truncation | None = None
+    priority: int = 0  # lower is sooner
 
     def __post_init__(self) -> None:
         if not 0 < self.num_choices <= MAX_SEQUENCES:
@@ -135,6 +136,8 @@ class GenerationRequest(_Message, frozen=True):
             raise RequestError(
                 f"cache_salt must have 1 to {MAX_SALT_LENGTH} characters", "cache_salt"
             )
+        if type(self.priority) is not int or not -(2**31) <= self.priority < 2**31:
+            raise RequestError("priority must be an integer of at most 32 bits", "priority")
         if self.tool_use is not None:
             if self.params.bad_words:  # beside the calls' grammar, they could leave no token
                 raise RequestError("bad_words cannot be kept out of tool calls", "bad_words")

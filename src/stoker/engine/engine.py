@@ -9,10 +9,13 @@ from stoker.core.logits import Logits, Score, ScoreQuery
 from stoker.core.outputs import FinishReason
 from stoker.engine.disk.tier import DiskTier
 from stoker.engine.limits import SchedulerLimits
+from stoker.engine.pacing import FULL_STEPS, Pacer
 from stoker.engine.sampler import prepare_draw, prepare_edit
 from stoker.engine.scheduler import Scheduler, Work
 from stoker.engine.sequence import Sequence
-from stoker.engine.speculation import StepCosts
+from stoker.engine.speculation import Lookup, StepCosts
+
+_POLL_SECONDS = 0.0005  # while every sequence waits for its grammar
 
 
 @dataclass(slots=True)
@@ -40,6 +43,7 @@ class Engine:
         self._speculate = speculate and not limits.num_blocks.state  # which cannot be rolled back
         self._costs = StepCosts()
         self.scheduler = Scheduler(limits, backend, disk)
+        self.pacer: Pacer | None = None  # set by a server, where requests can arrive during a step
 
     @property
     def is_busy(self) -> bool:
@@ -50,12 +54,14 @@ class Engine:
         self.scheduler = Scheduler(self.scheduler.limits, self.backend, self.scheduler.cache.disk)
 
     def step(self) -> list[Update]:
-        work = self.scheduler.schedule()
+        pace = self.pacer.pace(self.scheduler.groups) if self.pacer else FULL_STEPS
+        work = self.scheduler.schedule(pace)
         if not work:
+            time.sleep(_POLL_SECONDS)
             return []
         started_at = time.perf_counter()
         is_decoding = all(item.sequence.num_pending == 1 for item in work)
-        drafts = self._draft(work) if self._speculate and is_decoding else {}
+        drafts = self._draft(work, pace != FULL_STEPS) if self._speculate and is_decoding else {}
         chunks = [self._chunk(item, drafts.get(item.sequence, [])) for item in work]
         batch = StepBatch.from_chunks(chunks)
         logits = self.backend.forward(batch)
@@ -64,7 +70,7 @@ class Engine:
         end_row = 0
         for (sequence, num_tokens), chunk in zip(work, chunks, strict=True):
             start_row, end_row = end_row, end_row + chunk.num_wanted
-            if sequence.prompt_scores is not None:
+            if sequence.prompt_scores is not None and sequence.is_scoring:
                 sequence.prompt_scores += score_prompt(sequence, logits, range(start_row, end_row))
             self.scheduler.advance(sequence, num_tokens)
             if not sequence.num_pending:
@@ -73,14 +79,20 @@ class Engine:
         updates = self._sample(logits, ready)
 
         num_generated = sum(len(update.token_ids) for update in updates) if is_decoding else None
-        self._costs.record(time.perf_counter() - started_at, len(batch.token_ids), num_generated)
+        seconds = time.perf_counter() - started_at
+        self._costs.record(seconds, len(batch.token_ids), num_generated)
+        if self.pacer:
+            self.pacer.record(seconds, batch.positions)
         return updates
 
-    def _draft(self, work: list[Work]) -> dict[Sequence, list[int]]:
+    def _draft(self, work: list[Work], is_paced: bool) -> dict[Sequence, list[int]]:
         min_chance = self._costs.min_chance(len(work))
         budget = self.scheduler.limits.max_num_batched_tokens - len(work)
         drafts = {}
         for sequence, _ in work if min_chance < 1 else ():
+            if is_paced and not sequence.group.is_short:
+                continue
+            sequence.lookup = sequence.lookup or Lookup()
             draft = sequence.lookup.draft(sequence.token_ids, min_chance)
             if draft and sequence.guide is not None:
                 draft = sequence.guide.allowed_prefix(draft)
@@ -153,7 +165,7 @@ class Engine:
 def score_prompt(sequence: Sequence, logits: Logits, rows: range) -> list[Score]:
     """The scores that it lacks, as far as the rows go. Each scores the token that follows it."""
     first = len(sequence.prompt_scores or ()) + 1
-    following = sequence.token_ids[first : sequence.num_prompt_tokens]
+    following = sequence.prompt.token_ids[first : first + len(rows)]
     num_top = sequence.params.prompt_logprobs or 0
     queries = [ScoreQuery(*pair, num_top) for pair in zip(rows, following, strict=False)]
     return logits.score(queries) if queries else []

@@ -15,6 +15,8 @@ class SchedulerLimits:
     enable_prefix_caching: bool = True
     window: int = 0  # the longest of the model's, if it has any
     checkpoint_interval: int = 256  # tokens between copies of a recurrent state
+    is_priority_strict: bool = False  # a lower priority waits, and is preempted, without limit
+    turn_tokens: int = 256  # generated, after which a sequence may have to make way for a short one
 
     @property
     def window_span(self) -> int:

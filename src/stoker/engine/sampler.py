@@ -6,9 +6,10 @@ from hashlib import blake2b
 
 import numpy as np
 
-from stoker.core.arrays import Ints
+from stoker.core.arrays import Floats, Ints
 from stoker.core.draw import Draw
 from stoker.core.logits import Edit
+from stoker.engine.penalties import TokenCounts
 from stoker.engine.sequence import Sequence
 
 _LOWEST_TEMPERATURE = 1e-5  # below it, sampling is greedy
@@ -39,37 +40,58 @@ def prepare_edit(
     sequence: Sequence, row: int, drafted: list[int], allowed: Ints | None = None
 ) -> Edit | None:
     """Bias, `min_tokens`, bad words and penalties, as if the drafted tokens had been generated."""
-    params = sequence.params
-    num_generated = sequence.num_generated + len(drafted)
-    bias = repetition = penalty = None
-    biases = params.logit_bias
-    if num_generated < params.min_tokens:
-        biases = {**biases, **dict.fromkeys(sequence.stop_token_ids, -np.inf)}
-    if sequence.bad_words:
-        biases = {**biases, **dict.fromkeys(_completing_bad_words(sequence, drafted), -np.inf)}
-    if biases:
-        bias = np.fromiter(biases, np.int32), np.fromiter(biases.values(), np.float32)
-    if params.repetition_penalty is not None and params.repetition_penalty != 1:
-        seen = np.fromiter({*sequence.token_ids, *drafted}, np.int32)
-        repetition = seen, params.repetition_penalty
-    if (params.frequency_penalty or params.presence_penalty) and num_generated:
-        generated = np.array(sequence.token_ids[sequence.num_prompt_tokens :] + drafted, np.int32)
-        seen, counts = np.unique(generated, return_counts=True)
-        amounts = params.frequency_penalty * counts + params.presence_penalty
-        penalty = seen, -amounts.astype(np.float32)
+    bias = _bias(sequence, drafted)
+    repetition, penalty = _penalties(sequence, drafted)
     if bias or repetition or penalty or allowed is not None:
         return Edit(row, bias, repetition, penalty, allowed)
     return None
 
 
+def _bias(sequence: Sequence, drafted: list[int]) -> tuple[Ints, Floats] | None:
+    params, known = sequence.params, sequence.group.biases
+    is_too_soon = sequence.num_generated + len(drafted) < params.min_tokens
+    if is_too_soon not in known:
+        stops = sequence.stop_token_ids if is_too_soon else ()
+        given = {**params.logit_bias, **dict.fromkeys(stops, -np.inf)}
+        known[is_too_soon] = np.fromiter(given, np.int32), np.fromiter(given.values(), np.float32)
+    tokens, amounts = known[is_too_soon]
+    if sequence.bad_words and (found := _completing_bad_words(sequence, drafted)):
+        banned = np.fromiter({*found}, np.int32)
+        kept = ~np.isin(tokens, banned)
+        tokens = np.concatenate([tokens[kept], banned])
+        amounts = np.concatenate([amounts[kept], np.full(len(banned), -np.inf, np.float32)])
+    return (tokens, amounts) if len(tokens) else None
+
+
+def _penalties(
+    sequence: Sequence, drafted: list[int]
+) -> tuple[tuple[Ints, float] | None, tuple[Ints, Floats] | None]:
+    """As `Edit.repetition` and `Edit.penalty`."""
+    params = sequence.params
+    factor = params.repetition_penalty or 1
+    is_counted = params.frequency_penalty or params.presence_penalty
+    if factor == 1 and not is_counted:
+        return None, None
+    in_prompt = sequence.prompt.distinct_ids if factor != 1 else np.empty(0, np.int32)
+    seen = sequence.counts = sequence.counts or TokenCounts()
+    seen.add(sequence.token_ids.output[seen.num_counted :] + drafted, in_prompt)
+    repetition = penalty = None
+    if factor != 1:
+        repetition = np.concatenate([in_prompt, np.array(seen.not_in_prompt, np.int32)]), factor
+    if is_counted and seen.num_counted:
+        amounts = params.frequency_penalty * np.array(seen.counts) + params.presence_penalty
+        penalty = np.array(seen.token_ids, np.int32), -amounts.astype(np.float32)
+    seen.take_back(drafted)
+    return repetition, penalty
+
+
 def _completing_bad_words(sequence: Sequence, drafted: list[int]) -> list[int]:
     """The tokens that would complete one. Its beginning counts only if that was generated too."""
-    start = len(sequence.token_ids) - max(map(len, sequence.bad_words))
-    tail = sequence.token_ids[max(start, sequence.num_prompt_tokens) :] + drafted
+    tail = sequence.token_ids.output[-max(map(len, sequence.bad_words)) :] + drafted
     return [
         word[-1]
         for word in sequence.bad_words
-        if len(word) == 1 or tail[1 - len(word) :] == word[:-1]
+        if len(word) == 1 or (tail and tail[-1] == word[-2] and tail[1 - len(word) :] == word[:-1])
     ]
 
 

@@ -1,15 +1,23 @@
 """Decides which tokens of which sequences make up each step."""
 
+import itertools
 import time
-from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from stoker.core.backend import BlockStorage
 from stoker.engine.cache import Cache
 from stoker.engine.disk.tier import DiskTier
 from stoker.engine.limits import SchedulerLimits
-from stoker.engine.sequence import Sequence
+from stoker.engine.pacing import FULL_STEPS, Pace
+from stoker.engine.plan import Plan
+from stoker.engine.policy import Policy
+from stoker.engine.prefixes import Hit
+from stoker.engine.sequence import Sequence, SequenceGroup
+from stoker.engine.waiting import WaitingQueue
+
+_SHORT_COST = 128  # the most that a short request's prompt costs, as `Pace.token_cost` counts
+_MAX_REFUSALS = 8  # in a step, since each may have looked up a long prefix
 
 
 @dataclass
@@ -32,19 +40,10 @@ class Work(NamedTuple):
     num_tokens: int
 
 
-@dataclass
-class _Plan:
-    token_budget: int
-    score_budget: int
-    work: list[Work] = field(default_factory=list)
-    has_restored: bool = False  # blocks from disk, which take a bounded part of a step
-    hashes_in_progress: set[bytes] = field(default_factory=set)
-
-
 class Scheduler:
-    """Decoding comes first, and prompts share what is left of the step's token budget.
+    """Decoding and prompts are each sure of half of a step, and take what the other leaves.
 
-    When a sequence has no room for its next token, the youngest gives up its blocks, and later
+    `Policy` says whose turn it is. A sequence that has to give way loses its blocks, and later
     recomputes what the cache has lost. Callers must not add one that could outgrow the whole cache.
     """
 
@@ -57,33 +56,48 @@ class Scheduler:
         self.limits = limits
         self.cache = Cache(limits, storage, disk)
         self.counters = SchedulerCounters()
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # oldest first
+        self.waiting = WaitingQueue()
+        self.running: list[Sequence] = []  # in the order of admission
+        self._policy = Policy(limits)
+        self._arrivals = itertools.count()
+        self._step = 0
+        self._reserved_step = -1  # the latest that was kept for short requests
+
+    @property
+    def groups(self) -> set[SequenceGroup]:
+        """The requests that are running or waiting."""
+        return {sequence.group for sequence in self.running}.union(self.waiting.by_group)
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        if sequence.group.arrival is None:
+            self._register(sequence)
+        self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Between steps, wherever it is. What it computed stays cached."""
-        if sequence.block_ids:
-            self.running.remove(sequence)
-            self.cache.release(sequence)
-        else:
+        if not sequence.block_ids:
             self.waiting.remove(sequence)
+            return
+        self._release(sequence)
+        if sequence.group in self.waiting.by_group:  # its other choices go to the back
+            sequence.group.arrival = next(self._arrivals)
 
-    def schedule(self) -> list[Work]:
-        plan = _Plan(self.limits.max_num_batched_tokens, self.limits.max_scored_tokens)
-        preemptions = self.counters.preemptions
-        prefilling = self._schedule_decodes(plan)
-        may_admit = self.counters.preemptions == preemptions  # else a pool is full
-        if prefilling and may_admit:
-            # Short prompts go beside a long one instead of waiting for its end.
-            self._admit(plan, keep_budget=-(-plan.token_budget // 2))
-        for sequence in prefilling:
-            self._schedule_chunk(plan, sequence)
-        if may_admit:
-            self._admit(plan)
-        return plan.work
+    def schedule(self, pace: Pace = FULL_STEPS) -> list[Work]:
+        self._step += 1
+        limits = self.limits
+        plan = Plan(pace, limits.max_num_batched_tokens, limits.max_scored_tokens, pace.allowance)
+        if self._step == self._reserved_step and pace.allowance < limits.max_num_batched_tokens:
+            plan.allowance = 0
+        self._grow_running(plan)
+        decoding = self._policy.decode_order([s for s in self.running if s.num_pending == 1])
+        with plan.keeping_half():
+            self._schedule_decodes(plan, decoding)
+        self._schedule_prompts(plan)
+        self._schedule_decodes(plan, decoding)
+        for sequence in plan.work:
+            sequence.last_step = self._step
+        # Back ends are quickest with the sequences of one token side by side.
+        return sorted(map(Work._make, plan.work.items()), key=lambda work: work.num_tokens > 1)
 
     def advance(self, sequence: Sequence, num_tokens: int) -> None:
         """Records that tokens were computed."""
@@ -98,69 +112,145 @@ class Scheduler:
         self.counters.drafted_tokens += granted
         return granted
 
-    def _schedule_decodes(self, plan: _Plan) -> list[Sequence]:
-        """Returns the running sequences that are still in prefill."""
-        prefilling = []
-        # Preemption pops from the end of the list, which the loop then never reaches.
-        for sequence in self.running:
-            if not plan.token_budget or not self._grow(sequence):
-                break
-            if sequence.num_pending > 1:
-                prefilling.append(sequence)
-            else:
-                plan.token_budget -= 1
-                plan.work.append(Work(sequence, 1))
-        return prefilling
+    def _register(self, first: Sequence) -> None:
+        group, level = first.group, self._policy.level
+        group.arrival = next(self._arrivals)
+        group.num_cached = self.cache.prefixes.find(first).length * self.limits.block_size
+        num_uncached = len(first.token_ids) - group.num_cached
+        cost = num_uncached * FULL_STEPS.token_cost(first, group.num_cached)
+        group.is_short = group.size == 1 and cost <= _SHORT_COST
+        if group.is_short and self.limits.is_priority_strict:
+            group.is_short = all(level(group) <= level(each.group) for each in self.running)
+        # Paced requests sit out the step that gives it its first token, but never two in a row.
+        if group.is_short and self._reserved_step < self._step:
+            self._reserved_step = self._step + 1
 
-    def _grow(self, sequence: Sequence) -> bool:
-        """Makes room for its next token. False if it had to be preempted itself."""
-        while self.cache.extend(sequence, sequence.num_computed + 1) <= sequence.num_computed:
-            youngest = self.running.pop()
-            self.cache.release(youngest)
-            self.waiting.appendleft(youngest)
-            self.counters.preemptions += 1
-            if youngest is sequence:
-                return False
-        return True
+    def _grow_running(self, plan: Plan) -> None:
+        """Makes room for the next token of each."""
+        for sequence in list(self.running):
+            end = sequence.num_computed + 1
+            while sequence.block_ids and self.cache.extend(sequence, end) < end:
+                self._preempt(plan, self._policy.weakest(self.running))
+                plan.may_admit = False
 
-    def _admit(self, plan: _Plan, keep_budget: int = 0) -> None:
-        """In arrival order. With `keep_budget`, only whole prompts, and only leaving that much."""
-        prefixes = self.cache.prefixes
-        while self.waiting and plan.token_budget and len(self.running) < self.limits.max_num_seqs:
-            sequence = self.waiting[0]
-            hit = prefixes.find(sequence)
-            # A block that is being computed will be a hit a step later.
-            if hit.first_miss in plan.hashes_in_progress or not self.cache.fits(sequence, hit):
-                return
-            if length := prefixes.on_disk(sequence, hit):
-                if plan.has_restored:
-                    return
-                plan.has_restored = prefixes.restore(sequence, length)
-                if plan.has_restored:
-                    continue
-            num_uncached = len(sequence.token_ids) - hit.length * self.limits.block_size
-            if keep_budget and num_uncached > plan.token_budget - keep_budget:
-                return
-            self.running.append(self.waiting.popleft())
-            self.cache.admit(sequence, hit)
-            if sequence.admitted_at is None:
-                sequence.admitted_at = time.monotonic()
-                # One that was begun on another worker can hit past the end of its prompt.
-                sequence.num_cached_tokens = min(sequence.num_computed, sequence.num_prompt_tokens)
-                self.counters.queried_tokens += sequence.num_prompt_tokens
-                self.counters.hit_tokens += sequence.num_cached_tokens
-            self._schedule_chunk(plan, sequence)
+    def _schedule_decodes(self, plan: Plan, decoding: list[Sequence]) -> None:
+        for sequence in decoding:
+            is_due = sequence.block_ids and sequence not in plan.work
+            if is_due and plan.room_for(sequence) and sequence.is_ready:
+                plan.add(sequence, 1)
 
-    def _schedule_chunk(self, plan: _Plan, sequence: Sequence) -> None:
+    def _schedule_prompts(self, plan: Plan) -> None:
+        """The shortest go first, with up to half of the budget. The senior one has the rest."""
+        policy = self._policy
+        prefilling = [sequence for sequence in self.running if sequence.num_pending > 1]
+        if not (prompts := policy.prompt_order(prefilling + self.waiting.heads())):
+            return
+        oldest, senior = policy.oldest(prompts), policy.senior(prompts)
+        unstarted = [sequence for sequence in prompts if not sequence.block_ids]
+        self._admit(plan, senior)
+        with plan.keeping_half():
+            for sequence in prompts[: prompts.index(senior)]:
+                self._schedule_chunk(plan, sequence)
+        line = [senior, *prompts]
+        while line:
+            for sequence in line:
+                self._schedule_chunk(plan, sequence)
+            # Then the next choice of each request that has just started one.
+            started = {sequence.group for sequence in line if sequence in plan.work}
+            line = [each for each in self.waiting.heads() if each.group in started]
+        if oldest not in plan.work:
+            oldest.group.times_passed += sum(sequence in plan.work for sequence in unstarted)
+
+    def _schedule_chunk(self, plan: Plan, sequence: Sequence) -> None:
+        if sequence in plan.work or not self._admit(plan, sequence):
+            return
+        if not (room := plan.room_for(sequence)) or not sequence.is_ready:
+            return
         start = sequence.num_computed
-        is_scored = sequence.first_wanted < len(sequence.token_ids) - 1
-        budget = min(plan.token_budget, plan.score_budget) if is_scored else plan.token_budget
-        end = self.cache.chunk_end(sequence, start + min(sequence.num_pending, budget))
+        end = self.cache.chunk_end(sequence, start + min(sequence.num_pending, room))
         if num_tokens := min(end, self.cache.extend(sequence, end)) - start:
-            plan.token_budget -= num_tokens
-            plan.score_budget -= num_tokens * is_scored
-            plan.work.append(Work(sequence, num_tokens))
+            plan.add(sequence, num_tokens)
             plan.hashes_in_progress.update(
                 sequence.block_hash(index, self.limits.block_size)
                 for index in self.cache.blocks_filled(sequence, num_tokens)
             )
+
+    def _admit(self, plan: Plan, sequence: Sequence) -> bool:
+        """Returns whether it is running now."""
+        if sequence.block_ids:
+            return True
+        if not plan.may_admit or sequence in plan.refused or not plan.room_for(sequence):
+            return False
+        if plan.unmet_claim is not None and self._policy.claim(sequence) > plan.unmet_claim:
+            return False
+        if (hit := self._find_start(plan, sequence)) is None:
+            plan.refused.add(sequence)
+            plan.may_admit = len(plan.refused) < _MAX_REFUSALS
+            return False
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        self.cache.admit(sequence, hit)
+        sequence.group.num_running += 1
+        sequence.admitted_length = len(sequence.token_ids)
+        if sequence.admitted_at is None:
+            sequence.admitted_at = time.monotonic()
+            # One that was begun on another worker can hit past the end of its prompt.
+            sequence.num_cached_tokens = min(sequence.num_computed, sequence.num_prompt_tokens)
+            self.counters.queried_tokens += sequence.num_prompt_tokens
+            self.counters.hit_tokens += sequence.num_cached_tokens
+        return True
+
+    def _find_start(self, plan: Plan, sequence: Sequence) -> Hit | None:
+        """Preempts those who must give way to it. None if it has to wait."""
+        prefixes, limits = self.cache.prefixes, self.limits
+        hit = None
+        while True:
+            is_full = len(self.running) >= limits.max_num_seqs
+            victim = self._policy.victim(sequence, self.running, len(self.waiting.by_group))
+            if is_full and victim is None:
+                break
+            hit = hit or prefixes.find(sequence)
+            if self._is_being_computed(plan, sequence, hit):
+                return None
+            if is_full or not self.cache.fits(sequence, hit):
+                if victim is None:
+                    break
+                self._preempt(plan, victim)
+            elif not (length := prefixes.on_disk(sequence, hit)):
+                return hit
+            elif plan.has_restored:
+                break
+            elif prefixes.restore(sequence, length):
+                plan.has_restored, hit = True, None
+            else:
+                return hit
+        plan.unmet_claim = self._policy.claim(sequence)
+        return None
+
+    def _is_being_computed(self, plan: Plan, sequence: Sequence, hit: Hit) -> bool:
+        """Whether another is at work on its prompt's logprobs or its next block, to be shared."""
+        if sequence.is_scoring:
+            return any(each.prompt_scores is sequence.prompt_scores for each in self.running)
+        if hit.first_miss is None or hit.first_miss in plan.hashes_in_progress:
+            return hit.first_miss is not None
+        # A short one waits for no block that is not in this very step.
+        size, index = self.limits.block_size, hit.num_matched
+        return not sequence.group.is_short and any(
+            index in self.cache.blocks_filled(each, each.num_pending)[:1]
+            and each.block_hash(index, size) == hit.first_miss
+            for each in self.running
+        )
+
+    def _preempt(self, plan: Plan, sequence: Sequence) -> None:
+        self._release(sequence)
+        self.waiting.add(sequence, is_next=True)
+        plan.work.pop(sequence, None)
+        plan.refused.add(sequence)
+        self.counters.preemptions += 1
+
+    def _release(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.cache.release(sequence)
+        sequence.group.num_running -= 1
+        sequence.group.times_passed = 0
+        sequence.lookup = sequence.counts = None

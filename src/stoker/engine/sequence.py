@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from stoker.core.arrays import Floats, Ints
 from stoker.core.backend import Kind
 from stoker.core.block_hash import chain_hash, root_hash
 from stoker.core.guide import Guide
@@ -9,21 +10,41 @@ from stoker.core.kv_events import pack_tokens
 from stoker.core.logits import Score
 from stoker.core.sampling import SamplingParams
 from stoker.engine.cache_changes import Content
+from stoker.engine.penalties import TokenCounts
 from stoker.engine.speculation import Lookup
+from stoker.engine.tokens import SharedPrompt, TokenIds
+
+
+@dataclass(eq=False, slots=True)
+class SequenceGroup:
+    """The sequences of one request. Groups, not sequences, take turns in the scheduler."""
+
+    size: int = 1
+    priority: int = 0  # lower is sooner
+    # logit_bias as arrays, by whether min_tokens still rules out the stop tokens
+    biases: dict[bool, tuple[Ints, Floats]] = field(default_factory=dict)
+
+    # The rest is the scheduler's.
+    arrival: int | None = None  # its place in the order of arrival
+    num_cached: int = 0  # tokens that its first sequence would have found cached on arrival
+    is_short: bool = False  # one choice, with little to compute before its first token
+    num_running: int = 0
+    times_passed: int = 0  # by later arrivals, while it was the oldest
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    token_ids: list[int]  # the prompt, then what was generated
+    prompt: SharedPrompt
     params: SamplingParams
     max_tokens: int
     stop_token_ids: frozenset[int]  # every token that ends it, EOS included
     noise_seed: int  # 64 bits
-    cache_salt: str | None = None
-    prompt_scores: list[Score] | None = None  # filled during prefill, if not None
+    prompt_scores: list[Score] | None = None  # filled in prefill, if not None; choices share it
     guide: Guide | None = None
     bad_words: tuple[list[int], ...] = ()  # runs of tokens that the output must not complete
+    group: SequenceGroup = field(default_factory=SequenceGroup)
 
+    token_ids: TokenIds = field(init=False)  # the prompt, then what was generated
     num_prompt_tokens: int = field(init=False)
     num_computed: int = 0  # tokens whose keys and values are in the cache
     num_cached_tokens: int | None = None  # of the prompt, when it was first admitted
@@ -34,36 +55,54 @@ class Sequence:
     checkpointed_at: int = 0  # the position of its state's latest copy
     stops: list[int] = field(default_factory=list)  # lengths in blocks, ascending: see cache.py
     admitted_at: float | None = None  # time.monotonic, at first admission
-    lookup: Lookup = field(default_factory=Lookup)
-    _block_hashes: list[bytes] = field(default_factory=list)
+    admitted_length: int = 0  # its tokens, at the latest admission
+    last_step: int = 0  # the number of the latest that it was in
+    lookup: Lookup | None = None  # this and the next are made when needed, and dropped at the end
+    counts: TokenCounts | None = None
+    _later_hashes: list[bytes] = field(default_factory=list)  # of the blocks past the prompt's
 
     def __post_init__(self) -> None:
-        self.num_prompt_tokens = len(self.token_ids)
+        self.token_ids = TokenIds(self.prompt.token_ids)
+        self.num_prompt_tokens = len(self.prompt.token_ids)
+
+    @property
+    def cache_salt(self) -> str | None:
+        return self.prompt.cache_salt
 
     @property
     def num_generated(self) -> int:
-        return len(self.token_ids) - self.num_prompt_tokens
+        return len(self.token_ids.output)
 
     @property
     def num_pending(self) -> int:
         """Tokens to compute before the next can be sampled; 1 while decoding."""
-        return len(self.token_ids) - self.num_computed
+        return self.num_prompt_tokens + len(self.token_ids.output) - self.num_computed
+
+    @property
+    def is_scoring(self) -> bool:
+        """Whether some of its prompt's logprobs are yet to be computed."""
+        scores = self.prompt_scores
+        return scores is not None and len(scores) < self.num_prompt_tokens - 1
+
+    @property
+    def is_ready(self) -> bool:
+        """False while its grammar is working out, on another thread, which tokens may follow."""
+        return self.guide is None or self.guide.is_ready()
 
     @property
     def first_wanted(self) -> int:
         """The first position whose logits are still needed. The cache cannot stand in for it."""
-        if self.prompt_scores is not None and len(self.prompt_scores) < self.num_prompt_tokens - 1:
-            return len(self.prompt_scores)
-        return len(self.token_ids) - 1
+        return len(self.prompt_scores or ()) if self.is_scoring else len(self.token_ids) - 1
 
     def block_hash(self, index: int, block_size: int) -> bytes:
         """Of a full block."""
-        hashes = self._block_hashes
-        while len(hashes) <= index:
-            start = len(hashes) * block_size
-            parent = hashes[-1] if hashes else root_hash(self.cache_salt)
-            hashes.append(chain_hash(parent, self.token_ids[start : start + block_size]))
-        return hashes[index]
+        shared, own = self.prompt.block_hashes, self._later_hashes
+        while (count := len(shared) + len(own)) <= index:
+            start, end = count * block_size, (count + 1) * block_size
+            parent = (own or shared)[-1] if count else root_hash(self.cache_salt)
+            hashes = shared if end <= self.num_prompt_tokens else own
+            hashes.append(chain_hash(parent, self.token_ids[start:end]))
+        return shared[index] if index < len(shared) else own[index - len(shared)]
 
     def block_content(self, index: int, block_size: int, kind: Kind) -> Content:
         return Content(

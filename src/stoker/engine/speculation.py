@@ -7,11 +7,14 @@ if the tokens before it were guessed right, so the output never changes.
 from array import array
 from dataclasses import dataclass, field
 
+from stoker.engine.tokens import TokenIds
+
 MAX_DRAFT = 12
 
 _TOKEN_BYTES = array("i").itemsize
 _SHORT_MATCH, _LONG_MATCH = 2, 5  # tokens
-_SEARCH_WINDOW = 32_768  # tokens; bounds the time that a lookup takes
+_SEARCH_WINDOW = 32_768  # tokens; bounds the time and the memory that a lookup takes
+_MAX_MISALIGNED = 16  # matches that start inside a token, before the search is given up
 _LEARNING_RATE = 0.15
 _COMPUTE_BOUND_TOKENS = 16  # a step with this many shows what a token costs
 _CAUTION = 1.3  # a drafted token costs more than a prompt's: it needs logits and a draw
@@ -21,7 +24,8 @@ _CAUTION = 1.3  # a drafted token costs more than a prompt's: it needs logits an
 class Lookup:
     """One sequence's guesses. They are scored even when not drafted, so backing off is free."""
 
-    _text: bytearray = field(default_factory=bytearray)
+    _text: bytearray = field(default_factory=bytearray)  # the latest tokens
+    _num_seen: int = 0
     # By the length of the match: how often the token after it was right.
     _accuracy: dict[int, float] = field(
         default_factory=lambda: {_SHORT_MATCH: 0.25, _LONG_MATCH: 0.65}
@@ -29,10 +33,12 @@ class Lookup:
     _guess: list[int] = field(default_factory=list)
     _match_len: int = 0
 
-    def draft(self, token_ids: list[int], min_chance: float) -> list[int]:
+    def draft(self, token_ids: TokenIds | list[int], min_chance: float) -> list[int]:
         """The tokens that are at least that likely to be accepted."""
-        new_tokens = token_ids[len(self._text) // _TOKEN_BYTES :]
+        new_tokens = token_ids[max(self._num_seen, len(token_ids) - _SEARCH_WINDOW) :]
+        self._num_seen = len(token_ids)
         self._text += array("i", new_tokens).tobytes()
+        del self._text[: -_SEARCH_WINDOW * _TOKEN_BYTES]
         self._score(new_tokens)
         self._guess = []
         for length in (_SHORT_MATCH, _LONG_MATCH):
@@ -61,11 +67,14 @@ class Lookup:
 
     def _after_latest_match(self, length: int) -> int | None:
         ending = self._text[-length * _TOKEN_BYTES :]
-        first = max(len(self._text) - _SEARCH_WINDOW * _TOKEN_BYTES, 0)
-        found = self._text.rfind(ending, first, len(self._text) - _TOKEN_BYTES)
-        while found > 0 and found % _TOKEN_BYTES:
-            found = self._text.rfind(ending, first, found + len(ending) - 1)
-        return None if found < 0 else found // _TOKEN_BYTES + length
+        end = len(self._text) - _TOKEN_BYTES
+        for _ in range(_MAX_MISALIGNED):
+            if (found := self._text.rfind(ending, 0, end)) < 0:
+                break
+            if not found % _TOKEN_BYTES:
+                return self._num_seen - (len(self._text) - found) // _TOKEN_BYTES + length
+            end = found + len(ending) - 1
+        return None
 
 
 class StepCosts:

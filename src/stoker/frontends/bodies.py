@@ -123,6 +123,7 @@ class ConversationBody(Body):
     top_k: int | None = None
     seed: int | None = None
     cache_salt: str | None = None
+    priority: int = 0
     chat_template_kwargs: dict[str, Any] = {}
 
     def _conversation(
@@ -131,5 +132,11 @@ class ConversationBody(Body):
         params |= {name: getattr(self, name) for name in ("temperature", "top_p", "top_k", "seed")}
         sampling = SamplingParams(**params)
         return GenerationRequest(
-            [prompt], sampling, self.model, self.cache_salt, stream=self.stream, tool_use=use
+            [prompt],
+            sampling,
+            self.model,
+            self.cache_salt,
+            stream=self.stream,
+            tool_use=use,
+            priority=self.priority,
         )

@@ -10,6 +10,7 @@ from stoker.engine.cache_changes import as_events
 from stoker.engine.limits import SchedulerLimits
 from stoker.engine.scheduler import Scheduler, Work
 from stoker.engine.sequence import Sequence
+from stoker.engine.tokens import SharedPrompt
 from stoker.simulation.traffic import OUTPUT_TOKEN, Arrival
 
 _PARAMS = SamplingParams()
@@ -51,7 +52,8 @@ class TimedWorker:
         return self._began_at + self._num_steps * self._step_seconds if self._work else None
 
     def add(self, arrival: Arrival, token_ids: list[int], now: float) -> Sequence:
-        sequence = Sequence(token_ids, _PARAMS, arrival.num_output_tokens, frozenset(), 0)
+        prompt = SharedPrompt(token_ids)
+        sequence = Sequence(prompt, _PARAMS, arrival.num_output_tokens, frozenset(), 0)
         self.scheduler.add(sequence)
         if self._work:
             num_begun = math.floor((now - self._began_at) / self._step_seconds) + 1

@@ -16,6 +16,7 @@ from stoker.text.grammar_trials import (
     index_tokens,
     start_matcher,
 )
+from stoker.text.mask_budget import MaskBudget
 from stoker.text.schemas.limits import OutOfTimeError, UnenforceableError
 from stoker.text.tokenizer import Tokenizer
 
@@ -75,7 +76,7 @@ class Vocabulary:
         matcher = start_matcher(self.prepare(), grammar)
         if matcher.is_error():
             raise RequestError(f"{param} cannot be enforced: {_cause(matcher.get_error())}", param)
-        return GrammarGuide(matcher, self._size, self._end_ids)
+        return GrammarGuide(matcher, self._size, self._end_ids, MaskBudget())
 
     def _encode(self, given: bytes) -> list[int]:
         """How text that the grammar dictates is spelled: as the model has seen it, if possible."""
@@ -113,10 +114,15 @@ def _spell_tokens(tokenizer: Tokenizer, size: int, barred: Collection[int]) -> l
 
 
 class GrammarGuide:
-    def __init__(self, matcher: llguidance.LLMatcher, end_token: int, end_ids: list[int]) -> None:
+    def __init__(
+        self, matcher: llguidance.LLMatcher, end_token: int, end_ids: list[int], budget: MaskBudget
+    ) -> None:
         self._start = matcher
         self._end_token = end_token
         self._end_ids = end_ids
+        self._budget = budget
+        self._is_started = False  # on the next mask
+        self._next_mask: Ints | None = None
 
     @cached_property
     def _matcher(self) -> llguidance.LLMatcher:
@@ -133,13 +139,17 @@ class GrammarGuide:
 
     def copy(self) -> "GrammarGuide":
         """One that is at the start."""
-        return GrammarGuide(self._start, self._end_token, self._end_ids)
+        return GrammarGuide(self._start, self._end_token, self._end_ids, self._budget)
+
+    def is_ready(self) -> bool:
+        self._is_started = self._is_started or self._budget.start(self._prepare_mask)
+        return self._next_mask is not None
 
     def allowed_prefix(self, draft: list[int]) -> list[int]:
-        return draft[: self._matcher.validate_tokens(draft)]
+        return [] if self._budget.is_slow else draft[: self._matcher.validate_tokens(draft)]
 
     def masks(self, draft: list[int]) -> list[Ints]:
-        masks = [self._mask()]
+        masks = [self._mask() if self._next_mask is None else self._next_mask]
         for token in draft:
             self._matcher.consume_token(token)
             masks.append(self._mask())
@@ -148,8 +158,12 @@ class GrammarGuide:
         return masks
 
     def advance(self, token: int) -> bool:
+        self._is_started, self._next_mask = False, None
         self._matcher.consume_token(self._end_token if token in self._end_ids else token)
         return self.is_complete
+
+    def _prepare_mask(self) -> None:
+        self._next_mask = self._mask()
 
     def _mask(self) -> Ints:
         bits = bytearray(self._matcher.compute_bitmask())

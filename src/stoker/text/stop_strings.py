@@ -1,5 +1,6 @@
 """Finding stop strings in text that arrives in pieces."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 
 
@@ -11,7 +12,7 @@ class StopStrings:
     """
 
     def __init__(self, stops: Sequence[str], *, keep_stop: bool) -> None:
-        self._stops = stops
+        self._stops = sorted(stops)
         self._keep_stop = keep_stop
         self._held = ""
         self.matched: str | None = None
@@ -30,13 +31,19 @@ class StopStrings:
             end, start = min(matches)
             self.matched, self._held = text[start:end], ""
             return text[: end if self._keep_stop else start]
-        safe = min(partial_match_start(text, stop) for stop in self._stops)
+        # What is passed over is released, so each character is tried about once.
+        safe = next((at for at in range(len(text)) if self._could_grow(text[at:])), len(text))
         self._held = text[safe:]
         return text[:safe]
 
     def flush(self) -> str:
         held, self._held = self._held, ""
         return held
+
+    def _could_grow(self, text: str) -> bool:
+        """Whether a longer stop string starts with it."""
+        after = bisect_right(self._stops, text)
+        return after < len(self._stops) and self._stops[after].startswith(text)
 
 
 def partial_match_start(text: str, stop: str) -> int:

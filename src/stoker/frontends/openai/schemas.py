@@ -85,6 +85,7 @@ class GenerationBody(SamplingFields):
     logit_bias: Annotated[dict[str, float], BeforeValidator(_bias_by_token)] = Field(default={})
     prompt_logprobs: LogprobCount | None = None
     cache_salt: str | None = None
+    priority: int = 0
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
@@ -128,6 +129,7 @@ class GenerationBody(SamplingFields):
             self.return_token_ids,
             use,
             truncation=None if kept is None else Truncation(kept, self.truncation_side),
+            priority=self.priority,
         )
 
     def _penalties(self) -> Json:

@@ -13,6 +13,7 @@ from stoker.core.draw import Draw
 from stoker.core.sampling import SamplingParams
 from stoker.engine.sampler import noise_seed, prepare_draw
 from stoker.engine.sequence import Sequence
+from stoker.engine.tokens import SharedPrompt
 
 SAMPLER = "stoker"
 
@@ -59,5 +60,5 @@ def _draws(info: Any, positions: list[int]) -> list[Draw]:
 
 def _key(seed: int | None, num_tokens: int) -> int:
     """The one that `stoker serve` uses for the token after so many."""
-    empty = Sequence([], _DEFAULTS, 0, frozenset(), noise_seed(seed, 0))
+    empty = Sequence(SharedPrompt([]), _DEFAULTS, 0, frozenset(), noise_seed(seed, 0))
     return prepare_draw(empty, 0, num_tokens).key

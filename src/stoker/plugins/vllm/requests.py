@@ -11,6 +11,7 @@ from stoker.core.logits import Edit, Logits, Score, ScoreQuery
 from stoker.core.sampling import SamplingParams
 from stoker.engine.sampler import noise_seed, prepare_edit
 from stoker.engine.sequence import Sequence
+from stoker.engine.tokens import SharedPrompt, TokenIds
 
 # vLLM itself handles the rest of what Stoker knows: choices, lengths and stopping.
 _SAME_MEANING = (
@@ -34,7 +35,7 @@ class Request:
         self._vocab_size = vocab_size
         self._reasoning = reasoning
         self.sequence = sequence = Sequence(
-            list(data.prefill_token_ids),
+            SharedPrompt(list(data.prefill_token_ids[: data.prompt_len])),
             sampling_params(given),
             given.max_tokens,
             frozenset(given.all_stop_token_ids),
@@ -42,7 +43,7 @@ class Request:
             num_computed=data.num_computed_tokens,
             block_ids=list(data.block_ids[0]),
         )
-        sequence.num_prompt_tokens = data.prompt_len
+        sequence.token_ids += data.prefill_token_ids[data.prompt_len :]
         self.state_id = 0
         self._allowed = given.allowed_token_ids and _bitmask(given.allowed_token_ids, vocab_size)
 
@@ -140,7 +141,7 @@ def _logprobs(logits: Logits, row: int, ids: list[int]) -> list[float]:
     return [score.logprob for score in logits.score([ScoreQuery(row, id_, 0) for id_ in ids])]
 
 
-def _ends_with(tokens: list[int], ending: list[int], end: int | None = None) -> bool:
+def _ends_with(tokens: TokenIds, ending: list[int], end: int | None = None) -> bool:
     end = len(tokens) if end is None else end
     return tokens[max(end - len(ending), 0) : end] == ending
 

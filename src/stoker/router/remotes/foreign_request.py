@@ -62,6 +62,8 @@ def unsupported(request: GenerationRequest, kind: str) -> str | None:
         return "bad_words"
     if request.truncation and kind != "vllm":
         return "truncate_prompt_tokens"
+    if request.priority and kind != "vllm":  # SGLang's flags decide which way round it counts
+        return "priority"
     if kind != "sglang":
         return None
     if isinstance(prompt, ChatPrompt):
@@ -123,6 +125,8 @@ def translate(request: GenerationRequest, reading: Reading, kind: str) -> tuple[
         body |= _structure_fields(structure, kind)
     if request.cache_salt is not None:
         body["cache_salt"] = request.cache_salt
+    if request.priority:
+        body["priority"] = request.priority
     if _is_streamed(request, kind):
         body |= {"stream": True, "stream_options": {"include_usage": True}}
     first = request.prompts[0]

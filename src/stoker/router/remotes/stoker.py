@@ -64,6 +64,7 @@ class StokerRemote:
             "suffix": request.is_infill,
             "bad_words": request.params.bad_words,
             "truncate_prompt_tokens": request.truncation,
+            "priority": request.priority,
         }
         return next((name for name, is_used in added_since.items() if is_used), None)
 

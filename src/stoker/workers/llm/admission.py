@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from stoker.checkpoint.generation import GenerationDefaults
 from stoker.core.errors import RequestError
+from stoker.core.logits import Score
 from stoker.core.request import (
     ChatPrompt,
     GenerationRequest,
@@ -15,11 +16,16 @@ from stoker.core.request import (
 )
 from stoker.core.sampling import SamplingParams
 from stoker.engine.sampler import noise_seed
-from stoker.engine.sequence import Sequence
+from stoker.engine.sequence import Sequence, SequenceGroup
+from stoker.engine.tokens import SharedPrompt
 from stoker.text.guide import GrammarGuide
 from stoker.text.prompts import PromptEncoder
-from stoker.workers.llm.choice import Choice
+from stoker.workers.llm.choice import Choice, PromptView
 from stoker.workers.llm.shaping import Shaper
+
+# Of prompts, in the answers of all choices but each prompt's first.
+MAX_REPEATED_TOKENS = 2**20
+MAX_REPEATED_LOGPROBS = 2**17
 
 
 @dataclass
@@ -47,6 +53,8 @@ class Admission:
 
         bad_words = self._bad_words(params)
 
+        group = SequenceGroup(request.num_choices, request.priority)
+        num_repeated = 0
         choices: list[Choice] = []
         compiled: dict[str, GrammarGuide] = {}
         for index, prompt in enumerate(request.prompts):
@@ -59,22 +67,27 @@ class Admission:
                 max_tokens = self._output_limit(prompt, len(token_ids), params)
             except RequestError as error:
                 raise error.in_batch(index, len(request.prompts)) from None
+            num_repeated += (params.n - 1) * len(token_ids)
+            _check_repeats(request, num_repeated)
             echo = self._prompt_text(request, prompt, token_ids) if request.echo else ""
+            shared = SharedPrompt(token_ids, request.cache_salt)
+            scores: list[Score] | None = None if params.prompt_logprobs is None else []
+            view = PromptView(self.encoder.tokenizer, echo)
             shape = self.shaper.shape(request, prompt, token_ids, compiled)
             # A grammar decides for itself whether a space comes first.
             starts_text = isinstance(prompt, ChatPrompt) and not prompt.continue_final_message
             starts_text &= not shape.form.is_structured
             for number in range(params.n):
                 sequence = Sequence(
-                    token_ids=list(token_ids),
+                    prompt=shared,
                     params=params,
                     max_tokens=max_tokens,
                     stop_token_ids=stop_token_ids,
                     noise_seed=noise_seed(params.seed, number),
-                    cache_salt=request.cache_salt,
-                    prompt_scores=None if params.prompt_logprobs is None else [],
+                    prompt_scores=scores,
                     guide=shape.guide.copy() if shape.guide else None,
                     bad_words=bad_words,
+                    group=group,
                 )
                 choices.append(
                     Choice(
@@ -82,7 +95,7 @@ class Admission:
                         sequence,
                         self.encoder.tokenizer,
                         arrived_at,
-                        echo,
+                        view,
                         starts_text,
                         shape,
                     )
@@ -129,3 +142,19 @@ class Admission:
         if params.max_tokens is not None:
             return params.max_tokens
         return min(room, max(self.defaults.max_tokens or room, needed))
+
+
+def _check_repeats(request: GenerationRequest, num_tokens: int) -> None:
+    """Choices share their prompt, but an answer that shows it holds a copy for each."""
+    if (num_top := request.params.prompt_logprobs) is not None:
+        count, limit, what = num_tokens * (num_top + 1), MAX_REPEATED_LOGPROBS, "prompt logprobs"
+    elif request.echo or request.needs_token_ids:
+        count, limit, what = num_tokens, MAX_REPEATED_TOKENS, "prompt tokens"
+    else:
+        return
+    if count > limit:
+        raise RequestError(
+            f"with n={request.params.n}, the answer would repeat more than the limit of {limit} "
+            f"{what}; lower n, or do without echo, prompt_logprobs and return_token_ids",
+            "n",
+        )

@@ -15,6 +15,30 @@ from stoker.text.tokenizer import Tokenizer
 from stoker.workers.llm.shaping import Shape
 
 
+class PromptView:
+    """What answers show of a prompt. Its choices share it."""
+
+    def __init__(self, tokenizer: Tokenizer, echo: str) -> None:
+        self.echo = echo
+        self._tokenizer = tokenizer
+        self._logprobs: list[TokenLogprobs] = []
+
+    def catch_up(self, scores: list[Score]) -> list[TokenLogprobs]:
+        """Called as the scores come, since spelling a long prompt's at once would stall a step."""
+        new = scores[len(self._logprobs) :]
+        self._logprobs += (_spelled(score, self._tokenizer) for score in new)
+        return self._logprobs
+
+    def report(self, sequence: Sequence) -> PromptReport:
+        scores = sequence.prompt_scores
+        return PromptReport(
+            token_ids=sequence.prompt.token_ids,
+            num_cached_tokens=sequence.num_cached_tokens or 0,
+            logprobs=None if scores is None else self.catch_up(scores),
+            first_token=self._tokenizer.token_bytes(sequence.token_ids[0]),
+        )
+
+
 class Choice:
     def __init__(
         self,
@@ -22,12 +46,13 @@ class Choice:
         sequence: Sequence,
         tokenizer: Tokenizer,
         arrived_at: float,
-        echo: str,
+        prompt: PromptView,
         starts_text: bool,
         shape: Shape,
     ) -> None:
         self.index = index
         self.sequence = sequence
+        self.prompt = prompt
         self.num_output_tokens = 0
         self.is_finished = False  # set by `resume` alone
         self.last_delta: Delta | None = None  # what such a choice has yet to deliver
@@ -38,7 +63,6 @@ class Choice:
 
         params = sequence.params
         self._tokenizer = tokenizer
-        self._echo = echo
         self._is_first_delta = True
         # Where another worker's text had come, against ours: it lacks the one, and has the other.
         self._owed_text = ""
@@ -100,12 +124,12 @@ class Choice:
                 delta.finish_reason = "tool_calls"
         if params.logprobs is not None:
             delta.logprobs = [
-                self._spelled(score) for score in update.scores[: len(delta.token_ids)]
+                _spelled(score, self._tokenizer) for score in update.scores[: len(delta.token_ids)]
             ]
         if self._is_first_delta:
             self._is_first_delta = False
-            delta.text = self._echo + delta.text
-            delta.prompt = self._prompt_report()
+            delta.text = self.prompt.echo + delta.text
+            delta.prompt = self.prompt.report(self.sequence)
         if self._owed_text or self._num_to_skip:
             text = self._owed_text + delta.text
             delta.text, self._owed_text = text[self._num_to_skip :], ""
@@ -120,22 +144,13 @@ class Choice:
             raise RequestError("the answer so far does not follow the grammar", "progress")
         return is_complete
 
-    def _prompt_report(self) -> PromptReport:
-        sequence = self.sequence
-        scores = sequence.prompt_scores
-        return PromptReport(
-            token_ids=sequence.token_ids[: sequence.num_prompt_tokens],
-            num_cached_tokens=sequence.num_cached_tokens or 0,
-            logprobs=None if scores is None else [self._spelled(score) for score in scores],
-            first_token=self._tokenizer.token_bytes(sequence.token_ids[0]),
-        )
 
-    def _spelled(self, score: Score) -> TokenLogprobs:
-        spell = self._tokenizer.token_bytes
-        return TokenLogprobs(
-            Logprob(score.token_id, score.logprob, score.rank, spell(score.token_id)),
-            [
-                Logprob(token, logprob, rank, spell(token))
-                for rank, (token, logprob) in enumerate(score.top, 1)
-            ],
-        )
+def _spelled(score: Score, tokenizer: Tokenizer) -> TokenLogprobs:
+    spell = tokenizer.token_bytes
+    return TokenLogprobs(
+        Logprob(score.token_id, score.logprob, score.rank, spell(score.token_id)),
+        [
+            Logprob(token, logprob, rank, spell(token))
+            for rank, (token, logprob) in enumerate(score.top, 1)
+        ],
+    )

@@ -11,6 +11,7 @@ from functools import partial
 
 from stoker.core.errors import UnavailableError, first_line
 from stoker.core.outputs import Delta
+from stoker.engine.pacing import Pacer
 from stoker.kvevents.publisher import Publisher
 from stoker.workers.llm.choice import Choice
 from stoker.workers.llm.event_hub import EventHub
@@ -50,6 +51,7 @@ class EngineThread:
     ) -> None:
         self._turns = turns
         self._engine = engine
+        engine.engine.pacer = Pacer()
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._jobs: dict[Choice, Job] = {}
         self._loop: asyncio.AbstractEventLoop | None = None

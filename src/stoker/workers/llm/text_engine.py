@@ -79,6 +79,9 @@ class TextEngine:
             if delta.finish_reason:
                 self.cancel([choice])
             outcomes.append((choice, delta))
+        for sequence in self.engine.scheduler.running:
+            if sequence.prompt_scores:
+                self._choices[sequence].prompt.catch_up(sequence.prompt_scores)
         return outcomes
 
 

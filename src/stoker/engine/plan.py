@@ -1,0 +1,65 @@
+"""A step, while it is being put together."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from stoker.engine.pacing import Pace
+from stoker.engine.policy import Claim
+from stoker.engine.sequence import Sequence
+
+_FEWEST_PACED_TOKENS = 4  # of a prompt: fewer take as long, since each chunk reads its context
+
+
+@dataclass
+class Plan:
+    pace: Pace
+    # What is left of each budget.
+    token_budget: int
+    score_budget: int
+    allowance: float
+    work: dict[Sequence, int] = field(default_factory=dict)
+    may_admit: bool = True
+    refused: set[Sequence] = field(default_factory=set)
+    unmet_claim: Claim | None = None  # the best that found no room. No worse one is admitted.
+    has_restored: bool = False  # blocks from disk, which take a bounded part of a step
+    hashes_in_progress: set[bytes] = field(default_factory=set)
+
+    def room_for(self, sequence: Sequence) -> int:
+        """The most tokens that the budgets leave it."""
+        room = self.token_budget
+        if sequence.is_scoring:
+            room = min(room, self.score_budget)
+        if sequence.group.is_short or self.allowance == math.inf:
+            return room
+        if self.allowance <= 0:
+            return 0
+        return min(
+            room, max(math.ceil(self.allowance / self._cost(sequence)), _FEWEST_PACED_TOKENS)
+        )
+
+    def add(self, sequence: Sequence, num_tokens: int) -> None:
+        self.work[sequence] = num_tokens
+        self.token_budget -= num_tokens
+        self.score_budget -= num_tokens * sequence.is_scoring
+        if not sequence.group.is_short and self.allowance < math.inf:
+            self.allowance -= num_tokens * self._cost(sequence)
+
+    @contextmanager
+    def keeping_half(self) -> Iterator[None]:
+        """Half of what is left of the budgets is out of reach meanwhile."""
+        tokens, scores = -(-self.token_budget // 2), -(-self.score_budget // 2)
+        allowance = self.allowance / 2 if 0 < self.allowance < math.inf else 0
+        self._grow(-tokens, -scores, -allowance)
+        yield
+        self._grow(tokens, scores, allowance)
+        self.allowance = max(self.allowance, allowance)  # even after one costly token
+
+    def _grow(self, tokens: int, scores: int, allowance: float) -> None:
+        self.token_budget += tokens
+        self.score_budget += scores
+        self.allowance += allowance
+
+    def _cost(self, sequence: Sequence) -> float:
+        return self.pace.token_cost(sequence, sequence.num_computed)
