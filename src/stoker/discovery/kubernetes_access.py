@@ -11,6 +11,8 @@ from stoker.core.addresses import netloc
 from stoker.core.errors import StokerError
 from stoker.core.files import read_text
 from stoker.discovery.http import tls_context
+from stoker.discovery.kubeconfig import Kubeconfig
+from stoker.discovery.kubeconfig_login import log_in
 from stoker.discovery.url import DiscoveryUrl
 
 _SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
@@ -40,7 +42,7 @@ def find_credentials(url: DiscoveryUrl) -> Credentials:
     paths = url.options.get("kubeconfig") or os.environ.get("KUBECONFIG")
     if folder or (os.environ.get("KUBERNETES_SERVICE_HOST") and not (paths or context)):
         return _ServiceAccount(Path(folder or _SERVICE_ACCOUNT))
-    return _Kubeconfig(paths or "~/.kube/config", context)
+    return _KubeconfigFiles(paths or "~/.kube/config", context)
 
 
 class _ServiceAccount:
@@ -65,56 +67,32 @@ class _ServiceAccount:
         )
 
 
-class _Kubeconfig:
+class _KubeconfigFiles:
     def __init__(self, paths: str, context: str | None) -> None:
-        if not any(Path(each).expanduser().is_file() for each in paths.split(os.pathsep)):
+        self._name = paths
+        self._paths = [Path(each).expanduser() for each in paths.split(os.pathsep)]
+        self._context = context
+        if not any(path.is_file() for path in self._paths):
             raise StokerError(
                 f"there is no kubeconfig at {paths}; run in a Pod, set KUBECONFIG, "
                 "or add kubeconfig=FILE to --discover"
             )
-        # Now, since on the event loop this import would stall every request.
-        from kubernetes_asyncio.client import Configuration
-        from kubernetes_asyncio.config import load_kube_config
-
-        self._new_settings, self._load = Configuration, load_kube_config
-        self._paths = paths
-        self._context = context
 
     async def read(self) -> Access:
-        settings = self._new_settings()
         try:
+            config = await asyncio.to_thread(Kubeconfig.read, self._paths, self._context)
             async with asyncio.timeout(_PLUGIN_SECONDS):
-                loader = await self._load(self._paths, self._context, settings, False)
-            namespace = (loader.current_context or {})["context"].get("namespace")
-        except Exception as error:
-            raise StokerError(f"cannot use the kubeconfig {self._paths}: {_cause(error)}") from None
-        if not settings.host:
-            raise StokerError(f"the kubeconfig {self._paths} names no server")
-        tls = tls_context(settings.ssl_ca_cert, settings.cert_file, settings.key_file)
-        if not settings.verify_ssl:
-            tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
-        authorization = next(iter(settings.api_key.values()), None)
-        return Access(
-            server=settings.host,
-            namespace=namespace or "default",
-            tls=tls,
-            authorization=authorization and authorization.strip(),
-            tls_name=settings.tls_server_name,
-            proxy=settings.proxy,
-        )
-
-
-def _cause(error: Exception) -> str:
-    """The library's messages go on to quote parts of the file, with the secrets in them."""
-    text = str(error)
-    if mark := getattr(error, "problem_mark", None):
-        return f"line {mark.line + 1} is not valid YAML"
-    if isinstance(error, TimeoutError):
-        return "its credential plugin did not answer in time"
-    if isinstance(error, OSError):
-        return f"{error.filename}: {error.strerror}"
-    if text.startswith("Invalid kube-config file. "):
-        return text.partition(". ")[2].partition(" in ")[0].replace("Expected", "it has no", 1)
-    if text.startswith(("File does not exist", "exec: process returned")):
-        return text.splitlines()[0]
-    return "it is malformed; try it with kubectl"
+                login = await log_in(config.user, config.user_folder)
+            return Access(
+                server=config.server,
+                namespace=config.namespace,
+                tls=await asyncio.to_thread(config.tls, login.cert, login.key),
+                authorization=login.authorization,
+                tls_name=config.cluster.tls_server_name or None,
+                proxy=config.cluster.proxy_url or None,
+            )
+        except TimeoutError:
+            cause = "its credential plugin did not answer in time"
+        except (StokerError, OSError) as error:
+            cause = str(error)
+        raise StokerError(f"cannot use the kubeconfig {self._name}: {cause}")
