@@ -2,8 +2,11 @@ import json
 import random
 
 import pytest
+from PIL import Image
 from support.server import error_line, run_stoker
 
+from stoker import StokerError
+from stoker.simulation.plot import save_plot
 from stoker.simulation.study import run_study
 from stoker.simulation.trace import TracedRequest
 from stoker.simulation.worker import Hardware, TimedWorker
@@ -45,6 +48,27 @@ def test_a_trace_as_an_editor_saves_it_gives_figures_and_a_plot(tmp_path):
     assert "least-loaded" in (tmp_path / "p.svg").read_text()
     table = run_stoker(*command, "--policy", "cache-aware").stdout
     assert "Simulated" in table and f"{ours['hit_rate']:.1%}" in table
+
+
+@pytest.mark.parametrize(
+    ("name", "saved", "start"),
+    [("p.png", "p.png", b"\x89PNG"), ("p", "p.png", b"\x89PNG"), ("p.PDF", "p.PDF", b"%PDF")],
+)
+def test_a_plot_of_one_request_in_each_format(tmp_path, name, saved, start):
+    study = run_study([TracedRequest(1000, 3, 0, [])], 1, HARDWARE, ["round-robin"], None)
+    save_plot(study, tmp_path / name)
+    assert (tmp_path / saved).read_bytes().startswith(start)
+    if saved.endswith("png"):
+        assert (0x1F, 0x77, 0xB4) in {
+            rgb for _, rgb in Image.open(tmp_path / saved).getcolors(9999)
+        }
+
+
+@pytest.mark.parametrize("name", ["p.txt", "absent/p.svg", "absent/p.png"])
+def test_a_plot_that_cannot_be_written_is_named(tmp_path, name):
+    study = run_study([TracedRequest(1000, 3, 0, [])], 1, HARDWARE, ["round-robin"], None)
+    with pytest.raises(StokerError, match=f"cannot write .*{name}"):
+        save_plot(study, tmp_path / name)
 
 
 def test_times_follow_from_the_speeds():

@@ -35,7 +35,7 @@ def simulate(
     from rich.console import Console
     from tqdm import tqdm
 
-    from stoker.simulation.report import save_plot, table
+    from stoker.simulation.report import table
     from stoker.simulation.study import run_study
     from stoker.simulation.trace import read_trace
     from stoker.simulation.worker import Hardware
@@ -62,4 +62,6 @@ def simulate(
     else:
         Console().print(table(study))
     if plot is not None:
+        from stoker.simulation.plot import save_plot
+
         save_plot(study, plot)
