@@ -159,6 +159,16 @@ def test_too_many_tensors_or_strings_are_refused_over_both_protocols(server, inp
     assert words in too_large(server, service_pb.ModelInferRequest(inputs=inputs))
 
 
+def test_a_large_json_tensor_is_read_alike_unless_it_has_too_many_arrays(fleet):
+    def post(data):
+        tensor = '{"name": "x", "datatype": "FP32", "shape": [2], "data": ' + data + "}"
+        return fleet.worker.request("POST", INFER, f'\ufeff{{"inputs": [{tensor}]}}'.encode())
+
+    assert post(f"[NaN,{' ' * 5 * MIB}2]").text == post("[NaN, 2]").text
+    reply = post(f"[{'[],' * 4 * MIB}[]]")
+    assert (reply.status, "4194304 objects and arrays" in reply.text) == (413, True)
+
+
 def test_a_compressed_grpc_message_is_measured_after_decompression(fleet):
     message = service_pb.ModelInferRequest(id="a" * 64 * MIB)
     assert str(64 * MIB) in too_large(fleet.worker, message)

@@ -17,7 +17,17 @@ from stoker.checkpoint.sentence_files import Recipe
 from stoker.core import lanes
 from stoker.core.errors import RequestError, TooLargeError
 from stoker.core.pooling import PoolingRequest
-from stoker.core.request import ChatPrompt, InfillPrompt, TextPrompt, Truncation
+from stoker.core.request import (
+    ChatPrompt,
+    Encoded,
+    GenerationRequest,
+    InfillPrompt,
+    TextPrompt,
+    TokenPrompt,
+    Truncation,
+)
+from stoker.core.sampling import SamplingParams
+from stoker.router.remotes import stoker as remote
 from stoker.text import control_tokens
 from stoker.text.long_text import PIECE_LENGTH, count_past
 from stoker.text.prompts import PromptEncoder
@@ -152,6 +162,16 @@ def test_a_text_to_pool_is_cut_as_if_all_were_read(reader, monkeypatch, query, s
     (whole,) = reader.read(request)
     assert spared.token_ids.tolist() == whole.token_ids.tolist()
     assert spared.segment_ids.tolist() == whole.segment_ids.tolist()
+
+
+def test_a_router_sends_tokens_along_only_where_they_help_and_fit():
+    def has_tokens(prompt, count):
+        request = GenerationRequest([prompt], SamplingParams())
+        return b'"encoded"' in remote._body(request, Encoded("f", [[12345] * count]))
+
+    assert has_tokens(TextPrompt("a"), 1)
+    assert not has_tokens(TokenPrompt([12345]), 1)
+    assert not has_tokens(TextPrompt("a"), 3 * 10**6)
 
 
 def test_small_work_passes_any_amount_of_large_work():

@@ -43,7 +43,7 @@ class Client:
 def test_unfinished_uploads_hold_no_more_than_the_budget_and_smaller_ones_pass():
     async def scenario():
         budget = UploadBudget(reading, 4 * MIB)
-        stalled = [await Client(budget, 2 * MIB).send(bytes(MIB + FREE_BYTES)) for _ in range(20)]
+        stalled = [await Client(budget, MIB + FREE_BYTES).send(bytes(MIB)) for _ in range(20)]
         assert [each.status for each in stalled] == [None] * 4 + [429] * 16
         assert budget.num_held == 4 * MIB
         assert (await Client(budget, FREE_BYTES).send(bytes(FREE_BYTES), False)).status == 200

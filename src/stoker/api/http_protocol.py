@@ -6,6 +6,7 @@ Each write is a system call that wakes the client, which is much of what a small
 import asyncio
 import json
 import logging
+import time
 from http import HTTPStatus
 from typing import Any, Literal
 
@@ -19,6 +20,9 @@ logger = logging.getLogger(__name__)
 MAX_HEAD_BYTES = 2**16
 MIN_BODY_RATE = 2**12  # bytes a second, over each timeout, which any modem manages
 
+# Bytes a second, over all connections, of bodies that were refused. They are still read, since many
+# clients read no answer until they have sent all.
+_DISCARD_RATE = 2**27
 _LOOKS = 4  # in one timeout. Counting them, a server that was held up blames no client.
 _TOO_LARGE = f"the request line and headers are larger than the limit of {MAX_HEAD_BYTES} bytes"
 
@@ -26,6 +30,8 @@ _Part = Literal["request", "head", "body"]
 
 
 class HttpProtocol(HttpToolsProtocol):
+    _discarded_until = 0.0  # by time.monotonic
+
     def __init__(self, *args: Any, client_timeout: float, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._timeout = client_timeout
@@ -78,11 +84,24 @@ class HttpProtocol(HttpToolsProtocol):
         self._num_fresh += len(body)
         if self._num_fresh >= MIN_BODY_RATE * self._timeout:
             self._progress("body")
+        if self.cycle.response_complete and len(body) >= MIN_BODY_RATE:
+            self._pause_for(len(body) / _DISCARD_RATE)
         super().on_body(body)
 
     def on_message_complete(self) -> None:
         self._progress(None)
         super().on_message_complete()
+
+    def _pause_for(self, seconds: float) -> None:
+        """After the pauses of other connections."""
+        now = time.monotonic()
+        until = HttpProtocol._discarded_until = max(HttpProtocol._discarded_until, now) + seconds
+        self.flow.pause_reading()
+        self.loop.call_later(until - now, self._resume)
+
+    def _resume(self) -> None:
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
 
     def _progress(self, awaited: _Part | None) -> None:
         self._awaited = awaited

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
@@ -17,6 +18,7 @@ T = TypeVar("T")
 SMALL = 2**14  # a few milliseconds of tokenising
 LARGE = 2**18
 
+_SWITCH_SECONDS = 2e-4  # Python's default is 5e-3
 _NUM_CPUS = os.cpu_count() or 1
 _MEDIUM_LANE = ThreadPoolExecutor(min(max(_NUM_CPUS // 2, 2), 16), "stoker-medium")
 # One thread, since such work can take a hundred times its input's size in memory.
@@ -25,13 +27,25 @@ _LARGE_LANE = ThreadPoolExecutor(1, "stoker-large")
 
 async def in_lane(size: int, work: Callable[[], T]) -> T:
     """On a thread. Cancelling it drops work that has not begun."""
-    lane = None if size <= SMALL else _MEDIUM_LANE if size <= LARGE else _LARGE_LANE
-    return await asyncio.get_running_loop().run_in_executor(lane, copy_context().run, work)
+    loop, run = asyncio.get_running_loop(), copy_context().run
+    if size > LARGE:
+        return await loop.run_in_executor(_LARGE_LANE, run, _giving_way, work)
+    return await loop.run_in_executor(_MEDIUM_LANE if size > SMALL else None, run, work)
 
 
 async def off_loop_if_large(size: int, work: Callable[[], T]) -> T:
     """For work so light that, on a small input, a thread would cost more than it does."""
     return work() if size <= SMALL else await in_lane(size, work)
+
+
+def _giving_way(work: Callable[[], T]) -> T:
+    """The loop and the engine retake the GIL after each native call, and wait this long for it."""
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(min(usual, _SWITCH_SECONDS))
+    try:
+        return work()
+    finally:
+        sys.setswitchinterval(usual)
 
 
 def prompt_size(*prompts: Prompt) -> int:

@@ -73,7 +73,8 @@ class _JsonRequest(Request):
         """Once it is parsed, only its first byte is kept: FastAPI asks whether there was any."""
         if not hasattr(self, "_body"):
             self._check_size(int(self.headers.get("content-length", 0)))
-            chunks, size = [], 0
+            chunks: list[bytearray] = []
+            size = 0
             try:
                 async for chunk in self.stream():
                     # A trickle's chunks would each cost more than they hold.

@@ -99,3 +99,4 @@ class Exchange(Response):
         finally:
             work.cancel()
             watch.cancel()
+            del work  # it holds its error, whose traceback holds this frame and the request

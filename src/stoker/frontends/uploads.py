@@ -32,12 +32,15 @@ class Upload:
 
     @property
     def cost(self) -> int:
-        return self._cost(self._num_bytes)
+        """All that it declares, so that those which cannot finish are dropped before they grow."""
+        if self._num_bytes <= FREE_BYTES:
+            return 0
+        size = max(self._declared, self._num_bytes) - FREE_BYTES
+        return size // (TENSOR_DISCOUNT if self._is_tensor else 1)
 
     def burden(self, now: float) -> tuple[float, float]:
         """Size times age. Of a burst of like ones the last gives way, so the first can finish."""
-        size = self._cost(max(self._declared, self._num_bytes))
-        return size * max(now - self._began_at, _YOUNG_SECONDS), self._began_at
+        return self.cost * max(now - self._began_at, _YOUNG_SECONDS), self._began_at
 
     async def __call__(self) -> Message:
         if self.is_whole:
@@ -72,16 +75,13 @@ class Upload:
         if self._wait is not None:
             self._wait.reschedule(0)
 
-    def _cost(self, num_bytes: int) -> int:
-        return max(num_bytes - FREE_BYTES, 0) // (TENSOR_DISCOUNT if self._is_tensor else 1)
-
     def _check(self) -> None:
         if self._is_dropped:
             raise _no_room()
 
 
 class UploadBudget:
-    """Bytes count as they come, so a length that is only declared takes no one's room."""
+    """When it is spent, the unfinished upload with the greatest burden gives way."""
 
     def __init__(self, app: ASGIApp, limit: int = BUDGET_BYTES) -> None:
         self._app = app

@@ -1,12 +1,15 @@
 """Inference over HTTP: JSON, followed by tensors in binary where the client wishes."""
 
+import codecs
 import json
 from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from typing import Annotated, Any
 
 import msgspec
 import numpy as np
+import pydantic_core
 
 from stoker.core.datatypes import (
     DATATYPES,
@@ -19,13 +22,16 @@ from stoker.core.datatypes import (
     from_values,
     to_binary,
 )
-from stoker.core.errors import RequestError, first_line
+from stoker.core.errors import RequestError, TooLargeError, first_line
+from stoker.core.json_slices import Limits, parse_in_slices
 from stoker.core.predictor import InferRequest, InferResponse, ModelInfo, Tensors
 from stoker.kserve.requests import add_tensor, check_counts, class_count, refuse_shared_memory
 
 _Integer = Annotated[int, msgspec.Meta(ge=-(2**63))]
 _Parameters = dict[str, bool | _Integer | float | str]
 
+_LIMITS = Limits(containers=2**22, strings=2**22)
+_WHOLE_BYTES = 2**22  # of JSON, past which parsing it at once would hold up other requests
 _BINARY_ONLY = ("FP16", "BF16")
 _JSON_TYPES: dict[str, set[type]] = {
     "b": {bool},
@@ -148,6 +154,10 @@ def write_response(parsed: Parsed, response: InferResponse) -> list[Buffer]:
 
 def _parse(header: Buffer) -> _Body:
     try:
+        if len(header) > _WHOLE_BYTES:
+            data = bytes(header).removeprefix(codecs.BOM_UTF8)
+            parse = partial(pydantic_core.from_json, allow_inf_nan=True)
+            return msgspec.convert(parse_in_slices(data, parse, _LIMITS), _Body)
         try:
             return _decode_body(header)
         except msgspec.DecodeError:
@@ -155,6 +165,8 @@ def _parse(header: Buffer) -> _Body:
             given = json.loads(bytes(header))
             json.dumps(given, ensure_ascii=False).encode()  # refuses a lone surrogate
             return msgspec.convert(given, _Body)
+    except TooLargeError:
+        raise
     except msgspec.ValidationError as error:
         raise RequestError(f"the request is not valid: {error}") from None
     except (ValueError, RecursionError) as error:

@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from hashlib import sha256
-from itertools import chain
+from itertools import chain, islice
 from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -32,6 +32,7 @@ _QUICK_TO_TOKENIZE = 2**18
 _MIN_COUNTED_TOKENS = 2**18  # that a client can have counted, however short the context
 _MIN_TYPED_TOKENS = 2**16  # control tokens that a conversation may spell, likewise
 _USUAL_TOKEN_BYTES = 4
+_IDS_AT_ONCE = 2**13  # between which other threads can run
 _MAX_TEMPLATE_LENGTH = 2**16  # of a client's own: compiling it cannot be cut short
 _ANY_VOCAB_SIZE = 2**32  # for a caller that has no model
 
@@ -185,7 +186,12 @@ class PromptEncoder:
             if room.context and not room.kept and size > max(room.context, _QUICK_TO_TOKENIZE):
                 raise _too_long(room.context, f"{size} tokens", "prompt")
             self.check_token_ids(prompt.token_ids, "prompt")
-            return list(map(int, prompt.token_ids))
+            given = prompt.token_ids
+            if kept := room.kept:
+                given = (
+                    given[-kept.num_tokens :] if kept.side == "left" else given[: kept.num_tokens]
+                )
+            return list(map(int, given))
         if isinstance(prompt, ChatPrompt):
             text = self._escaped_text(prompt, self._options, room)
             return self._tokenize(text, prompt.add_special_tokens, room, "messages")
@@ -238,7 +244,13 @@ class PromptEncoder:
         self.check_token_ids(token_ids, "tokens")
         return self.tokenizer.decode(token_ids)
 
-    def check_token_ids(self, token_ids: Iterable[object], param: str) -> None:
+    def check_token_ids(self, token_ids: Iterable[Any], param: str) -> None:
+        rest = iter(token_ids)
+        while ids := list(islice(rest, _IDS_AT_ONCE)):
+            if set(map(type, ids)) != {int} or min(ids) < 0 or max(ids) >= self.vocab_size:
+                self._check_each(ids, param)
+
+    def _check_each(self, token_ids: list[object], param: str) -> None:
         for token in token_ids:
             is_integer = type(token) is int or (
                 isinstance(token, Integral) and not isinstance(token, bool)

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import re
 from collections.abc import Awaitable, Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.core.datatypes import Buffer
 from stoker.core.errors import ModelNotReadyError, RequestError, StokerError, TooLargeError
+from stoker.core.lanes import in_lane
 from stoker.core.predictor import MAX_TENSOR_BYTES
 from stoker.frontends.errors import describe_for_kserve, is_kserve_path
 from stoker.frontends.kserve.bodies import Headers, header_number, read_body, send_body
@@ -135,9 +136,8 @@ class KServeRoutes:
             return await self._answer(http_messages.read_raw_request(info, body))
         arguments = name, version, body[:json_size], body[json_size:]
         if len(body) > _SLOW_BYTES:
-            return await self._answer(
-                await asyncio.to_thread(http_messages.read_request, *arguments)
-            )
+            read = partial(http_messages.read_request, *arguments)
+            return await self._answer(await in_lane(json_size, read))
         return await self._answer(http_messages.read_request(*arguments))
 
     async def _answer(self, parsed: http_messages.Parsed) -> _Reply:
