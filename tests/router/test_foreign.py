@@ -375,6 +375,12 @@ def test_bad_words_are_refused_for_a_server_that_would_ignore_them(router):
     assert refused.error["param"] == "bad_words"
 
 
+def test_priority_reaches_vllm_and_no_server_that_may_read_it_the_other_way(router, mocks):
+    answer_of(router, {"model": "vllm", **TEXT, "priority": -3})
+    assert mocks["vllm"].last_body["priority"] == -3
+    assert router.post(COMPLETIONS, model="sglang", **TEXT, priority=1).error["param"] == "priority"
+
+
 def test_a_completion_without_a_limit_gets_the_rest_of_the_context(router, mocks):
     answer_of(router, {"model": "sglang", "prompt": [5] * 500, "max_tokens": -1})
     assert mocks["sglang"].last_body["max_tokens"] == 12

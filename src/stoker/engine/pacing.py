@@ -15,7 +15,6 @@ from stoker.core.arrays import Ints
 from stoker.engine.sequence import Sequence, SequenceGroup
 
 _STEP_RATIO = 2.5  # a paced step's time, over that of the quickest, which only reads the weights
-_TOKENS_PER_REQUEST = 2  # so that a crowd is still batched
 # How long short requests are expected after the last. One that met no large request may well have
 # come from the client that sends the next, who gains nothing from pacing.
 _SECONDS_AFTER_ALONE = 1.0
@@ -62,7 +61,10 @@ class Pacer:
             self._paced_until = max(self._paced_until, now + seconds)
         if not has_large or now >= self._paced_until or not 0 < self._per_step < math.inf:
             return FULL_STEPS
+        # A crowd gains more from throughput than its next member from a quick step. So pacing
+        # fades as more requests run, and with default limits it is gone at sixteen.
+        num_running = sum(group.num_running > 0 for group in groups)
         return Pace(
-            max(_STEP_RATIO * self._per_step / self._per_token, _TOKENS_PER_REQUEST * len(groups)),
+            max(_STEP_RATIO * self._per_step / self._per_token, num_running**2),
             max(self._per_token / self._per_attended, _LEAST_DOUBLING_LENGTH),
         )

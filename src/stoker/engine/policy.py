@@ -1,11 +1,12 @@
 """Whose turn it is: the order of prompts and of decoding, and who gives way when room runs out."""
 
-from collections import Counter
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import NamedTuple
 
 from stoker.engine.limits import SchedulerLimits
 from stoker.engine.sequence import Sequence, SequenceGroup
+from stoker.engine.waiting import Order
 
 MAX_PASSES = 8  # later requests that may start before the oldest, until it is overdue
 
@@ -21,6 +22,15 @@ class Policy:
     def __init__(self, limits: SchedulerLimits) -> None:
         self._limits = limits
 
+    @property
+    def orders(self) -> list[Order]:
+        """A waiting request can be next only if it leads in one: by age, priority or size."""
+        return [
+            lambda group: (self.level(group), group.arrival),
+            lambda group: (group.priority, group.arrival),
+            lambda group: (self.level(group), *_by_size(group, group.num_uncached)),
+        ]
+
     def level(self, group: SequenceGroup) -> int:
         return group.priority if self._limits.is_priority_strict else 0
 
@@ -30,21 +40,20 @@ class Policy:
 
     def decode_order(self, decoding: list[Sequence]) -> list[Sequence]:
         """One of each request, then a second of each, and so on; the longest unserved first."""
-        taken: Counter[SequenceGroup] = Counter()
+        taken: dict[SequenceGroup, int] = {}
         rounds = {}
-        for sequence in sorted(decoding, key=lambda each: each.last_step):
-            taken[sequence.group] += 1
-            rounds[sequence] = self.level(sequence.group), taken[sequence.group]
+        for sequence in sorted(decoding, key=attrgetter("last_step")):
+            taken[sequence.group] = count = taken.get(sequence.group, 0) + 1
+            rounds[sequence] = self.level(sequence.group), count
         return sorted(rounds, key=rounds.__getitem__)
 
     def prompt_order(self, prompts: Iterable[Sequence]) -> list[Sequence]:
-        """The shortest first. Unless it is strict, no priority passes a short request."""
+        """The shortest first."""
 
         def key(sequence: Sequence) -> tuple[object, ...]:
             group = sequence.group
             done = sequence.num_computed if sequence.block_ids else group.num_cached
-            size = len(sequence.token_ids) - done
-            return self.claim(sequence), not group.is_short, group.priority, size, group.arrival
+            return self.claim(sequence), _by_size(group, len(sequence.token_ids) - done)
 
         return sorted(prompts, key=key)
 
@@ -77,7 +86,7 @@ class Policy:
         if claim.num_siblings or not peers:
             return None
         if group.times_passed >= 2 * MAX_PASSES and all(
-            (each.group.arrival or 0) > (group.arrival or 0) for each in peers
+            each.group.arrival > group.arrival for each in peers
         ):
             return weakest  # going first was not enough, and all that run have passed it
         # In a long queue, taking turns would only make every answer late.
@@ -91,3 +100,8 @@ class Policy:
         lost = 0 if self._limits.enable_prefix_caching else sequence.admitted_length
         num_generated = len(sequence.token_ids) - sequence.admitted_length
         return num_generated >= max(self._limits.turn_tokens, lost)
+
+
+def _by_size(group: SequenceGroup, num_tokens: int) -> tuple[int, ...]:
+    """Unless it is strict, no priority passes a short request."""
+    return not group.is_short, group.priority, num_tokens, group.arrival

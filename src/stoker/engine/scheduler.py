@@ -56,10 +56,10 @@ class Scheduler:
         self.limits = limits
         self.cache = Cache(limits, storage, disk)
         self.counters = SchedulerCounters()
-        self.waiting = WaitingQueue()
-        self.running: list[Sequence] = []  # in the order of admission
         self._policy = Policy(limits)
-        self._arrivals = itertools.count()
+        self.waiting = WaitingQueue(self._policy.orders)
+        self.running: list[Sequence] = []  # in the order of admission
+        self._arrivals = itertools.count(1)
         self._step = 0
         self._reserved_step = -1  # the latest that was kept for short requests
 
@@ -69,7 +69,7 @@ class Scheduler:
         return {sequence.group for sequence in self.running}.union(self.waiting.by_group)
 
     def add(self, sequence: Sequence) -> None:
-        if sequence.group.arrival is None:
+        if not sequence.group.arrival:
             self._register(sequence)
         self.waiting.add(sequence)
 
@@ -80,13 +80,13 @@ class Scheduler:
             return
         self._release(sequence)
         if sequence.group in self.waiting.by_group:  # its other choices go to the back
-            sequence.group.arrival = next(self._arrivals)
+            self.waiting.send_back(sequence.group, next(self._arrivals))
 
     def schedule(self, pace: Pace = FULL_STEPS) -> list[Work]:
         self._step += 1
         limits = self.limits
         plan = Plan(pace, limits.max_num_batched_tokens, limits.max_scored_tokens, pace.allowance)
-        if self._step == self._reserved_step and pace.allowance < limits.max_num_batched_tokens:
+        if self._step == self._reserved_step and pace.allowance < plan.token_budget / 2:
             plan.allowance = 0
         self._grow_running(plan)
         decoding = self._policy.decode_order([s for s in self.running if s.num_pending == 1])
@@ -116,8 +116,8 @@ class Scheduler:
         group, level = first.group, self._policy.level
         group.arrival = next(self._arrivals)
         group.num_cached = self.cache.prefixes.find(first).length * self.limits.block_size
-        num_uncached = len(first.token_ids) - group.num_cached
-        cost = num_uncached * FULL_STEPS.token_cost(first, group.num_cached)
+        group.num_uncached = len(first.token_ids) - group.num_cached
+        cost = group.num_uncached * FULL_STEPS.token_cost(first, group.num_cached)
         group.is_short = group.size == 1 and cost <= _SHORT_COST
         if group.is_short and self.limits.is_priority_strict:
             group.is_short = all(level(group) <= level(each.group) for each in self.running)
@@ -143,10 +143,10 @@ class Scheduler:
         """The shortest go first, with up to half of the budget. The senior one has the rest."""
         policy = self._policy
         prefilling = [sequence for sequence in self.running if sequence.num_pending > 1]
-        if not (prompts := policy.prompt_order(prefilling + self.waiting.heads())):
+        heads = self.waiting.heads(self.limits.max_num_seqs - len(self.running) + 1)
+        if not (prompts := policy.prompt_order(prefilling + heads)):
             return
         oldest, senior = policy.oldest(prompts), policy.senior(prompts)
-        unstarted = [sequence for sequence in prompts if not sequence.block_ids]
         self._admit(plan, senior)
         with plan.keeping_half():
             for sequence in prompts[: prompts.index(senior)]:
@@ -156,10 +156,10 @@ class Scheduler:
             for sequence in line:
                 self._schedule_chunk(plan, sequence)
             # Then the next choice of each request that has just started one.
-            started = {sequence.group for sequence in line if sequence in plan.work}
-            line = [each for each in self.waiting.heads() if each.group in started]
+            started = dict.fromkeys(sequence.group for sequence in line if sequence in plan.work)
+            line = [queue[0] for group in started if (queue := self.waiting.by_group.get(group))]
         if oldest not in plan.work:
-            oldest.group.times_passed += sum(sequence in plan.work for sequence in unstarted)
+            oldest.group.times_passed += sum(sequence in plan.work for sequence in heads)
 
     def _schedule_chunk(self, plan: Plan, sequence: Sequence) -> None:
         if sequence in plan.work or not self._admit(plan, sequence):
@@ -202,30 +202,24 @@ class Scheduler:
 
     def _find_start(self, plan: Plan, sequence: Sequence) -> Hit | None:
         """Preempts those who must give way to it. None if it has to wait."""
-        prefixes, limits = self.cache.prefixes, self.limits
-        hit = None
-        while True:
-            is_full = len(self.running) >= limits.max_num_seqs
+        prefixes = self.cache.prefixes
+        hit = prefixes.find(sequence)
+        if self._is_being_computed(plan, sequence, hit):
+            return None
+        while len(self.running) >= self.limits.max_num_seqs or not self.cache.fits(sequence, hit):
             victim = self._policy.victim(sequence, self.running, len(self.waiting.by_group))
-            if is_full and victim is None:
-                break
-            hit = hit or prefixes.find(sequence)
-            if self._is_being_computed(plan, sequence, hit):
+            if victim is None:
+                plan.unmet_claim = self._policy.claim(sequence)
                 return None
-            if is_full or not self.cache.fits(sequence, hit):
-                if victim is None:
-                    break
-                self._preempt(plan, victim)
-            elif not (length := prefixes.on_disk(sequence, hit)):
-                return hit
-            elif plan.has_restored:
-                break
-            elif prefixes.restore(sequence, length):
-                plan.has_restored, hit = True, None
-            else:
-                return hit
-        plan.unmet_claim = self._policy.claim(sequence)
-        return None
+            self._preempt(plan, victim)
+        if length := prefixes.on_disk(sequence, hit):
+            if plan.has_restored:
+                plan.unmet_claim = self._policy.claim(sequence)
+                return None
+            plan.has_restored = prefixes.restore(sequence, length)
+            if plan.has_restored:
+                return self._find_start(plan, sequence)
+        return hit
 
     def _is_being_computed(self, plan: Plan, sequence: Sequence, hit: Hit) -> bool:
         """Whether another is at work on its prompt's logprobs or its next block, to be shared."""

@@ -25,8 +25,10 @@ class SequenceGroup:
     biases: dict[bool, tuple[Ints, Floats]] = field(default_factory=dict)
 
     # The rest is the scheduler's.
-    arrival: int | None = None  # its place in the order of arrival
-    num_cached: int = 0  # tokens that its first sequence would have found cached on arrival
+    arrival: int = 0  # its place in the order of arrival, from 1
+    # Of its first sequence, on arrival.
+    num_cached: int = 0
+    num_uncached: int = 0
     is_short: bool = False  # one choice, with little to compute before its first token
     num_running: int = 0
     times_passed: int = 0  # by later arrivals, while it was the oldest

@@ -43,9 +43,8 @@ class Shaper:
         self._has_warned = False
 
     def warm_up(self) -> None:
-        """Indexing the vocabulary holds up every stream, so a model made for tools does it now."""
-        if self.dialect.calls is not None:
-            self.vocabulary.prepare()
+        """Indexing the vocabulary holds up every stream, so no request is left to set it off."""
+        self.vocabulary.prepare()
 
     def shape(
         self,
