@@ -81,6 +81,8 @@ def test_several_keys_after_one_flag_are_not_taken_for_models(parse, monkeypatch
         ("--trust_remote_code --no-enable-chunked-prefill --swap-space 16 -O3", {}),
         ("--limit-mm-per-prompt.image 0 --uvicorn-log-level warning --disable-log-requests", {}),
         ("--enforce-eager --seed 0", {"static_shapes": False, "seed": 0}),
+        ("--scheduling-policy fcfs", {}),
+        ("--scheduling-policy priority", {"scheduling_policy": "priority"}),
         ("--task embed", {"runner": "pooling"}),
         ("--runner pooling --convert embed", {"runner": "pooling"}),
         ("--tool-call-parser llama3_json", {"tool_call_parser": "llama3_json"}),

@@ -27,7 +27,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 MAX_COMPILE_SECONDS = 2.0  # of CPU time, so that a busy machine refuses no more than an idle one
 
 # Wider than llguidance's own, which an object of 500 optional properties passes in mid-answer.
-# They bound one step of one answer, during which every other answer waits.
+# They bound the work for one token of one answer.
 _LIMITS = llguidance.LLParserLimits(
     max_items_in_row=50_000,
     step_max_items=400_000,
@@ -182,6 +182,7 @@ def _stop_helper(process: "subprocess.Popen[bytes]", control: socket.socket) -> 
 def _serve_trials(control: socket.socket) -> None:
     """Until the other end closes, as it does however its process ends."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps them
+    os.nice(10)  # the answers that are under way come first
     tokenizer: llguidance.LLTokenizer | None = None
 
     def encode(text: bytes) -> list[int]:

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 import llguidance
 import numpy as np
@@ -36,7 +36,7 @@ class Vocabulary:
         self._barred = (tokenizer.special_ids - {*markup_ids}) | {*end_ids}
         self._lock = threading.Lock()
         self._prepared: llguidance.LLTokenizer | None = None
-        self._spell_tokens = partial(_spell_tokens, tokenizer, size, self._barred)
+        self._spell_tokens = cache(partial(_spell_tokens, tokenizer, size, self._barred))
         self._trials = GrammarTrials(self._spell_tokens)
 
     def prepare(self) -> llguidance.LLTokenizer:
