@@ -95,6 +95,14 @@ def test_the_largest_body_that_a_worker_takes_passes_the_router(fleet, path, fie
         assert reply.json["usage"]["prompt_tokens"] == 20
 
 
+def test_a_large_batch_is_routed_by_what_is_cached(fleet):
+    body = {"model": "tiny", "prompt": [[7] * 500] * 600, "max_tokens": 1}
+    assert fleet.router.post(TEXT, **body | {"prompt": [7] * 500}).status == 200
+    reply = fleet.router.post(TEXT, **body)
+    assert reply.status == 200, reply.text
+    assert int(reply.headers["x-stoker-matched-tokens"]) >= 480
+
+
 def test_json_may_nest_200_levels(server):
     def post(depth):
         body = f'{{"prompt": "a", "metadata": {nested(depth - 1)}}}'

@@ -3,10 +3,12 @@
 import time
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 from stoker.core.errors import RequestError, StokerError
 from stoker.core.generator import ModelCard
+from stoker.core.lanes import LARGE, in_lane
 from stoker.core.request import GenerationRequest
 from stoker.kvindex.keys import PromptKeys
 from stoker.router.balancer import Balancer, Demand, Ticket
@@ -28,6 +30,7 @@ class Dispatch:
         self._services = services
         self._balancer = balancer
         self._tokens: dict[Hashable, list[list[int]] | None] = {}  # by reader
+        self._keys: dict[Hashable, list[PromptKeys]] = {}  # by reader and adapter
 
     async def place(
         self,
@@ -59,21 +62,24 @@ class Dispatch:
         services = _best(services, lambda service: service.worker.is_suspect)
         services = _best(services, lambda service: failures.get(service.worker, 0))
 
-        keys: dict[Hashable, list[PromptKeys]] = {}
         candidates, owners = {}, {}
         for service in services:
-            lora_name = request.model if _card(service, request).parent else None
-            if (group := (service.reader.key, lora_name)) not in keys:
-                prompts = readings[service].tokens or ()
-                keys[group] = [PromptKeys(ids, lora_name, request.cache_salt) for ids in prompts]
+            keys = self._prompt_keys(request, service)
             for target in service.targets:
-                candidates[target], owners[target] = keys[group], service
+                candidates[target], owners[target] = keys, service
         params = request.params
         demand = Demand(request.num_choices, params.max_tokens, params.prompt_logprobs is None)
         ticket = self._balancer.place(candidates, demand, time.monotonic())
         service = owners[ticket.target]
         service.worker.num_started += request.num_choices
         return Placement(service, ticket, readings[service])
+
+    def _prompt_keys(self, request: GenerationRequest, service: Service) -> list[PromptKeys]:
+        lora_name = request.model if _card(service, request).parent else None
+        if (group := (service.reader.key, lora_name)) not in self._keys:
+            prompts = self._tokens[service.reader.key] or ()
+            self._keys[group] = [PromptKeys(ids, lora_name, request.cache_salt) for ids in prompts]
+        return self._keys[group]
 
     def _capable(self, request: GenerationRequest) -> list[Service]:
         refusals = {service: service.remote.refusal(request) for service in self._services()}
@@ -100,6 +106,15 @@ class Dispatch:
             ]
         except StokerError:  # the worker has the last word on what is wrong with a request
             self._tokens[key] = None
+        if (size := sum(map(len, self._tokens[key] or ()))) > LARGE:
+            await self._hash_ahead(self._prompt_keys(request, alike[0]), alike, size)
+
+    async def _hash_ahead(self, prompts: list[PromptKeys], alike: list[Service], size: int) -> None:
+        """Placing would do it on the event loop. A Stoker worker's own hashes are the slow ones."""
+        sizes = {target.block_size for service in alike for target in service.targets}
+        kinds = {False, any(service.remote.kind == "stoker" for service in alike)}
+        wanted = list(product(prompts, filter(None, sizes), kinds))
+        await in_lane(size, lambda: [each.keys(block, kind) for each, block, kind in wanted])
 
 
 def _card(service: Service, request: GenerationRequest) -> ModelCard:
