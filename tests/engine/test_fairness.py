@@ -116,6 +116,14 @@ def test_only_strict_priority_preempts(is_strict):
     assert start(engine, [urgent]) == [urgent if is_strict else plain]
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_strict_priority_is_not_paced_for_a_worse_one(order):
+    engine, _ = fake_engine(is_priority_strict=True)
+    for sequences in [[make_sequence([1])], make_choices([2], 4, priority=-1)][::order]:
+        start(engine, sequences)
+    assert [group.is_short for group in engine.scheduler.groups] == [False, False]
+
+
 def test_a_paced_step_holds_all_short_requests_and_the_others_in_rotation():
     engine, _ = fake_engine(256)
     choices, short = make_choices([1], 6, max_tokens=50), make_sequence([2, 3], max_tokens=50)

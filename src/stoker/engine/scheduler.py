@@ -119,8 +119,10 @@ class Scheduler:
         group.num_uncached = len(first.token_ids) - group.num_cached
         cost = group.num_uncached * FULL_STEPS.token_cost(first, group.num_cached)
         group.is_short = group.size == 1 and cost <= _SHORT_COST
-        if group.is_short and self.limits.is_priority_strict:
-            group.is_short = all(level(group) <= level(each.group) for each in self.running)
+        if self.limits.is_priority_strict:  # no request is paced for the sake of a worse one
+            for each in self.running:
+                group.is_short &= level(group) <= level(each.group)
+                each.group.is_short &= level(each.group) <= level(group)
         # Paced requests sit out the step that gives it its first token, but never two in a row.
         if group.is_short and self._reserved_step < self._step:
             self._reserved_step = self._step + 1
