@@ -6,6 +6,8 @@ import shutil
 import numpy as np
 import pytest
 from support.families import FAMILIES
+from support.mistakes import MISTAKES
+from support.quantised_errors import COLUMNS, measured_limits
 from support.steps import open_backend, relative_error, run_together
 from support.tiny import random_tokens, reference_logits, save_tiny_checkpoint
 
@@ -14,7 +16,8 @@ from stoker.models import describe_model
 
 EXACT = {"backend": "openvino", "weights": "float", "kv_cache_dtype": "f32"}
 # With the relative error that each may reach: in the mean row of logits, and in the worst. Random
-# weights amplify rounding far more than trained ones do.
+# weights amplify rounding far more than trained ones do. Each family narrows the quantised limits
+# to what was measured for it.
 VARIANTS = {
     "openvino-float": (EXACT, 1e-4, 1e-4),
     "openvino-int8": ({"backend": "openvino"}, 0.07, 0.25),
@@ -22,8 +25,8 @@ VARIANTS = {
     "torch-float32": ({"backend": "torch"}, 1e-4, 1e-4),
     "torch-padded": ({"backend": "torch", "static_shapes": True}, 1e-4, 1e-4),
     "torch-int8": ({"backend": "torch", "weights": "int8"}, 0.07, 0.25),
-    "torch-bf16": ({"backend": "torch", "dtype": "bf16"}, 0.07, 0.25),
-    "torch-f16": ({"backend": "torch", "dtype": "f16"}, 0.01, 0.04),
+    "torch-bf16": ({"backend": "torch", "dtype": "bf16"}, 0.035, 0.25),
+    "torch-f16": ({"backend": "torch", "dtype": "f16"}, 0.005, 0.04),
     "cuda-float32": ({"device": "cuda", "dtype": "f32"}, 1e-4, 1e-4),
     "cuda-bf16": ({"device": "cuda"}, 0.07, 0.25),
     "cuda-int8-eager": ({"device": "cuda", "weights": "int8", "static_shapes": False}, 0.1, 0.3),
@@ -38,10 +41,34 @@ def has_experts(folder):
     return any(".experts." in each.name for each in describe_model(Config.read(folder)).weights)
 
 
+def with_reference(name, folder):
+    save_tiny_checkpoint(folder, **FAMILIES[name])
+    return name, folder, np.concatenate(reference_logits(folder, PROMPTS))
+
+
 @pytest.fixture(scope="module", params=FAMILIES)
 def family(request, tmp_path_factory):
-    folder = save_tiny_checkpoint(tmp_path_factory.mktemp("family"), **FAMILIES[request.param])
-    return folder, np.concatenate(reference_logits(folder, PROMPTS))
+    return with_reference(request.param, tmp_path_factory.mktemp("family"))
+
+
+@pytest.fixture(scope="module", params=["llama3", "granite4", "qwen3.5-moe"])
+def sample_family(request, tmp_path_factory):
+    """A common one, one whose errors are among the least, and the one whose are greatest."""
+    return with_reference(request.param, tmp_path_factory.mktemp("family"))
+
+
+def errors_and_limits(family, variant):
+    """Each is a pair: for the typical row of logits, and for the worst."""
+    name, folder, expected = family
+    options, *limits = VARIANTS[variant]
+    if variant in COLUMNS:
+        limits = np.minimum(limits, measured_limits(name, variant))
+    actual = run_together(open_backend(folder, **options), PROMPTS, CHUNK_SIZES)
+    errors = relative_error(np.concatenate(actual), expected)
+    # Rounding can tip a near tie between experts, which changes that token's row by much.
+    if VARIANTS[variant][2] > 1e-4 and has_experts(folder):
+        return np.quantile(errors, [0.5, 0.9]), limits
+    return (errors.mean(), errors.max()), limits
 
 
 @pytest.mark.parametrize(
@@ -53,19 +80,20 @@ def test_logits_match_transformers(family, variant, monkeypatch, tmp_path):
     monkeypatch.setattr("torch.compile", lambda function, **_: function)
     for name in ("STOKER_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
         monkeypatch.setenv(name, str(tmp_path))
-    folder, expected = family
-    options, mean_limit, worst_limit = VARIANTS[variant]
-    actual = run_together(open_backend(folder, **options), PROMPTS, CHUNK_SIZES)
-    errors = relative_error(np.concatenate(actual), expected)
-    # Rounding can tip a near tie between experts, which changes that token's row by much.
-    may_tip = worst_limit > 1e-4 and has_experts(folder)
-    typical, worst = np.quantile(errors, [0.5, 0.9]) if may_tip else (errors.mean(), errors.max())
-    assert typical < mean_limit
-    assert worst < worst_limit
+    (typical, worst), (typical_limit, worst_limit) = errors_and_limits(family, variant)
+    assert typical < typical_limit and worst < worst_limit, (typical, worst)
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+@pytest.mark.parametrize("variant", COLUMNS)
+def test_a_mistake_exceeds_the_quantised_limit(sample_family, variant, mistake, monkeypatch):
+    mistake(monkeypatch)
+    (typical, _), (limit, _) = errors_and_limits(sample_family, variant)
+    assert typical > limit
 
 
 def test_older_spelling_means_the_same(family, tmp_path):
-    folder, expected = family
+    _, folder, expected = family
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     config = json.loads((folder / "config.json").read_text())
     rope = config.pop("rope_parameters")

@@ -1,0 +1,44 @@
+"""The relative error of quantised logits, as measured for each family's tiny checkpoint.
+
+Families differ tenfold, so one limit for all would let a broken model of a quiet family pass.
+OpenVINO's figures are the greater of computing in bf16 and in float32. To measure a new family,
+give it zeros: the failing tests show its errors.
+"""
+
+COLUMNS = "native-int8", "openvino-int8", "torch-int8", "native-int4", "openvino-int4"
+# The typical row's error for each column; then the worst row's on any back end, at 8 and at 4 bits.
+MEASURED = {
+    "llama2": ((0.075, 0.051, 0.040, 0.273, 0.380), (0.160, 0.769)),
+    "llama3": ((0.075, 0.049, 0.039, 0.265, 0.376), (0.152, 0.724)),
+    "llama-biased-linear-rope": ((0.044, 0.031, 0.025, 0.195, 0.249), (0.093, 0.504)),
+    "llama-odd-sizes": ((0.072, 0.048, 0.040, 0.268, 0.048), (0.161, 0.539)),
+    "mistral-window": ((0.071, 0.049, 0.039, 0.271, 0.367), (0.137, 0.803)),
+    "mistral": ((0.074, 0.051, 0.039, 0.258, 0.378), (0.151, 0.781)),
+    "qwen2-yarn": ((0.062, 0.041, 0.031, 0.227, 0.302), (0.123, 0.549)),
+    "qwen2-late-window": ((0.051, 0.035, 0.026, 0.215, 0.265), (0.086, 0.489)),
+    "qwen3": ((0.058, 0.040, 0.032, 0.247, 0.317), (0.097, 0.515)),
+    "phi3-window": ((0.073, 0.046, 0.038, 0.251, 0.363), (0.196, 0.873)),
+    "phi4-longrope": ((0.076, 0.051, 0.041, 0.259, 0.385), (0.183, 0.751)),
+    "granite": ((0.021, 0.014, 0.011, 0.066, 0.068), (0.032, 0.099)),
+    "granite4": ((0.018, 0.013, 0.010, 0.059, 0.059), (0.025, 0.094)),
+    "granite4-no-rope": ((0.021, 0.014, 0.011, 0.066, 0.066), (0.027, 0.106)),
+    "mixtral": ((0.079, 0.058, 0.040, 0.223, 0.395), (0.203, 0.580)),
+    "qwen3-moe": ((0.054, 0.033, 0.030, 0.191, 0.304), (0.072, 0.369)),
+    "granite-moe": ((0.018, 0.012, 0.010, 0.033, 0.038), (0.020, 0.057)),
+    "granite4-moe": ((0.021, 0.015, 0.011, 0.071, 0.076), (0.024, 0.091)),
+    "gpt-oss": ((0.053, 0.032, 0.026, 0.133, 0.235), (0.128, 0.341)),
+    "gemma3": ((0.036, 0.025, 0.020, 0.151, 0.184), (0.057, 0.296)),
+    "gemma4-edge": ((0.044, 0.029, 0.024, 0.176, 0.214), (0.135, 0.386)),
+    "gemma4-moe": ((0.051, 0.032, 0.024, 0.182, 0.263), (0.181, 0.393)),
+    "gemma4-unified": ((0.042, 0.029, 0.023, 0.178, 0.219), (0.074, 0.399)),
+    "qwen3.5": ((0.086, 0.054, 0.047, 0.294, 0.432), (0.237, 0.956)),
+    "qwen3.5-moe": ((0.084, 0.061, 0.046, 0.319, 0.451), (0.163, 0.673)),
+}
+# Room for other CPUs, whose rounding moves a single row more than it moves the mean.
+TYPICAL_MARGIN, WORST_MARGIN = 1.25, 1.5
+
+
+def measured_limits(family, variant):
+    typical, (worst_int8, worst_int4) = MEASURED[family]
+    worst = worst_int4 if variant.endswith("int4") else worst_int8
+    return TYPICAL_MARGIN * typical[COLUMNS.index(variant)], WORST_MARGIN * worst
