@@ -8,6 +8,7 @@ from pathlib import Path
 
 from stoker.checkpoint.config import Config
 from stoker.models import describe_model
+from stoker.models.decoder import Attention
 
 
 class HardwareLimit:
@@ -21,7 +22,8 @@ class HardwareLimit:
         self._body = sum(w.size for w in model.weights if w not in (model.head, model.embedding))
         # For each key that a token sees. A 16-bit multiply-add costs two 8-bit ones.
         self._key_bytes = sum(4 * spec.num_kv_heads * spec.head_size for spec in model.cache_specs)
-        self._key_work = sum(4 * layer.attention.query.weight.shape[0] for layer in model.layers)
+        attending = [layer for layer in model.layers if isinstance(layer.mixer, Attention)]
+        self._key_work = sum(4 * layer.mixer.output.weight.shape[1] for layer in attending)
         self._last_layer = self._body // len(model.layers)
         self.rates = []
 
