@@ -28,7 +28,7 @@ MODELS = {
     "embed": "sentence-transformers/all-MiniLM-L6-v2",
     "rerank": "cross-encoder/ms-marco-MiniLM-L6-v2",
 }
-NUM_TEXTS, PER_REQUEST, NUM_CLIENTS = 256, 32, 4
+PER_REQUEST, NUM_CLIENTS = 32, 4
 WORDS = re.findall(r"[A-Za-z']+[,.]?", " ".join(topics.values()))  # Python's own manual
 
 
@@ -105,24 +105,24 @@ def report_agreement(task, ours, theirs):
     )
 
 
-def compare(task, num_rounds, flags):
+def compare(task, num_rounds, num_texts, flags):
     peer = (SentenceTransformer if task == "embed" else CrossEncoder)(MODELS[task], device="cpu")
     rng = np.random.default_rng(0)
     ratios, answers = {8: [], 32: []}, []  # by the peer's batch size, whose default is 32
     with serving(MODELS[task], flags) as url:
         for number in range(num_rounds + 1):  # the first warms up
-            texts, queries = make_texts(rng, NUM_TEXTS), None
+            texts, queries = make_texts(rng, num_texts), None
             if task == "rerank":
-                queries = np.repeat(make_texts(rng, NUM_TEXTS // PER_REQUEST, 4, 12), PER_REQUEST)
+                queries = np.repeat(make_texts(rng, num_texts // PER_REQUEST, 4, 12), PER_REQUEST)
                 queries = queries.tolist()
             began_at = time.perf_counter()
             ours, num_tokens = ask_stoker(url, queries, texts)
-            speed = NUM_TEXTS / (time.perf_counter() - began_at)
+            speed = num_texts / (time.perf_counter() - began_at)
             line = f"round {number}, {num_tokens} tokens, texts/s: Stoker {speed:.0f}"
             for batch_size, found in ratios.items():
                 began_at = time.perf_counter()
                 theirs = ask_peer(peer, queries, texts, batch_size)
-                peer_speed = NUM_TEXTS / (time.perf_counter() - began_at)
+                peer_speed = num_texts / (time.perf_counter() - began_at)
                 found.append(speed / peer_speed)
                 line += f", peer in batches of {batch_size} {peer_speed:.0f}"
             answers.append((ours, theirs))
@@ -136,7 +136,8 @@ def compare(task, num_rounds, flags):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--requests", type=int, default=8, help="in each round")
     parser.add_argument("--task", choices=MODELS)
     options, server_flags = parser.parse_known_args()
     for name in [options.task] if options.task else MODELS:
-        compare(name, options.rounds, server_flags)
+        compare(name, options.rounds, options.requests * PER_REQUEST, server_flags)

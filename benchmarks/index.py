@@ -1,8 +1,9 @@
 """The KV index: time to score, blocks ingested a second, and memory for each entry.
 
-python benchmarks/index.py
+python benchmarks/index.py [--entries N]
 """
 
+import argparse
 import random
 import statistics
 import time
@@ -15,7 +16,6 @@ import stoker
 BLOCK_SIZE = 16
 NUM_WORKERS = 100
 PROMPT_TOKENS = 8000
-NUM_ENTRIES = 5_000_000
 
 rng = random.Random(0)
 some_tokens = [rng.randrange(150_000) for _ in range(2**16)]
@@ -74,13 +74,17 @@ def score(indexer, label, holdings):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--entries", type=int, default=5_000_000)
+    num_entries = parser.parse_args().entries
     indexer = stoker.KVIndexer()
     before = psutil.Process().memory_info().rss
-    speed = ingest(indexer, NUM_ENTRIES, 50, 1)
+    speed = ingest(indexer, num_entries, 50, 1)
     print(f"Ingest, 50 blocks an event: {speed:,.0f} blocks/s")
-    size = (psutil.Process().memory_info().rss - before) / NUM_ENTRIES
-    print(f"Memory: {size:.0f} bytes an entry, at {NUM_ENTRIES:,} entries")
-    print(f"Ingest, 1 block an event: {ingest(indexer, 200_000, 1, 16):,.0f} blocks/s")
+    size = (psutil.Process().memory_info().rss - before) / num_entries
+    print(f"Memory: {size:.0f} bytes an entry, at {num_entries:,} entries")
+    speed = ingest(indexer, num_entries // 25, 1, 16)
+    print(f"Ingest, 1 block an event: {speed:,.0f} blocks/s")
     score(indexer, "all workers hold it all", lambda worker: [(500, "GPU")])
     score(indexer, "each holds another length", lambda worker: [(5 + 5 * worker, "GPU")])
     score(

@@ -26,6 +26,7 @@ def shape(model_type, layers, hidden, heads, kv_heads, vocab, **more):
 
 
 SHAPES = {
+    "toy": shape("llama", 2, 64, 2, 1, 30000, intermediate_size=128),
     "smollm2-360m": shape(
         "llama", 32, 960, 15, 5, 49152, intermediate_size=2560, tie_word_embeddings=True
     ),

@@ -1,6 +1,6 @@
 """Two real workers behind each router: time to first token in chats, and the latency added.
 
-python benchmarks/routing.py [--rounds N] [--only chats|overhead]
+python benchmarks/routing.py [MODEL] [--rounds N] [--only chats|overhead]
 """
 
 import argparse
@@ -16,7 +16,7 @@ from pydoc_data.topics import topics
 import aiohttp
 import contenders
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL = "model"  # the name that the workers serve
 CACHE_TOKENS = 8192  # in each worker; the chats grow to about 16,000 together
 NUM_CHATS, NUM_TURNS, CONCURRENCY = 12, 10, 2
 SYSTEM_WORDS, DOCUMENT_WORDS, QUESTION_WORDS, ANSWER_TOKENS = 60, 850, 10, 8
@@ -37,10 +37,10 @@ def prose(rng, num_words):
 
 
 @contextmanager
-def fresh_workers():
-    flags = ["--threads", "1", "--kv-cache-tokens", str(CACHE_TOKENS)]
+def fresh_workers(model):
+    flags = ["--threads", "1", "--kv-cache-tokens", str(CACHE_TOKENS), "--served-model-name", MODEL]
     with ExitStack() as stack:
-        yield [stack.enter_context(contenders.stoker(MODEL, *flags)) for _ in range(2)]
+        yield [stack.enter_context(contenders.stoker(model, *flags)) for _ in range(2)]
 
 
 async def chat(session, url, messages, max_tokens):
@@ -83,11 +83,11 @@ async def run_chats(url, seed):
     return statistics.mean(seconds for seconds, _ in results), hit_rate, final_tokens
 
 
-def chats(rounds):
+def chats(model, rounds):
     means = {name: [] for name in ROUTERS}
     for seed in range(rounds):
         for name, start_router in ROUTERS.items():
-            with fresh_workers() as workers, start_router(workers) as router:
+            with fresh_workers(model) as workers, start_router(workers) as router:
                 mean, hit_rate, tokens = asyncio.run(run_chats(router.url, seed))
             means[name].append(mean)
             print(
@@ -109,8 +109,8 @@ async def time_paths(urls, num_words):
     return [statistics.median(values) for values in times.values()], usage["prompt_tokens"]
 
 
-def overhead(rounds):
-    with fresh_workers() as workers, contenders.stoker_router(workers[:1]) as router:
+def overhead(model, rounds):
+    with fresh_workers(model) as workers, contenders.stoker_router(workers[:1]) as router:
         for _ in range(rounds):
             (direct, routed), tokens = asyncio.run(time_paths([workers[0].url, router.url], 900))
             print(
@@ -121,9 +121,10 @@ def overhead(rounds):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", choices=["chats", "overhead"])
     arguments = parser.parse_args()
     for part in (overhead, chats):
         if arguments.only in (None, part.__name__):
-            part(arguments.rounds)
+            part(arguments.model, arguments.rounds)

@@ -1,8 +1,9 @@
 """Decoding under 200 JSON schemas: how many answers are valid, and the speed against free text.
 
-python benchmarks/structure.py [MODEL]
+python benchmarks/structure.py [MODEL] [--schemas N]
 """
 
+import argparse
 import json
 import sys
 import time
@@ -15,7 +16,7 @@ import stoker
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.schemas import random_schema
 
-NUM_SCHEMAS, MAX_TOKENS = 200, 96
+MAX_TOKENS = 96
 
 
 def timed(llm, prompts, params):
@@ -52,8 +53,11 @@ def compare(llm, seeds, group_size):
 
 
 if __name__ == "__main__":
-    model = sys.argv[1] if len(sys.argv) > 1 else "ibm-granite/granite-4.0-350m"
-    llm = stoker.LLM(model, speculation=False, max_num_seqs=16, kv_cache_tokens=8192)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("model", nargs="?", default="ibm-granite/granite-4.0-350m")
+    parser.add_argument("--schemas", type=int, default=200)
+    options = parser.parse_args()
+    llm = stoker.LLM(options.model, speculation=False, max_num_seqs=16, kv_cache_tokens=8192)
     llm.generate("Hi", stoker.SamplingParams(structured_outputs={"choice": ["!"]}), use_tqdm=False)
-    compare(llm, range(NUM_SCHEMAS), 50)
-    compare(llm, range(12), 1)
+    compare(llm, range(options.schemas), 50)
+    compare(llm, range(min(options.schemas, 12)), 1)
