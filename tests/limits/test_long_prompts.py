@@ -95,9 +95,18 @@ def test_a_huge_prompt_is_refused_mostly_unread(encoders, tokenised, prompt):
 def test_more_than_the_context_can_be_counted_but_not_without_end(encoders, tokenised):
     encoder = encoders[GRANITE]
     with pytest.raises(RequestError, match="at least"):
-        encoder.encode(TextPrompt(HUGE), CONTEXT, to_count=True)
-    assert sum(tokenised) < len(HUGE) / 2
+        encoder.encode(TextPrompt(HUGE * 3), 4 * CONTEXT, to_count=True)
+    assert 0 < sum(tokenised) < len(HUGE) / 2
     assert len(encoder.encode(TextPrompt(PROSE), CONTEXT, to_count=True)) > CONTEXT
+
+
+def test_a_text_is_counted_up_to_the_context_times_the_longest_token(encoders):
+    encoder = encoders[GRANITE]
+    length = CONTEXT * encoder.tokenizer.longest_token
+    text = (" information" * (length // 10))[:length]
+    assert len(encoder.encode(TextPrompt(text), CONTEXT, to_count=True)) > 2**18
+    with pytest.raises(RequestError, match="at least"):
+        encoder.encode(TextPrompt(text + "a"), CONTEXT, to_count=True)
 
 
 @pytest.mark.parametrize("name", [GRANITE, MINILM, "pieces"])

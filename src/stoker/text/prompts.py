@@ -29,7 +29,8 @@ from stoker.text.typed_tokens import ChatEscaper
 
 # Text of up to this many characters is always tokenised, so that an error can give exact numbers.
 _QUICK_TO_TOKENIZE = 2**18
-_MIN_COUNTED_TOKENS = 2**18  # that a client can have counted, however short the context
+# A text is counted if it is within either. The first is 32,768 tokens of 128 characters.
+_MIN_COUNTED_CHARACTERS, _MIN_COUNTED_TOKENS = 2**22, 2**18
 _MIN_TYPED_TOKENS = 2**16  # control tokens that a conversation may spell, likewise
 _USUAL_TOKEN_BYTES = 4
 _IDS_AT_ONCE = 2**13  # between which other threads can run
@@ -65,6 +66,7 @@ class _Room(NamedTuple):
     context: int | None  # the model's, in tokens
     most: int  # tokens that are worth making
     kept: Truncation | None  # with a positive number, that fits the context
+    always_read: int = 0  # characters, however many tokens they make
 
     @classmethod
     def of(
@@ -75,7 +77,10 @@ class _Room(NamedTuple):
         if truncation and truncation.num_tokens == -1:
             truncation = Truncation(context, truncation.side)
         kept = truncation if truncation and truncation.num_tokens <= context else None
-        return cls(context, max(2 * context, _MIN_COUNTED_TOKENS) if to_count else context, kept)
+        if to_count:
+            most = max(2 * context, _MIN_COUNTED_TOKENS)
+            return cls(context, most, kept, _MIN_COUNTED_CHARACTERS)
+        return cls(context, context, kept)
 
 
 class PromptEncoder:
@@ -229,7 +234,8 @@ class PromptEncoder:
         if length <= room.context * self.tokenizer.longest_token:
             # What is no longer than a prompt that fits costs no more, and is not read twice.
             is_usual = len(text.encode(errors="replace")) <= _USUAL_TOKEN_BYTES * room.most
-            fewest = None if room.kept or is_usual else count_past(room.most, text, encode)
+            is_taken = room.kept or is_usual or length <= room.always_read
+            fewest = None if is_taken else count_past(room.most, text, encode)
         if fewest:
             size = f"{length} characters, which is at least {fewest} tokens"
             raise _too_long(room.context, size, param)
