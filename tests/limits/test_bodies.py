@@ -5,8 +5,9 @@ import json
 
 import grpc
 import pytest
+from support.access import FLEET_KEY, bearer
 from support.full_fleet import ADMIN_KEY, KEY
-from support.server import PATIENCE
+from support.server import PATIENCE, Server
 
 from stoker.core.packets import PREFIX
 from stoker.kserve.protos import service_pb
@@ -52,6 +53,18 @@ def test_every_route_refuses_a_large_body_unread(server, routes):
         limit *= 2 if path == "/stoker/v1/generate" else 1
         reply = server.request(method, path, None, headers | {"Content-Length": str(limit + 1)})
         assert reply.status == 413, path
+
+
+def test_only_a_router_gets_the_larger_limits_of_a_relayed_request(fleet, tiny_llama):
+    def status(server, headers=None):
+        body = {"model": "tiny", "prompt": "a", "user": [{}] * 2**18}
+        headers = {"x-stoker-relayed": "1"} | (headers or {})
+        return server.request("POST", "/tokenize", body, headers).status
+
+    assert (status(fleet.worker), status(fleet.router)) == (200, 413)
+    flags = "--served-model-name", "tiny", "--kv-cache-tokens", 2048, "--fleet-key", FLEET_KEY
+    with Server(tiny_llama, *flags) as keyed:
+        assert (status(keyed, bearer(FLEET_KEY)), status(keyed)) == (200, 413)
 
 
 def test_a_large_packet_is_refused_by_its_prefix(fleet):

@@ -49,7 +49,7 @@ class Server:
 
     def listen(self) -> HttpServer:
         """A context manager."""
-        app = finish_app(self.app, self.kserve, self.config, self.vitals, self._door)
+        app = finish_app(self.app, self.kserve, self.config, self.vitals, self.role, self._door)
         if self.kserve is not None:
             self.kserve.vitals = self.vitals
         http = HttpServer(app, self.config, self._lifetime, self.hooks, self.vitals)

@@ -28,7 +28,8 @@ INFER_PATH = "/stoker/v1/infer"  # takes a TensorQuery and gives TensorOutputs, 
 JOIN_PATH = "/admin/workers"  # on the router
 
 # What a router sends on can be larger than what it took: it has tokens, progress or a model's name
-# added. So GENERATE_PATH, and any request with the header, has that many times the body's limits.
+# added. So a worker gives a router's request to GENERATE_PATH, or with the header, that many times
+# the body's limits.
 RELAYED_FACTOR = 2
 RELAYED_HEADER = "x-stoker-relayed"
 

@@ -7,7 +7,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_l
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from stoker.core.fleet_key import HELLO_PATH, FleetDoor
+from stoker.core.fleet_key import HELLO_PATH, FleetDoor, Role
 from stoker.core.server_config import ServerConfig
 from stoker.core.version import VERSION
 from stoker.frontends.errors import handle_errors
@@ -61,6 +61,7 @@ def finish_app(
     kserve: KServe | None,
     config: ServerConfig,
     vitals: Vitals,
+    role: Role,
     door: FleetDoor | None,
 ) -> ASGIApp:
     """A request passes its id, origins, keys, the vitals and KServe's routes, in that order."""
@@ -72,8 +73,7 @@ def finish_app(
 
         app = KServeRoutes(app, kserve)
     app = VitalsGate(UploadBudget(app), vitals)
-    if config.api_keys or door:
-        app = RequireKeys(app, config.api_keys, door)
+    app = RequireKeys(app, config.api_keys, role, door)
     return RequestIds(guard_origins(app, config), route_words(routes.routes))
 
 

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.core.errors import ForbiddenError
-from stoker.core.fleet_key import HELLO_PATH, FleetDoor
+from stoker.core.fleet_key import HELLO_PATH, FleetDoor, Role
 from stoker.core.worker_protocol import JOIN_PATH, LIVE_PATH
 from stoker.frontends.errors import error_response
 from stoker.frontends.status_page.routes import sign_in_response
@@ -18,7 +18,9 @@ OPEN_PATHS = frozenset({"/health", "/metrics", LIVE_PATH, "/v2/health/ready"})
 KEY_PROBLEM = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
 
 _FLEET_PREFIXES = ("/stoker/", "/kv_event_sources")  # of a worker's routes
-_KEY_NUMBER, _IS_FROM_FLEET = "stoker.key_number", "stoker.is_from_fleet"  # in a request's scope
+# In a request's scope.
+_KEY_NUMBER, _IS_FROM_FLEET = "stoker.key_number", "stoker.is_from_fleet"
+_MAY_RELAY = "stoker.may_relay"
 
 
 class FleetOnlyError(ForbiddenError):
@@ -50,14 +52,22 @@ def is_from_fleet(scope: Scope) -> bool:
     return bool(scope.get(_IS_FROM_FLEET))
 
 
+def may_relay(scope: Scope) -> bool:
+    """Whether the sender may be this worker's router. Without a fleet key, anyone may."""
+    return bool(scope.get(_MAY_RELAY))
+
+
 class RequireKeys:
     """The fleet may use all of a worker's routes. On a router, it may only join and leave."""
 
-    def __init__(self, app: ASGIApp, api_keys: Sequence[str], door: FleetDoor | None) -> None:
+    def __init__(
+        self, app: ASGIApp, api_keys: Sequence[str], role: Role, door: FleetDoor | None
+    ) -> None:
         self._app = app
         self._api_keys = ApiKeys(api_keys) if api_keys else None
         self._fleet_tokens = ApiKeys(door.bearer_tokens if door else ())
-        self._is_fleet_worker = door is not None and door.role == "worker"
+        self._is_worker = role == "worker"
+        self._is_fleet_worker = self._is_worker and door is not None
         # The route for joining checks its keys itself.
         self._open_paths = OPEN_PATHS | {JOIN_PATH} | ({HELLO_PATH} if door else set())
 
@@ -69,6 +79,7 @@ class RequireKeys:
         path, headers = scope["path"], Headers(scope=scope)
         authorization = headers.get("authorization", "")
         scope[_IS_FROM_FLEET] = self._fleet_tokens.allow(authorization)
+        scope[_MAY_RELAY] = is_from_fleet(scope) if self._is_fleet_worker else self._is_worker
         if path in self._open_paths or (self._is_fleet_worker and is_from_fleet(scope)):
             return None
         if self._is_fleet_worker and path.startswith(_FLEET_PREFIXES):

@@ -23,6 +23,7 @@ from stoker.core.worker_protocol import GENERATE_PATH, RELAYED_FACTOR, RELAYED_H
 from stoker.frontends import uploads
 from stoker.frontends.bodies import Body
 from stoker.frontends.errors import one_error, validation_problems
+from stoker.frontends.guards import may_relay
 
 T = TypeVar("T")
 B = TypeVar("B", bound=Body)
@@ -121,7 +122,7 @@ class _JsonRequest(Request):
     @property
     def _factor(self) -> int:
         is_relayed = self.scope["path"] == GENERATE_PATH or RELAYED_HEADER in self.headers
-        return RELAYED_FACTOR if is_relayed else 1
+        return RELAYED_FACTOR if is_relayed and may_relay(self.scope) else 1
 
     def _check_size(self, num_bytes: int) -> None:
         if num_bytes > MAX_BODY_BYTES and num_bytes > (limit := MAX_BODY_BYTES * self._factor):
