@@ -68,6 +68,20 @@ def test_language_and_pooling_models(rigged, tmp_path):
         assert server.post("/v1/embeddings", input=["a"] * 8).status == 200
 
 
+def test_one_request_with_many_choices_shuts_out_only_its_like(rigged, tmp_path):
+    with rigged(
+        "--served-model-name", "tiny", "--max-num-seqs", 1, "--max-queued-requests", 2
+    ) as server:
+        (tmp_path / "hold").touch()
+        taken = [server.send("POST", "/v1/chat/completions", CHAT | {"n": 8})]
+        wait_until(lambda: server.metric("num_requests_waiting", model_name="tiny") >= 7)
+        assert_full(server.post("/v1/chat/completions", **CHAT, n=2))
+        taken.append(server.send("POST", "/v1/chat/completions", CHAT))
+        wait_until(lambda: server.metric("num_requests_waiting", model_name="tiny") >= 9)
+        (tmp_path / "hold").unlink()
+        assert [read_reply(each).status for each in taken] == [200, 200]
+
+
 def test_tensor_models(gated):
     server = gated()
     with ThreadPoolExecutor() as pool:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from urllib.parse import urlencode
 
@@ -13,7 +14,7 @@ from stoker.core.block_hash import HASH_SCHEME
 from stoker.core.client_json import MAX_BODY_BYTES
 from stoker.core.errors import StokerError
 from stoker.core.lanes import off_loop_if_large, prompt_size
-from stoker.core.outputs import Delta
+from stoker.core.outputs import Delta, PromptReport
 from stoker.core.request import Encoded, GenerationRequest, TokenPrompt
 from stoker.core.version import VERSION
 from stoker.core.worker_protocol import Output, WorkerStatus, read_frames
@@ -82,7 +83,7 @@ class StokerRemote:
         size = sum(map(len, reading.tokens)) if reading.tokens else prompt_size(*request.prompts)
         body = await off_loop_if_large(size, partial(_body, request, encoded))
         async with self._connection.open(protocol.GENERATE_PATH, body) as reply:
-            yield _deltas(read_frames(reply.chunks))
+            yield _deltas(read_frames(reply.chunks), request.params.n)
 
     async def _follow(self, path: str, feed: Feed) -> None:
         while True:
@@ -112,7 +113,8 @@ def _of_model(path: str, status: WorkerStatus) -> str:
     return f"{path}?{urlencode({'model': status.models[0].name})}"
 
 
-async def _deltas(frames: AsyncIterator[bytes]) -> AsyncIterator[Delta]:
+async def _deltas(frames: AsyncIterator[bytes], n: int) -> AsyncIterator[Delta]:
+    reports: dict[int, PromptReport] = {}  # by prompt, since its `n` choices each bring a copy
     async for payload in frames:
         try:
             output = _decode_output(payload)
@@ -120,4 +122,7 @@ async def _deltas(frames: AsyncIterator[bytes]) -> AsyncIterator[Delta]:
             raise WorkerError(f"its answer cannot be read: {error}") from None
         if output.delta is None:
             raise (WorkerError if output.may_retry else StokerError)(output.error)
+        if report := output.delta.prompt:
+            first = reports.setdefault(output.delta.index // n, report)
+            output.delta.prompt = replace(report, token_ids=first.token_ids)
         yield output.delta

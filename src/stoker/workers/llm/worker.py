@@ -41,6 +41,7 @@ class LLMWorker:
         self._publisher = publisher
         self._shares_events = shares_events
         self._queue_size = queue_size
+        self._num_requests = 0  # unfinished
         self._num_preparing = 0  # sequences of the requests that are being tokenised
         self._rejections = ModelSeries(families, names[0]).counter("rejected_requests")
         self._thread = EngineThread(engine, families, names[0], publisher, turns)
@@ -70,7 +71,16 @@ class LLMWorker:
 
     @asynccontextmanager
     async def generate(self, request: GenerationRequest) -> AsyncIterator[Generation]:
-        self._check_room()
+        self._check_room(request)
+        self._num_requests += 1
+        try:
+            async with self._admitted(request) as generation:
+                yield generation
+        finally:
+            self._num_requests -= 1
+
+    @asynccontextmanager
+    async def _admitted(self, request: GenerationRequest) -> AsyncIterator[Generation]:
         self._num_preparing += request.num_choices
         try:
             size = prompt_size(*request.prompts)
@@ -108,11 +118,13 @@ class LLMWorker:
     def kv_event_sources(self) -> dict[str, Any]:
         return self._publisher.describe() if self._publisher else {}
 
-    def _check_room(self) -> None:
+    def _check_room(self, request: GenerationRequest) -> None:
         """A request of any size fits while there is room at all, so that each can be served.
 
         Of a burst that the scheduler has not seen yet, as many as can run do not count as waiting.
         """
+        if request.num_choices == 1 and self._num_requests < self._queue_size:
+            return  # a few requests with many choices do not shut everyone out
         thread = self._thread
         num_surplus = thread.num_sequences + self._num_preparing - self._limits.max_num_seqs
         if max(thread.num_held_back, num_surplus) >= self._queue_size:
