@@ -4,6 +4,8 @@ import asyncio
 import json
 import random
 import threading
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import pytest
 from support.tokenizers_in_use import (
@@ -27,6 +29,7 @@ from stoker.core.request import (
     Truncation,
 )
 from stoker.core.sampling import SamplingParams
+from stoker.frontends.anthropic.context import generate_within_context
 from stoker.router.remotes import stoker as remote
 from stoker.text import control_tokens
 from stoker.text.long_text import PIECE_LENGTH, count_past
@@ -90,6 +93,29 @@ def test_a_huge_prompt_is_refused_mostly_unread(encoders, tokenised, prompt):
     with pytest.raises(RequestError, match=f"length is {CONTEXT} tokens.* at least"):
         encoder.encode(prompt, CONTEXT)
     assert 0 < sum(tokenised) < len(HUGE) / 10
+
+
+def test_the_messages_api_counts_a_refused_prompt_only_if_that_is_cheap(encoders, tokenised):
+    encoder = encoders[GRANITE]
+
+    @asynccontextmanager
+    async def generate(request):
+        yield encoder.encode(request.prompts[0], CONTEXT)
+
+    async def tokenize(model, prompt):
+        return encoder.encode(prompt, CONTEXT, to_count=True)
+
+    async def send(text):
+        card = SimpleNamespace(max_model_len=CONTEXT)
+        generator = SimpleNamespace(generate=generate, tokenize=tokenize, model=lambda name: card)
+        request = GenerationRequest([saying(text)], SamplingParams())
+        await generate_within_context(generator, request, pytest.fail).__aenter__()
+
+    with pytest.raises(RequestError, match=r"prompt is too long: .* at least"):
+        asyncio.run(send(HUGE))
+    assert sum(tokenised) < len(HUGE) / 10
+    with pytest.raises(RequestError, match=r"prompt is too long: \d+ tokens > "):
+        asyncio.run(send(HUGE[:300_000]))
 
 
 def test_more_than_the_context_can_be_counted_but_not_without_end(encoders, tokenised):

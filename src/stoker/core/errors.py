@@ -2,6 +2,9 @@
 
 from collections.abc import Iterable
 
+# In the refusal of a prompt that was not read to its end. Only the words pass through a router.
+AT_LEAST = "which is at least"
+
 
 class StokerError(Exception):
     """A failure with a known cause, named in one line."""

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import msgspec
 
-from stoker.core.errors import RequestError, StokerError
+from stoker.core.errors import AT_LEAST, RequestError, StokerError
 from stoker.core.request import (
     ChatPrompt,
     InfillPrompt,
@@ -237,7 +237,7 @@ class PromptEncoder:
             is_taken = room.kept or is_usual or length <= room.always_read
             fewest = None if is_taken else count_past(room.most, text, encode)
         if fewest:
-            size = f"{length} characters, which is at least {fewest} tokens"
+            size = f"{length} characters, {AT_LEAST} {fewest} tokens"
             raise _too_long(room.context, size, param)
 
     def _checked(self, token_ids: list[int], param: str) -> list[int]:

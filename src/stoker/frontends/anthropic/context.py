@@ -6,11 +6,13 @@ from dataclasses import replace
 
 import msgspec
 
-from stoker.core.errors import RequestError, StokerError
+from stoker.core.errors import AT_LEAST, RequestError, StokerError
 from stoker.core.generator import Generation, Generator
+from stoker.core.lanes import prompt_size
 from stoker.core.request import GenerationRequest
 
 _TOO_LONG = "context_length_exceeded"
+_MAX_RECOUNTED_BYTES = 2**20  # of a prompt that is known to be too long, for the exact number
 
 
 @asynccontextmanager
@@ -39,12 +41,16 @@ async def _room(generator: Generator, request: GenerationRequest, refusal: Reque
     Other servers' refusals have no code, so the prompt's length decides. Claude Code compacts its
     conversation on the words "prompt is too long", and reads the two numbers after them.
     """
+    too_long = RequestError(f"prompt is too long: {refusal}", "messages", _TOO_LONG)
+    is_unread = refusal.code == _TOO_LONG and AT_LEAST in str(refusal)
+    if is_unread and prompt_size(*request.prompts) > _MAX_RECOUNTED_BYTES:
+        raise too_long from None
     limit = generator.model(request.model).max_model_len
     try:
         length = len(await generator.tokenize(request.model, request.prompts[0]))
     except StokerError as error:
         if _TOO_LONG in (refusal.code, getattr(error, "code", None)):
-            raise RequestError(f"prompt is too long: {refusal}", "messages", _TOO_LONG) from None
+            raise too_long from None
         raise refusal from None
     if limit is None or length + (request.params.max_tokens or 1) <= limit:
         raise refusal
