@@ -1,16 +1,24 @@
 """What one request costs the others, between the API and the engine."""
 
+import asyncio
 import threading
 import time
 import tracemalloc
 
 import pytest
+from prometheus_client import CollectorRegistry
+from support.server import PATIENCE
 from support.tiny import random_tokens
 
 from stoker import LLM, RequestError, SamplingParams
+from stoker.api.loading import load_text_engine
+from stoker.core.config import EngineConfig
 from stoker.core.request import GenerationRequest, TextPrompt, TokenPrompt
 from stoker.text import guide, mask_budget
 from stoker.workers.llm.admission import Admission
+from stoker.workers.llm.worker import LLMWorker
+from stoker.workers.metric_families import MetricFamilies
+from stoker.workers.turns import Turns
 
 LETTERS = SamplingParams(seed=1, max_tokens=6, structured_outputs={"regex": "[a-z]{200}"})
 
@@ -90,6 +98,32 @@ def test_a_slow_grammar_holds_up_no_one_and_gives_the_same_answer(llm, monkeypat
             assert len(token_ids) == 1
             may_go_on.set()
     assert token_ids == expected.outputs[0].token_ids
+
+
+def test_grammars_that_are_slow_to_compile_hold_up_no_plain_request(tiny_llama, monkeypatch):
+    engine = load_text_engine(EngineConfig(model=str(tiny_llama), threads=1))
+    worker = LLMWorker(engine, "tiny", ["tiny"], MetricFamilies(CollectorRegistry()), Turns())
+    gate = threading.Event()
+    monkeypatch.setattr(guide.Vocabulary, "compile", lambda *_: gate.wait() and None)
+
+    async def answer(params):
+        async with worker.generate(GenerationRequest([TextPrompt("a")], params)) as generation:
+            return [delta async for delta in generation.deltas]
+
+    async def scenario():
+        slow = [asyncio.create_task(answer(LETTERS)) for _ in range(40)]  # more than any pool has
+        try:
+            await asyncio.sleep(0)
+            deltas = await asyncio.wait_for(answer(SamplingParams(max_tokens=1)), PATIENCE)
+            assert deltas[-1].finish_reason
+        finally:
+            gate.set()
+            await asyncio.gather(*slow)
+
+    try:
+        asyncio.run(scenario())
+    finally:
+        worker.stop()
 
 
 def test_llm_takes_a_priority_for_each_prompt(tiny_llama):

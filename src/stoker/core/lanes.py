@@ -23,13 +23,17 @@ _NUM_CPUS = os.cpu_count() or 1
 _MEDIUM_LANE = ThreadPoolExecutor(min(max(_NUM_CPUS // 2, 2), 16), "stoker-medium")
 # One thread, since such work can take a hundred times its input's size in memory.
 _LARGE_LANE = ThreadPoolExecutor(1, "stoker-large")
+# Its threads mostly wait for other processes, each for seconds however short the grammar.
+_GRAMMAR_LANE = ThreadPoolExecutor(thread_name_prefix="stoker-compile")
 
 
-async def in_lane(size: int, work: Callable[[], T]) -> T:
+async def in_lane(size: int, work: Callable[[], T], *, has_grammar: bool = False) -> T:
     """On a thread. Cancelling it drops work that has not begun."""
     loop, run = asyncio.get_running_loop(), copy_context().run
     if size > LARGE:
         return await loop.run_in_executor(_LARGE_LANE, run, _giving_way, work)
+    if has_grammar:
+        return await loop.run_in_executor(_GRAMMAR_LANE, run, work)
     return await loop.run_in_executor(_MEDIUM_LANE if size > SMALL else None, run, work)
 
 

@@ -84,7 +84,9 @@ class LLMWorker:
         self._num_preparing += request.num_choices
         try:
             size = prompt_size(*request.prompts)
-            choices = await in_lane(size, partial(self._admission.prepare, request))
+            prepare = partial(self._admission.prepare, request)
+            has_grammar = bool(request.params.structured_outputs or request.tool_use)
+            choices = await in_lane(size, prepare, has_grammar=has_grammar)
         finally:
             self._num_preparing -= request.num_choices
         job = Job([choice for choice in choices if not choice.is_finished])
