@@ -220,6 +220,8 @@ def measure(model, case, seconds, is_routed):
         outcomes = ours.recv()
         for server in servers:  # which would otherwise finish what it was sent
             server.process.kill()
+    if not (alone.token_gaps and statistics.median(alone.token_gaps)):
+        sys.exit("too few chats ended to compare with; raise --seconds")
     growth = (np.max(beside.resident, 0) - alone.resident[-1]).max(0) / 1e6  # of the worst process
     return {
         "case": case,
