@@ -12,7 +12,7 @@ from stoker import LLM, RequestError, SamplingParams
 
 @pytest.fixture(scope="module")
 def llm(tiny_llama):
-    return LLM(tiny_llama, threads=1)
+    return LLM(tiny_llama, backend="native", threads=1)
 
 
 def answers(llm, structures, **params):
@@ -77,7 +77,9 @@ def test_drafts_change_nothing_and_logprobs_spell_parts_of_characters(tiny_llama
     drafted, accepted = counters.drafted_tokens, counters.accepted_tokens
     outputs = answers(llm, structures, logprobs=1)
     assert counters.drafted_tokens - drafted > counters.accepted_tokens - accepted > 0
-    assert outputs == answers(LLM(tiny_llama, speculation=False), structures, logprobs=1)
+    assert outputs == answers(
+        LLM(tiny_llama, backend="native", speculation=False), structures, logprobs=1
+    )
     for output in outputs:
         chosen = (
             entry[token] for entry, token in zip(output.logprobs, output.token_ids, strict=True)

@@ -28,7 +28,8 @@ class Worker(Server):
     def __init__(self, checkpoint, *flags, name="tiny", **options):
         self._switches = tempfile.TemporaryDirectory()
         flags = [checkpoint, "--served-model-name", name, "--kv-cache-tokens", 2048, *flags]
-        env = {"SWITCHES": self._switches.name}
+        # Tests compare answers across workers and batches, which needs equal bits.
+        env = {"SWITCHES": self._switches.name, "STOKER_BACKEND": "native"}
         super().__init__(*flags, env=env, program=RIGGED_STOKER, **options)
 
     def __exit__(self, *_):
