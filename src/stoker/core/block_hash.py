@@ -20,7 +20,11 @@ def root_hash(cache_salt: str | None) -> bytes:
 
 
 def chain_hash(parent: bytes, token_ids: Sequence[int]) -> bytes:
-    return sha256(b"link:" + parent + pack_tokens(token_ids)).digest()
+    return _link(parent, pack_tokens(token_ids))
+
+
+def _link(parent: bytes, tokens: bytes) -> bytes:
+    return sha256(b"link:" + parent + tokens).digest()
 
 
 def short_hash(block_hash: bytes) -> int:
@@ -32,6 +36,6 @@ def short_hashes(cache_salt: str | None, tokens: bytes, block_size: int) -> list
     """Of each full block of packed tokens."""
     parent, step = root_hash(cache_salt), block_size * TOKEN_BYTES
     return [
-        short_hash(parent := sha256(b"link:" + parent + tokens[at : at + step]).digest())
+        short_hash(parent := _link(parent, tokens[at : at + step]))
         for at in range(0, len(tokens) - step + 1, step)
     ]
