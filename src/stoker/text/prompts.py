@@ -98,14 +98,13 @@ class PromptEncoder:
         self.template = template = ChatTemplate(
             templates, tokenizer.special_tokens, options.tool_call_parser, options.reasoning_parser
         )
-        self.templates = list(template.sources.values())
         self.dialect = template.dialect
         self.vocab_size = vocab_size
         self._options = options
         template.probe()
         markup = self.dialect.markup
         self._controls = tokenizer.control_tokens(
-            lambda tag: tag in markup or any(tag in source for source in self.templates)
+            lambda tag: tag in markup or any(tag in source for source in template.sources.values())
         )
         self._escape = ChatEscaper(self._controls, template, markup)
 
