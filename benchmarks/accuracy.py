@@ -12,13 +12,13 @@ import numpy as np
 import torch
 import transformers
 
-from stoker import host
+from stoker.backends.base import Chunk, PerGroup, StepBatch
 from stoker.backends.choice import load_backend
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.source import locate
-from stoker.core.backend import Chunk, PerKind, StepBatch
-from stoker.core.config import EngineConfig
+from stoker.config.engine import EngineConfig
 from stoker.models import describe_model
+from stoker.utils import host
 
 NUM_TOKENS = 384
 CHUNK = 128  # so that most tokens attend to cached keys and values
@@ -51,7 +51,7 @@ def stoker_logprobs(checkpoint, prompts, backend_name, weights):
     model = describe_model(Config.read(checkpoint.folder))
     backend = load_backend(config, checkpoint, model, model.default_len, host.usable_cores())
     count = NUM_TOKENS // backend.block_size
-    backend.allocate_cache(PerKind(count, count * bool(backend.block_bytes.window), 1))
+    backend.allocate_cache(PerGroup(count, count * bool(backend.block_bytes.window), 1))
 
     def chunk_logits(prompt, start):
         blocks = range((start + CHUNK) // backend.block_size)

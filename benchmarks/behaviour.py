@@ -18,8 +18,8 @@ import contenders
 import psutil
 
 import stoker
-from stoker import host
 from stoker.backends.native.backend import NativeBackend
+from stoker.utils import host
 
 SOLO_PAIRS = 12
 KV_CACHE_TOKENS = 4096

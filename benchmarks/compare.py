@@ -16,8 +16,8 @@ import contenders
 from limits import HardwareLimit
 from peers import Peers
 
-from stoker import host
 from stoker.checkpoint.source import locate
+from stoker.utils import host
 
 # streams, tokens in, tokens out
 WORKLOADS = {

@@ -15,8 +15,8 @@ from pathlib import Path
 
 from peers import NO_TELEMETRY
 
-from stoker.bench.load import run_load
-from stoker.bench.workload import Workload
+from stoker.tools.bench.load import run_load
+from stoker.tools.bench.workload import Workload
 
 START_SECONDS = 900
 

@@ -17,9 +17,9 @@ from pathlib import Path
 import contenders
 import numpy as np
 
-from stoker import host
-from stoker.bucketing import fitting, ranges
-from stoker.simulation.trace import read_trace
+from stoker.backends.bucketing import fitting, ranges
+from stoker.tools.simulate.trace import read_trace
+from stoker.utils import host
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPEED_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"

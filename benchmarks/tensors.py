@@ -25,8 +25,8 @@ import tensor_servers as servers
 import triton_install
 from tensor_clients import CONCURRENCY, equal_client, infer, perf_analyzer
 
-from stoker import host
 from stoker.backends.openvino.runtime import ov
+from stoker.utils import host
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 PROTOCOLS = ("http", "grpc")

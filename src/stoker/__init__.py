@@ -3,14 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from stoker.core.errors import RequestError, StokerError
-from stoker.core.version import VERSION as __version__
+from stoker.compat import install_aliases
+from stoker.protocol.errors import RequestError, StokerError
+from stoker.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from stoker.api.indexer import KVIndexer
-    from stoker.api.llm import LLM, CompletionOutput, RequestOutput
-    from stoker.api.tensor_models import ModelServer, register_model
-    from stoker.core.sampling import SamplingParams
+    from stoker.indexer import KVIndexer
+    from stoker.llm import LLM, CompletionOutput, RequestOutput
+    from stoker.model_server import ModelServer, register_model
+    from stoker.protocol.sampling_params import SamplingParams
 
 __all__ = [
     "LLM",
@@ -27,19 +28,21 @@ __all__ = [
 
 # Imported on first use, so that `import stoker` and `stoker --help` stay quick.
 _LAZY = {
-    "LLM": "stoker.api.llm",
-    "CompletionOutput": "stoker.api.llm",
-    "KVIndexer": "stoker.api.indexer",
-    "ModelServer": "stoker.api.tensor_models",
-    "RequestOutput": "stoker.api.llm",
-    "SamplingParams": "stoker.core.sampling",
-    "register_model": "stoker.api.tensor_models",
+    "LLM": "stoker.llm",
+    "CompletionOutput": "stoker.llm",
+    "KVIndexer": "stoker.indexer",
+    "ModelServer": "stoker.model_server",
+    "RequestOutput": "stoker.llm",
+    "SamplingParams": "stoker.protocol.sampling_params",
+    "register_model": "stoker.model_server",
 }
+
+install_aliases()
 
 
 def __getattr__(name: str) -> object:
     if name in ("LLM", "ModelServer", "register_model"):
-        import_module("stoker.host").check_platform()
+        import_module("stoker.utils.host").check_platform()
     if name in _LAZY:
         return getattr(import_module(_LAZY[name]), name)
     raise AttributeError(f"module 'stoker' has no attribute {name!r}")

@@ -3,11 +3,12 @@ import sys
 
 import pytest
 
-from stoker import LLM, SamplingParams, StokerError, host
+from stoker import LLM, SamplingParams, StokerError
 from stoker.backends.choice import choose_backend
 from stoker.backends.native import _kernels
 from stoker.checkpoint.source import locate
-from stoker.core.config import EngineConfig
+from stoker.config.engine import EngineConfig
+from stoker.utils import host
 
 
 @pytest.fixture

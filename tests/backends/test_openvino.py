@@ -10,7 +10,7 @@ from support.steps import open_backend, relative_error, run_together
 from support.tiny import random_tokens, reference_logits, save_tiny_checkpoint
 
 from stoker.checkpoint.quantize import quantize_signed
-from stoker.core.errors import StokerError
+from stoker.protocol.errors import StokerError
 
 
 @pytest.mark.parametrize(("weights", "code_type"), [("int8", "u8"), ("int4", "u4")])
@@ -73,7 +73,7 @@ def test_a_bf16_cache_is_refused_where_attention_is_in_f32(tiny_llama):
 
 @pytest.mark.parametrize("has_amx", [False, True])
 def test_experts_are_computed_in_bf16_only_with_amx(tmp_path, tiny_llama, monkeypatch, has_amx):
-    monkeypatch.setattr("stoker.host.cpu_flags", lambda: {"amx_bf16"} if has_amx else set())
+    monkeypatch.setattr("stoker.utils.host.cpu_flags", lambda: {"amx_bf16"} if has_amx else set())
     dense, sparse = (
         "bf16 activations" in open_backend(folder, backend="openvino").description
         for folder in (tiny_llama, save_tiny_checkpoint(tmp_path, **FAMILIES["mixtral"]))

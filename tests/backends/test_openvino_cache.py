@@ -6,7 +6,8 @@ from support.families import FAMILIES
 from support.steps import COUNTS, open_backend, relative_error, run_together
 from support.tiny import random_tokens, reference_logits, save_tiny_checkpoint
 
-from stoker.core.backend import Chunk, Kind, StepBatch
+from stoker.backends.base import Chunk, StepBatch
+from stoker.protocol.kv_events.events import CacheGroup
 
 EXACT = {"backend": "openvino", "weights": "float", "kv_cache_dtype": "f32"}
 TOKENS = random_tokens(140)
@@ -44,7 +45,7 @@ def test_a_gone_window_block_is_never_read(checkpoint, count):
     backend = open_backend(folder, **EXACT)
     step(backend, 0, 128, [0, 1, 2, 3])
     for block in range(3):
-        spoil(backend, Kind.WINDOW, block)
+        spoil(backend, CacheGroup.WINDOW, block)
     actual = step(backend, 128, 128 + count, [0, 1, 2, 3, 4])
     (expected,) = reference_logits(folder, [TOKENS[: 128 + count]])
     assert relative_error(actual, expected[128:]).max() < 1e-4
@@ -54,7 +55,7 @@ def test_a_gone_window_block_is_never_read(checkpoint, count):
 def test_a_sequence_goes_on_from_blocks_that_were_moved(checkpoint, family):
     backend = open_backend(checkpoint(family), backend="openvino")
     step(backend, 0, 32, [0])
-    kinds = [kind for kind in Kind if backend.block_bytes[kind]]
+    kinds = [kind for kind in CacheGroup if backend.block_bytes[kind]]
     saved = {kind: backend.read_block(kind, 0) for kind in kinds}
     expected = step(backend, 32, 40, [0, 1])
     for kind, data in saved.items():
@@ -69,7 +70,7 @@ def test_a_state_starts_from_zeros_and_can_be_copied(checkpoint):
     folder = checkpoint("qwen3.5")
     backend = open_backend(folder, **EXACT)
     (expected,) = reference_logits(folder, [TOKENS[:30]])
-    spoil(backend, Kind.STATE, 3)
+    spoil(backend, CacheGroup.STATE, 3)
     step(backend, 0, 2, [0], state=3)  # fewer tokens than the convolution has taps
     backend.copy_state(3, 5)
     for state in (3, 5):

@@ -10,9 +10,9 @@ from support.steps import open_backend, relative_error, run_together
 from support.tiny import random_tokens, reference_logits, save_tiny_checkpoint
 
 from stoker import LLM, StokerError
+from stoker.backends.base import Chunk
 from stoker.checkpoint.tensors import EMBEDDING, HEAD
-from stoker.core.backend import Chunk
-from stoker.core.config import EngineConfig
+from stoker.config.engine import EngineConfig
 from stoker.plugins.runner import Runner
 
 PROMPT = random_tokens(40)

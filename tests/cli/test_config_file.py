@@ -7,7 +7,7 @@ import pytest
 import typer
 
 from stoker.cli.main import app
-from stoker.core.errors import StokerError
+from stoker.protocol.errors import StokerError
 
 CONFIG = """\
 # A comment.

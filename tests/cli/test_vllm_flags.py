@@ -12,13 +12,13 @@ from support.hub import MODEL, serve_hub
 from support.server import Server
 
 from stoker import LLM, SamplingParams, StokerError
-from stoker.api.weight_checks import follow_quantization
 from stoker.backends import choice
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.generation import GenerationDefaults
 from stoker.checkpoint.source import locate
 from stoker.cli.main import app
-from stoker.core.config import EngineConfig
+from stoker.config.engine import EngineConfig
+from stoker.runtime.weight_checks import follow_quantization
 
 
 @pytest.fixture
@@ -27,7 +27,9 @@ def parse(monkeypatch):
     for name in [name for name in os.environ if name.startswith("STOKER_")]:
         monkeypatch.delenv(name)
     served = []
-    monkeypatch.setattr("stoker.api.serve.serve", lambda language, *_: served.append(language))
+    monkeypatch.setattr(
+        "stoker.entrypoints.serve.serve", lambda language, *_: served.append(language)
+    )
     monkeypatch.setattr("stoker.cli.serve.until_signalled", lambda **_: nullcontext())
     monkeypatch.setattr("stoker.cli.process_options.set_up_logging", lambda *_: None)
 
@@ -59,7 +61,7 @@ def test_models_and_their_names(parse, line, models):
 
 def test_several_keys_after_one_flag_are_not_taken_for_models(parse, monkeypatch):
     served = []
-    monkeypatch.setattr("stoker.api.serve.serve", lambda *given: served.append(given))
+    monkeypatch.setattr("stoker.entrypoints.serve.serve", lambda *given: served.append(given))
     app(["serve", "--api-key", "k", "l", "--model", "m"], standalone_mode=False)
     ((language, _, server),) = served
     assert (list(language.models), server.api_keys) == ([("m", ("m",))], ("k", "l"))

@@ -10,11 +10,11 @@ import threading
 import pytest
 from support.fake_backend import BLOCK_SIZE, fake_engine, held_blocks, make_sequence, run_to_end
 
-from stoker.core.backend import Kind
-from stoker.core.errors import StokerError
-from stoker.engine import prefixes
-from stoker.engine.disk import tier, writer
-from stoker.engine.disk.entries import EntryFolder
+from stoker.engine.kv_cache import prefix_cache as prefixes
+from stoker.engine.kv_cache.connectors.disk import tier, writer
+from stoker.engine.kv_cache.connectors.disk.entries import EntryFolder
+from stoker.protocol.errors import StokerError
+from stoker.protocol.kv_events.events import CacheGroup
 
 PROMPT = [0, 1, 2, 3, 4, 5, 5, 4, 3, 2, 1, 0, 2, 2, 4, 4, 1]  # four blocks and a token
 OTHER, THIRD = ([first, *PROMPT[1:]] for first in (3, 4))
@@ -32,7 +32,9 @@ def ask(folder, prompt=PROMPT, salt=None, **options):
 
 
 def file_of(folder, index, prompt=PROMPT):
-    return folder.path / folder.name(Kind.FULL, make_sequence(prompt).block_hash(index, BLOCK_SIZE))
+    return folder.path / folder.name(
+        CacheGroup.FULL, make_sequence(prompt).block_hash(index, BLOCK_SIZE)
+    )
 
 
 @pytest.fixture
@@ -108,7 +110,9 @@ def test_a_full_disk_fails_no_request(folder, monkeypatch, caplog):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch:
-        patch.setattr("stoker.engine.disk.entries._front", refuse)  # once the file is open
+        patch.setattr(
+            "stoker.engine.kv_cache.connectors.disk.entries._front", refuse
+        )  # once the file is open
         assert ask(folder) == 0
     assert caplog.text.count("No space left") == 1
     assert not list(folder.path.iterdir())

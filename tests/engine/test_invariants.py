@@ -20,9 +20,9 @@ from support.fake_backend import (
     run_to_end,
 )
 
-from stoker.engine.disk.entries import EntryFolder
+from stoker.engine.kv_cache.connectors.disk.entries import EntryFolder
 from stoker.engine.pacing import Pace
-from stoker.engine.speculation import StepCosts
+from stoker.engine.speculation.ngram import StepCosts
 
 MAX_LEN = 40
 tokens = st.lists(st.integers(0, VOCAB_SIZE - 1), max_size=8)

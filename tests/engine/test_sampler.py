@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.fake_backend import make_sequence
 
-from stoker.backends.host_logits import HostLogits
-from stoker.core.logits import Edit, ScoreQuery
+from stoker.backends.logits import HostLogits, LogitsProcessors, LogprobsQuery
 from stoker.engine.sampler import noise_seed, prepare_edit
 
 
@@ -17,7 +16,7 @@ def edited(generated=(), draft=(), **params):
     sequence.token_ids += generated
     logits = np.tile(np.float32([2, -2, 1, 1]), (1 + len(draft), 1))
     edits = (prepare_edit(sequence, row, list(draft[:row])) for row in range(len(logits)))
-    HostLogits(logits).draw([], list(filter(None, edits)))
+    HostLogits(logits).sample([], list(filter(None, edits)))
     return logits.tolist()
 
 
@@ -54,9 +53,9 @@ def test_choices_of_a_seeded_request_get_their_own_noise():
 
 def test_a_score_ignores_edits():
     logits = HostLogits(np.log(np.float32([[1, 4, 3, 2]])))
-    logits.draw([], [Edit(0, allowed=np.int32([0b0101]))])
+    logits.sample([], [LogitsProcessors(0, allowed=np.int32([0b0101]))])
     assert np.isfinite(logits.to_array()).tolist() == [[True, False, True, False]]
-    (result,) = logits.score([ScoreQuery(0, token_id=3, num_top=2)])
+    (result,) = logits.logprobs([LogprobsQuery(0, token_id=3, num_top=2)])
     assert (result.rank, result.logprob) == (3, pytest.approx(np.log(0.2)))
     assert dict(result.top) == pytest.approx({1: np.log(0.4), 2: np.log(0.3)})
 

@@ -1,4 +1,4 @@
-from stoker.engine.speculation import MAX_DRAFT, Lookup, StepCosts
+from stoker.engine.speculation.ngram import MAX_DRAFT, Lookup, StepCosts
 
 
 def test_a_draft_is_what_followed_the_latest_match():

@@ -14,17 +14,17 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 with atheris.instrument_imports(include=["stoker"]):
-    from stoker.bucketing.files import format_buckets, parse_buckets
-    from stoker.core.client_json import parse_client_json
-    from stoker.core.errors import StokerError
-    from stoker.core.kv_events import CacheId
-    from stoker.core.packets import PacketReader, encode_packet
-    from stoker.core.predictor import InferRequest, InferResponse
-    from stoker.core.structure import Tool
-    from stoker.core.worker_protocol import TensorQuery
-    from stoker.kserve import grpc_messages, http_messages
-    from stoker.kvevents.wire import decode_batch
-    from stoker.kvindex.index import KVIndex
+    from stoker.backends.bucketing.files import format_buckets, parse_buckets
+    from stoker.protocol.client_json import parse_client_json
+    from stoker.protocol.errors import StokerError
+    from stoker.protocol.kv_events.events import CacheId
+    from stoker.protocol.kv_events.wire import decode_batch
+    from stoker.protocol.packets import PacketReader, encode_packet
+    from stoker.protocol.predictor import InferRequest, InferResponse
+    from stoker.protocol.structured_outputs import Tool
+    from stoker.protocol.worker_protocol import TensorQuery
+    from stoker.router.placement.kv_index.index import KVIndex
+    from stoker.tensor.kserve import grpc_messages, http_messages
     from stoker.text.calls import formats, parser_for
     from stoker.text.calls.parser import AnswerForm
     from stoker.text.calls.schemas import SchemaRules

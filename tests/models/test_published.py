@@ -12,10 +12,10 @@ from stoker import LLM, SamplingParams
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.layouts import with_usual_names
 from stoker.checkpoint.views import View
-from stoker.core.errors import StokerError
 from stoker.models import describe_model
 from stoker.models.decoder import Attention
 from stoker.models.pooling import describe_pooled_model, detect_task
+from stoker.protocol.errors import StokerError
 
 
 @pytest.mark.parametrize("name", PUBLISHED)

@@ -15,8 +15,8 @@ from support.routing import Router
 from support.server import PATIENCE, Server, wait_until
 
 from stoker import StokerError
-from stoker.discovery import kubernetes
-from stoker.discovery.choice import open_source
+from stoker.router.fleet.discovery import kubernetes
+from stoker.router.fleet.discovery.choice import open_source
 
 pytestmark = pytest.mark.outside
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from support.conversations import AWKWARD, any_conversation, lost, user
 
-from stoker.core.request import ChatPrompt
+from stoker.protocol.request import ChatPrompt
 from stoker.text.adaptation.effort import EFFORTS
 from stoker.text.chat_template import ChatTemplate
 

@@ -5,9 +5,9 @@ import pytest
 from support.families import FAMILIES
 from support.tiny import random_tokens, save_tiny_checkpoint
 
-from stoker.core.backend import Chunk
-from stoker.core.errors import StokerError
+from stoker.backends.base import Chunk
 from stoker.plugins.runner import Runner, engine_config
+from stoker.protocol.errors import StokerError
 
 
 def runner_of(checkpoint, page_size, cache_bytes=None, **settings):

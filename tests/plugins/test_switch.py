@@ -6,10 +6,10 @@ import sys
 import pytest
 from support.server import environment, run_stoker
 
-from stoker.core.errors import StokerError
 from stoker.plugins.settings import read_settings
 from stoker.plugins.startup import version_warning
 from stoker.plugins.vllm.openvino_variables import read_vllm_settings
+from stoker.protocol.errors import StokerError
 
 OPENVINO = {"STOKER_BACKEND": "openvino"}
 

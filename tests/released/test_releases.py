@@ -12,8 +12,8 @@ from support import surface
 from support.server import Server
 
 from stoker import LLM, SamplingParams
+from stoker.backends.bucketing.files import parse_buckets
 from stoker.backends.native import _kernels
-from stoker.bucketing.files import parse_buckets
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.txt"))
 

@@ -8,7 +8,7 @@ from support.routing import COMPLETIONS, Router, Stream, Worker
 from support.server import PATIENCE, error_line, run_stoker
 
 from stoker import StokerError
-from stoker.router.address import Address
+from stoker.router.fleet.address import Address
 
 IMPORTS_LOGGED = [sys.executable, "-X", "importtime", "-m", "stoker"]
 

@@ -12,10 +12,10 @@ from support.mock_openai import MockOpenAI
 from support.routing import COMPLETIONS, Router, fresh_tokens
 from support.server import read_reply
 
-from stoker.frontends.status_page.routes import sign_in_response
-from stoker.kvindex.index import KVIndex
 from stoker.router import metrics
-from stoker.router.fleet import Fleet, FleetConfig
+from stoker.router.fleet.fleet import Fleet, FleetConfig
+from stoker.router.placement.kv_index.index import KVIndex
+from stoker.server.status_page.routes import sign_in_response
 
 METRIC = r"\b(?:vllm:|stoker_|nv_|process_)\w+"
 

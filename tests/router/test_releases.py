@@ -9,7 +9,7 @@ from support.server import Server
 AS_FIRST_RELEASE = [
     sys.executable,
     "-c",
-    "import stoker.core.version as v; v.VERSION = '0.1.0'; import stoker.cli.main as m; m.main()",
+    "import stoker.version as v; v.VERSION = '0.1.0'; import stoker.cli.main as m; m.main()",
 ]
 BODY = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
 

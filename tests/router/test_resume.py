@@ -4,10 +4,10 @@ import pytest
 from msgspec.structs import replace
 
 from stoker import SamplingParams
-from stoker.api.loading import load_text_engine
-from stoker.core.config import EngineConfig
-from stoker.core.outputs import join_deltas
-from stoker.core.request import GenerationRequest, Progress, TextPrompt
+from stoker.config.engine import EngineConfig
+from stoker.protocol.outputs import join_deltas
+from stoker.protocol.request import GenerationRequest, Progress, TextPrompt
+from stoker.runtime.loading import load_text_engine
 
 LETTERS = dict.fromkeys(range(70, 74), 20)
 HALVES = dict.fromkeys([130, 105], 30)  # the bytes of "é"

@@ -1,4 +1,4 @@
-"""Which keys open a server. tests/limits/test_route_table.py checks which routes need one."""
+"""Which keys open a server. limits/test_route_table.py checks which routes need one."""
 
 import openai
 import pytest

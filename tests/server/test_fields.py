@@ -7,9 +7,9 @@ import pydantic
 import pytest
 from support.server import Server
 
-from stoker.frontends.bodies import Body
-from stoker.frontends.errors import one_error, validation_problems
-from stoker.frontends.fields import ByType, Fields, unsupported_fields
+from stoker.server.bodies import Body
+from stoker.server.errors import one_error, validation_problems
+from stoker.server.fields import ByType, Fields, unsupported_fields
 
 PART = ByType({"text": Fields({"text"}, ignored={"cache_control"})}, default="text")
 

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from openai.types.chat import ChatCompletionMessage
 
-from stoker.core.client_json import parse_client_json
-from stoker.core.errors import RequestError
-from stoker.frontends.errors import one_error, validation_problems
-from stoker.frontends.openai.schemas import ChatBody, CompletionBody
-from stoker.frontends.picker.needs import need_of
+from stoker.protocol.client_json import parse_client_json
+from stoker.protocol.errors import RequestError
+from stoker.router.gateway.needs import need_of
+from stoker.server.errors import one_error, validation_problems
+from stoker.server.openai.schemas import ChatBody, CompletionBody
 
 CHAT = "/v1/chat/completions"
 USER = {"role": "user", "content": "a"}

@@ -4,7 +4,7 @@ import json
 
 import tokenizers
 
-from stoker.core.outputs import join_deltas
+from stoker.protocol.outputs import join_deltas
 from stoker.text.calls import parser_for
 from support.tiny import save_tiny_checkpoint
 

@@ -5,7 +5,7 @@ import re
 
 from hypothesis import strategies as st
 
-from stoker.core.request import ChatPrompt
+from stoker.protocol.request import ChatPrompt
 
 _PIECE = re.compile(r"Piece\d+z")
 

@@ -4,14 +4,15 @@ import zlib
 
 import numpy as np
 
-from stoker.backends.host_logits import HostLogits
-from stoker.core.backend import Kind, PerKind
-from stoker.core.sampling import SamplingParams
-from stoker.engine.disk.tier import DiskTier
+from stoker.backends.base import PerGroup
+from stoker.backends.logits import HostLogits
 from stoker.engine.engine import Engine
+from stoker.engine.kv_cache.connectors.disk.tier import DiskTier
 from stoker.engine.limits import SchedulerLimits
 from stoker.engine.sequence import Sequence, SequenceGroup
 from stoker.engine.tokens import SharedPrompt
+from stoker.protocol.kv_events.events import CacheGroup
+from stoker.protocol.sampling_params import SamplingParams
 
 VOCAB_SIZE = 6
 BLOCK_SIZE = 4
@@ -28,7 +29,7 @@ class FakeBackend:
     """Caches the tokens themselves, and as its state their checksum. It checks that all agree."""
 
     def __init__(self, num_blocks, window):
-        self.block_bytes = PerKind(
+        self.block_bytes = PerGroup(
             BLOCK_SIZE, BLOCK_SIZE * bool(window), 4 * bool(num_blocks.state)
         )
         self.window = window
@@ -42,7 +43,7 @@ class FakeBackend:
         self.memory[kind][block] = data
 
     def copy_state(self, source, target):
-        self.memory[Kind.STATE][target] = self.memory[Kind.STATE][source]
+        self.memory[CacheGroup.STATE][target] = self.memory[CacheGroup.STATE][source]
 
     def forward(self, batch):
         self.batches.append(batch)
@@ -86,7 +87,7 @@ def fake_engine(
 ):
     """The pool of window blocks has `spare_windows` more than the fewest that will do."""
     num_windows = -(-max(window - 1, 1) // BLOCK_SIZE) + 2 + spare_windows if window else 0
-    counts = PerKind(num_blocks, num_windows, num_states)
+    counts = PerGroup(num_blocks, num_windows, num_states)
     backend = FakeBackend(counts, window)
     defaults = {"max_num_seqs": 8, "max_num_batched_tokens": 64, "max_scored_tokens": 64}
     disk = folder and DiskTier(folder, disk_bytes, backend)

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from stoker.backends.base import Chunk, StepBatch
 from stoker.backends.native import _kernels
 from stoker.backends.native.packing import padded, round_up
 from stoker.backends.native.tape import NO_BUFFER, Operand
-from stoker.core.backend import Chunk, StepBatch
 
 SILU = (1, 0, np.inf, 0)
 

@@ -12,15 +12,15 @@ from pathlib import Path
 
 
 def main():
-    from stoker import host
-    from stoker.api import serve
     from stoker.cli.main import main
-    from stoker.core.errors import UnavailableError
-    from stoker.workers.llm.text_engine import TextEngine
-    from stoker.workers.llm.worker import LLMWorker
+    from stoker.entrypoints import serve
+    from stoker.protocol.errors import UnavailableError
+    from stoker.runtime.generation.llm_engine import LLMEngine
+    from stoker.runtime.generation.worker import LLMWorker
+    from stoker.utils import host
 
     switches = Path(os.environ["SWITCHES"])
-    load, step, status = serve.load_language_model, TextEngine.step, LLMWorker.status
+    load, step, status = serve.load_language_model, LLMEngine.step, LLMWorker.status
 
     def wait_while(name):
         while (switches / name).exists():
@@ -51,7 +51,7 @@ def main():
         return await status(self)
 
     LLMWorker.status = rigged_status
-    serve.load_language_model, TextEngine.step = rigged_load, rigged_step
+    serve.load_language_model, LLMEngine.step = rigged_load, rigged_step
     if (switches / "no-memory").exists():
         host.free_memory = lambda *_: 1000
     main()

@@ -13,10 +13,10 @@ def framework_routes(router):
 def main():
     import grpc
 
-    from stoker.api.server import Server
     from stoker.cli.main import main
-    from stoker.core.worker_protocol import LIVE_PATH
-    from stoker.frontends.kserve.http import KServeRoutes
+    from stoker.entrypoints.server import Server
+    from stoker.protocol.worker_protocol import LIVE_PATH
+    from stoker.tensor.kserve.http import KServeRoutes
 
     listen, make_handler = Server.listen, grpc.method_handlers_generic_handler
 

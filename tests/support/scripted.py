@@ -12,21 +12,21 @@ import sys
 
 import numpy as np
 
-from stoker.core.logits import Edit
+from stoker.backends.logits import LogitsProcessors
 from stoker.engine import engine
-from stoker.workers.llm.admission import Admission
+from stoker.runtime.generation.input_processor import InputProcessor
 
 SCRIPTED_STOKER = [sys.executable, __file__]
 
 
 def install(set_attribute=setattr):
-    prepare_edit, set_up = engine.prepare_edit, Admission.__post_init__
+    prepare_edit, set_up = engine.prepare_edit, InputProcessor.__post_init__
     spellings, end_ids = [], []
     cues = json.loads(os.environ.get("CUES", "{}"))
 
     def remember_tokenizer(self):
         set_up(self)
-        spellings[:] = map(self.encoder.tokenizer.spell, range(self.encoder.vocab_size))
+        spellings[:] = map(self.renderer.tokenizer.spell, range(self.renderer.vocab_size))
         end_ids[:] = [min(self.defaults.eos_token_ids)]
 
     def script_of(sequence):
@@ -43,9 +43,9 @@ def install(set_attribute=setattr):
         fitting = [token for token, text in enumerate(spellings) if text and rest.startswith(text)]
         amounts = [1000 * len(spellings[token]) for token in fitting] or [1000]
         bias = np.int32(fitting or end_ids), np.float32(amounts)
-        return Edit(row, bias, allowed=allowed)
+        return LogitsProcessors(row, bias, allowed=allowed)
 
-    set_attribute(Admission, "__post_init__", remember_tokenizer)
+    set_attribute(InputProcessor, "__post_init__", remember_tokenizer)
     set_attribute(engine, "prepare_edit", scripted_edit)
 
 

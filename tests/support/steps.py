@@ -2,15 +2,15 @@
 
 import numpy as np
 
+from stoker.backends.base import Chunk, PerGroup, StepBatch
 from stoker.backends.choice import load_backend
 from stoker.backends.sizing import longest_window
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.source import locate
-from stoker.core.backend import Chunk, PerKind, StepBatch
-from stoker.core.config import EngineConfig
+from stoker.config.engine import EngineConfig
 from stoker.models import describe_model
 
-COUNTS = PerKind(full=256, window=96, state=12)
+COUNTS = PerGroup(full=256, window=96, state=12)
 
 
 def open_backend(folder, max_model_len=None, threads=2, **options):
@@ -19,7 +19,7 @@ def open_backend(folder, max_model_len=None, threads=2, **options):
     config = EngineConfig(model=str(folder), **{"max_num_batched_tokens": 512} | options)
     backend = load_backend(config, checkpoint, model, max_model_len or model.default_len, threads)
     backend.allocate_cache(
-        PerKind(
+        PerGroup(
             *(count * bool(size) for count, size in zip(COUNTS, backend.block_bytes, strict=True))
         )
     )

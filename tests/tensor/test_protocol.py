@@ -238,7 +238,7 @@ def test_the_limit_holds_after_decompression(server):
 
 
 def test_the_limit_holds_after_decompression_over_grpc(server, monkeypatch):
-    monkeypatch.setattr("stoker.frontends.grpc_server.MAX_TENSOR_BYTES", 2**20)
+    monkeypatch.setattr("stoker.server.grpc_server.MAX_TENSOR_BYTES", 2**20)
     with (
         serving_functions("FP32", grpc_port=0) as small,
         grpc.insecure_channel(small.grpc_address, compression=grpc.Compression.Gzip) as channel,
@@ -334,5 +334,5 @@ def test_the_api_key_covers_both_protocols(server, protocol):
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_stoker_and_tritonclient_import_in_either_order(order):
-    modules = ["stoker.frontends.kserve.grpc_service", "tritonclient.grpc"][::order]
+    modules = ["stoker.tensor.kserve.grpc_service", "tritonclient.grpc"][::order]
     assert subprocess.run([sys.executable, "-c", f"import {', '.join(modules)}"]).returncode == 0

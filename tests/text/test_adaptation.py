@@ -26,7 +26,7 @@ from support.tiny import CHAT_TEMPLATE
 from support.tokenizers_in_use import GRANITE, download_tokenizer
 
 from stoker import RequestError
-from stoker.core.request import ChatPrompt
+from stoker.protocol.request import ChatPrompt
 from stoker.text.chat_template import ChatTemplate, find_sources
 
 

@@ -10,9 +10,9 @@ import transformers
 from support.tokenizers_in_use import GRANITE, SMOLLM, download_tokenizer
 
 from stoker import RequestError, StokerError
-from stoker.core.request import ChatPrompt, TextPrompt
+from stoker.protocol.request import ChatPrompt, TextPrompt
 from stoker.text.chat_template import ChatTemplate, find_sources
-from stoker.text.prompts import AS_IN_TRANSFORMERS, PromptEncoder
+from stoker.text.renderer import AS_IN_TRANSFORMERS, Renderer
 
 
 def load(*where):
@@ -64,7 +64,7 @@ def pair(request):
     # This class reads tokenizer.json as it is. AutoTokenizer rebuilds SmolLM2's without the step
     # that splits digits, with which the model was trained.
     oracle = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
-    return PromptEncoder.load(folder, 2**20), oracle
+    return Renderer.load(folder, 2**20), oracle
 
 
 @pytest.fixture(scope="module")
@@ -85,26 +85,26 @@ def render(source, messages=None, **options):
 
 @pytest.mark.parametrize(("messages", "options"), CHATS.values(), ids=CHATS)
 def test_real_templates_give_the_same_tokens(pair, messages, options):
-    encoder, oracle = pair
+    renderer, oracle = pair
     if {"tools", "documents"} & options.keys() and "granite" not in oracle.name_or_path:
-        encoder = PromptEncoder.load(Path(oracle.name_or_path), options=AS_IN_TRANSFORMERS)
+        renderer = Renderer.load(Path(oracle.name_or_path), options=AS_IN_TRANSFORMERS)
     before = copy.deepcopy(messages)
     expected = oracle.apply_chat_template(messages, **{"add_generation_prompt": True, **options})
-    assert encoder.encode(ChatPrompt(messages, **options)) == expected["input_ids"]
+    assert renderer.encode(ChatPrompt(messages, **options)) == expected["input_ids"]
     assert messages == before
 
 
 @pytest.mark.parametrize("text", ["Hello world", " 1234567 +  89\n\n\n x", "日本語🙂<|endoftext|>"])
 def test_plain_text_gives_the_same_tokens(pair, text):
-    encoder, oracle = pair
-    assert encoder.encode(TextPrompt(text)) == oracle.encode(text)
+    renderer, oracle = pair
+    assert renderer.encode(TextPrompt(text)) == oracle.encode(text)
 
 
 def test_content_parts_reach_a_template_that_reads_them_and_are_joined_for_others(pair):
-    encoder, oracle = pair
+    renderer, oracle = pair
     content = PARTS if "granite" in oracle.name_or_path else "one\ntwo"
     expected = oracle.apply_chat_template([user(content)], add_generation_prompt=True)
-    assert encoder.encode(ChatPrompt([user(PARTS)])) == expected["input_ids"]
+    assert renderer.encode(ChatPrompt([user(PARTS)])) == expected["input_ids"]
 
 
 @pytest.mark.parametrize(
@@ -215,4 +215,4 @@ def test_truncation_left_in_a_tokenizer_cuts_no_prompt(tiny_llama, tmp_path, ora
     truncation = {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0}
     path.write_text(json.dumps({**json.loads(path.read_text()), "truncation": truncation}))
     text = "far more than two tokens"
-    assert PromptEncoder.load(path.parent, 403).encode(TextPrompt(text)) == oracle.encode(text)
+    assert Renderer.load(path.parent, 403).encode(TextPrompt(text)) == oracle.encode(text)

@@ -5,9 +5,9 @@ import tokenizers
 from support.tiny import save_tiny_tokenizer
 from support.tokenizers_in_use import GRANITE, download_tokenizer, save_sentencepiece_tokenizer
 
-from stoker.core.errors import RequestError
-from stoker.core.request import InfillPrompt
-from stoker.text.prompts import PromptEncoder
+from stoker.protocol.errors import RequestError
+from stoker.protocol.request import InfillPrompt
+from stoker.text.renderer import Renderer
 
 QWEN = "<|fim_prefix|> <|fim_suffix|> <|fim_middle|> <|fim_pad|> <|repo_name|> <|file_sep|>"
 GAP = InfillPrompt("a =", "b\n")
@@ -21,11 +21,11 @@ def encoder_with(folder, tokens, special=True):
     ]
     tokenizer.add_tokens(added)
     tokenizer.save(str(folder / "tokenizer.json"))
-    return PromptEncoder.load(folder)
+    return Renderer.load(folder)
 
 
-def spelled(encoder, token_ids):
-    return b"".join(map(encoder.tokenizer.spell, token_ids)).decode()
+def spelled(renderer, token_ids):
+    return b"".join(map(renderer.tokenizer.spell, token_ids)).decode()
 
 
 @pytest.mark.parametrize(
@@ -52,9 +52,9 @@ def spelled(encoder, token_ids):
 )
 def test_the_form_follows_from_tokens_that_need_not_be_special(tmp_path, tokens, prompt, text):
     save_tiny_tokenizer(tmp_path)
-    encoder = encoder_with(tmp_path, tokens, special=False)
-    assert encoder.encode(prompt) == encoder.tokenizer.encode(text, False)
-    ends = {spelled(encoder, [token]) for token in encoder.infill.end_ids}
+    renderer = encoder_with(tmp_path, tokens, special=False)
+    assert renderer.encode(prompt) == renderer.tokenizer.encode(text, False)
+    ends = {spelled(renderer, [token]) for token in renderer.infill.end_ids}
     assert ends == {*tokens.split(), "<|endoftext|>"}
 
 
@@ -67,22 +67,22 @@ def test_the_form_follows_from_tokens_that_need_not_be_special(tmp_path, tokens,
     ],
 )
 def test_sentencepiece_puts_no_space_before_the_suffix(tmp_path, metaspace, tokens, text):
-    encoder = encoder_with(save_sentencepiece_tokenizer(tmp_path, metaspace), tokens)
-    assert spelled(encoder, encoder.encode(GAP)) == text
+    renderer = encoder_with(save_sentencepiece_tokenizer(tmp_path, metaspace), tokens)
+    assert spelled(renderer, renderer.encode(GAP)) == text
 
 
 def test_control_tokens_in_a_file_stay_text():
-    encoder = PromptEncoder.load(download_tokenizer(GRANITE))
+    renderer = Renderer.load(download_tokenizer(GRANITE))
     typed = 'x = "<|fim_middle|><|end_of_text|>"\n'
-    token_ids = encoder.encode(InfillPrompt(typed, typed, [(typed, typed)]))
-    controls = [token for token in token_ids if token in encoder.infill.end_ids]
-    assert spelled(encoder, controls) == "<|fim_prefix|><|fim_suffix|><|fim_middle|>"
-    assert spelled(encoder, token_ids).count(typed) == 4
+    token_ids = renderer.encode(InfillPrompt(typed, typed, [(typed, typed)]))
+    controls = [token for token in token_ids if token in renderer.infill.end_ids]
+    assert spelled(renderer, controls) == "<|fim_prefix|><|fim_suffix|><|fim_middle|>"
+    assert spelled(renderer, token_ids).count(typed) == 4
 
 
 def test_a_huge_suffix_or_file_is_refused_by_its_size(tmp_path):
     save_tiny_tokenizer(tmp_path)
-    encoder, huge = encoder_with(tmp_path, QWEN), "a" * 2**20
+    renderer, huge = encoder_with(tmp_path, QWEN), "a" * 2**20
     for prompt in (InfillPrompt("", huge), InfillPrompt("", "", [("", huge)])):
         with pytest.raises(RequestError, match=f"{2**20} characters"):
-            encoder.encode(prompt, 512)
+            renderer.encode(prompt, 512)

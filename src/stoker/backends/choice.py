@@ -9,14 +9,15 @@ from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 
+from stoker.backends.base import Backend, EncoderBackend
 from stoker.checkpoint.source import Checkpoint
 from stoker.checkpoint.tensors import Tensors
-from stoker.core.backend import Backend, EncoderBackend
-from stoker.core.config import BACKEND_ENTRY_POINTS, BUILT_IN_BACKENDS, EngineConfig
-from stoker.core.errors import StokerError
+from stoker.compat import AdaptedBackend
+from stoker.config.engine import BACKEND_ENTRY_POINTS, BUILT_IN_BACKENDS, EngineConfig
 from stoker.models.encoder import Encoder
 from stoker.models.ops import Model
 from stoker.models.stored_head import with_stored_head
+from stoker.protocol.errors import StokerError
 
 logger = logging.getLogger(__name__)
 
@@ -42,6 +43,8 @@ def load_backend(
                 load = entry_points(group=BACKEND_ENTRY_POINTS)[name].load()
             except (ImportError, AttributeError) as error:
                 raise StokerError(f"the back end {name} does not load: {error}") from None
+            model = with_stored_head(model, checkpoint)
+            return AdaptedBackend(load(config, checkpoint, model, max_model_len, threads))
     return load(config, checkpoint, with_stored_head(model, checkpoint), max_model_len, threads)
 
 

@@ -5,10 +5,10 @@ from contextlib import suppress
 
 import numpy as np
 
-from stoker import host
-from stoker.core.arrays import Bytes
-from stoker.core.errors import StokerError
-from stoker.core.units import format_bytes
+from stoker.protocol.arrays import Bytes
+from stoker.protocol.errors import StokerError
+from stoker.utils import host
+from stoker.utils.units import format_bytes
 
 _SMALLER = {"float": "; try --weights int8", "int8": "; try --weights int4"}
 

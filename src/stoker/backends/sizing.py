@@ -4,16 +4,15 @@ import logging
 from dataclasses import dataclass
 from operator import mul
 
-from stoker.core.backend import Backend, PerKind
-from stoker.core.config import EngineConfig
-from stoker.core.errors import StokerError
-from stoker.core.units import format_bytes
+from stoker.backends.base import Backend, PerGroup
+from stoker.config.engine import EngineConfig
 from stoker.models.ops import Model
+from stoker.protocol.errors import StokerError
+from stoker.utils.units import format_bytes
 
 logger = logging.getLogger(__name__)
 
 # Of the memory free after loading. The rest is for activations, requests and other programs.
-HOST_CACHE_SHARE = 0.5
 
 _TOKENS_FOR_A_STATE = 256  # of --kv-cache-tokens
 # Where no layer sees all tokens, full-attention blocks hold only names. So many for a window block.
@@ -22,7 +21,7 @@ _NAMES_FOR_A_WINDOW_BLOCK = 8
 
 @dataclass(frozen=True)
 class CacheSize:
-    num_blocks: PerKind
+    num_blocks: PerGroup
     max_model_len: int  # one sequence of this length fits
 
 
@@ -39,7 +38,7 @@ def longest_window(model: Model) -> int:
     return max((spec.window or 0 for spec in model.cache_specs), default=0)
 
 
-def cache_bytes(num_blocks: PerKind, backend: Backend) -> int:
+def cache_bytes(num_blocks: PerGroup, backend: Backend) -> int:
     return sum(map(mul, num_blocks, backend.block_bytes))
 
 
@@ -58,7 +57,7 @@ def size_cache(
     budget = int(
         (free - state_bytes) * share if config.state_cache_slots else free * share - state_bytes
     )
-    num_blocks = PerKind(*_count_blocks(config, backend, max_model_len, budget, window), states)
+    num_blocks = PerGroup(*_count_blocks(config, backend, max_model_len, budget, window), states)
     capacity = num_blocks.full * backend.block_size
     if (num_bytes := cache_bytes(num_blocks, backend)) > free:
         flags = "--state-cache-slots, " * bool(states) + "--kv-cache-tokens or --max-model-len"

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from stoker.checkpoint.tensors import Computed, Weight
-from stoker.core.arrays import Floats
+from stoker.protocol.arrays import Floats
 
 
 def identity(size: int) -> Weight:

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from stoker.core.errors import StokerError
-from stoker.core.files import read_json
+from stoker.protocol.errors import StokerError
+from stoker.utils.files import read_json
 
 _OUTER_KEYS = (
     "model_type",

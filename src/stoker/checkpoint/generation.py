@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from stoker.checkpoint.config import Config
-from stoker.core.errors import RequestError, StokerError
-from stoker.core.files import read_json
-from stoker.core.sampling import SamplingParams
+from stoker.protocol.errors import RequestError, StokerError
+from stoker.protocol.sampling_params import SamplingParams
+from stoker.utils.files import read_json
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _FILE = "generation_config.json"

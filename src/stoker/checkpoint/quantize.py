@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.checkpoint.tensors import Weight
-from stoker.core.arrays import Bytes, Floats
+from stoker.protocol.arrays import Bytes, Floats
 
 _SLAB_VALUES = 2**20
 _SMALLEST_SCALE = 2.0**-24  # float16's smallest

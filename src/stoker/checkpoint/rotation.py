@@ -10,7 +10,7 @@ from functools import cache
 
 import numpy as np
 
-from stoker.core.arrays import Floats
+from stoker.protocol.arrays import Floats
 
 BLOCK_SIZE = 64
 

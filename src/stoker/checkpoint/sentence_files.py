@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.source import Checkpoint
-from stoker.core.errors import StokerError
-from stoker.core.files import read_json, read_text
+from stoker.protocol.errors import StokerError
+from stoker.utils.files import read_json, read_text
 
 MODULES_FILE = "modules.json"
 _MODEL_FILE = "config_sentence_transformers.json"

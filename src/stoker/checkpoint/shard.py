@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.checkpoint.views import Index, View
-from stoker.core.errors import StokerError
+from stoker.protocol.errors import StokerError
 
 DTYPES: dict[str, np.dtype[Any]] = {
     "BF16": np.dtype(ml_dtypes.bfloat16),

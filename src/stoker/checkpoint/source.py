@@ -9,7 +9,7 @@ from hashlib import sha256
 from pathlib import Path
 
 from stoker.checkpoint.tensors import INDEX_FILE, SINGLE_FILE, shard_names
-from stoker.core.errors import StokerError, first_line
+from stoker.protocol.errors import StokerError, first_line
 
 logger = logging.getLogger(__name__)
 

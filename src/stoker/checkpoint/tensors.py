@@ -14,9 +14,9 @@ from stoker.checkpoint.layouts import with_usual_names
 from stoker.checkpoint.prequantized import decoded
 from stoker.checkpoint.shard import DTYPES, FLOATS, file_views
 from stoker.checkpoint.views import View
-from stoker.core.arrays import Floats
-from stoker.core.errors import StokerError
-from stoker.core.files import read_json
+from stoker.protocol.arrays import Floats
+from stoker.protocol.errors import StokerError
+from stoker.utils.files import read_json
 
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"

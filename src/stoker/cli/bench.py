@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from stoker.bench.workload import COMMON_VOCAB_SIZE, Workload
 from stoker.cli.options import option
-from stoker.core.errors import StokerError
+from stoker.protocol.errors import StokerError
+from stoker.tools.bench.workload import COMMON_VOCAB_SIZE, Workload
 
 
 def bench(
@@ -34,8 +34,8 @@ def bench(
     """Measure a server's throughput and latency."""
     from rich.console import Console
 
-    from stoker.bench.load import run_load
-    from stoker.bench.report import summarize, tables
+    from stoker.tools.bench.load import run_load
+    from stoker.tools.bench.report import summarize, tables
 
     workload = Workload(
         num_prompts, max_concurrency, input_len, output_len, request_rate, seed, vocab_size

@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from stoker.cli.options import option
-from stoker.core.config import BucketStrategy, EngineConfig
-from stoker.core.errors import StokerError
+from stoker.config.engine import BucketStrategy, EngineConfig
+from stoker.protocol.errors import StokerError
 
 buckets = typer.Typer(invoke_without_command=True)
 
@@ -41,9 +41,9 @@ def show(
     """Print the shapes that --static-shapes pads to, as a bucket file."""
     if context.invoked_subcommand is not None:
         return
-    from stoker.bucketing.files import format_buckets
-    from stoker.bucketing.shapes import Limits
-    from stoker.bucketing.strategies import BucketSettings
+    from stoker.backends.bucketing.files import format_buckets
+    from stoker.backends.bucketing.shapes import Limits
+    from stoker.backends.bucketing.strategies import BucketSettings
 
     per_sequence = -(-max_model_len // block_size)
     limits = Limits(
@@ -81,10 +81,10 @@ def fit(
     ] = None,
 ) -> None:
     """Choose the prompt buckets that waste least on recorded traffic."""
-    from stoker.bucketing import fitting
-    from stoker.bucketing.files import format_buckets
-    from stoker.bucketing.strategies import compact_contexts
-    from stoker.simulation.trace import read_trace
+    from stoker.backends.bucketing import fitting
+    from stoker.backends.bucketing.files import format_buckets
+    from stoker.backends.bucketing.strategies import compact_contexts
+    from stoker.tools.simulate.trace import read_trace
 
     lengths = [request.input_length for request in read_trace(trace)]
     longest = max_model_len or max(lengths)

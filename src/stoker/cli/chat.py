@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from stoker.cli.options import MODEL_HELP, with_engine_options
-from stoker.core.config import EngineConfig
-from stoker.core.errors import RequestError
-from stoker.core.request import ChatPrompt, GenerationRequest
-from stoker.core.sampling import SamplingParams
+from stoker.config.engine import EngineConfig
+from stoker.protocol.errors import RequestError
+from stoker.protocol.request import ChatPrompt, GenerationRequest
+from stoker.protocol.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from stoker.workers.llm.text_engine import TextEngine
+    from stoker.runtime.generation.llm_engine import LLMEngine
 
 # A model's output must not drive the terminal.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -31,7 +31,7 @@ def chat(
     max_tokens: Annotated[int | None, typer.Option(help="Most tokens in an answer.", min=1)] = None,
 ) -> None:
     """Chat with a model in the terminal."""
-    from stoker.api.loading import load_text_engine
+    from stoker.runtime.loading import load_text_engine
 
     params = SamplingParams(temperature=temperature, max_tokens=max_tokens)
     engine = load_text_engine(replace(config, model=model))
@@ -61,7 +61,7 @@ def chat(
                     print(f"error: {error}{hint}", file=sys.stderr)
 
 
-def _answer(engine: "TextEngine", request: GenerationRequest) -> str:
+def _answer(engine: "LLMEngine", request: GenerationRequest) -> str:
     reply, finish_reason = "", None
     with suppress(KeyboardInterrupt), closing(engine.run([request])) as deltas:
         for _, delta in deltas:

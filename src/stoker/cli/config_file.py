@@ -8,8 +8,8 @@ from typing import Any
 import typer
 import yaml
 
-from stoker.core.errors import StokerError, first_line
-from stoker.core.files import read_text
+from stoker.protocol.errors import StokerError, first_line
+from stoker.utils.files import read_text
 
 _NULL = "tag:yaml.org,2002:null"
 

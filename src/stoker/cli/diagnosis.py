@@ -8,16 +8,16 @@ from importlib import import_module, metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from stoker import host
 from stoker.backends.choice import choose_backend
 from stoker.checkpoint.source import Checkpoint
-from stoker.core.config import EngineConfig
-from stoker.core.errors import StokerError, first_line
-from stoker.core.units import format_bytes
-from stoker.core.version import VERSION
+from stoker.config.engine import EngineConfig
 from stoker.plugins.entry import is_on
 from stoker.plugins.settings import read_settings
 from stoker.plugins.startup import TESTED_VERSIONS, installed_version, version_warning
+from stoker.protocol.errors import StokerError, first_line
+from stoker.utils import host
+from stoker.utils.units import format_bytes
+from stoker.version import VERSION
 
 _FLAGS = ("avx2", "avx_vnni", "avx512f", "avx512_vnni", "avx512_bf16", "amx_int8")
 _ENTRY_POINT_GROUPS = {

@@ -17,10 +17,10 @@ from stoker.cli.serve import serve
 from stoker.cli.simulate import simulate
 from stoker.cli.spelling import LenientCommand
 from stoker.cli.triton_worker import triton_worker
-from stoker.core.errors import StokerError
-from stoker.core.logs import logs_json, set_up_logging
-from stoker.core.version import VERSION
-from stoker.host import check_platform
+from stoker.protocol.errors import StokerError
+from stoker.utils.host import check_platform
+from stoker.utils.logs import logs_json, set_up_logging
+from stoker.version import VERSION
 
 logger = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from typing import Annotated, Any, get_args, get_type_hints
 
 import typer
 
-from stoker.core.config import EngineConfig, KVCacheDtype
-from stoker.core.errors import StokerError
+from stoker.config.engine import EngineConfig, KVCacheDtype
+from stoker.protocol.errors import StokerError
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from stoker.cli.options import option
-from stoker.core.logs import LogFormat, LogLevel, set_up_logging
+from stoker.utils.logs import LogFormat, LogLevel, set_up_logging
 
 
 def _option(name: str, help: str, **settings: Any) -> Any:

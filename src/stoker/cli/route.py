@@ -4,11 +4,11 @@ from typing import Annotated, Any
 
 from stoker.cli.options import option
 from stoker.cli.server_options import with_router_options
-from stoker.core.config import DEFAULT_MAX_INDEX_ENTRIES, PolicyName
-from stoker.core.errors import StokerError
-from stoker.core.server_config import ServerConfig
-from stoker.core.signals import until_signalled
+from stoker.config.engine import DEFAULT_MAX_INDEX_ENTRIES, PolicyName
+from stoker.config.server import ServerConfig
+from stoker.protocol.errors import StokerError
 from stoker.router.request_limit import DEFAULT_MAX_REQUESTS
+from stoker.utils.signals import until_signalled
 
 
 def _scoring(name: str, help: str, **settings: Any) -> Any:
@@ -94,10 +94,10 @@ def route(
     ] = False,
 ) -> None:
     """Route requests to the workers that have their prompts cached."""
-    from stoker.api.route import ScoringConfig, route
-    from stoker.discovery.choice import open_source
-    from stoker.router.address import Address
-    from stoker.router.fleet import FleetConfig
+    from stoker.entrypoints.route import ScoringConfig, route
+    from stoker.router.fleet.address import Address
+    from stoker.router.fleet.discovery.choice import open_source
+    from stoker.router.fleet.fleet import FleetConfig
 
     addresses = {address.url: address for address in map(Address.parse, worker or ())}
     can_be_joined = server.admin_key or server.fleet_key

@@ -10,10 +10,10 @@ import typer
 from stoker.cli.options import option, with_engine_options
 from stoker.cli.server_options import with_serve_options
 from stoker.cli.vllm_options import with_vllm_options
-from stoker.core.config import EngineConfig
-from stoker.core.errors import StokerError
-from stoker.core.server_config import ServerConfig
-from stoker.core.signals import until_signalled
+from stoker.config.engine import EngineConfig
+from stoker.config.server import ServerConfig
+from stoker.protocol.errors import StokerError
+from stoker.utils.signals import until_signalled
 
 _MODELS_HELP = (
     "Hugging Face names or folders of language models, embedders and rerankers. Or --model."
@@ -79,8 +79,8 @@ def serve(
     if model_repository is None and (is_explicit or server.grpc_port is not None):
         raise StokerError("--grpc-port and --model-control-mode need --model-repository")
 
-    from stoker.api.serve import LanguageConfig, RepositoryConfig, ServedModel, serve
-    from stoker.kvevents.publisher import PublisherConfig
+    from stoker.entrypoints.serve import LanguageConfig, RepositoryConfig, ServedModel, serve
+    from stoker.protocol.kv_events.publisher import PublisherConfig
 
     language = repository = None
     if models:

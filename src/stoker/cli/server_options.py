@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from stoker.cli.options import with_options
-from stoker.core.errors import StokerError
-from stoker.core.server_config import ServerConfig
+from stoker.config.server import ServerConfig
+from stoker.protocol.errors import StokerError
 
 Command = Callable[..., None]
 

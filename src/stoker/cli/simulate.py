@@ -6,8 +6,8 @@ from typing import Annotated, get_args
 
 import typer
 
-from stoker.core.config import PolicyName
-from stoker.core.errors import StokerError
+from stoker.config.engine import PolicyName
+from stoker.protocol.errors import StokerError
 
 
 def simulate(
@@ -35,10 +35,10 @@ def simulate(
     from rich.console import Console
     from tqdm import tqdm
 
-    from stoker.simulation.report import table
-    from stoker.simulation.study import run_study
-    from stoker.simulation.trace import read_trace
-    from stoker.simulation.worker import Hardware
+    from stoker.tools.simulate.report import table
+    from stoker.tools.simulate.study import run_study
+    from stoker.tools.simulate.trace import read_trace
+    from stoker.tools.simulate.worker import Hardware
 
     known = get_args(PolicyName)
     if unknown := set(policy or ()).difference(known):
@@ -62,6 +62,6 @@ def simulate(
     else:
         Console().print(table(study))
     if plot is not None:
-        from stoker.simulation.plot import save_plot
+        from stoker.tools.simulate.plot import save_plot
 
         save_plot(study, plot)

@@ -7,9 +7,9 @@ import typer
 
 from stoker.cli.options import option
 from stoker.cli.server_options import with_worker_options
-from stoker.core.errors import StokerError
-from stoker.core.server_config import ServerConfig
-from stoker.core.signals import until_signalled
+from stoker.config.server import ServerConfig
+from stoker.protocol.errors import StokerError
+from stoker.utils.signals import until_signalled
 
 
 @with_worker_options
@@ -27,7 +27,7 @@ def triton_worker(
     tritonserver: Annotated[str, option("tritonserver", "The program to launch.")] = "tritonserver",
 ) -> None:
     """Put a real Triton server behind a router."""
-    from stoker.api.triton_worker import attach, launch
+    from stoker.entrypoints.triton_worker import attach, launch
 
     with until_signalled():
         if model_repository is not None and triton is None:

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 from stoker.cli.options import option
-from stoker.core.config import EngineConfig, Runner, SchedulingPolicy
-from stoker.core.errors import StokerError
+from stoker.config.engine import EngineConfig, Runner, SchedulingPolicy
+from stoker.protocol.errors import StokerError
 
 logger = logging.getLogger(__name__)
 

@@ -3,17 +3,17 @@
 import time
 from dataclasses import dataclass
 
-from stoker.core.backend import Backend, Chunk, StepBatch
-from stoker.core.draw import NO_TOKEN
-from stoker.core.logits import Logits, Score, ScoreQuery
-from stoker.core.outputs import FinishReason
-from stoker.engine.disk.tier import DiskTier
+from stoker.backends.base import Backend, Chunk, StepBatch
+from stoker.backends.logits import Logits, LogprobsQuery, RowLogprobs
+from stoker.backends.sampling import NO_TOKEN
+from stoker.engine.kv_cache.connectors.disk.tier import DiskTier
 from stoker.engine.limits import SchedulerLimits
 from stoker.engine.pacing import FULL_STEPS, Pacer
 from stoker.engine.sampler import prepare_draw, prepare_edit
 from stoker.engine.scheduler import Scheduler, Work
 from stoker.engine.sequence import Sequence
-from stoker.engine.speculation import Lookup, StepCosts
+from stoker.engine.speculation.ngram import Lookup, StepCosts
+from stoker.protocol.outputs import FinishReason
 
 _POLL_SECONDS = 0.0005  # while every sequence waits for its grammar
 
@@ -24,7 +24,7 @@ class Update:
 
     sequence: Sequence
     token_ids: list[int]
-    scores: list[Score]  # one for each token, if logprobs were asked for
+    scores: list[RowLogprobs]  # one for each token, if logprobs were asked for
     finish_reason: FinishReason | None = None
     failed: bool = False  # its logits held no token to draw
 
@@ -119,21 +119,21 @@ class Engine:
                 draws.append(prepare_draw(sequence, row + count, count))
                 if edit := prepare_edit(sequence, row + count, draft[:count], mask):
                     edits.append(edit)
-        tokens = logits.draw(draws, edits)
+        tokens = logits.sample(draws, edits)
         updates = []
-        wanted: list[tuple[list[Score], ScoreQuery]] = []
+        wanted: list[tuple[list[RowLogprobs], LogprobsQuery]] = []
         end = 0
         for sequence, row, draft in ready:
             start, end = end, end + 1 + len(draft)
             update = self._accept(sequence, tokens[start:end], draft)
             if (num_top := sequence.params.logprobs) is not None:
                 for at, token in enumerate(update.token_ids, row):
-                    wanted.append((update.scores, ScoreQuery(at, token, num_top)))
+                    wanted.append((update.scores, LogprobsQuery(at, token, num_top)))
             if update.finish_reason or update.failed:
                 self.scheduler.remove(sequence)
             updates.append(update)
         if wanted:
-            found = logits.score([query for _, query in wanted])
+            found = logits.logprobs([query for _, query in wanted])
             for (scores, _), score in zip(wanted, found, strict=True):
                 scores.append(score)
         return updates
@@ -162,10 +162,10 @@ class Engine:
         return update
 
 
-def score_prompt(sequence: Sequence, logits: Logits, rows: range) -> list[Score]:
+def score_prompt(sequence: Sequence, logits: Logits, rows: range) -> list[RowLogprobs]:
     """The scores that it lacks, as far as the rows go. Each scores the token that follows it."""
     first = len(sequence.prompt_scores or ()) + 1
     following = sequence.prompt.token_ids[first : first + len(rows)]
     num_top = sequence.params.prompt_logprobs or 0
-    queries = [ScoreQuery(*pair, num_top) for pair in zip(rows, following, strict=False)]
-    return logits.score(queries) if queries else []
+    queries = [LogprobsQuery(*pair, num_top) for pair in zip(rows, following, strict=False)]
+    return logits.logprobs(queries) if queries else []

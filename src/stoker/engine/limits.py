@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from stoker.core.backend import PerKind
+from stoker.backends.base import PerGroup
 
 
 @dataclass(frozen=True)
 class SchedulerLimits:
     block_size: int
-    num_blocks: PerKind  # with windows, `window_span + 2` or as many as full; with state, 2
+    num_blocks: PerGroup  # with windows, `window_span + 2` or as many as full; with state, 2
     max_num_seqs: int
     max_num_batched_tokens: int
     max_scored_tokens: int  # prompt tokens whose logits one step may ask for

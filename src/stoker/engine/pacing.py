@@ -11,8 +11,8 @@ import time
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from stoker.core.arrays import Ints
 from stoker.engine.sequence import Sequence, SequenceGroup
+from stoker.protocol.arrays import Ints
 
 _STEP_RATIO = 2.5  # a paced step's time, over that of the quickest, which only reads the weights
 # How long short requests are expected after the last. One that met no large request may well have

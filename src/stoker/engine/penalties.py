@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Iterable
 
-from stoker.core.arrays import Ints
+from stoker.protocol.arrays import Ints
 
 
 class TokenCounts:

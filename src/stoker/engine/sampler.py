@@ -6,11 +6,11 @@ from hashlib import blake2b
 
 import numpy as np
 
-from stoker.core.arrays import Floats, Ints
-from stoker.core.draw import Draw
-from stoker.core.logits import Edit
+from stoker.backends.logits import LogitsProcessors
+from stoker.backends.sampling import SamplingInput
 from stoker.engine.penalties import TokenCounts
 from stoker.engine.sequence import Sequence
+from stoker.protocol.arrays import Floats, Ints
 
 _LOWEST_TEMPERATURE = 1e-5  # below it, sampling is greedy
 _LARGEST_TOP_K = 2**30
@@ -20,12 +20,12 @@ def noise_seed(seed: int | None, choice: int) -> int:
     return secrets.randbits(64) if seed is None else _mix(seed % 2**64, choice)
 
 
-def prepare_draw(sequence: Sequence, row: int, num_drafted: int = 0) -> Draw:
+def prepare_draw(sequence: Sequence, row: int, num_drafted: int = 0) -> SamplingInput:
     """For the token that follows the sequence and so many drafted tokens."""
     params = sequence.params
     temperature = 1.0 if params.temperature is None else params.temperature
     is_greedy = temperature < _LOWEST_TEMPERATURE or params.top_k == 1
-    return Draw(
+    return SamplingInput(
         row,
         0.0 if is_greedy else temperature,
         min(max(params.top_k or 0, 0), _LARGEST_TOP_K),
@@ -38,12 +38,12 @@ def prepare_draw(sequence: Sequence, row: int, num_drafted: int = 0) -> Draw:
 
 def prepare_edit(
     sequence: Sequence, row: int, drafted: list[int], allowed: Ints | None = None
-) -> Edit | None:
+) -> LogitsProcessors | None:
     """Bias, `min_tokens`, bad words and penalties, as if the drafted tokens had been generated."""
     bias = _bias(sequence, drafted)
     repetition, penalty = _penalties(sequence, drafted)
     if bias or repetition or penalty or allowed is not None:
-        return Edit(row, bias, repetition, penalty, allowed)
+        return LogitsProcessors(row, bias, repetition, penalty, allowed)
     return None
 
 
@@ -66,7 +66,7 @@ def _bias(sequence: Sequence, drafted: list[int]) -> tuple[Ints, Floats] | None:
 def _penalties(
     sequence: Sequence, drafted: list[int]
 ) -> tuple[tuple[Ints, float] | None, tuple[Ints, Floats] | None]:
-    """As `Edit.repetition` and `Edit.penalty`."""
+    """As `LogitsProcessors.repetition` and `LogitsProcessors.penalty`."""
     params = sequence.params
     factor = params.repetition_penalty or 1
     is_counted = params.frequency_penalty or params.presence_penalty

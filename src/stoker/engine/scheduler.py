@@ -5,14 +5,14 @@ import time
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stoker.core.backend import BlockStorage
-from stoker.engine.cache import Cache
-from stoker.engine.disk.tier import DiskTier
+from stoker.backends.base import BlockStorage
+from stoker.engine.kv_cache.connectors.disk.tier import DiskTier
+from stoker.engine.kv_cache.manager import KVCacheManager
+from stoker.engine.kv_cache.prefix_cache import Hit
 from stoker.engine.limits import SchedulerLimits
 from stoker.engine.pacing import FULL_STEPS, Pace
 from stoker.engine.plan import Plan
 from stoker.engine.policy import Policy
-from stoker.engine.prefixes import Hit
 from stoker.engine.sequence import Sequence, SequenceGroup
 from stoker.engine.waiting import WaitingQueue
 
@@ -54,7 +54,7 @@ class Scheduler:
         disk: DiskTier | None = None,
     ) -> None:
         self.limits = limits
-        self.cache = Cache(limits, storage, disk)
+        self.cache = KVCacheManager(limits, storage, disk)
         self.counters = SchedulerCounters()
         self._policy = Policy(limits)
         self.waiting = WaitingQueue(self._policy.orders)

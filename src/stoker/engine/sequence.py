@@ -2,17 +2,16 @@
 
 from dataclasses import dataclass, field
 
-from stoker.core.arrays import Floats, Ints
-from stoker.core.backend import Kind
-from stoker.core.block_hash import chain_hash, root_hash
-from stoker.core.guide import Guide
-from stoker.core.kv_events import pack_tokens
-from stoker.core.logits import Score
-from stoker.core.sampling import SamplingParams
-from stoker.engine.cache_changes import Content
+from stoker.backends.logits import RowLogprobs
+from stoker.engine.grammar import GrammarMatcher
+from stoker.engine.kv_cache.changes import Content
 from stoker.engine.penalties import TokenCounts
-from stoker.engine.speculation import Lookup
+from stoker.engine.speculation.ngram import Lookup
 from stoker.engine.tokens import SharedPrompt, TokenIds
+from stoker.protocol.arrays import Floats, Ints
+from stoker.protocol.block_hash import chain_hash, root_hash
+from stoker.protocol.kv_events.events import CacheGroup, pack_tokens
+from stoker.protocol.sampling_params import SamplingParams
 
 
 @dataclass(eq=False, slots=True)
@@ -41,8 +40,10 @@ class Sequence:
     max_tokens: int
     stop_token_ids: frozenset[int]  # every token that ends it, EOS included
     noise_seed: int  # 64 bits
-    prompt_scores: list[Score] | None = None  # filled in prefill, if not None; choices share it
-    guide: Guide | None = None
+    prompt_scores: list[RowLogprobs] | None = (
+        None  # filled in prefill, if not None; choices share it
+    )
+    guide: GrammarMatcher | None = None
     bad_words: tuple[list[int], ...] = ()  # runs of tokens that the output must not complete
     group: SequenceGroup = field(default_factory=SequenceGroup)
 
@@ -106,7 +107,7 @@ class Sequence:
             hashes.append(chain_hash(parent, self.token_ids[start:end]))
         return shared[index] if index < len(shared) else own[index - len(shared)]
 
-    def block_content(self, index: int, block_size: int, kind: Kind) -> Content:
+    def block_content(self, index: int, block_size: int, kind: CacheGroup) -> Content:
         return Content(
             self.block_hash(index, block_size),
             self.block_hash(index - 1, block_size) if index else None,

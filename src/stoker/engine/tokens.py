@@ -7,7 +7,7 @@ from typing import Self, overload
 
 import numpy as np
 
-from stoker.core.arrays import Ints
+from stoker.protocol.arrays import Ints
 
 
 class SharedPrompt:

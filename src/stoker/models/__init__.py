@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.prequantized.scheme import read_scheme
-from stoker.core.errors import StokerError
 from stoker.models import (
     bert,
     gemma3,
@@ -21,6 +20,7 @@ from stoker.models import (
 from stoker.models.decoder import Decoder
 from stoker.models.encoder import Encoder
 from stoker.models.ops import Model
+from stoker.protocol.errors import StokerError
 
 
 class Family(NamedTuple):

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.tensors import Weight
-from stoker.core.errors import StokerError
 from stoker.models.encoder import Encoder, EncoderLayer
 from stoker.models.ops import Activation, LayerNorm, Linear
+from stoker.protocol.errors import StokerError
 
 _MAX_LAYERS = 1024
 _ACTIVATIONS: dict[str, Activation] = {

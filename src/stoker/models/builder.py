@@ -6,11 +6,11 @@ from dataclasses import replace
 from stoker.checkpoint.computed import mapped
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.tensors import EMBEDDING, HEAD, Weight
-from stoker.core.backend import CacheSpec
-from stoker.core.errors import StokerError
+from stoker.models.cache_specs import CacheSpec
 from stoker.models.decoder import Attention, Decoder, Layer, Mixer, Mlp
 from stoker.models.ops import GELU_TANH, SILU, Experts, GatedMlp, Linear, Norm
 from stoker.models.rope import read_rope
+from stoker.protocol.errors import StokerError
 
 _MAX_LAYERS = 1024
 _MAX_EXPERTS = 1024

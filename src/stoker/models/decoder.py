@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from stoker.checkpoint.tensors import Weight
-from stoker.core.backend import CacheSpec, StateSpec
+from stoker.models.cache_specs import CacheSpec, StateSpec
 from stoker.models.ops import Linear, Norm, Ops, Value
 from stoker.models.rope import Rope
 

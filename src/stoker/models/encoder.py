@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from stoker.checkpoint.tensors import Weight
-from stoker.core.arrays import Ints
 from stoker.models.ops import Activation, EncoderOps, LayerNorm, Linear, Value
+from stoker.protocol.arrays import Ints
 
 
 @dataclass(frozen=True)

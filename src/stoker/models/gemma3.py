@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 
 from stoker.checkpoint.config import Config
-from stoker.core.errors import StokerError
 from stoker.models.builder import FULL, SLIDING, DecoderBuilder
 from stoker.models.decoder import Attention, Decoder, Layer, Mlp
 from stoker.models.ops import Norm, Ops, Value
+from stoker.protocol.errors import StokerError
 
 # Multimodal checkpoints list only the settings that differ from these.
 DEFAULTS = {

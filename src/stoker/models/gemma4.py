@@ -7,11 +7,11 @@ from typing import Any
 from stoker.checkpoint.computed import mapped, ones
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.tensors import Weight
-from stoker.core.errors import StokerError
 from stoker.models.builder import FULL, SLIDING, DecoderBuilder
 from stoker.models.decoder import Attention, Decoder, Kept, Layer
 from stoker.models.gemma3 import DEFAULTS, GemmaLayer, gemma_layer, with_gemma_scales
 from stoker.models.ops import GELU_TANH, Experts, Linear, Norm, Ops, Value
+from stoker.protocol.errors import StokerError
 
 _ROPES = {
     SLIDING: {"rope_theta": 1e4},

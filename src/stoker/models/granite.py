@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from stoker.checkpoint.config import Config
-from stoker.core.errors import StokerError
 from stoker.models.builder import DecoderBuilder
 from stoker.models.decoder import Attention, Decoder, Layer, Mlp, WithSharedExpert
+from stoker.protocol.errors import StokerError
 
 
 def granite(config: Config) -> Decoder:

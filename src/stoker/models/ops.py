@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol, TypeVar
 
 from stoker.checkpoint.tensors import Weight
-from stoker.core.backend import CacheSpec, StateSpec
+from stoker.models.cache_specs import CacheSpec, StateSpec
 from stoker.models.rope import Rope
 
 Value = TypeVar("Value")

@@ -9,12 +9,12 @@ from stoker.checkpoint.config import Config
 from stoker.checkpoint.prequantized.scheme import read_scheme
 from stoker.checkpoint.sentence_files import MODULES_FILE
 from stoker.checkpoint.tensors import HEAD
-from stoker.core.config import Runner
-from stoker.core.errors import StokerError
-from stoker.core.generator import Task
+from stoker.config.engine import Runner
 from stoker.models import ENCODERS, architecture, describe_decoder
 from stoker.models.decoder import Decoder
 from stoker.models.encoder import Encoder
+from stoker.protocol.errors import StokerError
+from stoker.protocol.generator import Task
 
 _EMBEDDING_ENDINGS = ("Model", "ForMaskedLM", "ForPreTraining", "ForCausalLM")
 

@@ -7,12 +7,12 @@ import numpy as np
 
 from stoker.checkpoint.computed import alternate_runs, mapped, squeezed
 from stoker.checkpoint.config import Config
-from stoker.core.arrays import Floats
-from stoker.core.backend import StateSpec
-from stoker.core.errors import StokerError
 from stoker.models.builder import FULL, DecoderBuilder
+from stoker.models.cache_specs import StateSpec
 from stoker.models.decoder import Attention, Decoder, Kept, Mlp, WithSharedExpert
 from stoker.models.ops import DeltaRule, Linear, Norm, Ops, Value
+from stoker.protocol.arrays import Floats
+from stoker.protocol.errors import StokerError
 
 _LINEAR = "linear_attention"
 

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.checkpoint.config import Config
-from stoker.core.arrays import Floats
-from stoker.core.errors import StokerError
+from stoker.protocol.arrays import Floats
+from stoker.protocol.errors import StokerError
 
 Frequencies = NDArray[np.float64]
 

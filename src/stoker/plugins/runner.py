@@ -10,19 +10,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stoker import host
+from stoker.backends.base import Chunk, PerGroup, StepBatch
 from stoker.backends.choice import choose_backend, load_backend
+from stoker.backends.logits import Logits
 from stoker.backends.sizing import context_length, size_cache
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.source import Checkpoint, locate
 from stoker.checkpoint.tensors import Tensors
-from stoker.core.backend import Chunk, PerKind, StepBatch
-from stoker.core.config import EngineConfig
-from stoker.core.errors import StokerError
-from stoker.core.logits import Logits
-from stoker.core.units import format_bytes
+from stoker.config.engine import EngineConfig
 from stoker.models import describe_model
 from stoker.models.ops import Model
+from stoker.protocol.errors import StokerError
+from stoker.utils import host
+from stoker.utils.units import format_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -116,7 +116,9 @@ class Runner:
 
     def allocate(self, num_pages: int) -> None:
         count = num_pages * self._blocks_per_page
-        num_blocks = PerKind(count, count * bool(self._backend.block_bytes.window), self.num_states)
+        num_blocks = PerGroup(
+            count, count * bool(self._backend.block_bytes.window), self.num_states
+        )
         is_asked = self._config.kv_cache_tokens is not None
         try:
             self._backend.allocate_cache(num_blocks, commit=is_asked)

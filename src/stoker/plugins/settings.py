@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from stoker.core.config import EngineConfig
-from stoker.core.errors import StokerError
+from stoker.config.engine import EngineConfig
+from stoker.protocol.errors import StokerError
 
 _WORDS = ("backend", "weights", "device", "dtype", "kv_cache_dtype", "bucket_strategy")
 _PATHS = ("bucket_file", "cache_dir")

@@ -8,7 +8,7 @@ from importlib import metadata
 from types import TracebackType
 
 from stoker.checkpoint.config import Config
-from stoker.core.errors import StokerError
+from stoker.protocol.errors import StokerError
 
 logger = logging.getLogger(__name__)
 

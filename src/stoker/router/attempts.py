@@ -2,7 +2,8 @@
 
 from collections import Counter
 
-from stoker.core.errors import OverloadedError, StokerError, UnavailableError
+from stoker.protocol.errors import OverloadedError, StokerError, UnavailableError
+from stoker.router.fleet.worker import Worker
 from stoker.router.metrics import RouterMetrics
 from stoker.router.remotes.connection import (
     WorkerBusyError,
@@ -10,7 +11,6 @@ from stoker.router.remotes.connection import (
     WorkerFullError,
     WorkerUnreachableError,
 )
-from stoker.router.worker import Worker
 
 # Counts the workers that ran the request, so that one that kills them cannot kill them all.
 _MAX_RUNS = 4

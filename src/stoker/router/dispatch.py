@@ -6,14 +6,14 @@ from functools import partial
 from itertools import product
 from typing import NamedTuple
 
-from stoker.core.errors import RequestError, StokerError
-from stoker.core.generator import ModelCard
-from stoker.core.lanes import LARGE, in_lane
-from stoker.core.request import GenerationRequest
-from stoker.kvindex.keys import PromptKeys
-from stoker.router.balancer import Balancer, Demand, Ticket
+from stoker.protocol.errors import RequestError, StokerError
+from stoker.protocol.generator import ModelCard
+from stoker.protocol.request import GenerationRequest
+from stoker.router.fleet.worker import Service, Worker
+from stoker.router.placement.balancer import Balancer, Demand, Ticket
+from stoker.router.placement.kv_index.keys import PromptKeys
 from stoker.router.readers import Reading
-from stoker.router.worker import Service, Worker
+from stoker.utils.lanes import LARGE, in_lane
 
 
 class Placement(NamedTuple):

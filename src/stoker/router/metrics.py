@@ -9,11 +9,11 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from stoker.core.units import SECONDS_BUCKETS
-from stoker.router.balancer import Ticket
-from stoker.router.fleet import Fleet
-from stoker.router.target import Target
-from stoker.router.worker import Worker
+from stoker.router.fleet.fleet import Fleet
+from stoker.router.fleet.worker import Worker
+from stoker.router.placement.balancer import Ticket
+from stoker.router.placement.target import Target
+from stoker.utils.units import SECONDS_BUCKETS
 
 _LINGER_SECONDS = 300  # for the series of a worker that has left, so that their end is scraped
 

@@ -4,17 +4,17 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from stoker.core.errors import RequestError, UnavailableError, UnknownModelError
-from stoker.core.pooling import Pooled, PoolingRequest
-from stoker.core.request import Prompt
-from stoker.core.tasks import check_task, default_model
+from stoker.protocol.errors import RequestError, UnavailableError, UnknownModelError
+from stoker.protocol.pooling import Pooled, PoolingRequest
+from stoker.protocol.request import Prompt
+from stoker.protocol.tasks import check_task, default_model
 from stoker.router.attempts import Attempts
-from stoker.router.fleet import Fleet
+from stoker.router.fleet.fleet import Fleet
+from stoker.router.fleet.worker import Worker
 from stoker.router.metrics import RouterMetrics
 from stoker.router.remotes.connection import MissingRouteError, WorkerError
 from stoker.router.remotes.pooling import refusal
 from stoker.router.request_limit import RequestLimit
-from stoker.router.worker import Worker
 
 T = TypeVar("T")
 

@@ -12,10 +12,10 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from stoker.core.errors import RequestError, StokerError
-from stoker.core.lanes import in_lane, prompt_size
-from stoker.core.request import ChatPrompt, Prompt, TokenPrompt
-from stoker.text.prompts import AS_IN_TRANSFORMERS, PromptEncoder
+from stoker.protocol.errors import RequestError, StokerError
+from stoker.protocol.request import ChatPrompt, Prompt, TokenPrompt
+from stoker.text.renderer import AS_IN_TRANSFORMERS, Renderer
+from stoker.utils.lanes import in_lane, prompt_size
 
 
 class PromptReader(Protocol):
@@ -24,11 +24,11 @@ class PromptReader(Protocol):
         """Equal for readers that give the same tokens."""
 
     @property
-    def encoder(self) -> PromptEncoder | None:
+    def renderer(self) -> Renderer | None:
         """The worker's tokenizer and template, if the router has them."""
 
     async def read(self, prompt: Prompt, max_tokens: int | None, **options: Any) -> list[int]:
-        """The arguments are those of `PromptEncoder.encode`."""
+        """The arguments are those of `Renderer.encode`."""
 
 
 class Reading(NamedTuple):
@@ -44,12 +44,12 @@ class Reading(NamedTuple):
 
 
 class LocalReader:
-    def __init__(self, encoder: PromptEncoder) -> None:
-        self.encoder = encoder
-        self.key = encoder.fingerprint
+    def __init__(self, renderer: Renderer) -> None:
+        self.renderer = renderer
+        self.key = renderer.fingerprint
 
     async def read(self, prompt: Prompt, max_tokens: int | None, **options: Any) -> list[int]:
-        encode = partial(self.encoder.encode, prompt, max_tokens, **options)
+        encode = partial(self.renderer.encode, prompt, max_tokens, **options)
         return await in_lane(prompt_size(prompt), encode)
 
 
@@ -57,7 +57,7 @@ class TextReader:
     """For a worker whose tokens cannot be known. Equal prefixes of text still meet again."""
 
     key = "text"
-    encoder = None
+    renderer = None
 
     async def read(self, prompt: Prompt, max_tokens: int | None, **options: Any) -> list[int]:
         if isinstance(prompt, TokenPrompt):
@@ -76,37 +76,35 @@ def checked_tokens(prompt: TokenPrompt) -> list[int]:
         raise RequestError("the prompt holds something that is no token id", "prompt") from None
 
 
-class Encoders:
+class Renderers:
     """Loads each tokenizer once, however many workers have it, and keeps it while one does."""
 
-    def __init__(self, given: Mapping[str, PromptEncoder]) -> None:
+    def __init__(self, given: Mapping[str, Renderer]) -> None:
         self.given = given  # by model name, from the operator
-        self._loaded: WeakValueDictionary[str, PromptEncoder] = WeakValueDictionary()
-        self._loading: dict[str, asyncio.Future[PromptEncoder]] = {}
+        self._loaded: WeakValueDictionary[str, Renderer] = WeakValueDictionary()
+        self._loading: dict[str, asyncio.Future[Renderer]] = {}
 
-    async def exported(
-        self, fingerprint: str, fetch: Callable[[], Awaitable[bytes]]
-    ) -> PromptEncoder:
-        async def load() -> PromptEncoder:
-            encoder = await asyncio.to_thread(PromptEncoder.from_export, await fetch())
-            encoder.fingerprint = fingerprint  # the export is not the files, byte for byte
-            return encoder
+    async def exported(self, fingerprint: str, fetch: Callable[[], Awaitable[bytes]]) -> Renderer:
+        async def load() -> Renderer:
+            renderer = await asyncio.to_thread(Renderer.from_export, await fetch())
+            renderer.fingerprint = fingerprint  # the export is not the files, byte for byte
+            return renderer
 
         return await self._once(fingerprint, load)
 
-    async def from_source(self, source: str) -> PromptEncoder:
+    async def from_source(self, source: str) -> Renderer:
         """A folder or a hub name, as a worker gives it. That is no licence to download it."""
 
-        def load() -> PromptEncoder:
-            return PromptEncoder.load(_folder_on_disk(source), options=AS_IN_TRANSFORMERS)
+        def load() -> Renderer:
+            return Renderer.load(_folder_on_disk(source), options=AS_IN_TRANSFORMERS)
 
         return await self._once(source, lambda: asyncio.to_thread(load))
 
-    async def _once(self, key: str, load: Callable[[], Awaitable[PromptEncoder]]) -> PromptEncoder:
-        if (encoder := self._loaded.get(key)) is not None:
-            return encoder
+    async def _once(self, key: str, load: Callable[[], Awaitable[Renderer]]) -> Renderer:
+        if (renderer := self._loaded.get(key)) is not None:
+            return renderer
 
-        def finish(loading: asyncio.Future[PromptEncoder]) -> None:
+        def finish(loading: asyncio.Future[Renderer]) -> None:
             del self._loading[key]
             if not loading.cancelled() and loading.exception() is None:
                 self._loaded[key] = loading.result()

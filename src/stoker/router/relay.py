@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from stoker.core.errors import OverloadedError, RequestError, UnavailableError
-from stoker.core.generator import Generation, Route
-from stoker.core.outputs import Delta
-from stoker.core.request import GenerationRequest, Progress
+from stoker.protocol.errors import OverloadedError, RequestError, UnavailableError
+from stoker.protocol.generator import Generation, Route
+from stoker.protocol.outputs import Delta
+from stoker.protocol.request import GenerationRequest, Progress
 from stoker.router.attempts import Attempts
-from stoker.router.balancer import Ticket
 from stoker.router.dispatch import Dispatch, Placement
 from stoker.router.metrics import RouterMetrics
+from stoker.router.placement.balancer import Ticket
 from stoker.router.remotes.connection import WorkerError, WorkerFullError
 
 _TRIES_EACH = 4

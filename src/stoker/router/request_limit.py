@@ -1,6 +1,6 @@
 """A bound on the router's own work, which holds even for workers that queue without end."""
 
-from stoker.core.errors import OverloadedError
+from stoker.protocol.errors import OverloadedError
 
 DEFAULT_MAX_REQUESTS = 4096
 

@@ -6,25 +6,25 @@ from functools import partial
 
 import msgspec
 
-from stoker.core.config import PolicyName
-from stoker.core.errors import RequestError, UnavailableError, UnknownModelError
-from stoker.core.generator import Generation, ModelCard
-from stoker.core.lanes import in_lane, prompt_size
-from stoker.core.request import GenerationRequest, Prompt
-from stoker.core.scoring import ScoreRequest, Scores
-from stoker.core.tasks import check_task, default_model
-from stoker.router.balancer import Balancer
+from stoker.config.engine import PolicyName
+from stoker.protocol.errors import RequestError, UnavailableError, UnknownModelError
+from stoker.protocol.generator import Generation, ModelCard
+from stoker.protocol.request import GenerationRequest, Prompt
+from stoker.protocol.tasks import check_task, default_model
 from stoker.router.dispatch import Dispatch
-from stoker.router.fleet import Fleet
+from stoker.router.fleet.fleet import Fleet
+from stoker.router.fleet.worker import Service
 from stoker.router.metrics import RouterMetrics
+from stoker.router.placement.balancer import Balancer
 from stoker.router.pooling_router import PoolingRouter
 from stoker.router.readers import LocalReader, PromptReader, TextReader
 from stoker.router.relay import Relay
 from stoker.router.remotes.connection import WorkerError
 from stoker.router.request_limit import RequestLimit
-from stoker.router.scoring import MAX_SCORED_TOKENS, encode_for_scoring, score_tokens
-from stoker.router.worker import Service
-from stoker.text.prompts import PromptEncoder
+from stoker.router.scoring.base import ScoreRequest, Scores
+from stoker.router.scoring.scorer import MAX_SCORED_TOKENS, encode_for_scoring, score_tokens
+from stoker.text.renderer import Renderer
+from stoker.utils.lanes import in_lane, prompt_size
 
 _POOLING_TASKS = ("embed", "rerank")
 
@@ -38,7 +38,7 @@ class Router:
         """Generation and pooling may each have `max_requests` in flight."""
         self._fleet = fleet
         self._index = fleet.index
-        self._encoders = fleet.encoders
+        self._renderers = fleet.renderers
         self.balancer = Balancer(fleet.index, policy)
         self._metrics = metrics
         self._limit = RequestLimit(max_requests)
@@ -72,8 +72,8 @@ class Router:
         card = self.model(model)
         if card.task in _POOLING_TASKS:
             return await self.pooling.detokenize(card.name, token_ids)
-        encoder = _needed(self._reader(card.name).encoder, card.name)
-        return await in_lane(len(token_ids), partial(encoder.decode, token_ids))
+        renderer = _needed(self._reader(card.name).renderer, card.name)
+        return await in_lane(len(token_ids), partial(renderer.decode, token_ids))
 
     @asynccontextmanager
     async def generate(self, request: GenerationRequest) -> AsyncIterator[Generation]:
@@ -97,11 +97,11 @@ class Router:
             lora_name = name if service.worker.models[name].parent else None
             models |= {(t.feed.cache.model, lora_name) for t in service.targets if t.feed}
 
-        encoder = self._encoders.get(name) or self._encoders.get(base or name)
-        reader = self._reader(name) if encoder is None else LocalReader(encoder)
+        renderer = self._renderers.get(name) or self._renderers.get(base or name)
+        reader = self._reader(name) if renderer is None else LocalReader(renderer)
         if isinstance(reader, LocalReader) or request.chat_template is not None:
-            encoder = _needed(reader.encoder, name)
-            encode = partial(encode_for_scoring, encoder, request)
+            renderer = _needed(reader.renderer, name)
+            encode = partial(encode_for_scoring, renderer, request)
             encodings, rendered = await in_lane(prompt_size(request.prompt), encode)
         else:
             encodings, rendered = [await _read(reader, request.prompt, MAX_SCORED_TOKENS)], ""
@@ -122,14 +122,14 @@ class Router:
         return reader
 
     def _known_models(self) -> list[str]:
-        names = [*self._encoders, *(name for worker in self._fleet for name in worker.models)]
+        names = [*self._renderers, *(name for worker in self._fleet for name in worker.models)]
         return list(dict.fromkeys(names))
 
     def _only_model(self) -> str:
         """For a request that names none. Aliases and adapters do not count."""
         if cards := [card for worker in self._fleet for card in worker.primary_models]:
             return default_model(cards, None)
-        names = set(self._encoders)
+        names = set(self._renderers)
         if len(names) > 1:
             raise RequestError(f"model is required: one of {', '.join(sorted(names))}", "model")
         if not names:
@@ -146,9 +146,9 @@ async def _read(
         raise UnavailableError(f"a worker was asked for the tokens, but {error}") from None
 
 
-def _needed(encoder: PromptEncoder | None, model: str) -> PromptEncoder:
-    if encoder is None:
+def _needed(renderer: Renderer | None, model: str) -> Renderer:
+    if renderer is None:
         raise RequestError(
             f"the router lacks the tokenizer of {model!r}; give it one with --model", "model"
         )
-    return encoder
+    return renderer

@@ -5,15 +5,15 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from typing import Any
 
-from stoker.core.catalogue import Catalogue
-from stoker.core.errors import UnavailableError
-from stoker.core.predictor import InferRequest, InferResponse, ModelInfo, ModelState, Statistics
+from stoker.protocol.errors import UnavailableError
+from stoker.protocol.predictor import InferRequest, InferResponse, ModelInfo, ModelState, Statistics
 from stoker.router.attempts import Attempts
-from stoker.router.fleet import Fleet
+from stoker.router.fleet.fleet import Fleet
+from stoker.router.fleet.worker import Worker
 from stoker.router.metrics import RouterMetrics
 from stoker.router.remotes.connection import WorkerError
 from stoker.router.request_limit import RequestLimit
-from stoker.router.worker import Worker
+from stoker.tensor.catalogue import Catalogue
 
 
 class TensorRouter:

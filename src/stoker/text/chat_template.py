@@ -11,9 +11,8 @@ from typing import Any
 import jinja2
 from jinja2 import nodes
 
-from stoker.core.errors import RequestError, StokerError, first_line
-from stoker.core.files import read_text
-from stoker.core.request import ChatPrompt
+from stoker.protocol.errors import RequestError, StokerError, first_line
+from stoker.protocol.request import ChatPrompt
 from stoker.text.adaptation.capabilities import PLAINEST, Capabilities
 from stoker.text.adaptation.effort import Efforts
 from stoker.text.adaptation.probes import probe_capabilities
@@ -27,6 +26,7 @@ from stoker.text.sandbox import (
     render_template,
     template_environment,
 )
+from stoker.utils.files import read_text
 
 _STANDARD_ROLES = {"system", "developer", "user", "assistant", "tool"}
 _MAX_CUSTOM_ROLES = 64  # each costs a search through the prompt

@@ -13,7 +13,7 @@ from os.path import commonprefix
 
 import tokenizers
 
-from stoker.core.errors import RequestError
+from stoker.protocol.errors import RequestError
 
 # Random, so that no text holds them by chance or by design. Neither ever leaves the process.
 _ESCAPE = f"0{secrets.randbelow(10**24):024}"

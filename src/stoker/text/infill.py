@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from stoker.core.errors import RequestError
-from stoker.core.request import InfillPrompt
+from stoker.protocol.errors import RequestError
+from stoker.protocol.request import InfillPrompt
 from stoker.text.tokenizer import Tokenizer
 
 

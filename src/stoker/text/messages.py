@@ -7,8 +7,8 @@ from typing import Any
 
 import pydantic_core
 
-from stoker.core.client_json import LIMITS, parse_client_json
-from stoker.core.errors import RequestError, TooLargeError
+from stoker.protocol.client_json import LIMITS, parse_client_json
+from stoker.protocol.errors import RequestError, TooLargeError
 
 Message = dict[str, Any]
 

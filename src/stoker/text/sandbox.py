@@ -15,7 +15,7 @@ import jinja2.utils
 from jinja2.exceptions import SecurityError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from stoker.core.errors import RequestError
+from stoker.protocol.errors import RequestError
 
 MAX_RENDER_SECONDS = 2.0  # of CPU time, so that a busy machine refuses no more than an idle one
 MAX_RENDERED_LENGTH = 2**26

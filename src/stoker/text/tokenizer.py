@@ -10,9 +10,9 @@ from typing import Any, Protocol, Self
 
 import tokenizers
 
-from stoker.core.errors import StokerError, first_line
-from stoker.core.files import read_json, read_text
+from stoker.protocol.errors import StokerError, first_line
 from stoker.text.control_tokens import ControlTokens, encode_text
+from stoker.utils.files import read_json, read_text
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 

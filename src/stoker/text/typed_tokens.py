@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from stoker.core.errors import RequestError
-from stoker.core.request import SYSTEM_ROLES, ChatPrompt
+from stoker.protocol.errors import RequestError
+from stoker.protocol.request import SYSTEM_ROLES, ChatPrompt
 from stoker.text.chat_template import ChatTemplate
 from stoker.text.control_tokens import ControlTokens, Escaper, escape_open_tag
 from stoker.text.messages import Message, normalize_messages

@@ -2,9 +2,9 @@
 
 from typing import final
 
-from stoker.core.arrays import Bytes, Floats
-from stoker.core.backend import StepBatch
-from stoker.core.draw import Draw
+from stoker.backends.base import StepBatch
+from stoker.backends.sampling import SamplingInput
+from stoker.protocol.arrays import Bytes, Floats
 
 GROUP: int  # inputs that share a scale; buffers and norms are padded to a multiple
 PANEL: int  # outputs that are packed together; biases are padded to a multiple
@@ -73,5 +73,5 @@ class Plan:
         """One whole step, with the GIL released. Rows of `logits` are padded to GROUP."""
 
     def draw(
-        self, logits: Floats, stride: int, vocab_size: int, draws: tuple[Draw, ...], /
+        self, logits: Floats, stride: int, vocab_size: int, draws: tuple[SamplingInput, ...], /
     ) -> list[int]: ...

@@ -4,20 +4,20 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stoker.backends.dynamic import DynamicBackend
-from stoker.backends.host_logits import HostLogits
+from stoker.backends.base import DynamicBackend, PerGroup, StepBatch
+from stoker.backends.logits import HostLogits
 from stoker.backends.memory import check_weights_fit, zeroed_pages
 from stoker.backends.native import _kernels
 from stoker.backends.native.packing import pack_matrices, round_up
 from stoker.backends.native.recorder import Recorder
+from stoker.backends.sampling import SamplingInput
 from stoker.checkpoint.source import Checkpoint
 from stoker.checkpoint.tensors import Tensors
-from stoker.core.arrays import Bytes, Floats
-from stoker.core.backend import Kind, PerKind, StepBatch
-from stoker.core.config import EngineConfig
-from stoker.core.draw import Draw
-from stoker.core.errors import StokerError
+from stoker.config.engine import EngineConfig
 from stoker.models.ops import Model
+from stoker.protocol.arrays import Bytes, Floats
+from stoker.protocol.errors import StokerError
+from stoker.protocol.kv_events.events import CacheGroup
 
 _NO_BYTES: Bytes = np.empty(0, np.uint8)
 
@@ -50,28 +50,28 @@ class NativeBackend(DynamicBackend):
         except ValueError as error:
             raise StokerError(f"the native back end cannot run this model: {error}") from None
 
-        self.block_bytes = PerKind(*self._plan.block_bytes())
+        self.block_bytes = PerGroup(*self._plan.block_bytes())
         self.description = (
             f"native kernels ({instruction_set}), {weight_format} weights, 16-bit KV cache"
         )
         self._vocab_size = model.vocab_size
-        self._pools = (_NO_BYTES,) * len(Kind)  # each [blocks, bytes]
+        self._pools = (_NO_BYTES,) * len(CacheGroup)  # each [blocks, bytes]
         self._logits: Floats = np.empty((0, round_up(model.vocab_size, _kernels.GROUP)), np.float32)
 
-    def allocate_cache(self, num_blocks: PerKind, commit: bool = False) -> None:
+    def allocate_cache(self, num_blocks: PerGroup, commit: bool = False) -> None:
         self._pools = tuple(
             (zeroed_pages(count * size, commit) if count * size else _NO_BYTES).reshape(count, size)
             for count, size in zip(num_blocks, self.block_bytes, strict=True)
         )
 
-    def read_block(self, kind: Kind, block: int) -> Bytes:
+    def read_block(self, kind: CacheGroup, block: int) -> Bytes:
         return np.array(self._pools[kind][block])
 
-    def write_block(self, kind: Kind, block: int, data: Bytes) -> None:
+    def write_block(self, kind: CacheGroup, block: int, data: Bytes) -> None:
         self._pools[kind][block] = data
 
     def copy_state(self, source: int, target: int) -> None:
-        self.write_block(Kind.STATE, target, self._pools[Kind.STATE][source])
+        self.write_block(CacheGroup.STATE, target, self._pools[CacheGroup.STATE][source])
 
     def forward(self, batch: StepBatch) -> HostLogits:
         rows, stride = len(batch.wanted_rows), self._logits.shape[1]
@@ -80,6 +80,6 @@ class NativeBackend(DynamicBackend):
         self._plan.run(batch, self._pools, self._logits)
         return HostLogits(self._logits[:rows, : self._vocab_size], self._draw)
 
-    def _draw(self, view: Floats, draws: Sequence[Draw]) -> list[int]:
+    def _draw(self, view: Floats, draws: Sequence[SamplingInput]) -> list[int]:
         """From the padded rows that `view` is of."""
         return self._plan.draw(self._logits, self._logits.shape[1], self._vocab_size, tuple(draws))

@@ -11,9 +11,9 @@ from stoker.backends.memory import zeroed_pages
 from stoker.backends.native import _kernels
 from stoker.checkpoint.quantize import slabs
 from stoker.checkpoint.tensors import Tensors, Weight
-from stoker.core.arrays import Bytes, Floats
-from stoker.core.errors import StokerError
 from stoker.models.ops import Linear
+from stoker.protocol.arrays import Bytes, Floats
+from stoker.protocol.errors import StokerError
 
 
 class PackedMatrix(NamedTuple):

@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 
-from stoker.core.config import WeightFormat
+from stoker.config.engine import WeightFormat
 from stoker.models.ops import Linear
 
 _MAX_NARROW_OUTPUTS = 64

@@ -17,11 +17,11 @@ from stoker.backends.native.packing import MatrixSource, Stack, padded, router_p
 from stoker.backends.native.precision import Role, choose_bits, role_of
 from stoker.backends.native.tape import NO_BUFFER, Buffer, Operand, Tape
 from stoker.checkpoint.tensors import Tensors, Weight
-from stoker.core.arrays import Floats
-from stoker.core.backend import CacheSpec
-from stoker.core.config import WeightFormat
+from stoker.config.engine import WeightFormat
+from stoker.models.cache_specs import CacheSpec
 from stoker.models.ops import Activation, DeltaRule, Experts, GatedMlp, Linear, Norm
 from stoker.models.rope import Rope
+from stoker.protocol.arrays import Floats
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from weakref import finalize
 
 from stoker.backends.native import _kernels
 from stoker.backends.native.packing import PackedMatrix, Stack
-from stoker.core.arrays import Floats
+from stoker.protocol.arrays import Floats
 
 NO_BUFFER = -1
 

@@ -4,9 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from stoker import host
-from stoker.backends.dynamic import DynamicBackend
-from stoker.backends.host_logits import HostLogits, fastest_draw
+from stoker.backends.base import DynamicBackend, PerGroup, StepBatch
+from stoker.backends.logits import HostLogits, fastest_sampler
 from stoker.backends.memory import check_weights_fit
 from stoker.backends.openvino import gated_delta, paged_attention, weights
 from stoker.backends.openvino.cache import Pools
@@ -16,11 +15,12 @@ from stoker.backends.openvino.runtime import ov, shared_core
 from stoker.backends.sizing import longest_window
 from stoker.checkpoint.source import EXPORTED_GRAPH, Checkpoint
 from stoker.checkpoint.tensors import Tensors
-from stoker.core.arrays import Bytes, Floats
-from stoker.core.backend import Kind, PerKind, StepBatch
-from stoker.core.config import EngineConfig
-from stoker.core.errors import StokerError, last_line
+from stoker.config.engine import EngineConfig
 from stoker.models.ops import Model
+from stoker.protocol.arrays import Bytes, Floats
+from stoker.protocol.errors import StokerError, last_line
+from stoker.protocol.kv_events.events import CacheGroup
+from stoker.utils import host
 
 # The CPU plugin repacks the weights for its kernels, and keeps the originals too.
 _COPIES_OF_WEIGHTS = 2
@@ -53,7 +53,7 @@ class OpenVINOBackend(DynamicBackend):
         self._request = self.compiled.create_infer_request()
         self._pools = Pools(self.compiled, graph.cache_inputs, on_host=self._is_cpu)
         self._window = longest_window(model)
-        self._draw_tokens = fastest_draw()
+        self._draw_tokens = fastest_sampler()
 
         self.block_size = paged_attention.block_size(self._device)
         self.block_bytes = self._pools.block_bytes
@@ -133,13 +133,13 @@ class OpenVINOBackend(DynamicBackend):
         used = self._core.get_property(self._device, "GPU_MEMORY_STATISTICS")
         return int(total - sum(used.values()))
 
-    def allocate_cache(self, num_blocks: PerKind, commit: bool = False) -> None:
+    def allocate_cache(self, num_blocks: PerGroup, commit: bool = False) -> None:
         self._pools.allocate(self._request, num_blocks, commit)
 
-    def read_block(self, kind: Kind, block: int) -> Bytes:
+    def read_block(self, kind: CacheGroup, block: int) -> Bytes:
         return self._pools.read(kind, block)
 
-    def write_block(self, kind: Kind, block: int, data: Bytes) -> None:
+    def write_block(self, kind: CacheGroup, block: int, data: Bytes) -> None:
         self._pools.write(kind, block, data)
 
     def copy_state(self, source: int, target: int) -> None:

@@ -6,28 +6,29 @@ from typing import Any
 
 import numpy as np
 
+from stoker.backends.base import PerGroup
 from stoker.backends.memory import zeroed_pages
 from stoker.backends.openvino.runtime import ov
-from stoker.core.arrays import Bytes
-from stoker.core.backend import Kind, PerKind
+from stoker.protocol.arrays import Bytes
+from stoker.protocol.kv_events.events import CacheGroup
 
 
 class Pools:
     """Blocks can be read and written only where they are in host memory."""
 
-    def __init__(self, compiled: Any, inputs: Mapping[str, Kind], on_host: bool) -> None:
+    def __init__(self, compiled: Any, inputs: Mapping[str, CacheGroup], on_host: bool) -> None:
         self._context = None if on_host else compiled.get_context()
         self._ports = [
-            [compiled.input(name) for name in inputs if inputs[name] == kind] for kind in Kind
+            [compiled.input(name) for name in inputs if inputs[name] == kind] for kind in CacheGroup
         ]
-        self._memory: list[list[Any]] = [[] for _ in Kind]  # [blocks, bytes] for each port
-        self.block_bytes = PerKind(*(sum(map(_block_bytes, ports)) for ports in self._ports))
+        self._memory: list[list[Any]] = [[] for _ in CacheGroup]  # [blocks, bytes] for each port
+        self.block_bytes = PerGroup(*(sum(map(_block_bytes, ports)) for ports in self._ports))
 
     @property
     def precision(self) -> str:
         return str(next(ports[0] for ports in self._ports if ports).element_type.get_type_name())
 
-    def allocate(self, request: Any, num_blocks: PerKind, commit: bool) -> None:
+    def allocate(self, request: Any, num_blocks: PerGroup, commit: bool) -> None:
         for count, ports, memories in zip(num_blocks, self._ports, self._memory, strict=True):
             for port in ports:
                 shape = ov.Shape([count, *_block_shape(port)])
@@ -39,20 +40,20 @@ class Pools:
                     tensor = self._context.create_tensor(port.element_type, shape, {})
                 request.set_tensor(port.any_name, tensor)
 
-    def read(self, kind: Kind, block: int) -> Bytes:
+    def read(self, kind: CacheGroup, block: int) -> Bytes:
         parts = [memory[block] for memory in self._memory[kind]]
         return np.concatenate(parts or [np.zeros(0, np.uint8)])
 
-    def write(self, kind: Kind, block: int, data: Bytes) -> None:
+    def write(self, kind: CacheGroup, block: int, data: Bytes) -> None:
         for memory in self._memory[kind]:
             memory[block], data = np.split(data, [memory.shape[1]])
 
     def copy_state(self, source: int, target: int) -> None:
-        for memory in self._memory[Kind.STATE]:
+        for memory in self._memory[CacheGroup.STATE]:
             memory[target] = memory[source]
 
     def clear_states(self, blocks: Sequence[int]) -> None:
-        for memory in self._memory[Kind.STATE]:
+        for memory in self._memory[CacheGroup.STATE]:
             for block in blocks:
                 memory[block] = 0
 

@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from stoker import host
+from stoker.backends.base import BackendCounters, EncoderBatch
 from stoker.backends.memory import check_weights_fit
 from stoker.backends.openvino import weights
 from stoker.backends.openvino.backend import compile_for, find_device
 from stoker.backends.openvino.encoder_graph import EncoderGraphOps, graph_inputs
 from stoker.backends.openvino.runtime import ov, shared_core
 from stoker.checkpoint.tensors import Tensors
-from stoker.core.arrays import Floats
-from stoker.core.backend import BackendCounters, EncoderBatch
-from stoker.core.config import EngineConfig
-from stoker.core.errors import StokerError, last_line
+from stoker.config.engine import EngineConfig
 from stoker.models.encoder import Encoder
+from stoker.protocol.arrays import Floats
+from stoker.protocol.errors import StokerError, last_line
+from stoker.utils import host
 
 # Without one of these, int8 weights are widened to floats, which costs accuracy and gains no speed.
 _VNNI_FLAGS = {"avx512_vnni", "avx_vnni"}

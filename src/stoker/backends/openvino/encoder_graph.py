@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from stoker.backends.base import EncoderBatch
 from stoker.backends.openvino import weights
 from stoker.backends.openvino.graph import GraphOps
 from stoker.backends.openvino.nodes import Node, parameter, width_of
 from stoker.backends.openvino.runtime import opset, ov
 from stoker.checkpoint.tensors import Tensors, Weight
-from stoker.core.backend import EncoderBatch
-from stoker.core.config import WeightFormat
+from stoker.config.engine import WeightFormat
 from stoker.models.ops import LayerNorm
 
 _HIDDEN = np.float32(-1e4)  # added to a padded key's score; within the range of float16

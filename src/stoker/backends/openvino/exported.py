@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from stoker.backends.base import StepBatch
 from stoker.backends.openvino.graph import Graph, cache_inputs
 from stoker.backends.openvino.nodes import Node, parameter
 from stoker.backends.openvino.paged_attention import PagedAttention
 from stoker.backends.openvino.runtime import opset, ov, paged_attention_transformation
-from stoker.core.backend import CacheSpec, StepBatch
-from stoker.core.errors import StokerError, last_line
+from stoker.models.cache_specs import CacheSpec
+from stoker.protocol.errors import StokerError, last_line
 
 
 def read_exported(core: Any, path: Path, caches: Sequence[CacheSpec]) -> Graph:

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from stoker.backends.base import StepBatch
 from stoker.backends.openvino.nodes import Node, parameter, reshaped, split_columns
 from stoker.backends.openvino.runtime import NodeFactory, opset, ov
-from stoker.core.backend import StateSpec, StepBatch
-from stoker.core.errors import StokerError
+from stoker.models.cache_specs import StateSpec
+from stoker.protocol.errors import StokerError
 
 _INDEX_INPUTS = tuple(
     f"state.{name}" for name in ("token_starts", "ids", "id_starts", "past_lens", "intervals")

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from stoker.backends.base import StepBatch
 from stoker.backends.openvino import weights
 from stoker.backends.openvino.gated_delta import GatedDelta
 from stoker.backends.openvino.mlp import Routing, gated
@@ -20,10 +21,11 @@ from stoker.backends.openvino.paged_attention import PagedAttention
 from stoker.backends.openvino.runtime import opset, ov
 from stoker.checkpoint.rotation import hadamard
 from stoker.checkpoint.tensors import Tensors, Weight
-from stoker.core.backend import CacheSpec, Kind, StepBatch
-from stoker.core.config import WeightFormat
+from stoker.config.engine import WeightFormat
+from stoker.models.cache_specs import CacheSpec
 from stoker.models.ops import Activation, DeltaRule, Experts, GatedMlp, Linear, Model, Norm
 from stoker.models.rope import Rope
+from stoker.protocol.kv_events.events import CacheGroup
 
 _ACTIVATIONS: dict[Activation, Callable[[Node], Node]] = {
     "gelu": lambda x: opset.gelu(x, "erf"),
@@ -40,14 +42,14 @@ class Graph:
 
     model: Any
     token_inputs: Callable[[StepBatch], dict[str, Any]]  # its inputs other than those
-    cache_inputs: dict[str, Kind]
+    cache_inputs: dict[str, CacheGroup]
     properties: dict[str, Any] = field(default_factory=dict)  # how the CPU should compile it
     has_experts: bool = False
 
 
-def cache_inputs(attention: PagedAttention, states: Sequence[Node] = ()) -> dict[str, Kind]:
+def cache_inputs(attention: PagedAttention, states: Sequence[Node] = ()) -> dict[str, CacheGroup]:
     kinds = [(node, cache.kind) for cache, pair in attention.caches.items() for node in pair]
-    kinds += [(node, Kind.STATE) for node in states]
+    kinds += [(node, CacheGroup.STATE) for node in states]
     return {node.output(0).any_name: kind for node, kind in kinds}
 
 

@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from stoker.backends.base import StepBatch
 from stoker.backends.openvino.nodes import Node, parameter, reshaped, width_of
 from stoker.backends.openvino.runtime import PagedAttentionOp, opset, ov
-from stoker.core.arrays import Ints
-from stoker.core.backend import CacheSpec, Kind, StepBatch
-from stoker.core.errors import StokerError
+from stoker.models.cache_specs import CacheSpec
+from stoker.protocol.arrays import Ints
+from stoker.protocol.errors import StokerError
+from stoker.protocol.kv_events.events import CacheGroup
 
 # The inputs that say where each sequence's tokens are, by their number. Each kind has its own.
 _INDEX_INPUTS = {
@@ -39,7 +41,7 @@ class PagedAttention:
     """Emits one node per layer, and collects the graph inputs that they need."""
 
     def __init__(self) -> None:
-        self._indices: dict[Kind, dict[int, Node]] = {}
+        self._indices: dict[CacheGroup, dict[int, Node]] = {}
         self.caches: dict[CacheSpec, list[Node]] = {}  # the inputs for keys and for values
 
     @property
@@ -92,7 +94,7 @@ class PagedAttention:
                 model.remove_parameter(old)
         model.add_parameters([new for each in self._indices.values() for new in each.values()])
 
-    def _indices_of(self, kind: Kind) -> dict[int, Node]:
+    def _indices_of(self, kind: CacheGroup) -> dict[int, Node]:
         if kind not in self._indices:
             self._indices[kind] = {
                 number: parameter(
@@ -110,7 +112,7 @@ def block_size(device: str) -> int:
 def full_inputs(batch: StepBatch) -> dict[str, Any]:
     longest = batch.positions.max() + 1
     tables = (batch.block_ids, batch.block_starts)
-    return _named(Kind.FULL, batch.past_lens, batch.token_starts, *tables, longest)
+    return _named(CacheGroup.FULL, batch.past_lens, batch.token_starts, *tables, longest)
 
 
 def window_inputs(batch: StepBatch, window: int, size: int) -> dict[str, Any]:
@@ -123,17 +125,17 @@ def window_inputs(batch: StepBatch, window: int, size: int) -> dict[str, Any]:
     is_kept = np.arange(starts[-1]) >= np.repeat(starts[:-1] + gone, np.diff(starts))
     tables = (batch.window_block_ids[is_kept], starts - np.append(0, gone.cumsum()))
     longest = (past_lens + np.diff(batch.token_starts)).max()
-    return _named(Kind.WINDOW, past_lens, batch.token_starts, *tables, longest)
+    return _named(CacheGroup.WINDOW, past_lens, batch.token_starts, *tables, longest)
 
 
-def _named(kind: Kind, *values: Ints) -> dict[str, Any]:
+def _named(kind: CacheGroup, *values: Ints) -> dict[str, Any]:
     return {
         _input_name(kind, name): np.asarray(value, np.int32)
         for name, value in zip(_INDEX_INPUTS.values(), values, strict=True)
     }
 
 
-def _input_name(kind: Kind, name: str) -> str:
+def _input_name(kind: CacheGroup, name: str) -> str:
     return f"{kind.name.lower()}.{name}"
 
 

@@ -14,8 +14,8 @@ from stoker.backends.openvino.runtime import opset, ov
 from stoker.checkpoint.quantize import quantize, quantize_signed, slabs
 from stoker.checkpoint.rotation import rotate
 from stoker.checkpoint.tensors import Tensors, Weight
-from stoker.core.arrays import Bytes
-from stoker.core.config import WeightFormat
+from stoker.config.engine import WeightFormat
+from stoker.protocol.arrays import Bytes
 
 _F32_BYTES = 4
 _INT4_GROUP = 32

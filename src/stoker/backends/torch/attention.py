@@ -6,8 +6,8 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
+from stoker.backends.base import StepBatch
 from stoker.backends.torch.launches import Planner, RunLaunch, run_offsets
-from stoker.core.backend import StepBatch
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,11 @@ from threading import Lock
 import numpy as np
 import torch
 
-from stoker.backends.host_logits import HostLogits, fastest_draw
+from stoker.backends.base import HOST_CACHE_SHARE, BackendCounters, PerGroup, StepBatch
+from stoker.backends.bucketing.shapes import Bucket, Buckets, ExactShapes, Limits
+from stoker.backends.bucketing.strategies import BucketSettings, skips_warmup
+from stoker.backends.logits import HostLogits, Logits, fastest_sampler
 from stoker.backends.memory import check_weights_fit
-from stoker.backends.sizing import HOST_CACHE_SHARE
 from stoker.backends.torch import warm_up
 from stoker.backends.torch.device_logits import DeviceLogits
 from stoker.backends.torch.devices import open_device
@@ -19,16 +21,13 @@ from stoker.backends.torch.pools import block_bytes
 from stoker.backends.torch.recorder import record
 from stoker.backends.torch.runner import Runner
 from stoker.backends.torch.weights import Weights
-from stoker.bucketing.shapes import Bucket, Buckets, ExactShapes, Limits
-from stoker.bucketing.strategies import BucketSettings, skips_warmup
 from stoker.checkpoint.source import Checkpoint
 from stoker.checkpoint.tensors import Tensors
-from stoker.core.arrays import Bytes
-from stoker.core.backend import BackendCounters, Kind, PerKind, StepBatch
-from stoker.core.config import EngineConfig
-from stoker.core.errors import StokerError
-from stoker.core.logits import Logits
+from stoker.config.engine import EngineConfig
 from stoker.models.ops import Model
+from stoker.protocol.arrays import Bytes
+from stoker.protocol.errors import StokerError
+from stoker.protocol.kv_events.events import CacheGroup
 
 logger = logging.getLogger(__name__)
 
@@ -85,7 +84,7 @@ class TorchBackend:
             self._program = record(model, weights, device)
         self._step_bytes = 0 if device.is_host else self._profile()
         self._vocab_size = model.vocab_size
-        self._draw = fastest_draw()
+        self._draw = fastest_sampler()
         self._runner: Runner
         self._writing = Lock()  # not every device takes work from several threads at once
         self.description = (
@@ -97,7 +96,7 @@ class TorchBackend:
     def free_memory(self) -> int:
         return max(self._device.free_memory() - self._step_bytes, 0)
 
-    def allocate_cache(self, num_blocks: PerKind, commit: bool = False) -> None:
+    def allocate_cache(self, num_blocks: PerGroup, commit: bool = False) -> None:
         # Only blocks of full attention bound a sequence's length.
         length = self._limits.max_model_len
         length = min(length, num_blocks.full * self.block_size or length)
@@ -137,11 +136,11 @@ class TorchBackend:
             return HostLogits(logits.numpy()[:num_rows], self._draw)
         return DeviceLogits(logits, num_rows)
 
-    def read_block(self, kind: Kind, block: int) -> Bytes:
+    def read_block(self, kind: CacheGroup, block: int) -> Bytes:
         with self._device.computing():
             return self._runner.pools.read(kind, block)
 
-    def write_block(self, kind: Kind, block: int, data: Bytes) -> None:
+    def write_block(self, kind: CacheGroup, block: int, data: Bytes) -> None:
         with self._writing, self._device.computing():
             self._runner.pools.write(kind, block, data)
 
@@ -167,7 +166,7 @@ class TorchBackend:
         def run() -> None:
             with device.computing():
                 runner = Runner(
-                    self._program, device, self._dtype, _exact(limits), limits, PerKind(0)
+                    self._program, device, self._dtype, _exact(limits), limits, PerGroup(0)
                 )
             for name, piece in warm_up.pieces(runner, largest, device):
                 warm_up.run_piece(name, piece, device)

@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.core.arrays import Floats, Ints
-from stoker.core.draw import NO_TOKEN, Draw
-from stoker.core.logits import Edit, Score, ScoreQuery
-from stoker.core.sampling import MAX_LOGPROBS
+from stoker.backends.logits import LogitsProcessors, LogprobsQuery, RowLogprobs
+from stoker.backends.sampling import NO_TOKEN, SamplingInput
+from stoker.protocol.arrays import Floats, Ints
+from stoker.protocol.sampling_params import MAX_LOGPROBS
 
 _EDITS_AT_ONCE = 8192
 _LOWEST_MIN_P = 1e-13
@@ -26,7 +26,9 @@ class DeviceLogits:
         self._num_rows = num_rows
 
     @torch.inference_mode()
-    def draw(self, draws: Sequence[Draw], edits: Sequence[Edit] = ()) -> list[int]:
+    def sample(
+        self, draws: Sequence[SamplingInput], edits: Sequence[LogitsProcessors] = ()
+    ) -> list[int]:
         if not draws:
             return []
         logits = self._edited(edits) if edits else self._values
@@ -37,7 +39,7 @@ class DeviceLogits:
         return [found[draw.row] for draw in draws]
 
     @torch.inference_mode()
-    def score(self, queries: Sequence[ScoreQuery]) -> list[Score]:
+    def logprobs(self, queries: Sequence[LogprobsQuery]) -> list[RowLogprobs]:
         logits = self._values
         tokens = self._by_row({query.row: query.token_id for query in queries}, 0, np.int64)
         own, log_total = logits.gather(1, tokens), logits.logsumexp(1, keepdim=True)
@@ -51,7 +53,7 @@ class DeviceLogits:
         for row, token_id, num_top in queries:
             pairs = zip(listed[row], logprobs[row][1:], strict=True)
             top = sorted(pairs, key=lambda pair: (-pair[1], pair[0]))[:num_top]
-            scores.append(Score(token_id, logprobs[row][0], ranks[row] + 1, top))
+            scores.append(RowLogprobs(token_id, logprobs[row][0], ranks[row] + 1, top))
         return scores
 
     def to_array(self) -> Floats:
@@ -61,12 +63,17 @@ class DeviceLogits:
         """Takes every path once, for a device that compiles each operation."""
         listed = np.zeros(1, np.int32), np.zeros(1, np.float32)
         allowed = np.full(-(-self._values.shape[1] // 32), -1, np.int32)
-        self.draw([Draw(0, 1, 2, 0.5, 0, 0)], [Edit(0, listed, (listed[0], 2), listed, allowed)])
-        self.draw([Draw(0, 1, 0, 1, 0, 0)])
-        self.draw([Draw(0, 0, 0, 1, 0, 0)])
-        self.score([ScoreQuery(0, 0, 1)])
+        self.sample(
+            [SamplingInput(0, 1, 2, 0.5, 0, 0)],
+            [LogitsProcessors(0, listed, (listed[0], 2), listed, allowed)],
+        )
+        self.sample([SamplingInput(0, 1, 0, 1, 0, 0)])
+        self.sample([SamplingInput(0, 0, 0, 1, 0, 0)])
+        self.logprobs([LogprobsQuery(0, 0, 1)])
 
-    def _sampled(self, logits: Tensor, top: Tensor, greedy: Tensor, draws: list[Draw]) -> Tensor:
+    def _sampled(
+        self, logits: Tensor, top: Tensor, greedy: Tensor, draws: list[SamplingInput]
+    ) -> Tensor:
         def column(values: Any, default: float, dtype: Any = np.float32) -> Tensor:
             return self._by_row(
                 dict(zip((d.row for d in draws), values, strict=True)), default, dtype
@@ -92,7 +99,7 @@ class DeviceLogits:
         winners = torch.where(logits >= floor, finish, torch.inf).argmin(1)
         return torch.where(temperature[:, 0] > 0, winners, greedy)
 
-    def _edited(self, edits: Sequence[Edit]) -> Tensor:
+    def _edited(self, edits: Sequence[LogitsProcessors]) -> Tensor:
         # With one element more, for padding to write to.
         flat = torch.cat([self._values.flatten(), self._values.new_zeros(1)])
         for places, amounts in self._pieces([(e.row, *e.bias) for e in edits if e.bias]):
@@ -138,7 +145,7 @@ class DeviceLogits:
 
 
 def _race_times(keys: Tensor, vocab_size: int) -> Tensor:
-    """As in core/draw.py, in signed integers that wrap around."""
+    """As in backends/sampling.py, in signed integers that wrap around."""
 
     def shifted(bits: Tensor, count: int) -> Tensor:
         return bits >> count & (1 << 64 - count) - 1

@@ -11,6 +11,10 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
+from stoker.backends.base import BackendCounters, EncoderBatch
+from stoker.backends.bucketing.ranges import powers
+from stoker.backends.bucketing.shapes import fit_size
+from stoker.backends.bucketing.strategies import skips_warmup
 from stoker.backends.memory import check_weights_fit
 from stoker.backends.torch import functions, warm_up
 from stoker.backends.torch.backend import DTYPES
@@ -19,15 +23,11 @@ from stoker.backends.torch.launches import padded
 from stoker.backends.torch.program import POSITIONS, TOKEN_IDS, Dense, Value, link
 from stoker.backends.torch.recorder import Recorder
 from stoker.backends.torch.weights import Weights
-from stoker.bucketing.ranges import powers
-from stoker.bucketing.shapes import fit_size
-from stoker.bucketing.strategies import skips_warmup
 from stoker.checkpoint.tensors import Tensors, Weight
-from stoker.core.arrays import Floats
-from stoker.core.backend import BackendCounters, EncoderBatch
-from stoker.core.config import EngineConfig
+from stoker.config.engine import EngineConfig
 from stoker.models.encoder import Encoder
 from stoker.models.ops import LayerNorm
+from stoker.protocol.arrays import Floats
 
 logger = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from stoker import host
 from stoker.models.ops import GELU_TANH, SILU
+from stoker.utils import host
 
 GatingTerms = tuple[float, ...]  # a `Gating`'s fields, which a recorded function can hold
 

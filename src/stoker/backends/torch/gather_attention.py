@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from stoker.backends.base import StepBatch
+from stoker.backends.bucketing.calls import Call, Shapes, plan_calls
+from stoker.backends.bucketing.shapes import Bucket, Limits
 from stoker.backends.torch.attention import LayerCache, within_window
 from stoker.backends.torch.devices.base import Device
 from stoker.backends.torch.launches import (
@@ -18,9 +21,6 @@ from stoker.backends.torch.launches import (
     padded_runs,
     run_offsets,
 )
-from stoker.bucketing.calls import Call, Shapes, plan_calls
-from stoker.bucketing.shapes import Bucket, Limits
-from stoker.core.backend import StepBatch
 
 _SINK_COLUMNS = 8  # one is needed, but fused attention wants a head size that is a multiple of 8
 

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from stoker.bucketing.shapes import Bucket
-from stoker.core.backend import StepBatch
+from stoker.backends.base import StepBatch
+from stoker.backends.bucketing.shapes import Bucket
 
 Indices = NDArray[Any]
 RunLaunch = Callable[[Hashable, Sequence[Tensor]], None]

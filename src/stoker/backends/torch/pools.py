@@ -5,19 +5,23 @@ import math
 import torch
 from torch import Tensor
 
+from stoker.backends.base import PerGroup
 from stoker.backends.torch.devices.base import Device
-from stoker.core.arrays import Bytes
-from stoker.core.backend import CacheSpec, Kind, PerKind, StateSpec
+from stoker.models.cache_specs import CacheSpec, StateSpec
 from stoker.models.ops import Model
+from stoker.protocol.arrays import Bytes
+from stoker.protocol.kv_events.events import CacheGroup
 
 
-def block_bytes(model: Model, block_size: int, dtype: torch.dtype) -> PerKind:
-    sizes = dict.fromkeys(Kind, 0)
+def block_bytes(model: Model, block_size: int, dtype: torch.dtype) -> PerGroup:
+    sizes = dict.fromkeys(CacheGroup, 0)
     for spec in model.cache_specs:
         sizes[spec.kind] += 2 * spec.num_kv_heads * spec.head_size * block_size * dtype.itemsize
     for state in model.state_specs:
-        sizes[Kind.STATE] += sum(map(math.prod, _state_shapes(state))) * torch.float32.itemsize
-    return PerKind(*sizes.values())
+        sizes[CacheGroup.STATE] += (
+            sum(map(math.prod, _state_shapes(state))) * torch.float32.itemsize
+        )
+    return PerGroup(*sizes.values())
 
 
 def _state_shapes(spec: StateSpec) -> list[tuple[int, ...]]:
@@ -27,11 +31,13 @@ def _state_shapes(spec: StateSpec) -> list[tuple[int, ...]]:
 class Pools:
     """Each has one block more than the engine knows of, for padding to write to."""
 
-    def __init__(self, device: Device, dtype: torch.dtype, counts: PerKind) -> None:
+    def __init__(self, device: Device, dtype: torch.dtype, counts: PerGroup) -> None:
         self.spare_blocks = counts
         self._device = device
         self._dtype = dtype
-        self._parts: dict[Kind, list[Tensor]] = {kind: [] for kind in Kind}  # each [blocks, ...]
+        self._parts: dict[CacheGroup, list[Tensor]] = {
+            kind: [] for kind in CacheGroup
+        }  # each [blocks, ...]
 
     def add_cache(self, spec: CacheSpec) -> tuple[Tensor, Tensor]:
         """A layer's keys and values."""
@@ -47,14 +53,14 @@ class Pools:
             self._device.allocate((self.spare_blocks.state + 1, *shape), torch.float32)
             for shape in _state_shapes(spec)
         )
-        self._parts[Kind.STATE] += matrices, histories
+        self._parts[CacheGroup.STATE] += matrices, histories
         return matrices, histories
 
-    def read(self, kind: Kind, block: int) -> Bytes:
+    def read(self, kind: CacheGroup, block: int) -> Bytes:
         parts = [part[block].flatten() for part in self._parts[kind]]
         return torch.cat(parts).cpu().view(torch.uint8).numpy()
 
-    def write(self, kind: Kind, block: int, data: Bytes) -> None:
+    def write(self, kind: CacheGroup, block: int, data: Bytes) -> None:
         parts = [part[block] for part in self._parts[kind]]
         values = torch.from_numpy(data).view(parts[0].dtype).to(self._device.handle)
         sizes = [part.numel() for part in parts]
@@ -64,5 +70,5 @@ class Pools:
     def copy_state(self, source: int, target: int) -> None:
         # As tensors: a device that compiles each operation would take numbers for constants.
         sources, targets = torch.tensor([[source], [target]], device=self._device.handle)
-        for part in self._parts[Kind.STATE]:
+        for part in self._parts[CacheGroup.STATE]:
             part.index_copy_(0, targets, part.index_select(0, sources))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx, nn
 
-from stoker.core.backend import CacheSpec, StateSpec
+from stoker.models.cache_specs import CacheSpec, StateSpec
 
 Function = Callable[..., Any]
 

@@ -25,7 +25,7 @@ from stoker.backends.torch.program import (
 )
 from stoker.backends.torch.weights import Weights
 from stoker.checkpoint.tensors import Weight
-from stoker.core.backend import CacheSpec
+from stoker.models.cache_specs import CacheSpec
 from stoker.models.ops import Activation, DeltaRule, Experts, GatedMlp, Linear, Model, Norm
 from stoker.models.rope import Rope
 

@@ -8,6 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stoker.backends.base import PerGroup, StepBatch
+from stoker.backends.bucketing.calls import Shapes
+from stoker.backends.bucketing.shapes import Bucket, Limits
 from stoker.backends.torch.attention import Attention, LayerCache
 from stoker.backends.torch.chunked_delta import ChunkedDelta
 from stoker.backends.torch.delta import Delta, LayerState
@@ -25,14 +28,13 @@ from stoker.backends.torch.program import (
     Stage,
     Value,
 )
-from stoker.bucketing.calls import Shapes
-from stoker.bucketing.shapes import Bucket, Limits
-from stoker.core.backend import CacheSpec, Kind, PerKind, StepBatch
+from stoker.models.cache_specs import CacheSpec
+from stoker.protocol.kv_events.events import CacheGroup
 
 
 class _Step(NamedTuple):
     values: dict[Value, Tensor]
-    slots: dict[Kind, tuple[Tensor, Tensor]]  # each token's block, and its place there
+    slots: dict[CacheGroup, tuple[Tensor, Tensor]]  # each token's block, and its place there
     launches: dict[Planner, list[tuple[Hashable, Sequence[Tensor]]]]
 
 
@@ -49,7 +51,7 @@ class Runner:
         dtype: torch.dtype,
         shapes: Shapes,
         limits: Limits,
-        num_blocks: PerKind,
+        num_blocks: PerGroup,
     ) -> None:
         self.shapes = shapes
         self.pools = Pools(device, dtype, num_blocks)
@@ -118,8 +120,8 @@ class Runner:
         logits: Tensor = self._device.run(("head", num_rows), head, [rows])
         return logits
 
-    def _written_blocks(self, batch: StepBatch, kind: Kind, num_tokens: int) -> Indices:
-        table = batch.block_ids if kind == Kind.FULL else batch.window_block_ids
+    def _written_blocks(self, batch: StepBatch, kind: CacheGroup, num_tokens: int) -> Indices:
+        table = batch.block_ids if kind == CacheGroup.FULL else batch.window_block_ids
         starts = np.repeat(batch.block_starts[:-1], np.diff(batch.token_starts))
         blocks = table[starts + batch.positions // self._limits.block_size]
         return padded(blocks, num_tokens, self.pools.spare_blocks[kind])

@@ -7,13 +7,13 @@ from functools import partial
 
 from tqdm import tqdm
 
+from stoker.backends.base import StepBatch
+from stoker.backends.bucketing.shapes import Buckets
 from stoker.backends.torch.device_logits import DeviceLogits
 from stoker.backends.torch.devices.base import Device
 from stoker.backends.torch.runner import Runner
-from stoker.bucketing.shapes import Buckets
-from stoker.core.backend import StepBatch
-from stoker.core.errors import StokerError, first_line
-from stoker.core.units import format_bytes
+from stoker.protocol.errors import StokerError, first_line
+from stoker.utils.units import format_bytes
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from stoker.checkpoint.prequantized.numbers import unpack_fp4, widen, widen_scal
 from stoker.checkpoint.prequantized.parts import INTEGERS, WORDS, Parts, word_count
 from stoker.checkpoint.shard import FLOATS
 from stoker.checkpoint.views import Index, View
-from stoker.core.arrays import Floats
+from stoker.protocol.arrays import Floats
 
 FP8 = ("F8_E4M3", "F8_E5M2")
 _EXPONENTS = ("U8", "F8_E8M0")

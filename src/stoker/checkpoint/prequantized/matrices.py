@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from stoker.checkpoint.prequantized.numbers import unpack, widen, widen_scales
 from stoker.checkpoint.views import View
-from stoker.core.arrays import Bytes, Floats
+from stoker.protocol.arrays import Bytes, Floats
 
 _STRIP_WORDS = 2**21
 _STRIPS_KEPT = 6  # back ends interleave up to three matrices, and threads straddle two strips

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stoker.checkpoint.shard import DTYPES
-from stoker.core.arrays import Bytes, Floats
+from stoker.protocol.arrays import Bytes, Floats
 
 _EVERY_BYTE = np.arange(256, dtype=np.uint8)
 # Looking FP8 up is several times faster than casting it.

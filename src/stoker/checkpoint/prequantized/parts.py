@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from stoker.checkpoint.prequantized.scheme import Scheme
 from stoker.checkpoint.views import View
-from stoker.core.errors import StokerError
+from stoker.protocol.errors import StokerError
 
 WORDS = ("I32",)
 INTEGERS = ("I32", "I64")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from stoker.checkpoint.config import Config
-from stoker.core.errors import StokerError
+from stoker.protocol.errors import StokerError
 
 GPTQ_BITS = (2, 3, 4, 8)
 _COMPRESSED_FORMATS = (

@@ -3,7 +3,7 @@
 from typing import Any
 
 from stoker.checkpoint.config import Config
-from stoker.core.config import EngineConfig
+from stoker.config.engine import EngineConfig
 from stoker.plugins.runner import engine_config, open_source
 from stoker.plugins.settings import read_settings
 from stoker.plugins.sglang.config import PARSER

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from sglang.srt.layers.sampler import Sampler
 
-from stoker.backends.host_logits import fastest_draw
-from stoker.core.draw import Draw
-from stoker.core.sampling import SamplingParams
+from stoker.backends.logits import fastest_sampler
+from stoker.backends.sampling import SamplingInput
 from stoker.engine.sampler import noise_seed, prepare_draw
 from stoker.engine.sequence import Sequence
 from stoker.engine.tokens import SharedPrompt
+from stoker.protocol.sampling_params import SamplingParams
 
 SAMPLER = "stoker"
 
@@ -23,7 +23,7 @@ _DEFAULTS = SamplingParams()
 class StokerSampler(Sampler):
     def __init__(self) -> None:
         super().__init__()
-        self._draw = fastest_draw()
+        self._draw = fastest_sampler()
 
     def forward(
         self,
@@ -47,13 +47,15 @@ class StokerSampler(Sampler):
         return self._tokens, None
 
 
-def _draws(info: Any, positions: list[int]) -> list[Draw]:
+def _draws(info: Any, positions: list[int]) -> list[SamplingInput]:
     seeds = [None] * len(positions) if info.sampling_seeds is None else info.sampling_seeds.tolist()
     columns = (info.temperatures.flatten(), info.top_ks, info.top_ps, info.min_ps)
     rows = zip(seeds, positions, *(column.tolist() for column in columns), strict=True)
     return [
         # A greedy request has a top-k of 1.
-        Draw(row, 0.0 if top_k == 1 else temperature, top_k, top_p, min_p, _key(seed, at + 1))
+        SamplingInput(
+            row, 0.0 if top_k == 1 else temperature, top_k, top_p, min_p, _key(seed, at + 1)
+        )
         for row, (seed, at, temperature, top_k, top_p, min_p) in enumerate(rows)
     ]
 

@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from stoker.core.errors import StokerError
 from stoker.plugins.settings import read_settings, read_switch
+from stoker.protocol.errors import StokerError
 
 _DEVICE = "VLLM_OPENVINO_DEVICE"
 _SPACE = "VLLM_OPENVINO_KVCACHE_SPACE"

@@ -5,7 +5,7 @@ from typing import Any
 
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.source import locate
-from stoker.core.config import EngineConfig
+from stoker.config.engine import EngineConfig
 from stoker.models import describe_model
 from stoker.plugins.runner import engine_config, open_source
 from stoker.plugins.startup import refuse, refuse_other_quantization, refuse_with_state

@@ -5,8 +5,8 @@ from typing import Any
 from vllm import envs
 from vllm.platforms.interface import Platform, PlatformEnum
 
-from stoker.core.errors import RequestError
 from stoker.plugins.startup import enter_host
+from stoker.protocol.errors import RequestError
 
 # vLLM loads this module in the middle of its own imports, so the rest is imported when used.
 enter_host("vllm")

@@ -8,9 +8,9 @@ from vllm.config import ModelConfig
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 from vllm.platforms import current_platform
 
-from stoker.core.errors import StokerError
 from stoker.plugins.startup import enter_host
 from stoker.plugins.vllm.options import can_reuse_pages, hide_quantization
+from stoker.protocol.errors import StokerError
 
 
 class Placeholder(torch.nn.Module):

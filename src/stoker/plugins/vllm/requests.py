@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from stoker.core.arrays import Ints
-from stoker.core.backend import Chunk
-from stoker.core.errors import RequestError
-from stoker.core.logits import Edit, Logits, Score, ScoreQuery
-from stoker.core.sampling import SamplingParams
+from stoker.backends.base import Chunk
+from stoker.backends.logits import Logits, LogitsProcessors, LogprobsQuery, RowLogprobs
 from stoker.engine.sampler import noise_seed, prepare_edit
 from stoker.engine.sequence import Sequence
 from stoker.engine.tokens import SharedPrompt, TokenIds
+from stoker.protocol.arrays import Ints
+from stoker.protocol.errors import RequestError
+from stoker.protocol.sampling_params import SamplingParams
 
 # vLLM itself handles the rest of what Stoker knows: choices, lengths and stopping.
 _SAME_MEANING = (
@@ -52,7 +52,7 @@ class Request:
         self._scored = range(
             given.prompt_logprob_start or 0, data.prompt_len - 1 if is_scored else 0
         )
-        self.prompt_scores: list[Score] | None = None
+        self.prompt_scores: list[RowLogprobs] | None = None
         if is_scored and given.prompt_logprobs is not None:
             self.prompt_scores = []
         self.listed_logprobs: list[list[float]] = []  # for prompt_logprob_token_ids
@@ -73,15 +73,15 @@ class Request:
             return
         if self.prompt_scores is not None:
             num_top, tokens = self._count(self._given.prompt_logprobs), self.sequence.token_ids
-            queries = [ScoreQuery(row, tokens[at + 1], num_top) for row, at in scored]
-            self.prompt_scores += logits.score(queries)
+            queries = [LogprobsQuery(row, tokens[at + 1], num_top) for row, at in scored]
+            self.prompt_scores += logits.logprobs(queries)
         if (listed := self._given.prompt_logprob_token_ids) is not None:
             for row, at in scored:
                 ids = listed[at - self._scored.start]  # padded with -1
                 found = _logprobs(logits, row, np.maximum(ids, 0).tolist())
                 self.listed_logprobs.append(np.where(ids < 0, -np.inf, found).tolist())
 
-    def edit(self, row: int, grammar: Ints | None) -> Edit | None:
+    def edit(self, row: int, grammar: Ints | None) -> LogitsProcessors | None:
         allowed = grammar
         banned = self._banned_tokens()
         if self._allowed is not None or banned:
@@ -110,12 +110,12 @@ class Request:
                 return int(closing[said])
         return None
 
-    def score(self, logits: Logits, row: int, token: int) -> Score | None:
+    def score(self, logits: Logits, row: int, token: int) -> RowLogprobs | None:
         """With `logprob_token_ids`, those tokens stand where the likeliest would."""
         if (count := self._given.num_logprobs) is None:
             return None
         ids = self._given.logprob_token_ids
-        (score,) = logits.score([ScoreQuery(row, token, 0 if ids else self._count(count))])
+        (score,) = logits.logprobs([LogprobsQuery(row, token, 0 if ids else self._count(count))])
         if ids:
             return score._replace(top=list(zip(ids, _logprobs(logits, row, ids), strict=True)))
         return score
@@ -138,7 +138,7 @@ def _scores_prompt(given: Any) -> bool:
 
 
 def _logprobs(logits: Logits, row: int, ids: list[int]) -> list[float]:
-    return [score.logprob for score in logits.score([ScoreQuery(row, id_, 0) for id_ in ids])]
+    return [score.logprob for score in logits.logprobs([LogprobsQuery(row, id_, 0) for id_ in ids])]
 
 
 def _ends_with(tokens: TokenIds, ending: list[int], end: int | None = None) -> bool:

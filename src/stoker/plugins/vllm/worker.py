@@ -10,8 +10,8 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-from stoker.core.draw import NO_TOKEN
-from stoker.core.logits import Logits, Score, most_scored_rows
+from stoker.backends.logits import Logits, RowLogprobs, max_logprob_rows
+from stoker.backends.sampling import NO_TOKEN
 from stoker.engine.sampler import prepare_draw
 from stoker.plugins.runner import Runner
 from stoker.plugins.vllm.options import translate
@@ -91,7 +91,7 @@ class StokerWorker(WorkerBase):
         self._requests[data.req_id] = request
 
     def _run(self, scheduled: dict[str, int]) -> None:
-        most_rows = most_scored_rows(self._runner.vocab_size)
+        most_rows = max_logprob_rows(self._runner.vocab_size)
         chunks = []
         for request_id, num_tokens in scheduled.items():
             request = self._requests[request_id]
@@ -120,7 +120,7 @@ class StokerWorker(WorkerBase):
         ready = [(id_, self._requests[id_], row) for id_, row in self._ready.items()]
         draws = [prepare_draw(request.sequence, row) for _, request, row in ready]
         edits = [edit for id_, request, row in ready if (edit := request.edit(row, masks.get(id_)))]
-        tokens = self._logits.draw(draws, edits)
+        tokens = self._logits.sample(draws, edits)
 
         output = ModelRunnerOutput(req_ids=self._scheduled)
         sampled, scores = {}, {}
@@ -151,7 +151,7 @@ def _add_prompt_logprobs(output: Any, request_id: str, request: Request) -> None
         output.prompt_token_id_logprobs_dict[request_id] = torch.tensor(request.listed_logprobs)
 
 
-def _table(scores: list[Score | None]) -> tuple[Any, Any, Any]:
+def _table(scores: list[RowLogprobs | None]) -> tuple[Any, Any, Any]:
     """Token ids, logprobs and ranks. A row has the scored token first, and then the likeliest."""
     shape = len(scores), 1 + max(len(score.top) for score in scores if score)
     ids, logprobs = np.zeros(shape, np.int32), np.zeros(shape, np.float32)

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, TypeVar
 import aiohttp
 import msgspec
 
-from stoker.core.errors import RequestError, StokerError, first_line
-from stoker.core.fleet_key import HELLO_PATH
-from stoker.core.logs import REQUEST_ID_HEADER, request_id
+from stoker.protocol.errors import RequestError, StokerError, first_line
+from stoker.protocol.fleet_key import HELLO_PATH
+from stoker.utils.logs import REQUEST_ID_HEADER, request_id
 
 T = TypeVar("T")
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import msgspec
 
-from stoker.core.errors import RequestError
-from stoker.core.generator import ModelCard
-from stoker.core.outputs import Delta
-from stoker.core.request import GenerationRequest
-from stoker.core.worker_protocol import WorkerStatus
-from stoker.kvevents.feed import Feed
-from stoker.kvevents.subscriber import EventSource, Subscription
-from stoker.router.address import Address
-from stoker.router.readers import Encoders, PromptReader, Reading
+from stoker.protocol.errors import RequestError
+from stoker.protocol.generator import ModelCard
+from stoker.protocol.outputs import Delta
+from stoker.protocol.request import GenerationRequest
+from stoker.protocol.worker_protocol import WorkerStatus
+from stoker.router.fleet.address import Address
+from stoker.router.placement.kv_events.feed import Feed
+from stoker.router.placement.kv_events.subscriber import EventSource, Subscription
+from stoker.router.readers import PromptReader, Reading, Renderers
 from stoker.router.remotes import foreign_request
 from stoker.router.remotes.connection import Connection, MissingRouteError, WorkerError
 from stoker.router.remotes.foreign_answer import AnswerReader
@@ -79,12 +79,12 @@ class ForeignRemote:
             sources = advertised_sources(await self._optional_json(path), address)
         return [partial(_follow, source) for source in sources]
 
-    async def reader(self, status: WorkerStatus, encoders: Encoders) -> PromptReader:
+    async def reader(self, status: WorkerStatus, renderers: Renderers) -> PromptReader:
         source = status.models[0].source
         if self.kind == "sglang":  # its list of models has only the served name
             info = await self._optional_json("/model_info")
             source = str(info.get("tokenizer_path") or info.get("model_path") or source)
-        return await choose_reader(self._connection, status.models, source, encoders)
+        return await choose_reader(self._connection, status.models, source, renderers)
 
     def refusal(self, request: GenerationRequest) -> str | None:
         return foreign_request.unsupported(request, self.kind)

@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
-from stoker.core.client_json import Json
-from stoker.core.errors import RequestError
-from stoker.core.outputs import CallDelta, Delta, Logprob, PromptReport, TokenLogprobs, Usage
-from stoker.core.request import GenerationRequest
+from stoker.protocol.client_json import Json
+from stoker.protocol.errors import RequestError
+from stoker.protocol.outputs import CallDelta, Delta, Logprob, PromptReport, TokenLogprobs, Usage
+from stoker.protocol.request import GenerationRequest
 from stoker.router.readers import Reading
 from stoker.router.remotes.connection import WorkerError, reported_error
 

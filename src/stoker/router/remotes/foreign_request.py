@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import msgspec
 
-from stoker.core.client_json import Json
-from stoker.core.errors import RequestError
-from stoker.core.request import (
+from stoker.protocol.client_json import Json
+from stoker.protocol.errors import RequestError
+from stoker.protocol.request import (
     ChatPrompt,
     GenerationRequest,
     InfillPrompt,
@@ -15,8 +15,8 @@ from stoker.core.request import (
     TextPrompt,
     TokenPrompt,
 )
-from stoker.core.sampling import changed_settings
-from stoker.core.structure import ToolUse
+from stoker.protocol.sampling_params import changed_settings
+from stoker.protocol.structured_outputs import ToolUse
 from stoker.router.readers import Reading
 from stoker.text.detokenizer import Detokenizer
 
@@ -81,8 +81,8 @@ def unsupported(request: GenerationRequest, kind: str) -> str | None:
 
 def can_continue(request: GenerationRequest, reading: Reading) -> bool:
     """These servers can only be given the generated tokens as more prompt, which must not show."""
-    encoder, params = reading.reader.encoder, request.params
-    if request.num_choices > 1 or reading.tokens is None or encoder is None:
+    renderer, params = reading.reader.renderer, request.params
+    if request.num_choices > 1 or reading.tokens is None or renderer is None:
         return False
     if request.tool_use is not None:
         return False
@@ -92,7 +92,7 @@ def can_continue(request: GenerationRequest, reading: Reading) -> bool:
     is_seeded = params.seed is not None and params.temperature != 0
     prompt = request.prompts[0]
     detokenizer = Detokenizer(
-        encoder.tokenizer,
+        renderer.tokenizer,
         skip_special_tokens=params.skip_special_tokens,
         starts_text=isinstance(prompt, ChatPrompt) and not prompt.continue_final_message,
     )
@@ -100,7 +100,7 @@ def can_continue(request: GenerationRequest, reading: Reading) -> bool:
     return (
         not (is_seeded or request.echo or _NEEDS_OUTPUT_APART & changed_settings(params).keys())
         and len(token_ids) < _output_limit(request, reading)
-        and encoder.tokenizer.special_ids.isdisjoint(token_ids[-1:])  # it may have ended there
+        and renderer.tokenizer.special_ids.isdisjoint(token_ids[-1:])  # it may have ended there
         and set(params.stop_token_ids).isdisjoint(token_ids[-1:])
         # No text was held back, and no character is half made.
         and len(text) == request.progress[0].num_characters
@@ -186,9 +186,9 @@ def prompt_fields(prompt: Prompt) -> Json:
 
 def _infill_as_tokens(request: GenerationRequest, reading: Reading) -> GenerationRequest:
     """These servers take no suffix, so they get the router's tokens, and those to stop at."""
-    if (encoder := reading.reader.encoder) is None:
+    if (renderer := reading.reader.renderer) is None:
         raise RequestError(_INFILL_PROBLEM, "suffix")
-    params, end_ids = request.params, encoder.infill.end_ids
+    params, end_ids = request.params, renderer.infill.end_ids
     if reading.tokens is None:
         raise RequestError(_INFILL_PROBLEM, "suffix")
     if not params.ignore_eos:

@@ -4,9 +4,9 @@ import logging
 import re
 from typing import Any
 
-from stoker.core.kv_events import MAX_RANKS
-from stoker.kvevents.subscriber import EventSource
-from stoker.router.address import Address
+from stoker.protocol.kv_events.events import MAX_RANKS
+from stoker.router.fleet.address import Address
+from stoker.router.placement.kv_events.subscriber import EventSource
 
 logger = logging.getLogger(__name__)
 

@@ -9,10 +9,10 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from stoker.core.errors import StokerError
-from stoker.core.generator import ModelCard
-from stoker.core.request import ChatPrompt, Prompt, TextPrompt, TokenPrompt
-from stoker.router.readers import Encoders, LocalReader, PromptReader, TextReader, checked_tokens
+from stoker.protocol.errors import StokerError
+from stoker.protocol.generator import ModelCard
+from stoker.protocol.request import ChatPrompt, Prompt, TextPrompt, TokenPrompt
+from stoker.router.readers import LocalReader, PromptReader, Renderers, TextReader, checked_tokens
 from stoker.router.remotes.connection import (
     Connection,
     WorkerFullError,
@@ -20,7 +20,7 @@ from stoker.router.remotes.connection import (
     WorkerUnreachableError,
 )
 from stoker.router.remotes.foreign_request import prompt_fields
-from stoker.text.prompts import PromptEncoder
+from stoker.text.renderer import Renderer
 
 logger = logging.getLogger(__name__)
 
@@ -42,29 +42,29 @@ class RemoteReader:
         self._connection = connection
         self._model = model
         self.key: tuple[object, ...] = ()
-        self.encoder: PromptEncoder | None = None
+        self.renderer: Renderer | None = None
         self.local_kinds: set[str] = set()  # of prompts
 
     async def read(self, prompt: Prompt, max_tokens: int | None, **options: Any) -> list[int]:
         if isinstance(prompt, TokenPrompt):
             return checked_tokens(prompt)
-        if self.encoder is not None and _kind(prompt) in self.local_kinds:
-            return await LocalReader(self.encoder).read(prompt, max_tokens, **options)
+        if self.renderer is not None and _kind(prompt) in self.local_kinds:
+            return await LocalReader(self.renderer).read(prompt, max_tokens, **options)
         return await self._connection.tokenize({"model": self._model, **prompt_fields(prompt)})
 
 
 async def choose_reader(
-    connection: Connection, models: Sequence[ModelCard], source: str, encoders: Encoders
+    connection: Connection, models: Sequence[ModelCard], source: str, renderers: Renderers
 ) -> PromptReader:
     """`source` is where the worker says that its tokenizer came from."""
     name = models[0].name
     reader = RemoteReader(connection, name)
     expected = [await _tokens_or_none(reader, sample) for sample in _SAMPLES]
-    encoder = next((encoders.given[m.name] for m in models if m.name in encoders.given), None)
-    encoder = encoder or await _load(source, encoders, connection.url)
+    renderer = next((renderers.given[m.name] for m in models if m.name in renderers.given), None)
+    renderer = renderer or await _load(source, renderers, connection.url)
     if not any(expected):
-        if encoder is not None:
-            return LocalReader(encoder)
+        if renderer is not None:
+            return LocalReader(renderer)
         logger.warning(
             "%s has no /tokenize, so its prompts are compared as text; name its tokenizer with "
             "--model %s=SOURCE",
@@ -73,24 +73,24 @@ async def choose_reader(
         )
         return TextReader()
 
-    if encoder is not None:
-        local = LocalReader(encoder)
+    if renderer is not None:
+        local = LocalReader(renderer)
         agrees = {
             _kind(sample): await _tokens_or_none(local, sample) == tokens or tokens is None
             for sample, tokens in zip(_SAMPLES, expected, strict=True)
         }
-        reader.encoder = encoder
+        reader.renderer = renderer
         reader.local_kinds = {kind for kind, is_same in agrees.items() if is_same}
         if len(reader.local_kinds) < len(agrees):
             logger.info("%s tokenises in its own way, so it is asked for tokens", connection.url)
-    reader.key = (name, repr(expected), encoder and encoder.fingerprint)
+    reader.key = (name, repr(expected), renderer and renderer.fingerprint)
     return reader
 
 
-async def _load(source: str, encoders: Encoders, url: str) -> PromptEncoder | None:
+async def _load(source: str, renderers: Renderers, url: str) -> Renderer | None:
     try:
         async with asyncio.timeout(_LOAD_SECONDS):
-            return await encoders.from_source(source)
+            return await renderers.from_source(source)
     except (StokerError, TimeoutError) as error:
         logger.info("The tokenizer of %s is not at hand: %s", url, str(error) or "it took too long")
         return None

@@ -1,7 +1,7 @@
 """What a router shows a worker, and what the worker must show it first."""
 
-from stoker.core.errors import RequestError
-from stoker.core.fleet_key import Challenge, FleetKeyError
+from stoker.protocol.errors import RequestError
+from stoker.protocol.fleet_key import Challenge, FleetKeyError
 from stoker.router.remotes.connection import Connection, KeyRefusedError, MissingRouteError
 
 

@@ -7,12 +7,12 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from stoker.core.errors import RequestError
-from stoker.core.lanes import off_loop_if_large
-from stoker.core.pooling import Pooled, PoolingRequest
-from stoker.core.request import Prompt, TextPrompt
-from stoker.core.worker_protocol import RELAYED_HEADER
+from stoker.protocol.errors import RequestError
+from stoker.protocol.pooling import Pooled, PoolingRequest
+from stoker.protocol.request import Prompt, TextPrompt
+from stoker.protocol.worker_protocol import RELAYED_HEADER
 from stoker.router.remotes.connection import Connection, WorkerError
+from stoker.utils.lanes import off_loop_if_large
 
 _BYTES_PER_VALUE = 5  # of an answer, in base64
 # By the request's field: the API's name for it, and the kinds of worker that act on it.

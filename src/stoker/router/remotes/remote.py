@@ -4,11 +4,11 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
-from stoker.core.outputs import Delta
-from stoker.core.request import GenerationRequest
-from stoker.core.worker_protocol import WorkerStatus
-from stoker.kvevents.feed import Feed
-from stoker.router.readers import Encoders, PromptReader, Reading
+from stoker.protocol.outputs import Delta
+from stoker.protocol.request import GenerationRequest
+from stoker.protocol.worker_protocol import WorkerStatus
+from stoker.router.placement.kv_events.feed import Feed
+from stoker.router.readers import PromptReader, Reading, Renderers
 
 # Fills one rank's feed until it is cancelled, reconnecting as it must.
 Follower = Callable[[Feed], Coroutine[Any, Any, None]]
@@ -26,7 +26,7 @@ class Remote(Protocol):
     async def followers(self, status: WorkerStatus) -> Sequence[Follower]:
         """One for each data-parallel rank; none if it has no events."""
 
-    async def reader(self, status: WorkerStatus, encoders: Encoders) -> PromptReader: ...
+    async def reader(self, status: WorkerStatus, renderers: Renderers) -> PromptReader: ...
 
     def refusal(self, request: GenerationRequest) -> str | None:
         """Names a parameter of the request that it would ignore."""

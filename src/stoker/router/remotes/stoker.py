@@ -1,4 +1,4 @@
-"""A Stoker worker, over the routes of core/worker_protocol.py."""
+"""A Stoker worker, over the routes of protocol/worker_protocol.py."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -9,20 +9,20 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from stoker.core import worker_protocol as protocol
-from stoker.core.block_hash import HASH_SCHEME
-from stoker.core.client_json import MAX_BODY_BYTES
-from stoker.core.errors import StokerError
-from stoker.core.lanes import off_loop_if_large, prompt_size
-from stoker.core.outputs import Delta, PromptReport
-from stoker.core.request import Encoded, GenerationRequest, TokenPrompt
-from stoker.core.version import VERSION
-from stoker.core.worker_protocol import Output, WorkerStatus, read_frames
-from stoker.kvevents.feed import Feed
-from stoker.kvevents.wire import decode_batch
-from stoker.router.readers import Encoders, LocalReader, PromptReader, Reading
+from stoker.protocol import worker_protocol as protocol
+from stoker.protocol.block_hash import HASH_SCHEME
+from stoker.protocol.client_json import MAX_BODY_BYTES
+from stoker.protocol.errors import StokerError
+from stoker.protocol.kv_events.wire import decode_batch
+from stoker.protocol.outputs import Delta, PromptReport
+from stoker.protocol.request import Encoded, GenerationRequest, TokenPrompt
+from stoker.protocol.worker_protocol import Output, WorkerStatus, read_frames
+from stoker.router.placement.kv_events.feed import Feed
+from stoker.router.readers import LocalReader, PromptReader, Reading, Renderers
 from stoker.router.remotes.connection import Connection, WorkerError
 from stoker.router.remotes.remote import Follower
+from stoker.utils.lanes import off_loop_if_large, prompt_size
+from stoker.version import VERSION
 
 _TOKENIZER_SECONDS = 60
 _RECONNECT_SECONDS = 1
@@ -51,12 +51,12 @@ class StokerRemote:
             else []
         )
 
-    async def reader(self, status: WorkerStatus, encoders: Encoders) -> PromptReader:
+    async def reader(self, status: WorkerStatus, renderers: Renderers) -> PromptReader:
         async def fetch() -> bytes:
             path = _of_model(protocol.TOKENIZER_PATH, status)
             return await self._connection.fetch(path, seconds=_TOKENIZER_SECONDS)
 
-        return LocalReader(await encoders.exported(status.tokenizer, fetch))
+        return LocalReader(await renderers.exported(status.tokenizer, fetch))
 
     def refusal(self, request: GenerationRequest) -> str | None:
         if self._version != _FIRST_RELEASE:
@@ -78,8 +78,8 @@ class StokerRemote:
     ) -> AsyncIterator[AsyncIterator[Delta]]:
         # Another release may turn messages into text differently.
         encoded = None
-        if reading.tokens is not None and reading.reader.encoder and self._version == VERSION:
-            encoded = Encoded(reading.reader.encoder.fingerprint, reading.tokens)
+        if reading.tokens is not None and reading.reader.renderer and self._version == VERSION:
+            encoded = Encoded(reading.reader.renderer.fingerprint, reading.tokens)
         size = sum(map(len, reading.tokens)) if reading.tokens else prompt_size(*request.prompts)
         body = await off_loop_if_large(size, partial(_body, request, encoded))
         async with self._connection.open(protocol.GENERATE_PATH, body) as reply:

@@ -1,21 +1,21 @@
-"""The tensor models of a Stoker worker, over the routes of core/worker_protocol.py."""
+"""The tensor models of a Stoker worker, over the routes of protocol/worker_protocol.py."""
 
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import Any
 
-from stoker.core import worker_protocol as protocol
-from stoker.core.catalogue import Catalogue
-from stoker.core.datatypes import Buffer
-from stoker.core.errors import error_of_status
-from stoker.core.packets import PacketReader, encode_packet, in_pieces
-from stoker.core.predictor import InferRequest, InferResponse, ModelState, Statistics
-from stoker.core.worker_protocol import TensorOutput, TensorQuery
+from stoker.protocol import worker_protocol as protocol
+from stoker.protocol.datatypes import Buffer
+from stoker.protocol.errors import error_of_status
+from stoker.protocol.packets import PacketReader, encode_packet, in_pieces
+from stoker.protocol.predictor import InferRequest, InferResponse, ModelState, Statistics
+from stoker.protocol.worker_protocol import TensorOutput, TensorQuery
 from stoker.router.remotes.connection import (
     Connection,
     WorkerBusyError,
     WorkerError,
     WorkerFullError,
 )
+from stoker.tensor.catalogue import Catalogue
 
 _BUFFER_BYTES = 2**18  # a whole read from the socket, so that large tensors flow without pauses
 

@@ -4,7 +4,7 @@ import re
 import ssl
 from pathlib import Path
 
-from stoker.core.errors import StokerError
+from stoker.protocol.errors import StokerError
 
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
 

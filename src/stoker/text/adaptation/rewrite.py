@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby, takewhile
 from typing import Any, NamedTuple
 
-from stoker.core.request import SYSTEM_ROLES
+from stoker.protocol.request import SYSTEM_ROLES
 from stoker.text.adaptation.capabilities import Capabilities
 from stoker.text.adaptation.tool_turns import fit_tool_turns, fit_tools, tools_as_text
 from stoker.text.calls.formats import CallFormat

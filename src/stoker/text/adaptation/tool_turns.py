@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any
 
-from stoker.core.request import SYSTEM_ROLES
+from stoker.protocol.request import SYSTEM_ROLES
 from stoker.text.adaptation.capabilities import Capabilities
 from stoker.text.calls.formats import GRANITE3, HERMES, MISTRAL, CallFormat
 from stoker.text.control_tokens import unescape

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
-from stoker.core.errors import StokerError
+from stoker.protocol.errors import StokerError
 
 _Format = TypeVar("_Format")
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import llguidance
 
-from stoker.core.errors import RequestError
-from stoker.core.structure import Tool
+from stoker.protocol.errors import RequestError
+from stoker.protocol.structured_outputs import Tool
 from stoker.text.calls.formats import (
     CHANNEL,
     END,

@@ -6,7 +6,7 @@ with no recipient, in which the model says what it is about to do. A recipient m
 
 import re
 
-from stoker.core.outputs import CallDelta
+from stoker.protocol.outputs import CallDelta
 from stoker.text.calls.arguments import JsonArguments
 from stoker.text.calls.formats import CHANNEL, END, MESSAGE, START
 from stoker.text.calls.parser import AnswerForm, Parts

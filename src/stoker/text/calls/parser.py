@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from stoker.core.outputs import CallDelta
-from stoker.core.structure import Tool
+from stoker.protocol.outputs import CallDelta
+from stoker.protocol.structured_outputs import Tool
 from stoker.text.calls.arguments import Arguments, GemmaArguments, JsonArguments, XmlArguments
 from stoker.text.calls.formats import ARGUMENT_KEYS, THINK_TAGS, CallFormat, ThoughtFormat
 from stoker.text.stop_strings import partial_match_start

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
-from stoker.core.errors import RequestError
-from stoker.core.structure import MAX_STRUCTURE_BYTES, Tool
+from stoker.protocol.errors import RequestError
+from stoker.protocol.structured_outputs import MAX_STRUCTURE_BYTES, Tool
 from stoker.text.calls.syntaxes import GemmaGrammar, XmlGrammar
 from stoker.text.grammar_trials import MAX_COMPILE_SECONDS
 from stoker.text.schemas.grammar import IndentedJsonGrammar, JsonGrammar

@@ -4,13 +4,13 @@ import os
 import re
 from pathlib import Path
 
+from stoker.backends.bucketing.strategies import bucketing_switch
 from stoker.backends.torch.devices.base import Device
 from stoker.backends.torch.devices.cuda import CudaDevice
 from stoker.backends.torch.devices.gaudi import GaudiDevice
 from stoker.backends.torch.devices.plain import CpuDevice, XpuDevice
-from stoker.bucketing.strategies import bucketing_switch
-from stoker.core.config import EngineConfig
-from stoker.core.errors import StokerError
+from stoker.config.engine import EngineConfig
+from stoker.protocol.errors import StokerError
 
 # In the order in which `auto` prefers them.
 DEVICES: dict[str, type[Device]] = {

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stoker.backends.torch.devices.base import Device, Function
-from stoker.core.errors import StokerError
+from stoker.protocol.errors import StokerError
 
 
 class _Captured(NamedTuple):

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from stoker import host
 from stoker.backends.memory import zeroed_pages
 from stoker.backends.torch.devices.base import Device
+from stoker.utils import host
 
 # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD, in bytes.
 _MALLOC_SETTINGS = {-1: 2**27, -2: 2**26, -3: 2**25}

@@ -13,11 +13,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from stoker.backends.base import StepBatch
+from stoker.backends.bucketing.shapes import Bucket, Limits
 from stoker.backends.torch.attention import LayerCache, within_window
 from stoker.backends.torch.devices.base import Device
 from stoker.backends.torch.launches import Launch, RunLaunch, padded, run_offsets
-from stoker.bucketing.shapes import Bucket, Limits
-from stoker.core.backend import CacheSpec, StepBatch
+from stoker.models.cache_specs import CacheSpec
 
 _LEAST_TILE_ROWS, _MOST_TILE_ROWS = 16, 64
 _TILE_VALUES = 8192  # of running sums, which must fit in registers

@@ -8,10 +8,10 @@ from sglang.srt.layers.logits_processor import LogitsMetadata, LogitsProcessor
 from sglang.srt.model_executor.forward_context import get_req_to_token_pool
 from sglang.srt.runtime_context import get_server_args
 
-from stoker.core.backend import Chunk
-from stoker.core.errors import StokerError
+from stoker.backends.base import Chunk
 from stoker.plugins.runner import Runner
 from stoker.plugins.sglang.options import translate
+from stoker.protocol.errors import StokerError
 
 
 class _Lookup(LogitsProcessor):

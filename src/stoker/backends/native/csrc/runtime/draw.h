@@ -1,4 +1,4 @@
-/* Sampling, as stoker/core/draw.py defines it. */
+/* Sampling, as backends/sampling.py defines it. */
 #pragma once
 
 #include "plan.h"

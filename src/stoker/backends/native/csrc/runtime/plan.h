@@ -63,7 +63,7 @@ typedef struct {
     int angles; /* a buffer that ANGLES wrote, or NO_BUFFER */
 } Operand;
 
-/* As stoker.core.backend.Kind. */
+/* As stoker.protocol.kv_events.events.CacheGroup. */
 typedef enum { FULL, WINDOW, STATE, KINDS } BlockKind;
 
 /* The keys and values of one layer, or of several that share them. */
@@ -151,7 +151,7 @@ typedef struct {
     size_t count;
 } Ints;
 
-/* As stoker.core.backend.StepBatch. Its arrays must not change during the step. */
+/* As stoker.backends.base.StepBatch. Its arrays must not change during the step. */
 typedef struct {
     Ints token_ids, positions, past_lens, token_starts, block_ids, block_starts, wanted_rows;
     Ints window_block_ids, state_ids;

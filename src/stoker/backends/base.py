@@ -1,0 +1,189 @@
+"""The interface between the engine, which owns block ids, and a back end, which owns bytes."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, Self
+
+import numpy as np
+
+from stoker.backends.logits import Logits
+from stoker.protocol.arrays import Bytes, Floats, Ints
+from stoker.protocol.errors import StokerError, last_line
+from stoker.protocol.kv_events.events import CacheGroup
+from stoker.utils import host
+
+HOST_CACHE_SHARE = 0.5
+
+
+class PerGroup(NamedTuple):
+    """A `CacheGroup` indexes it."""
+
+    full: int
+    window: int = 0
+    state: int = 0
+
+
+class Chunk(NamedTuple):
+    """One sequence's share of a step."""
+
+    token_ids: Sequence[int]
+    past_len: int  # tokens already in the cache
+    block_ids: Sequence[int]  # exactly those that hold the past and the new tokens
+    num_wanted: int  # logits are wanted for this many of the last tokens
+    window_block_ids: Sequence[int] | None = None  # None: the same numbers as `block_ids`
+    state_id: int = 0
+
+
+@dataclass(frozen=True)
+class StepBatch:
+    """The new tokens of all sequences in a step, laid end to end."""
+
+    token_ids: Ints  # [tokens]
+    positions: Ints  # [tokens]
+    past_lens: Ints  # [sequences]
+    token_starts: Ints  # [sequences + 1], into token_ids
+    block_ids: Ints  # all block tables, end to end
+    block_starts: Ints  # [sequences + 1], into block_ids
+    wanted_rows: Ints  # ascending indices into token_ids
+    # Laid out as block_ids. A block that no new token's window reaches is gone: its entry repeats
+    # another of the sequence's blocks, and must not affect the result.
+    window_block_ids: Ints
+    # [sequences], distinct if there is state. A step updates that block in place. With no past,
+    # the sequence starts from zeros, whatever the block holds.
+    state_ids: Ints
+
+    @classmethod
+    def from_chunks(cls, chunks: Iterable[Chunk]) -> Self:
+        tokens: list[int] = []
+        positions: list[int] = []
+        past_lens: list[int] = []
+        blocks: list[int] = []
+        wanted: list[int] = []
+        window_blocks: list[int] = []
+        states: list[int] = []
+        token_starts, block_starts = [0], [0]
+        for token_ids, past_len, block_ids, num_wanted, window_block_ids, state_id in chunks:
+            tokens += token_ids
+            positions += range(past_len, past_len + len(token_ids))
+            past_lens.append(past_len)
+            token_starts.append(len(tokens))
+            blocks += block_ids
+            window_blocks += window_block_ids or block_ids
+            states.append(state_id)
+            block_starts.append(len(blocks))
+            wanted += range(len(tokens) - num_wanted, len(tokens))
+        fields = (tokens, positions, past_lens, token_starts, blocks, block_starts, wanted)
+        return cls(*(np.array(values, np.int32) for values in (*fields, window_blocks, states)))
+
+
+class BlockStorage(Protocol):
+    """The cache's blocks as bytes, whose layout only the back end knows. Used between steps."""
+
+    @property
+    def block_bytes(self) -> PerGroup:
+        """Memory that one block takes; 0 for a kind that the model has no layer of."""
+
+    def read_block(self, kind: CacheGroup, block: int) -> Bytes:
+        """A copy."""
+
+    def write_block(self, kind: CacheGroup, block: int, data: Bytes) -> None:
+        """Between steps, several threads may each write a different block at once."""
+
+    def copy_state(self, source: int, target: int) -> None: ...
+
+
+class Backend(BlockStorage, Protocol):
+    """A loaded model. One thread calls it at a time, except for `write_block`."""
+
+    @property
+    def description(self) -> str:
+        """The device and precisions in use, for the log."""
+
+    @property
+    def block_size(self) -> int:
+        """Tokens in a KV block."""
+
+    @property
+    def suits_speculation(self) -> bool:
+        """Whether checking drafts is quick, and leaves the output alone."""
+
+    @property
+    def cache_share(self) -> float:
+        """How much of the free memory the cache takes by default."""
+
+    def free_memory(self) -> int:
+        """Bytes still free where the cache will live."""
+
+    def allocate_cache(self, num_blocks: PerGroup, commit: bool = False) -> None:
+        """Called once, before the first step. Unless `commit`, memory may be taken as it fills."""
+
+    def warm_up(self) -> None:
+        """Called next. Does whatever would make a first step slow, and may write to any block."""
+
+    def forward(self, batch: StepBatch) -> Logits:
+        """Caches the new tokens, and returns the logits of the wanted rows."""
+
+    def counters(self) -> "BackendCounters":
+        """Any thread may ask."""
+
+
+class EncoderBatch(NamedTuple):
+    """Whole sequences, laid end to end."""
+
+    token_ids: Ints  # [tokens]
+    positions: Ints  # [tokens]
+    segment_ids: Ints  # [tokens]: 1 in the second text of a pair, where the model tells them apart
+    token_starts: Ints  # [sequences + 1], into token_ids
+    wanted_rows: Ints  # ascending indices into token_ids; never empty
+
+
+class EncoderBackend(Protocol):
+    """A loaded encoder. One thread calls it at a time."""
+
+    @property
+    def description(self) -> str: ...
+
+    @property
+    def step_tokens(self) -> int:
+        """The most tokens in a batch, unless it is one sequence."""
+
+    def warm_up(self) -> None: ...
+
+    def encode(self, batch: EncoderBatch) -> Floats:
+        """The wanted rows' hidden states, which the next call may overwrite."""
+
+    def counters(self) -> "BackendCounters": ...
+
+
+class BackendCounters(NamedTuple):
+    """Totals since the back end was loaded."""
+
+    compilations: int = 0
+    padding_tokens: int = 0
+    padding_attention_blocks: int = 0
+
+
+class DynamicBackend:
+    """Defaults for a back end that runs any shape as it comes."""
+
+    description: str
+    block_size: int
+    cache_share = HOST_CACHE_SHARE
+
+    def free_memory(self) -> int:
+        return host.free_memory()
+
+    def forward(self, batch: StepBatch) -> Logits:
+        raise NotImplementedError
+
+    def warm_up(self) -> None:
+        """One prompt step and one decoding step."""
+        length = self.block_size - 1
+        try:
+            self.forward(StepBatch.from_chunks([Chunk([0] * length, 0, [0], 1)]))
+            self.forward(StepBatch.from_chunks([Chunk([0], length, [0], 1)]))
+        except RuntimeError as error:
+            raise StokerError(f"cannot run {self.description}: {last_line(error)}") from None
+
+    def counters(self) -> BackendCounters:
+        return BackendCounters()

@@ -1,0 +1,1 @@
+"""Settings, read once and then frozen."""

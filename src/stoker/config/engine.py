@@ -1,0 +1,105 @@
+"""The settings of a model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from stoker.protocol.errors import StokerError
+
+Dtype = Literal["auto", "float32", "bfloat16", "float16", "f32", "bf16", "f16", "float", "half"]
+BucketStrategy = Literal["compact", "exp", "lin", "pad"]
+WeightFormat = Literal["int8", "int4", "float"]
+KVCacheDtype = Literal["auto", "u8", "f16", "bf16", "f32"]
+Runner = Literal["auto", "generate", "pooling"]
+SchedulingPolicy = Literal["fcfs", "priority"]
+PolicyName = Literal["cache-aware", "round-robin", "least-loaded"]
+
+BUILT_IN_BACKENDS = ("auto", "native", "openvino", "torch")
+BACKEND_ENTRY_POINTS = "stoker.backends"
+DEFAULT_MAX_INDEX_ENTRIES = 10_000_000  # about 2 GB when full
+
+_CHOICES = {
+    "weights": WeightFormat,
+    "kv_cache_dtype": KVCacheDtype,
+    "dtype": Dtype,
+    "runner": Runner,
+    "scheduling_policy": SchedulingPolicy,
+    "bucket_strategy": BucketStrategy,
+}
+_OPTIONAL = ("weights", "bucket_strategy")
+_COUNTS = ("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """None means: decide from the checkpoint and the machine."""
+
+    model: str = ""
+    revision: str | None = None
+    chat_template: str | None = None
+    tool_call_parser: str | None = None  # vLLM's name for a format; None reads the template
+    reasoning_parser: str | None = None  # likewise
+    parse_special_tokens: bool = False  # control tokens that are typed in messages
+    runner: Runner = "auto"
+    auto_truncate: bool = False  # the inputs of embedders and rerankers
+    seed: int | None = None  # for the requests that have none
+    generation_config: str = "auto"  # the checkpoint's; "vllm" for no defaults; or a folder
+    override_generation_config: Mapping[str, Any] | None = None
+    quantization: str | None = None  # vLLM's name for the checkpoint's method
+    backend: str = "auto"
+    device: str = "auto"
+    weights: WeightFormat | None = None  # int8; float on PyTorch; an exported folder's own
+    kv_cache_dtype: KVCacheDtype = "auto"
+    threads: int | None = None
+    max_model_len: int | None = None
+    max_num_seqs: int = 64
+    max_num_batched_tokens: int = 256
+    scheduling_policy: SchedulingPolicy = "fcfs"
+    kv_cache_tokens: int | None = None
+    state_cache_slots: int | None = None  # for models with recurrent layers
+    enable_prefix_caching: bool = True
+    kv_disk_cache: str | None = None  # a folder
+    kv_disk_cache_size: float = 10  # GiB
+    speculation: bool = True  # on the back ends that suit it
+    # The rest are for PyTorch.
+    dtype: Dtype = "auto"
+    gpu_memory_utilization: float = 0.9
+    static_shapes: bool | None = None
+    bucket_strategy: BucketStrategy | None = None
+    bucket_file: str | None = None
+    skip_warmup: bool = False
+    cache_dir: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.backend not in BUILT_IN_BACKENDS:
+            from importlib.metadata import entry_points
+
+            installed = sorted(entry_points(group=BACKEND_ENTRY_POINTS).names)
+            if self.backend not in installed:
+                listed = ", ".join([*BUILT_IN_BACKENDS, *installed])
+                raise StokerError(f"backend must be one of {listed}, not {self.backend!r}")
+        for name, choices in _CHOICES.items():
+            value = getattr(self, name)
+            if value not in get_args(choices) and (value is not None or name not in _OPTIONAL):
+                listed = ", ".join(get_args(choices))
+                raise StokerError(f"{name} must be one of {listed}, not {value!r}")
+        for name in _COUNTS:
+            value = getattr(self, name)
+            if value is not None and (not isinstance(value, int) or value < 1):
+                raise StokerError(f"{name} must be a positive integer, not {value!r}")
+        if self.seed is not None and type(self.seed) is not int:
+            raise StokerError(f"seed must be an integer, not {self.seed!r}")
+        if not isinstance(self.override_generation_config, Mapping | None):
+            raise StokerError("--override-generation-config must be a JSON object")
+        if (slots := self.state_cache_slots) is not None and (type(slots) is not int or slots < 2):
+            raise StokerError(f"state_cache_slots must be at least 2, not {slots!r}")
+        if not isinstance(size := self.kv_disk_cache_size, int | float) or not 0 < size < 2**30:
+            raise StokerError(f"kv_disk_cache_size must be a positive number of GiB, not {size!r}")
+        if self.kv_disk_cache is not None and not self.kv_disk_cache.strip():
+            raise StokerError("--kv-disk-cache must name a folder")
+        if self.kv_disk_cache is not None and not self.enable_prefix_caching:
+            raise StokerError("--kv-disk-cache needs prefix caching")
+        if not isinstance(share := self.gpu_memory_utilization, int | float) or not 0 < share <= 1:
+            raise StokerError(
+                f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}"
+            )

@@ -1,0 +1,86 @@
+"""The settings of a server."""
+
+from dataclasses import dataclass, field
+
+from stoker.config.origins import checked_origin
+from stoker.protocol.errors import StokerError
+from stoker.protocol.fleet_key import checked_fleet_key
+
+DEFAULT_QUEUE_SIZE = 1024
+BUSY_STEP_FACTOR = 10  # times `stuck_timeout`, for a step that may well be computing
+
+_MAX_SECONDS = 10**6
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerConfig:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    grpc_port: int | None = None
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    fleet_key: str | None = field(default=None, repr=False)
+    allowed_origins: tuple[str, ...] = ()
+    # A worker joins `router` with the admin key, or else with the fleet key.
+    router: str | None = None
+    admin_key: str | None = field(default=None, repr=False)
+    advertise_url: str | None = None
+    # An etcd URL under which a worker registers. It may hold a password.
+    discover: str | None = field(default=None, repr=False)
+    shutdown_timeout: float = 30  # seconds, as are the next two
+    client_timeout: float = 60
+    stuck_timeout: float = 60
+    max_queued_requests: int = DEFAULT_QUEUE_SIZE  # for each model
+    ignore_unknown_parameters: bool = False
+    ssl_certfile: str | None = None
+    ssl_keyfile: str | None = None
+    ssl_ca_certs: str | None = None
+    ssl_cert_reqs: int = 0  # of clients: 0 none, 1 optional, 2 required
+    ssl_ciphers: str | None = None
+
+    def __post_init__(self) -> None:
+        # HTTP strips a header's outer whitespace, so a key that kept it could never match.
+        object.__setattr__(self, "api_keys", tuple(key.strip() for key in self.api_keys))
+        if not self.host.strip() or not all(self.api_keys):
+            raise StokerError("--host, --api-key and STOKER_API_KEY must not be empty")
+        for port in (self.port, self.grpc_port or 0):
+            if not isinstance(port, int) or not 0 <= port <= 65535:
+                raise StokerError(f"a port must be from 0 to 65535, not {port!r}")
+        if self.admin_key is not None:
+            object.__setattr__(self, "admin_key", key := self.admin_key.strip())
+            if not (key and key.isascii() and key.isprintable()):
+                raise StokerError("the admin key must be printable ASCII, and not empty")
+        elif self.router is not None and self.fleet_key is None:
+            raise StokerError(
+                "joining a router needs its admin key or the fleet key; "
+                "set STOKER_ADMIN_KEY or STOKER_FLEET_KEY"
+            )
+        if self.fleet_key is not None:
+            object.__setattr__(self, "fleet_key", checked_fleet_key(self.fleet_key))
+            if self.fleet_key in (*self.api_keys, self.admin_key):
+                raise StokerError("the fleet key must differ from the API keys and the admin key")
+        origins = tuple(map(checked_origin, self.allowed_origins))
+        object.__setattr__(self, "allowed_origins", origins)
+        self._check_limits()
+        self._check_tls()
+
+    def _check_limits(self) -> None:
+        for flag, seconds, least in (
+            ("--shutdown-timeout", self.shutdown_timeout, 0),
+            ("--client-timeout", self.client_timeout, 0.1),
+            ("--stuck-timeout", self.stuck_timeout, 0.1),
+        ):
+            if not least <= seconds <= _MAX_SECONDS:
+                raise StokerError(
+                    f"{flag} must be from {least} to {_MAX_SECONDS} seconds, not {seconds:g}"
+                )
+        if (size := self.max_queued_requests) < 1:
+            raise StokerError(f"--max-queued-requests must be at least 1, not {size}")
+
+    def _check_tls(self) -> None:
+        others = (self.ssl_keyfile, self.ssl_ca_certs, self.ssl_ciphers)
+        if self.ssl_certfile is None and any(each is not None for each in others):
+            raise StokerError("the other --ssl flags need --ssl-certfile")
+        if self.ssl_cert_reqs not in (0, 1, 2):
+            raise StokerError(f"--ssl-cert-reqs must be 0, 1 or 2, not {self.ssl_cert_reqs!r}")
+        if self.ssl_cert_reqs and self.ssl_ca_certs is None:
+            raise StokerError("--ssl-cert-reqs needs --ssl-ca-certs, to check clients against")

@@ -1,0 +1,86 @@
+"""Who holds each KV block, and which blocks can be found again by their content."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+from stoker.engine.kv_cache.changes import Change, ChangeLog, Content
+
+
+class BlockPool:
+    """Each block is held (count > 0), idle (unheld but still cached), or empty."""
+
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self._holders = [0] * num_blocks
+        # A stack: reusing the latest block first leaves memory that is not needed untouched.
+        self._empty = list(reversed(range(num_blocks)))
+        self._idle: OrderedDict[int, None] = OrderedDict()  # the next to be evicted comes first
+        self._block_of_hash: dict[bytes, int] = {}
+        # In the order of storing. A full-attention block is evicted after all that continue it,
+        # so this order has each parent before its children.
+        self._contents: dict[int, Content] = {}
+        self.changes = ChangeLog()
+
+    @property
+    def num_free(self) -> int:
+        return len(self._empty) + len(self._idle)
+
+    def find(self, block_hash: bytes) -> int | None:
+        return self._block_of_hash.get(block_hash)
+
+    def __getitem__(self, block_hash: bytes) -> int:
+        return self._block_of_hash[block_hash]
+
+    def count_idle(self, blocks: Iterable[int]) -> int:
+        """How many of the free blocks holding these would take."""
+        return sum(block in self._idle for block in blocks)
+
+    def hold(self, blocks: Iterable[int]) -> None:
+        """Shares cached blocks."""
+        for block in blocks:
+            self._idle.pop(block, None)
+            self._holders[block] += 1
+
+    def allocate(self, count: int) -> list[int]:
+        """`count` must not exceed `num_free`."""
+        blocks = [self._empty.pop() if self._empty else self._evict() for _ in range(count)]
+        for block in blocks:
+            self._holders[block] = 1
+        return blocks
+
+    def release(self, blocks: Sequence[int], evict_first: bool = False) -> None:
+        # Backwards, so that a prefix outlives its continuations, which are useless without it.
+        for block in reversed(blocks):
+            self._holders[block] -= 1
+            if self._holders[block] > 0:
+                continue
+            if block in self._contents:
+                self._idle[block] = None
+                self._idle.move_to_end(block, last=not evict_first)
+            else:
+                self._empty.append(block)
+
+    def publish(self, block: int, content: Content) -> int:
+        """Makes a full block findable, and returns the block that its holder is to use.
+
+        If that content is cached already, the holder moves to the cached block.
+        """
+        cached = self._block_of_hash.setdefault(content.block_hash, block)
+        if cached == block:
+            self._contents[block] = content
+            self.changes.record(Change(content, is_stored=True))
+        else:
+            self.hold([cached])
+            self.release([block])
+        return cached
+
+    def snapshot(self) -> list[Change]:
+        """The changes that would fill an empty pool with what is cached now."""
+        return [Change(content, is_stored=True) for content in self._contents.values()]
+
+    def _evict(self) -> int:
+        block, _ = self._idle.popitem(last=False)
+        content = self._contents.pop(block)
+        del self._block_of_hash[content.block_hash]
+        self.changes.record(Change(content, is_stored=False))
+        return block

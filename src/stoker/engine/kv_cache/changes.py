@@ -1,0 +1,80 @@
+"""What each tier caches and evicts, as KV events."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from stoker.protocol.block_hash import short_hash
+from stoker.protocol.kv_events.events import (
+    MAIN_TIER,
+    BlocksRemoved,
+    BlocksStored,
+    CacheGroup,
+    KVEvent,
+)
+
+_MAX_BLOCKS_PER_EVENT = 256
+
+
+class Content(NamedTuple):
+    """What a cached block holds."""
+
+    block_hash: bytes
+    parent_hash: bytes | None  # None for a sequence's first block
+    tokens: bytes  # packed
+    cache_salt: str | None
+    kind: CacheGroup
+
+
+class Change(NamedTuple):
+    content: Content
+    is_stored: bool  # else evicted
+    tier: str = MAIN_TIER
+
+
+class ChangeLog:
+    """Keeps nothing until it is first read."""
+
+    def __init__(self) -> None:
+        self._changes: list[Change] | None = None
+
+    def record(self, change: Change) -> None:
+        if self._changes is not None:
+            self._changes.append(change)
+
+    def take(self) -> list[Change]:
+        changes, self._changes = self._changes, []
+        return changes or []
+
+
+def as_events(changes: Iterable[Change], block_size: int, window_span: int = 0) -> list[KVEvent]:
+    """Joins neighbours into one event where it can. Each kind of block is a group."""
+    events: list[BlocksStored | BlocksRemoved] = []
+    for content, is_stored, tier in changes:
+        group = int(content.kind)
+        last = (
+            events[-1] if events and (events[-1].tier, events[-1].group) == (tier, group) else None
+        )
+        block_hash = short_hash(content.block_hash)
+        if not is_stored:
+            if not isinstance(last, BlocksRemoved):
+                events.append(last := BlocksRemoved([], tier, group))
+            last.block_hashes.append(block_hash)
+            continue
+        if content.kind is not CacheGroup.FULL:
+            if not isinstance(last, BlocksStored):
+                span = window_span if content.kind is CacheGroup.WINDOW else 1
+                last = BlocksStored([], None, b"", block_size, tier, group, False, resume_span=span)
+                events.append(last)
+            last.block_hashes.append(block_hash)
+            continue
+        parent = None if content.parent_hash is None else short_hash(content.parent_hash)
+        if (
+            not isinstance(last, BlocksStored)
+            or last.block_hashes[-1] != parent
+            or len(last.block_hashes) >= _MAX_BLOCKS_PER_EVENT
+        ):
+            last = BlocksStored([], parent, b"", block_size, tier, cache_salt=content.cache_salt)
+            events.append(last)
+        last.block_hashes.append(block_hash)
+        last.tokens += content.tokens
+    return list(events)

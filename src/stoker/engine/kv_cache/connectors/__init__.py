@@ -1,0 +1,1 @@
+"""KV connectors, which keep blocks outside the memory of the model."""

@@ -1,1 +1,0 @@
-"""KServe v2's messages as Triton defines them, for servers and for clients."""

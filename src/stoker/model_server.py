@@ -1,0 +1,180 @@
+"""Python functions as tensor models."""
+
+import atexit
+import logging
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, Self, TypeVar
+
+from stoker.config.server import DEFAULT_QUEUE_SIZE, ServerConfig
+from stoker.entrypoints.membership import check_membership, joined
+from stoker.entrypoints.server import Server
+from stoker.entrypoints.worker_parts import add_tensor_worker
+from stoker.protocol.errors import StokerError
+from stoker.server.worker_routes import status_route
+from stoker.tensor.functions import FunctionModel, Specs, define_model
+from stoker.tensor.worker import TensorWorker
+from stoker.utils.logs import set_up_logging
+from stoker.utils.signals import until_signalled
+
+logger = logging.getLogger(__name__)
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_registered: dict[str, FunctionModel] = {}
+
+
+def register_model(
+    name: str,
+    function: F | None = None,
+    *,
+    inputs: Specs,
+    outputs: Specs,
+    max_batch_size: int = 0,
+    max_queue_delay: float = 0,
+    max_queue_size: int = DEFAULT_QUEUE_SIZE,
+    instances: int = 1,
+    labels: Mapping[str, Sequence[str]] | None = None,
+    buckets: Sequence[int] | None = None,
+    pad_values: Mapping[str, float] | None = None,
+) -> Any:
+    """Makes a function a model for `ModelServer`, and returns it. Without one, it is a decorator.
+
+    `inputs` and `outputs` map names to a datatype and a shape, like `{"x": ("FP32", [-1, 4])}`. The
+    function takes the inputs as NumPy arrays, by name. It returns a dict of outputs, a tuple of
+    them, or the only one. It may be async. A generator gives a response for each value.
+
+    With `max_batch_size`, every tensor has a batch axis in front of its listed shape, and requests
+    are joined along it. They wait up to `max_queue_delay` seconds for others. `instances` is how
+    many calls of a plain function run at once. `labels` name an output's classes.
+
+    With `buckets`, the inputs' variable axis is padded to one of those sizes, with 0 or the input's
+    entry in `pad_values`, so that requests of different lengths share a batch.
+    """
+
+    def register(function: F) -> F:
+        _registered[name] = define_model(
+            name,
+            function,
+            inputs,
+            outputs,
+            max_batch_size=max_batch_size,
+            max_queue_delay=max_queue_delay,
+            max_queue_size=max_queue_size,
+            instances=instances,
+            labels=labels or {},
+            buckets=buckets,
+            pad_values=pad_values or {},
+        )
+        return function
+
+    return register if function is None else register(function)
+
+
+class ModelServer:
+    """Serves the models registered so far, or those of them that are named, over KServe v2.
+
+    `run` blocks. `start`, or a `with` block, serves in the background. With `router`, it joins that
+    router using `admin_key` or else `fleet_key` (defaults: STOKER_ADMIN_KEY, STOKER_FLEET_KEY), and
+    leaves it on exit. With `discover`, an etcd:// URL, it registers there for routers to find. With
+    either, the default port is a free one, and else 8000. `advertise_url` is its address as routers
+    see it. Web pages of `allowed_origins` may use it.
+    """
+
+    def __init__(
+        self,
+        models: Iterable[str] | None = None,
+        *,
+        host: str = "127.0.0.1",
+        port: int | None = None,
+        grpc_port: int | None = None,
+        api_key: str | None = None,
+        fleet_key: str | None = None,
+        allowed_origins: Iterable[str] = (),
+        router: str | None = None,
+        admin_key: str | None = None,
+        discover: str | None = None,
+        advertise_url: str | None = None,
+        shutdown_timeout: float = ServerConfig.shutdown_timeout,
+        stuck_timeout: float = ServerConfig.stuck_timeout,
+        ssl_certfile: str | None = None,
+        ssl_keyfile: str | None = None,
+        ssl_ca_certs: str | None = None,
+        ssl_cert_reqs: int = 0,
+    ) -> None:
+        names = (
+            [models] if isinstance(models, str) else list(_registered if models is None else models)
+        )
+        if unknown := [name for name in names if name not in _registered]:
+            raise StokerError(f"no model named {unknown[0]!r} has been registered")
+        if not names:
+            raise StokerError("there is no model to serve; call stoker.register_model first")
+        self._models = {name: _registered[name] for name in names}
+        self._config = ServerConfig(
+            host=host,
+            port=(0 if router or discover else 8000) if port is None else port,
+            grpc_port=grpc_port,
+            api_keys=() if api_key is None else (api_key,),
+            fleet_key=os.environ.get("STOKER_FLEET_KEY") if fleet_key is None else fleet_key,
+            allowed_origins=(
+                (allowed_origins,) if isinstance(allowed_origins, str) else tuple(allowed_origins)
+            ),
+            router=router,
+            admin_key=admin_key or (os.environ.get("STOKER_ADMIN_KEY") if router else None),
+            discover=discover,
+            advertise_url=advertise_url,
+            shutdown_timeout=shutdown_timeout,
+            stuck_timeout=stuck_timeout,
+            ssl_certfile=ssl_certfile,
+            ssl_keyfile=ssl_keyfile,
+            ssl_ca_certs=ssl_ca_certs,
+            ssl_cert_reqs=ssl_cert_reqs,
+        )
+        check_membership(self._config)
+        self._running: ExitStack | None = None
+        self.url: str | None = None  # these two once it has started
+        self.grpc_address: str | None = None
+
+    def start(self) -> Self:
+        """Returns once the models answer, through a router that it joins too."""
+        if self._running is not None:
+            raise StokerError("the server is running already")
+        server, worker = Server(self._config), TensorWorker()
+        add_tensor_worker(server, worker)
+        server.app.include_router(status_route(None, worker))
+        with ExitStack() as stack:
+            self._http = http = stack.enter_context(server.listen())
+            http.run(self._install(worker))
+            stack.enter_context(joined(self._config, http.url))
+            self._running = stack.pop_all()
+        atexit.register(self.stop)
+        self.url, self.grpc_address = http.url, server.grpc_address
+        logger.info("Serving %s at %s", ", ".join(self._models), self.url)
+        return self
+
+    def stop(self) -> None:
+        """Leaves its routers, and gives running requests up to `shutdown_timeout` seconds."""
+        atexit.unregister(self.stop)
+        running, self._running = self._running, None
+        if running is not None:
+            running.close()
+
+    def run(self) -> None:
+        """Serves until Ctrl-C or SIGTERM, and logs to stderr unless logging has been set up."""
+        if not logging.getLogger().handlers:
+            set_up_logging()
+        with until_signalled(), self:
+            self._http.wait()
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    async def _install(self, worker: TensorWorker) -> None:
+        for name, definition in self._models.items():
+            model = definition.instantiate()
+            await worker.install(name, {model.info.version: model})
+        worker.is_loading = False

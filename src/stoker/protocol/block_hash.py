@@ -1,0 +1,41 @@
+"""Names for KV blocks. A block's hash covers its own tokens and every token before them.
+
+The hash is cryptographic because a hit is trusted without comparing tokens, and because one
+client must not be able to craft a prompt that collides with another's. Routers compute it too, so
+changing it needs a new `HASH_SCHEME`.
+"""
+
+from collections.abc import Sequence
+from hashlib import sha256
+
+from stoker.protocol.kv_events.events import TOKEN_BYTES, pack_tokens
+
+HASH_SCHEME = "stoker-sha256-1"
+
+
+def root_hash(cache_salt: str | None) -> bytes:
+    """The parent of a sequence's first block. Sequences with different salts share nothing."""
+    label = b"unsalted" if cache_salt is None else b"salt:" + cache_salt.encode()
+    return sha256(b"root:" + label).digest()
+
+
+def chain_hash(parent: bytes, token_ids: Sequence[int]) -> bytes:
+    return _link(parent, pack_tokens(token_ids))
+
+
+def _link(parent: bytes, tokens: bytes) -> bytes:
+    return sha256(b"link:" + parent + tokens).digest()
+
+
+def short_hash(block_hash: bytes) -> int:
+    """As events carry it. No later block's hash can be computed from this part."""
+    return int.from_bytes(block_hash[-8:])
+
+
+def short_hashes(cache_salt: str | None, tokens: bytes, block_size: int) -> list[int]:
+    """Of each full block of packed tokens."""
+    parent, step = root_hash(cache_salt), block_size * TOKEN_BYTES
+    return [
+        short_hash(parent := _link(parent, tokens[at : at + step]))
+        for at in range(0, len(tokens) - step + 1, step)
+    ]

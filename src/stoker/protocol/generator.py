@@ -1,0 +1,51 @@
+"""The interface between frontends and whatever generates text."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+from stoker.protocol.outputs import Delta
+from stoker.protocol.request import GenerationRequest, Prompt
+
+Task = Literal["generate", "embed", "rerank"]
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    name: str
+    source: str  # the hub name or folder
+    max_model_len: int | None  # None: a server behind the router does not say
+    created: int  # Unix time
+    parent: str | None = None  # the base model of a LoRA adapter
+    task: Task | None = "generate"  # None: a server behind the router does not say
+    weights: str = ""  # equal for workers that give the same answers; empty if it does not say
+
+
+class Route(NamedTuple):
+    worker: str
+    matched_tokens: int  # of the prompts, which the router expects that worker to have cached
+
+
+@dataclass
+class Generation:
+    deltas: AsyncIterator[Delta]
+    route: Route | None = None  # set by a router, and again if it moves the request
+
+
+class Generator(Protocol):
+    """Every method raises UnavailableError unless the generator is ready."""
+
+    def check_health(self) -> None: ...
+
+    def models(self) -> list[ModelCard]: ...
+
+    def model(self, name: str | None) -> ModelCard:
+        """The named model, or the default one. Raises UnknownModelError."""
+
+    async def tokenize(self, model: str | None, prompt: Prompt) -> list[int]: ...
+
+    async def detokenize(self, model: str | None, token_ids: Sequence[int]) -> str: ...
+
+    def generate(self, request: GenerationRequest) -> AbstractAsyncContextManager[Generation]:
+        """Entering raises RequestError for a bad request; leaving cancels what is unfinished."""

@@ -1,0 +1,1 @@
+"""Changes to a KV cache, and how they are published."""

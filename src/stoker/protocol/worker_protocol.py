@@ -1,0 +1,135 @@
+"""How a router talks to a Stoker worker, over the worker's HTTP port.
+
+Streams are made of frames: a length in four big-endian bytes, then that much msgpack.
+"""
+
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
+from dataclasses import fields
+from typing import Any, Protocol
+
+import msgspec
+
+from stoker.protocol.errors import RequestError
+from stoker.protocol.generator import Generator, ModelCard
+from stoker.protocol.outputs import Delta
+from stoker.protocol.predictor import InferRequest, InferResponse
+from stoker.protocol.request import GenerationRequest
+from stoker.protocol.sampling_params import SamplingParams, changed_settings
+
+LIVE_PATH = "/v2/health/live"  # tells a worker that is draining from one that is stuck
+STATUS_PATH = "/stoker/v1/status"
+TOKENIZER_PATH = "/stoker/v1/tokenizer"  # this and the next take ?model=NAME
+# Batches of kv_events/wire.py. An empty frame ends the snapshot; later ones keep the line open.
+EVENTS_PATH = "/stoker/v1/kv_events"
+GENERATE_PATH = "/stoker/v1/generate"  # a frame for each Output
+TENSOR_MODELS_PATH = "/stoker/v1/tensor_models"
+STATISTICS_PATH = "/stoker/v1/tensor_statistics"
+INFER_PATH = "/stoker/v1/infer"  # takes a TensorQuery and gives TensorOutputs, all as packets
+JOIN_PATH = "/admin/workers"  # on the router
+
+# What a router sends on can be larger than what it took: it has tokens, progress or a model's name
+# added. So a worker gives a router's request to GENERATE_PATH, or with the header, that many times
+# the body's limits.
+RELAYED_FACTOR = 2
+RELAYED_HEADER = "x-stoker-relayed"
+
+_LENGTH_BYTES = 4
+_PARAMS = {field.name for field in fields(SamplingParams)}
+
+
+class WorkerStatus(msgspec.Struct, frozen=True):
+    models: list[ModelCard]  # the first is the name that its cache goes by
+    num_sequences: int = 0  # running or waiting
+    block_size: int | None = None
+    cache_tokens: int | None = None
+    # EVENTS_PATH has tokens, as in release 0.1. That release's routers can use no other feed.
+    has_events: bool = False
+    hash_scheme: str = ""  # of the hashes that EVENTS_PATH has instead; empty if it is off
+    tokenizer: str = ""  # a fingerprint of TOKENIZER_PATH's answer
+    version: str = ""
+    instance: str = ""  # new at each start
+    tensor_models: str = ""  # a digest of TENSOR_MODELS_PATH's answer, if it has that route
+    others: list["WorkerStatus"] = []  # its language models after the first
+    pooling: list[ModelCard] = []  # its embedders and rerankers
+    # These two are only shown to people. None: it does not say.
+    num_waiting: int | None = None
+    cache_usage: float | None = None  # the share of blocks that running sequences hold
+
+    @property
+    def language_models(self) -> list["WorkerStatus"]:
+        return [self, *self.others] if self.models else []
+
+    @property
+    def cards(self) -> list[ModelCard]:
+        return [card for each in self.language_models for card in each.models] + self.pooling
+
+
+class Output(msgspec.Struct, omit_defaults=True):
+    delta: Delta | None = None
+    error: str | None = None
+    may_retry: bool = False  # the worker is at fault, rather than the request
+
+
+class TensorQuery(msgspec.Struct):
+    request: InferRequest
+    is_stream: bool
+
+
+class TensorOutput(msgspec.Struct, omit_defaults=True):
+    """The last has no response."""
+
+    response: InferResponse | None = None
+    status: int = 200
+    error: str = ""
+
+
+class RoutableModel(Protocol):
+    async def export_tokenizer(self) -> bytes: ...
+
+    def kv_events(self) -> AsyncGenerator[bytes, None]:
+        """The payloads of EVENTS_PATH. Raises at once if there can be none."""
+
+    def kv_event_sources(self) -> dict[str, Any]:
+        """Its ZMQ publisher, as vLLM describes its own."""
+
+
+class RoutableWorker(Generator, Protocol):
+    """What the worker's side of these routes needs."""
+
+    async def status(self) -> WorkerStatus: ...
+
+    def language_model(self, name: str | None) -> RoutableModel: ...
+
+
+def encode_request(request: GenerationRequest) -> bytes:
+    """As JSON, without the sampling settings that are at their defaults."""
+    body = msgspec.to_builtins(request)
+    body["params"] = changed_settings(request.params)
+    return msgspec.json.encode(body)
+
+
+def decode_request(body: Any) -> GenerationRequest:
+    try:
+        request = msgspec.convert(body, GenerationRequest, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise RequestError(f"the request is not valid: {error}") from None
+    if unknown := body["params"].keys() - _PARAMS:
+        raise RequestError(f"the parameter {min(unknown)} is not supported", min(unknown))
+    return request
+
+
+def frame(payload: bytes) -> bytes:
+    return len(payload).to_bytes(_LENGTH_BYTES) + payload
+
+
+async def read_frames(chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
+    """A frame that is cut off is dropped."""
+    pending = bytearray()
+    async for chunk in chunks:
+        pending += chunk
+        while len(pending) >= _LENGTH_BYTES:
+            end = _LENGTH_BYTES + int.from_bytes(pending[:_LENGTH_BYTES])
+            if len(pending) < end:
+                break
+            yield bytes(pending[_LENGTH_BYTES:end])
+            del pending[:end]

@@ -1,0 +1,222 @@
+"""The workers that a router knows: those given to it, those it discovers, and those that join."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from stoker.protocol.errors import RequestError, UnavailableError
+from stoker.router.fleet.address import Address
+from stoker.router.fleet.discovery.source import Source
+from stoker.router.fleet.roster import Roster
+from stoker.router.fleet.worker import Surroundings, Worker
+from stoker.router.placement.kv_events.subscriber import Listener
+from stoker.router.placement.kv_index.index import KVIndex
+from stoker.router.readers import Renderers
+from stoker.router.remotes.keys import WorkerKeys
+from stoker.text.renderer import Renderer
+
+logger = logging.getLogger(__name__)
+
+MAX_WORKERS = 4096
+
+_FORGET_SECONDS = 60  # a worker that joined, and has been out for so long, is taken to be gone
+_DRAIN_SECONDS = 600
+
+
+@dataclass(frozen=True, kw_only=True)
+class FleetConfig:
+    workers: Sequence[Address] = ()
+    sources: Sequence[Source] = ()
+    worker_api_key: str | None = field(default=None, repr=False)
+    fleet_key: str | None = field(default=None, repr=False)
+    allow_keyless_workers: bool = False  # which is implied without a fleet key
+    worker_ca_certs: str | None = None
+    kv_events_listen: str | None = None
+    health_check_interval: float = 1  # seconds
+    health_check_timeout: float = 4
+
+
+class Fleet:
+    """Belongs to one event loop. Iterating gives the workers, up or not."""
+
+    def __init__(
+        self, config: FleetConfig, index: KVIndex, renderers: Mapping[str, Renderer]
+    ) -> None:
+        """`encoders` are by model name. Those of the workers' models are found unaided."""
+        self.index = index
+        self.renderers = renderers
+        endpoint = config.kv_events_listen
+        self.listener = None if endpoint is None else Listener(index, endpoint)
+        self._config = config
+        self._surroundings = Surroundings(
+            index,
+            Renderers(renderers),
+            self.listener,
+            config.health_check_interval,
+            config.health_check_timeout,
+            config.worker_ca_certs,
+            self._warn_of_other_weights,
+        )
+        self._workers: dict[str, Worker] = {}
+        self._roster = Roster(config.workers, config.sources, MAX_WORKERS, self._follow_roster)
+        self.discovery = self._roster.watchers
+        self._joined: set[Worker] = set()
+        self._lingering: dict[Worker, asyncio.Task[None]] = {}
+        self._watchers: dict[Worker, asyncio.Task[None]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def __iter__(self) -> Iterator[Worker]:
+        return iter(self._workers.values())
+
+    def __len__(self) -> int:
+        return len(self._workers)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        for address in self._config.workers:
+            self._add(address, None)
+        for watcher in self.discovery:
+            self._spawn(watcher.run())
+        if self.listener is not None:
+            self._spawn(self.listener.run())
+        try:
+            yield
+        finally:
+            self.abort()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def abort(self) -> None:
+        """Lets go of every worker, which ends the requests in flight with an error."""
+        for task in self._tasks:
+            if not task.cancelling():
+                task.cancel()
+
+    async def first_checks(self) -> None:
+        for watcher in self.discovery:
+            await watcher.was_asked.wait()
+        for worker in list(self):
+            await worker.was_checked.wait()
+
+    def check_any_up(self) -> None:
+        if not self._workers:
+            down = (f"; discovery is down: {w.problem}" for w in self.discovery if w.problem)
+            raise UnavailableError(f"this router has no workers{next(down, '')}")
+        if not any(worker.is_up for worker in self):
+            first = next(iter(self))
+            raise UnavailableError(f"no worker is up; as for {first.url}, {first.problem}")
+
+    def check_all_known(self, model: str) -> None:
+        """Before a 404, on which clients give up: a worker that is loading may have the model."""
+        if unknown := next((worker for worker in self if worker.kind is None), None):
+            raise UnavailableError(
+                f"no worker that is up has the model {model!r}; "
+                f"as for {unknown.url}, {unknown.problem}"
+            )
+
+    async def join(self, url: str, api_key: str | None) -> None:
+        """Returns once it is given requests. A worker repeats this, in case the router restarts."""
+        address = Address.of_url(url)
+        if (known := self._workers.get(address.url)) is not None:
+            if known.is_up or address.url in self._roster.addresses:
+                return
+            self._remove(known)
+        if len(self._workers) >= MAX_WORKERS:
+            raise UnavailableError(f"this router has its limit of {MAX_WORKERS} workers")
+        worker = self._add(address, api_key)
+        self._joined.add(worker)
+        await worker.was_checked.wait()
+        if not worker.is_up:
+            error = RequestError(f"the router cannot use {worker.url}: {worker.problem}", "url")
+            self._dismiss(worker)
+            raise error
+        self._spawn(self._forget_when_gone(worker))
+
+    def leave(self, url: str) -> None:
+        """Its requests in flight go on."""
+        url = Address.of_url(url).url
+        if url in self._workers and self._dismiss(self._workers[url]):
+            logger.info("Worker %s has left", url)
+
+    def _warn_of_other_weights(self, worker: Worker) -> None:
+        """A stream that fails over goes on with the next worker's weights."""
+        for name, card in worker.models.items():
+            peers = ((peer, peer.models.get(name)) for peer in self if peer.is_up)
+            for peer, theirs in peers if card.weights else ():
+                if theirs and theirs.weights not in ("", card.weights):
+                    logger.warning(
+                        "Workers serve %r with different weights, so answers depend on the worker, "
+                        "and one that fails over may change: %s has %s, and %s has %s",
+                        *(name, worker.url, card.weights, peer.url, theirs.weights),
+                    )
+                    break
+
+    def _dismiss(self, worker: Worker) -> bool:
+        """Ends its claim as one that joined. Returns whether it had no other."""
+        self._joined.discard(worker)
+        if is_unlisted := worker.url not in self._roster.addresses:
+            self._remove(worker)
+        return is_unlisted
+
+    def _follow_roster(self, changed: Source) -> None:
+        listed = self._roster.addresses
+        for worker in list(self):
+            if worker.url in listed:
+                if lingering := self._lingering.pop(worker, None):
+                    lingering.cancel()
+                if worker.address != listed[worker.url]:
+                    self._remove(worker)
+            elif worker not in self._joined and worker not in self._lingering:
+                self._lingering[worker] = self._spawn(self._linger(worker, changed))
+        for url, address in listed.items():
+            if url not in self._workers:
+                self._add(address, None)
+
+    async def _linger(self, worker: Worker, source: Source) -> None:
+        deadline = time.monotonic() + source.linger_seconds
+        worker.check_soon()
+        while worker.is_up and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        del self._lingering[worker]
+        logger.info("Worker %s is no longer listed at %s", worker.url, source.name)
+        self._remove(worker)
+
+    def _add(self, address: Address, api_key: str | None) -> Worker:
+        config = self._config
+        keys = WorkerKeys(
+            api_key or config.worker_api_key, config.fleet_key, config.allow_keyless_workers
+        )
+        worker = Worker(address, keys, self._surroundings)
+        self._workers[address.url] = worker
+        self._watchers[worker] = self._spawn(worker.watch())
+        return worker
+
+    def _remove(self, worker: Worker) -> None:
+        if watcher := self._watchers.pop(worker, None):
+            del self._workers[worker.url]
+            self._joined.discard(worker)
+            worker.retire()
+            self._spawn(self._drain(worker, watcher))
+
+    async def _drain(self, worker: Worker, watcher: asyncio.Task[None]) -> None:
+        deadline = time.monotonic() + _DRAIN_SECONDS
+        while worker.is_in_use and time.monotonic() < deadline:
+            await asyncio.sleep(0.1)
+        watcher.cancel()
+
+    async def _forget_when_gone(self, worker: Worker) -> None:
+        was_up = True
+        while worker in self._joined:
+            await asyncio.sleep(_FORGET_SECONDS)
+            if not (was_up or worker.is_up):
+                self._dismiss(worker)
+            was_up = worker.is_up
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task

@@ -1,0 +1,1 @@
+"""Which worker should take a request."""

@@ -1,0 +1,177 @@
+"""From a request's texts to the sequences that a model reads."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from stoker.checkpoint.sentence_files import Recipe
+from stoker.protocol.arrays import Ints
+from stoker.protocol.errors import RequestError
+from stoker.protocol.pooling import PoolingRequest
+from stoker.runtime.pooling.given_ids import IdChecker
+from stoker.text.long_text import PIECE_LENGTH, count_past, kept_end
+from stoker.text.renderer import Renderer
+from stoker.text.tokenizer import Encoding
+
+# Of texts that are tokenised at once, so that an over-long one is refused before the rest are read.
+_BATCH_TEXTS, _BATCH_CHARACTERS = 64, 2**17
+
+_Item = tuple[str, ...]  # a text, or a query and a document
+
+
+class Input(NamedTuple):
+    token_ids: Ints
+    segment_ids: Ints
+    first_pooled: int = 0  # earlier tokens are a prompt that pooling leaves out
+
+
+class InputReader:
+    """Safe to call from several threads."""
+
+    def __init__(
+        self,
+        renderer: Renderer,
+        recipe: Recipe,
+        max_len: int,
+        has_segments: bool,
+        auto_truncate: bool = False,
+    ) -> None:
+        self.renderer = renderer
+        self.max_len = max_len
+        self._recipe = recipe
+        self._has_segments = has_segments
+        self._auto_truncate = auto_truncate
+        self._id_checker = IdChecker(renderer)
+
+    def read(self, request: PoolingRequest) -> list[Input]:
+        if self._auto_truncate and request.auto_truncate and request.truncate_to is None:
+            request = replace(request, truncate_to=-1)
+        limit = self.max_len if request.truncate_to in (None, -1) else request.truncate_to
+        if limit is None or limit > self.max_len:
+            raise RequestError(
+                f"truncate_prompt_tokens is {limit}, but this model reads at most {self.max_len}",
+                "truncate_prompt_tokens",
+            )
+        texts = [each for each in request.inputs if isinstance(each, str)]
+        inputs: list[Input] = []
+        for each in (
+            self._of_texts(request, texts, limit) if texts else self._of_ids(request, limit)
+        ):
+            name = f"{request.param}[{len(inputs)}]"
+            if not (length := len(each.token_ids)):
+                raise RequestError(f"{name} has no tokens", request.param)
+            if length > limit:
+                raise _too_long(request, len(inputs), limit, str(length))
+            # A tokenizer may know added tokens for which the model has no row.
+            self.renderer.check_token_ids([int(each.token_ids.max())], request.param)
+            inputs.append(each)
+        return inputs
+
+    def _of_ids(self, request: PoolingRequest, limit: int) -> Iterator[Input]:
+        if request.prompt_name is not None:
+            raise RequestError("prompt_name applies to text, not to token ids", "prompt_name")
+        for at, given in enumerate(request.inputs):
+            name = f"{request.param}[{at}]"
+            self._id_checker.check(given, name, request.param, request.add_special_tokens)
+            ids = np.array(given, np.int32)
+            if request.truncate_to is not None:
+                ids = ids[:limit] if request.truncation_side == "right" else ids[-limit:]
+            yield Input(ids, np.zeros_like(ids))
+
+    def _of_texts(self, request: PoolingRequest, texts: list[str], limit: int) -> Iterator[Input]:
+        prompt = self._prompt(request.prompt_name)
+        num_skipped = self._num_skipped(prompt, request.add_special_tokens)
+        given = [
+            (prompt + text,) if request.query is None else (prompt + request.query, text)
+            for text in texts
+        ]
+        for items in _batches(self._shortened(request, *each, limit) for each in enumerate(given)):
+            for encoding in self._encode(items, request.add_special_tokens):
+                ids = np.array(encoding.ids, np.int32)
+                has_two = self._has_segments and request.query is not None
+                segments = np.array(encoding.type_ids, np.int32) if has_two else np.zeros_like(ids)
+                most = min(limit, request.max_tokens_per_doc or limit)
+                if request.truncate_to is not None and len(ids) > most:
+                    kept = _kept(encoding.sequence_ids, limit, request)
+                    ids, segments = ids[kept], segments[kept]
+                yield Input(ids, segments, min(num_skipped, len(ids) - 1))
+
+    def _shortened(self, request: PoolingRequest, index: int, item: _Item, limit: int) -> _Item:
+        """Without most of what truncation will cut off. Raises if there is none to make it fit."""
+        if sum(map(len, item)) <= 2 * PIECE_LENGTH:
+            return item
+        if request.truncate_to is None:
+            for text in item:
+                if fewest := count_past(limit, text, self._piece_tokens):
+                    raise _too_long(request, index, limit, f"at least {fewest}")
+            return item
+        # Which of a pair is the longer decides where an odd token goes, so it must stay the longer.
+        shortest = min(len(item[0]), len(item[-1]), PIECE_LENGTH) * (len(item) > 1)
+        side, needed = request.truncation_side, max(limit, shortest)
+        return tuple(kept_end(text, needed, side, self._piece_tokens) for text in item)
+
+    def _piece_tokens(self, piece: str) -> list[int]:
+        return self._encode([(self.renderer.tokenizer.trim(piece),)], add_special=False)[0].ids
+
+    def _encode(self, items: Sequence[_Item], add_special: bool) -> list[Encoding]:
+        if self._recipe.lowercases:
+            items = [tuple(text.lower() for text in item) for item in items]
+        return self.renderer.tokenizer.encode_many(items, add_special)
+
+    def _prompt(self, name: str | None) -> str:
+        prompts = self._recipe.prompts
+        if name is not None and name not in prompts:
+            known = ", ".join(prompts) or "none"
+            raise RequestError(f"this model has no prompt {name!r}; it has {known}", "prompt_name")
+        return self._recipe.default_prompt if name is None else prompts[name]
+
+    def _num_skipped(self, prompt: str, add_special: bool) -> int:
+        if not prompt or self._recipe.pools_prompt:
+            return 0
+        ids = self._encode([(prompt,)], add_special)[0].ids
+        return len(ids) - bool(ids and ids[-1] in self.renderer.tokenizer.special_ids)
+
+
+def _batches(items: Iterable[_Item]) -> Iterator[list[_Item]]:
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        size += sum(map(len, item))
+        if len(batch) == _BATCH_TEXTS or size >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def _too_long(request: PoolingRequest, index: int, limit: int, length: str) -> RequestError:
+    return RequestError(
+        f"this model's maximum context length is {limit} tokens, but {request.param}[{index}] has "
+        f"{length}{' with the query' if request.query else ''}; shorten it, set "
+        "truncate_prompt_tokens to -1, or start the worker with --auto-truncate",
+        request.param,
+        "context_length_exceeded",
+    )
+
+
+def _kept(owners: list[int | None], limit: int, request: PoolingRequest) -> list[int]:
+    """The indices left when the longer text is cut first. Added special tokens have no owner."""
+    added, first, second = (
+        [at for at, owner in enumerate(owners) if owner == wanted] for wanted in (None, 0, 1)
+    )
+    if (room := limit - len(added)) < 1:
+        raise RequestError(
+            f"truncate_prompt_tokens must be more than the {len(added)} special tokens",
+            "truncate_prompt_tokens",
+        )
+
+    def cut(part: list[int], count: int) -> list[int]:
+        is_right = request.truncation_side == "right"
+        return part[:count] if is_right else part[max(len(part) - count, 0) :]
+
+    second = cut(second, request.max_tokens_per_doc or len(second))
+    shorter, longer = sorted((first, second), key=len)
+    num_short = min(len(shorter), room // 2)
+    return sorted(added + cut(shorter, num_short) + cut(longer, room - num_short))

@@ -1,0 +1,82 @@
+"""The HTTP application."""
+
+from collections.abc import Callable
+
+from fastapi import FastAPI
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from stoker.config.server import ServerConfig
+from stoker.protocol.fleet_key import HELLO_PATH, FleetDoor, Role
+from stoker.server.errors import handle_errors
+from stoker.server.fields import unsupported_fields
+from stoker.server.guards import RequireKeys
+from stoker.server.health import Health, HealthGate
+from stoker.server.origins import guard_origins
+from stoker.server.refusals import route_words
+from stoker.server.request_ids import RequestIds
+from stoker.server.responses import json_response
+from stoker.server.status_page.routes import status_page_routes
+from stoker.server.uploads import UploadBudget
+from stoker.version import VERSION
+
+
+def create_app(
+    check_health: Callable[[], None], registry: CollectorRegistry, door: FleetDoor | None
+) -> FastAPI:
+    """With the routes that every server has."""
+    # FastAPI's pages for the description would load their scripts from outside.
+    app = FastAPI(title="Stoker", version=VERSION, docs_url=None, redoc_url=None)
+    handle_errors(app)
+    app.include_router(status_page_routes())
+
+    @app.get("/health", responses={503: {"description": "Nothing can be served now"}})
+    async def health() -> Response:
+        """200 once the models are warm, while they run; on a router, while a worker is up."""
+        check_health()
+        return Response()
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        """Prometheus metrics."""
+        return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/version")
+    async def version() -> dict[str, str]:
+        return {"version": VERSION}
+
+    if door is not None:
+
+        @app.get(HELLO_PATH, include_in_schema=False)
+        async def hello(nonce: str) -> Response:
+            return json_response(door.hello(nonce))
+
+    return app
+
+
+def finish_app(
+    routes: FastAPI,
+    kserve_routes: Callable[[ASGIApp], ASGIApp] | None,
+    config: ServerConfig,
+    health: Health,
+    role: Role,
+    door: FleetDoor | None,
+) -> ASGIApp:
+    """A request passes its id, origins, keys, health and KServe's routes, in that order."""
+    app: ASGIApp = routes
+    if config.ignore_unknown_parameters:
+        app = _ignoring_unknown_parameters(app)
+    if kserve_routes is not None:
+        app = kserve_routes(app)
+    app = HealthGate(UploadBudget(app), health)
+    app = RequireKeys(app, config.api_keys, role, door)
+    return RequestIds(guard_origins(app, config), route_words(routes.routes))
+
+
+def _ignoring_unknown_parameters(app: ASGIApp) -> ASGIApp:
+    async def lenient(scope: Scope, receive: Receive, send: Send) -> None:
+        with unsupported_fields("log"):
+            await app(scope, receive, send)
+
+    return lenient

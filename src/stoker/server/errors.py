@@ -1,0 +1,110 @@
+"""Every failure, in the shape of OpenAI's errors, Anthropic's or KServe's."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from stoker.protocol.errors import RequestError, StokerError, http_status
+from stoker.server.fields import MAX_NAMED, Path, dotted
+from stoker.server.refusals import note_refusal
+from stoker.server.responses import json_response
+
+_MAX_MESSAGE_LENGTH = 1800  # messages quote the request, which may be huge
+_RETRY_SECONDS = {429: "1", 503: "5"}
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+
+
+def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
+    """The HTTP status and the body. Every answer to a failure comes from here, so it is noted."""
+    param = code = None
+    match error:
+        case RequestError():
+            status, message, param, code = http_status(error), str(error), error.param, error.code
+        case RequestValidationError():
+            return describe_error(one_error(validation_problems(error.errors(), depth=1)))
+        case HTTPException():
+            status, message = error.status_code, error.detail
+            code = "invalid_api_key" if status == 401 else None
+        case StokerError():
+            status, message = http_status(error), str(error)
+        case _:
+            status, message = 500, "internal error; the server's log has the cause"
+    note_refusal(error, status, param)
+    if len(message) > _MAX_MESSAGE_LENGTH:
+        half = _MAX_MESSAGE_LENGTH // 2
+        message = f"{message[:half]}...{message[-half:]}"
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def is_kserve_path(path: str) -> bool:
+    """Cohere's route for reranking shares the prefix by chance."""
+    return path == "/v2" or (path.startswith("/v2/") and path != "/v2/rerank")
+
+
+def describe_for_anthropic(error: Exception) -> tuple[int, dict[str, Any]]:
+    status, body = describe_error(error)
+    kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    return status, {"type": "error", "error": {"type": kind, "message": body["error"]["message"]}}
+
+
+def describe_for_kserve(error: Exception) -> tuple[int, dict[str, Any]]:
+    status, body = describe_error(error)
+    return status, {"error": body["error"]["message"]}
+
+
+def error_response(error: Exception, path: str) -> Response:
+    """In the shape that the clients of that path read."""
+    describe = describe_for_anthropic if path.startswith("/v1/messages") else describe_error
+    describe = describe_for_kserve if is_kserve_path(path) else describe
+    status, body = describe(error)
+    headers: Mapping[str, str] | None = getattr(error, "headers", None)
+    return json_response(body, status, retry_headers(status) or headers)
+
+
+def retry_headers(status: int) -> dict[str, str]:
+    return {"Retry-After": _RETRY_SECONDS[status]} if status in _RETRY_SECONDS else {}
+
+
+def handle_errors(app: FastAPI) -> None:
+    async def handler(request: Request, error: Exception) -> Response:
+        path = request.scope["path"]
+        if isinstance(error, HTTPException) and error.status_code in (404, 405):
+            error.detail = f"there is no route {request.method} {path}"
+        # KServe's paths come this far only on a server that does not speak it.
+        return error_response(error, "" if is_kserve_path(path) else path)
+
+    for kind in (StokerError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, handler)
+
+
+def validation_problems(errors: Sequence[Any], depth: int = 0) -> list[RequestError]:
+    """Pydantic's errors, one for each field. `depth` keys of a location lead to the body."""
+    problems: dict[Path, RequestError] = {}
+    for error in errors[:MAX_NAMED]:
+        path = error["loc"][depth:]
+        param = dotted(path) or None
+        if error["type"] == "value_error":
+            cause = error["ctx"]["error"]
+            problem = RequestError(str(cause), param or getattr(cause, "param", None))
+        elif param is None:
+            problem = RequestError("the body must be a JSON object")
+        else:
+            problem = RequestError(f"{param}: {error['msg']}", param)
+        problems.setdefault(path[:1], problem)
+    return list(problems.values())
+
+
+def one_error(problems: Sequence[RequestError]) -> RequestError:
+    return RequestError("; ".join(map(str, problems)), problems[0].param)

@@ -1,0 +1,65 @@
+"""OpenAI's routes, vLLM's for tokens, and llama.cpp's for editors."""
+
+from fastapi import APIRouter
+from starlette.responses import Response
+
+from stoker.protocol.generator import Generator, ModelCard
+from stoker.server.exchanges import exchange
+from stoker.server.json_routes import json_router, over_body
+from stoker.server.llama_cpp.routes import llama_cpp_routes
+from stoker.server.openai.answers import CompletionAnswer, chat_answer
+from stoker.server.openai.responses_api.routes import responses_routes
+from stoker.server.openai.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from stoker.server.responses import json_response
+
+
+def openai_routes(generator: Generator) -> APIRouter:
+    router = json_router()
+    router.include_router(responses_routes(generator))
+    router.include_router(llama_cpp_routes(generator))
+
+    @router.post("/v1/chat/completions")
+    async def chat_completions(body: ChatBody) -> Response:
+        """Answers a conversation."""
+        answer = chat_answer(body, generator.model(body.model).name)
+        return exchange(generator, await over_body(body.to_request), answer)
+
+    @router.post("/v1/completions")
+    async def completions(body: CompletionBody) -> Response:
+        """Continues text or token ids."""
+        answer = CompletionAnswer(body, generator.model(body.model).name)
+        return exchange(generator, await over_body(body.to_request), answer)
+
+    @router.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": list(map(_model, generator.models()))})
+
+    @router.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return json_response(_model(generator.model(name)))
+
+    @router.post("/tokenize")
+    async def tokenize(body: TokenizeBody) -> Response:
+        """The tokens that a prompt or a conversation becomes."""
+        tokens = await generator.tokenize(body.model, await over_body(body.to_prompt))
+        max_len = generator.model(body.model).max_model_len
+        return json_response({"count": len(tokens), "max_model_len": max_len, "tokens": tokens})
+
+    @router.post("/detokenize")
+    async def detokenize(body: DetokenizeBody) -> Response:
+        return json_response({"prompt": await generator.detokenize(body.model, body.tokens)})
+
+    return router
+
+
+def _model(card: ModelCard) -> dict[str, object]:
+    return {
+        "id": card.name,
+        "object": "model",
+        "created": card.created,
+        "owned_by": "stoker",
+        "root": card.source,
+        "parent": card.parent,
+        "max_model_len": card.max_model_len,
+        "task": card.task,
+    }

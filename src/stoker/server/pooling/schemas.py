@@ -1,0 +1,93 @@
+"""Request bodies, with OpenAI's and vLLM's field names."""
+
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from stoker.protocol.errors import RequestError
+from stoker.protocol.pooling import PoolingRequest
+from stoker.server.bodies import Body
+
+
+class _PoolingBody(Body):
+    # vLLM's older spellings.
+    aliases: ClassVar = {"normalize": "use_activation", "activation": "use_activation"}
+
+    model: str | None = None
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "right"
+    auto_truncate: bool = True
+    use_activation: bool = True
+    prompt_name: str | None = None
+
+    def _request(self, **own: Any) -> PoolingRequest:
+        return PoolingRequest(
+            model=self.model,
+            truncate_to=self.truncate_prompt_tokens,
+            truncation_side=self.truncation_side,
+            auto_truncate=self.auto_truncate,
+            use_activation=self.use_activation,
+            prompt_name=self.prompt_name,
+            **own,
+        )
+
+
+class EmbeddingBody(_PoolingBody):
+    input: Any
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    add_special_tokens: bool = True
+    embed_dtype: Literal["float32"] = "float32"
+    endianness: Literal["native", "little"] = "native"
+
+    def to_request(self) -> PoolingRequest:
+        return self._request(
+            inputs=embedding_inputs(self.input, "input"),
+            dimensions=self.dimensions,
+            add_special_tokens=self.add_special_tokens,
+        )
+
+
+class RerankBody(_PoolingBody):
+    accepted_when_off: ClassVar = Body.accepted_when_off | {"rank_fields": ["text"]}
+    advice: ClassVar = {"max_chunks_per_doc": "send max_tokens_per_doc, which cuts a document"}
+
+    query: str
+    documents: Any
+    top_n: Annotated[int, Field(ge=0)] = 0  # 0: all
+    return_documents: bool = True
+    max_tokens_per_doc: Annotated[int, Field(ge=0)] = 0  # 0: no limit
+
+    def to_request(self) -> PoolingRequest:
+        given = self.documents if isinstance(self.documents, list) else [self.documents]
+        request = self._request(
+            inputs=[_text(*each) for each in enumerate(given)],
+            query=self.query,
+            max_tokens_per_doc=self.max_tokens_per_doc or None,
+        )
+        # Cohere's clients ask for thousands of tokens, and mean "cut what does not fit".
+        is_cut = request.max_tokens_per_doc and request.truncate_to is None
+        return replace(request, truncate_to=-1) if is_cut else request
+
+
+def embedding_inputs(given: object, param: str) -> list[Any]:
+    inputs = given if isinstance(given, list) else [given]
+    kinds = set(map(type, inputs))
+    if kinds == {int} and inputs is given:
+        return [inputs]
+    if kinds not in (set(), {str}, {list}):
+        raise RequestError(
+            f"{param} must be a string, a list of token ids, or a list of either kind", param
+        )
+    return inputs
+
+
+def _text(index: int, document: object) -> str:
+    is_wrapped = isinstance(document, dict) and document.keys() == {"text"}
+    text = document["text"] if isinstance(document, dict) and is_wrapped else document
+    if not isinstance(text, str):
+        raise RequestError(
+            f"documents[{index}] must be a string, or an object with only a text", "documents"
+        )
+    return text

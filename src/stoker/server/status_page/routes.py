@@ -1,0 +1,62 @@
+"""Serves the page as one document, since a browser cannot add an API key to a script's request."""
+
+from base64 import b64encode
+from collections.abc import Mapping
+from functools import cache
+from hashlib import sha256
+from importlib.resources import files
+from string import Template
+
+from fastapi import APIRouter
+from starlette.responses import HTMLResponse, Response
+
+_SCRIPTS = ("dom.js", "readings.js", "figures.js", "status.js", "chat.js", "main.js")  # one module
+
+
+def status_page_routes() -> APIRouter:
+    router = APIRouter(include_in_schema=False)
+
+    @router.api_route("/", methods=["GET", "HEAD"])
+    async def status_page() -> Response:
+        document, headers = _document("status.html")
+        return HTMLResponse(document, headers=headers)
+
+    return router
+
+
+def sign_in_response(headers: Mapping[str, str]) -> Response:
+    """A form that asks for the API key, and fetches the page with it."""
+    document, own_headers = _document("sign_in.html")
+    return HTMLResponse(document, 401, {**own_headers, **headers})
+
+
+@cache
+def _document(body_file: str) -> tuple[str, Mapping[str, str]]:
+    """With its headers. All have the same script, so one can take on another's body."""
+    style, script = _read("page.css"), "\n".join(map(_read, _SCRIPTS))
+    frame = Template(_read("frame.html"))
+    policy = (
+        "default-src 'none'",
+        f"style-src {_hash_source(style)}",
+        f"script-src {_hash_source(script)}",
+        "connect-src 'self'",
+        "img-src data:",  # the icon
+        "base-uri 'none'",
+        "form-action 'none'",
+        "frame-ancestors 'none'",
+        "require-trusted-types-for 'script'",  # no string can become markup
+    )
+    return frame.substitute(style=style, script=script, body=_read(body_file)), {
+        "Content-Security-Policy": "; ".join(policy),
+        "X-Content-Type-Options": "nosniff",
+        "Referrer-Policy": "no-referrer",
+        "Cache-Control": "no-store",
+    }
+
+
+def _read(name: str) -> str:
+    return (files("stoker.server.status_page") / name).read_text(encoding="utf-8")
+
+
+def _hash_source(text: str) -> str:
+    return f"'sha256-{b64encode(sha256(text.encode()).digest()).decode()}'"

@@ -1,0 +1,106 @@
+"""One request on its way through a model, and the contract of whatever runs it."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Protocol
+
+from stoker.protocol.errors import StokerError
+from stoker.protocol.predictor import (
+    MAX_TENSOR_BYTES,
+    InferRequest,
+    InferResponse,
+    Parameters,
+    Tensors,
+)
+
+_MAX_UNREAD = 65_536  # responses
+_num_bytes = attrgetter("nbytes")
+
+
+class Call:
+    """Belongs to the event loop. The runner sends and finishes; the caller receives."""
+
+    def __init__(self, request: InferRequest, inputs: Tensors, num_rows: int) -> None:
+        self.request = request
+        self.inputs = inputs  # as the model takes them
+        self.num_rows = num_rows
+        self.arrived_at = time.monotonic()
+        self.started_at: float | None = None
+        self.has_responded = False
+        self.is_finished = False  # also once the caller has left
+        self.on_abandon: Callable[[], None] | None = None  # for the runner to set
+        self._unread: deque[InferResponse] = deque()
+        self._unread_bytes = 0
+        self._error: StokerError | None = None
+        self._changed: asyncio.Future[None] | None = None
+
+    def send(self, outputs: Tensors, parameters: Parameters | None = None) -> None:
+        if self.is_finished:
+            return
+        if self._unread and (
+            len(self._unread) >= _MAX_UNREAD or self._unread_bytes > MAX_TENSOR_BYTES
+        ):
+            self.finish(StokerError("the model's responses come faster than the client reads"))
+            return
+        self.has_responded = True
+        self._unread.append(InferResponse("", outputs, parameters or {}))
+        self._unread_bytes += _size(outputs)
+        self._wake()
+
+    def finish(self, error: StokerError | None = None) -> None:
+        """Only the first call counts."""
+        if not self.is_finished:
+            self.is_finished, self._error = True, error
+            self._wake()
+
+    def abandon(self) -> None:
+        if self.on_abandon is not None:
+            self.on_abandon()
+        self._unread.clear()
+        self.finish()
+
+    async def receive(self) -> InferResponse | None:
+        """None after the last."""
+        while not self._unread and not self.is_finished:
+            await self._change()
+        if not self._unread:
+            if self._error is not None:
+                raise self._error
+            return None
+        response = self._unread.popleft()
+        self._unread_bytes -= _size(response.outputs)
+        self._wake()
+        return response
+
+    async def taken(self) -> None:
+        """For a runner that can wait for the caller."""
+        while self._unread and not self.is_finished:
+            await self._change()
+
+    def _change(self) -> asyncio.Future[None]:
+        if self._changed is None or self._changed.done():
+            self._changed = asyncio.get_running_loop().create_future()
+        return self._changed
+
+    def _wake(self) -> None:
+        if self._changed is not None and not self._changed.done():
+            self._changed.set_result(None)
+
+
+def _size(tensors: Tensors) -> int:
+    return sum(map(_num_bytes, tensors.values()))
+
+
+class Runner(Protocol):
+    """One instance of a model."""
+
+    async def run(self, calls: list[Call]) -> None:
+        """Returns when it can take the next batch. A decoupled model may respond later.
+
+        If it raises StokerError, the calls that have had no response are tried one by one.
+        """
+
+    async def close(self) -> None: ...

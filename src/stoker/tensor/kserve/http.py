@@ -1,0 +1,191 @@
+"""The routes under /v2, but for liveness, which every server has (`server/health.py`).
+
+They are plain ASGI in front of the framework, whose routing and validation would take longer than
+a small model does.
+"""
+
+import asyncio
+import logging
+import re
+from collections.abc import Awaitable, Callable
+from functools import lru_cache, partial
+from typing import Any
+
+import msgspec
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from stoker.protocol.datatypes import Buffer
+from stoker.protocol.errors import ModelNotReadyError, RequestError, StokerError, TooLargeError
+from stoker.protocol.predictor import MAX_TENSOR_BYTES
+from stoker.server.errors import describe_for_kserve, is_kserve_path
+from stoker.tensor.kserve import http_messages
+from stoker.tensor.kserve.bodies import Headers, header_number, read_body, send_body
+from stoker.tensor.kserve.model_config import config_json
+from stoker.tensor.kserve.requests import MAX_PARSED_BYTES
+from stoker.tensor.kserve.service import MODEL_PATH, KServe
+from stoker.utils.lanes import in_lane
+
+logger = logging.getLogger(__name__)
+
+_HEADER_LENGTH = b"inference-header-content-length"
+_MAX_OPTIONS_BYTES = 2**20
+_SLOW_BYTES = 2**18  # of JSON or of strings, past which they are converted off the event loop
+_encode = msgspec.json.Encoder().encode
+
+
+class _Call(msgspec.Struct):
+    name: str
+    version: str
+    headers: Headers
+    receive: Receive
+
+
+class _Reply(msgspec.Struct):
+    parts: list[Buffer]  # JSON, and then any binary tensors
+    status: int = 200
+
+
+_Handler = Callable[[_Call], Awaitable[_Reply]]
+
+
+class _Options(msgspec.Struct):
+    ready: bool = False
+    parameters: dict[str, Any] | None = None
+
+
+def _json(body: object, status: int = 200) -> _Reply:
+    return _Reply([_encode(body)], status)
+
+
+class KServeRoutes:
+    def __init__(self, app: ASGIApp, service: KServe) -> None:
+        self._app = app
+        self._service = service
+        self._predictor = service.predictor
+        routes: list[tuple[str, str, _Handler]] = [
+            ("POST", f"{MODEL_PATH}/infer", self._infer),
+            ("GET", "/v2", self._server_metadata),
+            ("GET", "/v2/health/ready", self._ready),
+            ("GET", "/v2/models/stats", self._statistics),
+            ("GET", f"{MODEL_PATH}/ready", self._ready),
+            ("GET", f"{MODEL_PATH}/config", self._config),
+            ("GET", f"{MODEL_PATH}/stats", self._statistics),
+            ("GET", MODEL_PATH, self._model_metadata),
+            ("POST", "/v2/repository/index", self._index),
+            ("POST", "/v2/repository/models/(?P<name>.+)/load", self._load),
+            ("POST", "/v2/repository/models/(?P<name>.+)/unload", self._unload),
+        ]
+        self._routes = [(method, re.compile(path), handle) for method, path, handle in routes]
+        self._route = lru_cache(256)(self._find_route)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or not is_kserve_path(scope["path"]):
+            return await self._app(scope, receive, send)
+        headers = dict(scope["headers"])
+        try:
+            reply = await self._dispatch(scope, headers, receive)
+            parts, status = reply.parts, reply.status
+        except Exception as error:
+            if not isinstance(error, StokerError):
+                logger.exception("A KServe request failed")
+            status, body = describe_for_kserve(error)
+            parts = [_encode(body)]
+        own = [(b"content-type", b"application/json")]
+        if len(parts) > 1:
+            own = [
+                (b"content-type", b"application/octet-stream"),
+                (_HEADER_LENGTH, b"%d" % len(parts[0])),
+            ]
+        elif status in (429, 503):
+            own.append((b"retry-after", b"1"))
+        accepted = headers.get(b"accept-encoding", b"") if status == 200 else b""
+        return await send_body(send, status, own, parts, accepted)
+
+    async def _dispatch(self, scope: Scope, headers: Headers, receive: Receive) -> _Reply:
+        path = scope["path"]
+        if (route := self._route(path)) is None:
+            return _json({"error": f"there is no route {path[:200]}"}, 404)
+        method, handle, name, version = route
+        if method != scope["method"]:
+            return _json({"error": f"{path[:200]} takes {method}"}, 405)
+        return await handle(_Call(name, version, headers, receive))
+
+    def _find_route(self, path: str) -> tuple[str, _Handler, str, str] | None:
+        """The method, the handler, and the model's name and version."""
+        for method, pattern, handle in self._routes:
+            if match := pattern.fullmatch(path):
+                named = match.groupdict("")
+                return method, handle, named.get("name", ""), named.get("version", "")
+        return None
+
+    async def _infer(self, call: _Call) -> _Reply:
+        name, version, headers, receive = call.name, call.version, call.headers, call.receive
+        info = self._predictor.info(name, version)
+        json_size = header_number(headers, _HEADER_LENGTH)
+        if (json_size or 0) > MAX_PARSED_BYTES:
+            raise TooLargeError(f"the JSON is larger than the limit of {MAX_PARSED_BYTES} bytes")
+        limit = MAX_PARSED_BYTES if json_size is None else MAX_TENSOR_BYTES
+        body = await read_body(headers, receive, limit, json_size or 0)
+        if json_size is None:
+            json_size = len(body)
+        elif json_size > len(body):
+            raise RequestError(
+                f"Inference-Header-Content-Length is {json_size}, but the body has {len(body)}"
+            )
+        elif not json_size:
+            return await self._answer(http_messages.read_raw_request(info, body))
+        arguments = name, version, body[:json_size], body[json_size:]
+        if len(body) > _SLOW_BYTES:
+            read = partial(http_messages.read_request, *arguments)
+            return await self._answer(await in_lane(json_size, read))
+        return await self._answer(http_messages.read_request(*arguments))
+
+    async def _answer(self, parsed: http_messages.Parsed) -> _Reply:
+        response = await self._predictor.infer(parsed.request)
+        write = http_messages.write_response
+        for name, tensor in response.outputs.items():
+            if tensor.nbytes > _SLOW_BYTES and (
+                tensor.dtype.hasobject or not parsed.wants_binary(name)
+            ):
+                return _Reply(await asyncio.to_thread(write, parsed, response))
+        return _Reply(write(parsed, response))
+
+    async def _server_metadata(self, call: _Call) -> _Reply:
+        return _json(self._service.server_metadata())
+
+    async def _ready(self, call: _Call) -> _Reply:
+        return _Reply([], 200 if self._service.is_ready(call.name or None, call.version) else 400)
+
+    async def _model_metadata(self, call: _Call) -> _Reply:
+        return _json(self._service.model_metadata(call.name, call.version))
+
+    async def _config(self, call: _Call) -> _Reply:
+        return _json(config_json(self._predictor.info(call.name, call.version)))
+
+    async def _statistics(self, call: _Call) -> _Reply:
+        try:
+            return _json({"model_stats": await self._predictor.statistics(call.name, call.version)})
+        except ModelNotReadyError as error:
+            raise RequestError(str(error)) from None  # Triton's status
+
+    async def _index(self, call: _Call) -> _Reply:
+        return _json(self._service.index((await _options(call)).ready))
+
+    async def _load(self, call: _Call) -> _Reply:
+        await self._service.load(call.name, (await _options(call)).parameters or ())
+        return _Reply([])
+
+    async def _unload(self, call: _Call) -> _Reply:
+        parameters = (await _options(call)).parameters or {}
+        await self._service.unload(call.name, parameters.get("unload_dependents"))
+        return _Reply([])
+
+
+async def _options(call: _Call) -> _Options:
+    body = await read_body(call.headers, call.receive, _MAX_OPTIONS_BYTES)
+    try:
+        return msgspec.json.decode(body or b"{}", type=_Options)
+    except msgspec.ValidationError as error:
+        raise RequestError(f"the body is not valid: {error}") from None
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise RequestError(f"the body is not valid JSON: {error}") from None

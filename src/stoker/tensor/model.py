@@ -1,0 +1,148 @@
+"""One loaded version of a model."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Hashable, Mapping, Sequence
+
+from stoker.config.server import DEFAULT_QUEUE_SIZE
+from stoker.protocol.errors import StokerError, UnavailableError, UnsupportedError
+from stoker.protocol.predictor import InferRequest, InferResponse, Statistics
+from stoker.tensor.batcher import Batcher
+from stoker.tensor.call import Call, Runner
+from stoker.tensor.kserve.model_config import ModelConfig, describe
+from stoker.tensor.signature import Signature
+from stoker.tensor.statistics import Counters
+
+
+class TensorModel:
+    """Belongs to the event loop."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        version: str,
+        runners: Sequence[Runner],
+        labels: Mapping[str, Sequence[str]] | None = None,
+        batches_by_parameters: bool = False,
+        queue_size: int = DEFAULT_QUEUE_SIZE,
+    ) -> None:
+        """A runner is given as many batches at once as it is listed."""
+        self.info = describe(config, version)
+        self._signature = Signature(config, self.info, labels or {})
+        self._runners = set(runners)
+        self._counters = Counters()
+        self._batcher = Batcher(config, runners, self._counters, self._batch_key, queue_size)
+        self._ragged = {entry.name for entry in config.input if entry.allow_ragged_batch}
+        self._batches_by_parameters = batches_by_parameters
+        self._has_one_layout = not batches_by_parameters and not any(
+            entry.optional or -1 in entry.dims for entry in config.input
+        )
+        self._keeps_order = config.dynamic_batching.preserve_ordering
+        self._latest_end: asyncio.Future[None] | None = None
+        self._calls: set[Call] = set()
+
+    @property
+    def num_waiting(self) -> int:
+        return sum(call.started_at is None for call in self._calls)
+
+    @property
+    def num_rejected(self) -> int:
+        return self._counters.num_rejected
+
+    @property
+    def blocked_seconds(self) -> float:
+        """A decoupled model may rightly stream for any time."""
+        return 0 if self.info.is_decoupled else self._batcher.blocked_seconds
+
+    def statistics(self) -> Statistics:
+        return self._counters.report(self.info.name, self.info.version)
+
+    async def infer(self, request: InferRequest) -> InferResponse:
+        if self.info.is_decoupled:
+            raise UnsupportedError(
+                f"the model {self.info.name!r} is decoupled, so it needs gRPC's ModelStreamInfer"
+            )
+        if not self._keeps_order:
+            return await self._infer(request)
+        earlier, end = self._latest_end, asyncio.get_running_loop().create_future()
+        self._latest_end = end
+        try:
+            response = await self._infer(request)
+            if earlier is not None:
+                await asyncio.shield(earlier)
+            return response
+        finally:
+            if earlier is None or earlier.done():
+                end.set_result(None)
+            else:
+                earlier.add_done_callback(lambda _: end.set_result(None))
+
+    async def stream(self, request: InferRequest) -> AsyncGenerator[InferResponse, None]:
+        if not self.info.is_decoupled:
+            yield await self.infer(request)
+            return
+        call, succeeded = self._begin(request), False
+        try:
+            while (response := await call.receive()) is not None:
+                yield self._presented(request, response)
+            succeeded = True
+        finally:
+            self._end(call, succeeded)
+
+    async def close(self, grace_seconds: float) -> None:
+        deadline = time.monotonic() + grace_seconds
+        while self._calls and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+        self.abort()
+        await asyncio.gather(*(runner.close() for runner in self._runners))
+
+    def abort(self) -> None:
+        """Ends the requests in flight with an error."""
+        for call in self._calls:
+            self._batcher.withdraw(call)
+            call.finish(UnavailableError(f"the model {self.info.name!r} has been stopped"))
+        self._batcher.cancel_running()
+
+    async def _infer(self, request: InferRequest) -> InferResponse:
+        call, succeeded = self._begin(request), False
+        try:
+            if (response := await call.receive()) is None:
+                raise StokerError(f"the model {self.info.name!r} gave no response")
+            response, succeeded = self._presented(request, response), True
+            return response
+        finally:
+            self._end(call, succeeded)
+
+    def _begin(self, request: InferRequest) -> Call:
+        try:
+            call = Call(request, *self._signature.admit(request))
+            self._batcher.submit(call)
+        except StokerError:
+            self._counters.record_failure(0)
+            raise
+        self._calls.add(call)
+        return call
+
+    def _end(self, call: Call, succeeded: bool) -> None:
+        self._calls.remove(call)
+        if succeeded and call.started_at is not None:
+            self._counters.record_success(call.num_rows, call.arrived_at, call.started_at)
+        else:
+            self._counters.record_failure(time.monotonic() - call.arrived_at)
+            self._batcher.withdraw(call)
+            call.abandon()
+
+    def _presented(self, request: InferRequest, response: InferResponse) -> InferResponse:
+        response.version = self.info.version
+        response.outputs = self._signature.present(request, response.outputs)
+        return response
+
+    def _batch_key(self, call: Call) -> Hashable:
+        if self._has_one_layout:
+            return None
+        shapes = {
+            name: None if name in self._ragged else tensor.shape[1:]
+            for name, tensor in call.inputs.items()
+        }
+        parameters = call.request.parameters if self._batches_by_parameters else {}
+        return frozenset(shapes.items()), frozenset(parameters.items())

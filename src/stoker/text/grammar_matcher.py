@@ -1,0 +1,181 @@
+"""Holds sequences to a grammar, with llguidance."""
+
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from functools import cache, cached_property, partial
+
+import llguidance
+import numpy as np
+
+from stoker.protocol.arrays import Ints
+from stoker.protocol.errors import RequestError, UnavailableError, first_line
+from stoker.text.grammar_trials import (
+    MAX_COMPILE_SECONDS,
+    GrammarTrials,
+    index_tokens,
+    start_matcher,
+)
+from stoker.text.mask_budget import MaskBudget
+from stoker.text.schemas.limits import OutOfTimeError, UnenforceableError
+from stoker.text.tokenizer import Tokenizer
+
+_SPECIAL = b"\xff"  # how llguidance marks a token that no text can stand for
+
+
+class Vocabulary:
+    """A model's tokens as llguidance needs them. Safe to call from several threads."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, size: int, end_ids: Collection[int], markup_ids: Collection[int]
+    ) -> None:
+        """`markup_ids` are special tokens that a grammar spells as text."""
+        self._tokenizer = tokenizer
+        self._size = size
+        self._end_ids = sorted(end_ids)
+        self._barred = (tokenizer.special_ids - {*markup_ids}) | {*end_ids}
+        self._lock = threading.Lock()
+        self._prepared: llguidance.LLTokenizer | None = None
+        self._spell_tokens = cache(partial(_spell_tokens, tokenizer, size, self._barred))
+        self._trials = GrammarTrials(self._spell_tokens)
+
+    def prepare(self) -> llguidance.LLTokenizer:
+        """The first call holds the GIL for a good part of a second."""
+        with self._lock:
+            self._prepared = self._prepared or index_tokens(self._spell_tokens(), self._encode)
+            return self._prepared
+
+    def to_lark(self, text: str) -> str:
+        """A client's grammar, from Lark or GBNF."""
+        with _within_time(param := "structured_outputs"):
+            try:
+                return self._trials.to_lark(text)
+            except ValueError as error:
+                cause = first_line(error)
+        raise RequestError(f"the grammar is neither Lark nor GBNF: {cause}", param)
+
+    def probe(self, grammar: str) -> tuple[bool, float]:
+        """As `schemas.reader.Probe`."""
+        try:
+            return self._trials.probe(grammar)
+        except ValueError as error:
+            raise UnenforceableError(f"a pattern is too complex: {_cause(str(error))}") from None
+        except TimeoutError:
+            raise OutOfTimeError from None
+        except OSError as error:
+            raise UnavailableError(f"grammars cannot be compiled now: {error}") from None
+
+    def compile(self, grammar: str, param: str) -> "LLGuidanceMatcher":
+        """Releases the GIL."""
+        with _within_time(param):
+            try:
+                self._trials.check(grammar)
+            except ValueError as error:
+                cause = f"it is too complex to follow through an answer: {_cause(str(error))}"
+                raise RequestError(f"{param} cannot be enforced: {cause}", param) from None
+        matcher = start_matcher(self.prepare(), grammar)
+        if matcher.is_error():
+            raise RequestError(f"{param} cannot be enforced: {_cause(matcher.get_error())}", param)
+        return LLGuidanceMatcher(matcher, self._size, self._end_ids, MaskBudget())
+
+    def _encode(self, given: bytes) -> list[int]:
+        """How text that the grammar dictates is spelled: as the model has seen it, if possible."""
+        text = given.decode()
+        token_ids = self._tokenizer.encode(text, add_special_tokens=False)
+        is_usable = self._barred.isdisjoint(token_ids) and max(token_ids, default=0) < self._size
+        # The tokenizer may have normalised it, or put a space in front.
+        is_exact = b"".join(map(self._tokenizer.token_bytes, token_ids)) == given
+        if self._prepared is None or (is_usable and is_exact):
+            return token_ids
+        return self._prepared.greedy_tokenize(text)
+
+
+@contextmanager
+def _within_time(param: str) -> Iterator[None]:
+    try:
+        yield
+    except TimeoutError:
+        raise RequestError(
+            f"{param} cannot be enforced: compiling it takes longer than the limit of "
+            f"{MAX_COMPILE_SECONDS:g} s",
+            param,
+        ) from None
+    except OSError as error:
+        raise UnavailableError(f"grammars cannot be compiled now: {error}") from None
+
+
+def _spell_tokens(tokenizer: Tokenizer, size: int, barred: Collection[int]) -> list[bytes]:
+    tokens = [
+        _SPECIAL + text if token in barred or text[:1] in (b"", _SPECIAL) else text
+        for token, text in enumerate(map(tokenizer.spell, range(size)))
+    ]
+    # llguidance's one end token lies past the model's, and stands for all of the model's own.
+    return [*tokens, _SPECIAL + b"<end>"]
+
+
+class LLGuidanceMatcher:
+    def __init__(
+        self, matcher: llguidance.LLMatcher, end_token: int, end_ids: list[int], budget: MaskBudget
+    ) -> None:
+        self._start = matcher
+        self._end_token = end_token
+        self._end_ids = end_ids
+        self._budget = budget
+        self._is_started = False  # on the next mask
+        self._next_mask: Ints | None = None
+
+    @cached_property
+    def _matcher(self) -> llguidance.LLMatcher:
+        """Copied when first used: it can take megabytes, and many choices may be waiting."""
+        return self._start.deep_copy()
+
+    @property
+    def failure(self) -> str | None:
+        return _cause(self._matcher.get_error()) if self._matcher.is_error() else None
+
+    @property
+    def is_complete(self) -> bool:
+        return self._matcher.is_stopped() and not self._matcher.is_error()
+
+    def copy(self) -> "LLGuidanceMatcher":
+        """One that is at the start."""
+        return LLGuidanceMatcher(self._start, self._end_token, self._end_ids, self._budget)
+
+    def is_ready(self) -> bool:
+        self._is_started = self._is_started or self._budget.start(self._prepare_mask)
+        return self._next_mask is not None
+
+    def allowed_prefix(self, draft: list[int]) -> list[int]:
+        return [] if self._budget.is_slow else draft[: self._matcher.validate_tokens(draft)]
+
+    def masks(self, draft: list[int]) -> list[Ints]:
+        masks = [self._mask() if self._next_mask is None else self._next_mask]
+        for token in draft:
+            self._matcher.consume_token(token)
+            masks.append(self._mask())
+        if draft:
+            self._matcher.rollback(len(draft))
+        return masks
+
+    def advance(self, token: int) -> bool:
+        self._is_started, self._next_mask = False, None
+        self._matcher.consume_token(self._end_token if token in self._end_ids else token)
+        return self.is_complete
+
+    def _prepare_mask(self) -> None:
+        self._next_mask = self._mask()
+
+    def _mask(self) -> Ints:
+        bits = bytearray(self._matcher.compute_bitmask())
+        if self._matcher.is_error():
+            bits = bytearray(len(bits))
+        elif bits[self._end_token // 8] >> self._end_token % 8 & 1:
+            for token in self._end_ids:
+                bits[token // 8] |= 1 << token % 8
+        return np.frombuffer(bits, np.int32)
+
+
+def _cause(error: str) -> str:
+    lines = (line.strip() for line in error.splitlines())
+    # The rest quotes the grammar that was built around the client's.
+    return " ".join(line for line in lines if " | " not in line and "non-verbose" not in line)[:400]

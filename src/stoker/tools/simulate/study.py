@@ -1,0 +1,95 @@
+"""Runs each policy on the same traffic, and sums the runs up."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from stoker.config.engine import PolicyName
+from stoker.protocol.errors import StokerError
+from stoker.tools.simulate.fleet import Fleet, Outcome
+from stoker.tools.simulate.trace import TracedRequest
+from stoker.tools.simulate.traffic import Arrival, arrivals_of, ideal_hits
+from stoker.tools.simulate.worker import Hardware
+
+REPORT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Study:
+    hardware: Hardware
+    num_workers: int
+    num_prompt_tokens: int
+    seconds: float  # over which the requests arrive
+    pooled_hit_rate: float  # of one ideal cache as large as all of the workers'
+    outcomes: dict[PolicyName, Outcome]
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "version": REPORT_VERSION,
+            "simulated": True,
+            "workers": self.num_workers,
+            **asdict(self.hardware),
+            "seconds": self.seconds,
+            "pooled_hit_rate": self.pooled_hit_rate,
+            "policies": {name: self._summary(each) for name, each in self.outcomes.items()},
+        }
+
+    def _summary(self, outcome: Outcome) -> dict[str, Any]:
+        hit_rate = outcome.hit_tokens / self.num_prompt_tokens
+        capacity = self.num_workers * self.hardware.prefill_speed * self.seconds
+        ttft = np.array(outcome.ttft_seconds)
+        return {
+            "requests": len(ttft),
+            "hit_rate": hit_rate,
+            "share_of_pooled": hit_rate / self.pooled_hit_rate if self.pooled_hit_rate else None,
+            "utilization": sum(outcome.computed_tokens) / capacity if capacity else None,
+            "ttft_s": {
+                "mean": float(ttft.mean()),
+                **{f"p{rank}": float(np.percentile(ttft, rank)) for rank in (50, 90, 99)},
+            },
+        }
+
+
+def run_study(
+    trace: Sequence[TracedRequest],
+    num_workers: int,
+    hardware: Hardware,
+    policies: Sequence[PolicyName],
+    utilization: float | None,
+    on_arrival: Callable[[], object] = lambda: None,
+) -> Study:
+    """Time is stretched to give `utilization` under round-robin; None keeps the trace's own."""
+    size = hardware.block_size
+    arrivals = arrivals_of(trace, size)
+    longest = max(arrival.num_prompt_tokens + arrival.num_output_tokens for arrival in arrivals)
+    if longest > hardware.cache_tokens // size * size:
+        raise StokerError(
+            f"the longest request has {longest} tokens, which do not fit in a cache of "
+            f"{hardware.cache_tokens} in blocks of {size}; raise --kv-cache-tokens"
+        )
+    if utilization is not None and arrivals[-1].seconds:
+        stretch = (
+            _busy_seconds(arrivals, num_workers, hardware) / utilization / arrivals[-1].seconds
+        )
+        arrivals = [arrival._replace(seconds=arrival.seconds * stretch) for arrival in arrivals]
+    num_prompt_tokens = sum(arrival.num_prompt_tokens for arrival in arrivals)
+    pooled_hits = ideal_hits(arrivals, size, num_workers * hardware.cache_tokens)
+    outcomes = {
+        policy: Fleet(num_workers, hardware, policy).run(arrivals, on_arrival)
+        for policy in policies
+    }
+    pooled_hit_rate = pooled_hits / num_prompt_tokens
+    return Study(
+        hardware, num_workers, num_prompt_tokens, arrivals[-1].seconds, pooled_hit_rate, outcomes
+    )
+
+
+def _busy_seconds(arrivals: Sequence[Arrival], num_workers: int, hardware: Hardware) -> float:
+    """The arithmetic that a worker has under round-robin, whose hits hardly depend on timing."""
+    num_tokens = sum(each.num_prompt_tokens + each.num_output_tokens - 1 for each in arrivals)
+    for first in range(num_workers):
+        share = arrivals[first::num_workers]
+        num_tokens -= ideal_hits(share, hardware.block_size, hardware.cache_tokens)
+    return num_tokens / num_workers / hardware.prefill_speed

@@ -1,0 +1,93 @@
+"""The real scheduler over a back end that computes nothing, and only takes time."""
+
+import math
+from dataclasses import dataclass
+
+from stoker.backends.base import PerGroup
+from stoker.engine.kv_cache.changes import as_events
+from stoker.engine.limits import SchedulerLimits
+from stoker.engine.scheduler import Scheduler, Work
+from stoker.engine.sequence import Sequence
+from stoker.engine.tokens import SharedPrompt
+from stoker.protocol.kv_events.events import KVEvent
+from stoker.protocol.sampling_params import SamplingParams
+from stoker.tools.simulate.traffic import OUTPUT_TOKEN, Arrival
+
+_PARAMS = SamplingParams()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    """A step is bound by arithmetic or by reading the weights, whichever takes longer."""
+
+    cache_tokens: int
+    block_size: int
+    prefill_speed: float  # tokens a second, at full batches
+    decode_speed: float  # steps a second, at small ones
+    max_num_seqs: int
+    max_num_batched_tokens: int
+
+    def step_seconds(self, num_tokens: int) -> float:
+        return max(num_tokens / self.prefill_speed, 1 / self.decode_speed)
+
+
+class TimedWorker:
+    """Runs like steps of decoding as one, which an arrival can cut short."""
+
+    def __init__(self, hardware: Hardware) -> None:
+        self._hardware = hardware
+        size, batch = hardware.block_size, hardware.max_num_batched_tokens
+        self.scheduler = Scheduler(
+            SchedulerLimits(
+                size, PerGroup(hardware.cache_tokens // size), hardware.max_num_seqs, batch, batch
+            )
+        )
+        self.scheduler.cache.take_changes()
+        self._work: list[Work] = []
+        self._began_at = self._step_seconds = 0.0
+        self._num_steps = 0
+
+    @property
+    def busy_until(self) -> float | None:
+        return self._began_at + self._num_steps * self._step_seconds if self._work else None
+
+    def add(self, arrival: Arrival, token_ids: list[int], now: float) -> Sequence:
+        prompt = SharedPrompt(token_ids)
+        sequence = Sequence(prompt, _PARAMS, arrival.num_output_tokens, frozenset(), 0)
+        self.scheduler.add(sequence)
+        if self._work:
+            num_begun = math.floor((now - self._began_at) / self._step_seconds) + 1
+            self._num_steps = min(self._num_steps, num_begun)
+        else:
+            self.begin(now)
+        return sequence
+
+    def begin(self, now: float) -> None:
+        self._work = work = self.scheduler.schedule()
+        self._began_at = now
+        self._step_seconds = self._hardware.step_seconds(sum(item.num_tokens for item in work))
+        self._num_steps = min((self._like_steps(item.sequence) for item in work), default=0)
+
+    def finish(self) -> list[Sequence]:
+        """Returns the sequences that gained tokens. Those that are complete have left."""
+        advanced = []
+        for sequence, num_tokens in self._work:
+            sequence.token_ids += [OUTPUT_TOKEN] * (self._num_steps - 1)
+            self.scheduler.advance(sequence, num_tokens + self._num_steps - 1)
+            if not sequence.num_pending:
+                sequence.token_ids.append(OUTPUT_TOKEN)
+                advanced.append(sequence)
+                if sequence.num_generated == sequence.max_tokens:
+                    self.scheduler.remove(sequence)
+        self._work = []
+        return advanced
+
+    def take_events(self) -> list[KVEvent]:
+        return as_events(self.scheduler.cache.take_changes(), self._hardware.block_size)
+
+    def _like_steps(self, sequence: Sequence) -> int:
+        """How many steps it goes on decoding before it ends or needs a block."""
+        if sequence.num_pending > 1 or not sequence.num_generated:
+            return 1
+        room = len(sequence.block_ids) * self._hardware.block_size - sequence.num_computed
+        return min(room, sequence.max_tokens - sequence.num_generated)

@@ -1,0 +1,1 @@
+"""Helpers that know nothing of models: the machine's limits, files, logs and signals."""
