@@ -33,23 +33,25 @@ def create_app(
 
     @app.get("/health", responses={503: {"description": "Nothing can be served now"}})
     async def health() -> Response:
-        """200 once the models are warm, while they run; on a router, while a worker is up."""
+        """Answers 200 while the server can take requests, and 503 while it cannot."""
         check_health()
         return Response()
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        """Prometheus metrics."""
+        """Returns the server's metrics, in Prometheus' text format."""
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/version")
     async def version() -> dict[str, str]:
+        """Returns the version of Stoker."""
         return {"version": VERSION}
 
     if door is not None:
 
         @app.get(HELLO_PATH, include_in_schema=False)
         async def hello(nonce: str) -> Response:
+            """Proves that this server has the fleet key, by answering the caller's nonce."""
             return json_response(door.hello(nonce))
 
     return app

@@ -50,6 +50,7 @@ def status_route(worker: RoutableWorker | None, predictor: Predictor | None) -> 
 
     @router.get(protocol.STATUS_PATH)
     async def status() -> Response:
+        """Tells a router this worker's version, models and load."""
         own = {"version": VERSION, "instance": instance}
         if predictor is not None:
             predictor.check_health()
@@ -65,6 +66,7 @@ def tensor_routes(predictor: Predictor) -> APIRouter:
 
     @router.post(protocol.INFER_PATH)
     async def infer(request: Request) -> Response:
+        """Runs a tensor model for a router, in Stoker's binary format."""
         # A packet pads its tensors, so it is a little larger than the request that it came as.
         reader = PacketReader(TensorQuery, 2 * MAX_TENSOR_BYTES)
         query = None
@@ -84,10 +86,12 @@ def tensor_routes(predictor: Predictor) -> APIRouter:
 
     @router.get(protocol.TENSOR_MODELS_PATH)
     async def tensor_models() -> Response:
+        """Tells a router this worker's tensor models and their states."""
         return json_response(predictor.states())
 
     @router.post(protocol.STATISTICS_PATH)
     async def statistics(query: _StatisticsQuery) -> Response:
+        """Tells a router a tensor model's statistics."""
         return json_response(await predictor.statistics(query.name, query.version))
 
     return router
@@ -98,6 +102,7 @@ def generation_routes(worker: RoutableWorker) -> APIRouter:
 
     @router.post(protocol.GENERATE_PATH)
     async def generate(http_request: Request) -> Response:
+        """Streams a generation to a router, in Stoker's binary format."""
         fields = await http_request.json()
         request = await over_body(lambda: protocol.decode_request(fields))
 
@@ -109,11 +114,13 @@ def generation_routes(worker: RoutableWorker) -> APIRouter:
 
     @router.get(protocol.TOKENIZER_PATH)
     async def tokenizer(model: str | None = None) -> Response:
+        """Gives a router a model's tokenizer and chat template."""
         exported = await worker.language_model(model).export_tokenizer()
         return Response(exported, media_type=_BINARY)
 
     @router.get(protocol.EVENTS_PATH)
     async def kv_events(model: str | None = None) -> Response:
+        """Streams a model's KV cache events to a router."""
         batches = worker.language_model(model).kv_events()
 
         async def run(respond: Respond) -> None:
@@ -124,6 +131,7 @@ def generation_routes(worker: RoutableWorker) -> APIRouter:
 
     @router.get("/kv_event_sources")
     async def kv_event_sources(model: str | None = None) -> Response:
+        """Lists the ZeroMQ endpoints at which a model's KV cache events are published."""
         return json_response(worker.language_model(model).kv_event_sources())
 
     return router

@@ -19,7 +19,7 @@ def anthropic_routes(generator: Generator) -> APIRouter:
 
     @router.post("/v1/messages")
     async def messages(body: MessagesBody) -> Response:
-        """Answers a conversation, in Anthropic's form."""
+        """Generates the next message of a conversation (Anthropic's Messages API)."""
         answer = MessagesAnswer(generator.model(body.model).name)
         request = await over_body(body.to_request)
         start = partial(generate_within_context, generator, request, answer.note_lowered)
@@ -27,6 +27,7 @@ def anthropic_routes(generator: Generator) -> APIRouter:
 
     @router.post("/v1/messages/count_tokens")
     async def count_tokens(body: CountBody) -> Response:
+        """Counts the prompt tokens of a Messages API request, without generating."""
         tokens = await generator.tokenize(body.model, await over_body(body.to_prompt))
         return json_response({"input_tokens": len(tokens)})
 

@@ -22,12 +22,12 @@ def llama_cpp_routes(generator: Generator) -> APIRouter:
 
     @router.post("/infill")
     async def infill(body: InfillBody) -> Response:
-        """Fills the gap between two texts, in llama.cpp's form."""
+        """Generates the code between a prefix and a suffix (llama.cpp's API)."""
         return await answer(body)
 
     @router.post("/completion")
     async def completion(body: NativeCompletionBody) -> Response:
-        """Continues text or token ids, in llama.cpp's form."""
+        """Continues a prompt of text or token ids (llama.cpp's API)."""
         return await answer(body)
 
     return router

@@ -20,33 +20,36 @@ def openai_routes(generator: Generator) -> APIRouter:
 
     @router.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody) -> Response:
-        """Answers a conversation."""
+        """Generates the next message of a conversation (OpenAI's Chat Completions API)."""
         answer = chat_answer(body, generator.model(body.model).name)
         return exchange(generator, await over_body(body.to_request), answer)
 
     @router.post("/v1/completions")
     async def completions(body: CompletionBody) -> Response:
-        """Continues text or token ids."""
+        """Continues a prompt of text or token ids (OpenAI's Completions API)."""
         answer = CompletionAnswer(body, generator.model(body.model).name)
         return exchange(generator, await over_body(body.to_request), answer)
 
     @router.get("/v1/models")
     async def models() -> Response:
+        """Lists the language, embedding and reranking models that are served."""
         return json_response({"object": "list", "data": list(map(_model, generator.models()))})
 
     @router.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
+        """Describes one served model."""
         return json_response(_model(generator.model(name)))
 
     @router.post("/tokenize")
     async def tokenize(body: TokenizeBody) -> Response:
-        """The tokens that a prompt or a conversation becomes."""
+        """Returns the token ids of a prompt, or of a conversation in its chat template."""
         tokens = await generator.tokenize(body.model, await over_body(body.to_prompt))
         max_len = generator.model(body.model).max_model_len
         return json_response({"count": len(tokens), "max_model_len": max_len, "tokens": tokens})
 
     @router.post("/detokenize")
     async def detokenize(body: DetokenizeBody) -> Response:
+        """Returns the text of token ids."""
         return json_response({"prompt": await generator.detokenize(body.model, body.tokens)})
 
     return router

@@ -56,20 +56,20 @@ def pooling_routes(pooler: Pooler) -> APIRouter:
 
     @router.post("/v1/embeddings")
     async def embeddings(body: EmbeddingBody) -> Response:
-        """A vector for each text."""
+        """Returns an embedding for each input (OpenAI's Embeddings API)."""
         request = await over_body(body.to_request)
         return exchange(request, lambda pooled: _embeddings(body, pooled))
 
     @router.post("/v1/rerank")
     @router.post("/v2/rerank", include_in_schema=False)
     async def rerank(body: RerankBody) -> Response:
-        """The documents, the most relevant to the query first."""
+        """Ranks documents by relevance to a query (vLLM's, Jina's and Cohere's API)."""
         request = await over_body(body.to_request)
         return exchange(request, lambda pooled: _ranking(body, request, pooled))
 
-    @router.post("/rerank", include_in_schema=False)
+    @router.post("/rerank", include_in_schema=False)  # vLLM and TEI both have this path
     async def either_rerank(request: Request) -> Response:
-        """vLLM and TEI both have this path."""
+        """Ranks `documents` as /v1/rerank does, or `texts` as Text Embeddings Inference does."""
         try:
             fields = await request.json()
         except ClientDisconnect:
@@ -81,6 +81,7 @@ def pooling_routes(pooler: Pooler) -> APIRouter:
     @router.post("/embed", include_in_schema=False)
     @router.post("/", include_in_schema=False)  # huggingface_hub posts to the URL that it is given
     async def embed(request: Request) -> Response:
+        """Returns an embedding for each input (the API of Text Embeddings Inference)."""
         try:
             return tei_exchange(TeiEmbedBody, await request.json())
         except ClientDisconnect:

@@ -18,6 +18,7 @@ def status_page_routes() -> APIRouter:
 
     @router.api_route("/", methods=["GET", "HEAD"])
     async def status_page() -> Response:
+        """Serves the status page, with live figures and a chat box."""
         document, headers = _document("status.html")
         return HTMLResponse(document, headers=headers)
 

@@ -119,6 +119,7 @@ class KServeRoutes:
         return None
 
     async def _infer(self, call: _Call) -> _Reply:
+        """Runs a tensor model on inputs in JSON or binary (KServe v2)."""
         name, version, headers, receive = call.name, call.version, call.headers, call.receive
         info = self._predictor.info(name, version)
         json_size = header_number(headers, _HEADER_LENGTH)
@@ -151,31 +152,39 @@ class KServeRoutes:
         return _Reply(write(parsed, response))
 
     async def _server_metadata(self, call: _Call) -> _Reply:
+        """Returns the server's name, version and KServe extensions."""
         return _json(self._service.server_metadata())
 
     async def _ready(self, call: _Call) -> _Reply:
+        """Answers 200 if the server, or the model in the path, is ready, and 400 if not."""
         return _Reply([], 200 if self._service.is_ready(call.name or None, call.version) else 400)
 
     async def _model_metadata(self, call: _Call) -> _Reply:
+        """Describes a tensor model's versions, inputs and outputs."""
         return _json(self._service.model_metadata(call.name, call.version))
 
     async def _config(self, call: _Call) -> _Reply:
+        """Returns a tensor model's Triton configuration, as JSON."""
         return _json(config_json(self._predictor.info(call.name, call.version)))
 
     async def _statistics(self, call: _Call) -> _Reply:
+        """Returns the request counts and times of all tensor models, or of the one in the path."""
         try:
             return _json({"model_stats": await self._predictor.statistics(call.name, call.version)})
         except ModelNotReadyError as error:
             raise RequestError(str(error)) from None  # Triton's status
 
     async def _index(self, call: _Call) -> _Reply:
+        """Lists the tensor models and their states."""
         return _json(self._service.index((await _options(call)).ready))
 
     async def _load(self, call: _Call) -> _Reply:
+        """Loads or reloads a repository's model, with `--model-control-mode explicit`."""
         await self._service.load(call.name, (await _options(call)).parameters or ())
         return _Reply([])
 
     async def _unload(self, call: _Call) -> _Reply:
+        """Unloads a repository's model, with `--model-control-mode explicit`."""
         parameters = (await _options(call)).parameters or {}
         await self._service.unload(call.name, parameters.get("unload_dependents"))
         return _Reply([])

@@ -34,7 +34,7 @@ def responses_routes(generator: Generator) -> APIRouter:
 
     @router.post("/v1/responses")
     async def responses(body: ResponsesBody, request: Request) -> Response:
-        """Answers a conversation that is given as items, or that continues a stored response."""
+        """Generates a response, which may continue a stored one (OpenAI's Responses API)."""
         store, model = store_of(request), generator.model(body.model).name
         turn = await over_body(lambda: body.to_turn(store))
         for notice in sorted(turn.toolbox.notices):
@@ -48,7 +48,7 @@ def responses_routes(generator: Generator) -> APIRouter:
 
     @router.get("/v1/responses/{response_id}")
     async def stored_response(response_id: str, request: Request, stream: bool = False) -> Response:
-        """A response that this server has stored for this API key."""
+        """Returns a response that this server has stored for the caller's API key."""
         if stream:
             raise RequestError("a stored response cannot be streamed again", "stream")
         try:
@@ -58,7 +58,7 @@ def responses_routes(generator: Generator) -> APIRouter:
 
     @router.delete("/v1/responses/{response_id}")
     async def delete_response(response_id: str, request: Request) -> Response:
-        """Forgets a stored response. Those that continued it keep their whole conversation."""
+        """Deletes a stored response, without affecting those that continued it."""
         try:
             store_of(request).delete(response_id)
         except NotStoredError as error:
