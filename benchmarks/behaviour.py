@@ -21,7 +21,7 @@ import stoker
 from stoker.backends.native.backend import NativeBackend
 from stoker.utils import host
 
-SOLO_PAIRS = 12
+SINGLE_STREAM_PAIRS = 12
 KV_CACHE_TOKENS = 4096
 
 
@@ -93,7 +93,7 @@ def drop_from_page_cache(folder):
 
 
 def python_share(model):
-    """Of the time that crowd takes, how much the engine spends outside the kernels."""
+    """Of the time that 16 streams take, how much the engine spends outside the kernels."""
     spent = []
     for name in ("forward", "_draw"):
 
@@ -110,7 +110,7 @@ def python_share(model):
     )
     spent.clear()
     total, _ = timed(llm.generate, prompts, params, use_tqdm=False)
-    print(f"Python's share of crowd, in the engine: {1 - sum(spent) / total:.1%}")
+    print(f"Python's share at 16 streams, in the engine: {1 - sum(spent) / total:.1%}")
 
     with contenders.stoker(model, "--backend", "native") as server:
         process = psutil.Process(server.process.pid)
@@ -124,7 +124,7 @@ def python_share(model):
         seconds = server.measure(16, 128, 128)["seconds"]
         used = sorted(spent - before.get(key, 0) for key, spent in thread_times().items())
         others = sum(used[: -host.usable_cores()])
-        print(f"HTTP threads' CPU time, as a share of crowd's duration: {others / seconds:.1%}")
+        print(f"HTTP threads' CPU time, as a share of the duration: {others / seconds:.1%}")
 
 
 def speculation(model):
@@ -156,31 +156,31 @@ def speculation(model):
                 f"out): {statistics.median(gains):.2f}x, prefill included"
             )
         ratios = []
-        for number in range(SOLO_PAIRS):
+        for number in range(SINGLE_STREAM_PAIRS):
             order = (plain, drafting) if number % 2 else (drafting, plain)
             seconds = {
                 server.url: server.measure(1, 16, 128, seed=number)["seconds"] for server in order
             }
             ratios.append(seconds[plain.url] / seconds[drafting.url])
-        print(f"speculation, solo: {statistics.median(ratios):.3f}x")
+        print(f"speculation, single stream: {statistics.median(ratios):.3f}x")
 
 
 def contention(model):
-    """Solo with more threads than cores, and beside a program that keeps one core busy."""
+    """A single stream with more threads than cores, and beside a program that takes one core."""
     flags = ["--backend", "native", "--no-speculation", "--threads"]
     cores = host.usable_cores()
     with (
         contenders.stoker(model, *flags, str(cores)) as fitting,
-        contenders.stoker(model, *flags, str(4 * cores)) as crowded,
+        contenders.stoker(model, *flags, str(4 * cores)) as overloaded,
     ):
         rounds = []
         for _ in range(3):
-            seconds = [server.measure(1, 16, 128)["seconds"] for server in (fitting, crowded)]
+            seconds = [server.measure(1, 16, 128)["seconds"] for server in (fitting, overloaded)]
             with contenders.running([sys.executable, "-c", "while True: pass"]):
                 seconds.append(fitting.measure(1, 16, 128)["seconds"])
             rounds.append([seconds[0] / other for other in seconds[1:]])
     oversubscribed, shared = map(statistics.median, zip(*rounds, strict=True))
-    print(f"solo on 4 threads a core: {oversubscribed:.2f}x; with one core busy: {shared:.2f}x")
+    print(f"single stream, 4 threads a core: {oversubscribed:.2f}x; one core busy: {shared:.2f}x")
 
 
 def main():

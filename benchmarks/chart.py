@@ -4,7 +4,7 @@ import statistics
 
 import matplotlib.pyplot as plt
 
-PANELS = {"solo": "One stream", "crowd": "16 streams", "prefill": "Prefill"}
+PANELS = {"single-stream": "Single stream", "16-streams": "16 streams", "prefill": "Prefill"}
 
 
 def draw_chart(samples, title, path):

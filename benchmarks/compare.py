@@ -21,8 +21,8 @@ from stoker.utils import host
 
 # streams, tokens in, tokens out
 WORKLOADS = {
-    "solo": (1, 16, 128),
-    "crowd": (16, 128, 128),
+    "single-stream": (1, 16, 128),
+    "16-streams": (16, 128, 128),
     "prefill": (1, 1024, 1),
     "long": (1, 4096, 64),
 }

@@ -1,4 +1,4 @@
-"""Solo speed and peak memory with experts, beside a dense model of the size that a token reads.
+"""Speed and peak memory with experts, beside a dense model of the size that a token reads.
 
 python benchmarks/experts.py [--backend NAME ...] [--folder DIR]
 """
@@ -16,7 +16,7 @@ from stoker.checkpoint.config import Config
 from stoker.models import describe_model
 
 ROUNDS = 3
-WORKLOADS = {"solo": (1, 16, 128), "prefill": (1, 1024, 1)}
+WORKLOADS = {"single-stream": (1, 16, 128), "prefill": (1, 1024, 1)}
 
 
 def compare(backend, sparse, dense):

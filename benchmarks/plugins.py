@@ -67,7 +67,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS)[:4])
-    parser.add_argument("--workloads", nargs="+", choices=list(WORKLOADS)[:3], default=["crowd"])
+    parser.add_argument(
+        "--workloads", nargs="+", choices=list(WORKLOADS)[:3], default=["16-streams"]
+    )
     parser.add_argument("--backend", default="native")
     parser.add_argument("--eager", action="store_true", help="stock vLLM does not compile")
     parser.add_argument("--rounds", type=int, default=3, help="the median is reported")

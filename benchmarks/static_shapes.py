@@ -25,7 +25,7 @@ SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPEED_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 CONTEXT, SEQUENCES, CACHE_TOKENS = 512, 4, 800  # a cache small enough to force evictions
 NUM_REQUESTS = 500
-WORKLOADS = {"solo": (1, 16, 128), "crowd": (16, 128, 128)}  # streams, tokens in, tokens out
+WORKLOADS = {"single-stream": (1, 16, 128), "16-streams": (16, 128, 128)}  # streams, in, out
 
 
 def metrics(server):

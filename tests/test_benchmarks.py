@@ -16,14 +16,14 @@ BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 RUNS = {
     "accuracy.py toy --backend native": "| native, int4 | 0.",
     "behaviour.py toy --only python_share": "HTTP threads' CPU time",
-    "compare.py toy --contenders native-int8 limit --workloads solo prefill --rounds 1 "
-    "--threads 1 --peers peers --chart speed.svg": "| Stoker native, int8 |",
+    "compare.py toy --contenders native-int8 limit --workloads single-stream prefill "
+    "--rounds 1 --threads 1 --peers peers --chart speed.svg": "| Stoker native, int8 |",
     "embeddings.py --task embed --rounds 1 --requests 1": "cosine: least",
     "experts.py --backend native --folder .": "peak memory",
     "index.py --entries 5000": "on two tiers",
     "input_limits.py --only depth": "| depth |",
     "neighbours.py wordy --only choices --seconds 4": "choices",
-    "plugins.py toy --contenders stoker --workloads solo --rounds 1": "| `stoker serve` |",
+    "plugins.py toy --contenders stoker --workloads single-stream --rounds 1": "| `stoker serve` |",
     "random_checkpoint.py toy random": "",
     "routing.py toy --rounds 1 --only overhead": "more through the router",
     "schema_coverage.py schemas --count 1": "'accepted': 1",
