@@ -1,5 +1,6 @@
 """Help, and flags given as variables."""
 
+import re
 import sys
 
 import pytest
@@ -17,6 +18,37 @@ def test_help_imports_nothing_heavy(command):
     assert "Usage" in result.stdout
     assert "typer" in imported
     assert not imported & {"openvino", "torch", "transformers", "fastapi", "numpy"}
+
+
+def commands(command, words=()):
+    yield pytest.param(command, words, id=" ".join(words) or "stoker")
+    for name, inner in getattr(command, "commands", {}).items():
+        yield from commands(inner, (*words, name))
+
+
+@pytest.mark.parametrize("columns", [80, 120])
+@pytest.mark.parametrize(("command", "words"), list(commands(typer.main.get_command(app))))
+def test_help_fits_the_terminal_and_cuts_nothing(command, words, columns, monkeypatch, capsys):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    app([*words, "--help"], standalone_mode=False)
+    shown = capsys.readouterr().out
+    assert max(map(len, shown.splitlines())) < columns
+    for flag in (each for each in command.params if not each.hidden):
+        assert flag.help in " ".join(shown.split())
+        if flag.param_type_name == "option":
+            assert re.search(rf"^  {flag.opts[0]}\b", shown, re.MULTILINE)
+
+
+def test_help_groups_flags_by_what_they_are_for(capsys):
+    app(["serve", "--help"], standalone_mode=False)
+    groups = {each.partition(":")[0]: each for each in capsys.readouterr().out.split("\n\n")}
+    assert "--no-enable-prefix-caching" in groups["KV cache"]
+    assert "--weights {int8,int4,float}" in groups["Back end and precision"]
+    assert "Options" not in groups
+
+
+def test_no_command_shows_the_commands():
+    assert "Commands:\n  serve" in run_stoker().stdout
 
 
 def test_version():

@@ -31,7 +31,7 @@ def parse(monkeypatch):
         "stoker.entrypoints.serve.serve", lambda language, *_: served.append(language)
     )
     monkeypatch.setattr("stoker.cli.serve.until_signalled", lambda **_: nullcontext())
-    monkeypatch.setattr("stoker.cli.process_options.set_up_logging", lambda *_: None)
+    monkeypatch.setattr("stoker.cli.server_options.set_up_logging", lambda *_: None)
 
     def parse(line):
         app(["serve", *shlex.split(line)], standalone_mode=False)

@@ -2,34 +2,40 @@
 
 import asyncio
 import json
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from stoker.cli.help import Group
 from stoker.cli.options import option
 from stoker.protocol.errors import StokerError
 from stoker.tools.bench.workload import COMMON_VOCAB_SIZE, Workload
 
+_workload = partial(typer.Option, rich_help_panel=Group.WORKLOAD)
+_output = partial(typer.Option, rich_help_panel=Group.OUTPUT)
+
 
 def bench(
     url: Annotated[str, typer.Argument(help="An OpenAI-style server, with or without /v1.")],
-    model: Annotated[str | None, typer.Option(help="Default: the first that it lists.")] = None,
-    num_prompts: Annotated[int, typer.Option(help="Requests in all.", min=1)] = 16,
-    max_concurrency: Annotated[int, typer.Option(help="Most requests at once.", min=1)] = 16,
-    input_len: Annotated[int, typer.Option(help="Tokens in each prompt.", min=1)] = 128,
-    output_len: Annotated[int, typer.Option(help="Tokens in each answer.", min=1)] = 128,
-    request_rate: Annotated[
-        float | None,
-        typer.Option(help="Poisson arrivals a second. Default: all at once.", min=0.001),
+    model: Annotated[
+        str | None, typer.Option(help="The name to request. Default: the first that is listed.")
     ] = None,
-    seed: Annotated[int | None, typer.Option(help="Default: new prompts in every run.")] = None,
+    api_key: Annotated[str | None, option(Group.OPTIONS, "The server's API key.", "KEY")] = None,
+    num_prompts: Annotated[int, _workload(help="Requests in all.", min=1)] = 16,
+    max_concurrency: Annotated[int, _workload(help="Most requests at once.", min=1)] = 16,
+    input_len: Annotated[int, _workload(help="Tokens in each prompt.", min=1)] = 128,
+    output_len: Annotated[int, _workload(help="Tokens in each answer.", min=1)] = 128,
+    request_rate: Annotated[
+        float | None, _workload(help="Poisson arrivals a second. Default: all at once.", min=0.001)
+    ] = None,
+    seed: Annotated[int | None, _workload(help="Fixes the prompts. Default: new ones.")] = None,
     vocab_size: Annotated[
-        int, typer.Option(help="Prompts use token ids below this.", min=1)
+        int, _workload(help="Prompts use token ids below this.", min=1)
     ] = COMMON_VOCAB_SIZE,
-    api_key: Annotated[str | None, option("api_key", "The server's key.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
-    output: Annotated[Path | None, typer.Option(help="Also write the JSON to this file.")] = None,
+    as_json: Annotated[bool, _output("--json", help="Print JSON, not tables.")] = False,
+    output: Annotated[Path | None, _output(help="Also write the JSON to this file.")] = None,
 ) -> None:
     """Measure a server's throughput and latency."""
     from rich.console import Console

@@ -2,19 +2,22 @@
 
 import os
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from stoker.cli.command import Command, CommandGroup
+from stoker.cli.help import Group
 from stoker.cli.options import option
 from stoker.config.engine import BucketStrategy, EngineConfig
 from stoker.protocol.errors import StokerError
 
-buckets = typer.Typer(invoke_without_command=True)
+buckets = typer.Typer(cls=CommandGroup, invoke_without_command=True)
 
-_DEFAULTS = EngineConfig()
 _COUNT = {"min": 1, "max": 2**24}
+_option = partial(option, Group.OPTIONS)
 
 BlockSize = Annotated[int, typer.Option(help="Tokens in a KV block: 128 on Gaudi.", **_COUNT)]
 
@@ -22,21 +25,17 @@ BlockSize = Annotated[int, typer.Option(help="Tokens in a KV block: 128 on Gaudi
 @buckets.callback()
 def show(
     context: typer.Context,
-    max_model_len: Annotated[int, option("max_model_len", "As for serve.", **_COUNT)] = 4096,
+    max_model_len: Annotated[int, _option("The context length.", **_COUNT)] = 4096,
     max_num_seqs: Annotated[
-        int, option("max_num_seqs", "As for serve.", **_COUNT)
-    ] = _DEFAULTS.max_num_seqs,
+        int, _option("Most sequences running at once.", **_COUNT)
+    ] = EngineConfig.max_num_seqs,
     max_num_batched_tokens: Annotated[
-        int, option("max_num_batched_tokens", "As for serve.", **_COUNT)
-    ] = _DEFAULTS.max_num_batched_tokens,
-    kv_cache_tokens: Annotated[
-        int | None, option("kv_cache_tokens", "Default: room for every sequence.", min=1)
-    ] = None,
+        int, _option("Most tokens in one step.", **_COUNT)
+    ] = EngineConfig.max_num_batched_tokens,
+    kv_cache_tokens: Annotated[int | None, _option("Default: room for all.", min=1)] = None,
     block_size: BlockSize = 32,
-    bucket_strategy: Annotated[
-        BucketStrategy | None, option("bucket_strategy", "As for serve.")
-    ] = None,
-    bucket_file: Annotated[str | None, option("bucket_file", "As for serve.")] = None,
+    bucket_strategy: Annotated[BucketStrategy | None, _option("How buckets are spaced.")] = None,
+    bucket_file: Annotated[str | None, _option("A file that lists the buckets.", "FILE")] = None,
 ) -> None:
     """Print the shapes that --static-shapes pads to, as a bucket file."""
     if context.invoked_subcommand is not None:
@@ -65,7 +64,7 @@ def show(
     print(format_buckets(lines), end="")
 
 
-@buckets.command()
+@buckets.command(cls=Command)
 def fit(
     trace: Annotated[Path, typer.Argument(help="JSON Lines, each with an input_length.")],
     count: Annotated[int, typer.Option(help="Query sizes to choose.", min=1, max=256)] = 8,
@@ -77,7 +76,7 @@ def fit(
     ] = None,
     block_size: BlockSize = 32,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Default: print it.")
+        Path | None, typer.Option("--output", "-o", help="The bucket file. Default: print it.")
     ] = None,
 ) -> None:
     """Choose the prompt buckets that waste least on recorded traffic."""

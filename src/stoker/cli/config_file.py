@@ -39,7 +39,7 @@ def read_config(path: Path, context: typer.Context) -> dict[str, Any]:
 
 
 def _flags(context: typer.Context) -> dict[str, Any]:
-    """By every spelling, without the dashes in front. Arguments go by their names."""
+    """The command's flags by every spelling, without leading dashes, and its arguments by name."""
     return {
         spelling.removeprefix("--").replace("_", "-"): flag
         for flag in context.command.params

@@ -1,4 +1,4 @@
-"""What `stoker doctor` finds out. It loads no model and starts no host."""
+"""What `stoker doctor` finds out. It loads no model and starts neither vLLM nor SGLang."""
 
 import os
 import platform
@@ -113,7 +113,7 @@ def _plugin() -> Iterator[Finding]:
 
 
 def _obstacles(name: str) -> Iterator[str]:
-    """What would keep the host from loading the plugin, mostly without a word."""
+    """What would keep vLLM or SGLang from loading the plugin, mostly with no message."""
     groups = _ENTRY_POINT_GROUPS[name]
     if not all(metadata.entry_points(group=group, name="stoker") for group in groups):
         yield "Stoker's entry points are missing; install Stoker again"

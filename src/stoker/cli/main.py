@@ -9,13 +9,11 @@ import typer
 from stoker.cli.bench import bench
 from stoker.cli.buckets import buckets
 from stoker.cli.chat import chat
-from stoker.cli.doctor import doctor
-from stoker.cli.models import models
-from stoker.cli.process_options import with_process_options
+from stoker.cli.command import Command, CommandGroup
 from stoker.cli.route import route
 from stoker.cli.serve import serve
+from stoker.cli.server_options import with_process_options
 from stoker.cli.simulate import simulate
-from stoker.cli.spelling import LenientCommand
 from stoker.cli.triton_worker import triton_worker
 from stoker.protocol.errors import StokerError
 from stoker.utils.host import check_platform
@@ -24,11 +22,41 @@ from stoker.version import VERSION
 
 logger = logging.getLogger(__name__)
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+def models() -> None:
+    """List the supported model families."""
+    from rich.console import Console
+    from rich.table import Table
+
+    from stoker.models import ENCODERS, LANGUAGE_FAMILIES
+
+    table = Table("Language models", "model_type in config.json", box=None, pad_edge=False)
+    for family in LANGUAGE_FAMILIES:
+        table.add_row(family.title, ", ".join(family.model_types))
+    Console().print(table)
+    print(f"\nEmbedders and rerankers: {', '.join(ENCODERS)}")
+
+
+def doctor() -> None:
+    """Report the CPU, back ends, devices and plugin state. Exits with 1 on a fault."""
+    from stoker.cli.diagnosis import diagnose
+
+    sections = diagnose()
+    for title, findings in sections.items():
+        print(title)
+        for name, text, is_fault in findings:
+            print(f"  {name:<12}{'error: ' * is_fault}{text}")
+    if any(finding.is_fault for findings in sections.values() for finding in findings):
+        raise typer.Exit(1)
+
+
+app = typer.Typer(
+    cls=CommandGroup, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
 for server in (serve, route, triton_worker):
-    app.command(cls=LenientCommand)(with_process_options(server))
+    app.command(cls=Command)(with_process_options(server))
 for command in (chat, models, bench, simulate, doctor):
-    app.command(cls=LenientCommand)(command)
+    app.command(cls=Command)(command)
 app.add_typer(buckets, name="buckets")
 
 

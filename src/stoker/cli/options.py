@@ -4,7 +4,7 @@ import functools
 import inspect
 import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from decimal import Decimal
 from inspect import Parameter
@@ -12,88 +12,69 @@ from typing import Annotated, Any, get_args, get_type_hints
 
 import typer
 
+from stoker.cli.help import Group
 from stoker.config.engine import EngineConfig, KVCacheDtype
 from stoker.protocol.errors import StokerError
 
 logger = logging.getLogger(__name__)
 
 MODEL_HELP = "A Hugging Face name or a folder."
+VARIABLE = "STOKER_{}"  # a command fills in the flag's name
 
-_BY_NAME = Parameter.KEYWORD_ONLY
+Handler = Callable[..., None]
+
 _FACTORS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 _VLLM_CACHE_DTYPES = ("bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2", "fp8_inc")
 
 
-def option(name: str, help: str, *declarations: str, **settings: Any) -> Any:
+def option(group: Group, help: str, metavar: str | None = None, *names: str, **more: Any) -> Any:
     """A flag that can also be given as the variable STOKER_<NAME>."""
-    return typer.Option(*declarations, help=help, envvar=f"STOKER_{name.upper()}", **settings)
+    return typer.Option(
+        *names, help=help, metavar=metavar, envvar=VARIABLE, rich_help_panel=group, **more
+    )
 
 
-_HELP = {
-    "revision": "Branch, tag or commit of a hub model.",
-    "chat_template": "A Jinja file, or the template itself, in place of the model's.",
-    "tool_call_parser": "vLLM's name for the format of tool calls. Default: the template's.",
-    "reasoning_parser": "vLLM's name for the format of reasoning. Default: the template's.",
-    "parse_special_tokens": (
-        "Read control tokens that are typed in messages as such, as vLLM does. Default: as text."
-    ),
-    "backend": "native, openvino, torch or an installed one. auto prefers an accelerator.",
-    "device": "cpu; GPU or GPU.1 for OpenVINO; cuda, cuda:1, xpu or hpu for PyTorch.",
-    "weights": "How weights are held in memory. Default: int8, or float on PyTorch.",
-    "kv_cache_dtype": "u8, f16, bf16 or f32: how OpenVINO holds keys and values.",
-    "threads": "Default: the physical cores that this process may use.",
-    "max_model_len": "Most tokens in a prompt plus its output, such as 8K. Default: the model's.",
-    "max_num_seqs": "Most sequences running at once; the rest queue.",
-    "max_num_batched_tokens": "Most tokens in one step; longer prompts are split.",
-    "kv_cache_tokens": "KV cache size, taken at start. Default: up to half of the free memory.",
-    "state_cache_slots": "Recurrent states of a hybrid model. Up to half run; the rest cache.",
-    "enable_prefix_caching": "Reuse the KV cache of earlier prompts.",
-    "kv_disk_cache": "A folder in which cached blocks outlive eviction and restarts.",
-    "kv_disk_cache_size": "Most GiB in that folder.",
-    "speculation": "Draft tokens from the prompt. Not on OpenVINO, nor for hybrid models.",
-    "dtype": "What PyTorch computes in. Default: float32 on a CPU, else 16 bits.",
-    "gpu_memory_utilization": "Share of an accelerator's free memory for the KV cache and graphs.",
-    "static_shapes": "Pad steps to buckets that are compiled at start. Default: on cuda and hpu.",
-    "bucket_strategy": "How buckets are spaced. Default: compact, or Gaudi's VLLM_* variables.",
-    "bucket_file": "A file that lists the buckets.",
-    "skip_warmup": "Compile each bucket when it is first used.",
-    "cache_dir": "Where compiled graphs are kept. Default: the user's cache folder.",
-}
+def parameter(name: str, kind: Any, default: Any, info: Any) -> Parameter:
+    annotation = Annotated[kind, info]
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-def with_options(
+def with_flags(
+    handler: Handler, added: Sequence[Parameter], run: Handler, without: str | None = None
+) -> Handler:
+    """Makes `run` look to Typer like `handler` with more parameters, and `without` one."""
+    own = inspect.signature(handler).parameters.values()
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *added) if p.name != without]
+    functools.update_wrapper(run, handler)
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run
+
+
+def with_config(
     config_type: type,
-    help: Mapping[str, str],
-    panel: str,
-    build: Callable[..., object] | None = None,
-    other_flags: Mapping[str, tuple[Any, Any]] = {},
-    settings: Mapping[str, Mapping[str, Any]] = {},
-) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Replaces a command's parameter of a config's type with a flag for each name in `help`.
+    options: Mapping[str, Any],
+    build: Callable[..., object],
+    overrides: Mapping[str, tuple[Any, Any]],
+) -> Callable[[Handler], Handler]:
+    """Replaces a handler's parameter of `config_type` with `options`, which `build` is given.
 
-    A flag has its field's type and default, or those in `other_flags`. `build` is given them all.
+    A flag has the type and default of the config's field, or those in `overrides`.
     """
     types = get_type_hints(config_type)
     known = {field.name: (types[field.name], field.default) for field in fields(config_type)}
-    added = []
-    for name, text in help.items():
-        kind, default = other_flags.get(name) or known[name]
-        info = option(name, text, rich_help_panel=panel, **settings.get(name, {}))
-        added.append(Parameter(name, _BY_NAME, default=default, annotation=Annotated[kind, info]))
+    known |= overrides
+    added = [parameter(name, *known[name], info) for name, info in options.items()]
 
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        parameters = inspect.signature(command).parameters.values()
-        (replaced,) = (each.name for each in parameters if each.annotation is config_type)
-        kept = [each.replace(kind=_BY_NAME) for each in parameters if each.name != replaced]
+    def decorate(handler: Handler) -> Handler:
+        own = inspect.signature(handler).parameters.values()
+        (replaced,) = (each.name for each in own if each.annotation is config_type)
 
-        @functools.wraps(command)
         def run(**values: Any) -> None:
-            config = (build or config_type)(**{name: values.pop(name) for name in help})
-            command(**{replaced: config}, **values)
+            config = build(**{name: values.pop(name) for name in options})
+            handler(**{replaced: config}, **values)
 
-        run.__signature__ = inspect.Signature([*kept, *added])  # type: ignore[attr-defined]
-        run.__annotations__ = {each.name: each.annotation for each in (*kept, *added)}
-        return run
+        return with_flags(handler, added, run, without=replaced)
 
     return decorate
 
@@ -138,17 +119,82 @@ def _engine_config(kv_cache_dtype: Any, **values: Any) -> EngineConfig:
     return EngineConfig(kv_cache_dtype=kv_cache_dtype, **values)
 
 
-with_engine_options = with_options(
-    EngineConfig,
-    _HELP,
-    "Model",
-    _engine_config,
-    other_flags={"kv_cache_dtype": (str, "auto")},
-    settings={
-        "backend": {"callback": _known_backend},
-        "kv_cache_dtype": {"callback": _known_cache_dtype},
-        "max_model_len": {"parser": _context_length, "metavar": "COUNT"},
-        "max_num_batched_tokens": {"parser": _count, "metavar": "COUNT"},
-        "kv_cache_tokens": {"parser": _count, "metavar": "COUNT"},
-    },
+_model = functools.partial(option, Group.MODEL)
+_backend = functools.partial(option, Group.BACKEND)
+_scheduling = functools.partial(option, Group.SCHEDULING)
+_cache = functools.partial(option, Group.KV_CACHE)
+_requests = functools.partial(option, Group.REQUESTS)
+_torch = functools.partial(option, Group.TORCH)
+_OPTIONS = {
+    "revision": _model("The branch, tag or commit of a hub model. Default: main.", "NAME"),
+    "max_model_len": _model(
+        "Most tokens in a prompt plus its output: 8k is 8,000 and 8K is 8,192. Default (also auto "
+        "or -1): the model's, lowered to fit the KV cache.",
+        "N",
+        parser=_context_length,
+    ),
+    "backend": _backend(
+        "native, openvino, torch or an installed back end. auto prefers an accelerator.",
+        "NAME",
+        callback=_known_backend,
+    ),
+    "device": _backend(
+        "cpu; GPU or GPU.1 for OpenVINO; cuda, cuda:1, xpu or hpu for PyTorch.", "NAME"
+    ),
+    "weights": _backend(
+        "How weights are held in memory. On native, int8 keeps some matrices at 7 bits. "
+        "Default: int8, or float on PyTorch."
+    ),
+    "kv_cache_dtype": _backend(
+        "u8, f16, bf16 or f32: how OpenVINO holds keys and values.",
+        "TYPE",
+        callback=_known_cache_dtype,
+    ),
+    "threads": _backend("Default: the physical cores that affinity and the CPU quota allow."),
+    "max_num_seqs": _scheduling("Most sequences running at once. The rest queue."),
+    "max_num_batched_tokens": _scheduling(
+        "Most tokens in one step. Longer prompts are split.", "N", parser=_count
+    ),
+    "speculation": _scheduling("Draft tokens by n-gram lookup. Not on OpenVINO, nor for hybrids."),
+    "kv_cache_tokens": _cache(
+        "The KV cache's size, taken at start. Default: up to half of the free memory, taken as "
+        "the cache fills.",
+        "N",
+        parser=_count,
+    ),
+    "state_cache_slots": _cache(
+        "Recurrent states of a hybrid model, at least 2. Up to half serve running sequences, and "
+        "the rest the prefix cache."
+    ),
+    "enable_prefix_caching": _cache("Reuse the KV cache of earlier prompts."),
+    "kv_disk_cache": _cache("A folder in which blocks outlive eviction and restarts.", "DIR"),
+    "kv_disk_cache_size": _cache("The most that the disk cache may hold.", "GIB"),
+    "chat_template": _requests("A Jinja file, or the template itself, in place of the model's."),
+    "tool_call_parser": _requests(
+        "vLLM's name for the format of tool calls. Default: read from the template.", "NAME"
+    ),
+    "reasoning_parser": _requests(
+        "vLLM's name for the format of reasoning. Default: read from the template.", "NAME"
+    ),
+    "parse_special_tokens": _requests(
+        "Read control tokens that are typed in messages as such, as vLLM does, not as text."
+    ),
+    "dtype": _torch(
+        "float32, bfloat16 or float16. Naming one selects PyTorch. auto is float32 on a CPU, and "
+        "16 bits elsewhere.",
+        "TYPE",
+    ),
+    "gpu_memory_utilization": _torch(
+        "The share of an accelerator's free memory for the KV cache and graphs."
+    ),
+    "static_shapes": _torch(
+        "Pad steps to buckets that are compiled at start. Default: on for cuda and hpu."
+    ),
+    "bucket_strategy": _torch("How buckets are spaced. Default: compact, or Gaudi's variables."),
+    "bucket_file": _torch("A file that lists the buckets.", "FILE"),
+    "skip_warmup": _torch("Compile each bucket when it is first used."),
+    "cache_dir": _torch("Where compiled graphs are kept. Default: ~/.cache/stoker.", "DIR"),
+}
+with_engine_options = with_config(
+    EngineConfig, _OPTIONS, _engine_config, {"kv_cache_dtype": (str, "auto")}
 )

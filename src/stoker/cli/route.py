@@ -1,99 +1,79 @@
 """`stoker route`."""
 
-from typing import Annotated, Any
+from functools import partial
+from typing import Annotated
 
+from stoker.cli.help import Group
 from stoker.cli.options import option
-from stoker.cli.server_options import with_router_options
+from stoker.cli.server_options import port_option, with_router_options
 from stoker.config.engine import DEFAULT_MAX_INDEX_ENTRIES, PolicyName
 from stoker.config.server import ServerConfig
 from stoker.protocol.errors import StokerError
 from stoker.router.request_limit import DEFAULT_MAX_REQUESTS
 from stoker.utils.signals import until_signalled
 
-
-def _scoring(name: str, help: str, **settings: Any) -> Any:
-    return option(name, help, rich_help_panel="Index and scoring", **settings)
+_workers = partial(option, Group.WORKERS)
+_scoring = partial(option, Group.SCORING)
+_seconds = partial(option, Group.WORKERS, metavar="SECONDS", min=0.01, max=3600)
+_WORKER_HELP = "URL[,events=ENDPOINT][,replay=ENDPOINT][,ranks=N]. Repeat it for each worker."
+_DISCOVER_HELP = (
+    "Find workers at k8s://NAMESPACE?selector=LABELS, etcd://HOST:PORT/PREFIX or dns://NAME:PORT. "
+    "Repeat it for several."
+)
 
 
 @with_router_options
 def route(
     server: ServerConfig,
-    worker: Annotated[
-        list[str] | None,
-        option("worker", "URL[,events=ENDPOINT][,replay=ENDPOINT][,ranks=N]. Repeat it for each."),
-    ] = None,
-    discover: Annotated[
-        list[str] | None,
-        option(
-            "discover",
-            "Find workers at k8s://NAMESPACE?selector=LABELS, etcd://HOST:PORT/PREFIX or "
-            "dns://NAME:PORT. Repeatable.",
-        ),
-    ] = None,
-    policy: Annotated[PolicyName, option("policy", "How a worker is chosen.")] = "cache-aware",
+    worker: Annotated[list[str] | None, _workers(_WORKER_HELP, "URL")] = None,
+    discover: Annotated[list[str] | None, _workers(_DISCOVER_HELP, "URL")] = None,
+    policy: Annotated[PolicyName, _workers("How a worker is chosen.")] = "cache-aware",
     worker_api_key: Annotated[
-        str | None, option("worker_api_key", "The workers' key. Default: the first --api-key.")
+        str | None, _workers("The key to send to workers. Default: the first --api-key.", "KEY")
     ] = None,
     allow_keyless_workers: Annotated[
-        bool,
-        option(
-            "allow_keyless_workers",
-            "With --fleet-key: also use workers that have none, such as vLLM and SGLang.",
-        ),
+        bool, _workers("With --fleet-key: also use workers that have none, as vLLM and SGLang.")
     ] = False,
+    worker_ca_certs: Annotated[
+        str | None, _workers("The CAs that sign https workers, in place of the system's.", "FILE")
+    ] = None,
+    health_check_interval: Annotated[float, _seconds("The time between checks of a worker.")] = 1,
+    health_check_timeout: Annotated[float, _seconds("How long a check may take.")] = 4,
+    max_concurrent_requests: Annotated[
+        int, option(Group.TIMEOUTS, "Most generation, pooling or tensor requests at once.", min=1)
+    ] = DEFAULT_MAX_REQUESTS,
     ext_proc_port: Annotated[
-        int | None,
-        option("ext_proc_port", "Also pick endpoints for an Envoy gateway.", min=0, max=65535),
+        int | None, port_option(Group.GATEWAY, "Also pick endpoints for a gateway, on this port.")
     ] = None,
     ext_proc_fallbacks: Annotated[
-        int,
-        option(
-            "ext_proc_fallbacks",
-            "Further endpoints that a pick lists, for the gateway's retries.",
-            min=0,
-            max=8,
-        ),
+        int, option(Group.GATEWAY, "Up to 8 more endpoints in a pick, for retries.", min=0, max=8)
     ] = 0,
-    max_concurrent_requests: Annotated[
-        int,
-        option(
-            "max_concurrent_requests",
-            "Most requests in flight of each kind: generation, pooling, tensor. More get 429.",
-            min=1,
-        ),
-    ] = DEFAULT_MAX_REQUESTS,
-    worker_ca_certs: Annotated[
-        str | None, option("worker_ca_certs", "A PEM file of the CAs that sign https workers.")
-    ] = None,
-    health_check_interval: Annotated[
-        float, option("health_check_interval", "Seconds between checks.", min=0.01, max=3600)
-    ] = 1,
-    health_check_timeout: Annotated[
-        float,
-        option("health_check_timeout", "Seconds that a check may take.", min=0.01, max=3600),
-    ] = 4,
     model: Annotated[
         list[str] | None,
-        _scoring("model", "NAME or NAME=SOURCE: a tokenizer to load from the hub or a folder."),
+        _scoring("A tokenizer from the hub or a folder. Repeat it for several.", "NAME[=SOURCE]"),
     ] = None,
     chat_template: Annotated[
-        str | None, _scoring("chat_template", "A Jinja file, or the template, for each --model.")
+        str | None, _scoring("A Jinja file, or the template itself, for each --model.")
     ] = None,
     kv_events_listen: Annotated[
-        str | None,
-        _scoring("kv_events_listen", "A ZMQ endpoint for pods that publish under kv@POD@MODEL."),
+        str | None, _scoring("A ZMQ socket for pods that publish under kv@POD@MODEL.", "ENDPOINT")
     ] = None,
     tier_weight: Annotated[
-        list[str] | None, _scoring("tier_weight", "TIER=WEIGHT, as in cpu=0.5. Repeatable.")
+        list[str] | None,
+        _scoring("From 0 to 1. Default: gpu=1, cpu=0.8, disk=0.5, other=0.3.", "TIER=WEIGHT"),
     ] = None,
     max_index_entries: Annotated[
-        int, _scoring("max_index_entries", "Most blocks to remember, over all holders.", min=1)
+        int, _scoring("Most blocks to remember, over all holders.", min=1)
     ] = DEFAULT_MAX_INDEX_ENTRIES,
     trust_request_chat_template: Annotated[
-        bool, _scoring("trust_request_chat_template", "Let a scoring request bring a template.")
+        bool, _scoring("Let a scoring request bring a chat template.")
     ] = False,
 ) -> None:
-    """Route requests to the workers that have their prompts cached."""
+    """Route requests to the workers that have their prompts cached.
+
+    It needs --worker, --discover, a key with which workers may join, or --model with
+    --kv-events-listen.
+    """
     from stoker.entrypoints.route import ScoringConfig, route
     from stoker.router.fleet.address import Address
     from stoker.router.fleet.discovery.choice import open_source

@@ -3,10 +3,11 @@
 import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
+from stoker.cli.help import Group
 from stoker.cli.options import option, with_engine_options
 from stoker.cli.server_options import with_serve_options
 from stoker.cli.vllm_options import with_vllm_options
@@ -15,13 +16,7 @@ from stoker.config.server import ServerConfig
 from stoker.protocol.errors import StokerError
 from stoker.utils.signals import until_signalled
 
-_MODELS_HELP = (
-    "Hugging Face names or folders of language models, embedders and rerankers. Or --model."
-)
-
-
-def _tensor(name: str, help: str) -> Any:
-    return option(name, help, rich_help_panel="Tensor models")
+_MODELS_HELP = "Hugging Face names or folders. Also --model, or STOKER_MODEL."
 
 
 @with_engine_options
@@ -35,35 +30,30 @@ def serve(
     ] = None,
     served_model_name: Annotated[
         list[str] | None,
-        option(
-            "served_model_name", "A name in the API. Give several for aliases, or for each MODEL."
-        ),
+        option(Group.MODEL, "The name in the API. Repeat it for aliases, or each MODEL.", "NAME"),
     ] = None,
     auto_truncate: Annotated[
-        bool,
-        option("auto_truncate", "Cut inputs that are too long for an embedder or a reranker."),
+        bool, option(Group.REQUESTS, "Cut inputs that are too long for an embedder or a reranker.")
     ] = False,
     share_kv_events: Annotated[
-        bool,
-        option("share_kv_events", "Let routers read the hashes of cached blocks, over HTTP."),
+        bool, option(Group.FLEET, "Let routers read the hashes of cached blocks, over HTTP.")
     ] = True,
     kv_events_config: Annotated[
-        str | None,
-        option("kv_events_config", "Also publish KV events over ZMQ. JSON, with vLLM's keys."),
+        str | None, option(Group.FLEET, "Also publish KV events over ZMQ, as vLLM does.", "JSON")
     ] = None,
     model_repository: Annotated[
-        Path | None, _tensor("model_repository", "A Triton repository, to serve over KServe v2.")
+        Path | None, option(Group.TENSOR, "A Triton repository, to serve over KServe v2.", "DIR")
     ] = None,
     model_control_mode: Annotated[
         Literal["none", "explicit"],
-        _tensor("model_control_mode", "explicit lets clients load and unload its models."),
+        option(Group.TENSOR, "none loads every model at start. explicit leaves it to clients."),
     ] = "none",
     load_model: Annotated[
         list[str] | None,
-        _tensor("load_model", "With explicit: a model to load at start, or * for all. Repeatable."),
+        option(Group.TENSOR, "With explicit: a model to load at start, or *. Repeat it.", "NAME"),
     ] = None,
 ) -> None:
-    """Serve language models, embedders and rerankers, or tensor models over KServe v2."""
+    """Serve language models, embedders and rerankers, or tensor models."""
     models, variable = list(model or ()), os.environ.get("STOKER_MODEL", "")
     # The parser splits the variable at spaces, which one folder's name may have.
     if models and models == variable.split() and os.path.isdir(variable):  # noqa: PTH112

@@ -1,47 +1,67 @@
-"""What the commands that listen on a port share."""
+"""The flags that `serve`, `route` and `triton-worker` share."""
 
 import json
 import os
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-from stoker.cli.options import with_options
+import typer
+
+from stoker.cli.help import Group
+from stoker.cli.options import Handler, option, parameter, with_config, with_flags
 from stoker.config.server import ServerConfig
 from stoker.protocol.errors import StokerError
+from stoker.utils.logs import LogFormat, LogLevel, set_up_logging
 
-Command = Callable[..., None]
+port_option = partial(option, metavar="PORT", min=0, max=65535)
+_security = partial(option, Group.SECURITY)
+_timeout = partial(option, Group.TIMEOUTS, metavar="SECONDS")
+_fleet = partial(option, Group.FLEET)
 
-_HELP = {
-    "host": "Address to listen on.",
-    "port": "0 takes a free one.",
-    "grpc_port": "Also serve gRPC: tensor models, and a router's scores.",
-    "api_key": "A key that clients must send. Repeat it for several.",
-    "fleet_key": "A key with which routers and workers prove themselves to each other.",
-    "allowed_origins": "Origins whose web pages may use the server: a list, or * for all.",
-    "shutdown_timeout": "Seconds that running requests get to finish after SIGTERM.",
-    "client_timeout": "Seconds for which a client may stall, sending or reading.",
-    "ssl_certfile": "Serve HTTP and gRPC over TLS, with this PEM certificate chain.",
-    "ssl_keyfile": "Its private key, unless that is in the same file.",
-    "ssl_ca_certs": "The authorities that vouch for clients' certificates.",
-    "ssl_cert_reqs": "A client's certificate is 0: not asked for, 1: optional, 2: required.",
-    "ssl_ciphers": "OpenSSL's cipher list, for HTTP over TLS 1.2.",
+_COMMON = {
+    "host": option(Group.NETWORK, "The address to listen on.", "ADDRESS"),
+    "port": port_option(Group.NETWORK, "The HTTP port. 0 takes a free one, which is logged."),
+    "grpc_port": port_option(Group.NETWORK, "Also serve gRPC: tensor models, a router's scores."),
+    "api_key": _security("A key that clients must send. Repeat it for several.", "KEY"),
+    "fleet_key": _security(
+        "At least 32 random characters, with which routers and workers authenticate each other.",
+        "KEY",
+    ),
+    "allowed_origins": _security(
+        "Origins whose web pages may use the server: with commas, as a JSON list, or *.", "LIST"
+    ),
+    "ssl_certfile": _security("Serve HTTP and gRPC over TLS, with this PEM chain.", "FILE"),
+    "ssl_keyfile": _security("The certificate's key, unless it is in the same file.", "FILE"),
+    "ssl_ca_certs": _security("The CAs that sign clients' certificates.", "FILE"),
+    "ssl_cert_reqs": _security("A client's certificate is 0: unasked, 1: optional, 2: required."),
+    "ssl_ciphers": _security("OpenSSL's cipher list, for HTTP over TLS 1.2.", "LIST"),
+    "shutdown_timeout": _timeout("How long running requests get to finish after SIGTERM."),
+    "client_timeout": _timeout("How long a client may stall, sending or reading."),
 }
-_MODEL_HELP = {
-    "max_queued_requests": "Most requests waiting for each model; more get 429.",
-    "stuck_timeout": "Seconds after which an idle step fails the health checks. A busy one: 10x.",
+_MODELS = {
+    "stuck_timeout": _timeout(
+        "How long an idle step may last before health checks fail. A busy one gets ten times that."
+    ),
+    "max_queued_requests": option(Group.TIMEOUTS, "Most requests waiting for each model."),
 }
-_BODY_HELP = {
-    "ignore_unknown_parameters": "Log a request's unsupported parameters and serve it, not 400.",
+_BODIES = {
+    "ignore_unknown_parameters": option(
+        Group.REQUESTS, "Drop and log a request's unsupported parameters, in place of a 400."
+    ),
 }
-_WORKER_HELP = {
-    "router": "The URL of a running router to join, and to leave on exit.",
-    "admin_key": "That router's admin key.",
-    "discover": "etcd://HOST:PORT/PREFIX: register there, for routers to find.",
-    "advertise_url": "This server's URL as the router sees it.",
+_WORKER = {
+    "router": _fleet("A running router to join, and to leave on exit.", "URL"),
+    "admin_key": _fleet("The router's admin key. Without it, --fleet-key is used.", "KEY"),
+    "discover": _fleet("Register at etcd://HOST:PORT/PREFIX, for routers to find.", "URL"),
+    "advertise_url": _fleet(
+        "This server's URL as routers see it. A host of 0.0.0.0 stands for the address that it "
+        "joins from. Default: where it listens.",
+        "URL",
+    ),
 }
-_ROUTER_HELP = {"admin_key": "A key with which workers may join, as they may with the fleet key."}
-_PORT = {"min": 0, "max": 65535}
-_SETTINGS = {"port": _PORT, "grpc_port": _PORT}
+_ROUTER = {"admin_key": _security("A key with which workers may join, as with --fleet-key.", "KEY")}
 
 
 def _build(
@@ -67,11 +87,39 @@ def _origins(given: list[str]) -> tuple[str, ...]:
         raise StokerError(f"--allowed-origins is not one valid JSON list: {error}") from None
 
 
-def _with_server_options(help: dict[str, str]) -> Callable[[Command], Command]:
-    flags = dict.fromkeys(("api_key", "allowed_origins"), (list[str] | None, None))
-    return with_options(ServerConfig, help, "Server", _build, flags, _SETTINGS)
+def _with_server_options(options: dict[str, Any]) -> Callable[[Handler], Handler]:
+    lists = dict.fromkeys(("api_key", "allowed_origins"), (list[str] | None, None))
+    return with_config(ServerConfig, _COMMON | options, _build, lists)
 
 
-with_serve_options = _with_server_options(_HELP | _BODY_HELP | _MODEL_HELP | _WORKER_HELP)
-with_worker_options = _with_server_options(_HELP | _WORKER_HELP)
-with_router_options = _with_server_options(_HELP | _BODY_HELP | _ROUTER_HELP)
+with_serve_options = _with_server_options(_BODIES | _MODELS | _WORKER)
+with_worker_options = _with_server_options(_WORKER)
+with_router_options = _with_server_options(_BODIES | _ROUTER)
+
+
+def _use_as_defaults(context: typer.Context, path: Path | None) -> Path | None:
+    """The parser looks at flags, then at variables, and only then at the file's values."""
+    if path is not None:
+        from stoker.cli.config_file import read_config
+
+        context.default_map = read_config(path, context)
+    return path
+
+
+def with_process_options(handler: Handler) -> Handler:
+    """Adds the config file and the log. Apply it last, so that logging is set up first."""
+    process = partial(option, Group.PROCESS)
+    text = "YAML whose keys are flags, as in `port: 8000`. Flags and variables override it."
+    file = process(text, "FILE", is_eager=True, callback=_use_as_defaults)
+    level = process("debug adds a line for each request.", case_sensitive=False)
+    added = [
+        parameter("config", Path | None, None, file),
+        parameter("log_format", LogFormat, "text", process("json writes an object on each line.")),
+        parameter("log_level", LogLevel, "info", level),
+    ]
+
+    def run(config: Path | None, log_format: LogFormat, log_level: LogLevel, **values: Any) -> None:
+        set_up_logging(log_format, log_level)
+        handler(**values)
+
+    return with_flags(handler, added, run)

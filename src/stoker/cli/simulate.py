@@ -1,35 +1,38 @@
 """`stoker simulate`."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Annotated, get_args
 
 import typer
 
+from stoker.cli.help import Group
 from stoker.config.engine import PolicyName
 from stoker.protocol.errors import StokerError
+
+_worker = partial(typer.Option, rich_help_panel=Group.WORKERS, min=1)
+_workload = partial(typer.Option, rich_help_panel=Group.WORKLOAD)
+_output = partial(typer.Option, rich_help_panel=Group.OUTPUT)
 
 
 def simulate(
     trace: Annotated[Path, typer.Argument(help="Requests in Mooncake's JSON Lines format.")],
-    workers: Annotated[int, typer.Option(help="Workers in the fleet.", min=1, max=4096)] = 8,
-    kv_cache_tokens: Annotated[int, typer.Option(help="In each worker.", min=1)] = 300_000,
     policy: Annotated[
-        list[str] | None, typer.Option(help="Repeat it for several. Default: all.")
+        list[str] | None, typer.Option(help="A routing policy. Repeat it. Default: all three.")
     ] = None,
+    workers: Annotated[int, _worker(help="Workers in the fleet.", max=4096)] = 8,
+    kv_cache_tokens: Annotated[int, _worker(help="Each worker's KV cache.")] = 300_000,
+    max_num_seqs: Annotated[int, _worker(help="Most sequences that a worker runs.")] = 64,
+    max_num_batched_tokens: Annotated[int, _worker(help="Most tokens in one step.")] = 8192,
+    prefill_speed: Annotated[float, _worker(help="Tokens a second, in full steps.")] = 10_000,
+    decode_speed: Annotated[float, _worker(help="A stream's best tokens a second.", min=0.01)] = 50,
     utilization: Annotated[
-        float,
-        typer.Option(help="Scale arrivals to this load under round-robin. 0 keeps them.", min=0),
+        float, _workload(help="Scale arrivals to this load under round-robin. 0 keeps them.", min=0)
     ] = 0.7,
-    block_size: Annotated[int, typer.Option(help="Tokens for each hash id.", min=1)] = 512,
-    prefill_speed: Annotated[float, typer.Option(help="Tokens a second.", min=1)] = 10_000,
-    decode_speed: Annotated[
-        float, typer.Option(help="Tokens a second for each stream, at best.", min=0.01)
-    ] = 50,
-    max_num_seqs: Annotated[int, typer.Option(help="In each worker.", min=1)] = 64,
-    max_num_batched_tokens: Annotated[int, typer.Option(help="In one step.", min=1)] = 8192,
-    plot: Annotated[Path | None, typer.Option(help="Draw to this SVG, PNG or PDF file.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    block_size: Annotated[int, _workload(help="Tokens for each hash id.", min=1)] = 512,
+    plot: Annotated[Path | None, _output(help="Draw to this SVG, PNG or PDF file.")] = None,
+    as_json: Annotated[bool, _output("--json", help="Print JSON, not a table.")] = False,
 ) -> None:
     """Compare routing policies on recorded traffic, with no model."""
     from rich.console import Console

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from stoker.cli.help import Group
 from stoker.cli.options import option
 from stoker.cli.server_options import with_worker_options
 from stoker.config.server import ServerConfig
@@ -19,14 +20,17 @@ def triton_worker(
         list[str] | None, typer.Argument(help="After --, more flags for the Triton it launches.")
     ] = None,
     triton: Annotated[
-        str | None, option("triton", "HOST:PORT of a running Triton's gRPC, to attach to.")
+        str | None, option(Group.TRITON, "Attach to a running Triton's gRPC port.", "HOST:PORT")
     ] = None,
     model_repository: Annotated[
-        Path | None, option("model_repository", "Launch Triton on this repository instead.")
+        Path | None, option(Group.TRITON, "Launch Triton on this repository, on loopback.", "DIR")
     ] = None,
-    tritonserver: Annotated[str, option("tritonserver", "The program to launch.")] = "tritonserver",
+    tritonserver: Annotated[str, option(Group.TRITON, "What to launch.", "PATH")] = "tritonserver",
 ) -> None:
-    """Put a real Triton server behind a router."""
+    """Put a Triton server behind a router.
+
+    It needs --triton or --model-repository. If a Triton that it launched ends, so does the worker.
+    """
     from stoker.entrypoints.triton_worker import attach, launch
 
     with until_signalled():

@@ -3,31 +3,30 @@
 Each is followed, or cannot change an answer, or is refused by name.
 """
 
-import functools
 import inspect
 import json
 import logging
 import os
-from collections.abc import Callable
 from dataclasses import replace
 from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-from stoker.cli.options import option
+from stoker.cli.help import Group
+from stoker.cli.options import Handler, option, parameter, with_flags
 from stoker.config.engine import EngineConfig, Runner, SchedulingPolicy
 from stoker.protocol.errors import StokerError
 
 logger = logging.getLogger(__name__)
 
 
-class _Lacking(NamedTuple):
+class _Unsupported(NamedTuple):
     advice: str
-    neutral: tuple[str, ...] = ()  # the values that ask for none of it
+    neutral: tuple[str, ...] = ()  # the values that leave the feature off
 
 
 # These tune vLLM's own machinery, or turn on what is always on here.
-_IDLE_SWITCHES = """
+IGNORED_SWITCHES = """
     async-scheduling calculate-kv-scales disable-cascade-attn disable-custom-all-reduce
     disable-fastapi-docs disable-frontend-multiprocessing disable-log-requests disable-log-stats
     disable-mm-preprocessor-cache disable-uvicorn-access-log enable-auto-tool-choice
@@ -35,51 +34,51 @@ _IDLE_SWITCHES = """
     enable-prompt-tokens-details enable-reasoning enable-request-id-headers enable-sleep-mode
     language-model-only skip-mm-profiling trust-remote-code use-tqdm-on-load use-v2-block-manager
 """
-_IDLE_VALUES = """
+IGNORED_VALUES = """
     api-server-count attention-backend block-size chat-template-content-format compilation-config
     cpu-offload-gb distributed-executor-backend guided-decoding-backend limit-mm-per-prompt
     mamba-cache-mode max-cudagraph-capture-size max-log-len max-logprobs max-lora-rank max-loras
     max-seq-len-to-capture mm-encoder-tp-mode mm-processor-cache-gb mm-processor-cache-type
     num-scheduler-steps prefix-caching-hash-algo speculative-config swap-space uvicorn-log-level
 """
-_ONE_DEVICE = _Lacking(
+_ONE_DEVICE = _Unsupported(
     "a model runs on one device; put several servers behind `stoker route`", ("1",)
 )
 _OWN_FILES = "a checkpoint's Hugging Face files are read"
-_NO_CODE = _Lacking("no outside code is run")
-_IN_CONFIG = _Lacking("edit config.json in a copy of the checkpoint", ("{}",))
-_IN_TOKENS = _Lacking("use --kv-cache-tokens")
-_POOLING = _Lacking("the checkpoint's sentence-transformers files set the pooling", ("{}",))
-_LACKING = {
+_NO_CODE = _Unsupported("no outside code is run")
+_IN_CONFIG = _Unsupported("edit config.json in a copy of the checkpoint", ("{}",))
+_IN_TOKENS = _Unsupported("use --kv-cache-tokens")
+_POOLING = _Unsupported("the checkpoint's sentence-transformers files set the pooling", ("{}",))
+UNSUPPORTED = {
     "tensor-parallel-size": _ONE_DEVICE,
     "pipeline-parallel-size": _ONE_DEVICE,
     "data-parallel-size": _ONE_DEVICE,
-    "load-format": _Lacking(
+    "load-format": _Unsupported(
         "safetensors files are read",
         ("auto", "hf", "safetensors", "fastsafetensors", "runai_streamer"),
     ),
-    "config-format": _Lacking(_OWN_FILES, ("auto", "hf")),
-    "tokenizer-mode": _Lacking(_OWN_FILES, ("auto", "hf", "slow")),
-    "tokenizer": _Lacking("put the tokenizer's files in a copy of the checkpoint"),
+    "config-format": _Unsupported(_OWN_FILES, ("auto", "hf")),
+    "tokenizer-mode": _Unsupported(_OWN_FILES, ("auto", "hf", "slow")),
+    "tokenizer": _Unsupported("put the tokenizer's files in a copy of the checkpoint"),
     "hf-overrides": _IN_CONFIG,
     "rope-scaling": _IN_CONFIG,
     "rope-theta": _IN_CONFIG,
-    "hf-token": _Lacking("set HF_TOKEN"),
-    "model-impl": _Lacking("`stoker models` lists the families", ("auto", "vllm")),
-    "lora-modules": _Lacking("merge the adapter into its base model"),
+    "hf-token": _Unsupported("set HF_TOKEN"),
+    "model-impl": _Unsupported("`stoker models` lists the families", ("auto", "vllm")),
+    "lora-modules": _Unsupported("merge the adapter into its base model"),
     "pooler-config": _POOLING,
     "override-pooler-config": _POOLING,
-    "default-chat-template-kwargs": _Lacking("send chat_template_kwargs in requests", ("{}",)),
-    "structured-outputs-config": _Lacking("use --reasoning-parser, or leave it out", ("{}",)),
-    "response-role": _Lacking("answers have the role assistant", ("assistant",)),
-    "logprobs-mode": _Lacking("logprobs are taken before sampling", ("raw_logprobs",)),
+    "default-chat-template-kwargs": _Unsupported("send chat_template_kwargs in requests", ("{}",)),
+    "structured-outputs-config": _Unsupported("use --reasoning-parser, or leave it out", ("{}",)),
+    "response-role": _Unsupported("answers have the role assistant", ("assistant",)),
+    "logprobs-mode": _Unsupported("logprobs are taken before sampling", ("raw_logprobs",)),
     "kv-cache-memory-bytes": _IN_TOKENS,
     "num-gpu-blocks-override": _IN_TOKENS,
-    "kv-transfer-config": _Lacking("caches are not transferred; --kv-disk-cache offloads them"),
-    "allowed-methods": _Lacking("--allowed-origins allows them all", ('["*"]',)),
-    "allowed-headers": _Lacking("--allowed-origins allows them all", ('["*"]',)),
-    "root-path": _Lacking("let the proxy strip its prefix", ("", "/")),
-    "otlp-traces-endpoint": _Lacking("no traces are sent"),
+    "kv-transfer-config": _Unsupported("caches are not transferred; --kv-disk-cache offloads them"),
+    "allowed-methods": _Unsupported("--allowed-origins allows them all", ('["*"]',)),
+    "allowed-headers": _Unsupported("--allowed-origins allows them all", ('["*"]',)),
+    "root-path": _Unsupported("let the proxy strip its prefix", ("", "/")),
+    "otlp-traces-endpoint": _Unsupported("no traces are sent"),
     "tool-parser-plugin": _NO_CODE,
     "reasoning-parser-plugin": _NO_CODE,
     "logits-processors": _NO_CODE,
@@ -95,63 +94,55 @@ _SHORT = {
 _HELP = {
     "trust-remote-code": "Accepted. No code from a checkpoint is run.",
     "enable-auto-tool-choice": "Accepted: it is always on.",
-    "tensor-parallel-size": "Only 1, as for -pp and -dp. docs/cli.md lists the other flags taken.",
+    "tensor-parallel-size": "Only 1, as for -pp and -dp. docs/reference/cli.md lists the rest.",
 }
-UNREAD_FLAGS = {
+UNUSED_FLAGS = {
     spelling
-    for name in (*_IDLE_VALUES.split(), *_LACKING)
+    for name in (*IGNORED_VALUES.split(), *UNSUPPORTED)
     for spelling in (f"--{name}", *_SHORT.get(name, ()))
 }
-
-
-def _option(name: str, help: str, *declarations: str, **settings: Any) -> Any:
-    return option(name, help, *declarations, rich_help_panel="vLLM's flags", **settings)
 
 
 def _followed(
     engine: EngineConfig,
     *,
-    seed: Annotated[
-        int | None, _option("seed", "Makes requests that have no seed repeat from run to run.")
-    ] = None,
-    quantization: Annotated[
-        str | None,
-        _option(
-            "quantization",
-            "The checkpoint's own method; or fp8, for int8 weights.",
-            *("--quantization", "-q"),
-        ),
-    ] = None,
-    generation_config: Annotated[
-        str,
-        _option("generation_config", "Default sampling: auto, the model's; vllm, none; a folder."),
-    ] = "auto",
-    override_generation_config: Annotated[
-        str | None,
-        _option("override_generation_config", "Changes those defaults.", metavar="JSON"),
-    ] = None,
     runner: Annotated[
-        Runner, _option("runner", "pooling makes a language model an embedder.")
+        Runner, option(Group.MODEL, "pooling makes a language model an embedder.")
     ] = "auto",
     task: Annotated[
         Literal["auto", "generate", "embed", "embedding", "score"],
-        _option("task", "The older form of --runner.", hidden=True),
+        option(Group.VLLM, "The older form of --runner."),
     ] = "auto",
     convert: Annotated[
-        Literal["auto", "none", "embed"], _option("convert", "As --runner pooling.", hidden=True)
+        Literal["auto", "none", "embed"], option(Group.VLLM, "embed is --runner pooling.")
     ] = "auto",
+    download_dir: Annotated[
+        Path | None, option(Group.MODEL, "Where downloads are cached, as HF_HUB_CACHE.", "DIR")
+    ] = None,
+    quantization: Annotated[
+        str | None,
+        option(
+            Group.VLLM,
+            "Must name the checkpoint's own method. On an unquantised one, fp8 gives int8 weights.",
+            *("NAME", "--quantization", "-q"),
+        ),
+    ] = None,
+    seed: Annotated[
+        int | None, option(Group.REQUESTS, "Makes unseeded requests repeat from run to run.")
+    ] = None,
+    generation_config: Annotated[
+        str, option(Group.REQUESTS, "Sampling defaults: auto, the model's; vllm, none; a folder's.")
+    ] = "auto",
+    override_generation_config: Annotated[
+        str | None, option(Group.REQUESTS, "Changes the sampling defaults.", "JSON")
+    ] = None,
     scheduling_policy: Annotated[
         SchedulingPolicy,
-        _option(
-            "scheduling_policy", "priority lets a request's priority starve and preempt others."
-        ),
+        option(Group.SCHEDULING, "priority lets a request's priority preempt and starve others."),
     ] = "fcfs",
     enforce_eager: Annotated[
-        bool, _option("enforce_eager", "Makes --no-static-shapes the default.")
+        bool, option(Group.VLLM, "Makes --no-static-shapes the default.")
     ] = False,
-    download_dir: Annotated[
-        Path | None, _option("download_dir", "Where downloads are cached, as HF_HUB_CACHE.")
-    ] = None,
 ) -> EngineConfig:
     if task != "auto" or convert == "embed":
         implied: Runner = "generate" if task == "generate" else "pooling"
@@ -177,46 +168,40 @@ def _followed(
     )
 
 
-def _unread(name: str, is_switch: bool) -> Parameter:
+def _unused(name: str, is_switch: bool) -> Parameter:
     spellings = [f"--{name}/--no-{name}"] if is_switch else [f"--{name}", *_SHORT.get(name, ())]
-    variable, is_hidden = name.replace("-", "_"), name not in _HELP
-    metavar = "JSON" if is_hidden and not is_switch else None  # a config file may give a mapping
-    info = _option(variable, _HELP.get(name, ""), *spellings, hidden=is_hidden, metavar=metavar)
-    kind: Any = bool | None if is_switch else str | None
-    return Parameter(
-        variable, Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, info]
-    )
+    is_hidden = name not in _HELP
+    metavar = None if is_switch else "JSON" if is_hidden else "N"  # JSON may be a YAML mapping
+    info = option(Group.VLLM, _HELP.get(name, ""), metavar, *spellings, hidden=is_hidden)
+    return parameter(name.replace("-", "_"), bool | None if is_switch else str | None, None, info)
 
 
-def _check_unread(given: dict[str, Any], models: list[str]) -> None:
+def _check_unused(given: dict[str, Any], models: list[str]) -> None:
+    """Refuses the flags that would change an answer, and logs the others."""
     if [given.get("tokenizer")] == models:
         del given["tokenizer"]
     refusals = []
     for name, value in given.items():
-        if (lacking := _LACKING.get(name)) and value not in lacking.neutral:
-            other = f" other than {lacking.neutral[0]}" if any(lacking.neutral[:1]) else ""
-            refusals.append(f"--{name}{other} is not supported ({lacking.advice})")
+        if (feature := UNSUPPORTED.get(name)) and value not in feature.neutral:
+            other = f" other than {feature.neutral[0]}" if any(feature.neutral[:1]) else ""
+            refusals.append(f"--{name}{other} is not supported ({feature.advice})")
     if refusals:
         raise StokerError("; ".join(refusals))
-    if idle := [f"--{'no-' * (v is False)}{n}" for n, v in given.items() if n not in _LACKING]:
+    if idle := [f"--{'no-' * (v is False)}{n}" for n, v in given.items() if n not in UNSUPPORTED]:
         logger.info("These flags of vLLM's have no effect here: %s", ", ".join(idle))
 
 
-def with_vllm_options(command: Callable[..., None]) -> Callable[..., None]:
-    """For a command with the parameters `engine` and `model`."""
+def with_vllm_options(handler: Handler) -> Handler:
+    """For a handler with the parameters `engine` and `model`."""
     _, *followed = inspect.signature(_followed).parameters.values()
-    unread = [_unread(name, True) for name in _IDLE_SWITCHES.split()]
-    unread += [_unread(name, False) for name in (*_IDLE_VALUES.split(), *_LACKING)]
-    parameters = [*inspect.signature(command).parameters.values(), *followed, *unread]
+    unused = [_unused(name, True) for name in IGNORED_SWITCHES.split()]
+    unused += [_unused(name, False) for name in (*IGNORED_VALUES.split(), *UNSUPPORTED)]
 
-    @functools.wraps(command)
     def run(engine: EngineConfig, **values: Any) -> None:
-        taken = {each.name.replace("_", "-"): values.pop(each.name) for each in unread}
+        taken = {each.name.replace("_", "-"): values.pop(each.name) for each in unused}
         given = {name: value for name, value in taken.items() if value is not None}
-        _check_unread(given, list(values["model"] or ()))
+        _check_unused(given, list(values["model"] or ()))
         engine = _followed(engine, **{each.name: values.pop(each.name) for each in followed})
-        command(engine=engine, **values)
+        handler(engine=engine, **values)
 
-    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {each.name: each.annotation for each in parameters}
-    return run
+    return with_flags(handler, [*followed, *unused], run)

@@ -1,16 +1,34 @@
-"""The ways of writing a command line that vLLM's parser takes and ours does not."""
+"""What Stoker changes in Typer's commands: the help, the variables, and vLLM's spellings."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from typer.core import TyperCommand
+from typer.core import TyperCommand, TyperGroup
 
-from stoker.cli.vllm_options import UNREAD_FLAGS
+from stoker.cli.help import format_help
+from stoker.cli.options import VARIABLE
+from stoker.cli.vllm_options import UNUSED_FLAGS
 
 _MODEL, _NAMES, _KEYS = "--model", "--served-model-name", "--api-key"
 
 
-class LenientCommand(TyperCommand):
+class _Base:
+    def __init__(self: Any, *args: Any, **settings: Any) -> None:
+        super().__init__(*args, **settings)
+        for flag in self.params:
+            if flag.envvar == VARIABLE:
+                flag.envvar = VARIABLE.format(flag.name.upper())
+
+    def format_help(self: Any, ctx: Any, formatter: Any) -> None:
+        # Typer shows nothing for a bare `stoker` unless this method prints, as its own does.
+        print(format_help(self, self.get_usage(ctx)))
+
+
+class CommandGroup(_Base, TyperGroup):
+    pass
+
+
+class Command(_Base, TyperCommand):
     """Takes underscores for dashes, `--model MODEL`, and several names or keys after one flag."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -18,6 +36,7 @@ class LenientCommand(TyperCommand):
 
 
 def _respelled(words: Sequence[str], parameters: Sequence[Any]) -> list[str]:
+    """Rewrites a command line that vLLM's parser takes into one that Typer's does."""
     takes_value = {
         spelling: not each.is_flag
         for each in parameters
@@ -65,4 +84,4 @@ def _usual_spelling(flag: str) -> str:
     """vLLM also sets one key of a flag's JSON, as in `--limit-mm-per-prompt.image 0`."""
     flag = flag.replace("_", "-")
     stem = flag.partition(".")[0]
-    return stem if stem in UNREAD_FLAGS else flag
+    return stem if stem in UNUSED_FLAGS else flag
