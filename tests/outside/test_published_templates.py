@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from support.conversations import AWKWARD, any_conversation, lost, user
 
 from stoker.protocol.request import ChatPrompt
-from stoker.text.adaptation.effort import EFFORTS
+from stoker.text.adaptation.reasoning_effort import EFFORTS
 from stoker.text.chat_template import ChatTemplate
 
 pytestmark = pytest.mark.outside

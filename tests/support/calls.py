@@ -1,4 +1,4 @@
-"""Tools, a model that can spell every format's markup, and what its answers come to."""
+"""Tools, a model that can write every format's markup, and what its answers come to."""
 
 import json
 
@@ -58,11 +58,11 @@ def summary(deltas):
     return whole.reasoning, whole.text, calls, whole.finish_reason
 
 
-def parse_under_every_split(form, text):
+def parse_under_every_split(spec, text):
     """The reasoning, the content and each call's arguments, which no split may change."""
 
     def parse(*pieces):
-        parser = parser_for(form)
+        parser = parser_for(spec)
         parts = [*map(parser.push, pieces), parser.push("", is_last=True)]
         arguments = [""] * parser.num_calls
         for call in (call for part in parts for call in part.calls):

@@ -165,7 +165,7 @@ def test_a_foreign_id_becomes_the_same_short_one_in_the_call_and_its_result():
     assert len(of_call) == 9
 
 
-def test_a_call_is_spelled_in_the_format_that_the_template_teaches():
+def test_a_call_is_written_in_the_format_that_the_template_teaches():
     text = render("{# <|tool_call|> #}" + CHAT_TEMPLATE, user(1), calling(2), result(2))
     assert '<|tool_call|>[{"name": "weather", "arguments": {"city": "Piece2z"}}]<|im_end|>' in text
 
@@ -192,7 +192,7 @@ def test_a_schema_that_the_template_cannot_print():
     assert schema in render(source, user(1), tools=[unforeseen])
 
 
-def test_text_beside_a_call_joins_the_thoughts_where_both_are_refused():
+def test_text_beside_a_call_joins_the_reasoning_where_both_are_refused():
     source = refusing("m.content and m.thinking") + each(content="m.content or m.thinking")
     turn = calling(2, content="So.", reasoning="Hm")
     assert f"[assistant Hm\nSo.{CALL}]" in render(source, user(1), turn, result(2))

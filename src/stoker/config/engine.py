@@ -32,23 +32,24 @@ _COUNTS = ("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens",
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
-    """None means: decide from the checkpoint and the machine."""
+    """A setting that is None is chosen from the checkpoint and the machine."""
 
     model: str = ""
     revision: str | None = None
     chat_template: str | None = None
-    tool_call_parser: str | None = None  # vLLM's name for a format; None reads the template
-    reasoning_parser: str | None = None  # likewise
-    parse_special_tokens: bool = False  # control tokens that are typed in messages
+    # These two take vLLM's parser names. None: the format is detected from the chat template.
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    parse_special_tokens: bool = False  # a control token's text in a message becomes that token
     runner: Runner = "auto"
-    auto_truncate: bool = False  # the inputs of embedders and rerankers
+    auto_truncate: bool = False  # embedders and rerankers cut inputs that are too long
     seed: int | None = None  # for the requests that have none
     generation_config: str = "auto"  # the checkpoint's; "vllm" for no defaults; or a folder
     override_generation_config: Mapping[str, Any] | None = None
     quantization: str | None = None  # vLLM's name for the checkpoint's method
     backend: str = "auto"
     device: str = "auto"
-    weights: WeightFormat | None = None  # int8; float on PyTorch; an exported folder's own
+    weights: WeightFormat | None = None  # None: int8, but float on PyTorch, or an export's own
     kv_cache_dtype: KVCacheDtype = "auto"
     threads: int | None = None
     max_model_len: int | None = None

@@ -1,15 +1,18 @@
 """The settings of a server."""
 
+import re
 from dataclasses import dataclass, field
 
-from stoker.config.origins import checked_origin
 from stoker.protocol.errors import StokerError
-from stoker.protocol.fleet_key import checked_fleet_key
 
 DEFAULT_QUEUE_SIZE = 1024
 BUSY_STEP_FACTOR = 10  # times `stuck_timeout`, for a step that may well be computing
 
 _MAX_SECONDS = 10**6
+_MIN_KEY_LENGTH, _MIN_DISTINCT_CHARACTERS = 32, 8  # of the fleet key
+# Any scheme, since editors and browser extensions have their own.
+_ORIGIN = re.compile(r"([a-z][a-z0-9+.-]*)://([a-z0-9_.-]+|\[[0-9a-f:.]+\])(?::([0-9]{1,5}))?/?")
+_DEFAULT_PORTS = {"http": 80, "https": 443}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,10 +58,10 @@ class ServerConfig:
                 "set STOKER_ADMIN_KEY or STOKER_FLEET_KEY"
             )
         if self.fleet_key is not None:
-            object.__setattr__(self, "fleet_key", checked_fleet_key(self.fleet_key))
+            object.__setattr__(self, "fleet_key", _checked_fleet_key(self.fleet_key))
             if self.fleet_key in (*self.api_keys, self.admin_key):
                 raise StokerError("the fleet key must differ from the API keys and the admin key")
-        origins = tuple(map(checked_origin, self.allowed_origins))
+        origins = tuple(map(_checked_origin, self.allowed_origins))
         object.__setattr__(self, "allowed_origins", origins)
         self._check_limits()
         self._check_tls()
@@ -84,3 +87,30 @@ class ServerConfig:
             raise StokerError(f"--ssl-cert-reqs must be 0, 1 or 2, not {self.ssl_cert_reqs!r}")
         if self.ssl_cert_reqs and self.ssl_ca_certs is None:
             raise StokerError("--ssl-cert-reqs needs --ssl-ca-certs, to check clients against")
+
+
+def _checked_fleet_key(given: str) -> str:
+    """Anyone may ask for a proof and test guesses against it offline, so the key must be strong."""
+    key = given.strip()
+    is_strong = len(key) >= _MIN_KEY_LENGTH and len(set(key)) >= _MIN_DISTINCT_CHARACTERS
+    if not (is_strong and key.isascii() and key.isprintable()):
+        raise StokerError(
+            f"the fleet key must be at least {_MIN_KEY_LENGTH} random characters of printable "
+            "ASCII; make one with `openssl rand -hex 24`"
+        )
+    return key
+
+
+def _checked_origin(given: str) -> str:
+    """In the form that browsers send, since their Origin headers are compared with it as text."""
+    text = given.strip().lower()
+    if text == "*":
+        return text
+    if (match := _ORIGIN.fullmatch(text)) is None:
+        raise StokerError(
+            "--allowed-origins takes * or origins like https://chat.example.com and "
+            f"http://localhost:3000, in ASCII and with no path or wildcard, not {given!r}"
+        )
+    scheme, host, port = match.groups()
+    is_default = port is None or int(port) == _DEFAULT_PORTS.get(scheme)
+    return f"{scheme}://{host}" if is_default else f"{scheme}://{host}:{int(port)}"

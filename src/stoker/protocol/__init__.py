@@ -1,1 +1,1 @@
-"""The types and interfaces that every layer shares. Nothing here knows a model or a device."""
+"""Requests, outputs, errors and wire formats. Nothing here knows a model or a device."""

@@ -1,4 +1,4 @@
-"""Names for KV blocks. A block's hash covers its own tokens and every token before them.
+"""The prefix cache's block hashes. Each covers its block's tokens and every token before them.
 
 The hash is cryptographic because a hit is trusted without comparing tokens, and because one
 client must not be able to craft a prompt that collides with another's. Routers compute it too, so
@@ -28,12 +28,12 @@ def _link(parent: bytes, tokens: bytes) -> bytes:
 
 
 def short_hash(block_hash: bytes) -> int:
-    """As events carry it. No later block's hash can be computed from this part."""
+    """The 64 bits that KV events carry. No later block's hash can be computed from them."""
     return int.from_bytes(block_hash[-8:])
 
 
 def short_hashes(cache_salt: str | None, tokens: bytes, block_size: int) -> list[int]:
-    """Of each full block of packed tokens."""
+    """The short hash of each full block in `tokens`, which are as `pack_tokens` gives them."""
     parent, step = root_hash(cache_salt), block_size * TOKEN_BYTES
     return [
         short_hash(parent := _link(parent, tokens[at : at + step]))

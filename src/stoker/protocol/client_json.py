@@ -11,7 +11,7 @@ from stoker.protocol.json_slices import SLICE_BYTES, Limits, parse_in_slices
 Json = dict[str, Any]  # an object
 
 MAX_BODY_BYTES = 16 * 2**20
-# Each takes a hundred bytes and more once parsed, however short its text. Numbers are not counted.
+# A parsed container or string takes a hundred bytes and more, however short its text.
 LIMITS = Limits(containers=2**18, strings=2**20)
 
 _HIGH, _LOW = r"\\u[dD][89abAB][0-9a-fA-F]{2}", r"\\u[dD][c-fC-F][0-9a-fA-F]{2}"
@@ -24,7 +24,7 @@ def parse_client_json(
     """Raises ValueError, also for nesting past 200 levels; past `limits`, it is a TooLargeError.
 
     An escaped lone surrogate, which JavaScript writes for a string that was cut inside an emoji,
-    becomes U+FFFD. Whatever this returns can thus be encoded, and walked by recursive code.
+    becomes U+FFFD. So the result can always be encoded as UTF-8, and walked by recursive code.
     """
     try:
         data = text.encode() if isinstance(text, str) else text
@@ -49,8 +49,8 @@ def _parse(data: bytes, allow_inf_nan: bool) -> Any:
 def _without_lone_surrogates(data: bytes) -> bytes:
     if b"\\ud" not in data and b"\\uD" not in data:
         return data
-    # Once escaped backslashes are spelled another way, each backslash begins an escape.
+    # Once escaped backslashes are written another way, each backslash begins an escape.
     plain = data.replace(b"\\\\", b"\\u005c")
-    # Other threads get a turn at each call of the function.
+    # With a callback for the replacement, other threads can take the GIL at each match.
     mended = _SURROGATES.sub(lambda found: found[1] or b"\\ufffd", plain)
     return data if mended == plain else mended

@@ -30,7 +30,7 @@ _LENGTH = struct.Struct("<I")  # before each element of BYTES
 
 
 def check_layout(name: str, datatype: str, shape: Sequence[int]) -> int:
-    """Returns the number of elements."""
+    """Refuses an unknown datatype or an impossible shape, and returns the number of elements."""
     if datatype not in DTYPES:
         raise RequestError(f"{name!r} has the datatype {datatype!r}; use {', '.join(DTYPES)}")
     if len(shape) > MAX_RANK:
@@ -43,7 +43,7 @@ def check_layout(name: str, datatype: str, shape: Sequence[int]) -> int:
 
 
 def from_binary(name: str, datatype: str, shape: Sequence[int], data: Buffer) -> Tensor:
-    """A view of `data`, but for BYTES."""
+    """A view of `data` where possible: BOOL and BYTES are copied."""
     if (plain := _PLAIN_DTYPES.get(datatype)) is not None and len(shape) <= MAX_RANK:
         try:  # NumPy's own checks are quicker, and those below then name the fault
             tensor: Tensor = np.ndarray(shape, plain, data)
@@ -75,7 +75,7 @@ def to_binary(tensor: Tensor) -> Buffer:
 
 
 def from_values(name: str, datatype: str, shape: Sequence[int], values: Sequence[Any]) -> Tensor:
-    """From flat values of the right Python type. One that does not fit is refused."""
+    """`values` are flat, and of the right Python type. A number out of range is refused."""
     count = check_layout(name, datatype, shape)
     if len(values) != count:
         raise RequestError(

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-# In the refusal of a prompt that was not read to its end. Only the words pass through a router.
+# Marks the token count in a "prompt too long" message as a lower bound. It is a phrase, and no
+# field, because only an error's text passes through a router.
 AT_LEAST = "which is at least"
 
 
@@ -40,7 +41,7 @@ class TooLargeError(RequestError):
 
 
 class ForbiddenError(StokerError):
-    """The operator has not turned this on."""
+    """The request needs a feature or a permission that the operator has not turned on."""
 
 
 class UnsupportedError(StokerError):
@@ -83,6 +84,6 @@ def first_line(error: BaseException) -> str:
 
 
 def last_line(error: BaseException) -> str:
-    """The same, for libraries that give the call stack first and the cause last."""
+    """Like `first_line`, for libraries that give the call stack first and the cause last."""
     lines = str(error).strip().splitlines()
     return lines[-1] if lines else type(error).__name__

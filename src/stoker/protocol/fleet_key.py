@@ -1,8 +1,8 @@
 """How routers and workers prove to each other that they have the fleet key, without sending it.
 
 The caller sends a nonce to HELLO_PATH. The server answers with its session, which is new at each
-start, and an HMAC over both. The caller's later requests carry a pass, which is another HMAC over
-that session, and so opens no other server.
+start, and an HMAC over both. The caller's later requests carry a bearer token: another HMAC over
+that session, and so is valid at no other server.
 """
 
 import hmac
@@ -14,12 +14,9 @@ import msgspec
 from stoker.protocol.errors import StokerError
 
 HELLO_PATH = "/stoker/v1/hello"  # takes ?nonce=TEXT and gives a Hello
-MIN_KEY_LENGTH = 32
 
-# It is in the proof, so that a stranger cannot pass a router's own answer off as a worker's.
+# Part of the proof, so that a stranger cannot pass a router's own answer off as a worker's.
 Role = Literal["router", "worker"]
-
-_MIN_DISTINCT_CHARACTERS = 8
 
 
 class FleetKeyError(StokerError):
@@ -31,20 +28,8 @@ class Hello(msgspec.Struct, frozen=True):
     proof: str
 
 
-def checked_fleet_key(given: str) -> str:
-    """Anyone may ask for a proof and test guesses against it at home, so the key must be strong."""
-    key = given.strip()
-    is_strong = len(key) >= MIN_KEY_LENGTH and len(set(key)) >= _MIN_DISTINCT_CHARACTERS
-    if not (is_strong and key.isascii() and key.isprintable()):
-        raise StokerError(
-            f"the fleet key must be at least {MIN_KEY_LENGTH} random characters of printable "
-            "ASCII; make one with `openssl rand -hex 24`"
-        )
-    return key
-
-
 class FleetDoor:
-    """A server's side."""
+    """The server's side of the handshake, with the bearer tokens that it accepts afterwards."""
 
     def __init__(self, key: str, role: Role) -> None:
         self.role = role
@@ -58,7 +43,7 @@ class FleetDoor:
 
 
 class Challenge:
-    """A caller's side, for one hello."""
+    """The caller's side of one handshake: GET `path`, and pass the answer to `bearer_token`."""
 
     def __init__(self, key: str, expected: Role) -> None:
         self._key = key
@@ -67,7 +52,7 @@ class Challenge:
         self.path = f"{HELLO_PATH}?nonce={self._nonce}"
 
     def bearer_token(self, answer: bytes) -> str | None:
-        """The pass to the server that answered so. None if that is no hello at all."""
+        """None if `answer` is not a Hello. Raises FleetKeyError if its proof is wrong."""
         try:
             hello = msgspec.json.decode(answer, type=Hello)
         except (msgspec.DecodeError, UnicodeError):

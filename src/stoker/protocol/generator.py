@@ -19,7 +19,7 @@ class ModelCard:
     created: int  # Unix time
     parent: str | None = None  # the base model of a LoRA adapter
     task: Task | None = "generate"  # None: a server behind the router does not say
-    weights: str = ""  # equal for workers that give the same answers; empty if it does not say
+    weights: str = ""  # a digest, equal for workers that give the same answers; empty if unknown
 
 
 class Route(NamedTuple):

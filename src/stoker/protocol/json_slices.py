@@ -28,7 +28,7 @@ class Limits(NamedTuple):
 
 
 class _Cut(NamedTuple):
-    at: int
+    at: int  # the offset of a comma
     open_brackets: bytes
 
 
@@ -57,7 +57,7 @@ def parse_in_slices(data: bytes, parse: Callable[[bytes], Any], limits: Limits) 
 
 
 def _unmark(value: Any, depth: int) -> list[Any]:
-    """The containers that go on in the next slice, from which it takes the marks."""
+    """Removes the `_AFTER` marks, and returns the containers that go on in the next slice."""
     path = []
     for _ in range(depth):
         path.append(value)
@@ -75,7 +75,7 @@ def _is_marked(value: object) -> bool:
 
 
 def _cuts(data: bytes, limits: Limits) -> Iterator[_Cut]:
-    """At each chunk's first comma outside strings. They end where the text is plainly invalid."""
+    """A cut at each chunk's first comma outside strings, until the text is plainly invalid."""
     num_quotes = num_containers = 0
     stack = bytearray()
     for start, chunk in _chunks(data):
@@ -99,7 +99,7 @@ def _cuts(data: bytes, limits: Limits) -> Iterator[_Cut]:
 
 
 def _chunks(data: bytes) -> Iterator[tuple[int, bytes]]:
-    """Each with its offset, and with escapes blanked, so that every quote is a string's end."""
+    """Offsets and chunks. Escapes are blanked, so that every quote begins or ends a string."""
     start = 0
     while chunk := data[start : start + SLICE_BYTES]:
         if b"\\" in chunk:
@@ -111,7 +111,7 @@ def _chunks(data: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 def _follow(stack: bytearray, text: bytes) -> bool:
-    """False if it closes what is not open, or nests too deeply."""
+    """Updates the stack of open brackets. False if `text` closes too many, or nests too deeply."""
     for bracket in text.translate(None, _NOT_BRACKETS).replace(b"{}", b"").replace(b"[]", b""):
         if bracket in _OPENING and len(stack) < _MAX_DEPTH:
             stack.append(bracket)

@@ -1,4 +1,4 @@
-"""What a Generator answers."""
+"""The outputs of text generation: deltas, with their logprobs, tool calls and usage."""
 
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -30,10 +30,12 @@ class TokenLogprobs:
 
 @dataclass(frozen=True, slots=True)
 class PromptReport:
+    """What an answer can tell about its prompt."""
+
     token_ids: list[int]
     num_cached_tokens: int
     logprobs: list[TokenLogprobs] | None  # from the second token on: the first has no context
-    first_token: bytes
+    first_token: bytes  # which `logprobs` has no entry for
 
 
 @dataclass(slots=True)

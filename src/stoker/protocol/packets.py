@@ -51,19 +51,19 @@ def encode_packet(message: object) -> list[Buffer]:
 
 
 def in_pieces(parts: Iterable[Buffer]) -> Iterator[bytes]:
-    """For a writer that would otherwise copy all that the socket does not take at once."""
+    """Cuts large buffers up, since asyncio copies whatever of a write the socket does not take."""
     for part in parts:
         for start in range(0, len(part), PIECE_BYTES):
             yield bytes(part[start : start + PIECE_BYTES])
 
 
 def allocate(size: int) -> memoryview:
-    """Takes memory only as it is written."""
+    """An uninitialised buffer, whose pages take memory only once they are written."""
     return np.empty(size, np.uint8).data
 
 
 class PacketReader(Generic[T]):
-    """Gathers packets from chunks of any size. Their arrays are writable."""
+    """Gathers packets from chunks of any size. The arrays in a message are writable."""
 
     def __init__(self, kind: type[T], max_bytes: int = 2**40) -> None:
         self._decode = _decoder(cast(Any, kind)).decode
@@ -104,7 +104,7 @@ class PacketReader(Generic[T]):
 
 @cache
 def _decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
-    """Making one takes longer than decoding a small message."""
+    """Cached, since making a decoder takes longer than decoding a small message."""
     return msgspec.msgpack.Decoder(kind, ext_hook=_view)
 
 

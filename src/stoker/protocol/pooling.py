@@ -1,4 +1,4 @@
-"""The interface between frontends and whatever embeds texts or scores pairs of them."""
+"""Requests and outputs of pooling models, which are embedders and rerankers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -48,7 +48,7 @@ class PoolingRequest:
 
     @property
     def size(self) -> int:
-        """In characters or token ids."""
+        """Characters or token ids in all, with the query counted once for each input."""
         return sum(map(len, self.inputs)) + len(self.query or "") * len(self.inputs)
 
     @property
@@ -63,7 +63,7 @@ class PoolingRequest:
 
 class Pooled(NamedTuple):
     model: str
-    values: Floats  # [inputs, dimensions]; a score has one
+    values: Floats  # [inputs, dimensions]; from a reranker, [inputs, 1]
     num_tokens: int
     worker: str | None = None  # set by a router
 

@@ -36,14 +36,14 @@ class ModelState(msgspec.Struct, frozen=True):
     name: str
     version: str = ""
     info: ModelInfo | None = None  # None unless it is ready
-    reason: str = ""  # why it is not
+    reason: str = ""  # why it is not ready
 
 
 class InferRequest(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     model: str
     version: str  # empty: the highest
     inputs: Tensors
-    outputs: dict[str, int] = {}  # none means all; with the number of classes wanted, or 0
+    outputs: dict[str, int] = {}  # by name, the top classes wanted or 0; empty: all outputs
     parameters: Parameters = {}
     id: str = ""
 
@@ -71,11 +71,11 @@ class Predictor(Protocol):
         """Raises UnsupportedError for a decoupled model."""
 
     def stream(self, request: InferRequest) -> AsyncGenerator[InferResponse, None]:
-        """For any model. Closing it cancels the request."""
+        """For any model, decoupled or not. Closing the generator cancels the request."""
 
 
 class ModelControl(Protocol):
     async def load(self, name: str) -> None:
-        """Also reloads."""
+        """Reloads a model that is already loaded."""
 
     async def unload(self, name: str) -> None: ...

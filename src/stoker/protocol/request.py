@@ -1,4 +1,4 @@
-"""What a frontend asks of a Generator. A router sends the same objects on to its workers."""
+"""Prompts and generation requests. A router sends the same objects on to its workers."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -27,7 +27,7 @@ _RESERVED_KWARGS = {
 
 
 class _Message(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """An older worker thus refuses a feature that it lacks, but only when it is asked for."""
+    """Defaults are not sent, so an older worker refuses a new field only when it is used."""
 
 
 class TextPrompt(_Message, frozen=True, tag="text"):
@@ -81,7 +81,7 @@ Prompt = TextPrompt | TokenPrompt | InfillPrompt | ChatPrompt
 
 
 class Truncation(_Message, frozen=True):
-    """A client's request to cut each prompt that is longer than so many tokens."""
+    """`truncate_prompt_tokens`: each prompt is cut to at most `num_tokens`."""
 
     num_tokens: int  # -1: what the context has beside the output
     side: Literal["left", "right"] = "left"  # which is cut off
@@ -95,7 +95,7 @@ class Truncation(_Message, frozen=True):
 
 
 class Progress(_Message, frozen=True):
-    """How far a choice had come on another worker."""
+    """How far a choice had come on a worker that failed, so that the next one can resume it."""
 
     token_ids: list[int] = []  # generated
     num_characters: int = 0  # of text delivered, which can lag behind the tokens
@@ -106,7 +106,7 @@ class Progress(_Message, frozen=True):
 class Encoded(_Message, frozen=True):
     """The prompts' tokens, which spare a worker that has the same tokenizer from making them."""
 
-    fingerprint: str
+    fingerprint: str  # of the Renderer that made them
     token_ids: Sequence[Sequence[int]]
 
 
@@ -160,7 +160,7 @@ class GenerationRequest(_Message, frozen=True):
         return isinstance(self.prompts[0], InfillPrompt)
 
     def prompt_limit(self, max_model_len: int | None) -> int | None:
-        """The length that prompts are cut to. None: they are not, or the context does not tell."""
+        """The length that prompts are cut to. None if they are not cut, or no room is known."""
         if self.truncation is None:
             return None
         if self.truncation.num_tokens > 0:

@@ -122,7 +122,7 @@ def _bad_words(given: object) -> tuple[str, ...]:
 
 
 def _number(name: str, value: Any, kind: type, lowest: float, highest: float) -> float:
-    """As a built-in number: NumPy's integers overflow in the arithmetic on seeds."""
+    """Checks a number and makes it a built-in one: NumPy's integers overflow as seeds."""
     if issubclass(type(value), kind) and type(value) is not bool and lowest <= value <= highest:
         return int(value) if kind is Integral else float(value)
     noun = "an integer" if kind is Integral else "a number"
@@ -147,5 +147,5 @@ _DEFAULTS = vars(SamplingParams())
 
 
 def changed_settings(params: SamplingParams) -> dict[str, Any]:
-    """Those that are not at their defaults."""
+    """The parameters that differ from their defaults, by name."""
     return {name: value for name, value in vars(params).items() if value != _DEFAULTS[name]}

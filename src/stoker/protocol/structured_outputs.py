@@ -1,4 +1,4 @@
-"""What a request can demand of an answer's form: a structure, or calls of tools."""
+"""The parameters of structured outputs and tool calling, and their checks."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -18,10 +18,10 @@ _TOOL_NAME = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 
 
 class ToolUse(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """The model may call the prompt's tools."""
+    """`tool_choice` and `parallel_tool_calls`. By default, the model may call any of the tools."""
 
     is_required: bool = False
-    name: str | None = None  # of the one that it must call, once
+    name: str | None = None  # of a tool that must be called, exactly once
     is_parallel: bool = True
 
 
@@ -32,7 +32,7 @@ class Tool(NamedTuple):
 
 
 def checked_structure(given: object) -> dict[str, Any]:
-    """A copy of vLLM's `structured_outputs`, with a JSON schema as an object."""
+    """A checked copy of `structured_outputs`, in which a JSON schema given as text is parsed."""
     param = "structured_outputs"
     listed = {k: v for k, v in given.items() if v is not None} if isinstance(given, Mapping) else {}
     if len(listed) != 1 or not listed.keys() <= {*_KINDS}:
@@ -57,7 +57,7 @@ def checked_structure(given: object) -> dict[str, Any]:
 
 
 def callable_tools(given: Sequence[Mapping[str, Any]], use: ToolUse) -> list[Tool]:
-    """From OpenAI's form. Only the named one, if there is one."""
+    """Checks OpenAI's `tools`, and returns those that `tool_choice` lets the model call."""
     if not 0 < len(given) <= MAX_TOOLS:
         raise RequestError(f"tool_choice needs 1 to {MAX_TOOLS} tools, not {len(given)}", "tools")
     tools: dict[str, Tool] = {}

@@ -19,7 +19,7 @@ from stoker.protocol.sampling_params import SamplingParams, changed_settings
 LIVE_PATH = "/v2/health/live"  # tells a worker that is draining from one that is stuck
 STATUS_PATH = "/stoker/v1/status"
 TOKENIZER_PATH = "/stoker/v1/tokenizer"  # this and the next take ?model=NAME
-# Batches of kv_events/wire.py. An empty frame ends the snapshot; later ones keep the line open.
+# Batches of kv_events/wire.py. An empty frame ends the snapshot; later ones are keep-alives.
 EVENTS_PATH = "/stoker/v1/kv_events"
 GENERATE_PATH = "/stoker/v1/generate"  # a frame for each Output
 TENSOR_MODELS_PATH = "/stoker/v1/tensor_models"
@@ -27,9 +27,8 @@ STATISTICS_PATH = "/stoker/v1/tensor_statistics"
 INFER_PATH = "/stoker/v1/infer"  # takes a TensorQuery and gives TensorOutputs, all as packets
 JOIN_PATH = "/admin/workers"  # on the router
 
-# What a router sends on can be larger than what it took: it has tokens, progress or a model's name
-# added. So a worker gives a router's request to GENERATE_PATH, or with the header, that many times
-# the body's limits.
+# A router adds tokens, progress or a model's name to what it relays. So a worker multiplies its
+# limits on a body by this factor, for a router's requests to GENERATE_PATH or with this header.
 RELAYED_FACTOR = 2
 RELAYED_HEADER = "x-stoker-relayed"
 
@@ -51,7 +50,7 @@ class WorkerStatus(msgspec.Struct, frozen=True):
     tensor_models: str = ""  # a digest of TENSOR_MODELS_PATH's answer, if it has that route
     others: list["WorkerStatus"] = []  # its language models after the first
     pooling: list[ModelCard] = []  # its embedders and rerankers
-    # These two are only shown to people. None: it does not say.
+    # Only for the status page, not for routing. None if the worker does not report them.
     num_waiting: int | None = None
     cache_usage: float | None = None  # the share of blocks that running sequences hold
 
@@ -76,7 +75,7 @@ class TensorQuery(msgspec.Struct):
 
 
 class TensorOutput(msgspec.Struct, omit_defaults=True):
-    """The last has no response."""
+    """One packet of INFER_PATH's answer. The last packet has no response."""
 
     response: InferResponse | None = None
     status: int = 200
@@ -87,14 +86,14 @@ class RoutableModel(Protocol):
     async def export_tokenizer(self) -> bytes: ...
 
     def kv_events(self) -> AsyncGenerator[bytes, None]:
-        """The payloads of EVENTS_PATH. Raises at once if there can be none."""
+        """The payloads of EVENTS_PATH. Raises at once if the model has no such feed."""
 
     def kv_event_sources(self) -> dict[str, Any]:
-        """Its ZMQ publisher, as vLLM describes its own."""
+        """The model's ZMQ publisher, as vLLM describes its own."""
 
 
 class RoutableWorker(Generator, Protocol):
-    """What the worker's side of these routes needs."""
+    """What the routes that a router calls need of a worker."""
 
     async def status(self) -> WorkerStatus: ...
 
@@ -123,7 +122,7 @@ def frame(payload: bytes) -> bytes:
 
 
 async def read_frames(chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
-    """A frame that is cut off is dropped."""
+    """Yields each frame's payload. A last frame that is cut off is dropped."""
     pending = bytearray()
     async for chunk in chunks:
         pending += chunk

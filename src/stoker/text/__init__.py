@@ -1,1 +1,1 @@
-"""Prompts to tokens, and tokens back to text."""
+"""Prompts to tokens and back: chat templates, structured outputs and tool parsers."""

@@ -14,8 +14,8 @@ from jinja2 import nodes
 from stoker.protocol.errors import RequestError, StokerError, first_line
 from stoker.protocol.request import ChatPrompt
 from stoker.text.adaptation.capabilities import PLAINEST, Capabilities
-from stoker.text.adaptation.effort import Efforts
 from stoker.text.adaptation.probes import probe_capabilities
+from stoker.text.adaptation.reasoning_effort import Efforts
 from stoker.text.adaptation.rewrite import Conversation, rewrite
 from stoker.text.calls.formats import CallFormat, detect_dialect
 from stoker.text.control_tokens import unescape
@@ -36,8 +36,10 @@ _GREETING = [{"role": "user", "content": "Hi"}]
 
 
 class _Template:
+    """One compiled Jinja template, and what probing has found that it can show."""
+
     def __init__(
-        self, source: str, special_tokens: Mapping[str, str], calls: CallFormat | None
+        self, source: str, special_tokens: Mapping[str, str], tool_format: CallFormat | None
     ) -> None:
         environment = template_environment()
         try:
@@ -51,28 +53,28 @@ class _Template:
             raise StokerError("the chat template nests too deeply") from None
         self.literals = {c.value for c in tree.find_all(nodes.Const) if isinstance(c.value, str)}
         self._reads_parts = any(_loops_over_content(tree))
-        self._calls = calls
+        self._tool_format = tool_format
         self._special_tokens = special_tokens
         self._probing_seconds = 0.0  # of CPU time; all probes together get that of one render
 
     @cached_property
     def capabilities(self) -> Capabilities:
-        can = probe_capabilities(self._try, self._calls)
+        can = probe_capabilities(self._try, self._tool_format)
         # Many templates print any role's name, though their models have never seen this one.
         return replace(can, developer=can.developer and "developer" in self.literals)
 
     @cached_property
     def efforts(self) -> Efforts:
-        greeting = rewrite(Conversation(_GREETING), self.capabilities, self._calls)
+        greeting = rewrite(Conversation(_GREETING), self.capabilities, self._tool_format)
         return Efforts.probe(lambda variables: self._try(greeting, variables), self.literals)
 
     def render(self, conversation: Conversation, variables: Mapping[str, Any], adapts: bool) -> str:
-        """Raises the first refusal, if the template refuses each plainer form too."""
+        """Tries ever plainer rewrites. If the template rejects all, its first error is reported."""
         refusal = None
         for form, given in self._forms(conversation, variables, adapts):
             try:
                 return self._render(form, given)
-            except RequestError:  # a limit
+            except RequestError:  # past the sandbox's limit of time or length
                 raise
             except Exception as error:  # a template can fail in any way that Python can
                 refusal = refusal or error
@@ -86,12 +88,12 @@ class _Template:
         if not adapts:
             yield conversation._replace(messages=list(self._as_in_vllm(conversation))), variables
         can, variables = self.capabilities, self.efforts.fit(variables)
-        yield rewrite(conversation, can, self._calls), variables
+        yield rewrite(conversation, can, self._tool_format), variables
         # No probe foresees every schema that a template cannot print, nor every order of turns.
         if conversation.tools and can.tools:
-            yield rewrite(conversation, replace(can, tools=False), self._calls), variables
+            yield rewrite(conversation, replace(can, tools=False), self._tool_format), variables
         plainest = replace(PLAINEST, text_content=can.text_content, system=can.system)
-        yield rewrite(conversation, plainest, self._calls), variables
+        yield rewrite(conversation, plainest, self._tool_format), variables
 
     def _as_in_vllm(self, conversation: Conversation) -> Iterator[Message]:
         for message in conversation.messages:
@@ -132,7 +134,7 @@ class ChatTemplate:
         }
 
     def probe(self) -> None:
-        """Finds out now what the templates can show, which the first render would otherwise do."""
+        """Probes the templates' capabilities now, so that the first request does not wait."""
         for template in self._templates.values():
             _ = template.efforts
 
@@ -196,7 +198,7 @@ def _checkpoint_sources(folder: Path, tokenizer_config: Mapping[str, Any]) -> di
 
 
 def _loops_over_content(tree: nodes.Template) -> Iterator[bool]:
-    """For each loop, whether it runs over something called "content"."""
+    """Yields True for each loop over something called "content", as in a template for parts."""
     for loop in tree.find_all(nodes.For):
         source: nodes.Node | None = loop.iter
         while isinstance(source, nodes.Filter):

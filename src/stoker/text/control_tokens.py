@@ -1,4 +1,4 @@
-"""Keeps a control token that someone typed, such as `<|im_end|>`, from being read as one.
+"""Keeps a control token's text in a message, such as `<|im_end|>`, from becoming that token.
 
 Text is escaped before a template sees it: a run of digits goes in after the token's first
 character. Digits pass unchanged through whatever a template does to text (trimming, JSON, repr).
@@ -39,7 +39,7 @@ def unescape(text: str) -> str:
 
 
 def escape_open_tag(text: str) -> str:
-    """For text that a template may join to the next, which could complete a token."""
+    """Escapes an unclosed tag at the end, which the next content part could complete."""
     start = max(text.rfind("<"), text.rfind("[")) + 1
     if not start or text.startswith(_ESCAPE, start) or re.search(r"[>\]]", text[start:]):
         return text
@@ -54,12 +54,12 @@ class Escaper:
         return self.pattern.sub(_escaped, text)
 
     def up_to(self, limit: int, text: str) -> tuple[str, int]:
-        """Escapes no more than so many, which must be at least one, and says how many it did."""
+        """Escapes at most `limit` tokens (1 or more), and returns the text and their number."""
         return self.pattern.subn(_escaped, text, limit)
 
 
 class ControlTokens:
-    """Added tokens that are ordinary vocabulary, such as runs of spaces, are not among them."""
+    """A tokenizer's special tokens and tags, without added tokens such as runs of spaces."""
 
     def __init__(self, tokenizer: tokenizers.Tokenizer, is_markup: Callable[[str], bool]) -> None:
         self._tokenizer = tokenizer
@@ -74,7 +74,7 @@ class ControlTokens:
         self.escape = Escaper(self.ids)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        """Text without escapes gets the tokenizer's own tokens."""
+        """Escaped control tokens become ordinary text; the others are recognised as usual."""
         if _ESCAPE not in text:
             return encode_text(self._tokenizer, text, add_special_tokens)
         aliased = self.escape.pattern.sub(lambda found: _alias(self.ids[found[0]]), text)
@@ -131,7 +131,7 @@ def _alias(token_id: int) -> str:
 
 
 def _any_of(words: list[str]) -> str:
-    """A pattern for the longest of the sorted words. It is a trie, since they can be thousands."""
+    """A regex that matches the longest of the sorted `words`: a trie, as there can be thousands."""
     if len(words) <= 1:
         return re.escape("".join(words))
     shared = commonprefix(words)  # noqa: RUF071 (these are no paths)

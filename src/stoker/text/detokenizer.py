@@ -1,4 +1,4 @@
-"""Tokens to text, as they arrive."""
+"""The incremental detokenizer: tokens to text, as they arrive."""
 
 import codecs
 from collections.abc import Collection
@@ -19,9 +19,9 @@ class Detokenizer:
         starts_text: bool,
         kept_ids: Collection[int] = (),
     ) -> None:
-        """`starts_text`: the output is a text of its own, rather than a continuation.
+        """`starts_text`: the output continues no prompt, so SentencePiece's first space is dropped.
 
-        `kept_ids` are never skipped.
+        `kept_ids` are special tokens that are never skipped, since a tool parser needs them.
         """
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids if skip_special_tokens else frozenset()

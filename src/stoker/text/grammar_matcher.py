@@ -1,4 +1,4 @@
-"""Holds sequences to a grammar, with llguidance."""
+"""Compiles grammars with llguidance, and computes the grammar bitmask for each next token."""
 
 import threading
 from collections.abc import Collection, Iterator
@@ -24,40 +24,40 @@ _SPECIAL = b"\xff"  # how llguidance marks a token that no text can stand for
 
 
 class Vocabulary:
-    """A model's tokens as llguidance needs them. Safe to call from several threads."""
+    """Compiles grammars against one model's vocabulary. Safe to call from several threads."""
 
     def __init__(
         self, tokenizer: Tokenizer, size: int, end_ids: Collection[int], markup_ids: Collection[int]
     ) -> None:
-        """`markup_ids` are special tokens that a grammar spells as text."""
+        """`markup_ids` are special tokens that a grammar matches by their text."""
         self._tokenizer = tokenizer
         self._size = size
         self._end_ids = sorted(end_ids)
         self._barred = (tokenizer.special_ids - {*markup_ids}) | {*end_ids}
         self._lock = threading.Lock()
         self._prepared: llguidance.LLTokenizer | None = None
-        self._spell_tokens = cache(partial(_spell_tokens, tokenizer, size, self._barred))
-        self._trials = GrammarTrials(self._spell_tokens)
+        self._token_bytes = cache(partial(_token_bytes, tokenizer, size, self._barred))
+        self._validator = GrammarTrials(self._token_bytes)
 
     def prepare(self) -> llguidance.LLTokenizer:
-        """The first call holds the GIL for a good part of a second."""
+        """Indexes the vocabulary once, which holds the GIL for a good part of a second."""
         with self._lock:
-            self._prepared = self._prepared or index_tokens(self._spell_tokens(), self._encode)
+            self._prepared = self._prepared or index_tokens(self._token_bytes(), self._encode)
             return self._prepared
 
     def to_lark(self, text: str) -> str:
-        """A client's grammar, from Lark or GBNF."""
+        """Converts a client's grammar, which is in Lark or GBNF."""
         with _within_time(param := "structured_outputs"):
             try:
-                return self._trials.to_lark(text)
+                return self._validator.to_lark(text)
             except ValueError as error:
                 cause = first_line(error)
         raise RequestError(f"the grammar is neither Lark nor GBNF: {cause}", param)
 
     def probe(self, grammar: str) -> tuple[bool, float]:
-        """As `schemas.reader.Probe`."""
+        """Whether the grammar allows any text, and the CPU seconds that it took to find out."""
         try:
-            return self._trials.probe(grammar)
+            return self._validator.probe(grammar)
         except ValueError as error:
             raise UnenforceableError(f"a pattern is too complex: {_cause(str(error))}") from None
         except TimeoutError:
@@ -66,10 +66,10 @@ class Vocabulary:
             raise UnavailableError(f"grammars cannot be compiled now: {error}") from None
 
     def compile(self, grammar: str, param: str) -> "LLGuidanceMatcher":
-        """Releases the GIL."""
+        """`param` names the request's field in errors. The GIL is released meanwhile."""
         with _within_time(param):
             try:
-                self._trials.check(grammar)
+                self._validator.check(grammar)
             except ValueError as error:
                 cause = f"it is too complex to follow through an answer: {_cause(str(error))}"
                 raise RequestError(f"{param} cannot be enforced: {cause}", param) from None
@@ -79,7 +79,7 @@ class Vocabulary:
         return LLGuidanceMatcher(matcher, self._size, self._end_ids, MaskBudget())
 
     def _encode(self, given: bytes) -> list[int]:
-        """How text that the grammar dictates is spelled: as the model has seen it, if possible."""
+        """Tokenises text that the grammar forces: with the model's tokenizer, if that is exact."""
         text = given.decode()
         token_ids = self._tokenizer.encode(text, add_special_tokens=False)
         is_usable = self._barred.isdisjoint(token_ids) and max(token_ids, default=0) < self._size
@@ -104,7 +104,7 @@ def _within_time(param: str) -> Iterator[None]:
         raise UnavailableError(f"grammars cannot be compiled now: {error}") from None
 
 
-def _spell_tokens(tokenizer: Tokenizer, size: int, barred: Collection[int]) -> list[bytes]:
+def _token_bytes(tokenizer: Tokenizer, size: int, barred: Collection[int]) -> list[bytes]:
     tokens = [
         _SPECIAL + text if token in barred or text[:1] in (b"", _SPECIAL) else text
         for token, text in enumerate(map(tokenizer.spell, range(size)))
@@ -114,6 +114,8 @@ def _spell_tokens(tokenizer: Tokenizer, size: int, barred: Collection[int]) -> l
 
 
 class LLGuidanceMatcher:
+    """The engine's GrammarMatcher, for one sequence."""
+
     def __init__(
         self, matcher: llguidance.LLMatcher, end_token: int, end_ids: list[int], budget: MaskBudget
     ) -> None:
@@ -121,8 +123,8 @@ class LLGuidanceMatcher:
         self._end_token = end_token
         self._end_ids = end_ids
         self._budget = budget
-        self._is_started = False  # on the next mask
-        self._next_mask: Ints | None = None
+        self._is_started = False  # the next bitmask is being computed, or has been
+        self._next_bitmask: Ints | None = None
 
     @cached_property
     def _matcher(self) -> llguidance.LLMatcher:
@@ -138,18 +140,18 @@ class LLGuidanceMatcher:
         return self._matcher.is_stopped() and not self._matcher.is_error()
 
     def copy(self) -> "LLGuidanceMatcher":
-        """One that is at the start."""
+        """A matcher at the grammar's start, for another choice of the same request."""
         return LLGuidanceMatcher(self._start, self._end_token, self._end_ids, self._budget)
 
     def is_ready(self) -> bool:
-        self._is_started = self._is_started or self._budget.start(self._prepare_mask)
-        return self._next_mask is not None
+        self._is_started = self._is_started or self._budget.start(self._prepare_bitmask)
+        return self._next_bitmask is not None
 
     def allowed_prefix(self, draft: list[int]) -> list[int]:
         return [] if self._budget.is_slow else draft[: self._matcher.validate_tokens(draft)]
 
     def masks(self, draft: list[int]) -> list[Ints]:
-        masks = [self._mask() if self._next_mask is None else self._next_mask]
+        masks = [self._mask() if self._next_bitmask is None else self._next_bitmask]
         for token in draft:
             self._matcher.consume_token(token)
             masks.append(self._mask())
@@ -158,14 +160,15 @@ class LLGuidanceMatcher:
         return masks
 
     def advance(self, token: int) -> bool:
-        self._is_started, self._next_mask = False, None
+        self._is_started, self._next_bitmask = False, None
         self._matcher.consume_token(self._end_token if token in self._end_ids else token)
         return self.is_complete
 
-    def _prepare_mask(self) -> None:
-        self._next_mask = self._mask()
+    def _prepare_bitmask(self) -> None:
+        self._next_bitmask = self._mask()
 
     def _mask(self) -> Ints:
+        """One bit for each token id, set if the token is allowed."""
         bits = bytearray(self._matcher.compute_bitmask())
         if self._matcher.is_error():
             bits = bytearray(len(bits))

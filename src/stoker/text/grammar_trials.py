@@ -1,9 +1,9 @@
-"""Compiles a grammar in a process of its own first, to learn whether that ends in time.
+"""Validates a grammar by compiling it in a subprocess first, under a time limit.
 
 llguidance cannot be interrupted, and its limits do not bound its time: a long chain of `a?` takes
-minutes and gigabytes, and so can reading GBNF. So a helper holds the vocabulary and forks for each
-trial, and the kernel ends a trial that uses up its time. The helper runs this file, which imports
-nothing of Stoker's.
+minutes and gigabytes, and so can reading GBNF. So a fork server holds the vocabulary and forks for
+each job, and the kernel ends a child that uses up its time. The fork server runs this file, which
+imports nothing of Stoker's.
 """
 
 import os
@@ -35,18 +35,20 @@ _LIMITS = llguidance.LLParserLimits(
     step_lexer_fuel=2_000_000,
     verbose_errors=False,
 )
-_REHEARSAL_TOKENS, _REHEARSAL_SECONDS = 24, 0.5
+_DRY_RUN_TOKENS, _DRY_RUN_SECONDS = 24, 0.5
 _LEAST_STACK, _STACK_PER_KIB = 2**23, 2**21  # address space: only what is used takes memory
 _MAX_CHAIN_KIB = 256  # references chain only within one structure, which is no larger
 _STACK_LOCK = threading.Lock()  # the size is a setting of the process
-_MAX_REMEMBERED = 4096
+_MAX_CACHED = 4096
 _BEGAN = b"b"
 _ALLOWED = 200  # in llguidance's masks of one byte for each token
 
 _Job = Literal["compile", "probe", "to_lark"]
 
 
-class _Wrapped:
+class _TokenizerAdapter:
+    """What llguidance's TokenizerWrapper reads."""
+
     bos_token_id = None
 
     def __init__(self, tokens: list[bytes], encode: Callable[[bytes], list[int]]) -> None:
@@ -61,12 +63,12 @@ class _Wrapped:
 def index_tokens(
     tokens: list[bytes], encode: Callable[[bytes], list[int]]
 ) -> llguidance.LLTokenizer:
-    """The last token is the end token."""
-    return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Wrapped(tokens, encode)))
+    """`tokens` are each id's bytes, and the last of them is the end token."""
+    return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_TokenizerAdapter(tokens, encode)))
 
 
 def start_matcher(tokenizer: llguidance.LLTokenizer, grammar: str) -> llguidance.LLMatcher:
-    """Releases the GIL. The first mask, which is the slowest, is computed here too."""
+    """Compiles the grammar and computes its first bitmask, which is the slowest, off the GIL."""
 
     def start() -> llguidance.LLMatcher:
         matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
@@ -87,38 +89,38 @@ def start_matcher(tokenizer: llguidance.LLTokenizer, grammar: str) -> llguidance
 
 
 class GrammarTrials:
-    """Safe to call from several threads, whose trials run side by side.
+    """Safe to call from several threads, whose jobs run side by side.
 
-    Its methods raise TimeoutError past the limit, and another OSError if the helper cannot run.
+    Its methods raise TimeoutError past the limit, and another OSError if no subprocess can run.
     """
 
-    def __init__(self, spell_tokens: Callable[[], list[bytes]]) -> None:
-        self._spell_tokens = spell_tokens
+    def __init__(self, token_bytes: Callable[[], list[bytes]]) -> None:
+        self._token_bytes = token_bytes
         self._lock = threading.Lock()
-        self._helper: _Helper | None = None
+        self._server: _ForkServer | None = None
         self._outcomes: dict[bytes, Any] = {}  # agents send the same tools in every turn
 
     def check(self, grammar: str) -> None:
-        """Raises ValueError if a short answer takes it past llguidance's limits."""
+        """Raises ValueError if even a short answer takes the grammar past llguidance's limits."""
         if hasattr(os, "fork"):
-            self._remembered("compile", grammar)
+            self._cached("compile", grammar)
 
     def probe(self, grammar: str) -> tuple[bool, float]:
-        """Whether it allows any text, and the CPU seconds spent. ValueError if that is unknown."""
-        return self._remembered("probe", grammar) if hasattr(os, "fork") else (_probe(grammar), 0)
+        """Whether the grammar allows any text, and the CPU seconds spent. ValueError if unknown."""
+        return self._cached("probe", grammar) if hasattr(os, "fork") else (_probe(grammar), 0)
 
     def to_lark(self, text: str) -> str:
-        """From Lark or GBNF. Raises ValueError for anything else."""
+        """Converts Lark or GBNF. Raises ValueError for anything else."""
         return str(self._run("to_lark", text)[0]) if hasattr(os, "fork") else _to_lark(text)
 
-    def _remembered(self, job: _Job, text: str) -> tuple[Any, float]:
+    def _cached(self, job: _Job, text: str) -> tuple[Any, float]:
         digest, seconds = sha256(f"{job} {text}".encode()).digest(), 0.0
         if (outcome := self._outcomes.get(digest)) is None:
             try:
                 outcome, seconds = self._run(job, text)
             except TimeoutError:
                 outcome = TimeoutError
-            if len(self._outcomes) >= _MAX_REMEMBERED:
+            if len(self._outcomes) >= _MAX_CACHED:
                 self._outcomes.clear()
             self._outcomes[digest] = outcome
         if outcome is TimeoutError:
@@ -126,21 +128,21 @@ class GrammarTrials:
         return outcome, seconds
 
     def _run(self, job: _Job, text: str) -> tuple[Any, float]:
-        helper = self._helper_other_than(None)
+        server = self._server_other_than(None)
         try:
-            return helper.run(job, text)
+            return server.run(job, text)
         except ConnectionError:  # someone has killed it
-            return self._helper_other_than(helper).run(job, text)
+            return self._server_other_than(server).run(job, text)
 
-    def _helper_other_than(self, dead: "_Helper | None") -> "_Helper":
+    def _server_other_than(self, dead: "_ForkServer | None") -> "_ForkServer":
         with self._lock:
-            if self._helper is None or self._helper is dead:
-                self._helper = _Helper(self._spell_tokens())
-            return self._helper
+            if self._server is None or self._server is dead:
+                self._server = _ForkServer(self._token_bytes())
+            return self._server
 
 
-class _Helper:
-    """Its process ends when it is dropped."""
+class _ForkServer:
+    """The parent's handle on the fork server, which ends when this object is collected."""
 
     def __init__(self, tokens: list[bytes]) -> None:
         self._control, theirs = socket.socketpair()
@@ -152,7 +154,7 @@ class _Helper:
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 start_new_session=True,  # so that it outlasts Ctrl-C, as running requests do
             )
-        weakref.finalize(self, _stop_helper, process, self._control)
+        weakref.finalize(self, _stop_server, process, self._control)
         assert process.stdin is not None
         with process.stdin as pipe:
             pickle.dump(tokens, pipe)
@@ -173,15 +175,15 @@ class _Helper:
         return outcome, seconds
 
 
-def _stop_helper(process: "subprocess.Popen[bytes]", control: socket.socket) -> None:
+def _stop_server(process: "subprocess.Popen[bytes]", control: socket.socket) -> None:
     control.close()
     process.kill()
     process.wait()
 
 
-def _serve_trials(control: socket.socket) -> None:
-    """Until the other end closes, as it does however its process ends."""
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps them
+def _serve_jobs(control: socket.socket) -> None:
+    """The fork server's loop. It ends when `control` closes, as it does if the parent dies."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps the children
     os.nice(10)  # the answers that are under way come first
     tokenizer: llguidance.LLTokenizer | None = None
 
@@ -190,40 +192,40 @@ def _serve_trials(control: socket.socket) -> None:
 
     tokenizer = index_tokens(pickle.load(sys.stdin.buffer), encode)
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
-        with socket.socket(fileno=descriptors[0]) as line:
+        with socket.socket(fileno=descriptors[0]) as connection:
             if not os.fork():
                 try:
                     control.close()
-                    _run_trial(tokenizer, line)
+                    _run_job(tokenizer, connection)
                 finally:
                     os._exit(0)
 
 
-def _run_trial(tokenizer: llguidance.LLTokenizer, line: socket.socket) -> None:
-    job, text, seconds = pickle.load(line.makefile("rb"))
-    line.sendall(_BEGAN)
+def _run_job(tokenizer: llguidance.LLTokenizer, connection: socket.socket) -> None:
+    job, text, seconds = pickle.load(connection.makefile("rb"))
+    connection.sendall(_BEGAN)
     signal.setitimer(signal.ITIMER_PROF, seconds)  # whose signal ends the process
     outcome: str | bool | ValueError = True
     try:
         if job == "compile":
             matcher = start_matcher(tokenizer, text)
             signal.setitimer(signal.ITIMER_PROF, seconds)
-            _rehearse(matcher)
+            _dry_run(matcher)
         else:
             outcome = _probe(text) if job == "probe" else _to_lark(text)
     except ValueError as error:
         outcome = error
     signal.setitimer(signal.ITIMER_PROF, 0)
-    line.sendall(pickle.dumps((outcome, time.process_time())))
-    line.shutdown(socket.SHUT_WR)  # sooner than the exit would
+    connection.sendall(pickle.dumps((outcome, time.process_time())))
+    connection.shutdown(socket.SHUT_WR)  # sooner than the exit would
 
 
-def _rehearse(matcher: llguidance.LLMatcher) -> None:
+def _dry_run(matcher: llguidance.LLMatcher) -> None:
     """Begins a random answer: an ambiguous pattern compiles quickly, and fails a few tokens in."""
     if matcher.is_error():  # the caller's own matcher will say why
         return
-    rng, end = random.Random(0), time.process_time() + _REHEARSAL_SECONDS
-    for _ in range(_REHEARSAL_TOKENS):
+    rng, end = random.Random(0), time.process_time() + _DRY_RUN_SECONDS
+    for _ in range(_DRY_RUN_TOKENS):
         if matcher.is_stopped() or time.process_time() > end:
             break
         allowed = matcher.compute_logit_bias()
@@ -234,7 +236,7 @@ def _rehearse(matcher: llguidance.LLMatcher) -> None:
 
 
 def _is_past_limits(matcher: llguidance.LLMatcher) -> bool:
-    """As against having come to a place where no token fits."""
+    """Whether it failed on llguidance's limits, and not merely because no token fits."""
     return matcher.is_error() and "NoExtension" not in matcher.get_error()
 
 
@@ -254,4 +256,4 @@ def _to_lark(text: str) -> str:
 
 
 if __name__ == "__main__":
-    _serve_trials(socket.socket(fileno=int(sys.argv[1])))
+    _serve_jobs(socket.socket(fileno=int(sys.argv[1])))

@@ -7,18 +7,18 @@ from stoker.protocol.request import InfillPrompt
 from stoker.text.tokenizer import Tokenizer
 
 
-class _Spelling(NamedTuple):
+class _FimTokens(NamedTuple):
     prefix: str
     suffix: str
     middle: str | None  # None: the suffix comes first, and the model carries on the prefix
 
 
-_SPELLINGS = (
-    _Spelling("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),  # Qwen, Granite 4, CodeGemma
-    _Spelling("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),  # StarCoder, Granite 3
-    _Spelling("▁<PRE>", "▁<SUF>", "▁<MID>"),  # Code Llama
-    _Spelling("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"),  # DeepSeek
-    _Spelling("[PREFIX]", "[SUFFIX]", None),  # Codestral
+_FIM_TOKENS = (
+    _FimTokens("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),  # Qwen, Granite 4, CodeGemma
+    _FimTokens("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),  # StarCoder, Granite 3
+    _FimTokens("▁<PRE>", "▁<SUF>", "▁<MID>"),  # Code Llama
+    _FimTokens("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"),  # DeepSeek
+    _FimTokens("[PREFIX]", "[SUFFIX]", None),  # Codestral
 )
 _REPOSITORY = ("<|repo_name|>", "<repo_name>")
 _NEXT_FILE = ("<|file_sep|>", "<file_sep>", "<|file_separator|>")
@@ -33,21 +33,21 @@ _ENDS = (
 
 class InfillFormat:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
-        """Raises RequestError for a model that has none."""
+        """Raises RequestError for a model that has no fill-in-the-middle tokens."""
         known = tokenizer.control_tokens(lambda _: False).ids
         self._ids = ids = {text: token for text, token in known.items() if token < vocab_size}
-        found = [each for each in _SPELLINGS if ids.keys() >= {*filter(None, each)}]
+        found = [each for each in _FIM_TOKENS if ids.keys() >= {*filter(None, each)}]
         if not found:
             raise RequestError(
                 "this model has no fill-in-the-middle tokens, which suffix and /infill need",
                 "suffix",
             )
         self._tokenizer = tokenizer
-        self._spelling = found[0]
+        self._fim = found[0]
         self.end_ids = frozenset(self._known(*filter(None, found[0]), *_ENDS))
 
     def encode(self, prompt: InfillPrompt) -> list[int]:
-        """All text stays text, also where a file spells a control token."""
+        """All text stays text, even where a file holds a control token's text."""
         opening = self._opening() if prompt.add_special_tokens else []
         before = prompt.text
         if prompt.files and (next_file := self._known(*_NEXT_FILE)[:1]):
@@ -59,12 +59,12 @@ class InfillFormat:
         else:
             before = "".join(f"--- {name} ---\n{text}\n\n" for name, text in prompt.files) + before
 
-        ids, spelling = self._ids, self._spelling
-        prefix = [ids[spelling.prefix], *self._tokenizer.encode_literal(before)]
-        suffix = [ids[spelling.suffix], *self._continuing(prompt.suffix)]
-        if spelling.middle is None:
+        ids, fim = self._ids, self._fim
+        prefix = [ids[fim.prefix], *self._tokenizer.encode_literal(before)]
+        suffix = [ids[fim.suffix], *self._continuing(prompt.suffix)]
+        if fim.middle is None:
             return [*opening, *suffix, *prefix]
-        return [*opening, *prefix, *suffix, ids[spelling.middle]]
+        return [*opening, *prefix, *suffix, ids[fim.middle]]
 
     def _known(self, *texts: str) -> list[int]:
         return [self._ids[text] for text in texts if text in self._ids]
@@ -75,7 +75,7 @@ class InfillFormat:
         return framed[: framed.index(bare[0])]
 
     def _continuing(self, text: str) -> list[int]:
-        """Without the space that SentencePiece writes at the start of a text."""
+        """Encodes text without the space that SentencePiece puts at the start of one."""
         encode = self._tokenizer.encode_literal
         if self._tokenizer.strips_leading_space:
             guard, guarded = encode("\n"), encode(f"\n{text}")

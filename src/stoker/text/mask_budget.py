@@ -1,4 +1,4 @@
-"""Keeps the time that a request's grammar takes from falling on other requests."""
+"""Keeps one request's slow grammar bitmasks from delaying the other requests."""
 
 import os
 import sys
@@ -21,7 +21,7 @@ class MaskBudget:
 
     def __init__(self) -> None:
         self._slowest = 0.0  # seconds, of the recent masks
-        self._owed_until = 0.0  # time.monotonic
+        self._owed_until = 0.0  # time.monotonic at which the time spent so far is paid off
         self._thread: threading.Thread | None = None
 
     @property
@@ -29,7 +29,7 @@ class MaskBudget:
         return self._slowest > _SLOW_SECONDS
 
     def start(self, compute: Callable[[], None]) -> bool:
-        """Returns False if it is not the time for it. Else it is done, or under way."""
+        """Runs `compute`, here or on a thread. Returns False if the budget says to ask later."""
         if self._thread is not None and self._thread.is_alive():
             return False
         if self.is_slow:

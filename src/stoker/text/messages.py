@@ -17,7 +17,7 @@ _RAW_ARGUMENTS = "raw_arguments"  # the one argument of a call whose arguments w
 
 
 def normalize_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
-    """Each gets a `content` that is text or a list of text parts, and calls with an object each."""
+    """Copies in which `content` is text or a list of text parts, and arguments are objects."""
     if not messages:
         raise RequestError("messages must not be empty", "messages")
     normalized = []
@@ -52,8 +52,8 @@ def joined(messages: Sequence[Message]) -> Message:
     """One message in the first one's role, with the text and the reasoning of all."""
     message = messages[0] | {"content": "\n\n".join(filter(None, map(text_of, messages)))}
     for key in _REASONING_KEYS:
-        if thoughts := [str(each[key]) for each in messages if each.get(key)]:
-            message[key] = "\n\n".join(thoughts)
+        if texts := [str(each[key]) for each in messages if each.get(key)]:
+            message[key] = "\n\n".join(texts)
     return message
 
 
@@ -96,13 +96,13 @@ def _tool_calls(calls: object, where: str, reader: "_ArgumentReader") -> list[Me
 
 
 class _ArgumentReader:
-    """For one conversation, whose calls together may hold as much as a body."""
+    """Parses one conversation's tool-call arguments, which together get a request body's limits."""
 
     def __init__(self) -> None:
         self._num_brackets = 0
 
     def read(self, given: object, where: str) -> Message:
-        """Whatever a model once wrote comes back here. What is no object is shown as written."""
+        """Clients send back whatever a model wrote, so what is no JSON object is kept as text."""
         value = given
         for _ in range(2):  # some clients encode them twice
             if isinstance(value, str):
@@ -121,7 +121,7 @@ class _ArgumentReader:
 
 
 def _parse(text: str, where: str) -> object:
-    """Gives the text back if it cannot be read."""
+    """Parses JSON, even if it is cut off or has raw newlines. Else returns the text unchanged."""
     try:
         return parse_client_json(text, allow_inf_nan=True)
     except ValueError as error:

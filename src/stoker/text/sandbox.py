@@ -49,7 +49,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             )
 
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
-        """One operation cannot be cut short, so one with a vast result is not begun."""
+        """An operator cannot be interrupted, so one whose result would be vast is refused."""
         if isinstance(left, int) and isinstance(right, int):
             own = left.bit_length()
             if (own * right if operator == "**" else own + right.bit_length()) > _MAX_INTEGER_BITS:
@@ -102,7 +102,7 @@ def template_environment() -> jinja2.Environment:
 
 
 def compile_template(environment: jinja2.Environment, source: str) -> jinja2.Template:
-    """Whatever can run more than once begins with a look at the clock."""
+    """Inserts a check of the time limit into every loop, macro and block."""
     tree = environment.parse(source)
     for node in list(tree.find_all(_REPEATABLE)):
         check = jinja2.nodes.Call(

@@ -1,4 +1,4 @@
-"""Finding stop strings in text that arrives in pieces."""
+"""The stop checker: finds stop strings in text that arrives in pieces."""
 
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -41,7 +41,7 @@ class StopStrings:
         return held
 
     def _could_grow(self, text: str) -> bool:
-        """Whether a longer stop string starts with it."""
+        """Whether `text` is the beginning of a longer stop string."""
         after = bisect_right(self._stops, text)
         return after < len(self._stops) and self._stops[after].startswith(text)
 

@@ -18,8 +18,8 @@ _ROLES = ("system", "user", "assistant", "user")
 class ChatEscaper:
     """What users, tools and documents say may come from anyone, so it has no control tokens.
 
-    The system prompt and the assistant's text keep those that mean something inside a turn, such
-    as the tags of thoughts and calls. They too cannot end a turn, or begin one.
+    The system prompt and the assistant's text keep the control tokens of use inside a turn, such
+    as the tags of reasoning and tool calls, but not those that begin or end a turn.
     """
 
     def __init__(
@@ -33,7 +33,7 @@ class ChatEscaper:
         self._between_turns = Escaper(set(self._all.pattern.findall(plain)) - set(markup))
 
     def __call__(self, chat: ChatPrompt, limit: int) -> ChatPrompt:
-        """Refuses more than `limit` of them, since each escape makes the text longer."""
+        """An escaped copy. Past `limit` control tokens it is refused, as each escape adds text."""
         copier = _Copier(limit)
         return msgspec.structs.replace(
             chat,
@@ -57,7 +57,7 @@ class ChatEscaper:
 
 
 class _Copier:
-    """For one conversation."""
+    """Copies the values of one conversation with their strings escaped, and counts the escapes."""
 
     def __init__(self, limit: int) -> None:
         self._limit = self._num_left = limit

@@ -1,1 +1,1 @@
-"""Helpers that know nothing of models: the machine's limits, files, logs and signals."""
+"""Helpers that know nothing of models: the machine's limits, threads, files, logs and signals."""

@@ -1,4 +1,4 @@
-"""Runs a request's work off the event loop, where large inputs wait only for each other."""
+"""Thread pools for a request's CPU work, by input size: large inputs wait only for each other."""
 
 import asyncio
 import os
@@ -20,30 +20,30 @@ LARGE = 2**18
 
 _SWITCH_SECONDS = 2e-4  # Python's default is 5e-3
 _NUM_CPUS = os.cpu_count() or 1
-_MEDIUM_LANE = ThreadPoolExecutor(min(max(_NUM_CPUS // 2, 2), 16), "stoker-medium")
+_MEDIUM_POOL = ThreadPoolExecutor(min(max(_NUM_CPUS // 2, 2), 16), "stoker-medium")
 # One thread, since such work can take a hundred times its input's size in memory.
-_LARGE_LANE = ThreadPoolExecutor(1, "stoker-large")
-# Its threads mostly wait for other processes, each for seconds however short the grammar.
-_GRAMMAR_LANE = ThreadPoolExecutor(thread_name_prefix="stoker-compile")
+_LARGE_POOL = ThreadPoolExecutor(1, "stoker-large")
+# These threads mostly wait for a subprocess, which can take seconds however short the grammar.
+_GRAMMAR_POOL = ThreadPoolExecutor(thread_name_prefix="stoker-compile")
 
 
 async def in_lane(size: int, work: Callable[[], T], *, has_grammar: bool = False) -> T:
-    """On a thread. Cancelling it drops work that has not begun."""
+    """Runs `work` in the pool for inputs of `size`. Cancelling drops work that has not begun."""
     loop, run = asyncio.get_running_loop(), copy_context().run
     if size > LARGE:
-        return await loop.run_in_executor(_LARGE_LANE, run, _giving_way, work)
+        return await loop.run_in_executor(_LARGE_POOL, run, _with_short_switch_interval, work)
     if has_grammar:
-        return await loop.run_in_executor(_GRAMMAR_LANE, run, work)
-    return await loop.run_in_executor(_MEDIUM_LANE if size > SMALL else None, run, work)
+        return await loop.run_in_executor(_GRAMMAR_POOL, run, work)
+    return await loop.run_in_executor(_MEDIUM_POOL if size > SMALL else None, run, work)
 
 
 async def off_loop_if_large(size: int, work: Callable[[], T]) -> T:
-    """For work so light that, on a small input, a thread would cost more than it does."""
+    """For light work: on a small input it runs on the event loop, as a thread would cost more."""
     return work() if size <= SMALL else await in_lane(size, work)
 
 
-def _giving_way(work: Callable[[], T]) -> T:
-    """The loop and the engine retake the GIL after each native call, and wait this long for it."""
+def _with_short_switch_interval(work: Callable[[], T]) -> T:
+    """The event loop and the engine wait one switch interval for the GIL after each native call."""
     usual = sys.getswitchinterval()
     sys.setswitchinterval(min(usual, _SWITCH_SECONDS))
     try:
@@ -53,6 +53,7 @@ def _giving_way(work: Callable[[], T]) -> T:
 
 
 def prompt_size(*prompts: Prompt) -> int:
+    """In characters, bytes or token ids: a rough measure of the work of tokenising."""
     return sum(map(_size, prompts))
 
 

@@ -15,14 +15,14 @@ LogFormat = Literal["text", "json"]
 LogLevel = Literal["debug", "info", "warning", "error"]
 
 REQUEST_ID_HEADER = "x-request-id"
-# Of the request that is being served, else empty. It is always safe in a header and in a log line.
+# Empty outside a request. Its value is always safe in a header and in a log line.
 request_id: ContextVar[str] = ContextVar("request_id", default="")
 
 logger = logging.getLogger(__name__)
 
 _SANE_ID = re.compile(r"[A-Za-z0-9_.:/+=@-]{1,128}")
-# The loggers of failures that no one foresaw, in code that has a request in its hands.
-_NEAR_REQUESTS = ("uvicorn", "stoker.server", "stoker.tensor.kserve")
+# The loggers that report unexpected exceptions from code that handles requests.
+_REQUEST_LOGGERS = ("uvicorn", "stoker.server", "stoker.tensor.kserve")
 
 
 def adopt_request_id(given: str) -> str:
@@ -59,15 +59,15 @@ class _JsonFormatter(logging.Formatter):
 
 
 def _withhold_messages(record: logging.LogRecord) -> bool:
-    """An exception's message may quote a prompt, as a KeyError's does. Its frames cannot."""
-    if record.name.startswith(_NEAR_REQUESTS) and record.exc_info and record.exc_info[1]:
+    """Logs only an exception's frames: its message may quote a prompt, as a KeyError's does."""
+    if record.name.startswith(_REQUEST_LOGGERS) and record.exc_info and record.exc_info[1]:
         record.exc_text = "\n".join(_tracebacks(record.exc_info[1], set()))
         record.exc_info = None
     return True
 
 
 def _tracebacks(error: BaseException | None, seen: set[int]) -> Iterator[str]:
-    """Its causes come first, as Python prints them."""
+    """The tracebacks of an exception's causes and then its own, in the order that Python uses."""
     if error is None or id(error) in seen:
         return
     seen.add(id(error))

@@ -1,4 +1,4 @@
-"""Sizes, for messages."""
+"""Units of size for messages, and of time for the latency histograms."""
 
 SECONDS_BUCKETS = [step * 10.0**power for power in range(-3, 4) for step in (1, 2.5, 5, 7.5)]
 

@@ -8,7 +8,7 @@ from support.calls import summary, tool
 from stoker.protocol.errors import RequestError
 from stoker.protocol.outputs import join_deltas
 from stoker.protocol.structured_outputs import ToolUse
-from stoker.text import grammar_matcher as guide
+from stoker.text.grammar_matcher import LLGuidanceMatcher
 
 # By syntax: what the template holds, and a call of f whose argument v is 1.
 SYNTAXES = {
@@ -47,7 +47,7 @@ def test_a_schema_fails_a_request_only_if_its_tool_is_strict(
     ask, monkeypatch, signs, said, schema, words
 ):
     if words == "takes longer":
-        monkeypatch.setattr("stoker.text.calls.schemas.MAX_COMPILE_SECONDS", 0.2)
+        monkeypatch.setattr("stoker.text.structured_outputs.builder.MAX_COMPILE_SECONDS", 0.2)
     whole = {"properties": {"v": schema}, "required": ["v"]}
     with pytest.raises(RequestError, match=words):
         ask(signs, tools=tool(whole))
@@ -111,14 +111,14 @@ def test_a_grammar_that_passes_the_limits_early_is_refused(ask):
 
 
 def test_a_grammar_that_gives_out_in_mid_answer_cuts_it_off(ask, monkeypatch, caplog):
-    mask = guide.GrammarGuide._mask
+    mask = LLGuidanceMatcher._mask
 
     def fail_after_the_first_token(self):
         if self._matcher.is_accepting():
             self._matcher.consume_token(0)
         return mask(self)
 
-    monkeypatch.setattr(guide.GrammarGuide, "_mask", fail_after_the_first_token)
+    monkeypatch.setattr(LLGuidanceMatcher, "_mask", fail_after_the_first_token)
     (whole,) = join_deltas(ask("none", "777", None, structured_outputs={"regex": "7+"}))
     assert (whole.text, whole.finish_reason) == ("7", "length")
     assert "its grammar cannot go on" in caplog.text

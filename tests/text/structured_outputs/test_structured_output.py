@@ -39,6 +39,11 @@ def test_every_answer_that_stops_is_valid(llm):
         )
 
 
+@pytest.fixture(scope="module", params=["native", "openvino", "torch"])
+def each_llm(request, tiny_llama):
+    return LLM(tiny_llama, backend=request.param, threads=1)
+
+
 @pytest.mark.parametrize(
     ("structure", "pattern"),
     [
@@ -49,11 +54,8 @@ def test_every_answer_that_stops_is_valid(llm):
         ({"json": '{"enum": [1, "x"]}'}, '1|"x"'),
     ],
 )
-@pytest.mark.parametrize("backend", ["native", "openvino", "torch"])
-def test_each_kind_on_each_back_end(tiny_llama, backend, structure, pattern):
-    for output in answers(
-        LLM(tiny_llama, backend=backend, threads=1), [structure] * 6, ignore_eos=True
-    ):
+def test_each_kind_on_each_back_end(each_llm, structure, pattern):
+    for output in answers(each_llm, [structure] * 6, ignore_eos=True):
         assert output.finish_reason == "stop" and re.fullmatch(pattern, output.text)
 
 
@@ -70,7 +72,7 @@ def test_whitespace_cannot_loop_whatever_the_schema_asks(llm):
     assert output.text == "[1, 1]"
 
 
-def test_drafts_change_nothing_and_logprobs_spell_parts_of_characters(tiny_llama, llm, monkeypatch):
+def test_drafts_change_nothing_and_logprobs_hold_parts_of_characters(tiny_llama, llm, monkeypatch):
     monkeypatch.setattr("stoker.engine.speculation.ngram.StepCosts.min_chance", lambda *_: 0.05)
     structures = [{"regex": "(青い(空|海)、){12}"}] * 3
     counters = llm._engine.engine.scheduler.counters

@@ -25,7 +25,7 @@ class CacheGroup(IntEnum):
 
 
 def pack_tokens(token_ids: Sequence[int]) -> bytes:
-    """Raises TypeError or ValueError unless each is an integer of 32 unsigned bits."""
+    """Raises TypeError or ValueError unless each id is an unsigned 32-bit integer."""
     packed = array("I")
     try:  # three times as fast as the constructor or struct.pack
         packed.fromlist(token_ids if isinstance(token_ids, list) else list(token_ids))
@@ -52,12 +52,10 @@ class BlocksStored:
     lora_name: str | None = None
     cache_salt: str | None = None
     extras: list[bytes] | None = None  # for each block, what it holds beside tokens, like an image
-    # If not 0, a prefix is of use only if this group holds its last so many blocks. They come
-    # without tokens, under the hashes that group 0 has for them.
+    # If not 0, a cached prefix is of use only if this group holds its last `resume_span` blocks.
+    # They come without tokens, under the hashes that group 0 has for them.
     resume_span: int = 0
-    is_hash_only: bool = (
-        False  # no tokens and no salt; the hashes are those of protocol/block_hash.py
-    )
+    is_hash_only: bool = False  # no tokens and no salt; the hashes are those of block_hash.py
 
 
 @dataclass(slots=True)
@@ -69,7 +67,7 @@ class BlocksRemoved:
 
 @dataclass(slots=True)
 class CacheCleared:
-    """On every tier."""
+    """The publisher has dropped all of its blocks, on every tier."""
 
 
 KVEvent = BlocksStored | BlocksRemoved | CacheCleared

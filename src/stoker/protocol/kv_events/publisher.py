@@ -30,7 +30,7 @@ class PublisherConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @classmethod
     def parse(cls, text: str) -> Self | None:
-        """None if it asks for no events."""
+        """From the flag's JSON. None if that turns events off."""
         try:
             config = msgspec.json.decode(text.removeprefix("\ufeff"), type=cls)
         except (msgspec.DecodeError, UnicodeError) as error:
@@ -39,7 +39,7 @@ class PublisherConfig(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Publisher:
-    """One thread at a time may publish."""
+    """A PUB socket, and one that replays recent batches. One thread at a time may publish."""
 
     def __init__(self, config: PublisherConfig) -> None:
         self._topic = config.topic.encode()

@@ -27,7 +27,7 @@ MAX_BATCH_BYTES = 64 * 2**20
 MAX_NAME_LENGTH = 1024  # of an adapter, a pod or a model
 
 _HASH_MASK = 2**64 - 1
-# Older releases send an array, of which later ones have more.
+# Older vLLM releases send each event as an array, of these fields or the first of them.
 _ARRAY_FIELDS = {
     "BlockStored": (
         "type",
@@ -81,7 +81,7 @@ def decode_batch(payload: bytes) -> Batch:
 
 
 def encode_batch(events: Iterable[KVEvent], *, reveals_prompts: bool = False) -> bytes:
-    """For the events of Stoker's engine, which has no adapters."""
+    """Without `reveals_prompts`, hashes go without tokens and salt. No adapter is written."""
     return _encode([time.time(), [_fields(event, reveals_prompts) for event in events], 0])
 
 
@@ -160,7 +160,7 @@ def _read_extra_keys(event: BlocksStored, extra_keys: list[Any]) -> None:
 
 
 def _hashes(given: list[Any]) -> list[int]:
-    """They come signed, unsigned, or as whole digests."""
+    """As unsigned 64-bit numbers. Publishers send them signed, unsigned, or as whole digests."""
     if _typed(given, list) and type(given[0]) is bytes:
         return [int.from_bytes(digest[-8:]) for digest in given]
     return [number & _HASH_MASK for number in given]
@@ -182,9 +182,7 @@ def _fields(event: KVEvent, reveals_prompts: bool) -> dict[str, Any]:
         return {"type": "BlockRemoved", **shared}
     fields = {"type": "BlockStored", **shared, "block_size": event.block_size}
     if event.resume_span:
-        kind = (
-            "sliding_window" if event.group == CacheGroup.WINDOW else "mamba"
-        )  # as vLLM names them
+        kind = "sliding_window" if event.group == CacheGroup.WINDOW else "mamba"  # vLLM's names
         fields |= {"kv_cache_spec_kind": kind, "resume_span": event.resume_span}
     if not reveals_prompts:
         return fields | {"hash_scheme": HASH_SCHEME}

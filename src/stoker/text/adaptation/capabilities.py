@@ -41,9 +41,9 @@ class Capabilities:
     parallel_calls: bool = True
     text_with_open_calls: TextWithCalls = "beside"  # the assistant has not answered since
     text_with_past_calls: TextWithCalls = "beside"
-    reasoning_with_text_and_calls: bool = True
+    reasoning_with_text_and_calls: bool = True  # all three in one message
     unanswered_calls: bool = True
-    stray_results: bool = True  # that follow no call of theirs
+    stray_results: bool = True  # tool results that follow no matching call
     user_after_result: bool = True
 
 

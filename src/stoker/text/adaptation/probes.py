@@ -28,26 +28,28 @@ class _Probe(NamedTuple):
     conversations: Sequence[Conversation]
 
 
-def probe_capabilities(render: Render, calls: CallFormat | None) -> Capabilities:
+def probe_capabilities(render: Render, tool_format: CallFormat | None) -> Capabilities:
     can = PLAINEST
 
-    def score(choice: dict[str, Any], conversations: Sequence[Conversation]) -> tuple[int, ...]:
-        trial = replace(can, **choice)
-        scores = [_score(each, render(rewrite(each, trial, calls))) for each in conversations]
-        return tuple(map(sum, zip(*scores, strict=True)))
+    def fidelity(choice: dict[str, Any], conversations: Sequence[Conversation]) -> tuple[int, ...]:
+        tried = replace(can, **choice)
+        found = [
+            _fidelity(each, render(rewrite(each, tried, tool_format))) for each in conversations
+        ]
+        return tuple(map(sum, zip(*found, strict=True)))
 
     for choices, conversations in _probes():
-        can = replace(can, **max(choices, key=lambda choice: score(choice, conversations)))
+        can = replace(can, **max(choices, key=lambda choice: fidelity(choice, conversations)))
     for role in _ROLES:
         in_parts = [_in_parts(role)]
         more: dict[str, Any] = {"roles_with_parts": can.roles_with_parts | {role}}
-        if (kept := score(more, in_parts)) >= score({}, in_parts) and kept[0]:
+        if (kept := fidelity(more, in_parts)) >= fidelity({}, in_parts) and kept[0]:
             can = replace(can, **more)
     return can
 
 
-def _score(conversation: Conversation, text: str | None) -> tuple[int, int, int]:
-    """Whether it was taken, how many of its marks are shown, and whether they keep their order."""
+def _fidelity(conversation: Conversation, text: str | None) -> tuple[int, int, int]:
+    """Whether the template took it, how many marks it shows, and whether they keep their order."""
     if text is None or _LEAKED_PART.search(text):
         return 0, 0, 0
     shown = [mark for mark in _MARK.findall(repr(conversation)) if mark in text]
@@ -59,7 +61,7 @@ def _probes() -> Iterator[_Probe]:
     def flag(name: str, *conversations: Conversation) -> _Probe:
         return _Probe([{name: True}, {name: False}], conversations)
 
-    user, answer, system = _user(1), _said("assistant", 8), _said("system", 1, "ANY")
+    user, answer, system = _user(1), _message("assistant", 8), _message("system", 1, "ANY")
     call, result, last = _calling(3), _result(5), _user(9)
     tools = [_tool(description="ANY3X", parameters=_parameters({"type": "string"}))]
 
@@ -87,41 +89,43 @@ def _probes() -> Iterator[_Probe]:
     yield flag("parallel_calls", with_tools(user, both, result, _result(6, _OTHER_ID)))
 
     yield flag("repeated_user", Conversation([user, _user(2), answer, last]))
-    yield flag("repeated_assistant", Conversation([user, _said("assistant", 2), answer, last]))
+    yield flag("repeated_assistant", Conversation([user, _message("assistant", 2), answer, last]))
     yield flag("user_after_result", with_tools(user, call, result, last))
     spoken = call | {"content": "TURN2X"}
     for name, rest in (("text_with_open_calls", ()), ("text_with_past_calls", (answer, last))):
         placements = [{name: each} for each in ("beside", "before", "own turn")]
         again = (_calling(6, _OTHER_ID) | {"content": "ANY6X"}, _result(7, _OTHER_ID))
         yield _Probe(placements, [with_tools(user, spoken, result, *again, *rest)])
-    thoughtful = spoken | {"reasoning_content": "Hm.", "thinking": "Hm."}
-    yield flag("reasoning_with_text_and_calls", with_tools(user, thoughtful, result))
+    with_reasoning = spoken | {"reasoning_content": "Hm.", "thinking": "Hm."}
+    yield flag("reasoning_with_text_and_calls", with_tools(user, with_reasoning, result))
     yield flag(
         "unanswered_calls", with_tools(user, call, last), with_tools(user, both, result, last)
     )
     yield flag(
-        "stray_results", with_tools(user, result), with_tools(user, _said("assistant", 2), result)
+        "stray_results",
+        with_tools(user, result),
+        with_tools(user, _message("assistant", 2), result),
     )
     yield flag("assistant_first", Conversation([answer, last]), with_tools(call, result, last))
     silent = {"role": "assistant", "content": ""}
     yield flag("empty_turns", Conversation([user, silent, last]))
 
-    second = _said("system", 2, "ANY")
+    second = _message("system", 2, "ANY")
     yield flag(
         "repeated_system", Conversation([system, second, user]), with_tools(system, second, user)
     )
-    late = _said("system", 7)
+    late = _message("system", 7)
     yield flag(
         "late_system",
-        Conversation([system, user, _said("assistant", 2), late, last]),
+        Conversation([system, user, _message("assistant", 2), late, last]),
         Conversation([user, late]),
         with_tools(system, user, call, result, late),
     )
 
 
 def _in_parts(role: str) -> Conversation:
-    opening = _said("developer" if role == "developer" else "system", 1, "ANY")
-    messages = [opening, _user(1), _calling(3), _result(5), _said("assistant", 8), _user(9)]
+    opening = _message("developer" if role == "developer" else "system", 1, "ANY")
+    messages = [opening, _user(1), _calling(3), _result(5), _message("assistant", 8), _user(9)]
     for at, message in enumerate(messages):
         if message["role"] == role and message["content"]:
             texts = (message["content"], f"ANY{10 + at}X")
@@ -129,12 +133,12 @@ def _in_parts(role: str) -> Conversation:
     return Conversation(messages)
 
 
-def _said(role: str, number: int, kind: str = "TURN") -> Message:
+def _message(role: str, number: int, kind: str = "TURN") -> Message:
     return {"role": role, "content": f"{kind}{number}X"}
 
 
 def _user(number: int) -> Message:
-    return _said("user", number)
+    return _message("user", number)
 
 
 def _calling(number: int, call_id: str = _ID) -> Message:
@@ -144,7 +148,7 @@ def _calling(number: int, call_id: str = _ID) -> Message:
 
 
 def _result(number: int, call_id: str = _ID) -> Message:
-    return _said("tool", number) | {"tool_call_id": call_id}
+    return _message("tool", number) | {"tool_call_id": call_id}
 
 
 def _tool(**fields: object) -> dict[str, Any]:

@@ -11,29 +11,29 @@ from stoker.text.adaptation.tool_turns import fit_tool_turns, fit_tools, tools_a
 from stoker.text.calls.formats import CallFormat
 from stoker.text.messages import Message, joined, text_of
 
-_OPENING = "Hello."  # the user's, where the assistant would speak first
+_OPENING = "Hello."  # a user's turn to insert, where the assistant would speak first
 
 
 class Conversation(NamedTuple):
-    """The template's variables of these names. The messages are normalised."""
+    """The three template variables that may be rewritten. The messages are normalised."""
 
     messages: Sequence[Message]
     tools: Sequence[Mapping[str, Any]] | None = None
     documents: Sequence[Mapping[str, Any]] | None = None
 
 
-def rewrite(given: Conversation, can: Capabilities, calls: CallFormat | None) -> Conversation:
-    """`calls` is the format in which the model writes calls, if its template teaches one."""
+def rewrite(given: Conversation, can: Capabilities, tool_format: CallFormat | None) -> Conversation:
+    """`tool_format` is how the model writes tool calls, if its template teaches a format."""
     messages, tools, documents = list(given.messages), given.tools, given.documents
     notes = []
     if tools and not can.tools:
-        notes.append(tools_as_text(tools, calls))
+        notes.append(tools_as_text(tools, tool_format))
         tools = None
     if documents and not can.documents:
         listed = (json.dumps(each, ensure_ascii=False) for each in documents)
         notes.append("\n".join(["Use these documents:", *listed]))
         documents = None
-    messages = fit_tool_turns(messages, can, calls)
+    messages = fit_tool_turns(messages, can, tool_format)
     messages = _fit_system(messages, can, notes)
     messages = [_fit_content(message, can) for message in _fit_turns(messages, can)]
     return Conversation(messages, tools and fit_tools(tools, can), documents)

@@ -12,7 +12,7 @@ from stoker.text.adaptation.capabilities import Capabilities
 from stoker.text.calls.formats import GRANITE3, HERMES, MISTRAL, CallFormat
 from stoker.text.control_tokens import unescape
 from stoker.text.messages import Message, text_of
-from stoker.text.schemas.shapes import required_keys
+from stoker.text.schemas.variants import required_keys
 
 # Turns that no one wrote, for templates that insist on one.
 _GO_ON, _ACKNOWLEDGEMENT, _NO_RESULT = "Go on.", "OK.", "(no result)"
@@ -28,7 +28,7 @@ class _Exchange:
 
 
 def fit_tool_turns(
-    messages: Sequence[Message], can: Capabilities, calls: CallFormat | None
+    messages: Sequence[Message], can: Capabilities, tool_format: CallFormat | None
 ) -> list[Message]:
     items = _pair_results(messages)
     answers = (at for at, item in enumerate(items) if _role(item) == "assistant")
@@ -39,7 +39,7 @@ def fit_tool_turns(
             is_last = at == len(items) - 1
             if not (can.unanswered_calls or not can.calls or (is_last and not item.results)):
                 _fill_results(item)
-            fitted += _fit_exchange(item, can, calls, is_open=at > last_answer)
+            fitted += _fit_exchange(item, can, tool_format, is_open=at > last_answer)
         elif item["role"] == "tool" and not (can.results and can.stray_results):
             fitted.append(_as_user(item, None))
         else:
@@ -65,8 +65,8 @@ def fit_tools(tools: Sequence[Mapping[str, Any]], can: Capabilities) -> list[Map
     return fitted
 
 
-def tools_as_text(tools: Sequence[Mapping[str, Any]], calls: CallFormat | None) -> str:
-    """Not as JSON with a "name": a small model takes that for a call, and copies it."""
+def tools_as_text(tools: Sequence[Mapping[str, Any]], tool_format: CallFormat | None) -> str:
+    """A list for the system prompt. In JSON, a small model would take it for a call and copy it."""
     lines = ["You can call these functions:"]
     for tool in tools:
         function = tool["function"] if isinstance(tool.get("function"), Mapping) else tool
@@ -76,13 +76,13 @@ def tools_as_text(tools: Sequence[Mapping[str, Any]], calls: CallFormat | None) 
         rest.pop("strict", None)  # the grammar's concern
         lines += [f"- {name}: {description}", f"  Arguments: {_dumped(parameters)}"]
         lines += (f"  {key}: {_dumped(value)}" for key, value in rest.items())
-        if calls is None:
+        if tool_format is None:
             keys = required_keys(parameters) if isinstance(parameters, Mapping) else []
             blanks = ", ".join(f"{_dumped(key)}: ..." for key in keys)
             lines.append(f'  Call: {{"name": {_dumped(name)}, "arguments": {{{blanks}}}}}')
-    if calls in (None, HERMES, GRANITE3, MISTRAL):  # a model knows any other from its training
+    if tool_format in (None, HERMES, GRANITE3, MISTRAL):  # a model knows others from its training
         example = '{"name": "function_name", "arguments": {"argument_name": "value"}}'
-        lines += ["", "To call a function, answer with only:", _spell([example], calls)]
+        lines += ["", "To call a function, answer with only:", _with_markup([example], tool_format)]
     return "\n".join(lines)
 
 
@@ -122,7 +122,7 @@ def _pair_results(messages: Sequence[Message]) -> list[Message | _Exchange]:
 def _takes_unnamed(
     item: Message | _Exchange, result: Message, waiting: dict[object, list[tuple[_Exchange, int]]]
 ) -> bool:
-    """A result that names no call answers the next one of the message before it."""
+    """Pairs a result that has no id with the next open call of `item`, if there is one."""
     if not isinstance(item, _Exchange) or "tool_call_id" in result:
         return False
     calls, position = item.message["tool_calls"], len(item.results)
@@ -144,7 +144,7 @@ def _fill_results(exchange: _Exchange) -> None:
 
 
 def _fit_exchange(
-    exchange: _Exchange, can: Capabilities, call_format: CallFormat | None, is_open: bool
+    exchange: _Exchange, can: Capabilities, tool_format: CallFormat | None, is_open: bool
 ) -> Iterator[Message]:
     message, calls = exchange.message, exchange.message["tool_calls"]
     results = {
@@ -154,8 +154,8 @@ def _fit_exchange(
     text = text_of(message)
     without_calls = {key: value for key, value in message.items() if key != "tool_calls"}
     if not can.calls:
-        spelled = _spell([_as_json(call) for call in calls], call_format)
-        yield without_calls | {"content": f"{text}\n{spelled}" if text else spelled}
+        written = _with_markup([_as_json(call) for call in calls], tool_format)
+        yield without_calls | {"content": f"{text}\n{written}" if text else written}
         yield from results.values()
         return
 
@@ -166,8 +166,8 @@ def _fit_exchange(
             yield {"role": "user", "content": _GO_ON}
         message = {"role": message["role"], "content": "", "tool_calls": calls}
     elif text and "reasoning_content" in message and not can.reasoning_with_text_and_calls:
-        thoughts = f"{message['reasoning_content']}\n{text}".lstrip("\n")
-        message = message | {"content": "", "reasoning_content": thoughts, "thinking": thoughts}
+        reasoning = f"{message['reasoning_content']}\n{text}".lstrip("\n")
+        message = message | {"content": "", "reasoning_content": reasoning, "thinking": reasoning}
 
     if can.parallel_calls:
         yield message
@@ -185,12 +185,12 @@ def _as_json(call: Message) -> str:
     return _dumped({key: function[key] for key in ("name", "arguments")})
 
 
-def _spell(calls: list[str], call_format: CallFormat | None) -> str:
-    """As the model would have written them."""
-    if call_format is HERMES:
+def _with_markup(calls: list[str], tool_format: CallFormat | None) -> str:
+    """Wraps calls, each given as JSON, in the markup that the model would have written."""
+    if tool_format is HERMES:
         return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)
-    if call_format in (GRANITE3, MISTRAL):
-        return f"{call_format.marker}[{', '.join(calls)}]"
+    if tool_format in (GRANITE3, MISTRAL):
+        return f"{tool_format.marker}[{', '.join(calls)}]"
     return "\n".join(calls)
 
 
@@ -217,7 +217,7 @@ def _with_short_ids(message: Message) -> Message:
 
 
 def _short_id(given: object) -> str:
-    """The same in every turn and every process, so that the prompt stays cached."""
+    """Nine letters and digits, alike in every turn and process, so that the prompt stays cached."""
     text = unescape(str(given))
     return text if _SHORT_ID.fullmatch(text) else sha256(ascii(text).encode()).hexdigest()[:9]
 

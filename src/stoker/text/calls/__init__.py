@@ -1,12 +1,12 @@
-"""Tool calls and reasoning: how each family of models writes them, and taking them apart."""
+"""Tool parsers and reasoning parsers: each model family's format, its grammar and its parser."""
 
 from stoker.text.calls.formats import HARMONY_CHANNELS
 from stoker.text.calls.harmony import HarmonyParser
-from stoker.text.calls.parser import AnswerForm, AnswerParser
+from stoker.text.calls.parser import AnswerForm, OutputParser
 
 
-def parser_for(form: AnswerForm) -> AnswerParser | HarmonyParser | None:
-    """None if the answer is all content."""
-    if form.calls is None and form.thinking == "no":
+def parser_for(spec: AnswerForm) -> OutputParser | HarmonyParser | None:
+    """None if the output is all content, and so needs no parser."""
+    if spec.calls is None and spec.thinking == "no":
         return None
-    return HarmonyParser(form) if form.thoughts is HARMONY_CHANNELS else AnswerParser(form)
+    return HarmonyParser(spec) if spec.thoughts is HARMONY_CHANNELS else OutputParser(spec)

@@ -1,4 +1,4 @@
-"""Readers of one call's arguments. Each turns text, split anywhere, into pieces of JSON."""
+"""Streaming parsers of a tool call's arguments. Each turns text, split anywhere, into JSON."""
 
 import json
 import math
@@ -6,16 +6,16 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from stoker.text.calls.argument_grammars import parameter_variants
 from stoker.text.calls.formats import GEMMA_QUOTE, VALUE_ENDS
-from stoker.text.calls.syntaxes import parameter_shapes
-from stoker.text.schemas.shapes import (
+from stoker.text.schemas.variants import (
     Arrays,
     Constants,
     Numbers,
     Objects,
-    Shape,
     Strings,
-    by_identity,
+    Variant,
+    by_json_value,
     kind_of,
 )
 from stoker.text.stop_strings import partial_match_start
@@ -27,7 +27,7 @@ _GEMMA_KEY_END = re.compile(r"[:}]|" + re.escape(GEMMA_QUOTE))
 _GEMMA_SIGN = re.compile(r"[{}\[\],]|" + re.escape(GEMMA_QUOTE))
 
 
-class JsonArguments:
+class JsonParser:
     """Passes an object through, and finds its end."""
 
     def __init__(self) -> None:
@@ -36,7 +36,7 @@ class JsonArguments:
         self._in_string = self._is_escaped = False
 
     def read(self, text: str) -> tuple[str, str]:
-        """The JSON, and the text that is not used yet."""
+        """Returns the next piece of JSON, and the part of `text` to pass in again with more."""
         text = text if self._depth else text.lstrip()
         if not text:
             return "", ""
@@ -56,7 +56,7 @@ class JsonArguments:
         return text, ""
 
 
-class XmlArguments:
+class XmlParser:
     """`<parameter=KEY>` and a value, which is a bare string unless the schema says otherwise."""
 
     def __init__(self, schema: Mapping[str, Any]) -> None:
@@ -64,7 +64,7 @@ class XmlArguments:
         self._schema = schema
         self._separator = "{"
         self._key: str | None = None  # of the value being read
-        self._shapes: list[Shape] = []  # that it may have
+        self._variants: list[Variant] = []  # that the schema allows for that value
         self._is_at_start = False
 
     def read(self, text: str) -> tuple[str, str]:
@@ -76,10 +76,10 @@ class XmlArguments:
                 self._key, text = tag[1], text[tag.end() :]
                 out += self._begin_value(self._key) if self._key is not None else self._end()
                 continue
-            is_string = _is_text(self._shapes)
+            is_string = _is_text(self._variants)
             if found := _VALUE_END.search(text):
                 value, text = self._unwrapped(text[: found.start()]), text[found.start() :]
-                out += _escaped(value) + '"' if is_string else _typed(value, self._shapes)
+                out += _escaped(value) + '"' if is_string else _as_json(value, self._variants)
                 self._key = None
                 continue
             safe = min(partial_match_start(text, end) for end in VALUE_ENDS) if is_string else 0
@@ -87,7 +87,7 @@ class XmlArguments:
         return out, text
 
     def _unwrapped(self, piece: str) -> str:
-        """Without the newline that follows the opening tag."""
+        """A piece of a value, without the newline that follows the opening tag."""
         if piece and self._is_at_start:
             self._is_at_start = False
             return piece.removeprefix("\n")
@@ -95,8 +95,8 @@ class XmlArguments:
 
     def _begin_value(self, key: str) -> str:
         separator, self._separator = self._separator, ", "
-        self._shapes, self._is_at_start = parameter_shapes(self._schema, key), True
-        quote = '"' if _is_text(self._shapes) else ""
+        self._variants, self._is_at_start = parameter_variants(self._schema, key), True
+        quote = '"' if _is_text(self._variants) else ""
         return f"{separator}{json.dumps(key, ensure_ascii=False)}: {quote}"
 
     def _end(self) -> str:
@@ -104,7 +104,7 @@ class XmlArguments:
         return "{}" if self._separator == "{" else "}"
 
 
-class GemmaArguments:
+class GemmaParser:
     """Like JSON, but keys are bare, and strings lie between two `<|"|>` with nothing escaped."""
 
     def __init__(self) -> None:
@@ -126,12 +126,12 @@ class GemmaArguments:
                 break
             word, text = text[: sign.start()].lstrip(" "), text[sign.end() :]
             if word:
-                out += json.dumps(word, ensure_ascii=False) if self._in_key else _typed(word, ())
+                out += json.dumps(word, ensure_ascii=False) if self._in_key else _as_json(word, ())
             out += self._follow(sign[0])
         return out, text
 
     def _follow(self, sign: str) -> str:
-        """Returns the sign as JSON has it."""
+        """Updates the state for one bracket, quote or separator, and returns it as JSON has it."""
         if sign == GEMMA_QUOTE:
             self._in_string = True
             return '"'
@@ -144,15 +144,15 @@ class GemmaArguments:
         return f"{sign} " if sign in ":," else sign
 
 
-Arguments = JsonArguments | XmlArguments | GemmaArguments
+ArgumentsParser = JsonParser | XmlParser | GemmaParser
 
 
-def _is_text(shapes: Sequence[Shape]) -> bool:
+def _is_text(variants: Sequence[Variant]) -> bool:
     """Whether a value can only be a string, so that it can be passed on as it comes."""
-    return bool(shapes) and all(
+    return bool(variants) and all(
         isinstance(each, Strings)
         or (isinstance(each, Constants) and {*map(type, each.values)} == {str})
-        for each in shapes
+        for each in variants
     )
 
 
@@ -160,8 +160,8 @@ def _escaped(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
-def _typed(value: str, shapes: Sequence[Shape]) -> str:
-    """As JSON: what it spells, unless the schema would rather have it as a string."""
+def _as_json(value: str, variants: Sequence[Variant]) -> str:
+    """A bare value as JSON: a string if it does not parse, or if only a string fits the schema."""
     as_string = json.dumps(value, ensure_ascii=False)
     # Templates write booleans and null as Python does.
     text = {"True": "true", "False": "false", "None": "null"}.get(value.strip(), value.strip())
@@ -169,17 +169,17 @@ def _typed(value: str, shapes: Sequence[Shape]) -> str:
         parsed = json.loads(text, parse_constant=int)  # which refuses NaN and Infinity
     except (ValueError, RecursionError):
         return as_string
-    may_be_text = any(_fits(value, each) for each in shapes)
-    is_other = not isinstance(parsed, str) and any(_fits(parsed, each) for each in shapes)
+    may_be_text = any(_fits(value, each) for each in variants)
+    is_other = not isinstance(parsed, str) and any(_fits(parsed, each) for each in variants)
     return as_string if may_be_text and not is_other else text
 
 
-def _fits(value: Any, shape: Shape) -> bool:
+def _fits(value: Any, variant: Variant) -> bool:
     kind = kind_of(value)
-    if isinstance(shape, Constants):
+    if isinstance(variant, Constants):
         is_scalar = kind not in ("array", "object")
-        return is_scalar and by_identity([value]).keys() <= by_identity(shape.values).keys()
-    if isinstance(shape, Numbers):
-        is_fraction = kind == "fraction" and math.isfinite(value) and not shape.is_integer
-        return (kind == "integer" or is_fraction) and shape.admits(value)
-    return kind == {Strings: "string", Arrays: "array", Objects: "object"}[type(shape)]
+        return is_scalar and by_json_value([value]).keys() <= by_json_value(variant.values).keys()
+    if isinstance(variant, Numbers):
+        is_fraction = kind == "fraction" and math.isfinite(value) and not variant.is_integer
+        return (kind == "integer" or is_fraction) and variant.admits(value)
+    return kind == {Strings: "string", Arrays: "array", Objects: "object"}[type(variant)]

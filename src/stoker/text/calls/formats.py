@@ -1,4 +1,4 @@
-"""The ways in which models write tool calls, and which one a chat template teaches."""
+"""The formats of tool calls and reasoning, by vLLM's parser names or from a chat template."""
 
 import re
 import secrets
@@ -42,35 +42,36 @@ class CallFormat:
     syntax: Literal["json", "xml", "gemma"] = "json"  # of the arguments
     markup: tuple[str, ...] = ()  # other text of the format that may be a special token
     end_tokens: tuple[str, ...] = ()  # they end an answer, though a checkpoint may not list them
-    # The marker ends thoughts that the model has not closed if this follows it. None if never.
-    ends_thinking: str | None = None
+    # Inside unclosed reasoning, the marker begins a call only if this text follows. None: never.
+    ends_reasoning: str | None = None
 
     @property
     def tags(self) -> tuple[str, ...]:
-        """What begins calls anywhere in free text. Without a marker, it is optional."""
+        """The marker and its alias; in a format without a marker, its optional tag."""
         return tuple(filter(None, (self.marker, self.alias))) or self.markup[:1]
 
     @property
     def starts(self) -> tuple[str, ...]:
-        """All that begins calls in free text."""
+        """Every literal that begins tool calls in content."""
         return (*self.tags, self.opener) if self.opener else self.tags
 
     @property
-    def starts_in_thoughts(self) -> tuple[str, ...]:
-        """Narrower, since a model may think about its markup."""
-        if self.ends_thinking is None:
+    def starts_in_reasoning(self) -> tuple[str, ...]:
+        """Those that do so inside reasoning: fewer, as a model may think about its markup."""
+        if self.ends_reasoning is None:
             return ()
-        return (self.marker + self.ends_thinking, *[f"\n{self.opener}"] * bool(self.opener))
+        return (self.marker + self.ends_reasoning, *[f"\n{self.opener}"] * bool(self.opener))
 
     @property
     def any_fence(self) -> str:
-        """A pattern, which also matches no text."""
+        """A pattern for an optional code fence."""
         return f"(?:{'|'.join(map(re.escape, self.fences))})?" if self.fences else ""
 
     def head_for(self, name: str) -> str:
         return self.head.replace("NAME", name.replace(".", r"\."))
 
     def find_head(self) -> re.Pattern[str]:
+        """Matches the head of a call of any tool, whose name is group 1."""
         is_open = self.head.endswith("NAME")  # then only the arguments show where it ends
         head = self.head.replace("NAME", r"([A-Za-z0-9_.:-]+)") + r"(?=\{)" * is_open
         return re.compile(re.escape(self.opener) + head)
@@ -89,7 +90,7 @@ HERMES = CallFormat(
     lead=GAP,
     separator=f"{GAP}<tool_call>{GAP}",
     markup=("</tool_call>",),
-    ends_thinking="\n",
+    ends_reasoning="\n",
 )
 QWEN_XML = CallFormat(
     "qwen-xml",
@@ -102,7 +103,7 @@ QWEN_XML = CallFormat(
     end=f"(?:{GAP}</tool_call>)?{GAP}",
     syntax="xml",
     markup=("</tool_call>",),
-    ends_thinking="\n",
+    ends_reasoning="\n",
 )
 LLAMA3 = CallFormat(
     "llama3",
@@ -134,7 +135,7 @@ GEMMA4 = CallFormat(
     syntax="gemma",
     markup=("<tool_call|>", GEMMA_QUOTE),
     end_tokens=("<|tool_response>",),
-    ends_thinking="",
+    ends_reasoning="",
 )
 _TO, _ASIDE = r" to=functions\.NAME", r"<\|channel\|>(?:commentary|analysis)"
 HARMONY = CallFormat(
@@ -155,8 +156,8 @@ PLAIN = CallFormat(
     end=rf"(?:\n```)?{GAP}",
 )
 
-# The first whose signs are all in the template.
-_SIGNS = [
+# A template teaches the first of these formats whose strings it all contains.
+_DETECTION = [
     (HARMONY, [START, CHANNEL, MESSAGE]),
     (GEMMA4, ["<|tool_call>", GEMMA_QUOTE]),
     (QWEN_XML, ["<tool_call>", "<function="]),
@@ -187,6 +188,8 @@ HARMONY_CHANNELS = ThoughtFormat(
 
 @dataclass(frozen=True)
 class Dialect:
+    """The formats that a model's tool parser and reasoning parser read. None: it has none."""
+
     calls: CallFormat | None
     thoughts: ThoughtFormat | None
 
@@ -198,7 +201,7 @@ class Dialect:
 
 
 # By vLLM's names for `--tool-call-parser` and `--reasoning-parser`.
-_CALL_PARSERS = {
+_TOOL_PARSERS = {
     **dict.fromkeys(("hermes", "granite4"), HERMES),
     **dict.fromkeys(("qwen3_coder", "qwen3_xml", "mimo"), QWEN_XML),
     **dict.fromkeys(("llama3_json", "llama4_json"), LLAMA3),
@@ -223,23 +226,24 @@ def detect_dialect(
 ) -> Dialect:
     """The formats that the templates teach, unless one of vLLM's parser names overrides them."""
     source = "\n".join(templates).replace('\\"', '"')
-    calls = next((each for each, signs in _SIGNS if all(sign in source for sign in signs)), None)
+    taught = (each for each, signs in _DETECTION if all(sign in source for sign in signs))
+    tool_format = next(taught, None)
     if tool_call_parser:
-        calls = _named(_CALL_PARSERS, tool_call_parser, "--tool-call-parser")
-        if calls is MISTRAL and "[ARGS]" in source:  # vLLM has one name for both generations
-            calls = MISTRAL_ARGS
+        tool_format = _named(_TOOL_PARSERS, tool_call_parser, "--tool-call-parser")
+        if tool_format is MISTRAL and "[ARGS]" in source:  # vLLM has one name for both generations
+            tool_format = MISTRAL_ARGS
     found = (each for each in (THOUGHT_CHANNEL, THINK_TAGS) if any(map(source.count, each.markup)))
-    thoughts = HARMONY_CHANNELS if calls is HARMONY else next(found, None)
+    reasoning_format = HARMONY_CHANNELS if tool_format is HARMONY else next(found, None)
     if reasoning_parser:
-        thoughts = _named(_REASONING_PARSERS, reasoning_parser, "--reasoning-parser")
-    if thoughts is HARMONY_CHANNELS and calls is None:
-        calls = HARMONY
-    if (calls is HARMONY) != (thoughts is HARMONY_CHANNELS):
+        reasoning_format = _named(_REASONING_PARSERS, reasoning_parser, "--reasoning-parser")
+    if reasoning_format is HARMONY_CHANNELS and tool_format is None:
+        tool_format = HARMONY
+    if (tool_format is HARMONY) != (reasoning_format is HARMONY_CHANNELS):
         raise StokerError(
             f"--reasoning-parser {reasoning_parser} does not go with this model's tool calls: "
             "gpt-oss's format has both, as the parsers openai and openai_gptoss"
         )
-    return Dialect(calls, thoughts)
+    return Dialect(tool_format, reasoning_format)
 
 
 def _named(known: Mapping[str, _Format], name: str, flag: str) -> _Format:

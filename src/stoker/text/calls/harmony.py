@@ -1,4 +1,4 @@
-"""Takes apart gpt-oss's answer, which is a run of messages, each with a header.
+"""The tool and reasoning parser for gpt-oss, whose output is a run of messages with headers.
 
 The header names a channel: `analysis` is reasoning, `final` is content, and so is `commentary`
 with no recipient, in which the model says what it is about to do. A recipient makes it a call.
@@ -7,9 +7,9 @@ with no recipient, in which the model says what it is about to do. A recipient m
 import re
 
 from stoker.protocol.outputs import CallDelta
-from stoker.text.calls.arguments import JsonArguments
+from stoker.text.calls.arguments import JsonParser
 from stoker.text.calls.formats import CHANNEL, END, MESSAGE, START
-from stoker.text.calls.parser import AnswerForm, Parts
+from stoker.text.calls.parser import AnswerForm, ParsedDelta
 from stoker.text.stop_strings import partial_match_start
 
 _OPENERS = (START, CHANNEL, MESSAGE, " to=")
@@ -18,13 +18,13 @@ _FUNCTION = re.compile(r" to=functions\.([A-Za-z0-9_.:-]+)")
 
 
 class HarmonyParser:
-    def __init__(self, form: AnswerForm) -> None:
+    def __init__(self, spec: AnswerForm) -> None:
         self.num_calls = 0
-        self._form = form
+        self._spec = spec
         self._held = ""
-        self._is_reasoning = form.thinking == "is"
-        self._state = self._header if form.thinking == "may" else self._body
-        self._arguments: JsonArguments | None = None
+        self._is_reasoning = spec.thinking == "is"
+        self._state = self._header if spec.thinking == "may" else self._body
+        self._arguments: JsonParser | None = None
         # What goes before the next piece of content, and of reasoning: a newline between messages.
         self._gaps = ["", ""]
         self._has_body = False
@@ -33,16 +33,16 @@ class HarmonyParser:
     def has_whole_calls(self) -> bool:
         return self.num_calls > 0 and self._arguments is None
 
-    def push(self, text: str, *, is_last: bool = False) -> Parts:
-        parts = Parts()
+    def push(self, text: str, *, is_last: bool = False) -> ParsedDelta:
+        delta = ParsedDelta()
         self._held += text
-        while self._held and self._state(parts, is_last):
+        while self._held and self._state(delta, is_last):
             pass
-        return parts
+        return delta
 
     # Each state takes what it can from the held text, and returns whether it has moved on.
 
-    def _header(self, parts: Parts, is_last: bool) -> bool:
+    def _header(self, delta: ParsedDelta, is_last: bool) -> bool:
         held = self._held.lstrip("\n")
         header, found, rest = held.partition(MESSAGE)
         if not (held.startswith(_OPENERS) and _HEADER.fullmatch(header)):
@@ -53,18 +53,18 @@ class HarmonyParser:
         if not found:
             return False
         self._held = rest
-        if self._form.calls is not None and (function := _FUNCTION.search(header)):
-            call_id = self._form.calls.new_call_id()
-            parts.calls.append(CallDelta(self.num_calls, "", call_id, function[1]))
+        if self._spec.calls is not None and (function := _FUNCTION.search(header)):
+            call_id = self._spec.calls.new_call_id()
+            delta.calls.append(CallDelta(self.num_calls, "", call_id, function[1]))
             self.num_calls += 1
-            self._arguments, self._state = JsonArguments(), self._calling
+            self._arguments, self._state = JsonParser(), self._tool_call
         else:
             self._is_reasoning, self._state = f"{CHANNEL}analysis" in header, self._body
         return True
 
-    def _body(self, parts: Parts, is_last: bool) -> bool:
+    def _body(self, delta: ParsedDelta, is_last: bool) -> bool:
         held, found = self._held, ""
-        if self._form.is_structured and not self._form.must_call and not self._is_reasoning:
+        if self._spec.is_structured and not self._spec.must_call and not self._is_reasoning:
             text, self._held = held, ""
         elif END in held or is_last:
             text, found, self._held = held.partition(END)
@@ -75,20 +75,20 @@ class HarmonyParser:
             text, self._gaps[self._is_reasoning] = self._gaps[self._is_reasoning] + text, ""
             self._has_body = True
         if self._is_reasoning:
-            parts.reasoning += text
+            delta.reasoning += text
         else:
-            parts.text += text
+            delta.text += text
         if found:
             if self._has_body:
                 self._gaps[self._is_reasoning] = "\n"
             self._has_body, self._state = False, self._header
         return bool(found)
 
-    def _calling(self, parts: Parts, is_last: bool) -> bool:
+    def _tool_call(self, delta: ParsedDelta, is_last: bool) -> bool:
         """The call ends the answer: the grammar allows nothing after it."""
         if self._arguments is not None:
             piece, self._held = self._arguments.read(self._held)
-            parts.add_arguments(self.num_calls - 1, piece)
+            delta.add_arguments(self.num_calls - 1, piece)
             if self._arguments.is_done:
                 self._arguments = None
         return False

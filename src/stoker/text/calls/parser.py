@@ -1,4 +1,4 @@
-"""Takes an answer apart, as it arrives, into reasoning, content and tool calls.
+"""The streaming tool parser and reasoning parser: text to reasoning, content and tool calls.
 
 Text that may be the start of markup is held back, so the result does not depend on the splits.
 A grammar holds calls to their format, so once they begin, all that is not a call is markup.
@@ -11,11 +11,11 @@ from typing import Literal
 
 from stoker.protocol.outputs import CallDelta
 from stoker.protocol.structured_outputs import Tool
-from stoker.text.calls.arguments import Arguments, GemmaArguments, JsonArguments, XmlArguments
+from stoker.text.calls.arguments import ArgumentsParser, GemmaParser, JsonParser, XmlParser
 from stoker.text.calls.formats import ARGUMENT_KEYS, THINK_TAGS, CallFormat, ThoughtFormat
 from stoker.text.stop_strings import partial_match_start
 
-# "may": it thinks if it begins with the tag. "is": the prompt has opened the tag.
+# "may": the output has reasoning if it begins with the tag. "is": the prompt has opened the tag.
 Thinking = Literal["no", "may", "is"]
 
 _SPACE = " \n"  # as in the grammar
@@ -23,6 +23,8 @@ _SPACE = " \n"  # as in the grammar
 
 @dataclass(frozen=True)
 class AnswerForm:
+    """What a request's output may hold. Its grammar and its parser are both made from this."""
+
     thinking: Thinking = "no"
     calls: CallFormat | None = None
     tools: Sequence[Tool] = ()
@@ -32,7 +34,9 @@ class AnswerForm:
 
 
 @dataclass
-class Parts:
+class ParsedDelta:
+    """What one piece of the output adds."""
+
     reasoning: str = ""
     text: str = ""
     calls: list[CallDelta] = field(default_factory=list)
@@ -44,128 +48,128 @@ class Parts:
             self.calls.append(CallDelta(index, piece))
 
 
-class AnswerParser:
-    def __init__(self, form: AnswerForm) -> None:
+class OutputParser:
+    def __init__(self, spec: AnswerForm) -> None:
         self.num_calls = 0
-        self._form = form
+        self._spec = spec
         self._held = ""
-        self._state: Callable[[Parts, bool], bool] = {
+        self._state: Callable[[ParsedDelta, bool], bool] = {
             "no": self._opening,
-            "may": self._before_thinking,
-            "is": self._thinking,
-        }[form.thinking]
-        self._skips_newlines = form.thinking == "is"
-        self._has_thought = False
-        self._head = form.calls.find_head() if form.calls else None
-        self._arguments: Arguments | None = None
+            "may": self._before_reasoning,
+            "is": self._reasoning,
+        }[spec.thinking]
+        self._skips_newlines = spec.thinking == "is"
+        self._has_reasoning = False
+        self._head = spec.calls.find_head() if spec.calls else None
+        self._arguments: ArgumentsParser | None = None
 
     @property
     def has_whole_calls(self) -> bool:
         return self.num_calls > 0 and self._arguments is None
 
-    def push(self, text: str, *, is_last: bool = False) -> Parts:
-        parts = Parts()
+    def push(self, text: str, *, is_last: bool = False) -> ParsedDelta:
+        delta = ParsedDelta()
         self._held += text
         while True:
             if self._skips_newlines:
                 self._held = self._held.lstrip("\n")
                 self._skips_newlines = not self._held
-            if not self._held or not self._state(parts, is_last):
-                return parts
+            if not self._held or not self._state(delta, is_last):
+                return delta
 
     # Each state takes what it can from the held text, and returns whether it has moved on.
 
-    def _before_thinking(self, parts: Parts, is_last: bool) -> bool:
-        start, begin = self._held.lstrip(_SPACE), self._form.thoughts.begin
+    def _before_reasoning(self, delta: ParsedDelta, is_last: bool) -> bool:
+        start, begin = self._held.lstrip(_SPACE), self._spec.thoughts.begin
         if start.startswith(begin):
             self._held, self._skips_newlines = start.removeprefix(begin), True
-            self._state = self._thinking
+            self._state = self._reasoning
         elif begin.startswith(start) and not is_last:
             return False
         else:
             self._state = self._opening
         return True
 
-    def _thinking(self, parts: Parts, is_last: bool) -> bool:
-        end, calls = self._form.thoughts.end, self._form.calls
-        if calls and calls.opener and not self._has_thought:  # it counts as the start of a line
-            if self._held.startswith(calls.opener):
-                self._state = self._calling
+    def _reasoning(self, delta: ParsedDelta, is_last: bool) -> bool:
+        end, fmt = self._spec.thoughts.end, self._spec.calls
+        if fmt and fmt.opener and not self._has_reasoning:  # this counts as the start of a line
+            if self._held.startswith(fmt.opener):
+                self._state = self._tool_call
                 return True
-            if calls.opener.startswith(self._held) and not is_last:
+            if fmt.opener.startswith(self._held) and not is_last:
                 return False
-        self._has_thought = True
-        text, found = self._take_until([end, *(calls.starts_in_thoughts if calls else ())], is_last)
-        parts.reasoning += text
+        self._has_reasoning = True
+        text, found = self._take_until([end, *(fmt.starts_in_reasoning if fmt else ())], is_last)
+        delta.reasoning += text
         if found == end:
             self._state, self._skips_newlines = self._opening, True
         elif found:
             self._begin_calls(found)
         return bool(found)
 
-    def _opening(self, parts: Parts, is_last: bool) -> bool:
-        """Decides what the answer is, where only its start can be a call."""
-        form = self._form
-        if form.calls is None or form.must_call:
-            self._state = self._calling if form.must_call else self._plain
-        elif form.calls.marker and not form.is_structured:
+    def _opening(self, delta: ParsedDelta, is_last: bool) -> bool:
+        """Decides whether what follows the reasoning begins as a tool call or as content."""
+        spec = self._spec
+        if spec.calls is None or spec.must_call:
+            self._state = self._tool_call if spec.must_call else self._plain
+        elif spec.calls.marker and not spec.is_structured:
             self._state = self._content
         else:
             assert self._head is not None
-            text, openers = self._held.lstrip(_SPACE), _openers(form.calls, form.tools)
-            for fence in () if form.is_structured else form.calls.fences:
+            text, openers = self._held.lstrip(_SPACE), _openers(spec.calls, spec.tools)
+            for fence in () if spec.is_structured else spec.calls.fences:
                 if fence.startswith(text) and not is_last:
                     return False
                 if text.startswith(fence + "{"):
                     text = text.removeprefix(fence)
             start = re.sub(f"[{_SPACE}]", "", text)
             # With other whitespace than the format's, no grammar holds it, so it stays text.
-            is_exact = text.startswith(form.calls.starts) or self._head.match(text)
+            is_exact = text.startswith(spec.calls.starts) or self._head.match(text)
             if is_exact and start.startswith(openers):
-                self._state = self._calling
+                self._state = self._tool_call
             elif not is_last and any(opener.startswith(start) for opener in openers):
                 return False
             else:
-                may_call_later = form.calls.starts and not form.is_structured
+                may_call_later = spec.calls.starts and not spec.is_structured
                 self._state = self._content if may_call_later else self._plain
         return True
 
-    def _plain(self, parts: Parts, is_last: bool) -> bool:
-        parts.text, self._held = parts.text + self._held, ""
+    def _plain(self, delta: ParsedDelta, is_last: bool) -> bool:
+        delta.text, self._held = delta.text + self._held, ""
         return False
 
-    def _content(self, parts: Parts, is_last: bool) -> bool:
-        assert self._form.calls is not None
-        text, found = self._take_until(self._form.calls.starts, is_last)
-        parts.text += text
+    def _content(self, delta: ParsedDelta, is_last: bool) -> bool:
+        assert self._spec.calls is not None
+        text, found = self._take_until(self._spec.calls.starts, is_last)
+        delta.text += text
         if found:
             self._begin_calls(found)
         return bool(found)
 
     def _begin_calls(self, start: str) -> None:
-        assert self._form.calls is not None
-        if start.endswith(opener := self._form.calls.opener):  # which is part of the first call
+        assert self._spec.calls is not None
+        if start.endswith(opener := self._spec.calls.opener):  # which is part of the first call
             self._held = opener + self._held
-        self._state = self._calling
+        self._state = self._tool_call
 
-    def _calling(self, parts: Parts, is_last: bool) -> bool:
-        calls = self._form.calls
-        assert calls is not None and self._head is not None
+    def _tool_call(self, delta: ParsedDelta, is_last: bool) -> bool:
+        fmt = self._spec.calls
+        assert fmt is not None and self._head is not None
         if self._arguments is None:
             if not (head := self._head.search(self._held)):
                 return False
             name, self._held = head[1], self._held[head.end() :]
-            self._arguments = _reader(calls, self._form.tools, name)
-            parts.calls.append(CallDelta(self.num_calls, "", calls.new_call_id(), name))
+            self._arguments = _arguments_parser(fmt, self._spec.tools, name)
+            delta.calls.append(CallDelta(self.num_calls, "", fmt.new_call_id(), name))
             self.num_calls += 1
         piece, self._held = self._arguments.read(self._held)
-        parts.add_arguments(self.num_calls - 1, piece)
+        delta.add_arguments(self.num_calls - 1, piece)
         if is_done := self._arguments.is_done:
             self._arguments = None
         return is_done
 
     def _take_until(self, markers: Sequence[str], is_last: bool) -> tuple[str, str]:
-        """The text before the first marker, without the whitespace just before it, and which."""
+        """Returns the held text before the first marker, right-stripped, and that marker or ""."""
         text, found, rest = min(map(self._held.partition, markers), key=lambda cut: len(cut[0]))
         if found or is_last:
             self._held = rest
@@ -176,16 +180,16 @@ class AnswerParser:
         return text[:safe], ""
 
 
-def _reader(calls: CallFormat, tools: Sequence[Tool], name: str) -> Arguments:
-    if calls.syntax == "xml":
-        return XmlArguments(next((tool.parameters for tool in tools if tool.name == name), {}))
-    return GemmaArguments() if calls.syntax == "gemma" else JsonArguments()
+def _arguments_parser(fmt: CallFormat, tools: Sequence[Tool], name: str) -> ArgumentsParser:
+    if fmt.syntax == "xml":
+        return XmlParser(next((tool.parameters for tool in tools if tool.name == name), {}))
+    return GemmaParser() if fmt.syntax == "gemma" else JsonParser()
 
 
-def _openers(calls: CallFormat, tools: Sequence[Tool]) -> tuple[str, ...]:
-    """How a call can begin, without whitespace."""
-    if calls.marker:
-        return calls.starts
+def _openers(fmt: CallFormat, tools: Sequence[Tool]) -> tuple[str, ...]:
+    """The ways in which a tool call can begin, with all whitespace removed."""
+    if fmt.marker:
+        return fmt.starts
     kinds = ("", '"type":"function",')
     heads = (
         f'{{{kind}"name":"{tool.name}","{key}":'
@@ -193,4 +197,4 @@ def _openers(calls: CallFormat, tools: Sequence[Tool]) -> tuple[str, ...]:
         for kind in kinds
         for key in ARGUMENT_KEYS
     )
-    return (*calls.tags, *heads)
+    return (*fmt.tags, *heads)

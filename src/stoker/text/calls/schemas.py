@@ -8,19 +8,19 @@ import msgspec
 
 from stoker.protocol.errors import RequestError
 from stoker.protocol.structured_outputs import MAX_STRUCTURE_BYTES, Tool
-from stoker.text.calls.syntaxes import GemmaGrammar, XmlGrammar
+from stoker.text.calls.argument_grammars import GemmaGrammar, XmlGrammar
 from stoker.text.grammar_trials import MAX_COMPILE_SECONDS
 from stoker.text.schemas.grammar import IndentedJsonGrammar, JsonGrammar
 from stoker.text.schemas.limits import Deadline, OutOfTimeError, UnenforceableError
-from stoker.text.schemas.reader import Probe, Reader
+from stoker.text.schemas.reader import GrammarProbe, SchemaReader
 from stoker.text.schemas.rules import ANY_OBJECT, Rules
-from stoker.text.schemas.shapes import required_keys
+from stoker.text.schemas.variants import required_keys
 
 _GRAMMARS = {"json": JsonGrammar, "gemma": GemmaGrammar, "xml": XmlGrammar}
 
 
 class SchemaRules:
-    def __init__(self, rules: Rules, probe: Probe, binds_lenient: bool) -> None:
+    def __init__(self, rules: Rules, probe: GrammarProbe, binds_lenient: bool) -> None:
         self._rules, self._probe, self._binds_lenient = rules, probe, binds_lenient
         self._known: dict[tuple[bytes, str, bool], str] = {}  # tools often share a schema
         # By strictness, so that lenient tools cannot use up the time of strict ones.
@@ -46,7 +46,7 @@ class SchemaRules:
             with suppress(UnenforceableError):
                 return self._rule(_closed(tool.parameters), syntax, is_strict=False)
         if (key := (b"", syntax, False)) not in self._known:
-            reader = Reader(ANY_OBJECT, False, Deadline(MAX_COMPILE_SECONDS), None)
+            reader = SchemaReader(ANY_OBJECT, False, Deadline(MAX_COMPILE_SECONDS), None)
             grammar = _grammar_for(ANY_OBJECT, syntax)
             self._known[key] = grammar(self._rules, reader).start((ANY_OBJECT,))
         return self._known[key]
@@ -58,7 +58,7 @@ class SchemaRules:
             deadline = Deadline(self._seconds_left[is_strict])
             try:
                 with self._rules.attempt():
-                    reader = Reader(schema, is_strict, deadline, self._probe)
+                    reader = SchemaReader(schema, is_strict, deadline, self._probe)
                     grammar = _grammar_for(schema, syntax)
                     self._known[key] = grammar(self._rules, reader).start((schema,))
             except RecursionError:

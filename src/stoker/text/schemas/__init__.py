@@ -2,5 +2,5 @@
 
 llguidance's own compiler writes only JSON, bars escaped characters wherever a string has a pattern,
 and refuses `not`, `if`, `propertyNames` and most of `oneOf`. Here `reader` reduces a schema to a
-choice of `shapes`, and `grammar` writes those in Lark, which llguidance then enforces.
+choice of `variants`, and `grammar` writes those in Lark, which llguidance then enforces.
 """

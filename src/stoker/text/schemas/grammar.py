@@ -1,4 +1,4 @@
-"""Writes a schema's shapes as rules: for JSON, and as the base of the other syntaxes."""
+"""Writes a schema's variants as Lark rules: for JSON, and as the base of the other syntaxes."""
 
 import json
 from collections.abc import Iterable
@@ -6,21 +6,21 @@ from functools import cache
 
 from stoker.text.schemas.limits import UnenforceableError
 from stoker.text.schemas.numbers import number_rule
-from stoker.text.schemas.reader import Reader
+from stoker.text.schemas.reader import SchemaReader
 from stoker.text.schemas.rules import Rules, any_of, literal, regex, repeat
-from stoker.text.schemas.shapes import (
+from stoker.text.schemas.strings import JsonText, RawText
+from stoker.text.schemas.variants import (
     Arrays,
     Constants,
     Node,
     Numbers,
     Objects,
     Scalar,
-    Shape,
     Strings,
-    by_identity,
+    Variant,
+    by_json_value,
     kind_of,
 )
-from stoker.text.schemas.strings import JsonText, RawText
 
 # One space at most, since a model that is given the choice can go on with whitespace for ever.
 COMMA, COLON = regex(", ?"), regex(": ?")
@@ -28,18 +28,18 @@ _MAX_UNORDERED = 8  # a set of more values than this is written in their order: 
 
 
 class JsonGrammar:
-    """For one schema. Each method returns the body of a rule, or a name."""
+    """Writes one schema. Each method returns a Lark expression, or the name of a rule."""
 
     quote = literal('"')
     comma = COMMA
     line_break = ""  # what may follow an opening bracket, or precede a closing one
     text_type: type[RawText] = JsonText
 
-    def __init__(self, rules: Rules, reader: Reader) -> None:
+    def __init__(self, rules: Rules, reader: SchemaReader) -> None:
         self._rules, self._reader = rules, reader
         self._text = self.text_type(rules, reader.parse, reader.deadline)
         self._names: dict[tuple[int, ...], str] = {}
-        self._pending: list[tuple[str, Node]] = []  # a list, since schemas nest deeper than calls
+        self._pending: list[tuple[str, Node]] = []  # schemas can nest too deeply for recursion
 
     def start(self, node: Node) -> str:
         if not self._reader.is_possible(node):
@@ -47,7 +47,7 @@ class JsonGrammar:
         start = self._root(node)
         while self._pending:
             name, node = self._pending.pop()
-            self._rules.define(name, any_of(map(self._shape, self._reader.shapes(node))))
+            self._rules.define(name, any_of(map(self._variant, self._reader.variants(node))))
         return start
 
     def _root(self, node: Node) -> str:
@@ -59,18 +59,18 @@ class JsonGrammar:
             self._pending.append((self._names[key], node))
         return self._names[key]
 
-    def _shape(self, shape: Shape) -> str:
+    def _variant(self, variant: Variant) -> str:
         self._reader.deadline.check()
-        match shape:
+        match variant:
             case Constants(values):
                 return self._rules.terminal(any_of(map(self._constant, values)))
             case Numbers():
-                return number_rule(self._rules, shape)
+                return number_rule(self._rules, variant)
             case Strings():
-                return self._string(shape)
+                return self._string(variant)
             case Arrays():
-                return f'"[" {self.line_break} {self._items(shape)} {self.line_break} "]"'
-        members = self._members(shape, self.comma)
+                return f'"[" {self.line_break} {self._items(variant)} {self.line_break} "]"'
+        members = self._members(variant, self.comma)
         return f'"{{" {self.line_break} {members} {self.line_break} "}}"'
 
     def _constant(self, value: Scalar) -> str:
@@ -80,73 +80,74 @@ class JsonGrammar:
             return any_of([literal(json.dumps(value)), literal(str(int(value)))])
         return literal(json.dumps(value))
 
-    def _string(self, shape: Strings, *, is_key: bool = False) -> str:
-        body = self._text.body(shape, is_key=is_key)
+    def _string(self, variant: Strings, *, is_key: bool = False) -> str:
+        body = self._text.body(variant, is_key=is_key)
         return self._rules.terminal(f"{self.quote} {body} {self.quote}")
 
-    def _items(self, shape: Arrays) -> str:
-        nodes = (*shape.prefix, shape.item)
+    def _items(self, variant: Arrays) -> str:
+        nodes = (*variant.prefix, variant.item)
         most = next(
             (at for at, node in enumerate(nodes) if not self._reader.is_possible(node)), None
         )
-        most = min((each for each in (most, shape.most) if each is not None), default=None)
+        most = min((each for each in (most, variant.most) if each is not None), default=None)
         if most == 0:
             return ""
-        if shape.is_unique and most != 1:
-            with self._reader.passing_over():
-                return self._set(shape, most)
-        firsts = (shape.prefix or nodes)[:most]
+        if variant.is_unique and most != 1:
+            with self._reader.ignoring_if_lenient():
+                return self._set(variant, most)
+        firsts = (variant.prefix or nodes)[:most]
         rest, more = "", None if most is None else most - len(firsts)
         if more != 0:
             rest = repeat(
-                f"{self.comma} {self._value(shape.item)}", max(shape.least - len(firsts), 0), more
+                f"{self.comma} {self._value(variant.item)}",
+                max(variant.least - len(firsts), 0),
+                more,
             )
         for at, node in reversed(list(enumerate(firsts))):
             rest = self._rules.rule(f"{self.comma * bool(at)} {self._value(node)} {rest}")
-            rest += "?" * (at >= shape.least)
+            rest += "?" * (at >= variant.least)
         return rest
 
-    def _set(self, shape: Arrays, most: int | None) -> str:
-        options = self._reader.shapes(shape.item)
+    def _set(self, variant: Arrays, most: int | None) -> str:
+        options = self._reader.variants(variant.item)
         listed = [each.values for each in options if isinstance(each, Constants)]
-        if shape.prefix or len(listed) < len(options):
+        if variant.prefix or len(listed) < len(options):
             raise UnenforceableError("uniqueItems is supported only where the items are an enum")
-        values = by_identity(value for each in listed for value in each).values()
+        values = by_json_value(value for each in listed for value in each).values()
         items = [self._rules.terminal(self._constant(value)) for value in values]
-        if shape.least > len(items):
+        if variant.least > len(items):
             raise UnenforceableError("uniqueItems leaves fewer items than minItems")
         if len(items) > _MAX_UNORDERED:
             entries = [(each, False) for each in items]
-            return self._in_order(entries, "", shape.least, most, self.comma)
+            return self._in_order(entries, "", variant.least, most, self.comma)
 
         @cache
         def after(used: frozenset[str]) -> str:
             if len(used) in (most, len(items)):
                 return ""
             ways = any_of(f"{each} {after(used | {each})}" for each in items if each not in used)
-            return self._rules.rule(f"{self.comma * bool(used)} {ways}") + "?" * (
-                len(used) >= shape.least
-            )
+            is_enough = len(used) >= variant.least
+            return self._rules.rule(f"{self.comma * bool(used)} {ways}") + "?" * is_enough
 
         return after(frozenset())
 
-    def _members(self, shape: Objects, comma: str) -> str:
-        nodes = ((key, self._reader.member(shape.parts, key)) for key in self._keys(shape))
-        required = set(shape.required)
+    def _members(self, variant: Objects, comma: str) -> str:
+        nodes = ((key, self._reader.member(variant.parts, key)) for key in self._keys(variant))
+        required = set(variant.required)
         pairs = [
             (self._pair(key, node), key in required)
             for key, node in nodes
             if self._reader.is_possible(node)
         ]
-        extras = [self._pair(keys, node) for keys, node in self._extras(shape)]
+        extras = [self._pair(keys, node) for keys, node in self._extras(variant)]
         extra = self._rules.rule(any_of(extras)) if extras else ""
-        return self._in_order(pairs, extra, shape.least, shape.most, comma)
+        return self._in_order(pairs, extra, variant.least, variant.most, comma)
 
-    def _keys(self, shape: Objects) -> Iterable[str]:
-        return self._reader.named_keys(shape)
+    def _keys(self, variant: Objects) -> Iterable[str]:
+        return self._reader.named_keys(variant)
 
-    def _extras(self, shape: Objects) -> list[tuple[Strings, Node]]:
-        return self._reader.extras(shape)
+    def _extras(self, variant: Objects) -> list[tuple[Strings, Node]]:
+        return self._reader.extras(variant)
 
     def _pair(self, key: str | Strings, node: Node) -> str:
         if isinstance(key, str):
@@ -187,7 +188,7 @@ class JsonGrammar:
 
 
 class IndentedJsonGrammar(JsonGrammar):
-    """Where no key is dictated: a model that is denied its newline writes a wrong one."""
+    """Allows line breaks, for objects with free keys: a model denied one writes a wrong key."""
 
     line_break = regex(r"\n[ \t]{0,32}") + "?"
     comma = f"{COMMA} {line_break}"

@@ -1,4 +1,4 @@
-"""How the work on a schema gives up."""
+"""The errors and the deadline with which compiling a schema gives up."""
 
 import time
 
@@ -8,7 +8,7 @@ class UnenforceableError(Exception):
 
 
 class OutOfTimeError(Exception):
-    """Apart from UnenforceableError, which a lenient reader passes over."""
+    """The deadline has passed. It is no UnenforceableError, which a lenient reader would ignore."""
 
 
 class Deadline:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from stoker.text.schemas.limits import Deadline, UnenforceableError
 from stoker.text.schemas.references import References
-from stoker.text.schemas.shapes import (
+from stoker.text.schemas.variants import (
     KINDS,
     NONE_OF_VALUES,
     NOT_PATTERN,
@@ -20,12 +20,12 @@ from stoker.text.schemas.shapes import (
     Node,
     Parts,
     Schema,
-    by_identity,
+    by_json_value,
     constant_schemas,
     items_of,
     kind_of,
     kinds_of,
-    object_shape,
+    object_variant,
     required_keys,
 )
 
@@ -52,24 +52,27 @@ _MAX_WAYS, _MAX_CASES = 6, 24  # to fail one schema, and to fail all the others 
 _MAX_LINKS = 2**14  # more than a schema of the largest size has
 
 
-class Judge(Protocol):
-    """What strict logic must ask about its cases."""
+class Satisfiability(Protocol):
+    """What strict mode asks the schema's reader, to drop the cases that no value satisfies."""
 
     def may_hold(self, case: Parts, schema: Schema) -> bool:
         """False only if no value of the case satisfies the schema."""
 
-    def has_shapes(self, node: Node) -> bool: ...
+    def has_variants(self, node: Node) -> bool: ...
 
     def member(self, parts: Parts, key: str) -> Node: ...
 
 
-class Logic:
-    def __init__(self, references: References, deadline: Deadline, judge: Judge | None) -> None:
-        """Lenient without a judge."""
-        self._references, self._deadline, self._judge = references, deadline, judge
+class SchemaLogic:
+    def __init__(
+        self, references: References, deadline: Deadline, checker: Satisfiability | None
+    ) -> None:
+        """Strict with a `checker`, and lenient without."""
+        self._references, self._deadline, self._checker = references, deadline, checker
         self._made: dict[tuple[str, int], tuple[object, Any]] = {}
 
     def require(self, cases: list[Parts], schema: Schema) -> list[Parts]:
+        """Narrows the cases to those in which `schema` holds too."""
         self._deadline.check()
         num_links = 0
         while isinstance(schema, dict) and schema.keys() == {"$ref"}:  # chains can be long
@@ -97,7 +100,7 @@ class Logic:
             cases = self._any(cases, own["anyOf"])
         if "oneOf" in own:
             cases = self._one(cases, own)
-        return cases if self._judge is None else self._conditions(cases, own)
+        return cases if self._checker is None else self._conditions(cases, own)
 
     def _any(self, cases: list[Parts], options: list[Schema]) -> list[Parts]:
         return [case for option in options for case in self.require(cases, option)]
@@ -106,7 +109,7 @@ class Logic:
         options, tag = schema["oneOf"], schema.get("discriminator")
         if isinstance(tag, dict) and isinstance(key := tag.get("propertyName"), str):
             cases = self.require(cases, {"required": [key]})  # pydantic needs it, default or not
-        if self._judge is None:
+        if self._checker is None:
             return self._any(cases, options)
         found = []
         for at, option in enumerate(options):
@@ -135,12 +138,12 @@ class Logic:
         return cases
 
     def _forbid(self, cases: list[Parts], schema: Schema) -> list[Parts]:
-        assert self._judge is not None
+        assert self._checker is not None
         kept: list[Parts] = []
         for case in cases:
-            if self._judge.may_hold(case, schema):
+            if self._checker.may_hold(case, schema):
                 ways = (
-                    way for way in self._failures(case, schema) if self._judge.may_hold(way, True)
+                    way for way in self._failures(case, schema) if self._checker.may_hold(way, True)
                 )
                 kept += islice(ways, _MAX_WAYS)
             else:
@@ -166,14 +169,14 @@ class Logic:
         yield from self._inner_failures(case, own)
 
     def _inner_failures(self, case: Parts, schema: Mapping[str, Any]) -> Iterator[Parts]:
-        assert self._judge is not None
-        shape = object_shape((*case, schema))
+        assert self._checker is not None
+        variant = object_variant((*case, schema))
         for key in dict.fromkeys(
-            [*shape.required, *shape.keys] if "object" in kinds_of(case) else ()
+            [*variant.required, *variant.keys] if "object" in kinds_of(case) else ()
         ):
-            for own in self._judge.member((schema,), key):
-                if own is not True and self._judge.has_shapes(
-                    (*self._judge.member(case, key), self._not(own))
+            for own in self._checker.member((schema,), key):
+                if own is not True and self._checker.has_variants(
+                    (*self._checker.member(case, key), self._not(own))
                 ):
                     members = {"required": [key], "properties": {key: self._not(own)}}
                     yield from self.require([case], {"type": "object", **members})
@@ -187,7 +190,7 @@ class Logic:
         return self._once("not", schema, lambda: {"not": schema})
 
     def _once(self, purpose: str, source: object, make: Callable[[], Any]) -> Any:
-        """Schemas are told apart by identity, so a recursive one ends only if these are reused."""
+        """Memoises derived schemas: they are told apart by `id`, so recursion ends only so."""
         if (key := (purpose, id(source))) not in self._made:
             self._made[key] = source, make()
         return self._made[key][1]
@@ -196,7 +199,7 @@ class Logic:
         try:
             return [self._references.target(schema)] if "$ref" in self._well_formed(schema) else []
         except UnenforceableError:
-            if self._judge is None:
+            if self._checker is None:
                 return []
             raise
 
@@ -207,7 +210,7 @@ class Logic:
             wrong = [key for key, value in schema.items() if not _is_well_formed(key, value)]
             faults = [f"its {key} cannot be {schema[key]!r:.40}" for key in wrong]
             schema = {key: schema[key] for key in schema if key not in wrong} if wrong else schema
-        if faults and self._judge is not None:
+        if faults and self._checker is not None:
             raise UnenforceableError(faults[0])
         return schema
 
@@ -225,7 +228,7 @@ def _own_failures(schema: Mapping[str, Any]) -> Iterator[dict[Any, Any]]:
     for key in required_keys(schema):
         yield {"type": "object", "properties": {key: False}}
     if values := [schema["const"]] if "const" in schema else schema.get("enum"):
-        scalars = by_identity(each for each in values if not isinstance(each, dict | list))
+        scalars = by_json_value(each for each in values if not isinstance(each, dict | list))
         containers = {"array", "object"} & {*map(kind_of, values)}
         yield {OF_KINDS: KINDS - containers, NONE_OF_VALUES: scalars}
     if "pattern" in schema:

@@ -4,7 +4,7 @@ import math
 from fractions import Fraction
 
 from stoker.text.schemas.rules import Rules, any_of, regex
-from stoker.text.schemas.shapes import Numbers
+from stoker.text.schemas.variants import Numbers
 
 _WHOLE = "(?:0|[1-9][0-9]*)"
 _DECIMALS = r"(?:\.[0-9]+)?"
@@ -13,11 +13,11 @@ _MAX_EXPONENT = 307
 _MAX_EXACT = Fraction(10**15)  # llguidance takes bounds as doubles
 
 
-def number_rule(rules: Rules, shape: Numbers) -> str:
-    low, high = shape.low, shape.high
-    if shape.step is not None:  # only llguidance's own compiler can divide
-        schema = {"type": "integer" if shape.is_integer else "number"}
-        bounds = {"multipleOf": shape.step, "minimum": low, "maximum": high}
+def number_rule(rules: Rules, variant: Numbers) -> str:
+    low, high = variant.low, variant.high
+    if variant.step is not None:  # only llguidance's own compiler can divide
+        schema = {"type": "integer" if variant.is_integer else "number"}
+        bounds = {"multipleOf": variant.step, "minimum": low, "maximum": high}
         clamped = {
             key: float(min(max(value, -_MAX_EXACT), _MAX_EXACT))
             for key, value in bounds.items()
@@ -26,41 +26,36 @@ def number_rule(rules: Rules, shape: Numbers) -> str:
         return rules.nested(
             json_schema=schema | clamped | {"x-guidance": {"whitespace_flexible": False}}
         )
-    if shape.is_fraction:
+    if variant.is_fraction:
         return rules.terminal(regex(r"-?(?:0|[1-9][0-9]{0,8})\.[0-9]{0,5}[1-9]"))
     if low is None and high is None:
-        ending = "" if shape.is_integer else f"{_DECIMALS}(?:[eE][+-]?[0-9]+)?"
+        ending = "" if variant.is_integer else f"{_DECIMALS}(?:[eE][+-]?[0-9]+)?"
         return rules.terminal(regex(f"-?{_WHOLE}{ending}"))
     options = []
     if high is None or high >= 0:
-        options.append(_magnitude(max(low or 0, Fraction(0)), high, shape.is_integer))
+        options.append(_magnitude(max(low or 0, Fraction(0)), high, variant.is_integer))
     if low is None or low < 0:
         least = max(-(high or 0), Fraction(0))
-        options.append(f'"-" {_magnitude(least, None if low is None else -low, shape.is_integer)}')
+        options.append(
+            f'"-" {_magnitude(least, None if low is None else -low, variant.is_integer)}'
+        )
     return rules.terminal(any_of(options))
 
 
 def _magnitude(low: Fraction | int, high: Fraction | int | None, is_integer: bool) -> str:
     options = [_unsigned(low, high, is_integer)]
     # With an exponent, for each power of ten that lies wholly in the range.
-    first = (
-        max(_decade(low) + (Fraction(10) ** _decade(low) < low), -_MAX_EXPONENT)
-        if low
-        else -_MAX_EXPONENT
-    )
-    last = (
-        _MAX_EXPONENT
-        if high is None
-        else min(_decade(high) - 1, _MAX_EXPONENT)
-        if high
-        else -math.inf
-    )
-    if not is_integer and first <= last:
+    first, last = -_MAX_EXPONENT, _MAX_EXPONENT
+    if low:
+        first = max(_decade(low) + (Fraction(10) ** _decade(low) < low), first)
+    if high:
+        last = min(_decade(high) - 1, last)
+    if not is_integer and high != 0 and first <= last:
         exponents = []
         if last >= 0:
-            exponents.append(f'"+"? "0"? {_unsigned(max(first, 0), int(last), True)}')
+            exponents.append(f'"+"? "0"? {_unsigned(max(first, 0), last, True)}')
         if first < 0:
-            exponents.append(f'"-" "0"? {_unsigned(max(-int(last), 1), -first, True)}')
+            exponents.append(f'"-" "0"? {_unsigned(max(-last, 1), -first, True)}')
         options.append(f"{regex(f'[1-9]{_DECIMALS}[eE]')} {any_of(exponents)}")
     return any_of(options)
 

@@ -74,7 +74,7 @@ def parse(source: str) -> Pattern:
 
 
 def _in_python(piece: str) -> str:
-    """Of one escape, class or group's opening."""
+    """Translates one escape, character class or group opening into Python's syntax."""
     if piece.startswith("("):
         return "(?:"
     if piece in ("[]", "[^]"):
@@ -171,6 +171,8 @@ def without(ranges: Ranges, removed: Iterable[tuple[int, int]]) -> Ranges:
 
 
 def is_found(pattern: Pattern, text: str, deadline: Deadline) -> bool:
+    """Like `re.search`, but it tracks sets of positions, and stops at the deadline."""
+
     def ends(items: Pattern, starts: set[int]) -> set[int]:
         for item in items:
             if starts:

@@ -1,6 +1,6 @@
-"""Reduces a schema to shapes, and tells which of them any value can have.
+"""Reduces a JSON schema to variants, and drops those that no value satisfies.
 
-A grammar must hold only those: one that opens a value which cannot be finished strands the answer.
+A grammar must never open a value that cannot be finished: no token would be allowed in mid-answer.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,10 +11,12 @@ from itertools import combinations
 
 from stoker.text.schemas import patterns
 from stoker.text.schemas.limits import Deadline, UnenforceableError
-from stoker.text.schemas.logic import Logic
+from stoker.text.schemas.logic import SchemaLogic
 from stoker.text.schemas.references import References
 from stoker.text.schemas.rules import Rules
-from stoker.text.schemas.shapes import (
+from stoker.text.schemas.string_formats import FORMATS
+from stoker.text.schemas.strings import RawText
+from stoker.text.schemas.variants import (
     NONE_OF_VALUES,
     NOT_PATTERN,
     NUMBER_KINDS,
@@ -27,43 +29,43 @@ from stoker.text.schemas.shapes import (
     Parts,
     Scalar,
     Schema,
-    Shape,
     Strings,
-    array_shape,
-    by_identity,
+    Variant,
+    array_variant,
+    by_json_value,
     counts,
     kind_of,
     kinds_of,
     number_range,
-    object_shape,
+    object_variant,
     values_of,
 )
-from stoker.text.schemas.string_formats import FORMATS
-from stoker.text.schemas.strings import RawText
 
 # Whether a grammar allows any text, and the CPU seconds that it took to learn that.
-Probe = Callable[[str], tuple[bool, float]]
+GrammarProbe = Callable[[str], tuple[bool, float]]
 
 _UNSUPPORTED = {"array": ("contains", "unevaluatedItems"), "object": ("unevaluatedProperties",)}
 _ANNOTATIONS = {"title", "description", "default", "examples", "$comment"}
 _ANY_STRING = {"type": "string"}
 _ANY_FRACTION = Numbers(is_integer=False, is_fraction=True, low=None, high=None, step=None)
-_FORMAT_SHAPES = {Strings(patterns=((source, True),)) for source in FORMATS.values()}
+_FORMAT_VARIANTS = {Strings(patterns=((source, True),)) for source in FORMATS.values()}
 _MAX_OVERLAPPING_PATTERNS = 3  # past it, a key that is not listed may match only one
 
 
-class Reader:
-    """A strict one raises UnenforceableError for a keyword that a lenient one passes over."""
+class SchemaReader:
+    """For a keyword that no grammar can enforce, a strict reader raises and a lenient one skips."""
 
     def __init__(
-        self, root: Schema, is_strict: bool, deadline: Deadline, probe: Probe | None
+        self, root: Schema, is_strict: bool, deadline: Deadline, probe: GrammarProbe | None
     ) -> None:
         self.is_strict, self.deadline, self._probe = is_strict, deadline, probe
         self.parse = cache(patterns.parse)
-        self.lenient: Reader = Reader(root, False, deadline, probe) if is_strict else self
-        self._logic = Logic(References(root), deadline, self if is_strict else None)
+        self.lenient: SchemaReader = (
+            SchemaReader(root, False, deadline, probe) if is_strict else self
+        )
+        self._logic = SchemaLogic(References(root), deadline, self if is_strict else None)
         # By `key`. The node is kept so that its ids stay its own. None while it is worked out.
-        self._shapes: dict[tuple[int, ...], tuple[Node, list[Shape] | None]] = {}
+        self._variants: dict[tuple[int, ...], tuple[Node, list[Variant] | None]] = {}
         self._possible: dict[tuple[int, ...], bool] = {}
         self._open: set[tuple[int, ...]] = set()
         self._num_cycles = 0
@@ -75,12 +77,13 @@ class Reader:
 
     @staticmethod
     def key(node: Node) -> tuple[int, ...]:
+        """Identifies a node by the schemas in it that constrain anything."""
         binding = (each for each in node if not _says_nothing(each))
         return tuple(dict.fromkeys(map(id, binding)))
 
-    def shapes(self, node: Node) -> list[Shape]:
-        """Those that some value has."""
-        return [shape for shape in self._all_shapes(node) if self._can_be(shape)]
+    def variants(self, node: Node) -> list[Variant]:
+        """The node's variants that some value satisfies."""
+        return [variant for variant in self._all_variants(node) if self._can_be(variant)]
 
     def is_possible(self, node: Node) -> bool:
         if (key := self.key(node)) in self._possible:
@@ -90,7 +93,7 @@ class Reader:
             return False
         num_cycles = self._num_cycles
         self._open.add(key)
-        found = any(map(self._can_be, self._all_shapes(node)))
+        found = any(map(self._can_be, self._all_variants(node)))
         self._open.remove(key)
         if found or num_cycles == self._num_cycles or not self._open:
             self._possible[key] = found
@@ -99,18 +102,18 @@ class Reader:
     def may_hold(self, case: Parts, schema: Schema) -> bool:
         lenient = self.lenient
         cases = lenient._logic.require([case], schema)
-        return any(lenient._can_be(shape) for each in cases for shape in lenient._split(each))
+        return any(lenient._can_be(variant) for each in cases for variant in lenient._split(each))
 
-    def has_shapes(self, node: Node) -> bool:
-        is_under_way = self._shapes.get(self.key(node), (node, []))[1] is None
-        return is_under_way or bool(self._all_shapes(node))
+    def has_variants(self, node: Node) -> bool:
+        is_under_way = self._variants.get(self.key(node), (node, []))[1] is None
+        return is_under_way or bool(self._all_variants(node))
 
     def member(self, parts: Parts, key: str) -> Node:
         """What the value of a key must satisfy."""
         node: list[Schema] = []
         for part in parts:
             own = [part["properties"][key]] if key in part.get("properties", ()) else []
-            with self.passing_over():
+            with self.ignoring_if_lenient():
                 by_pattern = part.get("patternProperties", {}).items()
                 own += (schema for source, schema in by_pattern if self._is_found(source, key))
                 own = own or [part.get("additionalProperties", True)]
@@ -121,22 +124,24 @@ class Reader:
                 return (False,)
         return tuple(node)
 
-    def named_keys(self, shape: Objects) -> list[str]:
-        """Those that it lists, and those that `propertyNames` does."""
-        named = (each.values for each in self._names(shape) if isinstance(each, Constants))
-        return list(dict.fromkeys([*shape.keys, *(str(key) for values in named for key in values)]))
+    def named_keys(self, variant: Objects) -> list[str]:
+        """The keys under `properties` and `required`, and those that `propertyNames` lists."""
+        named = (each.values for each in self._names(variant) if isinstance(each, Constants))
+        return list(
+            dict.fromkeys([*variant.keys, *(str(key) for values in named for key in values)])
+        )
 
-    def extras(self, shape: Objects) -> list[tuple[Strings, Node]]:
-        """The other keys, by the patterns that they match, with what their values must satisfy."""
-        listed = values_of(shape.parts, "patternProperties")
+    def extras(self, variant: Objects) -> list[tuple[Strings, Node]]:
+        """The keys that are not named, by the patterns that they match, with their values' node."""
+        listed = values_of(variant.parts, "patternProperties")
         sources = list(dict.fromkeys(source for each in listed for source in each))
         if not all(map(self._is_usable, sources)):
-            return [(Strings(excluded=tuple(shape.keys)), ())]
+            return [(Strings(excluded=tuple(variant.keys)), ())]
         most = len(sources) if len(sources) <= _MAX_OVERLAPPING_PATTERNS else 1
         found = []
         for matched in (each for size in range(most + 1) for each in combinations(sources, size)):
             node: list[Schema] = []
-            for part in shape.parts:
+            for part in variant.parts:
                 own = [
                     each
                     for key, each in part.get("patternProperties", {}).items()
@@ -146,35 +151,35 @@ class Reader:
             if not self.is_possible(tuple(node)):
                 continue
             conditions = tuple((source, source in matched) for source in sources)
-            for name in self._names(shape):
+            for name in self._names(variant):
                 if isinstance(name, Strings):
-                    excluded = (*name.excluded, *self.named_keys(shape))
+                    excluded = (*name.excluded, *self.named_keys(variant))
                     keys = replace(name, patterns=name.patterns + conditions, excluded=excluded)
                     found += [(keys, tuple(node))] * self._can_be(keys)
         return found
 
     @contextmanager
-    def passing_over(self) -> Iterator[None]:
+    def ignoring_if_lenient(self) -> Iterator[None]:
         try:
             yield
         except UnenforceableError:
             if self.is_strict:
                 raise
 
-    def _names(self, shape: Objects) -> list[Shape]:
-        return self.shapes((_ANY_STRING, *values_of(shape.parts, "propertyNames")))
+    def _names(self, variant: Objects) -> list[Variant]:
+        return self.variants((_ANY_STRING, *values_of(variant.parts, "propertyNames")))
 
-    def _all_shapes(self, node: Node) -> list[Shape]:
-        if (key := self.key(node)) not in self._shapes:
-            self._shapes[key] = node, None
+    def _all_variants(self, node: Node) -> list[Variant]:
+        if (key := self.key(node)) not in self._variants:
+            self._variants[key] = node, None
             cases: list[Parts] = [()]
             for schema in {id(each): each for each in node}.values():
                 cases = self._logic.require(cases, schema)
-            self._shapes[key] = node, [shape for case in cases for shape in self._split(case)]
-        return self._shapes[key][1] or []
+            self._variants[key] = node, [variant for case in cases for variant in self._split(case)]
+        return self._variants[key][1] or []
 
-    def _split(self, parts: Parts) -> Iterator[Shape]:
-        """By kind."""
+    def _split(self, parts: Parts) -> Iterator[Variant]:
+        """A variant for each JSON type that the case allows."""
         self.deadline.check()
         kinds, listed = kinds_of(parts), values_of(parts, ONE_OF_VALUES)
         excluded = {
@@ -182,7 +187,7 @@ class Reader:
         }
         numbers = number_range(parts, kinds) if kinds & NUMBER_KINDS else None
         strings = self._strings(parts) if "string" in kinds else None
-        candidates = min(listed, key=len) if listed else by_identity([None, True, False])
+        candidates = min(listed, key=len) if listed else by_json_value([None, True, False])
         values = tuple(
             value
             for key, value in candidates.items()
@@ -206,7 +211,7 @@ class Reader:
                 # No rule is written for numbers that have bounds and must not be integers.
                 if not (self.is_strict and between.is_fraction) or between == _ANY_FRACTION:
                     yield between
-        for kind, make in (("array", array_shape), ("object", object_shape)):
+        for kind, make in (("array", array_variant), ("object", object_variant)):
             if kind in kinds:
                 if self.is_strict:
                     _check_supported(parts, kind)
@@ -220,7 +225,7 @@ class Reader:
         return Strings(*counts(parts, "Length"), tuple(usable))
 
     def _try_pattern(self, source: str) -> bool:
-        with self.passing_over():
+        with self.ignoring_if_lenient():
             if not self.is_strict:  # a strict reader fails later, with the cause
                 text = RawText(Rules(), self.parse, self.deadline)
                 text.body(Strings(patterns=((source, True),)))
@@ -234,31 +239,31 @@ class Reader:
             return strings.least <= len(value) <= most and all(found)
         return isinstance(value, bool | str | None) or numbers is None or numbers.admits(value)
 
-    def _can_be(self, shape: Shape) -> bool:
-        if isinstance(shape, Constants | Numbers):
-            return isinstance(shape, Constants) or not shape.is_empty
-        if shape.most is not None and shape.least > shape.most:
+    def _can_be(self, variant: Variant) -> bool:
+        if isinstance(variant, Constants | Numbers):
+            return isinstance(variant, Constants) or not variant.is_empty
+        if variant.most is not None and variant.least > variant.most:
             return False
-        if isinstance(shape, Strings):
-            return self._has_strings(shape)
-        if isinstance(shape, Arrays):
-            return all(map(self.is_possible, (*shape.prefix, shape.item)[: shape.least]))
-        if shape.most is not None and len(shape.required) > shape.most:
+        if isinstance(variant, Strings):
+            return self._has_strings(variant)
+        if isinstance(variant, Arrays):
+            return all(map(self.is_possible, (*variant.prefix, variant.item)[: variant.least]))
+        if variant.most is not None and len(variant.required) > variant.most:
             return False
-        if not all(self.is_possible(self.member(shape.parts, key)) for key in shape.required):
+        if not all(self.is_possible(self.member(variant.parts, key)) for key in variant.required):
             return False
-        if shape.least <= len(shape.required) or self.extras(shape):
+        if variant.least <= len(variant.required) or self.extras(variant):
             return True
-        members = (self.member(shape.parts, key) for key in self.named_keys(shape))
-        return sum(map(self.is_possible, members)) >= shape.least
+        members = (self.member(variant.parts, key) for key in self.named_keys(variant))
+        return sum(map(self.is_possible, members)) >= variant.least
 
-    def _probe_strings(self, shape: Strings) -> bool:
-        if not shape.patterns and (shape.most is None or not shape.excluded):
+    def _probe_strings(self, variant: Strings) -> bool:
+        if not variant.patterns and (variant.most is None or not variant.excluded):
             return True
-        if self._probe is None or shape in _FORMAT_SHAPES:
+        if self._probe is None or variant in _FORMAT_VARIANTS:
             return True
         rules = Rules()
-        body = RawText(rules, self.parse, self.deadline).body(shape)
+        body = RawText(rules, self.parse, self.deadline).body(variant)
         found, seconds = self._probe(rules.finish(rules.terminal(f'{body} "."')))
         self.deadline.spend(seconds)
         return found

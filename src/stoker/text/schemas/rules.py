@@ -30,7 +30,7 @@ class Rules:
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
-        """If it fails, its rules are taken back. Terminals stay: an unused one is not compiled."""
+        """Removes the block's rules if it raises. Terminals stay: an unused one is not compiled."""
         num_rules, num_grammars = len(self._bodies), len(self._grammars)
         try:
             yield
@@ -42,7 +42,7 @@ class Rules:
             raise
 
     def reserve(self) -> str:
-        """For a rule that may refer to itself. It must then be defined."""
+        """A name for a rule that may refer to itself, and that `define` must then fill in."""
         self._bodies[name := f"r{len(self._bodies)}"] = ""
         return name
 
@@ -54,11 +54,11 @@ class Rules:
         return self.define(self.reserve(), body)
 
     def lazy(self, pattern: str) -> str:
-        """Ends at its first match, even where another pattern could go on."""
+        """A rule that ends at the pattern's first match, even where another could go on."""
         return self.define(self.reserve(), regex(pattern), "[lazy]")
 
     def terminal(self, body: str) -> str:
-        """Only here can patterns be intersected and negated."""
+        """A lexer terminal. Only in these can patterns be intersected and negated."""
         return self._terminals.setdefault(body, f"T{len(self._terminals)}")
 
     def nested(self, **grammar: Any) -> str:

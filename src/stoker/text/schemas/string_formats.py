@@ -18,9 +18,8 @@ _GROUP = f"{_HEX}{{1,4}}"
 
 
 def _groups(least: int, most: int) -> str:
-    return f"({_GROUP}(:{_GROUP}){{{max(least - 1, 0)},{most - 1}}}){'?' * (not least)}" * bool(
-        most
-    )
+    groups = f"({_GROUP}(:{_GROUP}){{{max(least - 1, 0)},{most - 1}}}){'?' * (not least)}"
+    return groups if most else ""
 
 
 def _uuid(version: str, variant: str = "[89abAB]") -> str:

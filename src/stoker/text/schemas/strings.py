@@ -18,7 +18,7 @@ from stoker.text.schemas.patterns import (
     without,
 )
 from stoker.text.schemas.rules import Rules, any_of, literal, repeat
-from stoker.text.schemas.shapes import Strings
+from stoker.text.schemas.variants import Strings
 
 _NOTHING = '""'
 _SHORT_ESCAPES = {
@@ -36,34 +36,34 @@ _FIRST_ASTRAL = 0x10000
 
 
 class RawText:
-    """Each character stands for itself."""
+    """Writes terminals for strings that have no escapes: each character stands for itself."""
 
     def __init__(self, rules: Rules, parse: Callable[[str], Pattern], deadline: Deadline) -> None:
         self._rules, self._deadline = rules, deadline
-        self._characters = cache(lambda ranges: rules.terminal(self._spell(ranges)))
+        self._characters = cache(lambda ranges: rules.terminal(self._character_pattern(ranges)))
         self._search = cache(lambda source: self._anywhere(parse(source), self._anything))
         self._anything = rules.terminal(f"{self._characters(ALL)}*")
 
     def constant(self, text: str) -> str:
         return literal(text)
 
-    def body(self, shape: Strings, *, is_key: bool = False) -> str:
+    def body(self, variant: Strings, *, is_key: bool = False) -> str:
         conditions = [
-            f"{'~' * (not is_found)}{self._search(each)}" for each, is_found in shape.patterns
+            f"{'~' * (not is_found)}{self._search(each)}" for each, is_found in variant.patterns
         ]
-        is_free = not any(is_found for _, is_found in shape.patterns)
-        if is_free or is_key or shape.excluded or shape.least or shape.most is not None:
-            one = self._plain_character() if is_key or shape.excluded else self._characters(ALL)
-            conditions.insert(0, repeat(one, shape.least, shape.most))
-        if shape.excluded:
-            conditions.append(f"~{any_of(map(self.constant, shape.excluded))}")
+        is_free = not any(is_found for _, is_found in variant.patterns)
+        if is_free or is_key or variant.excluded or variant.least or variant.most is not None:
+            one = self._plain_character() if is_key or variant.excluded else self._characters(ALL)
+            conditions.insert(0, repeat(one, variant.least, variant.most))
+        if variant.excluded:
+            conditions.append(f"~{any_of(map(self.constant, variant.excluded))}")
         return self._rules.terminal(" & ".join(conditions))
 
     def _plain_character(self) -> str:
-        """Any character, spelled in the ways that `constant` spells it."""
+        """Any character, but only in the forms that `constant` allows for it."""
         return self._characters(ALL)
 
-    def _spell(self, ranges: Ranges) -> str:
+    def _character_pattern(self, ranges: Ranges) -> str:
         return f"/{_class(ranges)}/"
 
     def _anywhere(self, items: Pattern, rest: str) -> str:
@@ -117,7 +117,7 @@ class RawText:
 
 
 class JsonText(RawText):
-    """Each character is raw or escaped, as the model likes."""
+    """Writes terminals for JSON strings: each character is raw or escaped, as the model likes."""
 
     def constant(self, text: str) -> str:
         self._deadline.check()
@@ -132,7 +132,7 @@ class JsonText(RawText):
             f"/{_class(_PLAIN)}/ | {self._characters(without(ALL, _PLAIN))}"
         )
 
-    def _spell(self, ranges: Ranges) -> str:
+    def _character_pattern(self, ranges: Ranges) -> str:
         self._deadline.check()
         options = [_class(without(ranges, _ONLY_ESCAPED))]
         options += (

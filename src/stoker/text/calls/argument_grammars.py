@@ -1,4 +1,4 @@
-"""Holds arguments that are not JSON to a schema: Gemma 4's, and the XML of Qwen's coders."""
+"""Grammars for tool arguments that are not JSON: Gemma 4's, and the XML of Qwen's coders."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -8,20 +8,20 @@ from typing import Any
 from stoker.text.calls.formats import END_PARAMETER, GEMMA_QUOTE
 from stoker.text.schemas.grammar import COLON, JsonGrammar
 from stoker.text.schemas.limits import Deadline, OutOfTimeError, UnenforceableError
-from stoker.text.schemas.reader import Reader
+from stoker.text.schemas.reader import SchemaReader
 from stoker.text.schemas.rules import ANY_TEXT, Rules, any_of, is_terminal, literal, regex
-from stoker.text.schemas.shapes import (
+from stoker.text.schemas.strings import RawText
+from stoker.text.schemas.variants import (
     Arrays,
     Constants,
     Node,
     Numbers,
     Objects,
     Scalar,
-    Shape,
     Strings,
+    Variant,
     values_of,
 )
-from stoker.text.schemas.strings import RawText
 
 _BARE_KEY = r"[^ \t\r\n:,{}\[\]<][^\r\n:,{}\[\]<]*"
 _XML_KEY = "[^<>]{1,128}"
@@ -34,7 +34,7 @@ _LOOKS = {
     Arrays: r"\[.*\]",
     Objects: r"\{.*\}",
 }
-_MAX_TYPING_SECONDS = 0.1  # it runs between the engine's steps
+_MAX_SCHEMA_SECONDS = 0.1  # it runs between the engine's steps
 
 
 def _lacking(text: str) -> str:
@@ -53,21 +53,21 @@ class GemmaGrammar(JsonGrammar):
         # The first templates wrote Python's null.
         return '("null" | "None")' if value is None else super()._constant(value)
 
-    def _string(self, shape: Strings, *, is_key: bool = False) -> str:
-        body = f"({self._text.body(shape)} & {_lacking(GEMMA_QUOTE)})"
+    def _string(self, variant: Strings, *, is_key: bool = False) -> str:
+        body = f"({self._text.body(variant)} & {_lacking(GEMMA_QUOTE)})"
         return self._rules.terminal(f"{self.quote} {body} {self.quote}")
 
-    def _keys(self, shape: Objects) -> Iterable[str]:
+    def _keys(self, variant: Objects) -> Iterable[str]:
         """The template sorts them, so that is the order in which the model writes them."""
-        return sorted(super()._keys(shape), key=str.lower)
+        return sorted(super()._keys(variant), key=str.lower)
 
-    def _extras(self, shape: Objects) -> list[tuple[Strings, Node]]:
+    def _extras(self, variant: Objects) -> list[tuple[Strings, Node]]:
         """Keys that a schema does not ask for are left out, as a tool would not expect them."""
         keywords = ("additionalProperties", "patternProperties", "minProperties")
-        is_open = any(values_of(shape.parts, each) for each in keywords)
+        is_open = any(values_of(variant.parts, each) for each in keywords)
         return (
-            super()._extras(shape)
-            if is_open or not any(values_of(shape.parts, "properties"))
+            super()._extras(variant)
+            if is_open or not any(values_of(variant.parts, "properties"))
             else []
         )
 
@@ -82,15 +82,15 @@ class GemmaGrammar(JsonGrammar):
 class XmlGrammar(JsonGrammar):
     """`<parameter=KEY>` and a value, which is JSON unless it is a string. It ends `</function>`."""
 
-    def __init__(self, rules: Rules, reader: Reader) -> None:
+    def __init__(self, rules: Rules, reader: SchemaReader) -> None:
         super().__init__(rules, reader)
         self._raw = RawText(rules, reader.parse, reader.deadline)
-        self._roots: list[Shape] = []  # as the parser sees them
+        self._roots: list[Variant] = []  # as the parser sees them
         self._is_top = False
 
     def _root(self, node: Node) -> str:
-        self._roots = self._reader.lenient.shapes(node)
-        roots = (each for each in self._reader.shapes(node) if isinstance(each, Objects))
+        self._roots = self._reader.lenient.variants(node)
+        roots = (each for each in self._reader.variants(node) if isinstance(each, Objects))
         self._is_top = True
         options = [f'{self._members(each, "")} "/function>"' for each in roots]
         self._is_top = False
@@ -99,18 +99,18 @@ class XmlGrammar(JsonGrammar):
     def _pair(self, key: str | Strings, node: Node) -> str:
         if not self._is_top:
             return super()._pair(key, node)
-        shapes = rivals = self._reader.shapes(node)
+        variants = rivals = self._reader.variants(node)
         if isinstance(key, Strings):
             name = f"({regex(_XML_KEY)} & {self._raw.body(key)})"
         elif ">" in key:
             raise UnenforceableError("this model cannot write > in the name of a parameter")
         else:
-            name, rivals = literal(key), _member_shapes(self._reader.lenient, self._roots, key)
+            name, rivals = literal(key), _member_variants(self._reader.lenient, self._roots, key)
         opening = self._rules.terminal(f'"parameter=" {name} ">"')
-        if Strings() in shapes and (not self._reader.is_strict or not self._reader.key(node)):
+        if Strings() in variants and (not self._reader.is_strict or not self._reader.key(node)):
             return f"{opening} {self._any_text()}"
-        others = _misreadings(rivals, shapes) if self._reader.is_strict else []
-        return f"{opening} {any_of(self._parameter(each, others) for each in shapes)}"
+        others = _misreadings(rivals, variants) if self._reader.is_strict else []
+        return f"{opening} {any_of(self._parameter(each, others) for each in variants)}"
 
     def _any_text(self) -> str:
         """Up to the first of `formats.VALUE_ENDS`, and into the next tag."""
@@ -119,19 +119,19 @@ class XmlGrammar(JsonGrammar):
         gap = regex(r"[ \n]{0,9}<")
         return f"({at_line} {gap} | {inline})"
 
-    def _parameter(self, shape: Shape, others: list[str]) -> str:
-        """`others` are further conditions on a string."""
-        if isinstance(shape, Strings):
-            if shape == Strings() and not others:
+    def _parameter(self, variant: Variant, others: list[str]) -> str:
+        """A parameter's value and closing tag. `others` are further conditions on a string."""
+        if isinstance(variant, Strings):
+            if variant == Strings() and not others:
                 return self._any_text()
-            conditions = " & ".join([self._raw.body(shape), _lacking(END_PARAMETER), *others])
+            conditions = " & ".join([self._raw.body(variant), _lacking(END_PARAMETER), *others])
             value = f"{_NEWLINE} ({conditions}) {_NEWLINE} {_END}"
             return f"{self._rules.terminal(value)} {_NEXT_TAG}"
-        if isinstance(shape, Constants):
-            value = self._rules.terminal(any_of(map(self._bare, shape.values)))
+        if isinstance(variant, Constants):
+            value = self._rules.terminal(any_of(map(self._bare, variant.values)))
         else:
             self._is_top = False
-            value, self._is_top = self._shape(shape), True
+            value, self._is_top = self._variant(variant), True
         if is_terminal(value):  # in one piece, or a string that begins alike would shut it out
             return f"{self._rules.terminal(f'{_NEWLINE}? {value} {_NEWLINE}? {_END}')} {_NEXT_TAG}"
         return f"{_NEWLINE}? {value} {self._rules.terminal(f'{_NEWLINE}? {_END}')} {_NEXT_TAG}"
@@ -144,10 +144,10 @@ class XmlGrammar(JsonGrammar):
         return literal(value)
 
 
-def _misreadings(rivals: list[Shape], allowed: list[Shape]) -> list[str]:
+def _misreadings(rivals: list[Variant], allowed: list[Variant]) -> list[str]:
     """Conditions that keep the parser from taking a string for a value that is not allowed.
 
-    It takes it for any of `rivals` that it spells, and does not look inside arrays and objects.
+    The parser prefers any of `rivals` that the text reads as, and looks inside no array or object.
     """
     risky = {
         type(each) for each in rivals if isinstance(each, Arrays | Objects) or each not in allowed
@@ -155,16 +155,18 @@ def _misreadings(rivals: list[Shape], allowed: list[Shape]) -> list[str]:
     return ["~" + regex(rf"(?s)\s*(?:{look})\s*") for kind, look in _LOOKS.items() if kind in risky]
 
 
-def _member_shapes(reader: Reader, roots: Iterable[Shape], key: str) -> list[Shape]:
+def _member_variants(reader: SchemaReader, roots: Iterable[Variant], key: str) -> list[Variant]:
     objects = (each for each in roots if isinstance(each, Objects))
-    return [shape for each in objects for shape in reader.shapes(reader.member(each.parts, key))]
+    return [
+        variant for each in objects for variant in reader.variants(reader.member(each.parts, key))
+    ]
 
 
-def parameter_shapes(schema: Mapping[str, Any], key: str) -> list[Shape]:
+def parameter_variants(schema: Mapping[str, Any], key: str) -> list[Variant]:
     """What a parameter may be. Empty if the schema does not say."""
-    reader = Reader(schema, False, Deadline(_MAX_TYPING_SECONDS), None)
+    reader = SchemaReader(schema, False, Deadline(_MAX_SCHEMA_SECONDS), None)
     with suppress(OutOfTimeError, UnenforceableError, RecursionError):
-        roots = [each for each in reader.shapes((schema,)) if isinstance(each, Objects)]
+        roots = [each for each in reader.variants((schema,)) if isinstance(each, Objects)]
         typed = [each for each in roots if reader.key(reader.member(each.parts, key))]
-        return _member_shapes(reader, typed, key)
+        return _member_variants(reader, typed, key)
     return []

@@ -1,4 +1,4 @@
-"""What is left of a schema once its references and its logic are worked out."""
+"""A schema without references and logic is a union of variants, each for one type of value."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,7 +9,7 @@ from typing import Any
 
 Schema = Any  # a mapping or a boolean
 Node = tuple[Schema, ...]  # a value must satisfy them all
-# Likewise, but only their own keywords count: `$ref`, `anyOf` and the like have been followed.
+# Like a Node, but only each schema's own keywords count: `$ref`, `anyOf` and such are resolved.
 Parts = tuple[Mapping[Any, Any], ...]
 Scalar = str | int | float | bool | None
 
@@ -72,7 +72,7 @@ class Arrays:
 
 @dataclass(frozen=True)
 class Objects:
-    """Its members are worked out when they are needed, by `Reader.member` and `Reader.extras`."""
+    """Its members are worked out when they are needed, by the reader's `member` and `extras`."""
 
     parts: Parts
     required: tuple[str, ...]
@@ -85,7 +85,7 @@ class Objects:
         return list(dict.fromkeys([*listed, *self.required]))
 
 
-Shape = Constants | Numbers | Strings | Arrays | Objects
+Variant = Constants | Numbers | Strings | Arrays | Objects
 
 
 def kind_of(value: object) -> str:
@@ -136,7 +136,7 @@ def _bound(parts: Parts, name: str, inward: int, is_integer: bool) -> Fraction |
     bounds = []  # each times `inward`, so that the greatest is the tightest
     for part in parts:
         closed, opened = part.get(name.lower()), part.get(f"exclusive{name}")
-        if isinstance(opened, bool):  # draft 4's spelling
+        if isinstance(opened, bool):  # as draft 4 writes it
             opened = closed if opened else None
         if closed is not None:
             bounds.append(exact(closed * inward))
@@ -156,13 +156,13 @@ def _common_multiple(first: Fraction, second: Fraction) -> Fraction:
 
 
 def items_of(part: Mapping[Any, Any]) -> tuple[Sequence[Schema], Schema]:
-    """The schemas of the first items, and that of the rest, in any draft's spelling."""
+    """The schemas of the first items, and that of the rest, by any draft's keywords."""
     if isinstance(items := part.get("items", True), list):
         return items, part.get("additionalItems", True)
     return part.get("prefixItems", ()), items
 
 
-def array_shape(parts: Parts) -> Arrays:
+def array_variant(parts: Parts) -> Arrays:
     each = [items_of(part) for part in parts]
     prefix = tuple(
         tuple(first[at] if at < len(first) else rest for first, rest in each)
@@ -177,19 +177,19 @@ def required_keys(schema: Mapping[str, Any]) -> list[str]:
     return list(map(str, listed)) if isinstance(listed, list) else []
 
 
-def object_shape(parts: Parts) -> Objects:
+def object_variant(parts: Parts) -> Objects:
     required = dict.fromkeys(key for part in parts for key in required_keys(part))
     return Objects(parts, tuple(required), *counts(parts, "Properties"))
 
 
-def by_identity(values: Iterable[Scalar]) -> dict[tuple[bool, Scalar], Scalar]:
-    """Keyed as JSON compares them: 1 is 1.0, but not true."""
+def by_json_value(values: Iterable[Scalar]) -> dict[tuple[bool, Scalar], Scalar]:
+    """The values, keyed as JSON compares them: 1 is 1.0, but not true."""
     return {(isinstance(value, bool), value): value for value in values}
 
 
 def constant_schemas(values: Sequence[Any]) -> list[dict[Any, Any]]:
     """An `enum` as a choice of schemas: one for its scalars, and one for each other value."""
-    scalars = by_identity(each for each in values if not isinstance(each, dict | list))
+    scalars = by_json_value(each for each in values if not isinstance(each, dict | list))
     kinds = frozenset(map(kind_of, scalars.values()))
     options: list[dict[Any, Any]] = [{OF_KINDS: kinds, ONE_OF_VALUES: scalars}]
     for value in values:

@@ -15,7 +15,7 @@ NEXT = "<|end|><|start|>assistant"
 ANALYSIS, PREAMBLE, FINAL = (
     f"<|channel|>{channel}<|message|>" for channel in ("analysis", "commentary", "final")
 )
-THOUGHT = f"{ANALYSIS}Hm <|.{NEXT}"
+REASONING = f"{ANALYSIS}Hm <|.{NEXT}"
 HEADERS = [
     "<|channel|>commentary to=functions.get.weather <|constrain|>json",
     "<|channel|>commentary to=functions.get.weather<|constrain|>json",
@@ -25,14 +25,14 @@ HEADERS = [
     " to=functions.get.weather<|channel|>commentary",
 ]
 CALL = f"{HEADERS[0]}<|message|>{ARGUMENTS}<|call|>"
-FORM = AnswerForm("may", HARMONY, callable_tools(TOOLS, ToolUse()), thoughts=HARMONY_CHANNELS)
+SPEC = AnswerForm("may", HARMONY, callable_tools(TOOLS, ToolUse()), thoughts=HARMONY_CHANNELS)
 STRUCTURE = {"json": {"type": "object", "properties": {"a": {"type": "string"}}}}
 
 
 @pytest.mark.parametrize("header", HEADERS)
 def test_a_recipient_before_or_after_the_channel_makes_a_call(ask, header):
-    script = f"{THOUGHT}{PREAMBLE}I will look.{NEXT}{header}<|message|>{ARGUMENTS}"
-    assert parse_under_every_split(FORM, script) == ("Hm <|.", "I will look.", [CALLS[0][1]])
+    script = f"{REASONING}{PREAMBLE}I will look.{NEXT}{header}<|message|>{ARGUMENTS}"
+    assert parse_under_every_split(SPEC, script) == ("Hm <|.", "I will look.", [CALLS[0][1]])
     for use in (ToolUse(), ToolUse(True)):
         deltas = ask(SIGNS, f"{script}<|call|>more", use)
         assert summary(deltas) == ("Hm <|.", "I will look.", CALLS[:1], "tool_calls")
@@ -40,24 +40,24 @@ def test_a_recipient_before_or_after_the_channel_makes_a_call(ask, header):
 
 @pytest.mark.parametrize("use", [None, ToolUse()])
 def test_messages_of_one_kind_are_joined_and_return_ends_the_answer(ask, use):
-    script = f"{THOUGHT}{ANALYSIS}{NEXT}{THOUGHT}{PREAMBLE}So.{NEXT}{FINAL} a <|en"
+    script = f"{REASONING}{ANALYSIS}{NEXT}{REASONING}{PREAMBLE}So.{NEXT}{FINAL} a <|en"
     expected = ("Hm <|.\nHm <|.", "So.\n a <|en", [])
-    assert parse_under_every_split(FORM, script) == expected
+    assert parse_under_every_split(SPEC, script) == expected
     assert summary(ask(SIGNS, f"{script}<|return|>more", use)) == (*expected, "stop")
 
 
 @pytest.mark.parametrize("text", ["Hello", " to", " to=be or not to be", "<|channel|>a b c d e"])
 def test_text_with_no_header_is_content(text):
-    assert parse_under_every_split(FORM, text) == ("", text, [])
+    assert parse_under_every_split(SPEC, text) == ("", text, [])
 
 
 def test_without_leave_to_call_the_arguments_are_content(ask):
-    assert summary(ask(SIGNS, f"{THOUGHT}{CALL}more", None)) == ("Hm <|.", ARGUMENTS, [], "stop")
+    assert summary(ask(SIGNS, f"{REASONING}{CALL}more", None)) == ("Hm <|.", ARGUMENTS, [], "stop")
 
 
 def test_a_model_that_would_answer_is_made_to_call(ask):
     for seed, use in enumerate([ToolUse(True), ToolUse(True, "get.weather")] * 2):
-        deltas = ask(SIGNS, f"{THOUGHT}<|channel|>commentary to=functions.other", use, seed=seed)
+        deltas = ask(SIGNS, f"{REASONING}<|channel|>commentary to=functions.other", use, seed=seed)
         _, text, [(name, arguments)], reason = summary(deltas)
         assert (text, reason) == ("", "tool_calls") and name == (use.name or name)
         jsonschema.validate(arguments, WEATHER if name == "get.weather" else {"const": {}})
@@ -69,14 +69,14 @@ def test_a_model_that_would_answer_is_made_to_call(ask):
 @pytest.mark.parametrize("head", [FINAL, "<|channel|>final <|constrain|>json<|message|>"])
 def test_a_schema_binds_only_the_final_message(ask, use, head):
     answer = '{"a": "<|end|>"}'
-    deltas = ask(SIGNS, f"{THOUGHT}{head}{answer}", use, structured_outputs=STRUCTURE)
+    deltas = ask(SIGNS, f"{REASONING}{head}{answer}", use, structured_outputs=STRUCTURE)
     assert summary(deltas) == ("Hm <|.", answer, [], "stop")
-    deltas = ask(SIGNS, f"{THOUGHT}{head}No", use, structured_outputs={"choice": ["Yes"]})
+    deltas = ask(SIGNS, f"{REASONING}{head}No", use, structured_outputs={"choice": ["Yes"]})
     assert summary(deltas)[1] == "Yes"
 
 
 def test_with_a_schema_the_model_may_call(ask):
-    deltas = ask(SIGNS, THOUGHT + CALL, structured_outputs=STRUCTURE)
+    deltas = ask(SIGNS, REASONING + CALL, structured_outputs=STRUCTURE)
     assert summary(deltas) == ("Hm <|.", "", CALLS[:1], "tool_calls")
 
 
@@ -88,7 +88,7 @@ def test_the_prompt_may_open_a_message(ask):
 
 @pytest.mark.parametrize("ending", [CALL, f"{FINAL}Done <|.<|return|>"], ids=["call", "final"])
 def test_an_answer_is_cut_off_cleanly_and_continues_from_any_token(ask, ending):
-    script = f"{THOUGHT}{PREAMBLE}So.{NEXT}{ending}"
+    script = f"{REASONING}{PREAMBLE}So.{NEXT}{ending}"
     deltas = ask(SIGNS, script)
     for count in range(1, len(deltas), 4):
         (begun,) = join_deltas(deltas[:count])

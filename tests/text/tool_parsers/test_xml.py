@@ -19,8 +19,8 @@ WRAPPED = f"<tool_call>\n{CALL}\n</tool_call>"
 def check(ask, properties, script, expected, uses=(False, True)):
     """Through the parser at every split, and through the grammar with and without the schema."""
     tools = tool({"properties": properties, "$defs": {"e": {"enum": ["1", "2"]}}}, False)
-    form = AnswerForm("may", QWEN_XML, callable_tools(tools, ToolUse()))
-    assert parse_under_every_split(form, script) == expected
+    spec = AnswerForm("may", QWEN_XML, callable_tools(tools, ToolUse()))
+    assert parse_under_every_split(spec, script) == expected
     for is_required in uses:
         deltas = ask(SIGNS, script, ToolUse(is_required), tools=tools)
         assert summary(deltas) == (

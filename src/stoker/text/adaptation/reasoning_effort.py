@@ -36,7 +36,7 @@ class Efforts:
         return cls(tuple(known), on != off)
 
     def fit(self, variables: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Of two that are equally near, the higher."""
+        """Sets `reasoning_effort` to the nearest known one; the higher, if two are as near."""
         effort = variables.get("reasoning_effort")
         if effort is None and variables.get("enable_thinking") is False and not self.has_switch:
             effort = "none"

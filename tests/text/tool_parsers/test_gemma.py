@@ -14,7 +14,7 @@ from stoker.text.calls.parser import AnswerForm
 SIGNS = '<|tool_call> <|"|> <channel|>'
 OPEN = "<|channel>thought\n"
 NOW = "<|tool_call>call:now{}<tool_call|>"
-FORM = AnswerForm("may", GEMMA4, callable_tools(TOOLS, ToolUse()), thoughts=THOUGHT_CHANNEL)
+SPEC = AnswerForm("may", GEMMA4, callable_tools(TOOLS, ToolUse()), thoughts=THOUGHT_CHANNEL)
 ONCE = ToolUse(True, "f")
 
 
@@ -32,14 +32,14 @@ def call(arguments):
     ],
     ids=["closed", "opened by the prompt", "ended by the call"],
 )
-def test_thoughts_come_apart_from_a_call(ask, ending, script):
+def test_reasoning_comes_apart_from_a_call(ask, ending, script):
     for use in (ToolUse(), ToolUse(True)):
         deltas = ask(SIGNS, f"{script}<|tool_response>more", use, ending)
         assert summary(deltas) == ("Hm", "", CALLS[1:], "tool_calls")
-    assert parse_under_every_split(FORM, ending + script) == ("Hm", "", [{}])
+    assert parse_under_every_split(SPEC, ending + script) == ("Hm", "", [{}])
 
 
-def test_a_schema_binds_only_what_follows_the_thoughts(ask):
+def test_a_schema_binds_only_what_follows_the_reasoning(ask):
     deltas = ask(SIGNS, f"{OPEN}Hm<channel|>No", None, structured_outputs={"choice": ["Yes"]})
     assert summary(deltas) == ("Hm", "Yes", [], "stop")
     assert summary(ask(SIGNS, "a<|tool_response>b", None)) == ("", "a", [], "stop")
@@ -49,7 +49,7 @@ def test_arguments_become_json_and_continue_from_any_token(ask):
     said = call('{a b:`"\\\n{,}: <|"`,c:[-1.5e3,true,None,null,[],{}], `d:`: {e:[``,{é:0}]}}')
     nested = {"e": ["", {"é": 0}]}
     expected = {"a b": '"\\\n{,}: <|"', "c": [-1500, True, None, None, [], {}], "d:": nested}
-    assert parse_under_every_split(FORM, said) == ("", "", [expected])
+    assert parse_under_every_split(SPEC, said) == ("", "", [expected])
     script, tools = f"{OPEN}Hm<channel|>So.{said}", tool({}, False)
     deltas = ask(SIGNS, script, tools=tools)
     assert summary(deltas) == ("Hm", "So.", [("f", expected)], "tool_calls")

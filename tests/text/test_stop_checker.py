@@ -20,25 +20,25 @@ def read_letter_by_letter(text, stops, keep_stop):
 @settings(max_examples=500)
 @given(PIECES, STOPS, st.booleans())
 def test_the_split_changes_nothing(pieces, stops, keep_stop):
-    finder, shown = StopStrings(stops, keep_stop=keep_stop), ""
+    checker, shown = StopStrings(stops, keep_stop=keep_stop), ""
     for piece in pieces:
-        shown += finder.push(piece)
-        if finder.matched:
+        shown += checker.push(piece)
+        if checker.matched:
             break
     expected = read_letter_by_letter("".join(pieces), stops, keep_stop)
-    assert (shown + finder.flush(), finder.matched) == expected
+    assert (shown + checker.flush(), checker.matched) == expected
 
 
 @given(PIECES, STOPS)
 def test_only_the_start_of_a_stop_string_is_held_back(pieces, stops):
-    finder = StopStrings(stops, keep_stop=False)
-    shown = "".join(finder.push(piece, may_stop=False) for piece in pieces)
-    held = finder.flush()
+    checker = StopStrings(stops, keep_stop=False)
+    shown = "".join(checker.push(piece, may_stop=False) for piece in pieces)
+    held = checker.flush()
     assert shown + held == "".join(pieces)
     assert not held or any(stop.startswith(held) and stop != held for stop in stops)
 
 
 def test_a_match_that_ended_too_early_does_not_count_later():
-    finder = StopStrings(["ab"], keep_stop=False)
-    assert finder.push("aba", may_stop=False) + finder.push("bc") == "ab"
-    assert finder.matched == "ab"
+    checker = StopStrings(["ab"], keep_stop=False)
+    assert checker.push("aba", may_stop=False) + checker.push("bc") == "ab"
+    assert checker.matched == "ab"

@@ -71,10 +71,10 @@ def test_text_that_only_looks_like_markup_is_kept_whole(ask, calls, text):
 
 @each_format
 def test_the_parser_does_not_depend_on_the_splits(calls):
-    form = AnswerForm("may", calls, callable_tools(TOOLS, ToolUse()))
+    spec = AnswerForm("may", calls, callable_tools(TOOLS, ToolUse()))
     text = f"<think>a \n b</think>\n{'c <d ' * bool(calls.marker)}{SAMPLES[calls][1]}"
     content = "c <d" * bool(calls.marker)
-    assert parse_under_every_split(form, text) == ("a \n b", content, [CALLS[0][1], {}])
+    assert parse_under_every_split(spec, text) == ("a \n b", content, [CALLS[0][1], {}])
 
 
 @pytest.mark.parametrize("signs", [*(signs for signs, _ in SAMPLES.values()), "ignores tools"])
@@ -149,7 +149,7 @@ def test_arguments_go_by_either_name(ask, calls, key):
         assert summary(deltas) == ("", "", CALLS, "tool_calls")
 
 
-def test_a_call_ends_thoughts_that_are_still_open(ask):
+def test_a_call_ends_reasoning_that_is_still_open(ask):
     deltas = ask("<tool_call></think>", f"<think>Hm\n{HERMES_CALLS}\n</think>")
     assert summary(deltas) == ("Hm", "", CALLS, "tool_calls")
 
@@ -205,7 +205,7 @@ def test_an_answer_continues_from_any_token(ask):
         assert summary(deltas[:count] + rest) == summary(deltas)
 
 
-def test_an_xml_boolean_may_be_spelled_as_the_template_spells_it(ask):
+def test_an_xml_boolean_may_be_written_as_the_template_writes_it(ask):
     schema = {"properties": {"on": {"type": "boolean"}}}
     tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
     for word in ("True", "true", "False"):

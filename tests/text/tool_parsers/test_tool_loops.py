@@ -17,9 +17,9 @@ TOOLS = [{"type": "function", "function": FUNCTION}]
 USER = {"role": "user", "content": "Hi"}
 ARGUMENTS = {"city": "Köln"}
 CALL = {"type": "function", "function": {"name": "f", "arguments": ARGUMENTS}}
-SPELLED = json.dumps(CALL["function"], ensure_ascii=False)
+CALL_JSON = json.dumps(CALL["function"], ensure_ascii=False)
 RESULT = {"role": "tool", "content": "wet"}
-THOUGHTFUL = {"role": "assistant", "content": "", "thinking": "Hm", "tool_calls": [CALL]}
+WITH_REASONING = {"role": "assistant", "content": "", "thinking": "Hm", "tool_calls": [CALL]}
 TURNS = (
     "{{ tools | tojson }}{% for m in messages %}[{{ m.role }}|{{ m.thinking }}|{{ m.content }}"
     "{% for c in m.tool_calls %}|{{ c.function.name }}{{ c.function.arguments | tojson }}"
@@ -44,35 +44,35 @@ FAMILIES = {
         "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>commentary "
         'to=functions.f <|constrain|>json<|message|>{"city":"Köln"}<|call|>',
         "<|channel|>final<|message|>Wet.<|return|>",
-        [THOUGHTFUL, RESULT],
+        [WITH_REASONING, RESULT],
     ),
     "gemma4": Family(
         '{# <|tool_call> <|"|> <channel|> #}' + TURNS,
         '<|channel>thought\nHm\n<channel|><|tool_call>call:f{city:<|"|>Köln<|"|>}<tool_call|>',
         "<|channel>thought\n<channel|>Wet.",
-        [THOUGHTFUL, RESULT],
+        [WITH_REASONING, RESULT],
     ),
     "qwen3.5": Family(
         "{# <tool_call> <function= #}" + TURNS + "{{ '<think>\\n' }}",
         "Hm\n</think>\n\n<tool_call>\n<function=f>\n<parameter=city>\nKöln\n</parameter>\n"
         "</function>\n</tool_call>",
         "</think>\n\nWet.",
-        [THOUGHTFUL, RESULT],
+        [WITH_REASONING, RESULT],
     ),
     "granite3": Family(
         "{# <|tool_call|> #}" + CONTENT_ONLY,
-        f"<|tool_call|>[{SPELLED}]",
+        f"<|tool_call|>[{CALL_JSON}]",
         "Wet.",
-        [{"role": "assistant", "content": f"<|tool_call|>[{SPELLED}]"}, RESULT],
+        [{"role": "assistant", "content": f"<|tool_call|>[{CALL_JSON}]"}, RESULT],
         "",
     ),
     "gemma3": Family(
         "{% for m in messages %}{% if m.role != loop.cycle('user', 'assistant') %}"
         "{{ raise_exception('take turns') }}{% endif %}{% endfor %}" + CONTENT_ONLY,
-        SPELLED,
+        CALL_JSON,
         "Wet.",
         [
-            {"role": "assistant", "content": SPELLED},
+            {"role": "assistant", "content": CALL_JSON},
             {"role": "user", "content": "Result of f:\nwet"},
         ],
         "",
@@ -104,9 +104,13 @@ def family(name):
     return FAMILIES[name]
 
 
+@pytest.fixture(scope="module")
+def oracle(markup_model):
+    return transformers.PreTrainedTokenizerFast.from_pretrained(markup_model)
+
+
 @pytest.fixture
-def second_prompt(markup_model, family):
-    oracle = transformers.PreTrainedTokenizerFast.from_pretrained(markup_model)
+def second_prompt(oracle, family):
     messages = [USER, *family.history]
     return oracle.apply_chat_template(messages, TOOLS, chat_template=family.template)["input_ids"]
 

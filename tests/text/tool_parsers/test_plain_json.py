@@ -9,7 +9,7 @@ from stoker.protocol.structured_outputs import ToolUse, callable_tools
 from stoker.text.calls.formats import PLAIN
 from stoker.text.calls.parser import AnswerForm
 
-FORM = AnswerForm(calls=PLAIN, tools=callable_tools(TOOLS, ToolUse()))
+SPEC = AnswerForm(calls=PLAIN, tools=callable_tools(TOOLS, ToolUse()))
 BOTH = f'{{"name": "get.weather", "arguments": {ARGUMENTS}}}\n{{"name":"now","arguments":{{}}}}'
 INDENTED = json.dumps({"name": "get.weather", "arguments": CALLS[0][1]}, indent=4)
 
@@ -20,7 +20,7 @@ def test_an_answer_that_begins_as_a_call_is_one(ask, frame, said, calls):
     said = frame.format(said)
     assert summary(ask(NO_TOOLS, said)) == ("", "", calls, "tool_calls")
     assert summary(ask(NO_TOOLS, said, ToolUse(is_parallel=False)))[2] == calls[:1]
-    assert parse_under_every_split(FORM, said) == ("", "", [each for _, each in calls])
+    assert parse_under_every_split(SPEC, said) == ("", "", [each for _, each in calls])
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_an_answer_that_begins_as_a_call_is_one(ask, frame, said, calls):
 )
 def test_any_other_answer_is_kept_whole(ask, text):
     assert summary(ask(NO_TOOLS, text)) == ("", text, [], "stop")
-    assert parse_under_every_split(FORM, text) == ("", text, [])
+    assert parse_under_every_split(SPEC, text) == ("", text, [])
 
 
 def test_with_a_schema_the_model_may_answer_or_call(ask):

@@ -1,0 +1,1 @@
+"""Structured outputs (guided or constrained decoding): from a request to its grammar bitmasks."""
