@@ -6,9 +6,9 @@ import threading
 import time
 from collections.abc import Callable
 
-_SLOW_SECONDS = 0.004  # for one mask
-_BURST_SECONDS = 0.010  # of quicker masks in a row
-_DECAY = 0.8  # for each mask, so that a grammar cannot hide slow ones between quick ones
+_SLOW_SECONDS = 0.004  # for one bitmask
+_BURST_SECONDS = 0.010  # of quicker bitmasks in a row
+_DECAY = 0.8  # for each bitmask, so that a grammar cannot hide slow ones between quick ones
 _NICENESS = 10  # about a tenth of a core, where the model wants all of it
 
 
@@ -20,7 +20,7 @@ class MaskBudget:
     """
 
     def __init__(self) -> None:
-        self._slowest = 0.0  # seconds, of the recent masks
+        self._slowest = 0.0  # seconds, of the recent bitmasks
         self._owed_until = 0.0  # time.monotonic at which the time spent so far is paid off
         self._thread: threading.Thread | None = None
 

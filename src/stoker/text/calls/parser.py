@@ -148,7 +148,8 @@ class OutputParser:
 
     def _begin_calls(self, start: str) -> None:
         assert self._spec.calls is not None
-        if start.endswith(opener := self._spec.calls.opener):  # which is part of the first call
+        opener = self._spec.calls.opener
+        if start.endswith(opener):  # which is part of the first call
             self._held = opener + self._held
         self._state = self._tool_call
 
