@@ -1,4 +1,4 @@
-"""Python functions as tensor models."""
+"""`ModelServer` and `register_model`, which serve Python functions as tensor models."""
 
 import atexit
 import logging
@@ -10,11 +10,9 @@ from typing import Any, Self, TypeVar
 from stoker.config.server import DEFAULT_QUEUE_SIZE, ServerConfig
 from stoker.entrypoints.membership import check_membership, joined
 from stoker.entrypoints.server import Server
-from stoker.entrypoints.worker_parts import add_tensor_worker
 from stoker.protocol.errors import StokerError
 from stoker.server.worker_routes import status_route
-from stoker.tensor.functions import FunctionModel, Specs, define_model
-from stoker.tensor.worker import TensorWorker
+from stoker.tensor import FunctionModel, Specs, TensorWorker, define_model
 from stoker.utils.logs import set_up_logging
 from stoker.utils.signals import until_signalled
 
@@ -133,7 +131,7 @@ class ModelServer:
         )
         check_membership(self._config)
         self._running: ExitStack | None = None
-        self.url: str | None = None  # these two once it has started
+        self.url: str | None = None  # this and grpc_address are set once it has started
         self.grpc_address: str | None = None
 
     def start(self) -> Self:
@@ -141,7 +139,7 @@ class ModelServer:
         if self._running is not None:
             raise StokerError("the server is running already")
         server, worker = Server(self._config), TensorWorker()
-        add_tensor_worker(server, worker)
+        server.add_tensor_worker(worker)
         server.app.include_router(status_route(None, worker))
         with ExitStack() as stack:
             self._http = http = stack.enter_context(server.listen())

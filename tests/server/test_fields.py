@@ -7,9 +7,14 @@ import pydantic
 import pytest
 from support.server import Server
 
-from stoker.server.bodies import Body
-from stoker.server.errors import one_error, validation_problems
-from stoker.server.fields import ByType, Fields, unsupported_fields
+from stoker.server.validation import (
+    Body,
+    ByType,
+    Fields,
+    join_errors,
+    unsupported_fields,
+    validation_errors,
+)
 
 PART = ByType({"text": Fields({"text"}, ignored={"cache_control"})}, default="text")
 
@@ -34,7 +39,7 @@ class Example(Body):
 def refusal(**body):
     with pytest.raises(pydantic.ValidationError) as caught:
         Example.model_validate(body)
-    error = one_error(validation_problems(caught.value.errors()))
+    error = join_errors(validation_errors(caught.value.errors()))
     return error.param, str(error)
 
 

@@ -16,7 +16,7 @@ def main():
     from stoker.cli.main import main
     from stoker.entrypoints.server import Server
     from stoker.protocol.worker_protocol import LIVE_PATH
-    from stoker.tensor.kserve.http import KServeRoutes
+    from stoker.tensor import KServeRoutes
 
     listen, make_handler = Server.listen, grpc.method_handlers_generic_handler
 

@@ -9,7 +9,7 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from http.client import HTTPException
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_REPEAT_SECONDS = 2  # so that a router that has restarted learns of it again
+_HEARTBEAT_SECONDS = 2  # so that a router that has restarted learns of it again
 _FIRST_JOIN_SECONDS = 10  # for a router that is starting too
 _JOIN_SECONDS = 30
 _LEAVE_SECONDS = 3
@@ -35,7 +35,7 @@ _MAX_ANSWER_BYTES = 2**12
 
 
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """They would carry the admin key elsewhere."""
+    """A redirect would carry the admin key elsewhere."""
 
     def redirect_request(self, *args: object, **kwargs: object) -> None:
         return None
@@ -43,7 +43,7 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 class _Membership:
     def __init__(self, config: ServerConfig, router: str, own_url: str) -> None:
-        self.router = Address.of_url(router).url
+        self._router = Address.of_url(router).url
         self._admin_key, self._fleet_key = config.admin_key, config.fleet_key
         member = {
             "url": config.advertise_url or own_url,
@@ -51,50 +51,62 @@ class _Membership:
         }
         self._body = json.dumps(member).encode()
         self._opener = urllib.request.build_opener(urllib.request.ProxyHandler({}), _NoRedirects)
-        self.is_leaving = threading.Event()
+        self._is_leaving = threading.Event()
+        self._thread = threading.Thread(target=self._rejoin, name="stoker-membership", daemon=True)
 
-    def join_first(self) -> None:
+    def __enter__(self) -> None:
+        self._join_first()
+        logger.info("Joined the router at %s", self._router)
+        self._thread.start()
+
+    def __exit__(self, *_: object) -> None:
+        self._is_leaving.set()
+        self._thread.join()
+        with suppress(StokerError):  # a router that cannot be told finds out by its checks
+            self._send("DELETE", _LEAVE_SECONDS)
+
+    def _join_first(self) -> None:
         deadline = time.monotonic() + _FIRST_JOIN_SECONDS
         while time.monotonic() < deadline:
             with suppress(UnavailableError):
-                return self.send("POST", _JOIN_SECONDS)
+                return self._send("POST", _JOIN_SECONDS)
             time.sleep(0.2)
-        return self.send("POST", _JOIN_SECONDS)
+        return self._send("POST", _JOIN_SECONDS)
 
-    def keep(self) -> None:
-        last_problem = None
-        while not self.is_leaving.wait(_REPEAT_SECONDS):
+    def _rejoin(self) -> None:
+        last_error = None
+        while not self._is_leaving.wait(_HEARTBEAT_SECONDS):
             try:
-                self.send("POST", _LEAVE_SECONDS)
-                last_problem = None
+                self._send("POST", _LEAVE_SECONDS)
+                last_error = None
             except StokerError as error:
-                if str(error) != last_problem:
+                if str(error) != last_error:
                     logger.warning("%s", error)
-                last_problem = str(error)
+                last_error = str(error)
 
-    def send(self, method: str, seconds: float) -> None:
+    def _send(self, method: str, seconds: float) -> None:
         try:
-            headers = {"Authorization": f"Bearer {self._admin_key or self._pass(seconds)}"}
-            url = self.router + JOIN_PATH
+            headers = {"Authorization": f"Bearer {self._admin_key or self._fleet_token(seconds)}"}
+            url = self._router + JOIN_PATH
             request = urllib.request.Request(url, self._body, headers, method=method)
             self._opener.open(request, timeout=seconds).close()
         except FleetKeyError as error:
-            raise StokerError(f"cannot join the router at {self.router}: {error}") from None
+            raise StokerError(f"cannot join the router at {self._router}: {error}") from None
         except urllib.error.HTTPError as error:
             with error:
                 raise StokerError(
-                    f"the router at {self.router} refuses: {_message(error)}"
+                    f"the router at {self._router} refuses: {_message(error)}"
                 ) from None
         except (OSError, HTTPException) as error:
             cause = first_line(getattr(error, "reason", error))
-            raise UnavailableError(f"cannot reach the router at {self.router}: {cause}") from None
+            raise UnavailableError(f"cannot reach the router at {self._router}: {cause}") from None
 
-    def _pass(self, seconds: float) -> str:
-        """Asked for each time, since the router may have restarted."""
+    def _fleet_token(self, seconds: float) -> str:
+        """A token that proves the fleet key, fetched anew since the router may have restarted."""
         assert self._fleet_key is not None
         challenge, answer = Challenge(self._fleet_key, "router"), b""
         try:
-            with self._opener.open(self.router + challenge.path, timeout=seconds) as response:
+            with self._opener.open(self._router + challenge.path, timeout=seconds) as response:
                 answer = response.read(_MAX_ANSWER_BYTES)
         except urllib.error.HTTPError as error:
             if error.code >= 500:
@@ -115,21 +127,16 @@ def check_membership(config: ServerConfig) -> None:
 
 @contextmanager
 def joined(config: ServerConfig, own_url: str) -> Iterator[None]:
-    """Does nothing unless `config` names a router or etcd."""
-    with _in_etcd(config, own_url), _in_router(config, own_url):
-        yield
+    """Keeps the worker registered with the router or in the etcd that `config` names, if any."""
+    with ExitStack() as stack:
+        if config.discover is not None:
+            from stoker.router.fleet.discovery.registration import registered
 
-
-@contextmanager
-def _in_etcd(config: ServerConfig, own_url: str) -> Iterator[None]:
-    if config.discover is None:
-        yield
-        return
-    from stoker.router.fleet.discovery.registration import registered
-
-    etcd = _etcd_config(config.discover)
-    url = config.advertise_url or _seen_from(etcd.members, own_url)
-    with registered(etcd, Address.of_url(url).url):
+            etcd = _etcd_config(config.discover)
+            url = config.advertise_url or _seen_from(etcd.members, own_url)
+            stack.enter_context(registered(etcd, Address.of_url(url).url))
+        if config.router is not None:
+            stack.enter_context(_Membership(config, config.router, own_url))
         yield
 
 
@@ -161,25 +168,6 @@ def _seen_from(peers: Sequence[tuple[str, int]], own_url: str) -> str:
     raise StokerError(
         "cannot tell which of this host's addresses leads to etcd; give --advertise-url"
     )
-
-
-@contextmanager
-def _in_router(config: ServerConfig, own_url: str) -> Iterator[None]:
-    if config.router is None:
-        yield
-        return
-    membership = _Membership(config, config.router, own_url)
-    membership.join_first()
-    logger.info("Joined the router at %s", membership.router)
-    keeper = threading.Thread(target=membership.keep, name="stoker-membership", daemon=True)
-    keeper.start()
-    try:
-        yield
-    finally:
-        membership.is_leaving.set()
-        keeper.join()
-        with suppress(StokerError):  # a router that cannot be told finds out by its checks
-            membership.send("DELETE", _LEAVE_SECONDS)
 
 
 def _message(error: urllib.error.HTTPError) -> str:

@@ -1,37 +1,36 @@
 """What every Stoker server has: an HTTP port, perhaps a gRPC one, and an orderly end."""
 
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
 from fastapi import FastAPI
 from prometheus_client import CollectorRegistry, ProcessCollector
 
+from stoker import tensor
 from stoker.config.server import ServerConfig
 from stoker.protocol.fleet_key import FleetDoor, Role
+from stoker.protocol.predictor import ModelControl, Predictor
 from stoker.router.scoring.base import Scorer
-from stoker.server.app import create_app, finish_app
-from stoker.server.exposure import warn_if_exposed
-from stoker.server.health import Health
+from stoker.server.app import add_middleware, create_app
 from stoker.server.http_server import Hooks, HttpServer, Lifetime
-from stoker.tensor.kserve.service import KServe
-
-Callback = Callable[[], None]
+from stoker.server.middleware.auth import warn_if_exposed
+from stoker.server.middleware.health import Health
 
 
 @dataclass
 class Server:
-    """Parts add their routes and hooks, and then it is run."""
+    """An entry point adds its routes, health checks and shutdown hooks, and then calls `listen`."""
 
     config: ServerConfig
     role: Role = "worker"
     registry: CollectorRegistry = field(default_factory=CollectorRegistry)
-    health_checks: list[Callback] = field(default_factory=list)
+    health_checks: list[Callable[[], None]] = field(default_factory=list)
     lifetimes: list[Lifetime] = field(default_factory=list)
     hooks: Hooks = field(default_factory=Hooks)
     health: Health = field(default_factory=Health)
-    kserve: KServe | None = None
+    kserve: tensor.KServe | None = None
     scorer: Scorer | None = None
     grpc_address: str | None = None  # once it runs
     app: FastAPI = field(init=False)
@@ -43,20 +42,37 @@ class Server:
         self.app = create_app(self.check_health, self.registry, self._door)
 
     def check_health(self) -> None:
-        """Readiness."""
+        """Readiness: raises UnavailableError while the server should get no requests."""
         self.health.check_open()
         for check in self.health_checks:
             check()
 
+    def add_predictor(self, predictor: Predictor, control: ModelControl | None = None) -> None:
+        """Serves a worker's tensor models, to clients over KServe and to routers."""
+        self.kserve = tensor.KServe(predictor, control)
+        self.health_checks.append(predictor.check_health)
+        self.app.include_router(tensor.tensor_routes(predictor))
+
+    def add_tensor_worker(
+        self, worker: "tensor.TensorWorker", control: ModelControl | None = None
+    ) -> None:
+        """Serves tensor models that run in this process, and closes them at the end."""
+        self.add_predictor(worker, control)
+        worker.stuck_timeout = self.config.stuck_timeout
+        self.health.liveness_checks.append(worker.check_alive)
+        self.registry.register(worker)
+        self.lifetimes.append(lambda: aclosing(worker))
+        self.hooks.abort.append(worker.abort)
+
     def listen(self) -> HttpServer:
-        """A context manager."""
+        """Binds the port, and returns a context manager that serves."""
         kserve_routes = None
         if self.kserve is not None:
-            from stoker.tensor.kserve.http import KServeRoutes  # protobuf is slow to import
-
             self.kserve.health = self.health
-            kserve_routes = partial(KServeRoutes, service=self.kserve)
-        app = finish_app(self.app, kserve_routes, self.config, self.health, self.role, self._door)
+            kserve_routes = partial(tensor.KServeRoutes, service=self.kserve)
+        app = add_middleware(
+            self.app, kserve_routes, self.config, self.health, self.role, self._door
+        )
         http = HttpServer(app, self.config, self._lifetime, self.hooks, self.health)
         warn_if_exposed(self.config, http.url)
         return http
@@ -73,8 +89,7 @@ class Server:
     def _grpc(self) -> AbstractAsyncContextManager[str]:
         from stoker.router.scoring.grpc_service import scoring_service
         from stoker.server.grpc_server import serving_grpc
-        from stoker.tensor.kserve.grpc_service import kserve_service
 
-        services = [kserve_service(self.kserve)] if self.kserve else []
+        services = [tensor.kserve_service(self.kserve)] if self.kserve else []
         services += [scoring_service(self.scorer)] if self.scorer else []
         return serving_grpc(services, self.config, self.health)

@@ -1,4 +1,4 @@
-"""A Triton server behind Stoker's frontends, and so behind a router."""
+"""`stoker triton-worker`: a Triton server as a worker, which a router can use like any other."""
 
 import logging
 import shutil
@@ -12,10 +12,9 @@ from pathlib import Path
 from stoker.config.server import ServerConfig
 from stoker.entrypoints.membership import check_membership, joined
 from stoker.entrypoints.server import Server
-from stoker.entrypoints.worker_parts import add_predictor
 from stoker.protocol.errors import StokerError
 from stoker.server.worker_routes import status_route
-from stoker.tensor.triton import TritonWorker
+from stoker.tensor import TritonWorker
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +24,7 @@ _EXIT_SECONDS = 35  # Triton waits 30 for its models
 def attach(
     address: str, config: ServerConfig, child: subprocess.Popen[bytes] | None = None
 ) -> None:
-    """Runs until interrupted. It then leaves the router, and lets running requests finish."""
+    """Serves a running Triton until interrupted, then leaves the router and drains."""
 
     def check_child() -> None:
         if child is not None and child.poll() is not None:
@@ -34,7 +33,7 @@ def attach(
     check_membership(config)
     triton = TritonWorker(address)
     server = Server(config)
-    add_predictor(server, triton)
+    server.add_predictor(triton)
     server.app.include_router(status_route(None, triton))
     server.lifetimes.append(triton.running)
     server.hooks.abort.append(triton.abort)

@@ -1,1 +1,1 @@
-"""Wire protocols, translated to and from the interfaces in `core`."""
+"""The HTTP and gRPC servers, and the APIs that they translate to `stoker.protocol`'s types."""

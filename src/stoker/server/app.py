@@ -1,4 +1,4 @@
-"""The HTTP application."""
+"""The HTTP application: the routes that every server has, and the order of the middleware."""
 
 from collections.abc import Callable
 
@@ -9,26 +9,25 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.config.server import ServerConfig
 from stoker.protocol.fleet_key import HELLO_PATH, FleetDoor, Role
-from stoker.server.errors import handle_errors
-from stoker.server.fields import unsupported_fields
-from stoker.server.guards import RequireKeys
-from stoker.server.health import Health, HealthGate
-from stoker.server.origins import guard_origins
-from stoker.server.refusals import route_words
-from stoker.server.request_ids import RequestIds
-from stoker.server.responses import json_response
+from stoker.server.errors import add_error_handlers
+from stoker.server.http_responses import json_response
+from stoker.server.middleware.auth import AuthMiddleware
+from stoker.server.middleware.health import Health, HealthMiddleware
+from stoker.server.middleware.origins import restrict_origins
+from stoker.server.middleware.request_log import RequestLogMiddleware
+from stoker.server.middleware.uploads import UploadBudget
 from stoker.server.status_page.routes import status_page_routes
-from stoker.server.uploads import UploadBudget
+from stoker.server.validation import unsupported_fields
 from stoker.version import VERSION
 
 
 def create_app(
     check_health: Callable[[], None], registry: CollectorRegistry, door: FleetDoor | None
 ) -> FastAPI:
-    """With the routes that every server has."""
+    """An app with the status page, health, metrics and version. `door` is set with a fleet key."""
     # FastAPI's pages for the description would load their scripts from outside.
     app = FastAPI(title="Stoker", version=VERSION, docs_url=None, redoc_url=None)
-    handle_errors(app)
+    add_error_handlers(app)
     app.include_router(status_page_routes())
 
     @app.get("/health", responses={503: {"description": "Nothing can be served now"}})
@@ -57,7 +56,7 @@ def create_app(
     return app
 
 
-def finish_app(
+def add_middleware(
     routes: FastAPI,
     kserve_routes: Callable[[ASGIApp], ASGIApp] | None,
     config: ServerConfig,
@@ -65,15 +64,15 @@ def finish_app(
     role: Role,
     door: FleetDoor | None,
 ) -> ASGIApp:
-    """A request passes its id, origins, keys, health and KServe's routes, in that order."""
+    """A request passes the log, origins, auth, health, uploads and KServe's routes, in order."""
     app: ASGIApp = routes
     if config.ignore_unknown_parameters:
         app = _ignoring_unknown_parameters(app)
     if kserve_routes is not None:
         app = kserve_routes(app)
-    app = HealthGate(UploadBudget(app), health)
-    app = RequireKeys(app, config.api_keys, role, door)
-    return RequestIds(guard_origins(app, config), route_words(routes.routes))
+    app = HealthMiddleware(UploadBudget(app), health)
+    app = AuthMiddleware(app, config.api_keys, role, door)
+    return RequestLogMiddleware(restrict_origins(app, config), routes.routes)
 
 
 def _ignoring_unknown_parameters(app: ASGIApp) -> ASGIApp:

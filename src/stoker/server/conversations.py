@@ -1,11 +1,49 @@
-"""What the chat APIs share in translating a request."""
+"""What Chat Completions, Responses and Messages share in translating a request.
 
+`where` is a value's path in the body, such as `messages[0].content`, which errors name.
+"""
+
+import json
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic import Field
+
 from stoker.protocol.client_json import Json
 from stoker.protocol.errors import RequestError
+from stoker.protocol.request import ChatPrompt, GenerationRequest
+from stoker.protocol.sampling_params import SamplingParams
 from stoker.protocol.structured_outputs import ToolUse
+from stoker.server.validation import Body
+
+
+class ConversationBody(Body):
+    """The fields that the Responses and Messages APIs share, with Stoker's additions to both."""
+
+    model: str | None = None
+    stream: bool = False
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: int | None = None
+    cache_salt: str | None = None
+    priority: int = 0
+    chat_template_kwargs: dict[str, Any] = Field(default={})
+
+    def _conversation(
+        self, prompt: ChatPrompt, use: ToolUse | None, **params: Any
+    ) -> GenerationRequest:
+        params |= {name: getattr(self, name) for name in ("temperature", "top_p", "top_k", "seed")}
+        sampling = SamplingParams(**params)
+        return GenerationRequest(
+            [prompt],
+            sampling,
+            self.model,
+            self.cache_salt,
+            stream=self.stream,
+            tool_use=use,
+            priority=self.priority,
+        )
 
 
 def string(holder: Mapping[str, Any], key: str, where: str) -> str:
@@ -15,7 +53,7 @@ def string(holder: Mapping[str, Any], key: str, where: str) -> str:
 
 
 def objects(given: object, where: str) -> list[tuple[Json, str]]:
-    """Each with its place in the request."""
+    """The objects of a list, each with its path in the body."""
     if not isinstance(given, list) or not all(isinstance(each, dict) for each in given):
         raise RequestError(f"{where} must be a string or a list of objects", where)
     return [(each, f"{where}[{index}]") for index, each in enumerate(given)]
@@ -25,19 +63,34 @@ def unsupported_part(part: Json, where: str) -> RequestError:
     return RequestError(f"{where} has type {part.get('type')!r}; only text is supported", where)
 
 
+def text_content(content: object, where: str, text_keys: Mapping[str, str]) -> str:
+    """A string, or its parts joined. `text_keys` says where each type of part has its text."""
+    if isinstance(content, str):
+        return content
+    texts = []
+    for part, place in objects(content, where):
+        if (key := text_keys.get(str(part.get("type")))) is None:
+            raise unsupported_part(part, place)
+        texts.append(string(part, key, place))
+    return "\n".join(texts)
+
+
 def function_tool(given: Json, parameters: object) -> Json:
-    """In the form, and the order, that chat templates are given by /v1/chat/completions."""
+    """A tool in Chat Completions' form and key order, which is what chat templates expect."""
     function = {key: given.get(key) for key in ("name", "description")}
     function |= {"parameters": parameters, "strict": given.get("strict") or None}
     return {"type": "function", "function": {k: v for k, v in function.items() if v is not None}}
 
 
 def function_call(call_id: str, name: str, arguments: object) -> Json:
+    """A tool call in Chat Completions' form, where the arguments are JSON text."""
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False)
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def tool_use(choice: object, has_tools: bool, is_parallel: bool) -> ToolUse | None:
-    """From OpenAI's `tool_choice`, where a name may stand beside the type or under `function`."""
+    """Reads OpenAI's `tool_choice`, whose name may stand beside the type or under `function`."""
     match choice:
         case "none":
             return None
@@ -53,8 +106,8 @@ def tool_use(choice: object, has_tools: bool, is_parallel: bool) -> ToolUse | No
     raise RequestError("tool_choice must be none, auto, required or a function", "tool_choice")
 
 
-def structure(given: Json | None, param: str) -> Json | None:
-    """From OpenAI's `response_format`, where the schema may be under `json_schema` or not."""
+def structured_outputs(given: Json | None, param: str) -> Json | None:
+    """Reads OpenAI's `response_format`, whose schema may be under `json_schema` or not."""
     match given:
         case None | {"type": "text"}:
             return None
@@ -76,7 +129,7 @@ def structure(given: Json | None, param: str) -> Json | None:
 
 
 def effort_kwargs(effort: object) -> Json:
-    """For the chat template, which is where a model's thinking is turned up or off."""
+    """A reasoning effort as chat template arguments, since the template turns thinking on."""
     if effort is None:
         return {}
     if not isinstance(effort, str):

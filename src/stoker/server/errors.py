@@ -1,6 +1,6 @@
 """Every failure, in the shape of OpenAI's errors, Anthropic's or KServe's."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -9,9 +9,9 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from stoker.protocol.errors import RequestError, StokerError, http_status
-from stoker.server.fields import MAX_NAMED, Path, dotted
-from stoker.server.refusals import note_refusal
-from stoker.server.responses import json_response
+from stoker.server.http_responses import json_response
+from stoker.server.middleware.request_log import note_refusal
+from stoker.server.validation import join_errors, validation_errors
 
 _MAX_MESSAGE_LENGTH = 1800  # messages quote the request, which may be huge
 _RETRY_SECONDS = {429: "1", 503: "5"}
@@ -26,13 +26,13 @@ _ANTHROPIC_TYPES = {
 
 
 def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
-    """The HTTP status and the body. Every answer to a failure comes from here, so it is noted."""
+    """The HTTP status and OpenAI's body. All errors pass here, so it notes them for the log."""
     param = code = None
     match error:
         case RequestError():
             status, message, param, code = http_status(error), str(error), error.param, error.code
         case RequestValidationError():
-            return describe_error(one_error(validation_problems(error.errors(), depth=1)))
+            return describe_error(join_errors(validation_errors(error.errors(), depth=1)))
         case HTTPException():
             status, message = error.status_code, error.detail
             code = "invalid_api_key" if status == 401 else None
@@ -49,23 +49,28 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
 
 
 def is_kserve_path(path: str) -> bool:
-    """Cohere's route for reranking shares the prefix by chance."""
+    """Cohere's /v2/rerank shares KServe's prefix by chance."""
     return path == "/v2" or (path.startswith("/v2/") and path != "/v2/rerank")
 
 
-def describe_for_anthropic(error: Exception) -> tuple[int, dict[str, Any]]:
+def status_and_message(error: Exception) -> tuple[int, str]:
     status, body = describe_error(error)
+    return status, body["error"]["message"]
+
+
+def describe_for_anthropic(error: Exception) -> tuple[int, dict[str, Any]]:
+    status, message = status_and_message(error)
     kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
-    return status, {"type": "error", "error": {"type": kind, "message": body["error"]["message"]}}
+    return status, {"type": "error", "error": {"type": kind, "message": message}}
 
 
 def describe_for_kserve(error: Exception) -> tuple[int, dict[str, Any]]:
-    status, body = describe_error(error)
-    return status, {"error": body["error"]["message"]}
+    status, message = status_and_message(error)
+    return status, {"error": message}
 
 
 def error_response(error: Exception, path: str) -> Response:
-    """In the shape that the clients of that path read."""
+    """The error in the shape that the clients of `path` read."""
     describe = describe_for_anthropic if path.startswith("/v1/messages") else describe_error
     describe = describe_for_kserve if is_kserve_path(path) else describe
     status, body = describe(error)
@@ -77,7 +82,7 @@ def retry_headers(status: int) -> dict[str, str]:
     return {"Retry-After": _RETRY_SECONDS[status]} if status in _RETRY_SECONDS else {}
 
 
-def handle_errors(app: FastAPI) -> None:
+def add_error_handlers(app: FastAPI) -> None:
     async def handler(request: Request, error: Exception) -> Response:
         path = request.scope["path"]
         if isinstance(error, HTTPException) and error.status_code in (404, 405):
@@ -87,24 +92,3 @@ def handle_errors(app: FastAPI) -> None:
 
     for kind in (StokerError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, handler)
-
-
-def validation_problems(errors: Sequence[Any], depth: int = 0) -> list[RequestError]:
-    """Pydantic's errors, one for each field. `depth` keys of a location lead to the body."""
-    problems: dict[Path, RequestError] = {}
-    for error in errors[:MAX_NAMED]:
-        path = error["loc"][depth:]
-        param = dotted(path) or None
-        if error["type"] == "value_error":
-            cause = error["ctx"]["error"]
-            problem = RequestError(str(cause), param or getattr(cause, "param", None))
-        elif param is None:
-            problem = RequestError("the body must be a JSON object")
-        else:
-            problem = RequestError(f"{param}: {error['msg']}", param)
-        problems.setdefault(path[:1], problem)
-    return list(problems.values())
-
-
-def one_error(problems: Sequence[RequestError]) -> RequestError:
-    return RequestError("; ".join(map(str, problems)), problems[0].param)

@@ -15,19 +15,18 @@ from google.protobuf.message import DecodeError
 from stoker.config.server import ServerConfig
 from stoker.protocol.errors import RequestError, StokerError, UnavailableError
 from stoker.protocol.predictor import MAX_TENSOR_BYTES
-from stoker.server.errors import describe_error
-from stoker.server.exposure import warn_if_exposed
-from stoker.server.guards import KEY_PROBLEM, ApiKeys
-from stoker.server.health import Health
-from stoker.server.refusals import Cause, cause_of, log_refusal
+from stoker.server.errors import status_and_message
+from stoker.server.middleware.auth import BAD_KEY_MESSAGE, ApiKeys, warn_if_exposed
+from stoker.server.middleware.health import Health
+from stoker.server.middleware.request_log import Cause, cause_of, log_refusal
 from stoker.server.tls import read_pems
 from stoker.utils.addresses import netloc
 from stoker.utils.logs import REQUEST_ID_HEADER, adopt_request_id
 
 logger = logging.getLogger(__name__)
 
-_LAST_WORDS_SECONDS = 1  # after the grace period, when the requests that remain have been failed
-_TRIM_BYTES = 2**24
+_FLUSH_SECONDS = 1  # after the grace period, when the requests that remain have been failed
+_TRIM_BYTES = 2**24  # after a request this large, freed memory goes back to the system
 GRPC_CODES = {  # by HTTP status
     400: grpc.StatusCode.INVALID_ARGUMENT,
     403: grpc.StatusCode.PERMISSION_DENIED,
@@ -38,11 +37,11 @@ GRPC_CODES = {  # by HTTP status
     503: grpc.StatusCode.UNAVAILABLE,
 }
 KSERVE_SERVICE = "inference.GRPCInferenceService"
+# These two and the health service need no key, and answer during a shutdown.
 _OPEN_METHODS = (f"/{KSERVE_SERVICE}/ServerLive", f"/{KSERVE_SERVICE}/ServerReady")
-_SHARED_STREAM = (
-    f"/{KSERVE_SERVICE}/ModelStreamInfer"  # stays open when idle; KServe counts its requests
-)
 _HEALTH_SERVICE = "/grpc.health.v1.Health/"
+# This stream stays open when idle, so a shutdown waits only for its requests, which KServe counts.
+_SHARED_STREAM = f"/{KSERVE_SERVICE}/ModelStreamInfer"
 
 # Seconds for one message to arrive, or to be taken. gRPC shows no progress within a message.
 _client_timeout: ContextVar[float | None] = ContextVar("client_timeout", default=None)
@@ -50,21 +49,16 @@ _client_timeout: ContextVar[float | None] = ContextVar("client_timeout", default
 _route: ContextVar[str] = ContextVar("route", default="gRPC *")
 
 
-def is_health_method(method: str) -> bool:
-    """These need no key, and answer during a shutdown."""
-    return method in _OPEN_METHODS or method.startswith(_HEALTH_SERVICE)
-
-
 def describe_failure(error: Exception) -> tuple[grpc.StatusCode, str]:
-    """Also logs it."""
+    """The gRPC status and message for an error, which is logged as a refusal."""
     if isinstance(error, DecodeError):
         log_grpc_refusal(error, 400)
         return grpc.StatusCode.INVALID_ARGUMENT, "the message is malformed"
     if not isinstance(error, StokerError):
         logger.exception("A gRPC call failed")
-    status, body = describe_error(error)
+    status, message = status_and_message(error)
     log_grpc_refusal(error, status)
-    return GRPC_CODES.get(status, grpc.StatusCode.INTERNAL), body["error"]["message"]
+    return GRPC_CODES.get(status, grpc.StatusCode.INTERNAL), message
 
 
 def log_grpc_refusal(error: Exception, status: int) -> None:
@@ -72,7 +66,7 @@ def log_grpc_refusal(error: Exception, status: int) -> None:
 
 
 def unary_bytes(handle: Callable[[bytes], Awaitable[bytes]]) -> Any:
-    """The same on the wire as a unary method, whose request gRPC would hold to the end."""
+    """A unary method over raw bytes, run as a stream so that gRPC frees the request early."""
 
     async def run(requests: Any, context: Any) -> Any:
         given = dict(context.invocation_metadata() or ()).get(REQUEST_ID_HEADER, "")
@@ -106,31 +100,8 @@ def unary(handle: Callable[[Any], Awaitable[Any]], request_type: Any) -> Any:
     return unary_bytes(run)
 
 
-class _NameRoute(grpc.aio.ServerInterceptor):
-    def __init__(self, services: Sequence[grpc.GenericRpcHandler]) -> None:
-        self._services = services
-
-    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
-        if any(each.service(handler_call_details) for each in self._services):
-            _route.set(f"gRPC {handler_call_details.method}")
-        return await continuation(handler_call_details)
-
-
-class _RequireApiKey(grpc.aio.ServerInterceptor):
-    def __init__(self, keys: ApiKeys) -> None:
-        self._keys = keys
-
-    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
-        metadata = dict(handler_call_details.invocation_metadata or ())
-        is_open = is_health_method(handler_call_details.method)
-        if is_open or self._keys.allow(metadata.get("authorization", "")):
-            return await continuation(handler_call_details)
-        log_refusal(_route.get(), 401, Cause())
-        return _refusal(grpc.StatusCode.UNAUTHENTICATED, KEY_PROBLEM)
-
-
 class _TimedWriter:
-    """Stands in for a stream's context, and sets off `stall` if a write takes too long."""
+    """Stands in for a stream's context, and expires `stall` if a write takes too long."""
 
     def __init__(self, context: Any, stall: asyncio.Timeout, seconds: float) -> None:
         self._context = context
@@ -149,7 +120,7 @@ class _TimedWriter:
             self._stall.reschedule(None)
 
 
-async def _while_read(handle: Any, seconds: float, requests: Any, context: Any) -> None:
+async def _with_write_timeout(handle: Any, seconds: float, requests: Any, context: Any) -> None:
     """Ends a stream's requests if its client stops reading."""
     stall = asyncio.timeout(None)
     writer = _TimedWriter(context, stall, seconds)
@@ -164,25 +135,35 @@ async def _while_read(handle: Any, seconds: float, requests: Any, context: Any) 
         await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "the client stopped reading")
 
 
-class _Supervisor(grpc.aio.ServerInterceptor):
-    """Counts running calls, refuses new ones during a shutdown, and ends those that stall."""
+class _Interceptor(grpc.aio.ServerInterceptor):
+    """Checks the API key, counts running calls, refuses new ones in a shutdown, and ends stalls."""
 
-    def __init__(self, health: Health, client_timeout: float) -> None:
+    def __init__(self, config: ServerConfig, health: Health) -> None:
+        self._keys = ApiKeys(config.api_keys) if config.api_keys else None
         self._health = health
-        self._client_timeout = client_timeout
+        self._client_timeout = config.client_timeout
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
-        """The task that runs this goes on to run the call."""
+        """The task that runs this goes on to run the call, which so sees the context variables."""
         _client_timeout.set(self._client_timeout)
-        handler = await continuation(handler_call_details)
-        if handler is None or is_health_method(method := handler_call_details.method):
+        method, handler = handler_call_details.method, await continuation(handler_call_details)
+        if handler is not None:
+            _route.set(f"gRPC {method}")
+        if method in _OPEN_METHODS or method.startswith(_HEALTH_SERVICE):
             return handler
+        if self._keys is not None:
+            metadata = dict(handler_call_details.invocation_metadata or ())
+            if not self._keys.allow(metadata.get("authorization", "")):
+                log_refusal(_route.get(), 401, Cause())
+                return _refusal(grpc.StatusCode.UNAUTHENTICATED, BAD_KEY_MESSAGE)
+        if handler is None:
+            return None
         try:
             self._health.check_open()
         except UnavailableError as error:
             return _refusal(*describe_failure(error))
         if method == _SHARED_STREAM:
-            timed = partial(_while_read, handler.stream_stream, self._client_timeout)
+            timed = partial(_with_write_timeout, handler.stream_stream, self._client_timeout)
             return grpc.stream_stream_rpc_method_handler(timed)
         if call := asyncio.current_task():
             self._health.num_running += 1
@@ -204,14 +185,11 @@ def _refusal(code: grpc.StatusCode, message: str) -> Any:
 async def serving_grpc(
     services: Sequence[grpc.GenericRpcHandler], config: ServerConfig, health: Health
 ) -> AsyncIterator[str]:
-    """Gives the address that it listens on."""
-    api_keys, wanted = config.api_keys, netloc(config.host, config.grpc_port or 0)
-    interceptors: list[Any] = [_NameRoute(services)]
-    interceptors += [_RequireApiKey(ApiKeys(api_keys))] if api_keys else []
-    interceptors.append(_Supervisor(health, config.client_timeout))
+    """Serves while the context is open, and yields the address that it listens on."""
+    wanted = netloc(config.host, config.grpc_port or 0)
     server = grpc.aio.server(
         handlers=services,
-        interceptors=interceptors,
+        interceptors=[_Interceptor(config, health)],
         # By default, a second server would share the port and take half of the calls.
         options=[("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_TENSOR_BYTES)],
     )
@@ -234,4 +212,4 @@ async def serving_grpc(
     try:
         yield address
     finally:
-        await server.stop(_LAST_WORDS_SECONDS)
+        await server.stop(_FLUSH_SECONDS)

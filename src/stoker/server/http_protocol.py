@@ -13,7 +13,7 @@ from typing import Any, Literal
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from stoker.protocol.errors import TooLargeError
-from stoker.server.refusals import Cause, log_refusal
+from stoker.server.middleware.request_log import Cause, log_refusal
 
 logger = logging.getLogger(__name__)
 
@@ -23,14 +23,14 @@ MIN_BODY_RATE = 2**12  # bytes a second, over each timeout, which any modem mana
 # Bytes a second, over all connections, of bodies that were refused. They are still read, since many
 # clients read no answer until they have sent all.
 _DISCARD_RATE = 2**27
-_LOOKS = 4  # in one timeout. Counting them, a server that was held up blames no client.
+_CHECKS = 4  # in one timeout. Counting checks, not seconds, a stalled server blames no client.
 _TOO_LARGE = f"the request line and headers are larger than the limit of {MAX_HEAD_BYTES} bytes"
 
 _Part = Literal["request", "head", "body"]
 
 
 class HttpProtocol(HttpToolsProtocol):
-    _discarded_until = 0.0  # by time.monotonic
+    _discarded_until = 0.0  # when the last pause for a refused body ends, by time.monotonic
 
     def __init__(self, *args: Any, client_timeout: float, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -38,8 +38,8 @@ class HttpProtocol(HttpToolsProtocol):
         self._awaited: _Part | None = "request"
         self._num_held = 0  # bytes of a head or of trailers, which the parser keeps without limit
         self._num_fresh = 0  # bytes of a body, since it last counted as progress
-        self._num_taken = 0  # bytes of responses, at the last look
-        self._looks_unsent = self._looks_unread = 0
+        self._num_taken = 0  # bytes of responses, at the last check
+        self._checks_unsent = self._checks_unread = 0
 
     @property
     def has_unread(self) -> bool:
@@ -50,7 +50,7 @@ class HttpProtocol(HttpToolsProtocol):
         corked: Any = _CorkedTransport(transport)
         self._corked = corked
         super().connection_made(corked)
-        self._timer = self.loop.call_later(self._timeout / _LOOKS, self._look)
+        self._timer = self.loop.call_later(self._timeout / _CHECKS, self._check_progress)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._timer.cancel()
@@ -93,7 +93,7 @@ class HttpProtocol(HttpToolsProtocol):
         super().on_message_complete()
 
     def _pause_for(self, seconds: float) -> None:
-        """After the pauses of other connections."""
+        """Stops reading for `seconds` beyond the pauses that other connections already serve."""
         now = time.monotonic()
         until = HttpProtocol._discarded_until = max(HttpProtocol._discarded_until, now) + seconds
         self.flow.pause_reading()
@@ -105,25 +105,25 @@ class HttpProtocol(HttpToolsProtocol):
 
     def _progress(self, awaited: _Part | None) -> None:
         self._awaited = awaited
-        self._num_held = self._num_fresh = self._looks_unsent = 0
+        self._num_held = self._num_fresh = self._checks_unsent = 0
 
-    def _look(self) -> None:
-        self._timer = self.loop.call_later(self._timeout / _LOOKS, self._look)
+    def _check_progress(self) -> None:
+        self._timer = self.loop.call_later(self._timeout / _CHECKS, self._check_progress)
         num_taken = self._corked.num_written - self.transport.get_write_buffer_size()
         is_stalled = self.has_unread and num_taken == self._num_taken
         self._num_taken = num_taken
-        self._looks_unread = self._looks_unread + 1 if is_stalled else 0
+        self._checks_unread = self._checks_unread + 1 if is_stalled else 0
         is_awaited = self._awaited is not None and not self.flow.read_paused
-        self._looks_unsent = self._looks_unsent + 1 if is_awaited else 0
-        if self._looks_unread >= _LOOKS:
+        self._checks_unsent = self._checks_unsent + 1 if is_awaited else 0
+        if self._checks_unread >= _CHECKS:
             logger.warning("Dropped a client that has read nothing for %g s", self._timeout)
             self.transport.abort()
-        elif self._looks_unsent > _LOOKS and not self.transport.is_closing():
+        elif self._checks_unsent > _CHECKS and not self.transport.is_closing():
             pace = f"brought under {MIN_BODY_RATE} bytes a second" if self._num_fresh else "stalled"
             self._refuse(408, f"the request {pace} for {self._timeout:g} s")
 
     def _refuse(self, status: int, message: str) -> None:
-        """Says why, unless that would be taken for a part of another answer."""
+        """Closes the connection, with an error unless it would land inside another response."""
         cycle = self.cycle
         if self._awaited == "body":
             may_answer = not cycle.response_started and not self.pipeline

@@ -21,8 +21,8 @@ from starlette.types import ASGIApp
 
 from stoker.config.server import ServerConfig
 from stoker.protocol.errors import StokerError
-from stoker.server.health import Health
 from stoker.server.http_protocol import HttpProtocol
+from stoker.server.middleware.health import Health
 from stoker.server.tls import server_context
 from stoker.utils.addresses import netloc
 
@@ -30,7 +30,7 @@ Lifetime = Callable[[], AbstractAsyncContextManager[object]]
 
 logger = logging.getLogger(__name__)
 
-_LAST_WORDS_SECONDS = 2  # after the grace period, for sending errors to the clients that remain
+_FLUSH_SECONDS = 2  # after the grace period, for sending errors to the clients that remain
 _CLOSE_SECONDS = 1  # an idle TLS client may never answer a goodbye
 _POLL_SECONDS = 0.02
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep idle connections
@@ -38,7 +38,7 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep idle con
 
 @dataclass
 class Hooks:
-    """For shutdown. After the grace period, the last two must make the remaining requests end."""
+    """What a shutdown calls. After the grace period, `abort` and `stop_work` end all requests."""
 
     drain: list[Callable[[], None]] = field(default_factory=list)  # on the loop, as it begins
     abort: list[Callable[[], None]] = field(default_factory=list)  # on the loop
@@ -63,11 +63,11 @@ class _SleepingServer(uvicorn.Server):
         loop = asyncio.get_running_loop()
         self.loop.set_result(loop)
         await asyncio.wrap_future(self.stop_requested)
-        await self.until_idle(_LAST_WORDS_SECONDS)
+        await self.until_idle(_FLUSH_SECONDS)
         loop.call_later(_CLOSE_SECONDS, self._drop_connections)
 
     async def until_idle(self, seconds: float) -> bool:
-        """False if the time ran out first."""
+        """Waits until no request runs and all output is read. False if the time ran out first."""
         deadline = time.monotonic() + seconds
         while self._health.num_running or any(each.has_unread for each in self._connections()):
             if time.monotonic() >= deadline:
@@ -87,7 +87,7 @@ class HttpServer:
     def __init__(
         self, app: ASGIApp, config: ServerConfig, lifetime: Lifetime, hooks: Hooks, health: Health
     ) -> None:
-        """`lifetime` is entered on the loop, around all serving."""
+        """Binds the port. `lifetime` is entered on the event loop, around all serving."""
         self._hooks = hooks
         self._health = health
         self._grace_seconds = config.shutdown_timeout
@@ -141,7 +141,7 @@ class HttpServer:
                 self._ended.wait()
 
     def run(self, work: Coroutine[Any, Any, None]) -> None:
-        """On the server's loop, to its end. A signal cancels it."""
+        """Runs `work` on the server's event loop, and waits for it. A signal cancels it."""
         running = asyncio.run_coroutine_threadsafe(work, self._loop)
         try:
             running.result()
@@ -149,7 +149,7 @@ class HttpServer:
             running.cancel()
 
     def wait(self) -> None:
-        """Until a signal interrupts it, or another thread has stopped the server."""
+        """Blocks until a signal interrupts it, or another thread has stopped the server."""
         try:
             self._ended.wait()
         except KeyboardInterrupt:

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 from fastapi import APIRouter, Request
 from fastapi.routing import APIRoute
-from pydantic import ValidationError
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -19,14 +18,12 @@ from stoker.protocol.client_json import LIMITS, MAX_BODY_BYTES, parse_client_jso
 from stoker.protocol.errors import OverloadedError, TooLargeError
 from stoker.protocol.json_slices import Limits
 from stoker.protocol.worker_protocol import GENERATE_PATH, RELAYED_FACTOR, RELAYED_HEADER
-from stoker.server import uploads
-from stoker.server.bodies import Body
-from stoker.server.errors import one_error, validation_problems
-from stoker.server.guards import may_relay
+from stoker.server.middleware import uploads
+from stoker.server.middleware.auth import may_relay
+from stoker.server.validation import Body, validated
 from stoker.utils.lanes import LARGE, SMALL, off_loop_if_large
 
 T = TypeVar("T")
-B = TypeVar("B", bound=Body)
 
 _body_bytes: ContextVar[int] = ContextVar("body_bytes", default=0)  # of the request at hand
 
@@ -41,12 +38,12 @@ class JsonRoute(APIRoute):
         async def handle_as_json(request: Request) -> Response:
             MutableHeaders(scope=request.scope)["content-type"] = "application/json"
             request = _JsonRequest(request.scope, request.receive)
-            if isinstance(kind, type) and issubclass(kind, Body):
-                try:
+            try:
+                if isinstance(kind, type) and issubclass(kind, Body):
                     await request.validate_if_large(kind)
-                except ClientDisconnect:
-                    return Response(status_code=400)
-            return await handle(request)
+                return await handle(request)
+            except ClientDisconnect:
+                return Response(status_code=400)
 
         return handle_as_json
 
@@ -57,21 +54,14 @@ def json_router(route_class: type[JsonRoute] = JsonRoute) -> APIRouter:
     return APIRouter(route_class=route_class, responses={"4XX": failure, "5XX": failure})
 
 
-async def over_body(work: Callable[[], T]) -> T:
-    """For work that goes through all of the request's body. It may run on another thread."""
+async def process_body(work: Callable[[], T]) -> T:
+    """Runs work that goes through the request's whole body, on a thread if the body is large."""
     return await off_loop_if_large(_body_bytes.get(), work)
-
-
-def validated(kind: type[B], fields: object) -> B:
-    try:
-        return kind.model_validate(fields)
-    except ValidationError as error:
-        raise one_error(validation_problems(error.errors())) from None
 
 
 class _JsonRequest(Request):
     async def body(self) -> bytes:
-        """Once it is parsed, only its first byte is kept: FastAPI asks whether there was any."""
+        """Once the body is parsed, only its first byte is kept: FastAPI asks if there was any."""
         if not hasattr(self, "_body"):
             self._check_size(int(self.headers.get("content-length", 0)))
             chunks: list[bytearray] = []
@@ -97,7 +87,7 @@ class _JsonRequest(Request):
         return self._json
 
     async def validate_if_large(self, kind: type[Body]) -> None:
-        """FastAPI would do so on the event loop. It takes a validated body as it is."""
+        """Validates off the event loop, where FastAPI would not. It then takes the result as is."""
         if len(await self.body()) > SMALL:
             await self._read(partial(validated, kind))
 
@@ -105,7 +95,7 @@ class _JsonRequest(Request):
         size, upload = len(await self.body()), self.scope.get(uploads.SCOPE_KEY)
         try:
             async with upload.parsing if upload and size > LARGE else nullcontext():
-                self._json = await over_body(lambda: convert(self._parsed()))
+                self._json = await process_body(lambda: convert(self._parsed()))
         finally:
             self._body = self._body[:1]
             if upload:
@@ -127,3 +117,6 @@ class _JsonRequest(Request):
     def _check_size(self, num_bytes: int) -> None:
         if num_bytes > MAX_BODY_BYTES and num_bytes > (limit := MAX_BODY_BYTES * self._factor):
             raise HTTPException(413, f"the body is larger than the limit of {limit} bytes")
+
+
+over_body = process_body  # the old name

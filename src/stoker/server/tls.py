@@ -16,7 +16,7 @@ class Pems(NamedTuple):
 
 
 def read_pems(config: ServerConfig) -> Pems | None:
-    """None without TLS."""
+    """The key and the certificates, for gRPC. None if the server has no TLS."""
     if config.ssl_certfile is None:
         return None
     chain = _read("--ssl-certfile", config.ssl_certfile, "CERTIFICATE")
@@ -31,7 +31,7 @@ def read_pems(config: ServerConfig) -> Pems | None:
 
 
 def server_context(config: ServerConfig) -> ssl.SSLContext | None:
-    """None without TLS."""
+    """The TLS settings for HTTP. None if the server has no TLS."""
     if config.ssl_certfile is None:
         return None
     read_pems(config)  # OpenSSL's own errors do not say which file they mean

@@ -1,1 +1,43 @@
-"""Batched tensor models behind the Predictor interface."""
+"""Tensor models: KServe v2 over HTTP and gRPC, Triton's model repositories, and Triton itself.
+
+Other packages use only the names below. Each is imported when it is first used, since protobuf and
+gRPC are slow to import, and a server of language models needs neither.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+_MODULES = {
+    "Catalogue": "catalogue",
+    "FunctionModel": "functions",
+    "Specs": "functions",
+    "define_model": "functions",
+    "kserve_service": "kserve.grpc_service",
+    "KServeRoutes": "kserve.http",
+    "MODEL_PATH": "kserve.service",
+    "KServe": "kserve.service",
+    "Repository": "repository.loader",
+    "TritonWorker": "triton",
+    "TensorWorker": "worker",
+    "tensor_routes": "worker_routes",
+}
+
+if TYPE_CHECKING:
+    from stoker.tensor.catalogue import Catalogue as Catalogue
+    from stoker.tensor.functions import FunctionModel as FunctionModel
+    from stoker.tensor.functions import Specs as Specs
+    from stoker.tensor.functions import define_model as define_model
+    from stoker.tensor.kserve.grpc_service import kserve_service as kserve_service
+    from stoker.tensor.kserve.http import KServeRoutes as KServeRoutes
+    from stoker.tensor.kserve.service import MODEL_PATH as MODEL_PATH
+    from stoker.tensor.kserve.service import KServe as KServe
+    from stoker.tensor.repository.loader import Repository as Repository
+    from stoker.tensor.triton import TritonWorker as TritonWorker
+    from stoker.tensor.worker import TensorWorker as TensorWorker
+    from stoker.tensor.worker_routes import tensor_routes as tensor_routes
+else:
+
+    def __getattr__(name):
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,4 +1,4 @@
-"""Queues calls, and hands them to a model's free instances in batches, by Triton's settings."""
+"""Triton's dynamic batcher: queues calls, and hands them in batches to a model's free instances."""
 
 import asyncio
 import logging
@@ -11,19 +11,19 @@ import msgspec
 
 from stoker.protocol.errors import OverloadedError, RequestError, StokerError, UnavailableError
 from stoker.tensor.call import Call, Runner
-from stoker.tensor.kserve.model_config import ModelConfig
+from stoker.tensor.kserve.protos import ModelConfig
 from stoker.tensor.statistics import Counters
 
 logger = logging.getLogger(__name__)
 
 _GATHER_SECONDS = 0.002  # at most, and only while the event loop has other work
-_IDLE_TURN_SECONDS = 30e-6
+_IDLE_TURN_SECONDS = 30e-6  # a turn of the event loop that is quicker did nothing else
 _IDLE_TURNS = 12  # gRPC takes in one request at a time, by way of another thread
 _REJECT = 0  # ModelQueuePolicy.TimeoutAction
 
 
 class _Policy:
-    """A ModelQueuePolicy, whose own fields are slow to read."""
+    """A copy of Triton's ModelQueuePolicy, whose protobuf fields are slow to read."""
 
     def __init__(self, given: Any, queue_size: int) -> None:
         self.limit: int = given.max_queue_size or queue_size
@@ -72,7 +72,7 @@ class Batcher:
 
     @property
     def blocked_seconds(self) -> float:
-        """For how long every instance has been at the batch that it has now."""
+        """For how long every instance has been busy with its current batch; 0 if one is free."""
         return 0 if self._free else time.monotonic() - self._last_began_at
 
     def submit(self, call: Call) -> None:
@@ -114,13 +114,13 @@ class Batcher:
         call.finish(UnavailableError(f"the request timed out in the queue of {self._name!r}"))
 
     def _dispatch_soon(self) -> None:
-        """Not at once, so that requests that arrive together leave together."""
+        """Dispatches on a later turn of the loop, so that requests that arrive together batch."""
         if self._free and not self._is_due:
             self._is_due, now = True, time.monotonic()
             self._loop.call_soon(self._gather, now + _GATHER_SECONDS, now, 0)
 
     def _gather(self, deadline: float, last_turn_at: float, num_idle: int) -> None:
-        """A busy event loop is likely reading more requests, which may as well share the batch.
+        """Delays the dispatch while the event loop is busy, likely with reading more requests.
 
         Half of a batch is enough: the rest can then be read while the model runs.
         """
@@ -145,7 +145,7 @@ class Batcher:
             task.add_done_callback(self._running.discard)
 
     def _next_batch(self) -> list[Call]:
-        """Empty if it is worth waiting for more; it is then asked again in time."""
+        """The calls to run now. Empty if it is worth waiting for more; a timer then dispatches."""
         waiting = (each for _, queue in sorted(self._queues.items()) for each in queue.values())
         first = next(waiting)
         batch, num_rows = [first.call], first.call.num_rows

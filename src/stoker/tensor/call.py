@@ -1,4 +1,4 @@
-"""One request on its way through a model, and the contract of whatever runs it."""
+"""A `Call` is one request on its way through a model, and a `Runner` runs batches of them."""
 
 import asyncio
 import time
@@ -6,6 +6,8 @@ from collections import deque
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Protocol
+
+import numpy as np
 
 from stoker.protocol.errors import StokerError
 from stoker.protocol.predictor import (
@@ -21,7 +23,7 @@ _num_bytes = attrgetter("nbytes")
 
 
 class Call:
-    """Belongs to the event loop. The runner sends and finishes; the caller receives."""
+    """The runner sends responses and finishes; the caller receives. Only for the event loop."""
 
     def __init__(self, request: InferRequest, inputs: Tensors, num_rows: int) -> None:
         self.request = request
@@ -51,7 +53,7 @@ class Call:
         self._wake()
 
     def finish(self, error: StokerError | None = None) -> None:
-        """Only the first call counts."""
+        """Ends the call, unless it has ended already."""
         if not self.is_finished:
             self.is_finished, self._error = True, error
             self._wake()
@@ -63,7 +65,7 @@ class Call:
         self.finish()
 
     async def receive(self) -> InferResponse | None:
-        """None after the last."""
+        """The next response, or None after the last. Raises the error that the call ended with."""
         while not self._unread and not self.is_finished:
             await self._change()
         if not self._unread:
@@ -75,8 +77,8 @@ class Call:
         self._wake()
         return response
 
-    async def taken(self) -> None:
-        """For a runner that can wait for the caller."""
+    async def wait_until_read(self) -> None:
+        """Backpressure: returns once the caller has received all that was sent."""
         while self._unread and not self.is_finished:
             await self._change()
 
@@ -98,9 +100,33 @@ class Runner(Protocol):
     """One instance of a model."""
 
     async def run(self, calls: list[Call]) -> None:
-        """Returns when it can take the next batch. A decoupled model may respond later.
+        """Runs a batch, and returns when it can take the next. A decoupled model may respond later.
 
         If it raises StokerError, the calls that have had no response are tried one by one.
         """
 
     async def close(self) -> None: ...
+
+
+def stack_inputs(calls: list[Call]) -> Tensors:
+    """The batch's inputs, joined by rows, as aligned arrays that the model may write to."""
+    if len(calls) == 1:
+        return {
+            name: np.require(each, None, ("C", "A", "W")) for name, each in calls[0].inputs.items()
+        }
+    return {name: np.concatenate([call.inputs[name] for call in calls]) for name in calls[0].inputs}
+
+
+def send_outputs(calls: list[Call], outputs: Tensors, is_batched: bool) -> None:
+    """Sends each call its own rows of a batch's outputs, and finishes it."""
+    num_rows = sum(call.num_rows for call in calls)
+    for name, tensor in outputs.items() if is_batched else ():
+        if tensor.shape[:1] != (num_rows,):
+            raise StokerError(
+                f"the model gave {name!r} the shape {list(tensor.shape)} for a batch of {num_rows}"
+            )
+    end = 0
+    for call in calls:
+        start, end = end, end + call.num_rows
+        call.send({n: t[start:end] for n, t in outputs.items()} if len(calls) > 1 else outputs)
+        call.finish()

@@ -29,7 +29,7 @@ class Catalogue:
         raise ModelNotReadyError(f"the model {name!r} has no version {version!r}")
 
     def select(self, name: str, version: str) -> list[ModelInfo]:
-        """The ready ones, where an empty name or version means all."""
+        """The ready versions that match, where an empty name or version matches all."""
         if name:
             self.find(name, version)
         return [

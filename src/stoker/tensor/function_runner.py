@@ -13,9 +13,8 @@ import numpy as np
 from stoker.protocol.datatypes import DATATYPES, DTYPES, Tensor, as_tensor, check_range
 from stoker.protocol.errors import StokerError, UnavailableError, first_line
 from stoker.protocol.predictor import ModelInfo, Tensors, TensorSpec
-from stoker.tensor.call import Call
+from stoker.tensor.call import Call, send_outputs, stack_inputs
 from stoker.tensor.signature import fits
-from stoker.tensor.stacking import deal_out, stack
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +53,7 @@ class FunctionRunner:
             async with aclosing(self._results(call)) as results:
                 async for outputs in results:
                     call.send(outputs)
-                    await call.taken()
+                    await call.wait_until_read()
                     if call.is_finished:
                         break
             call.finish()
@@ -65,19 +64,19 @@ class FunctionRunner:
             outputs = self._outputs(result)
         else:
             outputs = await self._on_thread(lambda: self._outputs(self._call(calls)))
-        deal_out(calls, outputs, self._info.max_batch_size > 0)
+        send_outputs(calls, outputs, self._info.max_batch_size > 0)
 
     async def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _call(self, calls: list[Call]) -> Any:
-        arguments = stack(calls)
+        arguments = stack_inputs(calls)
         if self._takes_parameters:
             arguments["parameters"] = dict(calls[0].request.parameters)
         return self._function(**arguments)
 
     async def _results(self, call: Call) -> AsyncGenerator[Tensors, None]:
-        """Copies, since a generator may go on to change what it has yielded."""
+        """A generator's outputs, copied, since it may go on to change what it has yielded."""
         if self._is_async:
             with self._model_errors():
                 async with aclosing(self._call([call])) as results:

@@ -12,8 +12,7 @@ import numpy as np
 from stoker.protocol.datatypes import DATATYPES, DTYPES, MAX_RANK
 from stoker.protocol.errors import StokerError
 from stoker.tensor.function_runner import Function, FunctionRunner, is_async, is_generator
-from stoker.tensor.kserve.model_config import ModelConfig, data_type_of, describe
-from stoker.tensor.kserve.protos import config_pb
+from stoker.tensor.kserve.protos import ModelConfig, config_pb, data_type_of, model_info
 from stoker.tensor.model import TensorModel
 from stoker.tensor.padding import BUCKETS_PARAMETER, VALUES_PARAMETER, Padding
 
@@ -26,7 +25,7 @@ _ROUTE_WORDS = ("versions", "infer", "ready", "config", "stats")
 
 @dataclass(frozen=True)
 class FunctionModel:
-    """Checked, and ready to be instantiated on any event loop."""
+    """A checked definition of a model, which can be instantiated on any event loop."""
 
     function: Function
     config: ModelConfig
@@ -35,7 +34,7 @@ class FunctionModel:
 
     def instantiate(self) -> TensorModel:
         config, count = self.config, self.config.instance_group[0].count
-        info = describe(config, _VERSION)
+        info = model_info(config, _VERSION)
         runner = FunctionRunner(self.function, info, count, self.takes_parameters)
         if info.is_decoupled or (is_async(self.function) and not config.max_batch_size):
             count = _CONCURRENT_CALLS
@@ -91,7 +90,7 @@ def define_model(
         config.parameters[BUCKETS_PARAMETER].string_value = ",".join(map(str, buckets))
         pairs = (f"{key}={value}" for key, value in pad_values.items())
         config.parameters[VALUES_PARAMETER].string_value = ",".join(pairs)
-        Padding.of(config, describe(config, _VERSION))  # so that a mistake shows here
+        Padding.of(config, model_info(config, _VERSION))  # so that a mistake shows here
     return FunctionModel(
         function, config, {k: list(v) for k, v in labels.items()}, takes_parameters
     )

@@ -9,13 +9,13 @@ from stoker.protocol.errors import StokerError, UnavailableError, UnsupportedErr
 from stoker.protocol.predictor import InferRequest, InferResponse, Statistics
 from stoker.tensor.batcher import Batcher
 from stoker.tensor.call import Call, Runner
-from stoker.tensor.kserve.model_config import ModelConfig, describe
+from stoker.tensor.kserve.protos import ModelConfig, model_info
 from stoker.tensor.signature import Signature
 from stoker.tensor.statistics import Counters
 
 
 class TensorModel:
-    """Belongs to the event loop."""
+    """Checks requests, queues them for its runners, and counts them. Only for the event loop."""
 
     def __init__(
         self,
@@ -26,12 +26,12 @@ class TensorModel:
         batches_by_parameters: bool = False,
         queue_size: int = DEFAULT_QUEUE_SIZE,
     ) -> None:
-        """A runner is given as many batches at once as it is listed."""
-        self.info = describe(config, version)
+        """A runner that is listed n times is given up to n batches at once."""
+        self.info = model_info(config, version)
         self._signature = Signature(config, self.info, labels or {})
         self._runners = set(runners)
-        self._counters = Counters()
-        self._batcher = Batcher(config, runners, self._counters, self._batch_key, queue_size)
+        self.counters = Counters()
+        self._batcher = Batcher(config, runners, self.counters, self._batch_key, queue_size)
         self._ragged = {entry.name for entry in config.input if entry.allow_ragged_batch}
         self._batches_by_parameters = batches_by_parameters
         self._has_one_layout = not batches_by_parameters and not any(
@@ -46,16 +46,12 @@ class TensorModel:
         return sum(call.started_at is None for call in self._calls)
 
     @property
-    def num_rejected(self) -> int:
-        return self._counters.num_rejected
-
-    @property
     def blocked_seconds(self) -> float:
-        """A decoupled model may rightly stream for any time."""
+        """As the batcher's, but 0 for a decoupled model, which may rightly stream for any time."""
         return 0 if self.info.is_decoupled else self._batcher.blocked_seconds
 
     def statistics(self) -> Statistics:
-        return self._counters.report(self.info.name, self.info.version)
+        return self.counters.report(self.info.name, self.info.version)
 
     async def infer(self, request: InferRequest) -> InferResponse:
         if self.info.is_decoupled:
@@ -84,7 +80,7 @@ class TensorModel:
         call, succeeded = self._begin(request), False
         try:
             while (response := await call.receive()) is not None:
-                yield self._presented(request, response)
+                yield self._for_client(request, response)
             succeeded = True
         finally:
             self._end(call, succeeded)
@@ -108,17 +104,17 @@ class TensorModel:
         try:
             if (response := await call.receive()) is None:
                 raise StokerError(f"the model {self.info.name!r} gave no response")
-            response, succeeded = self._presented(request, response), True
+            response, succeeded = self._for_client(request, response), True
             return response
         finally:
             self._end(call, succeeded)
 
     def _begin(self, request: InferRequest) -> Call:
         try:
-            call = Call(request, *self._signature.admit(request))
+            call = Call(request, *self._signature.prepare_inputs(request))
             self._batcher.submit(call)
         except StokerError:
-            self._counters.record_failure(0)
+            self.counters.record_failure(0)
             raise
         self._calls.add(call)
         return call
@@ -126,15 +122,15 @@ class TensorModel:
     def _end(self, call: Call, succeeded: bool) -> None:
         self._calls.remove(call)
         if succeeded and call.started_at is not None:
-            self._counters.record_success(call.num_rows, call.arrived_at, call.started_at)
+            self.counters.record_success(call.num_rows, call.arrived_at, call.started_at)
         else:
-            self._counters.record_failure(time.monotonic() - call.arrived_at)
+            self.counters.record_failure(time.monotonic() - call.arrived_at)
             self._batcher.withdraw(call)
             call.abandon()
 
-    def _presented(self, request: InferRequest, response: InferResponse) -> InferResponse:
+    def _for_client(self, request: InferRequest, response: InferResponse) -> InferResponse:
         response.version = self.info.version
-        response.outputs = self._signature.present(request, response.outputs)
+        response.outputs = self._signature.prepare_outputs(request, response.outputs)
         return response
 
     def _batch_key(self, call: Call) -> Hashable:

@@ -12,14 +12,14 @@ from stoker.backends.bucketing.shapes import fit_size
 from stoker.protocol.datatypes import DTYPES, from_values
 from stoker.protocol.errors import RequestError, StokerError
 from stoker.protocol.predictor import ModelInfo, Tensors, TensorSpec
-from stoker.tensor.kserve.model_config import ModelConfig
+from stoker.tensor.kserve.protos import ModelConfig
 
 BUCKETS_PARAMETER = "stoker_buckets"
 VALUES_PARAMETER = "stoker_pad_values"
 
 
 class Padding:
-    """Works on tensors as clients see them. All variable axes of a request have one length."""
+    """Pads inputs and trims outputs, in the shapes that clients see, before any reshape."""
 
     def __init__(self, info: ModelInfo, sizes: Sequence[int], values: dict[str, str]) -> None:
         self._sizes = sorted(sizes)

@@ -7,14 +7,14 @@ import numpy as np
 from stoker.protocol.datatypes import DATATYPES, Tensor, as_tensor
 from stoker.protocol.errors import RequestError, StokerError
 from stoker.protocol.predictor import InferRequest, ModelInfo, Tensors
-from stoker.tensor.kserve.model_config import ModelConfig
+from stoker.tensor.kserve.protos import ModelConfig
 from stoker.tensor.padding import Padding
 
 _MAX_LAYOUTS = 1024
 
 
 def fits(shape: Sequence[int], pattern: Sequence[int]) -> bool:
-    """-1 stands for any size, on either side."""
+    """Whether a shape matches a pattern. -1 stands for any size, on either side."""
     return len(shape) == len(pattern) and all(
         size == wanted or -1 in (size, wanted) for size, wanted in zip(shape, pattern, strict=True)
     )
@@ -30,26 +30,26 @@ class Signature:
         self._inputs = {spec.name: spec for spec in info.inputs}
         self._outputs = {spec.name: spec for spec in info.outputs}
         self._required = {spec.name for spec in info.inputs if not spec.is_optional}
-        self._admitted: dict[Hashable, int] = {}  # layouts that have passed, and their rows
+        self._checked: dict[Hashable, int] = {}  # layouts that have passed, and their rows
         batch_axis = [-1] if info.max_batch_size else []
         self._input_reshapes, self._output_reshapes = (
             {e.name: (*batch_axis, *e.reshape.shape) for e in entries if e.HasField("reshape")}
             for entries in (config.input, config.output)
         )
 
-    def admit(self, request: InferRequest) -> tuple[Tensors, int]:
-        """The inputs as the model takes them, and their rows."""
+    def prepare_inputs(self, request: InferRequest) -> tuple[Tensors, int]:
+        """Checks a request. Returns its inputs, padded and reshaped, and its batch size."""
         inputs = request.inputs
         try:
             layout = tuple([(name, each.dtype, each.shape) for name, each in inputs.items()])
         except AttributeError:
             raise RequestError("an input is no tensor") from None
         key = layout, tuple(request.outputs.items())
-        if (num_rows := self._admitted.get(key)) is None:
+        if (num_rows := self._checked.get(key)) is None:
             self._check(request)
-            if len(self._admitted) == _MAX_LAYOUTS:
-                self._admitted.clear()
-            num_rows = self._admitted[key] = self._num_rows(inputs)
+            if len(self._checked) == _MAX_LAYOUTS:
+                self._checked.clear()
+            num_rows = self._checked[key] = self._num_rows(inputs)
         if self._padding is not None:
             inputs = self._padding.pad(inputs)
         if self._input_reshapes:
@@ -73,7 +73,7 @@ class Signature:
             if num_classes < 0 or (num_classes and self._outputs[name].datatype == "BYTES"):
                 raise RequestError(f"the output {name!r} cannot be classified")
 
-    def present(self, request: InferRequest, produced: Tensors) -> Tensors:
+    def prepare_outputs(self, request: InferRequest, produced: Tensors) -> Tensors:
         """The outputs that were asked for, as clients see them."""
         outputs = {}
         for name in request.outputs or self._outputs:
@@ -117,7 +117,7 @@ class Signature:
         return num_rows
 
     def _classified(self, name: str, tensor: Tensor, num_classes: int) -> Tensor:
-        """`score:index:label`, the highest first."""
+        """Triton's classification: the best classes of each row, as `score:index:label`."""
         labels = self._labels.get(name, ())
         is_batched = self._info.max_batch_size and tensor.ndim
         rows = tensor.reshape(
@@ -134,6 +134,6 @@ class Signature:
 
 
 def _reshaped(tensor: Tensor, old: Sequence[int], new: Sequence[int]) -> Tensor:
-    """The variable sizes carry over, in order."""
+    """Reshapes from the pattern `old` to `new`. The variable sizes carry over, in order."""
     variable = (size for size, known in zip(tensor.shape, old, strict=True) if known == -1)
     return tensor.reshape([next(variable) if size == -1 else size for size in new])

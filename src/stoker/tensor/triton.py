@@ -14,19 +14,24 @@ from stoker.protocol.predictor import InferRequest, InferResponse, ModelInfo, Mo
 from stoker.server.grpc_server import GRPC_CODES, KSERVE_SERVICE
 from stoker.tensor.catalogue import Catalogue
 from stoker.tensor.kserve import grpc_messages
-from stoker.tensor.kserve.model_config import describe
-from stoker.tensor.kserve.protos import FINAL_RESPONSE, WANTS_END, service_pb, to_json
+from stoker.tensor.kserve.protos import (
+    FINAL_RESPONSE,
+    WANTS_EMPTY_FINAL,
+    model_info,
+    service_pb,
+    to_json,
+)
 
 logger = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 1
-_PATIENCE_SECONDS = 4
+_TIMEOUT_SECONDS = 4
 _QUEUE_FULL = "Exceeds maximum queue size"  # its code is the same as for a server that is down
 _STATUSES = {code: status for status, code in reversed(GRPC_CODES.items())}
 
 
 class TritonWorker:
-    """Belongs to the event loop. It follows the models that Triton loads and unloads."""
+    """Follows the models that Triton loads and unloads. Only for the event loop."""
 
     def __init__(self, address: str) -> None:
         self.address = address
@@ -66,24 +71,24 @@ class TritonWorker:
         return self._catalogue.find(name, version)
 
     async def statistics(self, name: str, version: str) -> list[Statistics]:
-        answer = await self._ask("ModelStatistics", name=name, version=version)
+        answer = await self._rpc("ModelStatistics", name=name, version=version)
         return [to_json(report) for report in answer.model_stats]
 
     async def infer(self, request: InferRequest) -> InferResponse:
         method = self._channel.unary_unary(f"/{KSERVE_SERVICE}/ModelInfer")
-        with self._following(method(grpc_messages.write_request(request))) as call:
+        with self._tracked(method(grpc_messages.write_request(request))) as call:
             return grpc_messages.parse_response(await call)
 
     async def stream(self, request: InferRequest) -> AsyncGenerator[InferResponse, None]:
-        """A stream for each request, so that cancelling one leaves the others."""
+        """Opens a gRPC stream for each request, so that cancelling one leaves the others."""
         if not self.info(request.model, request.version).is_decoupled:
             yield await self.infer(request)
             return
         request = msgspec.structs.replace(
-            request, parameters={**request.parameters, WANTS_END: True}
+            request, parameters={**request.parameters, WANTS_EMPTY_FINAL: True}
         )
         method = self._channel.stream_stream(f"/{KSERVE_SERVICE}/ModelStreamInfer")
-        with self._following(method(iter([grpc_messages.write_request(request)]))) as call:
+        with self._tracked(method(iter([grpc_messages.write_request(request)]))) as call:
             async for payload in call:
                 message = service_pb.ModelStreamInferResponse.FromString(payload)
                 if message.error_message:
@@ -96,7 +101,7 @@ class TritonWorker:
                     return
 
     @contextmanager
-    def _following(self, call: Any) -> Iterator[Any]:
+    def _tracked(self, call: Any) -> Iterator[Any]:
         self._calls.add(call)
         try:
             yield call
@@ -116,17 +121,17 @@ class TritonWorker:
             self._calls.discard(call)
             call.cancel()
 
-    async def _ask(self, name: str, /, **fields: Any) -> Any:
+    async def _rpc(self, name: str, /, **fields: Any) -> Any:
         payload = getattr(service_pb, f"{name}Request")(**fields).SerializeToString()
         method = self._channel.unary_unary(f"/{KSERVE_SERVICE}/{name}")
-        with self._following(method(payload, timeout=_PATIENCE_SECONDS)) as call:
+        with self._tracked(method(payload, timeout=_TIMEOUT_SECONDS)) as call:
             return getattr(service_pb, f"{name}Response").FromString(await call)
 
     async def _watch(self) -> None:
         num_failures = 0
         while True:
             try:
-                index = await self._ask("RepositoryIndex")
+                index = await self._rpc("RepositoryIndex")
                 self._catalogue = Catalogue([await self._state(entry) for entry in index.models])
                 self.problem, num_failures = None, 0
             except StokerError as error:
@@ -134,17 +139,19 @@ class TritonWorker:
                     logger.warning("Triton at %s does not answer: %s", self.address, error)
                 self.problem = str(error)
                 num_failures += 1
-                if num_failures > 1:  # it is frozen, or gone
+                if num_failures > 1:  # Triton is frozen, or gone
                     self.abort()
             await asyncio.sleep(_CHECK_SECONDS if self.problem is None else _CHECK_SECONDS / 5)
 
     async def _state(self, entry: Any) -> ModelState:
-        """Asks for the config each time: nothing tells that a model has been loaded anew."""
+        """Fetches the config each time, since Triton does not tell when it reloads a model."""
         reason = entry.reason or entry.state.lower() or "it has not been loaded"
         if entry.state == "READY":
             try:
-                answer = await self._ask("ModelConfig", name=entry.name, version=entry.version)
-                return ModelState(entry.name, entry.version, describe(answer.config, entry.version))
+                answer = await self._rpc("ModelConfig", name=entry.name, version=entry.version)
+                return ModelState(
+                    entry.name, entry.version, model_info(answer.config, entry.version)
+                )
             except UnavailableError:
                 raise
             except StokerError as error:

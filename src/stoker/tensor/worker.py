@@ -1,7 +1,11 @@
-"""A set of loaded models as a Predictor."""
+"""The tensor models that are loaded in this process, as a `Predictor`, and their metrics."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping
+
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, UnknownMetricFamily
+from prometheus_client.registry import Collector
 
 from stoker.config.server import BUSY_STEP_FACTOR, ServerConfig
 from stoker.protocol.errors import UnavailableError
@@ -15,8 +19,20 @@ _UNLOAD_GRACE_SECONDS = 30
 Versions = Mapping[str, TensorModel | str]
 
 
-class TensorWorker:
-    """Belongs to the event loop."""
+_METRICS = {
+    "request_success": "Requests that succeeded.",
+    "request_failure": "Requests that failed.",
+    "count": "Rows of the requests that succeeded.",
+    "exec_count": "Batches that were run.",
+    "request_duration_us": "Total time of the requests that succeeded.",
+    "queue_duration_us": "Their time in the queue.",
+    "compute_infer_duration_us": "Their time in the model.",
+    "pending_request_count": "Requests that wait in the queue now.",
+}
+
+
+class TensorWorker(Collector):
+    """Only for the event loop. Its metrics have Triton's names and labels, for its dashboards."""
 
     def __init__(self) -> None:
         self.is_loading = True
@@ -27,7 +43,7 @@ class TensorWorker:
         self._retiring: set[TensorModel] = set()
 
     async def install(self, name: str, versions: Versions) -> None:
-        """The versions that these replace finish their requests first."""
+        """Sets a model's versions, and waits for the replaced ones to finish their requests."""
         replaced = {model for key, model in self._models.items() if key[0] == name}
         self._entries[name] = versions
         states, self._models = [], {}
@@ -43,19 +59,18 @@ class TensorWorker:
         await asyncio.gather(*(model.close(_UNLOAD_GRACE_SECONDS) for model in replaced))
         self._retiring -= replaced
 
-    def models(self) -> list[TensorModel]:
-        return list(self._models.values())
-
     def abort(self) -> None:
         """Ends the requests in flight with an error."""
-        for model in (*self.models(), *self._retiring):
+        for model in (*self._models.values(), *self._retiring):
             model.abort()
 
-    async def close(self) -> None:
-        await asyncio.gather(*(model.close(0) for model in (*self.models(), *self._retiring)))
+    async def aclose(self) -> None:
+        await asyncio.gather(
+            *(model.close(0) for model in (*self._models.values(), *self._retiring))
+        )
 
     def check_alive(self) -> None:
-        """Whether a user's model is at work cannot be seen, so it gets the time of a busy step."""
+        """A user's model shows no progress, so a batch gets as long as a busy engine step does."""
         for model in self._models.values():
             if (seconds := model.blocked_seconds) > BUSY_STEP_FACTOR * self.stuck_timeout:
                 raise UnavailableError(
@@ -84,6 +99,37 @@ class TensorWorker:
 
     def stream(self, request: InferRequest) -> AsyncGenerator[InferResponse, None]:
         return self._model(request).stream(request)
+
+    def collect(self) -> Iterator[Metric]:
+        # Untyped, since the library would add _total to a counter's name.
+        families = {
+            name: UnknownMetricFamily(f"nv_inference_{name}", text, labels=["model", "version"])
+            for name, text in _METRICS.items()
+        }
+        rejected = CounterMetricFamily(
+            "stoker_rejected_tensor_requests",
+            "Requests that got 429 because the queue was full.",
+            labels=["model", "version"],
+        )
+        for model in self._models.values():
+            labels = [model.info.name, model.info.version]
+            rejected.add_metric(labels, model.counters.num_rejected)
+            report = model.statistics()
+            times = report["inference_stats"]
+            values = {
+                "request_success": times["success"]["count"],
+                "request_failure": times["fail"]["count"],
+                "count": report["inference_count"],
+                "exec_count": report["execution_count"],
+                "request_duration_us": times["success"]["ns"] // 1000,
+                "queue_duration_us": times["queue"]["ns"] // 1000,
+                "compute_infer_duration_us": times["compute_infer"]["ns"] // 1000,
+                "pending_request_count": model.num_waiting,
+            }
+            for name, value in values.items():
+                families[name].add_metric(labels, value)
+        yield from families.values()
+        yield rejected
 
     def _check_loaded(self) -> None:
         if self.is_loading:

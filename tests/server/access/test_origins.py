@@ -11,7 +11,7 @@ from support.routing import COMPLETIONS, Router
 import stoker
 from stoker.cli.server_options import _origins
 from stoker.config.server import ServerConfig
-from stoker.server.exposure import warn_if_exposed
+from stoker.server.middleware.auth import warn_if_exposed
 
 FRIEND, FOE = "https://chat.example", "https://foe.example"
 ALLOW = "access-control-allow-origin"
@@ -110,7 +110,7 @@ def test_only_an_open_port_beyond_loopback_is_warned_of(caplog, host, keys, warn
 
 
 def test_each_port_is_warned_of(serve, caplog, monkeypatch):
-    monkeypatch.setattr("stoker.server.exposure.is_loopback", lambda host: False)
+    monkeypatch.setattr("stoker.server.middleware.auth.is_loopback", lambda host: False)
     server = serve(grpc_port=0)
     warned = [each.args[0] for each in caplog.records if each.levelno == logging.WARNING]
     assert warned == [server.url, f"gRPC at {server.grpc_address}"]

@@ -12,7 +12,7 @@ from support.mock_openai import MockOpenAI
 from support.routing import CHAT, COMPLETIONS, Router
 from support.server import PATIENCE, wait_until
 
-from stoker.server import refusals
+from stoker.server.middleware import request_log
 
 SECRET = "zebra"  # as harmless as the name of a field
 KSERVE = "/inference.GRPCInferenceService"
@@ -109,9 +109,9 @@ def test_grpc_refusals_are_logged(router):
 
 @pytest.fixture
 def lines(caplog, monkeypatch):
-    monkeypatch.setattr(refusals, "_budget", refusals._Budget())
-    caplog.set_level(logging.INFO, refusals.logger.name)
-    return lambda: [each.message for each in caplog.records if each.name == refusals.logger.name]
+    monkeypatch.setattr(request_log, "_rate_limit", request_log._RateLimit())
+    caplog.set_level(logging.INFO, request_log.logger.name)
+    return lambda: [each.message for each in caplog.records if each.name == request_log.logger.name]
 
 
 def test_a_flood_is_counted_and_hides_no_other_kind(serve, lines):
@@ -119,8 +119,8 @@ def test_a_flood_is_counted_and_hides_no_other_kind(serve, lines):
     for _ in range(50):
         server.post(INFER)
     server.request("POST", INFER, {}, {"Origin": "https://foe.example"})
-    wait_until(lambda: len(lines()) > refusals.MAX_LINES_OF_A_KIND)
-    assert lines()[refusals.MAX_LINES_OF_A_KIND :] == [
+    wait_until(lambda: len(lines()) > request_log.MAX_LINES_OF_A_KIND)
+    assert lines()[request_log.MAX_LINES_OF_A_KIND :] == [
         "Refused POST /v2/models/*/infer with 403: ForeignOriginError "
         "(45 earlier refusals were not logged)"
     ]
@@ -128,8 +128,8 @@ def test_a_flood_is_counted_and_hides_no_other_kind(serve, lines):
 
 def test_a_flood_of_every_kind_is_bounded_until_the_next_window(lines):
     for number in range(1000):
-        refusals.log_refusal(f"GET /{number}", 404, refusals.Cause())
-    assert len(lines()) == refusals.MAX_LINES
-    refusals._budget._ends_at -= refusals.WINDOW_SECONDS
-    refusals.log_refusal("GET /0", 404, refusals.Cause())
+        request_log.log_refusal(f"GET /{number}", 404, request_log.Cause())
+    assert len(lines()) == request_log.MAX_LINES
+    request_log._rate_limit._ends_at -= request_log.WINDOW_SECONDS
+    request_log.log_refusal("GET /0", 404, request_log.Cause())
     assert lines()[-1].endswith("(900 earlier refusals were not logged)")

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 from starlette.responses import Response
 
 from stoker.protocol.errors import OverloadedError
-from stoker.server import uploads
-from stoker.server.uploads import FREE_BYTES, TENSOR_DISCOUNT, UploadBudget
-from stoker.tensor.kserve.bodies import read_body
+from stoker.server.middleware import uploads
+from stoker.server.middleware.uploads import FREE_BYTES, TENSOR_DISCOUNT, UploadBudget
+from stoker.tensor.kserve.http_bodies import read_body
 
 MIB = 2**20
 

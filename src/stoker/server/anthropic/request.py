@@ -1,6 +1,5 @@
-"""The request, as a conversation."""
+"""The body of /v1/messages, and its translation to a chat's `GenerationRequest`."""
 
-import json
 import re
 from typing import Annotated, ClassVar
 
@@ -10,19 +9,83 @@ from stoker.protocol.client_json import Json
 from stoker.protocol.errors import RequestError
 from stoker.protocol.request import ChatPrompt, GenerationRequest
 from stoker.protocol.structured_outputs import ToolUse
-from stoker.server import conversations as shared
-from stoker.server.anthropic.fields import NESTED
-from stoker.server.anthropic.tools import HOSTED_BLOCKS, Toolbox, log_skipped
-from stoker.server.bodies import ConversationBody, Objects
-from stoker.server.conversations import objects, string
+from stoker.server.anthropic.tools import HOSTED_BLOCKS, DeferredToolSet, log_skipped
+from stoker.server.conversations import (
+    ConversationBody,
+    effort_kwargs,
+    function_call,
+    objects,
+    string,
+    structured_outputs,
+    text_content,
+    tool_use,
+    unsupported_part,
+)
+from stoker.server.validation import ByType, Fields, Objects
 
 # Claude Code begins with this. It changes with each request, so no prefix would ever be cached.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 _THINKING_TYPES = ("enabled", "adaptive", "between_tools", "disabled")
+_TEXT_KEYS = {"text": "text"}
+
+
+# What a response has beside its role and content, for clients that send it back whole.
+_RESPONSE_FIELDS = {"id", "type", "model", "stop_reason", "stop_sequence", "usage"}
+
+# `parsed_output` is the SDK's copy of the text.
+_TEXT = Fields({"text"}, ignored={"citations", "parsed_output"})
+_TOOLS = ByType(
+    {
+        "custom": Fields(
+            {"name", "description", "input_schema", "input_examples", "strict", "defer_loading"},
+            ignored={"allowed_callers", "eager_input_streaming"},
+        )
+    },
+    default="custom",
+)
+_TOOL_CHANGE = Fields(
+    nested={
+        "tool": ByType(
+            {
+                "tool_reference": Fields({"name"}),
+                "tool_definition": Fields(nested={"definition": _TOOLS}),
+            }
+        )
+    }
+)
+_RESULT_PARTS = ByType({"text": _TEXT, "tool_reference": Fields({"tool_name"})})
+_BLOCKS = ByType(
+    {
+        "text": _TEXT,
+        "thinking": Fields({"thinking"}, ignored={"signature"}),
+        "tool_use": Fields({"id", "name", "input"}, ignored={"caller"}),
+        "tool_result": Fields(
+            {"tool_use_id", "is_error", "status"}, {"content": _RESULT_PARTS}, ignored={"name"}
+        ),
+        "tool_addition": _TOOL_CHANGE,
+        "tool_removal": _TOOL_CHANGE,
+    }
+)
+_FORMAT = ByType({"json_schema": Fields({"schema"}, ignored={"name", "description", "strict"})})
+
+_NESTED: dict[str, Fields | ByType] = {
+    "system": ByType({"text": _TEXT}),
+    "messages": Fields(
+        {"role", "clear_at"},
+        {"content": _BLOCKS, "output_config": Fields({"effort"})},
+        ignored=_RESPONSE_FIELDS,
+    ),
+    "tools": _TOOLS,
+    "tool_choice": Fields({"type", "name", "disable_parallel_tool_use"}),
+    # Budgets are targets, not limits. Thoughts are always shown: no signature could carry them.
+    "thinking": Fields({"type"}, ignored={"budget_tokens", "display", "block_binding"}),
+    "output_config": Fields({"effort"}, {"format": _FORMAT}, ignored={"task_budget"}),
+    "output_format": _FORMAT,
+}
 
 
 class CountBody(ConversationBody):
-    nested: ClassVar = NESTED
+    nested: ClassVar = _NESTED
     ignored: ClassVar = ConversationBody.ignored | {
         "billing_policy",
         "cache_control",  # caching needs no marks here
@@ -46,12 +109,12 @@ class CountBody(ConversationBody):
     max_tokens: Annotated[int, Field(ge=1)] | None = None
 
     def to_prompt(self) -> ChatPrompt:
-        system = _BILLING_LINE.sub("", _text(self.system, "system"))
+        system = _BILLING_LINE.sub("", text_content(self.system, "system", _TEXT_KEYS))
         messages = [{"role": "system", "content": system}] if system else []
-        toolbox, effort = Toolbox(self.tools), self.output_config.get("effort")
+        tool_set, effort = DeferredToolSet(self.tools), self.output_config.get("effort")
         users = [index for index, each in enumerate(self.messages) if each.get("role") == "user"]
         for index, (given, where) in enumerate(objects(self.messages, "messages")):
-            translated = _messages(given, where, toolbox)
+            translated = _messages(given, where, tool_set)
             is_past = bool(users) and index < users[-1]
             if not (is_past and given.get("clear_at") == "next_user_message"):
                 messages += translated
@@ -60,8 +123,8 @@ class CountBody(ConversationBody):
         if not self.messages or not messages:
             raise RequestError("messages must not be empty", "messages")
         if isinstance(chosen := self.tool_choice.get("name"), str):
-            toolbox.load(chosen)
-        options = shared.effort_kwargs(effort)
+            tool_set.load(chosen)
+        options = effort_kwargs(effort)
         if self.thinking is not None:
             if (mode := self.thinking.get("type") or "enabled") not in _THINKING_TYPES:
                 raise RequestError(
@@ -71,7 +134,7 @@ class CountBody(ConversationBody):
         is_prefilled = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         return ChatPrompt(
             messages,
-            tools=toolbox.shown() or None,
+            tools=tool_set.shown() or None,
             add_generation_prompt=not is_prefilled,
             continue_final_message=is_prefilled,
             template_kwargs=options | self.chat_template_kwargs,
@@ -90,24 +153,22 @@ class MessagesBody(CountBody):
             self._tool_use(bool(prompt.tools)),
             max_tokens=self.max_tokens,
             stop=self.stop_sequences,
-            structured_outputs=shared.structure(given_format, "output_config.format"),
+            structured_outputs=structured_outputs(given_format, "output_config.format"),
         )
 
     def _tool_use(self, has_tools: bool) -> ToolUse | None:
         choice = self.tool_choice
         is_parallel = not choice.get("disable_parallel_tool_use")
         match choice.get("type"):
-            case "auto" | "none" as kind:
-                return shared.tool_use(kind, has_tools, is_parallel)
-            case "any":
-                return ToolUse(is_required=True, is_parallel=is_parallel)
+            case "auto" | "none" | "any" as kind:
+                return tool_use("required" if kind == "any" else kind, has_tools, is_parallel)
             case "tool":
                 return ToolUse(is_required=True, name=string(choice, "name", "tool_choice"))
         raise RequestError("tool_choice.type must be auto, any, tool or none", "tool_choice")
 
 
-def _messages(given: Json, where: str, toolbox: Toolbox) -> list[Json]:
-    """The results of tools become messages of their own, before the rest."""
+def _messages(given: Json, where: str, tool_set: DeferredToolSet) -> list[Json]:
+    """One message as chat messages. Its tool results become messages that precede the rest."""
     role, content = given.get("role"), given.get("content")
     if role not in ("user", "assistant", "system"):
         raise RequestError(f"{where}.role must be user, assistant or system", f"{where}.role")
@@ -129,19 +190,17 @@ def _messages(given: Json, where: str, toolbox: Toolbox) -> list[Json]:
                 if not isinstance(arguments := block.get("input"), dict):
                     raise RequestError(f"{place}.input must be an object", f"{place}.input")
                 call_id, name = string(block, "id", place), string(block, "name", place)
-                call = shared.function_call(
-                    call_id, name, json.dumps(arguments, ensure_ascii=False)
-                )
+                call = function_call(call_id, name, arguments)
                 message.setdefault("tool_calls", []).append(call)
-                toolbox.load(name)
+                tool_set.load(name)
             case "tool_result", "user":
-                results.append(_result(block, place, toolbox))
+                results.append(_result(block, place, tool_set))
             case "tool_addition" | "tool_removal", "system":
-                toolbox.change(block, place)
+                tool_set.change(block, place)
             case str(kind), "assistant" if kind in HOSTED_BLOCKS:
                 log_skipped(f"a {kind} block in a conversation")
             case _:
-                raise shared.unsupported_part(block, place)
+                raise unsupported_part(block, place)
     if thoughts:
         message["reasoning"] = "".join(thoughts)
     if not texts and (results or role == "system"):
@@ -149,12 +208,12 @@ def _messages(given: Json, where: str, toolbox: Toolbox) -> list[Json]:
     return [*results, message | {"content": "\n".join(texts)}]
 
 
-def _result(block: Json, where: str, toolbox: Toolbox) -> Json:
+def _result(block: Json, where: str, tool_set: DeferredToolSet) -> Json:
     content = block.get("content") or ""
     if not isinstance(content, str):
         parts = objects(content, f"{where}.content")
-        content = [_reference_as_text(part, place, toolbox) for part, place in parts]
-    text = _text(content, f"{where}.content")
+        content = [_reference_as_text(part, place, tool_set) for part, place in parts]
+    text = text_content(content, f"{where}.content", _TEXT_KEYS)
     if block.get("is_error") or block.get("status") == "failed":
         text = f"Error: {text}"
     elif block.get("status") == "running":
@@ -162,18 +221,8 @@ def _result(block: Json, where: str, toolbox: Toolbox) -> Json:
     return {"role": "tool", "tool_call_id": string(block, "tool_use_id", where), "content": text}
 
 
-def _reference_as_text(part: Json, where: str, toolbox: Toolbox) -> Json:
+def _reference_as_text(part: Json, where: str, tool_set: DeferredToolSet) -> Json:
     if part.get("type") != "tool_reference":
         return part
-    toolbox.load(name := string(part, "tool_name", where))
+    tool_set.load(name := string(part, "tool_name", where))
     return {"type": "text", "text": f"Tool found: {name}"}
-
-
-def _text(content: object, where: str) -> str:
-    if isinstance(content, str):
-        return content
-    blocks = objects(content, where)
-    for block, place in blocks:
-        if block.get("type") != "text":
-            raise shared.unsupported_part(block, place)
-    return "\n".join(string(block, "text", place) for block, place in blocks)

@@ -6,8 +6,7 @@ from functools import cache
 
 from stoker.protocol.client_json import Json
 from stoker.protocol.errors import RequestError
-from stoker.server import conversations as shared
-from stoker.server.conversations import objects, string
+from stoker.server.conversations import function_tool, objects, string
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +41,7 @@ def log_skipped(what: str) -> None:
     logger.warning("Skipped %s, which is for Anthropic's servers", what)
 
 
-class Toolbox:
+class DeferredToolSet:
     """A tool with `defer_loading` is hidden until the conversation refers to it."""
 
     def __init__(self, tools: object) -> None:
@@ -102,4 +101,4 @@ def _function(tool: Json, where: str) -> Json:
     if examples := tool.get("input_examples"):
         listed = f"Examples of input: {json.dumps(examples, ensure_ascii=False)}"
         tool = tool | {"description": f"{tool.get('description') or ''}\n\n{listed}".lstrip()}
-    return shared.function_tool(tool, tool.get("input_schema"))
+    return function_tool(tool, tool.get("input_schema"))

@@ -7,15 +7,14 @@ from pydantic import Field, SkipValidation
 from stoker.protocol.client_json import Json
 from stoker.protocol.errors import RequestError
 from stoker.protocol.request import GenerationRequest, InfillPrompt, Prompt, TextPrompt, TokenPrompt
-from stoker.server.bodies import Objects
 from stoker.server.conversations import objects, string
-from stoker.server.fields import Fields
-from stoker.server.openai import spellings
-from stoker.server.openai.schemas import GenerationBody
+from stoker.server.openai import fields
+from stoker.server.openai.request import NO_PENALTIES, GenerationBody
+from stoker.server.validation import Fields, Objects
 
 MAX_RESPONSE_FIELDS = 64
 
-# Those that Stoker lacks do nothing, since their settings are refused unless they are off.
+# The samplers that Stoker lacks do nothing, since their settings are refused unless they are off.
 Sampler = Literal[
     "penalties",
     "top_k",
@@ -29,7 +28,7 @@ Sampler = Literal[
     "xtc",
 ]
 _WHEN_UNLISTED: dict[Sampler, Json] = {
-    "penalties": {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
+    "penalties": NO_PENALTIES,
     "top_k": {"top_k": 0},
     "top_p": {"top_p": 1},
     "min_p": {"min_p": 0},
@@ -39,8 +38,8 @@ _WHEN_UNLISTED: dict[Sampler, Json] = {
 _INFILL_MIN_P = 0.5
 
 
-class NativeBody(GenerationBody):
-    aliases: ClassVar = spellings.ALIASES | {"return_tokens": "return_token_ids"}
+class LlamaCppBody(GenerationBody):
+    aliases: ClassVar = fields.ALIASES | {"return_tokens": "return_token_ids"}
 
     samplers: Annotated[list[Sampler], Field(fail_fast=True)] | None = None
     n_indent: Annotated[int, Field(ge=0)] = 0
@@ -64,8 +63,8 @@ class NativeBody(GenerationBody):
         raise NotImplementedError
 
 
-class InfillBody(NativeBody):
-    nested: ClassVar = spellings.NESTED | {
+class InfillBody(LlamaCppBody):
+    nested: ClassVar = fields.NESTED | {
         "input_extra": Fields({"filename", "text"}, ignored={"time"})
     }
 
@@ -82,10 +81,13 @@ class InfillBody(NativeBody):
         return InfillPrompt(self.input_prefix + self.prompt, self.input_suffix, files)
 
 
-class NativeCompletionBody(NativeBody):
+class NativeCompletionBody(LlamaCppBody):
     prompt: SkipValidation[str | list[int]]
 
     def _prompt(self) -> Prompt:
         if not isinstance(self.prompt, str | list):
             raise RequestError("prompt must be a string or token ids", "prompt")
         return TextPrompt(self.prompt) if isinstance(self.prompt, str) else TokenPrompt(self.prompt)
+
+
+NativeBody = LlamaCppBody  # the old name

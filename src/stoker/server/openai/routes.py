@@ -1,16 +1,15 @@
-"""OpenAI's routes, vLLM's for tokens, and llama.cpp's for editors."""
+"""OpenAI's routes and vLLM's for tokens. They include the Responses API and llama.cpp's routes."""
 
 from fastapi import APIRouter
 from starlette.responses import Response
 
 from stoker.protocol.generator import Generator, ModelCard
-from stoker.server.exchanges import exchange
-from stoker.server.json_routes import json_router, over_body
+from stoker.server.http_responses import ResponseWriter, generation_response, json_response
+from stoker.server.json_routes import json_router, process_body
 from stoker.server.llama_cpp.routes import llama_cpp_routes
-from stoker.server.openai.answers import CompletionAnswer, chat_answer
+from stoker.server.openai.request import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from stoker.server.openai.response import CompletionWriter, chat_writer
 from stoker.server.openai.responses_api.routes import responses_routes
-from stoker.server.openai.schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from stoker.server.responses import json_response
 
 
 def openai_routes(generator: Generator) -> APIRouter:
@@ -18,17 +17,19 @@ def openai_routes(generator: Generator) -> APIRouter:
     router.include_router(responses_routes(generator))
     router.include_router(llama_cpp_routes(generator))
 
+    async def generate(body: ChatBody | CompletionBody, writer: ResponseWriter) -> Response:
+        request = await process_body(body.to_request)
+        return generation_response(lambda: generator.generate(request), body.stream, writer)
+
     @router.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody) -> Response:
         """Generates the next message of a conversation (OpenAI's Chat Completions API)."""
-        answer = chat_answer(body, generator.model(body.model).name)
-        return exchange(generator, await over_body(body.to_request), answer)
+        return await generate(body, chat_writer(body, generator.model(body.model).name))
 
     @router.post("/v1/completions")
     async def completions(body: CompletionBody) -> Response:
         """Continues a prompt of text or token ids (OpenAI's Completions API)."""
-        answer = CompletionAnswer(body, generator.model(body.model).name)
-        return exchange(generator, await over_body(body.to_request), answer)
+        return await generate(body, CompletionWriter(body, generator.model(body.model).name))
 
     @router.get("/v1/models")
     async def models() -> Response:
@@ -43,7 +44,7 @@ def openai_routes(generator: Generator) -> APIRouter:
     @router.post("/tokenize")
     async def tokenize(body: TokenizeBody) -> Response:
         """Returns the token ids of a prompt, or of a conversation in its chat template."""
-        tokens = await generator.tokenize(body.model, await over_body(body.to_prompt))
+        tokens = await generator.tokenize(body.model, await process_body(body.to_prompt))
         max_len = generator.model(body.model).max_model_len
         return json_response({"count": len(tokens), "max_model_len": max_len, "tokens": tokens})
 

@@ -1,4 +1,4 @@
-"""The fields that make a conversation's prompt, for chats, /tokenize and scores alike."""
+"""The fields that go into a chat template, which chats, /tokenize and a router's scoring share."""
 
 from typing import Any, ClassVar
 
@@ -8,12 +8,12 @@ from stoker.protocol.client_json import Json
 from stoker.protocol.errors import RequestError
 from stoker.protocol.request import ChatPrompt
 from stoker.server import conversations
-from stoker.server.bodies import Body, Objects
-from stoker.server.openai import spellings
+from stoker.server.openai import fields
+from stoker.server.validation import Body, Objects
 
 
 class TemplateFields(Body):
-    nested: ClassVar = spellings.NESTED
+    nested: ClassVar = fields.NESTED
 
     tools: Objects | None = None
     tool_choice: SkipValidation[str | dict[str, Any] | None] = None
@@ -83,13 +83,13 @@ def _switch(is_on: bool | None) -> Json:
 
 
 def _is_prefill(messages: list[Json]) -> bool:
-    """As Mistral's and DeepSeek's APIs mark it, or Moonshot's."""
+    """Whether the last message is to be continued, as Mistral, DeepSeek or Moonshot mark it."""
     last = messages[-1] if messages else {}
     return last.get("role") == "assistant" and True in (last.get("prefix"), last.get("partial"))
 
 
 def _in_current_form(messages: list[Json]) -> list[Json]:
-    """Templates read neither a `refusal` nor the older `function_call`."""
+    """Rewrites `refusal` and the older `function_call`, which no chat template reads."""
     current = []
     open_call = None  # the id that was made up for the last `function_call`
     for index, message in enumerate(messages):
@@ -107,7 +107,7 @@ def _in_current_form(messages: list[Json]) -> list[Json]:
 
 
 def _with_strict_inside(tool: Json) -> Json:
-    """Some clients put `strict` beside the function."""
+    """Moves `strict` into the function, since some clients put it beside."""
     if tool.get("strict") is not True or not isinstance(tool.get("function"), dict):
         return tool
     rest = {key: value for key, value in tool.items() if key != "strict"}

@@ -1,13 +1,18 @@
-"""Request bodies, with OpenAI's and vLLM's field names."""
+"""The requests and responses of embeddings and reranking, with OpenAI's and vLLM's field names."""
 
+import base64
+import time
+import uuid
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal
 
+import numpy as np
 from pydantic import Field
 
+from stoker.protocol.client_json import Json
 from stoker.protocol.errors import RequestError
-from stoker.protocol.pooling import PoolingRequest
-from stoker.server.bodies import Body
+from stoker.protocol.pooling import Pooled, PoolingRequest
+from stoker.server.validation import Body
 
 
 class _PoolingBody(Body):
@@ -48,6 +53,19 @@ class EmbeddingBody(_PoolingBody):
             add_special_tokens=self.add_special_tokens,
         )
 
+    def to_response(self, pooled: Pooled) -> Json:
+        is_float = self.encoding_format == "float"
+        data = [
+            {
+                "index": index,
+                "object": "embedding",
+                "embedding": row.tolist() if is_float else base64.b64encode(row.tobytes()).decode(),
+            }
+            for index, row in enumerate(pooled.values.astype("<f4", copy=False))
+        ]
+        header = {"id": f"embd-{uuid.uuid4().hex}", "object": "list", "created": int(time.time())}
+        return {**header, "data": data, **_model_and_usage(pooled)}
+
 
 class RerankBody(_PoolingBody):
     accepted_when_off: ClassVar = Body.accepted_when_off | {"rank_fields": ["text"]}
@@ -60,15 +78,32 @@ class RerankBody(_PoolingBody):
     max_tokens_per_doc: Annotated[int, Field(ge=0)] = 0  # 0: no limit
 
     def to_request(self) -> PoolingRequest:
-        given = self.documents if isinstance(self.documents, list) else [self.documents]
         request = self._request(
-            inputs=[_text(*each) for each in enumerate(given)],
+            inputs=self._texts(),
             query=self.query,
             max_tokens_per_doc=self.max_tokens_per_doc or None,
         )
         # Cohere's clients ask for thousands of tokens, and mean "cut what does not fit".
         is_cut = request.max_tokens_per_doc and request.truncate_to is None
         return replace(request, truncate_to=-1) if is_cut else request
+
+    def to_response(self, pooled: Pooled) -> Json:
+        scores, texts = pooled.values[:, 0], self._texts()
+        results = [
+            {"index": index, "relevance_score": float(scores[index])}
+            | ({"document": {"text": texts[index]}} if self.return_documents else {})
+            for index in np.argsort(-scores, kind="stable")[: self.top_n or None].tolist()
+        ]
+        return {"id": f"rerank-{uuid.uuid4().hex}", "results": results, **_model_and_usage(pooled)}
+
+    def _texts(self) -> list[Any]:
+        given = self.documents if isinstance(self.documents, list) else [self.documents]
+        return [_text(*each) for each in enumerate(given)]
+
+
+def _model_and_usage(pooled: Pooled) -> Json:
+    usage = {"prompt_tokens": pooled.num_tokens, "total_tokens": pooled.num_tokens}
+    return {"model": pooled.model, "usage": usage}
 
 
 def embedding_inputs(given: object, param: str) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The bodies, answers and errors of Hugging Face's Text Embeddings Inference (TEI)."""
+"""The requests, responses and errors of Hugging Face's Text Embeddings Inference (TEI)."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -7,10 +7,10 @@ from pydantic import Field
 from starlette.responses import Response
 
 from stoker.protocol.pooling import Pooled, PoolingRequest
-from stoker.server.bodies import Body
-from stoker.server.errors import describe_error, retry_headers
+from stoker.server.errors import retry_headers, status_and_message
+from stoker.server.http_responses import json_response
 from stoker.server.pooling.schemas import embedding_inputs
-from stoker.server.responses import json_response
+from stoker.server.validation import Body
 
 _ERROR_TYPES = {429: "Overloaded", 500: "Backend", 503: "Unhealthy"}
 
@@ -48,7 +48,7 @@ class TeiEmbedBody(_TeiBody):
             use_activation=self.normalize,
         )
 
-    def answer(self, pooled: Pooled) -> object:
+    def to_response(self, pooled: Pooled) -> object:
         vectors = pooled.values
         if self.normalize:  # whether or not the model does
             vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
@@ -64,7 +64,7 @@ class TeiRerankBody(_TeiBody):
     def to_request(self) -> PoolingRequest:
         return self._request(inputs=self.texts, query=self.query, use_activation=False)
 
-    def answer(self, pooled: Pooled) -> object:
+    def to_response(self, pooled: Pooled) -> object:
         """TEI takes the sigmoid, whichever activation the checkpoint names."""
         logits = pooled.values[:, 0]
         scores = logits if self.raw_scores else np.exp(-np.logaddexp(0, -logits))
@@ -76,8 +76,8 @@ class TeiRerankBody(_TeiBody):
 
 
 def tei_error(error: Exception) -> Response:
-    status, body = describe_error(error)
+    status, message = status_and_message(error)
     # A worker gives its advice in vLLM's terms, in which a router speaks to it.
-    message = body["error"]["message"].replace("truncate_prompt_tokens to -1", "truncate to true")
-    answer = {"error": message, "error_type": _ERROR_TYPES.get(status, "Validation")}
-    return json_response(answer, status, retry_headers(status))
+    message = message.replace("truncate_prompt_tokens to -1", "truncate to true")
+    body = {"error": message, "error_type": _ERROR_TYPES.get(status, "Validation")}
+    return json_response(body, status, retry_headers(status))

@@ -33,7 +33,7 @@ def sign_in_response(headers: Mapping[str, str]) -> Response:
 
 @cache
 def _document(body_file: str) -> tuple[str, Mapping[str, str]]:
-    """With its headers. All have the same script, so one can take on another's body."""
+    """A page and its headers. All pages have the same script, so one can load another's body."""
     style, script = _read("page.css"), "\n".join(map(_read, _SCRIPTS))
     frame = Template(_read("frame.html"))
     policy = (

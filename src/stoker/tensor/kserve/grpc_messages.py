@@ -22,7 +22,7 @@ from stoker.protocol.datatypes import (
 from stoker.protocol.errors import RequestError, TooLargeError
 from stoker.protocol.predictor import InferRequest, InferResponse, Parameters, Tensors
 from stoker.tensor.kserve.protos import service_pb
-from stoker.tensor.kserve.requests import (
+from stoker.tensor.kserve.request_checks import (
     MAX_PARSED_BYTES,
     add_tensor,
     check_counts,
@@ -52,7 +52,7 @@ _CONTENTS = {
 
 
 def parse_request(payload: bytes) -> tuple[Any, Sequence[Buffer]]:
-    """The message and its raw contents. Apart from `read_request`, whose errors need the id."""
+    """The message and its raw contents, so that a stream has the id before `read_request` fails."""
     rest, raw = _cut_out(payload, _RAW_INPUTS)
     if len(rest) > MAX_PARSED_BYTES:
         raise TooLargeError(

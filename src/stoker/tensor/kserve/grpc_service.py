@@ -1,4 +1,4 @@
-"""`inference.GRPCInferenceService`."""
+"""KServe's gRPC service, `inference.GRPCInferenceService`."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
@@ -11,7 +11,7 @@ from google.protobuf import json_format
 from stoker.protocol.predictor import InferResponse
 from stoker.server.grpc_server import KSERVE_SERVICE, describe_failure, unary, unary_bytes
 from stoker.tensor.kserve import grpc_messages
-from stoker.tensor.kserve.protos import FINAL_RESPONSE, WANTS_END, config_pb, service_pb
+from stoker.tensor.kserve.protos import FINAL_RESPONSE, WANTS_EMPTY_FINAL, config_pb, service_pb
 from stoker.tensor.kserve.service import KServe
 
 _MAX_STREAM_REQUESTS = 256  # in flight on one stream; more wait in the client
@@ -27,30 +27,12 @@ def kserve_service(service: KServe) -> grpc.GenericRpcHandler:
         request.inputs.clear()  # before the outputs are copied
         return grpc_messages.write_response(request, response, streamed=False)
 
-    async def live(request: Any) -> object:
-        return {"live": service.is_live()}
-
-    async def ready(request: Any) -> object:
-        return {"ready": service.is_ready()}
-
-    async def model_ready(request: Any) -> object:
-        return {"ready": service.is_ready(request.name, request.version)}
-
-    async def server_metadata(request: Any) -> object:
-        return service.server_metadata()
-
-    async def model_metadata(request: Any) -> object:
-        return service.model_metadata(request.name, request.version)
-
-    async def model_config(request: Any) -> object:
+    def model_config(request: Any) -> object:
         config = predictor.info(request.name, request.version).config
         return service_pb.ModelConfigResponse(config=config_pb.ModelConfig.FromString(config))
 
     async def statistics(request: Any) -> object:
         return {"model_stats": await predictor.statistics(request.name, request.version)}
-
-    async def index(request: Any) -> object:
-        return {"models": service.index(request.ready)}
 
     async def load(request: Any) -> object:
         await service.load(request.model_name, request.parameters)
@@ -60,15 +42,15 @@ def kserve_service(service: KServe) -> grpc.GenericRpcHandler:
         await service.unload(request.model_name, request.parameters["unload_dependents"].bool_param)
         return {}
 
-    plain = {
-        "ServerLive": live,
-        "ServerReady": ready,
-        "ModelReady": model_ready,
-        "ServerMetadata": server_metadata,
-        "ModelMetadata": model_metadata,
+    plain: dict[str, Callable[[Any], object]] = {
+        "ServerLive": lambda request: {"live": service.is_live()},
+        "ServerReady": lambda request: {"ready": service.is_ready()},
+        "ModelReady": lambda request: {"ready": service.is_ready(request.name, request.version)},
+        "ServerMetadata": lambda request: service.server_metadata(),
+        "ModelMetadata": lambda request: service.model_metadata(request.name, request.version),
         "ModelConfig": model_config,
         "ModelStatistics": statistics,
-        "RepositoryIndex": index,
+        "RepositoryIndex": lambda request: {"models": service.index(request.ready)},
         "RepositoryModelLoad": load,
         "RepositoryModelUnload": unload,
     }
@@ -82,11 +64,12 @@ def kserve_service(service: KServe) -> grpc.GenericRpcHandler:
     return grpc.method_handlers_generic_handler(KSERVE_SERVICE, methods)
 
 
-def _method(name: str, handle: Callable[[Any], Awaitable[object]]) -> Any:
-    """`handle` returns the response, or its fields."""
+def _method(name: str, handle: Callable[[Any], object]) -> Any:
+    """A unary method. `handle`, which may be async, returns the response or its fields."""
 
     async def answer(request: Any) -> Any:
-        result = await handle(request)
+        if isinstance(result := handle(request), Awaitable):
+            result = await result
         if isinstance(result, dict):
             response = getattr(service_pb, f"{name}Response")()
             return json_format.ParseDict(result, response, ignore_unknown_fields=True)
@@ -96,7 +79,7 @@ def _method(name: str, handle: Callable[[Any], Awaitable[object]]) -> Any:
 
 
 class _Stream:
-    """Requests overlap, and a failure is a message that leaves the stream open."""
+    """One ModelStreamInfer call. Requests overlap, and a failure leaves the stream open."""
 
     def __init__(self, service: KServe, context: Any) -> None:
         self._service = service
@@ -126,7 +109,7 @@ class _Stream:
             message, raw = grpc_messages.parse_request(payload)
             request_id = message.id
             request = grpc_messages.read_request(message, raw)
-            wants_end = request.parameters.pop(WANTS_END, False)
+            wants_end = request.parameters.pop(WANTS_EMPTY_FINAL, False)
             info = self._service.predictor.info(request.model, request.version)
             async with aclosing(self._service.stream(request)) as responses:
                 async for response in responses:

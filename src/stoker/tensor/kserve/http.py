@@ -1,4 +1,4 @@
-"""The routes under /v2, but for liveness, which every server has (`server/health.py`).
+"""The routes under /v2, but for liveness, which every server has (`HealthMiddleware`).
 
 They are plain ASGI in front of the framework, whose routing and validation would take longer than
 a small model does.
@@ -19,9 +19,9 @@ from stoker.protocol.errors import ModelNotReadyError, RequestError, StokerError
 from stoker.protocol.predictor import MAX_TENSOR_BYTES
 from stoker.server.errors import describe_for_kserve, is_kserve_path
 from stoker.tensor.kserve import http_messages
-from stoker.tensor.kserve.bodies import Headers, header_number, read_body, send_body
-from stoker.tensor.kserve.model_config import config_json
-from stoker.tensor.kserve.requests import MAX_PARSED_BYTES
+from stoker.tensor.kserve.http_bodies import Headers, header_number, read_body, send_body
+from stoker.tensor.kserve.protos import config_json
+from stoker.tensor.kserve.request_checks import MAX_PARSED_BYTES
 from stoker.tensor.kserve.service import MODEL_PATH, KServe
 from stoker.utils.lanes import in_lane
 
@@ -33,7 +33,7 @@ _SLOW_BYTES = 2**18  # of JSON or of strings, past which they are converted off 
 _encode = msgspec.json.Encoder().encode
 
 
-class _Call(msgspec.Struct):
+class _Request(msgspec.Struct):
     name: str
     version: str
     headers: Headers
@@ -45,7 +45,7 @@ class _Reply(msgspec.Struct):
     status: int = 200
 
 
-_Handler = Callable[[_Call], Awaitable[_Reply]]
+_Handler = Callable[[_Request], Awaitable[_Reply]]
 
 
 class _Options(msgspec.Struct):
@@ -79,7 +79,7 @@ class KServeRoutes:
         self._route = lru_cache(256)(self._find_route)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or not is_kserve_path(scope["path"]):
+        if not is_kserve_path(scope["path"]):
             return await self._app(scope, receive, send)
         headers = dict(scope["headers"])
         try:
@@ -90,16 +90,16 @@ class KServeRoutes:
                 logger.exception("A KServe request failed")
             status, body = describe_for_kserve(error)
             parts = [_encode(body)]
-        own = [(b"content-type", b"application/json")]
+        reply_headers = [(b"content-type", b"application/json")]
         if len(parts) > 1:
-            own = [
+            reply_headers = [
                 (b"content-type", b"application/octet-stream"),
                 (_HEADER_LENGTH, b"%d" % len(parts[0])),
             ]
         elif status in (429, 503):
-            own.append((b"retry-after", b"1"))
+            reply_headers.append((b"retry-after", b"1"))
         accepted = headers.get(b"accept-encoding", b"") if status == 200 else b""
-        return await send_body(send, status, own, parts, accepted)
+        return await send_body(send, status, reply_headers, parts, accepted)
 
     async def _dispatch(self, scope: Scope, headers: Headers, receive: Receive) -> _Reply:
         path = scope["path"]
@@ -108,7 +108,7 @@ class KServeRoutes:
         method, handle, name, version = route
         if method != scope["method"]:
             return _json({"error": f"{path[:200]} takes {method}"}, 405)
-        return await handle(_Call(name, version, headers, receive))
+        return await handle(_Request(name, version, headers, receive))
 
     def _find_route(self, path: str) -> tuple[str, _Handler, str, str] | None:
         """The method, the handler, and the model's name and version."""
@@ -118,9 +118,14 @@ class KServeRoutes:
                 return method, handle, named.get("name", ""), named.get("version", "")
         return None
 
-    async def _infer(self, call: _Call) -> _Reply:
+    async def _infer(self, request: _Request) -> _Reply:
         """Runs a tensor model on inputs in JSON or binary (KServe v2)."""
-        name, version, headers, receive = call.name, call.version, call.headers, call.receive
+        name, version, headers, receive = (
+            request.name,
+            request.version,
+            request.headers,
+            request.receive,
+        )
         info = self._predictor.info(name, version)
         json_size = header_number(headers, _HEADER_LENGTH)
         if (json_size or 0) > MAX_PARSED_BYTES:
@@ -151,47 +156,51 @@ class KServeRoutes:
                 return _Reply(await asyncio.to_thread(write, parsed, response))
         return _Reply(write(parsed, response))
 
-    async def _server_metadata(self, call: _Call) -> _Reply:
+    async def _server_metadata(self, request: _Request) -> _Reply:
         """Returns the server's name, version and KServe extensions."""
         return _json(self._service.server_metadata())
 
-    async def _ready(self, call: _Call) -> _Reply:
+    async def _ready(self, request: _Request) -> _Reply:
         """Answers 200 if the server, or the model in the path, is ready, and 400 if not."""
-        return _Reply([], 200 if self._service.is_ready(call.name or None, call.version) else 400)
+        return _Reply(
+            [], 200 if self._service.is_ready(request.name or None, request.version) else 400
+        )
 
-    async def _model_metadata(self, call: _Call) -> _Reply:
+    async def _model_metadata(self, request: _Request) -> _Reply:
         """Describes a tensor model's versions, inputs and outputs."""
-        return _json(self._service.model_metadata(call.name, call.version))
+        return _json(self._service.model_metadata(request.name, request.version))
 
-    async def _config(self, call: _Call) -> _Reply:
+    async def _config(self, request: _Request) -> _Reply:
         """Returns a tensor model's Triton configuration, as JSON."""
-        return _json(config_json(self._predictor.info(call.name, call.version)))
+        return _json(config_json(self._predictor.info(request.name, request.version)))
 
-    async def _statistics(self, call: _Call) -> _Reply:
+    async def _statistics(self, request: _Request) -> _Reply:
         """Returns the request counts and times of all tensor models, or of the one in the path."""
         try:
-            return _json({"model_stats": await self._predictor.statistics(call.name, call.version)})
+            return _json(
+                {"model_stats": await self._predictor.statistics(request.name, request.version)}
+            )
         except ModelNotReadyError as error:
             raise RequestError(str(error)) from None  # Triton's status
 
-    async def _index(self, call: _Call) -> _Reply:
+    async def _index(self, request: _Request) -> _Reply:
         """Lists the tensor models and their states."""
-        return _json(self._service.index((await _options(call)).ready))
+        return _json(self._service.index((await _options(request)).ready))
 
-    async def _load(self, call: _Call) -> _Reply:
+    async def _load(self, request: _Request) -> _Reply:
         """Loads or reloads a repository's model, with `--model-control-mode explicit`."""
-        await self._service.load(call.name, (await _options(call)).parameters or ())
+        await self._service.load(request.name, (await _options(request)).parameters or ())
         return _Reply([])
 
-    async def _unload(self, call: _Call) -> _Reply:
+    async def _unload(self, request: _Request) -> _Reply:
         """Unloads a repository's model, with `--model-control-mode explicit`."""
-        parameters = (await _options(call)).parameters or {}
-        await self._service.unload(call.name, parameters.get("unload_dependents"))
+        parameters = (await _options(request)).parameters or {}
+        await self._service.unload(request.name, parameters.get("unload_dependents"))
         return _Reply([])
 
 
-async def _options(call: _Call) -> _Options:
-    body = await read_body(call.headers, call.receive, _MAX_OPTIONS_BYTES)
+async def _options(request: _Request) -> _Options:
+    body = await read_body(request.headers, request.receive, _MAX_OPTIONS_BYTES)
     try:
         return msgspec.json.decode(body or b"{}", type=_Options)
     except msgspec.ValidationError as error:

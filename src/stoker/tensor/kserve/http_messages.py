@@ -25,7 +25,7 @@ from stoker.protocol.datatypes import (
 from stoker.protocol.errors import RequestError, TooLargeError, first_line
 from stoker.protocol.json_slices import Limits, parse_in_slices
 from stoker.protocol.predictor import InferRequest, InferResponse, ModelInfo, Tensors
-from stoker.tensor.kserve.requests import (
+from stoker.tensor.kserve.request_checks import (
     add_tensor,
     check_counts,
     class_count,
@@ -115,7 +115,7 @@ def read_request(model: str, version: str, header: Buffer, binary: memoryview) -
 
 
 def read_raw_request(info: ModelInfo, data: memoryview) -> Parsed:
-    """A body that is nothing but the model's one input, as a batch of one."""
+    """Reads a body that is nothing but the model's one input, as a batch of one."""
     if len(info.inputs) != 1:
         raise RequestError(f"a raw request needs a model with one input, not {len(info.inputs)}")
     (spec,) = info.inputs
@@ -133,7 +133,7 @@ def read_raw_request(info: ModelInfo, data: memoryview) -> Parsed:
 
 
 def write_response(parsed: Parsed, response: InferResponse) -> list[Buffer]:
-    """The JSON, and then each binary tensor."""
+    """The parts of the body: the JSON, and then each binary tensor."""
     parts: list[Buffer] = [b""]
     outputs = []
     is_finite = True

@@ -1,4 +1,4 @@
-"""The answers that both protocols give, in the shape of their JSON."""
+"""What KServe's HTTP routes and gRPC methods share: their answers, in the shape of the JSON."""
 
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
@@ -12,10 +12,10 @@ from stoker.protocol.predictor import (
     Predictor,
     TensorSpec,
 )
-from stoker.server.health import Health
+from stoker.server.middleware.health import Health
 from stoker.version import VERSION
 
-MODEL_PATH = r"/v2/models/(?P<name>.+?)(?:/versions/(?P<version>[^/]+))?"  # a pattern
+MODEL_PATH = r"/v2/models/(?P<name>.+?)(?:/versions/(?P<version>[^/]+))?"  # a regex
 
 _EXTENSIONS = [
     "binary_tensor_data",
@@ -46,7 +46,7 @@ class KServe:
         return True
 
     def is_ready(self, name: str | None = None, version: str = "") -> bool:
-        """The server, or one of its models."""
+        """Whether the server is ready, or with `name`, whether that model is."""
         try:
             self.health.check_open()
             self.predictor.check_health() if name is None else self.predictor.info(name, version)
@@ -55,7 +55,7 @@ class KServe:
         return name is not None or self.is_live()
 
     async def stream(self, request: InferRequest) -> AsyncGenerator[InferResponse, None]:
-        """One request of a gRPC stream. A shutdown waits for these, not for the stream."""
+        """Runs one request of a gRPC stream. A shutdown waits for these, not for the stream."""
         self.health.check_open()
         self.health.num_running += 1
         try:

@@ -1,4 +1,4 @@
-"""What a config must be, and the parts of Triton that Stoker lacks."""
+"""Checks a model's config, and refuses the features of Triton that Stoker lacks."""
 
 import math
 from collections import Counter
@@ -6,8 +6,7 @@ from typing import Any
 
 from stoker.protocol.datatypes import DTYPES, MAX_RANK
 from stoker.protocol.errors import StokerError
-from stoker.tensor.kserve.model_config import ModelConfig, datatype_of
-from stoker.tensor.kserve.protos import config_pb
+from stoker.tensor.kserve.protos import ModelConfig, config_pb, datatype_of
 
 MAX_INSTANCES = 256
 
@@ -15,7 +14,7 @@ _GROUP = config_pb.ModelInstanceGroup
 
 
 def check_supported(config: ModelConfig) -> None:
-    """Settings that only tune Triton, such as `optimization`, are passed over."""
+    """Refuses unsupported features. Settings that only tune Triton, like `optimization`, pass."""
     used = {
         "sequence_batching": config.HasField("sequence_batching"),
         "batch_input": config.batch_input,
@@ -36,7 +35,7 @@ def check_supported(config: ModelConfig) -> None:
 
 
 def finish_config(config: ModelConfig) -> int:
-    """Checks a completed config, fills in Triton's defaults, and returns the instances."""
+    """Checks a completed config, fills in Triton's defaults, and returns the instance count."""
     if config.max_batch_size < 0:
         raise StokerError("max_batch_size must not be negative")
     if not config.output:

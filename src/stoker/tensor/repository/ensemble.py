@@ -1,4 +1,4 @@
-"""Chains other models: each step runs once its inputs exist."""
+"""Triton's ensembles, which chain other models: each step runs once its inputs exist."""
 
 import asyncio
 from typing import Any
@@ -6,10 +6,10 @@ from typing import Any
 from stoker.protocol.errors import ModelNotReadyError, StokerError, error_of_status, http_status
 from stoker.protocol.predictor import InferRequest, ModelInfo, Tensors, TensorSpec
 from stoker.tensor.call import Call
-from stoker.tensor.kserve.model_config import ModelConfig, datatype_of
+from stoker.tensor.kserve.protos import ModelConfig, datatype_of
 from stoker.tensor.worker import TensorWorker
 
-CONCURRENT_CALLS = 1024  # its steps do the queueing and the batching
+CONCURRENT_CALLS = 1024  # many, since its steps do the queueing and the batching
 
 
 def step_version(step: Any) -> str:
@@ -40,7 +40,7 @@ class EnsembleRunner:
         call.finish()
 
     async def close(self) -> None:
-        """The steps' models have lives of their own."""
+        """Does nothing: the steps' models are loaded and unloaded by themselves."""
 
     async def _run_step(
         self, step: Any, needed: set[asyncio.Task[None]], values: Tensors, call: Call
@@ -67,7 +67,7 @@ class EnsembleRunner:
 
 
 def _ordered(config: ModelConfig, infos: list[ModelInfo]) -> list[Any]:
-    """Each step after those that feed it. Checks that the names and types meet."""
+    """The steps, each after those that feed it. Checks that their names and datatypes match."""
     types = {entry.name: datatype_of(entry.data_type) for entry in config.input}
     waiting = list(zip(config.ensemble_scheduling.step, infos, strict=True))
     ordered = []

@@ -14,7 +14,7 @@ import numpy as np
 from stoker.backends.openvino.runtime import opset
 from stoker.protocol.datatypes import DTYPES, Tensor
 from stoker.protocol.errors import RequestError, StokerError
-from stoker.tensor.kserve.model_config import ModelConfig, datatype_of
+from stoker.tensor.kserve.protos import ModelConfig, datatype_of
 
 _PRECISION = "INFERENCE_PRECISION_HINT"
 _INT32 = np.iinfo(np.int32)
@@ -31,7 +31,7 @@ _MOVES = {
 }
 
 
-class Watch(NamedTuple):
+class RangeCheck(NamedTuple):
     """An extra output, and the range in which the results are exact."""
 
     output: int
@@ -67,13 +67,13 @@ def check_precision(config: ModelConfig) -> None:
             )
 
 
-def watch_integers(model: Any) -> list[Watch]:
-    """Adds the outputs to the model."""
-    watches = []
+def add_range_checks(model: Any) -> list[RangeCheck]:
+    """Adds an output to the model for each integer at risk, and returns the checks on them."""
+    checks = []
     for node, values, lowest, highest in list(_at_risk(model)):
-        watches.append(Watch(len(model.outputs), node.get_type_name(), lowest, highest))
+        checks.append(RangeCheck(len(model.outputs), node.get_type_name(), lowest, highest))
         model.add_results([opset.result(values)])
-    return watches
+    return checks
 
 
 def _at_risk(model: Any) -> Iterator[tuple[Any, Any, int, int]]:
@@ -110,7 +110,7 @@ def _at_risk(model: Any) -> Iterator[tuple[Any, Any, int, int]]:
 
 
 def _partial_sums(node: Any) -> Any:
-    """A bound on them, since terms that cancel leave a small result."""
+    """A bound on a reduction's partial sums, which can be large though the terms cancel."""
     kind, inputs = node.get_type_name(), node.input_values()
     if kind in ("ReduceSum", "ReduceMean"):
         return opset.reduce_sum(_size(inputs[0]), inputs[1])

@@ -11,11 +11,10 @@ from stoker.backends.openvino.runtime import ov, shared_core
 from stoker.protocol.datatypes import DTYPES, Tensor
 from stoker.protocol.errors import StokerError
 from stoker.protocol.predictor import Tensors
-from stoker.tensor.call import Call
-from stoker.tensor.kserve.model_config import ModelConfig, data_type_of, datatype_of
+from stoker.tensor.call import Call, send_outputs, stack_inputs
+from stoker.tensor.kserve.protos import ModelConfig, data_type_of, datatype_of
 from stoker.tensor.repository import exactness
 from stoker.tensor.signature import fits
-from stoker.tensor.stacking import deal_out, stack
 
 _DEFAULT_MAX_BATCH_SIZE = 4  # Triton's
 _DATATYPES = {
@@ -28,7 +27,7 @@ _DATATYPES = {
 
 
 class Graph:
-    """Its methods block, for seconds."""
+    """A model file, read by OpenVINO. The methods block for seconds, so call them on a thread."""
 
     def __init__(self, path: Path) -> None:
         self._core = shared_core()
@@ -71,17 +70,19 @@ class Graph:
         }
         try:
             self._model.reshape(shapes)
-            watches = exactness.watch_integers(self._model)
+            checks = exactness.add_range_checks(self._model)
             compiled = self._core.compile_model(self._model, "CPU", properties)
         except RuntimeError as error:
             raise StokerError(f"OpenVINO cannot compile it: {_cause(error)}") from None
-        return [GraphRunner(compiled, config, watches) for _ in range(num_instances)]
+        return [GraphRunner(compiled, config, checks) for _ in range(num_instances)]
 
 
 class GraphRunner:
-    def __init__(self, compiled: Any, config: ModelConfig, watches: list[exactness.Watch]) -> None:
+    def __init__(
+        self, compiled: Any, config: ModelConfig, checks: list[exactness.RangeCheck]
+    ) -> None:
         self._request = compiled.create_infer_request()
-        self._watches = watches
+        self._range_checks = checks
         self._is_batched = config.max_batch_size > 0
         self._input_types = {e.name: compiled.input(e.name).element_type for e in config.input}
         self._output_dtypes = {e.name: DTYPES[datatype_of(e.data_type)] for e in config.output}
@@ -89,13 +90,13 @@ class GraphRunner:
 
     async def run(self, calls: list[Call]) -> None:
         outputs = await asyncio.get_running_loop().run_in_executor(self._thread, self._infer, calls)
-        deal_out(calls, outputs, self._is_batched)
+        send_outputs(calls, outputs, self._is_batched)
 
     async def close(self) -> None:
         self._thread.shutdown(wait=False)
 
     def _infer(self, calls: list[Call]) -> Tensors:
-        inputs = stack(calls)
+        inputs = stack_inputs(calls)
         try:
             for name, tensor in inputs.items():
                 exactness.check_input(name, tensor)
@@ -103,8 +104,8 @@ class GraphRunner:
             self._request.infer()
         except RuntimeError as error:
             raise StokerError(f"OpenVINO cannot run the request: {_cause(error)}") from None
-        for watch in self._watches:
-            watch.check(self._request.get_output_tensor(watch.output).data)
+        for check in self._range_checks:
+            check.check(self._request.get_output_tensor(check.output).data)
         outputs = {}
         for name, dtype in self._output_dtypes.items():
             result = self._request.get_tensor(name)
@@ -160,7 +161,7 @@ def _shape(port: Any) -> list[int] | None:
 
 
 def _name(port: Any) -> str:
-    """A tensor can have several names. The node keeps the one that the model's author gave it."""
+    """The name that the model's author gave a tensor, which its node keeps among several."""
     own = port.get_node().get_friendly_name().partition("/sink_port")[0]
     if not port.get_names():
         port.get_tensor().set_names({own})
@@ -175,7 +176,7 @@ def _find(ports: list[Any], name: str) -> Any:
 
 
 def _cause(error: Exception) -> str:
-    """Without the places in OpenVINO's source that lead its messages."""
+    """OpenVINO's message, without the places in its source that it begins with."""
     lines = (line.strip(" -") for line in str(error).splitlines())
     kept = [line for line in lines if line and "src/" not in line and "http" not in line]
     return " ".join(kept)[:400] or type(error).__name__

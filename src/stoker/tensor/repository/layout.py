@@ -5,8 +5,7 @@ from pathlib import Path
 from google.protobuf import text_format
 
 from stoker.protocol.errors import StokerError, first_line
-from stoker.tensor.kserve.model_config import ModelConfig
-from stoker.tensor.kserve.protos import config_pb
+from stoker.tensor.kserve.protos import ModelConfig, config_pb
 from stoker.utils.files import read_text
 
 CONFIG_FILE = "config.pbtxt"
@@ -24,7 +23,7 @@ def model_folders(repository: Path) -> dict[str, Path]:
 
 
 def read_config(folder: Path) -> ModelConfig:
-    """With the name and the version policy filled in."""
+    """The folder's config.pbtxt, if any, with the name and the version policy filled in."""
     config = config_pb.ModelConfig()
     if (folder / CONFIG_FILE).exists():
         try:
@@ -40,7 +39,7 @@ def read_config(folder: Path) -> ModelConfig:
 
 
 def choose_versions(folder: Path, config: ModelConfig) -> list[str]:
-    """In ascending order."""
+    """The version folders that the config's policy selects, in ascending order."""
     names = (path.name for path in folder.iterdir() if path.is_dir())
     present = sorted(int(name) for name in names if name.isdecimal() and name == str(int(name)))
     if not present and config.HasField("ensemble_scheduling"):
@@ -97,7 +96,7 @@ def model_file(config: ModelConfig, version_folder: Path) -> Path:
 
 
 def read_labels(folder: Path, config: ModelConfig) -> dict[str, list[str]]:
-    """A line for each class. A blank one keeps its place."""
+    """Each output's class labels, one a line in its file. A blank line keeps its place."""
     return {
         entry.name: read_text(folder / entry.label_filename).removesuffix("\n").split("\n")
         for entry in config.output

@@ -8,8 +8,7 @@ from pathlib import Path
 from stoker.protocol.errors import ModelNotReadyError, StokerError, first_line
 from stoker.tensor.call import Runner
 from stoker.tensor.catalogue import Catalogue
-from stoker.tensor.kserve.model_config import ModelConfig
-from stoker.tensor.kserve.protos import config_pb
+from stoker.tensor.kserve.protos import ModelConfig, config_pb
 from stoker.tensor.model import TensorModel
 from stoker.tensor.repository import layout
 from stoker.tensor.repository.checks import check_supported, finish_config
@@ -21,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 class Repository:
-    """Belongs to the event loop. One model is loaded at a time."""
+    """Loads one model at a time. Only for the event loop."""
 
     def __init__(self, path: Path, worker: TensorWorker, threads: int, queue_size: int) -> None:
         folders = layout.model_folders(path)
@@ -36,7 +35,7 @@ class Repository:
         self._lock = asyncio.Lock()
 
     async def start(self, names: Iterable[str]) -> None:
-        """`*` names all. A model that fails is marked unavailable, and the others serve."""
+        """Loads `names`, or all for `*`. A model that fails is unavailable; the others serve."""
         folders = layout.model_folders(self._path)
         wanted = list(folders if "*" in names else names)
         if unknown := set(wanted) - folders.keys():
@@ -68,7 +67,7 @@ class Repository:
         return any(state.name == name and state.info for state in self._worker.states())
 
     async def _load(self, name: str, tried: set[str]) -> str | None:
-        """Returns why it failed. A model that was serving then goes on as it was."""
+        """Loads a model, or returns why it cannot, in which case its old versions stay."""
         tried.add(name)
         versions = await self._build(self._path / name, tried)
         failures = {version: each for version, each in versions.items() if isinstance(each, str)}

@@ -1,15 +1,13 @@
 """A conversation's items, as chat messages."""
 
-import json
 from collections.abc import Iterable
 from itertools import takewhile
 
 from stoker.protocol.client_json import Json
 from stoker.protocol.errors import RequestError
 from stoker.protocol.request import SYSTEM_ROLES
-from stoker.server import conversations as shared
-from stoker.server.conversations import objects, string
-from stoker.server.openai.responses_api.tools import SEARCH_NAME, Toolbox, function_name
+from stoker.server.conversations import function_call, objects, string, text_content
+from stoker.server.openai.responses_api.tools import SEARCH_NAME, ToolSet, function_name
 
 _TEXT_KEYS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
 # What hosted tools left in a conversation that began on OpenAI's servers.
@@ -31,20 +29,20 @@ _HOSTED_ITEMS = {
 
 
 def to_messages(
-    instructions: str | None, items: Iterable[tuple[Json, str]], toolbox: Toolbox
+    instructions: str | None, items: Iterable[tuple[Json, str]], tool_set: ToolSet
 ) -> list[Json]:
-    """Each item comes with its place in the request. Tools that items load go into `toolbox`."""
+    """Each item comes with its path in the body. Tools that items load go into `tool_set`."""
     messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
     for item, where in items:
-        _add_item(messages, item, where, toolbox)
+        _add_item(messages, item, where, tool_set)
     if leading := list(takewhile(lambda each: each["role"] in SYSTEM_ROLES, messages)):
         content = "\n\n".join(each["content"] for each in leading)
         messages[: len(leading)] = [leading[0] | {"content": content}]
     return messages
 
 
-def _add_item(messages: list[Json], item: Json, where: str, toolbox: Toolbox) -> None:
-    """An assistant's reasoning, text and calls are items of their own, but one message."""
+def _add_item(messages: list[Json], item: Json, where: str, tool_set: ToolSet) -> None:
+    """An assistant's reasoning, text and tool calls are separate items, but make one message."""
 
     def assistant(*later_keys: str) -> Json:
         last = messages[-1] if messages else {}
@@ -53,9 +51,7 @@ def _add_item(messages: list[Json], item: Json, where: str, toolbox: Toolbox) ->
         return messages[-1]
 
     def add_call(name: str, arguments: object) -> None:
-        if not isinstance(arguments, str):
-            arguments = json.dumps(arguments, ensure_ascii=False)
-        call = shared.function_call(string(item, "call_id", where), name, arguments)
+        call = function_call(string(item, "call_id", where), name, arguments)
         assistant().setdefault("tool_calls", []).append(call)
 
     def add_result(text: str) -> None:
@@ -65,7 +61,8 @@ def _add_item(messages: list[Json], item: Json, where: str, toolbox: Toolbox) ->
     is_clients = item.get("execution") == "client"
     match item.get("type") or "message":
         case "message":
-            role, text = string(item, "role", where), _text(item.get("content"), f"{where}.content")
+            role = string(item, "role", where)
+            text = text_content(item.get("content"), f"{where}.content", _TEXT_KEYS)
             if role == "assistant":
                 assistant("content")["content"] = text
             else:
@@ -83,23 +80,12 @@ def _add_item(messages: list[Json], item: Json, where: str, toolbox: Toolbox) ->
         case "tool_search_call" if is_clients:
             add_call(SEARCH_NAME, item.get("arguments") or {})
         case "function_call_output" | "custom_tool_call_output":
-            add_result(_text(item.get("output"), f"{where}.output"))
+            add_result(text_content(item.get("output"), f"{where}.output", _TEXT_KEYS))
         case "tool_search_output" | "additional_tools":
-            loaded = toolbox.add(item.get("tools"), f"{where}.tools", may_replace=True)
+            loaded = tool_set.add(item.get("tools"), f"{where}.tools", may_replace=True)
             if is_clients:
                 add_result(f"Tools found: {', '.join(loaded) or 'none'}")
         case str(kind) if kind in _HOSTED_ITEMS:
-            toolbox.notices.add(f"Skipped a hosted tool's {kind} item in a conversation")
+            tool_set.notices.add(f"Skipped a hosted tool's {kind} item in a conversation")
         case other:
             raise RequestError(f"{where} has type {other!r}, which is not supported", where)
-
-
-def _text(content: object, where: str) -> str:
-    if isinstance(content, str):
-        return content
-    texts = []
-    for part, place in objects(content, where):
-        if (key := _TEXT_KEYS.get(str(part.get("type")))) is None:
-            raise shared.unsupported_part(part, place)
-        texts.append(string(part, key, place))
-    return "\n".join(texts)

@@ -11,13 +11,12 @@ from stoker.protocol.client_json import Json
 from stoker.protocol.errors import RequestError
 from stoker.protocol.generator import Generator
 from stoker.server.errors import describe_error
-from stoker.server.exchanges import exchange
-from stoker.server.guards import key_number
-from stoker.server.json_routes import json_router, over_body
-from stoker.server.openai.responses_api.answer import ResponsesAnswer
+from stoker.server.http_responses import generation_response, json_response
+from stoker.server.json_routes import json_router, process_body
+from stoker.server.middleware.auth import key_number
 from stoker.server.openai.responses_api.request import ResponsesBody
+from stoker.server.openai.responses_api.response import ResponsesWriter
 from stoker.server.openai.responses_api.store import NotStoredError, ResponseStore
-from stoker.server.responses import json_response
 
 logger = logging.getLogger(__name__)
 
@@ -36,15 +35,16 @@ def responses_routes(generator: Generator) -> APIRouter:
     async def responses(body: ResponsesBody, request: Request) -> Response:
         """Generates a response, which may continue a stored one (OpenAI's Responses API)."""
         store, model = store_of(request), generator.model(body.model).name
-        turn = await over_body(lambda: body.to_turn(store))
-        for notice in sorted(turn.toolbox.notices):
+        turn = await process_body(lambda: body.to_turn(store))
+        for notice in sorted(turn.tool_set.notices):
             warn_once(notice)
 
-        def keep(response: Json) -> None:
+        def save(response: Json) -> None:
             if body.store:
                 store.add(response, turn.items)
 
-        return exchange(generator, turn.request, ResponsesAnswer(body, model, turn.toolbox, keep))
+        writer = ResponsesWriter(body, model, turn.tool_set, save)
+        return generation_response(lambda: generator.generate(turn.request), body.stream, writer)
 
     @router.get("/v1/responses/{response_id}")
     async def stored_response(response_id: str, request: Request, stream: bool = False) -> Response:
@@ -69,5 +69,5 @@ def responses_routes(generator: Generator) -> APIRouter:
 
 
 def _not_found(error: NotStoredError) -> Response:
-    """An unknown id in the path is 404, where one in a body is 400."""
+    """An unknown id gives 404 in the path, and 400 in a body."""
     return json_response(describe_error(error)[1], 404)

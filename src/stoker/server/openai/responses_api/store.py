@@ -92,7 +92,7 @@ class ResponseStore:
             self._remove(response_id)
 
     def conversation(self, response_id: str) -> list[Json]:
-        """All items up to the end of that response."""
+        """All items of the conversation, up to the end of that response."""
         subject = f"the previous response {response_id!r}"
         entry = self._use(
             response_id, subject, "previous_response_id", "previous_response_not_found"

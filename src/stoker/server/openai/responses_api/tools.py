@@ -7,8 +7,7 @@ from typing import NamedTuple
 from stoker.protocol.client_json import Json
 from stoker.protocol.errors import RequestError
 from stoker.protocol.structured_outputs import MAX_TOOLS, ToolUse
-from stoker.server import conversations as shared
-from stoker.server.conversations import objects, string
+from stoker.server.conversations import function_tool, objects, string, tool_use
 
 # Tools that OpenAI's own servers run.
 HOSTED_TOOLS = {
@@ -29,22 +28,22 @@ SEARCH_NAME = "tool_search"  # of the function that stands for the client's sear
 _MAX_NAMESPACE_LENGTH = 125  # a function's whole name may have 128 characters
 
 
-class Callee(NamedTuple):
-    """What the client knows a function as."""
+class ClientTool(NamedTuple):
+    """The client's tool behind a function that the model is shown."""
 
     type: str  # function, custom or tool_search
     name: str
     namespace: str | None = None
 
 
-class Toolbox:
+class ToolSet:
     def __init__(self) -> None:
         self.functions: dict[str, Json] = {}  # as templates take them, by the model's name for each
         self.notices: set[str] = set()  # for the log; none quotes the client
-        self._callees: dict[str, Callee] = {}
+        self._tools: dict[str, ClientTool] = {}
 
     def add(self, tools: object, where: str, may_replace: bool = False) -> list[str]:
-        """Returns the functions' names. `may_replace` lets a conversation load a tool again."""
+        """Adds tools and returns their functions' names. With `may_replace`, a name may recur."""
         names = []
         for tool, place in objects(tools, where):
             kind = str(tool.get("type"))
@@ -58,8 +57,8 @@ class Toolbox:
                 names.append(self._add(tool, place, may_replace))
         return names
 
-    def callee(self, function_name: str) -> Callee:
-        return self._callees.get(function_name) or Callee("function", function_name)
+    def client_tool(self, function_name: str) -> ClientTool:
+        return self._tools.get(function_name) or ClientTool("function", function_name)
 
     def choose(self, choice: str | Json, is_parallel: bool) -> ToolUse | None:
         """Applies `tool_choice`. With `allowed_tools`, only those functions remain."""
@@ -69,13 +68,13 @@ class Toolbox:
                 choice = mode
             case {"type": "function" | "custom", "name": str()} if isinstance(choice, dict):
                 choice = {"type": "function", "name": self._find(choice, "tool_choice")}
-        return shared.tool_use(choice, bool(self.functions), is_parallel)
+        return tool_use(choice, bool(self.functions), is_parallel)
 
     def _find(self, given: Json, where: str) -> str:
-        """A name alone finds a tool inside a namespace too, if there is only one."""
-        if (name := function_name(given, where)) in self._callees:
+        """The function that a tool choice names. A bare name may be inside one namespace."""
+        if (name := function_name(given, where)) in self._tools:
             return name
-        found = [own for own, callee in self._callees.items() if callee.name == name]
+        found = [own for own, tool in self._tools.items() if tool.name == name]
         if len(found) != 1:
             problem = "is in several namespaces" if found else "is not in tools"
             raise RequestError(f"{where} names {name!r}, which {problem}", "tool_choice")
@@ -88,7 +87,7 @@ class Toolbox:
         for tool, place in allowed:
             if (kind := str(tool.get("type"))) == "namespace":
                 namespace = string(tool, "name", place)
-                names |= {own for own, to in self._callees.items() if to.namespace == namespace}
+                names |= {own for own, to in self._tools.items() if to.namespace == namespace}
             elif kind == "tool_search":
                 names.add(SEARCH_NAME)
             elif kind not in HOSTED_TOOLS:
@@ -109,14 +108,14 @@ class Toolbox:
         elif schema := tool.get("output_schema"):
             returns = f"It returns JSON of this schema: {json.dumps(schema, ensure_ascii=False)}"
             tool = tool | {"description": _joined(tool.get("description"), returns)}
-        self.functions[name] = shared.function_tool(tool | {"name": name}, tool.get("parameters"))
-        self._callees[name] = Callee(kind, tool["name"], tool.get("namespace"))
+        self.functions[name] = function_tool(tool | {"name": name}, tool.get("parameters"))
+        self._tools[name] = ClientTool(kind, tool["name"], tool.get("namespace"))
         if len(self.functions) > MAX_TOOLS:
             raise RequestError(f"a request may have 1 to {MAX_TOOLS} tools", "tools")
         return name
 
     def _custom_as_function(self, tool: Json, where: str) -> Json:
-        """Its free text is the one argument, `input`."""
+        """A custom tool as a function whose one argument, `input`, is the tool's free text."""
         text: Json = {"type": "string"}
         rule = ""
         match tool.get("format"):
@@ -144,7 +143,7 @@ class Toolbox:
 
 
 def function_name(given: Json, where: str) -> str:
-    """The model's name for a tool, or for what a call went to. It is vLLM's too."""
+    """The model's name for a tool or a call: `namespace__name` in a namespace, as in vLLM."""
     name = string(given, "name", where)
     return f"{string(given, 'namespace', where)}__{name}" if given.get("namespace") else name
 

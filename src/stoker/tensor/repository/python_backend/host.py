@@ -166,7 +166,7 @@ def _in_background(items: Iterator[Any]) -> Iterator[Any]:
 
 
 def _unsupported_uses(tree: ast.AST) -> set[str]:
-    """Found in the source, so that the model fails as it loads and not under traffic."""
+    """The parts of Triton's module that the source uses and Stoker lacks, found before loading."""
     nodes = list(ast.walk(tree))
     imports = (alias for node in nodes if isinstance(node, ast.Import) for alias in node.names)
     aliases = {alias.asname or alias.name for alias in imports if alias.name == _UTILS}

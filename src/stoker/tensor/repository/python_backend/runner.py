@@ -18,8 +18,7 @@ from google.protobuf import json_format
 from stoker.protocol.errors import StokerError, UnavailableError, error_of_status, first_line
 from stoker.protocol.packets import PacketReader, encode_packet
 from stoker.tensor.call import Call
-from stoker.tensor.kserve.model_config import ModelConfig
-from stoker.tensor.kserve.protos import to_json
+from stoker.tensor.kserve.protos import ModelConfig, to_json
 from stoker.tensor.repository.checks import check_supported, finish_config
 from stoker.tensor.repository.python_backend import messages
 
@@ -32,7 +31,7 @@ _RESTART_PAUSE_SECONDS = 1  # before a process that died idle, or failed to star
 
 class _Process(asyncio.Protocol):
     def __init__(self, name: str) -> None:
-        self.calls: dict[int, Call] = {}  # that have not had their last response
+        self.calls: dict[int, Call] = {}  # by number, until their last response
         self._name = name
         self._reader = PacketReader[Any](messages.FromModel)
         self._reply: asyncio.Future[messages.Done] | None = None
@@ -218,7 +217,7 @@ class PythonRunner:
 
 
 async def start_python_model(path: Path, folder: Path, config: ModelConfig) -> list[PythonRunner]:
-    """The first instance completes `config`."""
+    """Starts a process for each instance. The first completes `config`, in place."""
     runners = [PythonRunner(path, folder, config, 0)]
     try:
         await runners[0].start(completes_config=True)

@@ -1,4 +1,4 @@
-"""Which web pages may use a server. Requests without an `Origin` pass untouched."""
+"""CORS: which web pages may use a server. Requests without an `Origin` pass untouched."""
 
 import ipaddress
 import socket
@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from stoker.config.server import ServerConfig
 from stoker.protocol.errors import ForbiddenError
 from stoker.server.errors import error_response
-from stoker.server.responses import MATCHED_TOKENS_HEADER, WORKER_HEADER
+from stoker.server.http_responses import MATCHED_TOKENS_HEADER, WORKER_HEADER
 from stoker.utils.logs import REQUEST_ID_HEADER
 
 _EXPOSED_HEADERS = (
@@ -24,14 +24,14 @@ _EXPOSED_HEADERS = (
 
 
 class ForeignOriginError(ForbiddenError):
-    """The page is another site's."""
+    """The request comes from a page of another site."""
 
 
 class ForeignHostError(ForbiddenError):
     """The page reached this server under a name that may be another site's: DNS rebinding."""
 
 
-def guard_origins(app: ASGIApp, config: ServerConfig) -> ASGIApp:
+def restrict_origins(app: ASGIApp, config: ServerConfig) -> ASGIApp:
     if config.allowed_origins:
         app = CORSMiddleware(
             app,
@@ -43,11 +43,11 @@ def guard_origins(app: ASGIApp, config: ServerConfig) -> ASGIApp:
     # A page cannot make a browser add a key that the page does not know.
     if config.api_keys or "*" in config.allowed_origins:
         return app
-    return _RequireOwnOrigin(app, config)
+    return _OriginMiddleware(app, config)
 
 
-class _RequireOwnOrigin:
-    """CORS only keeps a page from reading the answer. This keeps the work from being done."""
+class _OriginMiddleware:
+    """CORS only keeps a foreign page from reading the response. This refuses its request."""
 
     def __init__(self, app: ASGIApp, config: ServerConfig) -> None:
         self._app = app
@@ -80,7 +80,7 @@ class _RequireOwnOrigin:
         return None
 
     def _is_own(self, host: str) -> bool:
-        """No one else's DNS decides where an IP address leads, or a name under .localhost."""
+        """Whether no one else's DNS can lead here: an own name, an IP address or *.localhost."""
         try:
             name = (urlsplit(f"//{host}").hostname or "").removesuffix(".")
             if name not in self._own_names and not name.endswith(".localhost"):

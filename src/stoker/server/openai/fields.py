@@ -1,7 +1,6 @@
-"""What clients of vLLM, SGLang, llama.cpp, Ollama and OpenAI send, as rules for `Body`."""
+"""The extra parameters that clients of vLLM, SGLang, llama.cpp and Ollama send, as `Body` rules."""
 
-from stoker.server.bodies import Body
-from stoker.server.fields import ByType, Fields
+from stoker.server.validation import Body, ByType, Fields
 
 ALIASES = {
     "n_predict": "max_tokens",

@@ -9,12 +9,12 @@ from stoker.protocol.errors import UnavailableError
 from stoker.protocol.worker_protocol import EVENTS_PATH, LIVE_PATH, STATUS_PATH
 from stoker.server.errors import error_response
 
-# Other GETs only look, so metrics and the status page can be watched to the end.
+# Refused during a shutdown. Other GETs pass, so that metrics can be watched to the end.
 _REFUSED_GETS = ("/health", "/ready", STATUS_PATH, EVENTS_PATH)
 
 
 class Health:
-    """Shared by a server's HTTP and gRPC ports. Only the event loop counts."""
+    """Shared by a server's HTTP and gRPC ports. Only the event loop changes `num_running`."""
 
     def __init__(self) -> None:
         self.liveness_checks: list[Callable[[], None]] = []
@@ -22,7 +22,7 @@ class Health:
         self.num_running = 0  # requests that a shutdown waits for
 
     def check_alive(self) -> None:
-        """Raises UnavailableError if a restart is called for; not while loading or draining."""
+        """Liveness: raises UnavailableError if a restart is needed, not for loading or draining."""
         for check in self.liveness_checks:
             check()
 
@@ -31,8 +31,8 @@ class Health:
             raise UnavailableError("the server is shutting down")
 
 
-class HealthGate:
-    """Answers for liveness, counts running requests, and refuses new ones during a shutdown."""
+class HealthMiddleware:
+    """Answers liveness probes, counts running requests, and refuses new ones in a shutdown."""
 
     def __init__(self, app: ASGIApp, health: Health) -> None:
         self._app = app

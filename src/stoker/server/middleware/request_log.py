@@ -1,4 +1,4 @@
-"""Logs why requests are refused, at a bounded rate and in none of the client's words.
+"""Gives each request an id, and logs refusals at a bounded rate, in none of the client's words.
 
 An error's message may quote the request, and so may a path or the name of a field. So the cause is
 given as the error's type and the place that raised it, and only words that Stoker knows are kept.
@@ -16,9 +16,14 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from stoker.protocol.worker_protocol import LIVE_PATH, STATUS_PATH
+from stoker.utils.logs import REQUEST_ID_HEADER, adopt_request_id
 
 logger = logging.getLogger(__name__)
 
@@ -26,8 +31,11 @@ WINDOW_SECONDS = 60
 MAX_LINES = 100  # in a window
 MAX_LINES_OF_A_KIND = 5  # so that a flood of one kind hides no other
 
+_HEADER = REQUEST_ID_HEADER.encode()
+_MAX_LOGGED_PATH = 200
+_PROBES = ("/health", "/ready", LIVE_PATH, STATUS_PATH)  # for which "not now" is an answer
 _MAX_SEGMENTS = 6
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGE = Path(__file__).parents[2]
 _KSERVE_WORDS = "v2 models versions infer ready live config stats repository index load unload"
 
 
@@ -39,8 +47,8 @@ class Cause:
     origin: str | None = None  # the file and the function that raised it
 
 
-# Of the HTTP request that is being served. Tasks and threads inherit it, so it is changed in place.
-cause_of_request: ContextVar[Cause | None] = ContextVar("cause_of_request", default=None)
+# Why the current HTTP request failed. Tasks and threads inherit it, so it is changed in place.
+_request_cause: ContextVar[Cause | None] = ContextVar("request_cause", default=None)
 
 
 def cause_of(error: Exception, status: int, param: str | None) -> Cause:
@@ -53,29 +61,29 @@ def cause_of(error: Exception, status: int, param: str | None) -> Cause:
 
 
 def note_refusal(error: Exception, status: int, param: str | None) -> None:
-    """For the line that is logged when the HTTP request ends."""
-    if (noted := cause_of_request.get()) is not None:
+    """Keeps the cause for the line that is logged when the HTTP request ends."""
+    if (noted := _request_cause.get()) is not None:
         vars(noted).update(vars(cause_of(error, status, param)))
 
 
-def route_words(routes: Iterable[Any]) -> Set[str]:
+def _route_words(routes: Iterable[Any]) -> Set[str]:
     """The segments of the paths of FastAPI's routes, and of KServe's."""
     words = set(_KSERVE_WORDS.split())
     for route in routes:
         if inner := getattr(route, "original_router", None):  # newer FastAPI does not flatten
-            words |= route_words(inner.routes)
+            words |= _route_words(inner.routes)
         else:
             words.update(route.path.split("/"))
     return words
 
 
-def masked_route(method: str, path: str, words: Set[str]) -> str:
-    """Such as `GET /v1/responses/*`. The HTTP parser takes only the methods that it knows."""
+def _masked_route(method: str, path: str, words: Set[str]) -> str:
+    """The route with unknown segments masked: `GET /v1/responses/*`. No method is unknown."""
     segments = path.split("/", _MAX_SEGMENTS)
     return f"{method} {'/'.join(each if each in words else '*' for each in segments)}"
 
 
-class _Budget:
+class _RateLimit:
     def __init__(self) -> None:
         self._lock = threading.Lock()  # a process may run several servers
         self._ends_at = 0.0
@@ -83,7 +91,7 @@ class _Budget:
         self._num_left_out = 0
 
     def spend(self, kind: object) -> int | None:
-        """None if the line is over the budget, else how many were since the last that was not."""
+        """None if the line is over the limit, else the number of lines dropped since the last."""
         with self._lock:
             if (now := time.monotonic()) >= self._ends_at:
                 self._ends_at, self._lines = now + WINDOW_SECONDS, Counter()
@@ -95,13 +103,13 @@ class _Budget:
             return num_left_out
 
 
-_budget = _Budget()
+_rate_limit = _RateLimit()
 
 
 def log_refusal(route: str, status: int, cause: Cause) -> None:
     """`route` must not be the client's text."""
     kind = cause.kind or HTTPStatus(status).phrase
-    if (num_left_out := _budget.spend((route, status, kind, cause.origin))) is None:
+    if (num_left_out := _rate_limit.spend((route, status, kind, cause.origin))) is None:
         return
     field = cause.field and _known_field(cause.field)
     text = f"Refused {route} with {status}: {kind}"
@@ -114,16 +122,55 @@ def log_refusal(route: str, status: int, cause: Cause) -> None:
 
 
 def _known_field(param: str) -> str:
-    """Only the outermost name, since those within may be a schema's or a tool's."""
+    """The outermost name if Stoker knows it, else `*`. Inner names may be the client's own."""
     name = re.split(r"[.\[]", param, maxsplit=1)[0]
     return name if name in _field_names(BaseModel) else "*"
 
 
 def _field_names(model: type[BaseModel]) -> Iterator[str]:
-    """Those of Stoker's bodies, with the features that they know Stoker to lack."""
+    """The fields of Stoker's request bodies, with their aliases and the unsupported ones."""
     for each in model.__subclasses__():
         if each.__module__.startswith("stoker."):
             yield from each.model_fields
             for table in ("aliases", "accepted_when_off", "advice"):
                 yield from getattr(each, table, ())
             yield from _field_names(each)
+
+
+class RequestLogMiddleware:
+    def __init__(self, app: ASGIApp, routes: Iterable[Any]) -> None:
+        self._app = app
+        self._route_words = _route_words(routes)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        given = next((value for name, value in scope["headers"] if name == _HEADER), b"")
+        # Never reset: the task is this request's own, and uvicorn logs a failure in it afterwards.
+        request_id = adopt_request_id(given.decode("latin-1")).encode()
+        started_at, status = time.monotonic(), None
+        _request_cause.set(cause := Cause())
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message.get("headers", ()), (_HEADER, request_id)]
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_with_id)
+        finally:
+            # An error within a stream comes after its 200.
+            failure = status if status and status >= 400 else cause.status
+            if failure and not (failure in (400, 503) and scope["path"].endswith(_PROBES)):
+                route = _masked_route(scope["method"], scope["path"], self._route_words)
+                log_refusal(route, failure, cause)
+            if logger.isEnabledFor(logging.DEBUG):
+                _log_request(scope, status, time.monotonic() - started_at)
+
+
+def _log_request(scope: Scope, status: int | None, seconds: float) -> None:
+    """Logs one line for a request, without the query, which may hold a secret."""
+    method, path = scope["method"], quote(scope["path"][:_MAX_LOGGED_PATH])
+    fields = {"method": method, "path": path, "status": status, "seconds": round(seconds, 4)}
+    outcome = status or "unanswered"
+    logger.debug("%s %s %s in %.3f s", method, path, outcome, seconds, extra={"fields": fields})

@@ -11,8 +11,8 @@ from openai.types.chat import ChatCompletionMessage
 from stoker.protocol.client_json import parse_client_json
 from stoker.protocol.errors import RequestError
 from stoker.router.gateway.needs import need_of
-from stoker.server.errors import one_error, validation_problems
-from stoker.server.openai.schemas import ChatBody, CompletionBody
+from stoker.server.openai.request import ChatBody, CompletionBody
+from stoker.server.validation import join_errors, validation_errors
 
 CHAT = "/v1/chat/completions"
 USER = {"role": "user", "content": "a"}
@@ -47,7 +47,7 @@ def refusal(make, **body):
         make(**body)
     error = caught.value
     return str(
-        error if isinstance(error, RequestError) else one_error(validation_problems(error.errors()))
+        error if isinstance(error, RequestError) else join_errors(validation_errors(error.errors()))
     )
 
 

@@ -1,4 +1,4 @@
-"""Deltas as a response, or as its events."""
+"""Deltas as a Responses API response, or as its stream of events."""
 
 import itertools
 import time
@@ -11,10 +11,10 @@ import pydantic_core
 from stoker.protocol.client_json import Json
 from stoker.protocol.errors import StokerError
 from stoker.protocol.outputs import Delta
-from stoker.server.blocks import Block, Blocks, Change
+from stoker.server.content_blocks import BlockEvent, ContentBlock, ContentBlocks
+from stoker.server.http_responses import named_event
 from stoker.server.openai.responses_api.request import ResponsesBody
-from stoker.server.openai.responses_api.tools import Toolbox
-from stoker.server.responses import named_event
+from stoker.server.openai.responses_api.tools import ToolSet
 
 # By the kind of block, or for a call by the type of its tool.
 _ID_PREFIXES = {
@@ -29,14 +29,14 @@ _ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls
 _ECHOED |= {"tool_choice", "tools", "top_p", "previous_response_id", "store"}
 
 
-class ResponsesAnswer:
+class ResponsesWriter:
     def __init__(
-        self, body: ResponsesBody, model: str, toolbox: Toolbox, keep: Callable[[Json], None]
+        self, body: ResponsesBody, model: str, tool_set: ToolSet, save: Callable[[Json], None]
     ) -> None:
-        """`keep` is given the final response, before the client is."""
-        self._toolbox, self._keep = toolbox, keep
+        """`save` is given the final response, before the client is."""
+        self._tool_set, self._save = tool_set, save
         self._id = uuid.uuid4().hex
-        self._blocks = Blocks()
+        self._blocks = ContentBlocks()
         self._numbers = itertools.count()
         self._header = {
             "id": f"resp_{self._id}",
@@ -48,21 +48,23 @@ class ResponsesAnswer:
             "truncation": "disabled",
         }
 
-    async def whole(self, deltas: AsyncIterator[Delta]) -> Json:
+    async def full_response(self, deltas: AsyncIterator[Delta]) -> Json:
         async for delta in deltas:
             list(self._blocks.add(delta))
         response = self._response(self._final_status())
-        self._keep(response)
+        self._save(response)
         return response
 
-    async def events(self, deltas: AsyncIterator[Delta]) -> AsyncIterator[bytes]:
+    async def stream_events(self, deltas: AsyncIterator[Delta]) -> AsyncIterator[bytes]:
         status, failure = "cancelled", None
         try:
             for name in ("created", "in_progress"):
                 yield self._event(name, response=self._response("in_progress"))
             async for delta in deltas:
-                changes = self._blocks.add(delta)
-                if events := b"".join(event for each in changes for event in self._events(each)):
+                block_events = self._blocks.add(delta)
+                if events := b"".join(
+                    event for each in block_events for event in self._events(each)
+                ):
                     yield events
             status = self._final_status()
         except StokerError as error:
@@ -70,43 +72,43 @@ class ResponsesAnswer:
         finally:
             # A client that stopped the stream has seen its items' ids, and may refer to them.
             if status in ("cancelled", "failed") and self._blocks.all:
-                self._blocks.all[-1].is_cut = True
+                self._blocks.all[-1].is_truncated = True
             response = self._response(status) | {"error": failure}
-            self._keep(response)
+            self._save(response)
         yield self._event(status, response=response)
 
-    def _events(self, change: Change) -> Iterator[bytes]:
-        what, block = change
+    def _events(self, event: BlockEvent) -> Iterator[bytes]:
+        phase, block = event
         place: Json = {"item_id": self._item_id(block), "output_index": block.index}
-        if what == "start":
+        if phase == "start":
             item = self._item(block) | {"status": "in_progress"}
             item |= {} if block.kind == "call" else {"content": []}
             yield self._event("output_item.added", output_index=block.index, item=item)
         inner_events = self._call_events if block.kind == "call" else self._text_events
-        yield from inner_events(change, place)
-        if what == "end":
+        yield from inner_events(event, place)
+        if phase == "end":
             yield self._event("output_item.done", output_index=block.index, item=self._item(block))
 
-    def _text_events(self, change: Change, place: Json) -> Iterator[bytes]:
-        what, block = change
+    def _text_events(self, event: BlockEvent, place: Json) -> Iterator[bytes]:
+        phase, block = event
         name, place = _TEXT_EVENTS[block.kind], place | {"content_index": 0}
-        scores: Json = {"logprobs": []} if block.kind == "text" else {}
-        if what == "start":
+        logprobs: Json = {"logprobs": []} if block.kind == "text" else {}
+        if phase == "start":
             yield self._event("content_part.added", **place, part=_part(block))
-        elif what == "grow":
-            yield self._event(f"{name}.delta", **place, delta=block.pieces[-1], **scores)
+        elif phase == "delta":
+            yield self._event(f"{name}.delta", **place, delta=block.pieces[-1], **logprobs)
         else:
-            yield self._event(f"{name}.done", **place, text=block.text, **scores)
+            yield self._event(f"{name}.done", **place, text=block.text, **logprobs)
             yield self._event("content_part.done", **place, part=_part(block))
 
-    def _call_events(self, change: Change, place: Json) -> Iterator[bytes]:
-        what, block = change
-        callee = self._toolbox.callee(block.name)
-        match callee.type, what:
-            case "function", "grow":
+    def _call_events(self, event: BlockEvent, place: Json) -> Iterator[bytes]:
+        phase, block = event
+        client_tool = self._tool_set.client_tool(block.name)
+        match client_tool.type, phase:
+            case "function", "delta":
                 yield self._event("function_call_arguments.delta", **place, delta=block.pieces[-1])
             case "function", "end":
-                call = {"name": callee.name, "arguments": block.text}
+                call = {"name": client_tool.name, "arguments": block.text}
                 yield self._event("function_call_arguments.done", **place, **call)
             case "custom", "end":  # in one piece, since the model writes it inside JSON
                 text = _custom_input(block)
@@ -118,10 +120,10 @@ class ResponsesAnswer:
         return named_event(f"response.{kind}", numbered)
 
     def _final_status(self) -> str:
-        return "incomplete" if self._blocks.all[-1].is_cut else "completed"
+        return "incomplete" if self._blocks.all[-1].is_truncated else "completed"
 
     def _response(self, status: str) -> Json:
-        counts = self._blocks.usage
+        counts = self._blocks.counter.usage
         usage = {
             "input_tokens": counts.prompt_tokens,
             "input_tokens_details": {
@@ -143,20 +145,23 @@ class ResponsesAnswer:
             "usage": None if status == "in_progress" else usage,
         }
 
-    def _item_id(self, block: Block) -> str:
-        kind = self._toolbox.callee(block.name).type if block.kind == "call" else block.kind
+    def _item_id(self, block: ContentBlock) -> str:
+        kind = self._tool_set.client_tool(block.name).type if block.kind == "call" else block.kind
         return f"{_ID_PREFIXES[kind]}_{self._id}{block.index}"
 
-    def _item(self, block: Block) -> Json:
-        item = {"id": self._item_id(block), "status": "incomplete" if block.is_cut else "completed"}
+    def _item(self, block: ContentBlock) -> Json:
+        item = {
+            "id": self._item_id(block),
+            "status": "incomplete" if block.is_truncated else "completed",
+        }
         if block.kind == "call":
             return {**item, "call_id": block.call_id, **self._call(block)}
         if block.kind == "reasoning":
             return {**item, "type": "reasoning", "summary": [], "content": [_part(block)]}
         return {**item, "type": "message", "role": "assistant", "content": [_part(block)]}
 
-    def _call(self, block: Block) -> Json:
-        kind, name, namespace = self._toolbox.callee(block.name)
+    def _call(self, block: ContentBlock) -> Json:
+        kind, name, namespace = self._tool_set.client_tool(block.name)
         if kind == "tool_search":
             arguments = _arguments(block) or {}
             return {"type": "tool_search_call", "execution": "client", "arguments": arguments}
@@ -166,23 +171,23 @@ class ResponsesAnswer:
         return {"type": "function_call", **names, "arguments": block.text}
 
 
-def _arguments(call: Block) -> Any:
-    """As far as they were written. None if they are not JSON."""
+def _arguments(call: ContentBlock) -> Any:
+    """A call's arguments, as far as they were written. None if they are not JSON."""
     try:
         return pydantic_core.from_json(call.text, allow_partial="trailing-strings")
     except ValueError:
         return None
 
 
-def _custom_input(call: Block) -> str:
+def _custom_input(call: ContentBlock) -> str:
     match _arguments(call):
         case {"input": str(text)}:
             return text
     # Another server behind the router may not hold the model to the schema.
-    return "" if call.is_cut else call.text
+    return "" if call.is_truncated else call.text
 
 
-def _part(block: Block) -> Json:
+def _part(block: ContentBlock) -> Json:
     if block.kind == "reasoning":
         return {"type": "reasoning_text", "text": block.text}
     return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}

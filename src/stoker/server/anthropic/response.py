@@ -1,4 +1,4 @@
-"""Deltas as a message, or as its events."""
+"""Deltas as a Messages API message, or as its stream of events."""
 
 import uuid
 from collections.abc import AsyncIterator
@@ -8,9 +8,9 @@ import pydantic_core
 from stoker.protocol.client_json import Json
 from stoker.protocol.errors import StokerError
 from stoker.protocol.outputs import Delta
-from stoker.server.blocks import Block, Blocks, Change
+from stoker.server.content_blocks import BlockEvent, ContentBlock, ContentBlocks
 from stoker.server.errors import describe_for_anthropic
-from stoker.server.responses import named_event
+from stoker.server.http_responses import named_event
 
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -20,9 +20,9 @@ _DELTAS = {
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 
 
-class MessagesAnswer:
+class MessagesWriter:
     def __init__(self, model: str) -> None:
-        self._blocks = Blocks()
+        self._blocks = ContentBlocks()
         self._stop_reasons = _STOP_REASONS
         self._header = {
             "id": f"msg_{uuid.uuid4().hex}",
@@ -31,26 +31,26 @@ class MessagesAnswer:
             "model": model,
         }
 
-    def note_lowered(self) -> None:
-        """The output's limit is now the end of the context, not the client's `max_tokens`."""
+    def note_max_tokens_lowered(self) -> None:
+        """Makes a stop for length say that the context ended, not the client's `max_tokens`."""
         self._stop_reasons = _STOP_REASONS | {"length": "model_context_window_exceeded"}
 
-    async def whole(self, deltas: AsyncIterator[Delta]) -> Json:
+    async def full_response(self, deltas: AsyncIterator[Delta]) -> Json:
         async for delta in deltas:
             list(self._blocks.add(delta))
         content = list(map(_content, self._blocks.all))
         return {**self._header, "content": content, **self._ending(), "usage": self._usage()}
 
-    async def events(self, deltas: AsyncIterator[Delta]) -> AsyncIterator[bytes]:
-        """The first waits for the first token, which brings the prompt's counts."""
+    async def stream_events(self, deltas: AsyncIterator[Delta]) -> AsyncIterator[bytes]:
+        """`message_start` waits for the first delta, which brings the prompt's token counts."""
         try:
             async for delta in deltas:
-                is_first, changes = self._blocks.last is None, self._blocks.add(delta)
+                is_first, block_events = self._blocks.last is None, self._blocks.add(delta)
                 if is_first:
                     empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
                     message = {**self._header, **empty, "usage": self._usage()}
                     yield named_event("message_start", {"message": message})
-                if events := b"".join(map(_event, changes)):
+                if events := b"".join(map(_event, block_events)):
                     yield events
         except StokerError as error:
             yield named_event("error", describe_for_anthropic(error)[1])
@@ -66,8 +66,8 @@ class MessagesAnswer:
         return {"stop_reason": self._stop_reasons[last.finish_reason], "stop_sequence": None}
 
     def _usage(self) -> Json:
-        """Here the prompt is the sum of the first three."""
-        counts = self._blocks.usage
+        """In this API, `input_tokens` leaves out the cached tokens."""
+        counts = self._blocks.counter.usage
         return {
             "input_tokens": counts.prompt_tokens - counts.cached_tokens,
             "cache_read_input_tokens": counts.cached_tokens,
@@ -76,11 +76,11 @@ class MessagesAnswer:
         }
 
 
-def _event(change: Change) -> bytes:
-    what, block = change
-    if what == "end":
+def _event(event: BlockEvent) -> bytes:
+    phase, block = event
+    if phase == "end":
         return named_event("content_block_stop", {"index": block.index})
-    if what == "start":
+    if phase == "start":
         started = {"index": block.index, "content_block": _content(block)}
         return named_event("content_block_start", started)
     kind, key = _DELTAS[block.kind]
@@ -88,7 +88,7 @@ def _event(change: Change) -> bytes:
     return named_event("content_block_delta", {"index": block.index, "delta": delta})
 
 
-def _content(block: Block) -> Json:
+def _content(block: ContentBlock) -> Json:
     if block.kind == "text":
         return {"type": "text", "text": block.text}
     if block.kind == "reasoning":

@@ -1,4 +1,4 @@
-"""Rules that a request follows over HTTP and gRPC alike."""
+"""The checks that an inference request passes, over HTTP and gRPC alike."""
 
 from collections.abc import Container, Mapping, Sequence, Sized
 from typing import Any
@@ -14,7 +14,7 @@ MAX_STRINGS = 2**20  # elements of BYTES, over all inputs
 
 
 def check_counts(inputs: Sequence[Any], outputs: Sized) -> None:
-    """`inputs` each have a name, a datatype and a shape."""
+    """Bounds the tensors and strings of a request. Each input has a name, datatype and shape."""
     if (count := max(len(inputs), len(outputs))) > MAX_TENSORS:
         raise TooLargeError(f"the request lists {count} tensors; the limit is {MAX_TENSORS}")
     count = 0
@@ -32,7 +32,7 @@ def add_tensor(tensors: Tensors, name: str, tensor: Tensor) -> None:
 
 
 def class_count(name: str, parameters: Mapping[str, object]) -> int:
-    """From a requested output's parameters; 0 asks for the tensor itself."""
+    """How many classes a requested output's parameters ask for; 0 for the tensor itself."""
     refuse_shared_memory(name, parameters)
     count = parameters.get("classification", 0)
     if type(count) is not int or not 0 <= count < 2**63:

@@ -9,7 +9,7 @@ from starlette.types import Receive, Send
 from stoker.protocol.datatypes import Buffer
 from stoker.protocol.errors import RequestError, TooLargeError
 from stoker.protocol.packets import PIECE_BYTES, allocate, in_pieces
-from stoker.server.uploads import Upload
+from stoker.server.middleware.uploads import Upload
 
 Headers = dict[bytes, bytes]
 
@@ -29,7 +29,7 @@ def header_number(headers: Headers, name: bytes) -> int | None:
 async def read_body(
     headers: Headers, receive: Receive, limit: int, aligned_at: int = 0
 ) -> memoryview:
-    """Decompressed. A large one is writable, and a tensor can start at its byte `aligned_at`."""
+    """The decompressed body. A large one is writable, and its byte `aligned_at` is aligned."""
     declared = header_number(headers, b"content-length")
     if (declared or 0) > limit:
         raise _too_large(limit)
@@ -86,7 +86,7 @@ async def send_body(
 
 
 async def _next_chunk(receive: Receive) -> tuple[bytes, bool]:
-    """And whether there is more."""
+    """The next chunk of the body, and whether more follow."""
     message = await receive()
     if message["type"] != "http.request":
         raise RequestError("the client left before it had sent the body")

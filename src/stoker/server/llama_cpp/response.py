@@ -1,4 +1,4 @@
-"""Deltas as llama.cpp's results, with the two ways in which editors cut them short."""
+"""Deltas as llama.cpp's results, which `n_indent` and `t_max_predict_ms` can cut short."""
 
 import time
 from collections.abc import AsyncIterator
@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from stoker.protocol.client_json import Json
 from stoker.protocol.errors import StokerError
 from stoker.protocol.generator import ModelCard
-from stoker.protocol.outputs import Delta, Usage
+from stoker.protocol.outputs import Delta
 from stoker.server.errors import describe_error
-from stoker.server.llama_cpp.request import NativeBody
-from stoker.server.responses import data_event
+from stoker.server.http_responses import UsageCounter, data_event
+from stoker.server.llama_cpp.request import LlamaCppBody
 
 
 @dataclass
@@ -36,16 +36,16 @@ class _Choice:
         return text
 
 
-class NativeAnswer:
-    def __init__(self, body: NativeBody, card: ModelCard) -> None:
+class LlamaCppWriter:
+    def __init__(self, body: LlamaCppBody, card: ModelCard) -> None:
         self._body = body
         self._card = card
         self._arrived_at = time.monotonic()
         self._choices: dict[int, _Choice] = {}
-        self._usage = Usage()
+        self._counter = UsageCounter(body.n)
 
-    async def whole(self, deltas: AsyncIterator[Delta]) -> object:
-        """A list if there are several choices."""
+    async def full_response(self, deltas: AsyncIterator[Delta]) -> object:
+        """One result, or a list of them if there are several choices."""
         ended_at = {index: time.monotonic() async for index, _, _ in self._follow(deltas)}
         results = [
             self._last(index, "".join(choice.pieces), choice.token_ids, ended_at[index])
@@ -53,7 +53,7 @@ class NativeAnswer:
         ]
         return results if len(results) > 1 else results[0]
 
-    async def events(self, deltas: AsyncIterator[Delta]) -> AsyncIterator[bytes]:
+    async def stream_events(self, deltas: AsyncIterator[Delta]) -> AsyncIterator[bytes]:
         try:
             async for index, text, tokens in self._follow(deltas):
                 yield data_event({"index": index, "content": text, "tokens": tokens, "stop": False})
@@ -68,9 +68,7 @@ class NativeAnswer:
         """Each choice's new text and tokens, until all have stopped here or in the engine."""
         num_running = self._body.n
         async for delta in deltas:
-            if delta.prompt is not None and delta.index == 0:
-                self._usage = Usage(len(delta.prompt.token_ids), delta.prompt.num_cached_tokens)
-            self._usage = delta.usage or self._usage
+            self._counter.add(delta)
             choice = self._choices.setdefault(delta.index, _Choice(time.monotonic()))
             if choice.stop_type:
                 continue
@@ -102,7 +100,7 @@ class NativeAnswer:
         return text, tokens
 
     def _last(self, index: int, text: str, tokens: list[int], ended_at: float) -> Json:
-        choice, usage = self._choices[index], self._usage
+        choice, usage = self._choices[index], self._counter.usage
         computed = usage.prompt_tokens - usage.cached_tokens
         result = {
             "index": index,
@@ -137,7 +135,7 @@ def _timing(phase: str, num_tokens: int, seconds: float) -> Json:
 
 
 def _selected(result: Json, paths: list[str]) -> Json:
-    """A path such as `timings/prompt_n` is also the key under which its value is returned."""
+    """Keeps the `response_fields`. A path such as `timings/prompt_n` becomes its value's key."""
     flat = result | {
         f"{outer}/{inner}": value
         for outer, holder in result.items()
