@@ -1,7 +1,8 @@
 """Scoring pods by what they have cached, as a library."""
 
+import asyncio
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Coroutine, Hashable, Mapping, Sequence
 from typing import Any, Self
 
 import pydantic
@@ -12,14 +13,12 @@ from stoker.protocol.errors import RequestError
 from stoker.protocol.kv_events.events import CacheId
 from stoker.protocol.kv_events.wire import decode_batch
 from stoker.protocol.request import TextPrompt
-from stoker.router.placement.kv_events.feed import Feed
-from stoker.router.placement.kv_events.receivers import Receivers
+from stoker.router.placement.kv_events.feed import EventFeed
 from stoker.router.placement.kv_events.subscriber import EventSource, Listener, Subscription
 from stoker.router.placement.kv_index.index import KVIndex
-from stoker.router.placement.kv_index.scores import pod_scores
 from stoker.router.scoring.base import ScoreRequest
 from stoker.router.scoring.schemas import ChatScoreBody
-from stoker.router.scoring.scorer import best_scores, encode_for_scoring
+from stoker.router.scoring.scorer import best_scores, encode_for_scoring, pod_scores
 from stoker.text.renderer import AS_IN_TRANSFORMERS, Renderer
 
 
@@ -42,7 +41,7 @@ class KVIndexer:
         self._sources = dict(tokenizers or {})
         self._renderers: dict[str, Renderer] = {}
         self._loading = threading.Lock()
-        self._sockets = Receivers()
+        self._subscribers = _SubscriberThread()
 
     def get_pod_scores(
         self,
@@ -80,7 +79,7 @@ class KVIndexer:
         *,
         cache_salt: str | None = None,
     ) -> dict[str, float]:
-        """The same from tokens, for which no tokenizer is loaded."""
+        """Like `get_pod_scores`, but from token ids, for which no tokenizer is loaded."""
         if isinstance(pod_identifiers, str):
             raise RequestError("pod_identifiers must be a list of names", "pod_identifiers")
         base = self._index.base_model(model_name)
@@ -91,7 +90,7 @@ class KVIndexer:
     def listen(self, endpoint: str) -> str:
         """Binds a socket for pods that publish under `kv@POD@MODEL`, and returns its address."""
         listener = Listener(self._index, endpoint)
-        self._sockets.start(listener.endpoint, listener.run)
+        self._subscribers.start(listener.endpoint, listener.run)
         return listener.endpoint
 
     def subscribe(
@@ -106,21 +105,21 @@ class KVIndexer:
         """Connects to the publisher of a pod, or of one of its data-parallel ranks."""
         cache = CacheId(pod, model_name, rank)
         source = EventSource(endpoint, replay_endpoint)
-        self._sockets.start(cache, Subscription(Feed(self._index, cache), source).run)
+        self._subscribers.start(cache, Subscription(EventFeed(self._index, cache), source).run)
 
     def add_events(self, pod: str, model_name: str, payload: bytes) -> None:
         """Takes the msgpack of one batch, for events that arrive by other means."""
         batch = decode_batch(payload)
-        Feed(self._index, CacheId(pod, model_name, batch.rank or 0)).apply(batch)
+        EventFeed(self._index, CacheId(pod, model_name, batch.rank or 0)).apply(batch)
 
     def remove_pod(self, pod: str) -> None:
-        """Forgets what it holds, and ends the subscriptions to it."""
-        self._sockets.stop(lambda key: isinstance(key, CacheId) and key.pod == pod)
+        """Forgets the pod's blocks, and ends the subscriptions to it."""
+        self._subscribers.stop(lambda key: isinstance(key, CacheId) and key.pod == pod)
         self._index.clear_pod(pod)
 
     def close(self) -> None:
         """Closes all sockets. What is known can still be scored."""
-        self._sockets.close()
+        self._subscribers.close()
 
     def __enter__(self) -> Self:
         return self
@@ -135,6 +134,55 @@ class KVIndexer:
                     folder = locate(str(self._sources.get(model, model))).folder
                     self._renderers[model] = Renderer.load(folder, options=AS_IN_TRANSFORMERS)
         return self._renderers[model]
+
+
+class _SubscriberThread:
+    """Runs subscribers on an event loop of its own, from the first `start` to `close`.
+
+    Safe to call from several threads.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._running: tuple[asyncio.AbstractEventLoop, threading.Thread] | None = None
+        self._tasks: dict[Hashable, asyncio.Task[None]] = {}
+
+    def start(self, key: Hashable, run: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Replaces any subscriber that has the same key."""
+
+        async def begin() -> None:
+            self._tasks[key] = asyncio.create_task(run())
+            await asyncio.sleep(0)  # once it has begun, cancelling it closes its sockets
+
+        with self._lock:
+            self.stop(lambda other: other == key)
+            if self._running is None:
+                loop = asyncio.new_event_loop()
+                thread = threading.Thread(target=loop.run_forever, name="stoker-kv", daemon=True)
+                thread.start()
+                self._running = loop, thread
+            asyncio.run_coroutine_threadsafe(begin(), self._running[0]).result()
+
+    def stop(self, matches: Callable[[Hashable], bool]) -> None:
+        async def end() -> None:
+            tasks = [self._tasks.pop(key) for key in list(self._tasks) if matches(key)]
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+        with self._lock:
+            if self._running is not None:
+                asyncio.run_coroutine_threadsafe(end(), self._running[0]).result()
+
+    def close(self) -> None:
+        with self._lock:
+            self.stop(lambda key: True)
+            if self._running is not None:
+                loop, thread = self._running
+                self._running = None
+                loop.call_soon_threadsafe(loop.stop)
+                thread.join()
+                loop.close()
 
 
 def _chat_request(render_request: Mapping[str, Any]) -> ScoreRequest:

@@ -16,7 +16,7 @@ from support.server import PATIENCE, Server, wait_until
 
 from stoker import StokerError
 from stoker.router.fleet.discovery import kubernetes
-from stoker.router.fleet.discovery.choice import open_source
+from stoker.router.fleet.discovery.source import open_source
 
 pytestmark = pytest.mark.outside
 

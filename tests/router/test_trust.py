@@ -12,7 +12,7 @@ from support.routing import CHAT, COMPLETIONS, Router
 from support.server import Server, error_line, run_stoker
 
 from stoker import StokerError
-from stoker.router.remotes.trust import trusting
+from stoker.router.remotes.auth import worker_tls_context
 
 TEXT = {"prompt": "Hi", "max_tokens": 5}
 
@@ -62,7 +62,7 @@ def test_a_bad_file_of_authorities_is_named(authority, tmp_path):
         (tmp_path, "directory"),
     ):
         with pytest.raises(StokerError, match=cause):
-            trusting(str(path))
+            worker_tls_context(str(path))
     flags = "--admin-key", "k", "--port", 0, "--worker-ca-certs", tmp_path / "absent.pem"
     assert "absent.pem: No such file" in error_line(run_stoker("route", *flags))
 

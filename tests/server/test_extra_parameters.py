@@ -10,7 +10,7 @@ from openai.types.chat import ChatCompletionMessage
 
 from stoker.protocol.client_json import parse_client_json
 from stoker.protocol.errors import RequestError
-from stoker.router.gateway.needs import need_of
+from stoker.router.gateway.parsing import parse_request
 from stoker.server.openai.request import ChatBody, CompletionBody
 from stoker.server.validation import join_errors, validation_errors
 
@@ -165,7 +165,7 @@ def test_an_answer_can_be_sent_back_as_an_sdk_dumps_it(server):
 
 def test_a_gateway_reads_the_prompt_past_what_it_does_not_know():
     body = {"messages": [USER | {"images": ["x"]}], "n_predict": 3, "x": 1, "n_cmpl": "many"}
-    assert need_of("POST", CHAT, json.dumps(body).encode()).request == chat(max_tokens=3)
+    assert parse_request("POST", CHAT, json.dumps(body).encode()).request == chat(max_tokens=3)
 
 
 def test_a_limit_of_minus_one_is_the_rest_of_the_context(server):

@@ -7,9 +7,8 @@ from stoker.cli.help import Group
 from stoker.cli.options import option
 from stoker.cli.server_options import port_option, with_router_options
 from stoker.config.engine import DEFAULT_MAX_INDEX_ENTRIES, PolicyName
-from stoker.config.server import ServerConfig
+from stoker.config.server import DEFAULT_MAX_REQUESTS, ServerConfig
 from stoker.protocol.errors import StokerError
-from stoker.router.request_limit import DEFAULT_MAX_REQUESTS
 from stoker.utils.signals import until_signalled
 
 _workers = partial(option, Group.WORKERS)
@@ -76,7 +75,7 @@ def route(
     """
     from stoker.entrypoints.route import ScoringConfig, route
     from stoker.router.fleet.address import Address
-    from stoker.router.fleet.discovery.choice import open_source
+    from stoker.router.fleet.discovery.source import open_source
     from stoker.router.fleet.fleet import FleetConfig
 
     addresses = {address.url: address for address in map(Address.parse, worker or ())}

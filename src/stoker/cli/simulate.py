@@ -38,8 +38,7 @@ def simulate(
     from rich.console import Console
     from tqdm import tqdm
 
-    from stoker.tools.simulate.report import table
-    from stoker.tools.simulate.study import run_study
+    from stoker.tools.simulate.study import run_study, table
     from stoker.tools.simulate.trace import read_trace
     from stoker.tools.simulate.worker import Hardware
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from stoker.protocol.errors import StokerError
 
 DEFAULT_QUEUE_SIZE = 1024
+DEFAULT_MAX_REQUESTS = 4096  # of each kind, in a router
 BUSY_STEP_FACTOR = 10  # times `stuck_timeout`, for a step that may well be computing
 
 _MAX_SECONDS = 10**6

@@ -2,8 +2,9 @@
 
 import gc
 import logging
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from prometheus_client import CollectorRegistry, Gauge
@@ -13,19 +14,22 @@ from stoker.checkpoint.source import locate
 from stoker.config.engine import DEFAULT_MAX_INDEX_ENTRIES, PolicyName
 from stoker.config.server import ServerConfig
 from stoker.entrypoints.server import Server
+from stoker.protocol.errors import StokerError
+from stoker.router.dispatch import Dispatcher
 from stoker.router.fleet.discovery.source import Watcher
 from stoker.router.fleet.fleet import Fleet, FleetConfig
 from stoker.router.fleet.routes import admin_routes
+from stoker.router.gateway.picker import Picker
 from stoker.router.metrics import RouterMetrics, describe_workers
 from stoker.router.placement.kv_index.index import KVIndex
 from stoker.router.router import Router
 from stoker.router.scoring.routes import scoring_routes
 from stoker.router.tensor_router import TensorRouter
 from stoker.server.anthropic.routes import anthropic_routes
+from stoker.server.http_responses import json_response
 from stoker.server.openai.routes import openai_routes
 from stoker.server.pooling.routes import pooling_routes
-from stoker.server.responses import json_response
-from stoker.tensor.kserve.service import KServe
+from stoker.tensor import KServe
 from stoker.text.renderer import AS_IN_TRANSFORMERS, Renderer
 
 logger = logging.getLogger(__name__)
@@ -74,9 +78,10 @@ def route(
     server.app.include_router(scoring_routes(router, scoring.trust_request_chat_template))
     server.app.include_router(admin_routes(config, fleet.join, fleet.leave))
     if ext_proc_port is not None:
-        from stoker.entrypoints.gateway import add_picker
-
-        add_picker(server, router, fleet, ext_proc_port, metrics, ext_proc_fallbacks, max_requests)
+        picker = Picker(
+            fleet, router.balancer, Dispatcher(metrics, max_requests), ext_proc_fallbacks
+        )
+        _add_picker(server, picker, ext_proc_port)
 
     @server.app.get("/workers")
     async def workers() -> Response:
@@ -99,6 +104,36 @@ def route(
         states = [worker.is_up for worker in list(fleet)]
         logger.info("Serving at %s; %d of %d workers are up", http.url, sum(states), len(states))
         http.wait()
+
+
+def _add_picker(server: Server, picker: Picker, port: int) -> None:
+    """Serves the endpoint picker on a gRPC port of its own. gRPC is imported only if it is used."""
+    from stoker.router.gateway.service import health_service, picker_service
+    from stoker.server.grpc_server import serving_grpc
+
+    config = replace(server.config, grpc_port=port)
+
+    def is_ready() -> bool:
+        try:
+            server.check_health()
+        except StokerError:
+            return False
+        return True
+
+    @asynccontextmanager
+    async def serving() -> AsyncIterator[None]:
+        services = picker_service(picker), health_service(is_ready)
+        async with AsyncExitStack() as stack:
+            try:
+                address = await stack.enter_async_context(
+                    serving_grpc(services, config, server.health)
+                )
+            except StokerError as error:
+                raise StokerError(str(error).replace("--grpc-port", "--ext-proc-port")) from None
+            logger.info("Picking endpoints at %s", address)
+            yield
+
+    server.lifetimes.append(serving)
 
 
 def _add_discovery_metric(registry: CollectorRegistry, watchers: Sequence[Watcher]) -> None:

@@ -15,7 +15,6 @@ from stoker.config.engine import EngineConfig
 from stoker.config.server import ServerConfig
 from stoker.entrypoints.membership import check_membership, joined
 from stoker.entrypoints.server import Server
-from stoker.entrypoints.worker_parts import add_tensor_worker
 from stoker.models.pooling import detect_task
 from stoker.protocol.errors import StokerError
 from stoker.protocol.kv_events.publisher import Publisher, PublisherConfig
@@ -197,11 +196,10 @@ def _add_repository(
     server: Server, config: RepositoryConfig
 ) -> Callable[[], Coroutine[Any, Any, None]]:
     """Returns what loads it."""
-    from stoker.tensor.repository.loader import Repository
-    from stoker.tensor.worker import TensorWorker
+    from stoker.tensor import Repository, TensorWorker
 
     worker = TensorWorker()
     threads = config.threads or host.usable_cores()
     repository = Repository(config.path, worker, threads, server.config.max_queued_requests)
-    add_tensor_worker(server, worker, repository if config.allows_control else None)
+    server.add_tensor_worker(worker, repository if config.allows_control else None)
     return lambda: repository.start(config.load_at_start)

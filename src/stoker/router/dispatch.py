@@ -1,135 +1,170 @@
-"""Finds the workers that can take one request, and has the balancer choose among them."""
+"""Gives a request to a worker, and to another when that one fails.
 
-import time
-from collections.abc import Callable, Hashable, Mapping
+Generation, pooling, tensors and the gateway all go through `Dispatch`. They differ only in the
+selector that chooses among the eligible workers (selection.py), and in how the request is sent.
+"""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
-from itertools import product
-from typing import NamedTuple
+from typing import TypeVar
 
-from stoker.protocol.errors import RequestError, StokerError
-from stoker.protocol.generator import ModelCard
-from stoker.protocol.request import GenerationRequest
-from stoker.router.fleet.worker import Service, Worker
-from stoker.router.placement.balancer import Balancer, Demand, Ticket
-from stoker.router.placement.kv_index.keys import PromptKeys
-from stoker.router.readers import Reading
-from stoker.utils.lanes import LARGE, in_lane
+from stoker.protocol.errors import OverloadedError, StokerError, UnavailableError
+from stoker.router.fleet.worker import Worker
+from stoker.router.metrics import RouterMetrics
+from stoker.router.remotes.connection import (
+    WorkerBusyError,
+    WorkerError,
+    WorkerFullError,
+    WorkerUnreachableError,
+)
+
+# Failures after a worker began the request: one that crashes workers must not crash them all.
+_MAX_RUNS = 4
+# Failures before that: an overloaded fleet must not also be flooded with retries.
+_MAX_TURNED_AWAY = 64
 
 
-class Placement(NamedTuple):
-    service: Service
-    ticket: Ticket
-    reading: Reading
+@dataclass(frozen=True)
+class Placement:
+    """A selector's choice. The request counts as the worker's load until `release` is called."""
+
+    worker: Worker
+    release: Callable[[], None]
+
+
+P = TypeVar("P", bound=Placement)
+T = TypeVar("T")
+
+# Narrows the workers that could serve a request to those that should be tried next.
+Shortlist = Callable[[Iterable[Worker]], list[Worker]]
+# Chooses from the shortlist, or returns None if that is empty.
+Selector = Callable[[Shortlist], Awaitable[P | None]]
 
 
 class Dispatch:
-    """Remembers the request's tokens, for when it has to be placed again."""
+    """One request's attempts: where it is now, and which workers have failed or refused it."""
 
-    def __init__(self, services: Callable[[], list[Service]], balancer: Balancer) -> None:
-        """`services` gives those that are up and have the request's model."""
-        self._services = services
-        self._balancer = balancer
-        self._tokens: dict[Hashable, list[list[int]] | None] = {}  # by reader
-        self._keys: dict[Hashable, list[PromptKeys]] = {}  # by reader and adapter
+    def __init__(self, metrics: RouterMetrics, tries_per_worker: int) -> None:
+        self.metrics = metrics
+        self.placement: Placement | None = None  # of the current attempt
+        self.last_failure = ""  # a message; a full queue is no failure
+        self._tries_per_worker = tries_per_worker
+        self._failures: Counter[Worker] = Counter()
+        self._refusals: dict[Worker, WorkerBusyError] = {}
+        self._num_runs = self._num_turned_away = 0
+        self._admission = 0  # the worker's `num_admissions` when the attempt began
 
-    async def place(
-        self,
-        request: GenerationRequest,
-        failures: Mapping[Worker, int],
-        allows: Callable[[Worker], bool],
-    ) -> Placement | None:
-        """The caller must close the ticket."""
-        services = self._capable(request)
-        # Workers come and go during an await, so the list is only final once nothing is missing.
-        while unread := [each for each in services if each.reader.key not in self._tokens]:
-            await self._read(request, unread)
-            services = self._capable(request)
+    async def send(
+        self, model: str, select: Selector[P], attempt: Callable[[P], Awaitable[T]]
+    ) -> T:
+        """Calls `attempt` on one worker after another, for as long as it raises WorkerError.
 
-        readings = {
-            service: Reading(
-                service.reader,
-                self._tokens[service.reader.key],
-                _card(service, request).max_model_len,
+        The placement that succeeded is kept, so a stream that breaks later can `fail` and `send`
+        again. Raises OverloadedError or UnavailableError when no worker is left.
+        """
+        while placement := await self.place(select):
+            try:
+                return await attempt(placement)
+            except WorkerError as error:
+                self.fail(error)
+        raise self.final_error(self.last_failure or f"no worker for the model {model!r} is up")
+
+    async def place(self, select: Selector[P], among: Collection[Worker] | None = None) -> P | None:
+        """Begins an attempt. A gateway calls this alone, since it sends and retries by itself."""
+        if placement := await select(partial(self._shortlist, among)):
+            self.placement, self._admission = placement, placement.worker.num_admissions
+        return placement
+
+    def release(self) -> None:
+        """Ends the current attempt, if there is one."""
+        if (placement := self.placement) is not None:
+            self.placement = None
+            placement.release()
+
+    def fail(self, error: WorkerError) -> None:
+        """Ends the current attempt, and holds the error against its worker."""
+        assert self.placement is not None
+        worker = self.placement.worker
+        self.release()
+        if isinstance(error, WorkerBusyError | WorkerUnreachableError):
+            self._num_turned_away += 1
+        else:
+            self._num_runs += 1
+        if isinstance(error, WorkerBusyError):
+            self._refusals[worker] = error
+        if isinstance(error, WorkerFullError):
+            return
+        self._failures[worker] += 1
+        self.last_failure = f"worker {worker.url} failed: {error}"
+        self.metrics.record_failure(worker.url)
+        # An error from before the worker was readmitted must not eject it again.
+        if isinstance(error, WorkerUnreachableError) and self._admission == worker.num_admissions:
+            worker.eject(str(error))
+        worker.check_soon()
+
+    def forget_refusals(self) -> None:
+        """Makes the workers that were busy or full eligible again, after time has passed."""
+        self._refusals.clear()
+        self._num_turned_away = 0
+
+    def final_error(self, message: str) -> StokerError:
+        """The client's error when no worker is left: a 429 for a full queue, or else a 503."""
+        for worker, refusal in self._refusals.items():
+            if isinstance(refusal, WorkerFullError) and self._num_runs < _MAX_RUNS:
+                return OverloadedError(
+                    f"no worker has room for the request; as for {worker.url}, {refusal}"
+                )
+        return UnavailableError(message)
+
+    def _shortlist(
+        self, among: Collection[Worker] | None, workers: Iterable[Worker]
+    ) -> list[Worker]:
+        """Prefers workers that answer their health checks, and then those that failed least."""
+        if self._num_runs >= _MAX_RUNS or self._num_turned_away >= _MAX_TURNED_AWAY:
+            return []
+        eligible = [
+            worker
+            for worker in workers
+            if (among is None or worker in among)
+            and self._failures[worker] < self._tries_per_worker
+            and worker not in self._refusals
+        ]
+        return all_lowest(eligible, lambda worker: (worker.is_suspect, self._failures[worker]))
+
+
+class Dispatcher:
+    """Bounds one kind of request in the router, which holds even if workers queue without end."""
+
+    def __init__(
+        self, metrics: RouterMetrics, max_requests: int, tries_per_worker: int = 2
+    ) -> None:
+        """A broken connection may only have been stale, so a worker gets more than one try."""
+        self._metrics = metrics
+        self._max_requests = max_requests
+        self._tries_per_worker = tries_per_worker
+        self._num_requests = 0
+
+    @contextmanager
+    def admit(self) -> Iterator[Dispatch]:
+        """Spans a request from its arrival to the end of its response."""
+        if self._num_requests >= self._max_requests:
+            raise OverloadedError(
+                f"the router has its limit of {self._max_requests} such requests in flight"
             )
-            for service in services
-        }
-        if request.progress:
-            services = [s for s in services if s.remote.can_continue(request, readings[s])]
-        # A worker with too short a context is no stand-in for a full one: it would answer 400.
-        services = _best(services, lambda service: _shortfall(request, readings[service]))
-        if not (services := [service for service in services if allows(service.worker)]):
-            return None
-        services = _best(services, lambda service: service.worker.is_suspect)
-        services = _best(services, lambda service: failures.get(service.worker, 0))
-
-        candidates, owners = {}, {}
-        for service in services:
-            keys = self._prompt_keys(request, service)
-            for target in service.targets:
-                candidates[target], owners[target] = keys, service
-        params = request.params
-        demand = Demand(request.num_choices, params.max_tokens, params.prompt_logprobs is None)
-        ticket = self._balancer.place(candidates, demand, time.monotonic())
-        service = owners[ticket.target]
-        service.worker.num_started += request.num_choices
-        return Placement(service, ticket, readings[service])
-
-    def _prompt_keys(self, request: GenerationRequest, service: Service) -> list[PromptKeys]:
-        lora_name = request.model if _card(service, request).parent else None
-        if (group := (service.reader.key, lora_name)) not in self._keys:
-            prompts = self._tokens[service.reader.key] or ()
-            self._keys[group] = [PromptKeys(ids, lora_name, request.cache_salt) for ids in prompts]
-        return self._keys[group]
-
-    def _capable(self, request: GenerationRequest) -> list[Service]:
-        refusals = {service: service.remote.refusal(request) for service in self._services()}
-        capable = [service for service, refusal in refusals.items() if refusal is None]
-        if refusals and not capable and not request.progress:
-            service, param = next(iter(refusals.items()))
-            raise RequestError(
-                f"this model's {service.remote.kind} workers do not support {param} in such a "
-                "request",
-                param,
-            )
-        return capable
-
-    async def _read(self, request: GenerationRequest, services: list[Service]) -> None:
-        """For the first of these readers. Some ask their worker, so the least busy is used."""
-        key = services[0].reader.key
-        alike = [service for service in services if service.reader.key == key]
-        reader = min(alike, key=lambda service: service.targets[0].load.num_requests).reader
-        limit = max(_card(service, request).max_model_len or 0 for service in alike) or None
-        read = partial(reader.read, max_tokens=limit, truncation=request.truncation)
+        self._num_requests += 1
+        dispatch = Dispatch(self._metrics, self._tries_per_worker)
         try:
-            self._tokens[key] = [
-                request.truncate(await read(prompt), limit) for prompt in request.prompts
-            ]
-        except StokerError:  # the worker has the last word on what is wrong with a request
-            self._tokens[key] = None
-        if (size := sum(map(len, self._tokens[key] or ()))) > LARGE:
-            await self._hash_ahead(self._prompt_keys(request, alike[0]), alike, size)
-
-    async def _hash_ahead(self, prompts: list[PromptKeys], alike: list[Service], size: int) -> None:
-        """Placing would do it on the event loop. A Stoker worker's own hashes are the slow ones."""
-        sizes = {target.block_size for service in alike for target in service.targets}
-        kinds = {False, any(service.remote.kind == "stoker" for service in alike)}
-        wanted = list(product(prompts, filter(None, sizes), kinds))
-        await in_lane(size, lambda: [each.keys(block, kind) for each, block, kind in wanted])
+            yield dispatch
+        finally:
+            self._num_requests -= 1
+            dispatch.release()
 
 
-def _card(service: Service, request: GenerationRequest) -> ModelCard:
-    return service.worker.models[request.model or ""]
-
-
-def _shortfall(request: GenerationRequest, reading: Reading) -> int:
-    """Tokens by which the request exceeds the worker's context length."""
-    if reading.max_model_len is None or not reading.real_tokens:
-        return 0
-    needed = max(map(len, reading.real_tokens)) + (request.params.max_tokens or 1)
-    return max(needed - reading.max_model_len, 0)
-
-
-def _best(services: list[Service], penalty: Callable[[Service], int]) -> list[Service]:
-    penalties = [penalty(service) for service in services]
-    lowest = min(penalties, default=0)
-    return [each for each, value in zip(services, penalties, strict=True) if value == lowest]
+def all_lowest(items: list[T], key: Callable[[T], int | tuple[int, ...]]) -> list[T]:
+    """Like `min`, but keeps every item that ties."""
+    keys = list(map(key, items))
+    lowest = min(keys, default=0)
+    return [item for item, value in zip(items, keys, strict=True) if value == lowest]

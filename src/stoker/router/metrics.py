@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from stoker.router.fleet.fleet import Fleet
 from stoker.router.fleet.worker import Worker
-from stoker.router.placement.balancer import Ticket
+from stoker.router.placement.balancer import Lease
 from stoker.router.placement.target import Target
 from stoker.utils.units import SECONDS_BUCKETS
 
@@ -43,7 +43,7 @@ def describe_workers(fleet: Fleet) -> list[dict[str, Any]]:
     entries = fleet.index.entries_by_cache()
     descriptions = []
     for worker in fleet:
-        targets = [target for service in worker.services for target in service.targets]
+        targets = worker.targets
         feeds = [target.feed for target in targets if target.feed is not None]
         descriptions.append(
             {
@@ -55,20 +55,19 @@ def describe_workers(fleet: Fleet) -> list[dict[str, Any]]:
                 "kv_events": _event_state(targets),
                 "ranks": len({target.rank for target in targets}),
                 "requests_in_flight": sum(target.load.num_requests for target in targets)
-                + worker.tensors.num_requests
-                + worker.pooling.num_requests,
+                + sum(each.num_requests for each in worker.in_flight.values()),
                 "prefill_tokens": sum(target.load.prefill_tokens for target in targets),
                 "other_sequences": round(sum(t.load.num_other_sequences for t in targets)),
-                **_pressure(worker),
+                **_queue_and_cache_usage(worker),
                 "indexed_blocks": sum(entries.get(feed.cache, 0) for feed in feeds),
-                "assumed_blocks": sum(len(target.assumed) for target in targets),
+                "assumed_blocks": sum(len(target.approximate_cache) for target in targets),
             }
         )
     return descriptions
 
 
-def _pressure(worker: Worker) -> dict[str, float | None]:
-    """None where it does not say. Of several models' caches, the fullest counts."""
+def _queue_and_cache_usage(worker: Worker) -> dict[str, float | None]:
+    """None for what the worker does not report. Of several models' caches, the fullest counts."""
     reports = worker.last_status.language_models if worker.is_up else []
     queues = [each.num_waiting for each in reports if each.num_waiting is not None]
     usages = [each.cache_usage for each in reports if each.cache_usage is not None]
@@ -108,10 +107,10 @@ class RouterMetrics(Collector):
             self._follow_fleet()  # series must not pile up in a router that is never scraped
         self._counters["requests"].labels(worker).inc()
 
-    def record_placement(self, worker: str, ticket: Ticket) -> None:
+    def record_placement(self, worker: str, lease: Lease) -> None:
         self.record_request(worker)
-        self._counters["prompt_tokens"].labels(worker).inc(ticket.num_tokens)
-        self._counters["matched_tokens"].labels(worker).inc(ticket.matched)
+        self._counters["prompt_tokens"].labels(worker).inc(lease.num_tokens)
+        self._counters["matched_tokens"].labels(worker).inc(lease.matched)
 
     def record_cached(self, worker: str, num_tokens: int) -> None:
         self._counters["cached_tokens"].labels(worker).inc(max(num_tokens, 0))
@@ -154,9 +153,9 @@ class RouterMetrics(Collector):
         now = time.monotonic()
         for worker in self._fleet:
             self._seen_at[worker.url] = now
-            for name in _COUNTERS | (_TOKEN_COUNTERS if worker.services else {}):
+            for name in _COUNTERS | (_TOKEN_COUNTERS if worker.served_models else {}):
                 self._counters[name].labels(worker.url)
-            if worker.services:
+            if worker.served_models:
                 self._first_token.labels(worker.url)
         for url in [url for url, at in self._seen_at.items() if now - at > _LINGER_SECONDS]:
             del self._seen_at[url]

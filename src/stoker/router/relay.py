@@ -1,4 +1,4 @@
-"""Carries one request to its end, over as many workers as that takes."""
+"""Failover for generation: carries one response to its end, over as many workers as that takes."""
 
 import asyncio
 import random
@@ -13,19 +13,18 @@ from stoker.protocol.errors import OverloadedError, RequestError, UnavailableErr
 from stoker.protocol.generator import Generation, Route
 from stoker.protocol.outputs import Delta
 from stoker.protocol.request import GenerationRequest, Progress
-from stoker.router.attempts import Attempts
-from stoker.router.dispatch import Dispatch, Placement
-from stoker.router.metrics import RouterMetrics
-from stoker.router.placement.balancer import Ticket
+from stoker.router.dispatch import Dispatch, Shortlist
 from stoker.router.remotes.connection import WorkerError, WorkerFullError
+from stoker.router.selection import GenerationPlacement, GenerationSelector
 
-_TRIES_EACH = 4
 _ROOM_WAIT_SECONDS = 300  # for a request that has lost its worker, while the others are full
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 1.0
 
 
 @dataclass
 class _Delivered:
+    """What has arrived of one choice, from which another worker can continue it."""
+
     token_ids: list[int] = field(default_factory=list)
     num_characters: int = 0
     is_finished: bool = False
@@ -34,47 +33,31 @@ class _Delivered:
 
 class Relay:
     def __init__(
-        self, request: GenerationRequest, dispatch: Dispatch, metrics: RouterMetrics
+        self, request: GenerationRequest, dispatch: Dispatch, selector: GenerationSelector
     ) -> None:
-        self._request = request
+        self._request = self._sent = request  # `_sent` has the progress, in a continuation
         self._dispatch = dispatch
-        self._metrics = metrics
+        self._selector = selector
+        self._metrics = dispatch.metrics
         self._arrived_at = time.monotonic()
-        self._attempt = AsyncExitStack()
-        self._placement: Placement | None = None
-        self._upstream: AsyncIterator[Delta] | None = None
-        self._attempts = Attempts(metrics, _TRIES_EACH)
-        self._delivered: dict[int, _Delivered] = {}
+        self._response = AsyncExitStack()  # holds the current worker's response open
+        self._upstream: tuple[GenerationPlacement, AsyncIterator[Delta]] | None = None
+        self._delivered: dict[int, _Delivered] = {}  # by choice
         self._is_continuable = True
-        self._held: list[Delta] = []  # of an answer that is not streamed
-        self._was_answered = False
+        self._held: list[Delta] = []  # of a response that is not streamed
+        self._has_first_token = False
         self.generation = Generation(self._deltas())
 
     async def connect(self) -> None:
         """Raises RequestError for a bad request, or else OverloadedError or UnavailableError."""
-        while True:
-            request, placement = await self._place()
-            self._placement = placement
-            service, ticket, reading = placement
-            self.generation.route = Route(service.worker.url, ticket.matched)
-            self._attempts.begin(service.worker)
-            self._attempt.callback(_close, ticket)
-            rank = ticket.target.rank if len(service.targets) > 1 else None
-            try:
-                self._upstream = await self._attempt.enter_async_context(
-                    service.remote.generate(request, reading, rank)
-                )
-            except WorkerError as error:
-                await self._fail(error)
-            else:
-                self._metrics.record_placement(service.worker.url, ticket)
-                return
+        await self._dispatch.send(self._request.model or "", self._select, self._open)
 
-    async def close(self) -> None:
-        await self._attempt.aclose()
+    async def aclose(self) -> None:
+        await self._response.aclose()
 
-    async def _place(self) -> tuple[GenerationRequest, Placement]:
-        attempts = self._attempts
+    async def _select(self, shortlist: Shortlist) -> GenerationPlacement | None:
+        """Continues the response if a worker can, or starts over if the client has seen none."""
+        failure = self._dispatch.last_failure
         if self._delivered and self._is_continuable:
             progress = {
                 index: Progress(
@@ -82,32 +65,34 @@ class Relay:
                 )
                 for index, part in self._delivered.items()
             }
-            continued = msgspec.structs.replace(self._request, progress=progress)
-            if placement := await self._dispatch.place(
-                continued, attempts.failures, attempts.allows
-            ):
-                return continued, placement
+            self._sent = msgspec.structs.replace(self._request, progress=progress)
+            if placement := await self._selector.select(self._sent, shortlist):
+                return placement
         if self._delivered and self._request.stream:
-            raise attempts.verdict(f"{attempts.last_failure}, and no other can continue the answer")
-        if placement := await self._dispatch.place(
-            self._request, attempts.failures, attempts.allows
-        ):
+            raise self._dispatch.final_error(f"{failure}, and no other can continue the answer")
+        if placement := await self._selector.select(self._request, shortlist):
+            self._sent = self._request
             self._delivered, self._held, self._is_continuable = {}, [], True
-            return self._request, placement
-        raise attempts.verdict(
-            f"no worker could serve the request; {attempts.last_failure}"
-            if attempts.last_failure
-            else f"no worker for the model {self._request.model!r} is up"
-        )
+        elif failure:
+            raise self._dispatch.final_error(f"no worker could serve the request; {failure}")
+        return placement
 
-    async def _reconnect(self, patience: float) -> None:
-        """Waits up to so many seconds for a worker to have room."""
-        deadline, pause = time.monotonic() + patience, _FIRST_PAUSE_SECONDS
+    async def _open(self, placement: GenerationPlacement) -> None:
+        url, served = placement.worker.url, placement.served
+        self.generation.route = Route(url, placement.lease.matched)
+        tokenized = self._selector.tokenized(self._sent, served)
+        response = served.remote.generate(self._sent, tokenized, placement.rank)
+        self._upstream = placement, await self._response.enter_async_context(response)
+        self._metrics.record_placement(url, placement.lease)
+
+    async def _reconnect(self, wait_seconds: float) -> None:
+        """Waits up to `wait_seconds` for a worker to have room."""
+        deadline, pause = time.monotonic() + wait_seconds, _FIRST_PAUSE_SECONDS
         while True:
             try:
                 return await self.connect()
             except RequestError as error:  # it was good enough for the first worker
-                if not (failure := self._attempts.last_failure):
+                if not (failure := self._dispatch.last_failure):
                     raise
                 raise UnavailableError(f"{failure}, and the next said: {error}") from None
             except OverloadedError:
@@ -116,15 +101,16 @@ class Relay:
             # A dead worker's requests all wait at once, and must not all retry at once.
             await asyncio.sleep(random.uniform(pause / 2, pause))
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-            self._attempts.forget_refusals()
+            self._dispatch.forget_refusals()
 
     async def _deltas(self) -> AsyncIterator[Delta]:
         num_choices = self._request.num_choices
         while True:
             assert self._upstream is not None
+            placement, deltas = self._upstream
             try:
-                async for delta in self._upstream:
-                    self._record(delta)
+                async for delta in deltas:
+                    self._record(placement, delta)
                     if self._request.stream:
                         yield delta
                     else:
@@ -132,50 +118,41 @@ class Relay:
                 failure = WorkerError("its answer ended early")
             except WorkerError as error:
                 failure = error
+            await self.aclose()
             if sum(part.is_finished for part in self._delivered.values()) == num_choices:
                 break
-            await self._fail(failure)
+            self._dispatch.fail(failure)
             if not isinstance(failure, WorkerFullError):  # what was full then may have room now
-                self._attempts.forget_refusals()
+                self._dispatch.forget_refusals()
             # Some servers say that they are full only inside their 200. The client can still be
             # given a 429 for that, unless it has the head of a stream already.
-            is_owed = self._request.stream or self._attempts.failures.total() > 0
-            await self._reconnect(_ROOM_WAIT_SECONDS if is_owed else 0)
-        await self.close()
+            must_wait = self._request.stream or self._dispatch.last_failure
+            await self._reconnect(_ROOM_WAIT_SECONDS if must_wait else 0)
+        self._dispatch.release()
         for delta in self._held:
             yield delta
 
-    def _record(self, delta: Delta) -> None:
-        assert self._placement is not None
-        service, ticket, _ = self._placement
-        now = time.monotonic()
-        ticket.answered(now)
-        if not self._was_answered:
-            self._was_answered = True
-            self._metrics.record_first_token(now - self._arrived_at, service.worker.url)
+    def _record(self, placement: GenerationPlacement, delta: Delta) -> None:
+        url, now = placement.worker.url, time.monotonic()
+        placement.lease.end_prefill(now)
+        if not self._has_first_token:
+            self._has_first_token = True
+            self._metrics.record_first_token(now - self._arrived_at, url)
         # A server that sends no token ids sends about one token in each delta.
         num_tokens = len(delta.token_ids) or bool(delta.text or delta.reasoning)
-        self._metrics.record_generated(service.worker.url, num_tokens)
+        self._metrics.record_generated(url, num_tokens)
         if delta.usage is not None:
-            self._metrics.record_cached(service.worker.url, delta.usage.cached_tokens)
+            self._metrics.record_cached(url, delta.usage.cached_tokens)
         elif delta.prompt is not None and delta.index % self._request.params.n == 0:
-            self._metrics.record_cached(service.worker.url, delta.prompt.num_cached_tokens)
+            self._metrics.record_cached(url, delta.prompt.num_cached_tokens)
 
-        is_foreign = service.remote.kind != "stoker"
+        is_foreign = placement.served.kind != "stoker"
         if (part := self._delivered.get(delta.index)) is None:
             part = self._delivered[delta.index] = _Delivered(is_unparsed=is_foreign)
         part.token_ids += delta.token_ids
         part.num_characters += len(delta.text)
         part.is_finished = delta.finish_reason is not None
-        # Where another server's parser stands cannot be told from the tokens.
+        # The state of another server's reasoning or tool parser cannot be told from the tokens.
         is_parsed_elsewhere = is_foreign and (delta.reasoning or self._request.tool_use)
         if is_parsed_elsewhere or not (delta.token_ids or part.is_finished):
             self._is_continuable = False
-
-    async def _fail(self, error: WorkerError) -> None:
-        await self.close()
-        self._attempts.fail(error)
-
-
-def _close(ticket: Ticket) -> None:
-    ticket.close(time.monotonic())

@@ -1,7 +1,7 @@
-"""The fleet's language models as a Generator, and as a Scorer."""
+"""The fleet's language models as a Generator, and its KV index as a Scorer."""
 
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from functools import partial
 
 import msgspec
@@ -11,22 +11,23 @@ from stoker.protocol.errors import RequestError, UnavailableError, UnknownModelE
 from stoker.protocol.generator import Generation, ModelCard
 from stoker.protocol.request import GenerationRequest, Prompt
 from stoker.protocol.tasks import check_task, default_model
-from stoker.router.dispatch import Dispatch
+from stoker.router.dispatch import Dispatcher
 from stoker.router.fleet.fleet import Fleet
-from stoker.router.fleet.worker import Service
+from stoker.router.fleet.worker import ServedModel
 from stoker.router.metrics import RouterMetrics
 from stoker.router.placement.balancer import Balancer
 from stoker.router.pooling_router import PoolingRouter
-from stoker.router.readers import LocalReader, PromptReader, TextReader
 from stoker.router.relay import Relay
 from stoker.router.remotes.connection import WorkerError
-from stoker.router.request_limit import RequestLimit
 from stoker.router.scoring.base import ScoreRequest, Scores
 from stoker.router.scoring.scorer import MAX_SCORED_TOKENS, encode_for_scoring, score_tokens
+from stoker.router.selection import GenerationSelector
+from stoker.router.tokenization import LocalTokenizer, PromptTokenizer, PseudoTokenizer
 from stoker.text.renderer import Renderer
 from stoker.utils.lanes import in_lane, prompt_size
 
 _POOLING_TASKS = ("embed", "rerank")
+_TRIES_PER_WORKER = 4
 
 
 class Router:
@@ -40,8 +41,7 @@ class Router:
         self._index = fleet.index
         self._renderers = fleet.renderers
         self.balancer = Balancer(fleet.index, policy)
-        self._metrics = metrics
-        self._limit = RequestLimit(max_requests)
+        self._dispatcher = Dispatcher(metrics, max_requests, _TRIES_PER_WORKER)
         self.pooling = PoolingRouter(fleet, metrics, max_requests)
 
     def check_health(self) -> None:
@@ -55,7 +55,7 @@ class Router:
 
     def model(self, name: str | None) -> ModelCard:
         self._fleet.check_any_up()
-        name = name or self._only_model()
+        name = name or self._default_model()
         cards = [worker.models[name] for worker in self._fleet if name in worker.models]
         if not cards:
             self._fleet.check_all_known(name)
@@ -66,68 +66,67 @@ class Router:
         card = self.model(model)
         if card.task in _POOLING_TASKS:
             return await self.pooling.tokenize(card.name, prompt)
-        return await _read(self._reader(card.name), prompt, card.max_model_len, to_count=True)
+        return await _encode(self._tokenizer(card.name), prompt, card.max_model_len, to_count=True)
 
     async def detokenize(self, model: str | None, token_ids: Sequence[int]) -> str:
         card = self.model(model)
         if card.task in _POOLING_TASKS:
             return await self.pooling.detokenize(card.name, token_ids)
-        renderer = _needed(self._reader(card.name).renderer, card.name)
+        renderer = _require_renderer(self._tokenizer(card.name).renderer, card.name)
         return await in_lane(len(token_ids), partial(renderer.decode, token_ids))
 
     @asynccontextmanager
     async def generate(self, request: GenerationRequest) -> AsyncIterator[Generation]:
         card = self.model(request.model)
         check_task(card, "generate")
-        name = card.name
-        dispatch = Dispatch(partial(self._services, name), self.balancer)
-        relay = Relay(msgspec.structs.replace(request, model=name), dispatch, self._metrics)
-        with self._limit:
-            try:
+        request = msgspec.structs.replace(request, model=card.name)
+        selector = GenerationSelector(partial(self._served_models, card.name), self.balancer)
+        with self._dispatcher.admit() as dispatch:
+            async with aclosing(Relay(request, dispatch, selector)) as relay:
                 await relay.connect()
                 yield relay.generation
-            finally:
-                await relay.close()
 
     async def score(self, request: ScoreRequest) -> Scores:
-        name = request.model or self._only_model()
+        name = request.model or self._default_model()
         base = self._index.base_model(name)
         models = {(base or name, base and name)}
-        for service in self._services(name):
-            lora_name = name if service.worker.models[name].parent else None
-            models |= {(t.feed.cache.model, lora_name) for t in service.targets if t.feed}
+        for served in self._served_models(name):
+            lora_name = name if served.worker.models[name].parent else None
+            models |= {(t.feed.cache.model, lora_name) for t in served.targets if t.feed}
 
         renderer = self._renderers.get(name) or self._renderers.get(base or name)
-        reader = self._reader(name) if renderer is None else LocalReader(renderer)
-        if isinstance(reader, LocalReader) or request.chat_template is not None:
-            renderer = _needed(reader.renderer, name)
+        tokenizer = self._tokenizer(name) if renderer is None else LocalTokenizer(renderer)
+        if isinstance(tokenizer, LocalTokenizer) or request.chat_template is not None:
+            renderer = _require_renderer(tokenizer.renderer, name)
             encode = partial(encode_for_scoring, renderer, request)
             encodings, rendered = await in_lane(prompt_size(request.prompt), encode)
         else:
-            encodings, rendered = [await _read(reader, request.prompt, MAX_SCORED_TOKENS)], ""
+            encodings, rendered = [await _encode(tokenizer, request.prompt, MAX_SCORED_TOKENS)], ""
         return score_tokens(self._index, request, models, encodings, rendered)
 
-    def _services(self, model: str) -> list[Service]:
-        return [each for worker in self._fleet for each in worker.services if model in each.names]
+    def _served_models(self, model: str) -> list[ServedModel]:
+        return [
+            each for worker in self._fleet for each in worker.served_models if model in each.names
+        ]
 
-    def _reader(self, model: str) -> PromptReader:
-        readers = [service.reader for service in self._services(model)]
-        if not readers and (known := self._known_models()) and model not in known:
+    def _tokenizer(self, model: str) -> PromptTokenizer:
+        tokenizers = [served.tokenizer for served in self._served_models(model)]
+        if not tokenizers and (known := self._known_models()) and model not in known:
             raise UnknownModelError(model, known)
-        if not readers:
+        if not tokenizers:
             raise UnavailableError(f"no worker for the model {model!r} is up")
-        reader = max(readers, key=lambda each: isinstance(each, LocalReader))
-        if isinstance(reader, TextReader):
-            _needed(None, model)
-        return reader
+        tokenizer = max(tokenizers, key=lambda each: isinstance(each, LocalTokenizer))
+        if isinstance(tokenizer, PseudoTokenizer):
+            _require_renderer(None, model)
+        return tokenizer
 
     def _known_models(self) -> list[str]:
         names = [*self._renderers, *(name for worker in self._fleet for name in worker.models)]
         return list(dict.fromkeys(names))
 
-    def _only_model(self) -> str:
-        """For a request that names none. Aliases and adapters do not count."""
-        if cards := [card for worker in self._fleet for card in worker.primary_models]:
+    def _default_model(self) -> str:
+        """The model of a request that names none. Aliases and adapters do not count."""
+        if cards := self._fleet.primary_models():
             return default_model(cards, None)
         names = set(self._renderers)
         if len(names) > 1:
@@ -137,16 +136,16 @@ class Router:
         return names.pop()
 
 
-async def _read(
-    reader: PromptReader, prompt: Prompt, max_tokens: int | None, to_count: bool = False
+async def _encode(
+    tokenizer: PromptTokenizer, prompt: Prompt, max_tokens: int | None, to_count: bool = False
 ) -> list[int]:
     try:
-        return await reader.read(prompt, max_tokens, to_count=to_count)
+        return await tokenizer.encode(prompt, max_tokens, to_count=to_count)
     except WorkerError as error:
         raise UnavailableError(f"a worker was asked for the tokens, but {error}") from None
 
 
-def _needed(renderer: Renderer | None, model: str) -> Renderer:
+def _require_renderer(renderer: Renderer | None, model: str) -> Renderer:
     if renderer is None:
         raise RequestError(
             f"the router lacks the tokenizer of {model!r}; give it one with --model", "model"

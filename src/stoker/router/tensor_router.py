@@ -1,33 +1,33 @@
 """The fleet's tensor models as a Predictor. A request goes to the worker that has the fewest."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
 from stoker.protocol.errors import UnavailableError
 from stoker.protocol.predictor import InferRequest, InferResponse, ModelInfo, ModelState, Statistics
-from stoker.router.attempts import Attempts
+from stoker.router.dispatch import Dispatcher, Placement
 from stoker.router.fleet.fleet import Fleet
 from stoker.router.fleet.worker import Worker
 from stoker.router.metrics import RouterMetrics
 from stoker.router.remotes.connection import WorkerError
-from stoker.router.request_limit import RequestLimit
-from stoker.tensor.catalogue import Catalogue
+from stoker.router.selection import LoadSelector
+from stoker.tensor import Catalogue
+
+_Responses = AsyncGenerator[InferResponse, None]
 
 
 class TensorRouter:
     def __init__(self, fleet: Fleet, metrics: RouterMetrics, max_requests: int) -> None:
-        self._limit = RequestLimit(max_requests)
         self._fleet = fleet
-        self._metrics = metrics
-        self._turn = 0
+        self._dispatcher = Dispatcher(metrics, max_requests)
 
     def check_health(self) -> None:
         self._fleet.check_any_up()
 
     def states(self) -> list[ModelState]:
-        """A model is ready if it is on any worker that is up."""
+        """A model is ready if any worker that is up has it."""
         merged: dict[tuple[str, str], ModelState] = {}
         for worker in self._fleet:
             for state in worker.tensors.catalogue.states:
@@ -38,7 +38,7 @@ class TensorRouter:
         return Catalogue(merged.values()).states
 
     def info(self, name: str, version: str) -> ModelInfo:
-        if infos := [info for _, info in self._holders(name, version)]:
+        if infos := self._holders(name, version).values():
             return max(infos, key=lambda info: int(info.version))
         for worker in self._fleet:
             if worker.tensors.catalogue.get(name, version):
@@ -64,54 +64,39 @@ class TensorRouter:
         (response,) = [each async for each in self._responses(request, is_stream=False)]
         return response
 
-    def stream(self, request: InferRequest) -> AsyncGenerator[InferResponse, None]:
+    def stream(self, request: InferRequest) -> _Responses:
         return self._responses(request, is_stream=True)
 
-    async def _responses(
-        self, request: InferRequest, is_stream: bool
-    ) -> AsyncGenerator[InferResponse, None]:
-        """Tried again elsewhere, unless a response has been passed on."""
-        self.info(request.model, request.version)
-        attempts, has_responded = Attempts(self._metrics), False
-        with self._limit:
-            while worker := self._choose(request, attempts):
-                remote = worker.tensors
-                remote.num_requests += 1
-                self._metrics.record_request(worker.url)
-                attempts.begin(worker)
-                try:
-                    async with aclosing(remote.responses(request, is_stream)) as responses:
-                        async for response in responses:
-                            has_responded = True
-                            yield response
-                    return
-                except WorkerError as error:
-                    if has_responded and not is_stream:
-                        return
-                    attempts.fail(error)
-                    if has_responded:
-                        raise UnavailableError(f"worker {worker.url} failed: {error}") from None
-                finally:
-                    remote.num_requests -= 1
-        raise attempts.verdict(attempts.last_failure)
+    async def _responses(self, request: InferRequest, is_stream: bool) -> _Responses:
+        """A failed request is retried on another worker only until its first response."""
+        name, version = request.model, request.version
+        self.info(name, version)
 
-    def _choose(self, request: InferRequest, attempts: Attempts) -> Worker | None:
+        async def begin(placement: Placement) -> tuple[str, _Responses, InferResponse | None]:
+            dispatch.metrics.record_request(placement.worker.url)
+            responses = placement.worker.tensors.responses(request, is_stream)
+            return placement.worker.url, responses, await anext(responses, None)
+
+        selector = LoadSelector(lambda: self._holders(name, version), "tensor", 1)
+        with self._dispatcher.admit() as dispatch:
+            url, responses, response = await dispatch.send(name, selector.select, begin)
+            try:
+                async with aclosing(responses):
+                    while response is not None:
+                        yield response
+                        response = await anext(responses, None)
+            except WorkerError as error:
+                if is_stream:  # otherwise the one response was the whole answer
+                    dispatch.fail(error)
+                    raise UnavailableError(f"worker {url} failed: {error}") from None
+
+    def _holders(self, name: str, version: str) -> dict[Worker, ModelInfo]:
         """With no version named, each worker uses its highest, as in a rolling update."""
-        holders = (each for each, _ in self._holders(request.model, request.version))
-        worker = min(
-            filter(attempts.allows, holders),
-            key=lambda w: (*attempts.doubts(w), w.tensors.num_requests, w.tensors.last_turn),
-            default=None,
-        )
-        if worker is not None:
-            self._turn += 1
-            worker.tensors.last_turn = self._turn
-        return worker
-
-    def _holders(self, name: str, version: str) -> Iterator[tuple[Worker, ModelInfo]]:
-        for worker in self._fleet:
-            if worker.is_up and (info := worker.tensors.catalogue.get(name, version)):
-                yield worker, info
+        return {
+            worker: info
+            for worker in self._fleet
+            if worker.is_up and (info := worker.tensors.catalogue.get(name, version))
+        }
 
 
 def _summed(first: Any, second: Any, key: str = "") -> Any:

@@ -117,6 +117,3 @@ class _JsonRequest(Request):
     def _check_size(self, num_bytes: int) -> None:
         if num_bytes > MAX_BODY_BYTES and num_bytes > (limit := MAX_BODY_BYTES * self._factor):
             raise HTTPException(413, f"the body is larger than the limit of {limit} bytes")
-
-
-over_body = process_body  # the old name

@@ -20,7 +20,7 @@ from support.server import wait_until
 
 from stoker import StokerError
 from stoker.router.fleet.discovery import kubernetes_access
-from stoker.router.fleet.discovery.choice import open_source
+from stoker.router.fleet.discovery.source import open_source
 from stoker.router.fleet.discovery.url import DiscoveryUrl
 
 SECRET = "hunter2"

@@ -13,8 +13,8 @@ from support.tensors import floats, infer, serving_functions
 import stoker
 from stoker import StokerError
 from stoker.router.fleet.address import Address
-from stoker.router.fleet.discovery.choice import open_source
 from stoker.router.fleet.discovery.pods import Pod, PortChoice
+from stoker.router.fleet.discovery.source import open_source
 from stoker.router.fleet.discovery.url import DiscoveryUrl
 
 SECRET = "hunter2"

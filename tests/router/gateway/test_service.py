@@ -20,7 +20,7 @@ from support.server import PATIENCE, Server, error_line, run_stoker, wait_until
 from stoker.protocol.errors import OverloadedError
 from stoker.router.gateway import exchange as exchanges
 from stoker.router.gateway import protos
-from stoker.server.uploads import FREE_BYTES
+from stoker.server.middleware.uploads import FREE_BYTES
 
 HELLO = {"prompt": "Hello", "max_tokens": 1}
 SERVING, NOT_SERVING = b"\x08\x01", b"\x08\x02"  # a HealthCheckResponse
@@ -71,7 +71,7 @@ def test_the_documented_configuration_fits_envoys_schema():
 
 def test_bodies_in_waiting_share_a_limit():
     async def run():
-        held = exchanges.HeldBytes(100)
+        held = exchanges.BodyBudget(100)
         first, second = (exchanges.Exchange(None, held, None) for _ in range(2))
         piece = protos.ProcessingRequest(request_body={"body": bytes(FREE_BYTES + 60)})
         await first.handle(piece)

@@ -1,8 +1,8 @@
 from collections import Counter
 
 from stoker.protocol.kv_events.events import BlocksRemoved, BlocksStored, CacheId, pack_tokens
-from stoker.router.placement.balancer import Balancer, Demand
-from stoker.router.placement.kv_events.feed import Feed
+from stoker.router.placement.balancer import Balancer, RequestInfo
+from stoker.router.placement.kv_events.feed import EventFeed
 from stoker.router.placement.kv_index.index import KVIndex
 from stoker.router.placement.kv_index.keys import PromptKeys
 from stoker.router.placement.target import Target
@@ -14,22 +14,22 @@ class Fleet:
         self.balancer = Balancer(self.index, policy)
         self.targets = [Target(16, cache_tokens, rank) for rank in range(size)]
         for target in self.targets if events else ():
-            target.feed = Feed(self.index, CacheId("pod", "m", target.rank))
+            target.feed = EventFeed(self.index, CacheId("pod", "m", target.rank))
             target.feed.is_connected = True
         self.now = 0.0
 
-    def place(self, tokens, only=None, **demand):
+    def place(self, tokens, only=None, **info):
         self.now += 0.001
         targets = self.targets if only is None else [self.targets[only]]
         candidates = dict.fromkeys(targets, (PromptKeys(tokens),))
-        return self.balancer.place(candidates, Demand(**demand), self.now)
+        return self.balancer.place(candidates, RequestInfo(**info), self.now)
 
     def serve(self, tokens, only=None, seconds=0.0):
-        ticket = self.place(tokens, only)
+        lease = self.place(tokens, only)
         self.now += seconds
-        ticket.answered(self.now)
-        ticket.close(self.now)
-        return ticket
+        lease.end_prefill(self.now)
+        lease.close(self.now)
+        return lease
 
     def announce(self, rank, tokens, tier="gpu"):
         hashes = list(range(1, len(tokens) // 16 + 1))
@@ -46,18 +46,18 @@ def test_the_holder_of_a_prefix_is_chosen_and_the_last_token_is_not_counted_as_c
     fleet = Fleet(3)
     fleet.announce(1, text(1, 64))
     fleet.announce(2, text(1, 64), tier="cpu")
-    tickets = [fleet.serve(text(1, length)) for length in (63, 64, 65)]
-    assert [(each.target.rank, each.matched) for each in tickets] == [(1, 48), (1, 48), (1, 64)]
+    leases = [fleet.serve(text(1, length)) for length in (63, 64, 65)]
+    assert [(each.target.rank, each.matched) for each in leases] == [(1, 48), (1, 48), (1, 64)]
     assert fleet.place(text(1, 65), reads_cache=False).matched == 0
 
 
 def test_a_hot_prefix_spills_over_but_a_conversation_stays_with_a_busy_worker():
     fleet = Fleet()
     fleet.announce(0, text(1, 1024))
-    tickets = [fleet.place(text(1, 1024) + text(number, 20)) for number in range(2, 18)]
-    assert [ticket.target.rank for ticket in tickets[:4]] == [0] * 4
-    assert min(Counter(ticket.target.rank for ticket in tickets).values()) >= 4
-    assert {ticket.target.rank for ticket in tickets} == {0, 1}
+    leases = [fleet.place(text(1, 1024) + text(number, 20)) for number in range(2, 18)]
+    assert [lease.target.rank for lease in leases[:4]] == [0] * 4
+    assert min(Counter(lease.target.rank for lease in leases).values()) >= 4
+    assert {lease.target.rank for lease in leases} == {0, 1}
 
     fleet = Fleet()
     fleet.announce(0, text(1, 1024))
@@ -94,7 +94,7 @@ def test_what_was_sent_is_assumed_until_events_take_over():
     first = fleet.place(text(1, 640))
     second = fleet.serve(text(1, 650))
     assert (second.target, second.matched) == (first.target, 640)
-    first.answered(fleet.now)
+    first.end_prefill(fleet.now)
     first.close(fleet.now)
     hashes = fleet.announce(first.target.rank, text(1, 640))
     assert fleet.serve(text(1, 650)).matched == 640
@@ -117,14 +117,14 @@ def test_without_events_the_assumed_cache_evicts_and_expires():
 
 def test_load_returns_to_zero_however_tickets_end():
     fleet = Fleet(1)
-    tickets = [fleet.place(text(1, 100 * n), num_sequences=n, max_tokens=n) for n in range(1, 5)]
+    leases = [fleet.place(text(1, 100 * n), num_sequences=n, max_tokens=n) for n in range(1, 5)]
     load = fleet.targets[0].load
     assert (load.num_requests, load.num_sequences) == (4, 10)
-    for ticket in tickets[::2] * 2:
-        ticket.answered(fleet.now)
-    for ticket in tickets * 2:
-        ticket.close(fleet.now)
-        ticket.answered(fleet.now)
+    for lease in leases[::2] * 2:
+        lease.end_prefill(fleet.now)
+    for lease in leases * 2:
+        lease.close(fleet.now)
+        lease.end_prefill(fleet.now)
     assert (load.num_requests, load.num_sequences, load.prefill_tokens, load.decode_work) == (
         0,
     ) * 4
@@ -134,8 +134,8 @@ def test_the_simple_policies_ignore_the_cache():
     fleet = Fleet(3, policy="round-robin")
     assert [fleet.place(text(1, 64)).target.rank for _ in range(7)] == [0, 1, 2, 0, 1, 2, 0]
     fleet = Fleet(3, policy="least-loaded")
-    tickets = [fleet.place(text(1, 64)) for _ in range(3)]
-    tickets[1].close(fleet.now)
+    leases = [fleet.place(text(1, 64)) for _ in range(3)]
+    leases[1].close(fleet.now)
     assert fleet.place(text(1, 64)).target.rank == 1
 
 

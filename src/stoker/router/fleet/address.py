@@ -48,7 +48,7 @@ class Address:
 
     @property
     def pod_names(self) -> tuple[str, str]:
-        """What it may call itself in an event's topic."""
+        """What the worker may call itself in a KV event's topic."""
         parts = urlsplit(self.url)
         return parts.netloc, parts.hostname or ""
 

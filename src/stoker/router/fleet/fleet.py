@@ -3,20 +3,20 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from stoker.protocol.errors import RequestError, UnavailableError
+from stoker.protocol.errors import RequestError, StokerError, UnavailableError
+from stoker.protocol.generator import ModelCard
 from stoker.router.fleet.address import Address
-from stoker.router.fleet.discovery.source import Source
-from stoker.router.fleet.roster import Roster
-from stoker.router.fleet.worker import Surroundings, Worker
+from stoker.router.fleet.discovery.source import SkipWarnings, Source, Watcher
+from stoker.router.fleet.worker import Worker, WorkerContext
 from stoker.router.placement.kv_events.subscriber import Listener
 from stoker.router.placement.kv_index.index import KVIndex
-from stoker.router.readers import Renderers
-from stoker.router.remotes.keys import WorkerKeys
+from stoker.router.remotes.auth import WorkerKeys, worker_tls_context
+from stoker.router.tokenization import RendererCache
 from stoker.text.renderer import Renderer
 
 logger = logging.getLogger(__name__)
@@ -40,33 +40,70 @@ class FleetConfig:
     health_check_timeout: float = 4
 
 
+class _ListedWorkers:
+    """The workers named by flags and by discovery. For one URL, the first to name it wins."""
+
+    def __init__(
+        self,
+        given: Sequence[Address],
+        sources: Sequence[Source],
+        on_change: Callable[[Source], None],
+    ) -> None:
+        self.watchers = [Watcher(source, self._update) for source in sources]
+        self._given = {address.url: address for address in given}
+        self.addresses = dict(self._given)  # by URL
+        self._found: dict[Watcher, list[Address]] = {watcher: [] for watcher in self.watchers}
+        self._skips = {watcher: SkipWarnings(watcher.source.name) for watcher in self.watchers}
+        self._on_change = on_change
+
+    def _update(self, watcher: Watcher) -> None:
+        found, reasons = [], {}
+        for text in sorted(watcher.listing):
+            try:
+                found.append(Address.parse(text))
+            except StokerError as error:
+                reasons[text.rpartition("@")[2]] = str(error)  # without any password
+        others = (len(each) for key, each in self._found.items() if key is not watcher)
+        room = max(MAX_WORKERS - len(self._given) - sum(others), 0)
+        if len(found) > room:
+            found.sort(key=lambda address: address.url not in self.addresses)
+            reasons["further workers"] = f"a router takes up to {MAX_WORKERS}"
+        self._skips[watcher].report(reasons)
+        self._found[watcher] = found[:room]
+        self.addresses = dict(self._given)
+        for addresses in self._found.values():
+            for address in addresses:
+                self.addresses.setdefault(address.url, address)
+        self._on_change(watcher.source)
+
+
 class Fleet:
     """Belongs to one event loop. Iterating gives the workers, up or not."""
 
     def __init__(
         self, config: FleetConfig, index: KVIndex, renderers: Mapping[str, Renderer]
     ) -> None:
-        """`encoders` are by model name. Those of the workers' models are found unaided."""
+        """`renderers` are the operator's, by model name. The workers' own are found unaided."""
         self.index = index
         self.renderers = renderers
-        endpoint = config.kv_events_listen
+        endpoint, ca_certs = config.kv_events_listen, config.worker_ca_certs
         self.listener = None if endpoint is None else Listener(index, endpoint)
         self._config = config
-        self._surroundings = Surroundings(
+        self._context = WorkerContext(
             index,
-            Renderers(renderers),
+            RendererCache(renderers),
             self.listener,
             config.health_check_interval,
             config.health_check_timeout,
-            config.worker_ca_certs,
+            None if ca_certs is None else worker_tls_context(ca_certs),
             self._warn_of_other_weights,
         )
         self._workers: dict[str, Worker] = {}
-        self._roster = Roster(config.workers, config.sources, MAX_WORKERS, self._follow_roster)
-        self.discovery = self._roster.watchers
+        self._listed = _ListedWorkers(config.workers, config.sources, self._sync_with_listed)
+        self.discovery = self._listed.watchers
         self._joined: set[Worker] = set()
         self._lingering: dict[Worker, asyncio.Task[None]] = {}
-        self._watchers: dict[Worker, asyncio.Task[None]] = {}
+        self._health_checks: dict[Worker, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
     def __iter__(self) -> Iterator[Worker]:
@@ -101,6 +138,10 @@ class Fleet:
         for worker in list(self):
             await worker.was_checked.wait()
 
+    def primary_models(self) -> list[ModelCard]:
+        """Every worker's models, without aliases and adapters."""
+        return [card for worker in self for card in worker.primary_models]
+
     def check_any_up(self) -> None:
         if not self._workers:
             down = (f"; discovery is down: {w.problem}" for w in self.discovery if w.problem)
@@ -110,7 +151,7 @@ class Fleet:
             raise UnavailableError(f"no worker is up; as for {first.url}, {first.problem}")
 
     def check_all_known(self, model: str) -> None:
-        """Before a 404, on which clients give up: a worker that is loading may have the model."""
+        """Raises 503 if a worker that is still loading may have the model: a 404 is final."""
         if unknown := next((worker for worker in self if worker.kind is None), None):
             raise UnavailableError(
                 f"no worker that is up has the model {model!r}; "
@@ -118,10 +159,10 @@ class Fleet:
             )
 
     async def join(self, url: str, api_key: str | None) -> None:
-        """Returns once it is given requests. A worker repeats this, in case the router restarts."""
+        """Returns once the worker is admitted. It repeats the call, in case the router restarts."""
         address = Address.of_url(url)
         if (known := self._workers.get(address.url)) is not None:
-            if known.is_up or address.url in self._roster.addresses:
+            if known.is_up or address.url in self._listed.addresses:
                 return
             self._remove(known)
         if len(self._workers) >= MAX_WORKERS:
@@ -136,7 +177,7 @@ class Fleet:
         self._spawn(self._forget_when_gone(worker))
 
     def leave(self, url: str) -> None:
-        """Its requests in flight go on."""
+        """Removes a worker that joined. Its requests in flight go on."""
         url = Address.of_url(url).url
         if url in self._workers and self._dismiss(self._workers[url]):
             logger.info("Worker %s has left", url)
@@ -155,14 +196,14 @@ class Fleet:
                     break
 
     def _dismiss(self, worker: Worker) -> bool:
-        """Ends its claim as one that joined. Returns whether it had no other."""
+        """Undoes a join. Returns whether the worker was removed: one that is also listed stays."""
         self._joined.discard(worker)
-        if is_unlisted := worker.url not in self._roster.addresses:
+        if is_unlisted := worker.url not in self._listed.addresses:
             self._remove(worker)
         return is_unlisted
 
-    def _follow_roster(self, changed: Source) -> None:
-        listed = self._roster.addresses
+    def _sync_with_listed(self, changed: Source) -> None:
+        listed = self._listed.addresses
         for worker in list(self):
             if worker.url in listed:
                 if lingering := self._lingering.pop(worker, None):
@@ -189,23 +230,23 @@ class Fleet:
         keys = WorkerKeys(
             api_key or config.worker_api_key, config.fleet_key, config.allow_keyless_workers
         )
-        worker = Worker(address, keys, self._surroundings)
+        worker = Worker(address, keys, self._context)
         self._workers[address.url] = worker
-        self._watchers[worker] = self._spawn(worker.watch())
+        self._health_checks[worker] = self._spawn(worker.run_health_checks())
         return worker
 
     def _remove(self, worker: Worker) -> None:
-        if watcher := self._watchers.pop(worker, None):
+        if health_checks := self._health_checks.pop(worker, None):
             del self._workers[worker.url]
             self._joined.discard(worker)
             worker.retire()
-            self._spawn(self._drain(worker, watcher))
+            self._spawn(self._drain(worker, health_checks))
 
-    async def _drain(self, worker: Worker, watcher: asyncio.Task[None]) -> None:
+    async def _drain(self, worker: Worker, health_checks: asyncio.Task[None]) -> None:
         deadline = time.monotonic() + _DRAIN_SECONDS
         while worker.is_in_use and time.monotonic() < deadline:
             await asyncio.sleep(0.1)
-        watcher.cancel()
+        health_checks.cancel()
 
     async def _forget_when_gone(self, worker: Worker) -> None:
         was_up = True

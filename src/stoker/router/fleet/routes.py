@@ -11,8 +11,8 @@ from starlette.responses import Response
 from stoker.config.server import ServerConfig
 from stoker.protocol.errors import ForbiddenError, RequestError
 from stoker.protocol.worker_protocol import JOIN_PATH
-from stoker.server.guards import ApiKeys, is_from_fleet
 from stoker.server.json_routes import JsonRoute, json_router
+from stoker.server.middleware.auth import ApiKeys, is_from_fleet
 
 _ANY_HOSTS = ("0.0.0.0", "[::]")
 

@@ -21,10 +21,10 @@ _TIMEOUT_SECONDS = 2  # to resolve a name, and again to connect to each address
 
 
 @dataclass
-class _Known:
+class _Resolution:
     endpoints: Sequence[str] = ()  # the preferred first
     stale_at: float = float("inf")
-    lookup: asyncio.Task[None] | None = None  # the latest
+    lookup: asyncio.Task[None] | None = None  # the latest DNS lookup
     is_new: bool = False  # its first lookup has not ended
 
 
@@ -32,41 +32,41 @@ class Endpoints:
     """Only a name's first lookup is waited for. If a later one fails, the last result stands."""
 
     def __init__(self) -> None:
-        self._known: WeakKeyDictionary[Worker, _Known] = WeakKeyDictionary()
+        self._resolutions: WeakKeyDictionary[Worker, _Resolution] = WeakKeyDictionary()
 
     async def of(
         self, workers: Sequence[Worker], subset: Collection[str] | None
     ) -> dict[Worker, str]:
-        """Leaves out the workers that have none, or none in the subset."""
-        known = {worker: self._refreshed(worker) for worker in workers}
-        if lookups := [each.lookup for each in known.values() if each.is_new and each.lookup]:
+        """Each worker's endpoint. Leaves out those that have none, or none in `subset`."""
+        resolutions = {worker: self._refreshed(worker) for worker in workers}
+        if lookups := [each.lookup for each in resolutions.values() if each.is_new and each.lookup]:
             await asyncio.wait(lookups)
         found = {}
-        for worker, each in known.items():
+        for worker, each in resolutions.items():
             if allowed := [e for e in each.endpoints if subset is None or e in subset]:
                 found[worker] = allowed[0]
         return found
 
-    def _refreshed(self, worker: Worker) -> _Known:
-        if (known := self._known.get(worker)) is None:
-            known = self._known[worker] = _first_known(worker.url)
-        if known.stale_at <= time.monotonic():
-            known.stale_at = float("inf")
-            known.lookup = asyncio.create_task(_look_up(worker.url, known))
-        return known
+    def _refreshed(self, worker: Worker) -> _Resolution:
+        if (resolution := self._resolutions.get(worker)) is None:
+            resolution = self._resolutions[worker] = _first_resolution(worker.url)
+        if resolution.stale_at <= time.monotonic():
+            resolution.stale_at = float("inf")
+            resolution.lookup = asyncio.create_task(_look_up(worker.url, resolution))
+        return resolution
 
 
-def _first_known(url: str) -> _Known:
+def _first_resolution(url: str) -> _Resolution:
     if urlsplit(url).path:
         logger.warning("Worker %s is never picked: a gateway cannot be told a path", url)
-        return _Known()
+        return _Resolution()
     try:
-        return _Known([_endpoint(*_host_and_port(url))])
+        return _Resolution([_endpoint(*_host_and_port(url))])
     except ValueError:  # a name
-        return _Known(stale_at=0, is_new=True)
+        return _Resolution(stale_at=0, is_new=True)
 
 
-async def _look_up(url: str, known: _Known) -> None:
+async def _look_up(url: str, resolution: _Resolution) -> None:
     host, port = _host_and_port(url)
     try:
         async with asyncio.timeout(_TIMEOUT_SECONDS):
@@ -78,12 +78,12 @@ async def _look_up(url: str, known: _Known) -> None:
         if len(addresses) > 1:
             accepts = await asyncio.gather(*(_accepts(each, port) for each in addresses))
             addresses = [each for each, yes in zip(addresses, accepts, strict=True) if yes]
-        known.endpoints = [_endpoint(each, port) for each in addresses] or known.endpoints
+        resolution.endpoints = [_endpoint(each, port) for each in addresses] or resolution.endpoints
     except OSError as error:
-        if known.is_new:
+        if resolution.is_new:
             logger.warning("Worker %s is not picked until its name resolves: %r", url, error)
     finally:
-        known.stale_at, known.is_new = time.monotonic() + _FRESH_SECONDS, False
+        resolution.stale_at, resolution.is_new = time.monotonic() + _FRESH_SECONDS, False
 
 
 async def _accepts(address: str, port: int) -> bool:
@@ -101,5 +101,5 @@ def _host_and_port(url: str) -> tuple[str, int]:
 
 
 def _endpoint(host: str, port: int) -> str:
-    """Raises ValueError for a name."""
+    """Raises ValueError if `host` is a name rather than an IP address."""
     return netloc(str(ipaddress.ip_address(host)), port)

@@ -1,5 +1,6 @@
 """One HTTP request and its response, as a gateway shows them on one ext_proc stream."""
 
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from functools import partial
@@ -9,41 +10,74 @@ from urllib.parse import unquote
 from stoker.protocol.client_json import MAX_BODY_BYTES
 from stoker.protocol.errors import OverloadedError, RequestError, TooLargeError
 from stoker.router.gateway import messages
-from stoker.router.gateway.answers import AnswerWatcher
-from stoker.router.gateway.needs import depends_on_body, need_of
-from stoker.router.gateway.picking import Pick, Picker
+from stoker.router.gateway.parsing import depends_on_body, parse_request
+from stoker.router.gateway.picker import Pick, Picker
 from stoker.router.gateway.protos import BodyMode
-from stoker.server.responses import route_headers
-from stoker.server.uploads import BUDGET_BYTES, FREE_BYTES
+from stoker.server.http_responses import route_headers
+from stoker.server.middleware.uploads import BUDGET_BYTES, FREE_BYTES
 from stoker.utils.lanes import off_loop_if_large
 from stoker.utils.logs import REQUEST_ID_HEADER, adopt_request_id
 
 _CHUNK_BYTES = 2**16  # the most that Envoy recommends
 _MODES_THAT_WAIT = (BodyMode.BUFFERED, BodyMode.BUFFERED_PARTIAL, BodyMode.FULL_DUPLEX_STREAMED)
 
+# The Responses and Messages APIs open a stream with other events, before any token is computed.
+_TOKEN_EVENT = re.compile(rb'"(?:choices|delta)":')
+# In generated text, a quote is escaped, so these match only keys.
+_COUNT = re.compile(
+    rb'"(?:(cached_tokens|cache_read_input_tokens)|completion_tokens|output_tokens)": ?(\d{1,9})\b'
+)
+_OVERLAP_BYTES = 64  # longer than any match, which a chunk may cut
+_USAGE_BYTES = 2**16  # usage comes last, so the start of a larger chunk is not searched
 
-class HeldBytes:
-    """Of the bodies that wait for a pick, on all streams."""
+
+class BodyBudget:
+    """Bounds the bytes of the request bodies that wait for a pick, over all streams."""
 
     def __init__(self, limit: int = BUDGET_BYTES) -> None:
         self._left = limit
 
-    def take(self, count: int) -> None:
-        if count > self._left:
+    def resize(self, old_bytes: int, new_bytes: int) -> None:
+        """The start of each body is free, so that a small one passes when the budget is spent."""
+        growth = max(new_bytes, FREE_BYTES) - max(old_bytes, FREE_BYTES)
+        if growth > self._left:
             raise OverloadedError("too many request bodies are on their way in")
-        self._left -= count
+        self._left -= growth
 
-    def give_back(self, count: int) -> None:
-        self._left += count
+
+class _ResponseWatcher:
+    """Finds the first token and the usage in a response as it passes, keeping only a few bytes."""
+
+    def __init__(self, pick: Pick, is_stream: bool) -> None:
+        self._pick = pick
+        self._is_stream = is_stream
+        self._has_first_token = False
+        self._tail = b""
+        self._cached_tokens = self._output_tokens = 0
+
+    def feed(self, data: bytes) -> None:
+        data = self._tail + data[-_USAGE_BYTES:]
+        self._tail = data[-_OVERLAP_BYTES:]
+        if self._is_stream and not self._has_first_token and _TOKEN_EVENT.search(data):
+            self._has_first_token = True
+            self._pick.on_first_token()
+        for is_cached, count in _COUNT.findall(data):
+            if is_cached:
+                self._cached_tokens = int(count)
+            else:
+                self._output_tokens = int(count)
+
+    def end(self) -> None:
+        self._pick.on_end(self._cached_tokens, self._output_tokens)
 
 
 class Exchange:
     def __init__(
-        self, picker: Picker, held: HeldBytes, send: Callable[[Any], Awaitable[None]]
+        self, picker: Picker, budget: BodyBudget, send: Callable[[Any], Awaitable[None]]
     ) -> None:
         self.path = ""
         self._picker = picker
-        self._held = held
+        self._budget = budget
         self._send = send
         self._method = ""
         # What the protocol prescribes, for a gateway that does not say.
@@ -52,7 +86,7 @@ class Exchange:
         self._body = bytearray()
         self._stack = AsyncExitStack()
         self._pick: Pick | None = None
-        self._answer: AnswerWatcher | None = None
+        self._response: _ResponseWatcher | None = None
 
     async def handle(self, message: Any) -> None:
         """Raises StokerError if the request is to be refused."""
@@ -71,22 +105,22 @@ class Exchange:
             case "response_headers":
                 await self._response_headers(message.response_headers, messages.served_by(message))
             case "response_body":
-                if self._answer is not None:
-                    self._answer.see(message.response_body.body)
+                if self._response is not None:
+                    self._response.feed(message.response_body.body)
                 if message.response_body.end_of_stream:
-                    self._end_answer()
+                    self._end_response()
                 await self._pass_on("response_body", message.response_body, self._response_mode)
             case phase:
-                self._end_answer()
+                self._end_response()
                 await self._send(messages.proceed(phase))
 
     async def close(self) -> None:
         self._drop_body()
         # Such a gateway gives no other sign of the end, and may not even show the headers.
         if self._response_mode == BodyMode.NONE and self._pick is not None:
-            if self._answer is None and await self._pick.responded(200, None):
-                self._answer = AnswerWatcher(self._pick, is_stream=False)
-            self._end_answer()
+            if self._response is None and await self._pick.on_response(200, None):
+                self._response = _ResponseWatcher(self._pick, is_stream=False)
+            self._end_response()
         await self._stack.aclose()
 
     async def _request_headers(self, part: Any) -> None:
@@ -100,7 +134,7 @@ class Exchange:
         if not (can_wait and depends_on_body(self._method, self.path)):
             await self._choose("request_headers")
             return
-        _check_size(_number(headers.get("content-length", "")))
+        _check_size(_int_or_zero(headers.get("content-length", "")))
         if self._request_mode != BodyMode.FULL_DUPLEX_STREAMED:
             await self._send(messages.proceed("request_headers"))
 
@@ -110,7 +144,7 @@ class Exchange:
             return
         data = part.body
         _check_size(len(self._body) + len(data))
-        self._held.take(_counted(len(self._body) + len(data)) - _counted(len(self._body)))
+        self._budget.resize(len(self._body), len(self._body) + len(data))
         self._body += data
         if self._request_mode != BodyMode.FULL_DUPLEX_STREAMED:
             await self._choose("request_body")
@@ -140,20 +174,20 @@ class Exchange:
         self._drop_body()
 
     async def _picked(self) -> Pick:
-        read = partial(need_of, self._method, self.path, bytes(self._body))
-        need = await off_loop_if_large(len(self._body), read)
-        self._pick = await self._stack.enter_async_context(self._picker.pick(need, self._subset))
+        read = partial(parse_request, self._method, self.path, bytes(self._body))
+        parsed = await off_loop_if_large(len(self._body), read)
+        self._pick = await self._stack.enter_async_context(self._picker.pick(parsed, self._subset))
         return self._pick
 
     async def _response_headers(self, part: Any, served_by: str | None) -> None:
         headers, added = messages.headers_of(part), {}
-        status = _number(headers.get(":status", "")) or 200
-        if self._pick is not None and (route := await self._pick.responded(status, served_by)):
+        status = _int_or_zero(headers.get(":status", "")) or 200
+        if self._pick is not None and (route := await self._pick.on_response(status, served_by)):
             is_stream = headers.get("content-type", "").startswith("text/event-stream")
-            self._answer = AnswerWatcher(self._pick, is_stream)
+            self._response = _ResponseWatcher(self._pick, is_stream)
             added = route_headers(route)
         if part.end_of_stream:
-            self._end_answer()
+            self._end_response()
         await self._send(messages.proceed("response_headers", added))
 
     async def _pass_on(self, phase: str, part: Any, mode: int) -> None:
@@ -162,23 +196,17 @@ class Exchange:
         else:
             await self._send(messages.proceed(phase))
 
-    def _end_answer(self) -> None:
-        if self._answer is not None:
-            self._answer.end()
-            self._answer = None
+    def _end_response(self) -> None:
+        if self._response is not None:
+            self._response.end()
+            self._response = None
 
     def _drop_body(self) -> None:
-        self._held.give_back(_counted(len(self._body)))
+        self._budget.resize(len(self._body), 0)
         self._body = bytearray()
 
 
-def _counted(num_bytes: int) -> int:
-    """So that a small body passes when the budget is spent."""
-    return max(num_bytes - FREE_BYTES, 0)
-
-
-def _number(text: str) -> int:
-    """0 unless it is one."""
+def _int_or_zero(text: str) -> int:
     return int(text[:20]) if text.isdecimal() else 0
 
 

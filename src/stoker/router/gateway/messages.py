@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from stoker.protocol.errors import RequestError
-from stoker.router.gateway.picking import Pick
+from stoker.router.gateway.picker import Pick
 from stoker.router.gateway.protos import OVERWRITE_IF_EXISTS_OR_ADD, ProcessingResponse
 from stoker.server.errors import error_response, retry_headers
 
@@ -65,13 +65,13 @@ def destination(phase: str, pick: Pick) -> Any:
 
 
 def chunk(phase: str, data: bytes, is_last: bool) -> Any:
-    """In full duplex, only what is sent back travels on."""
+    """A piece of a body. In full duplex, the gateway forwards only what is sent back to it."""
     streamed = {"streamed_response": {"body": data, "end_of_stream": is_last}}
     return ProcessingResponse(**{phase: {"response": {"body_mutation": streamed}}})
 
 
-def refusal(error: Exception, path: str) -> Any:
-    """As the router would have answered at that path."""
+def error_reply(error: Exception, path: str) -> Any:
+    """The error response that the router itself would have given at that path."""
     response = error_response(error, path)
     status = response.status_code
     reply = ProcessingResponse(

@@ -79,7 +79,7 @@ _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
 
 
 def _pool() -> descriptor_pool.DescriptorPool:
-    """Of its own, so that the generated stubs can be loaded in the same process."""
+    """A private descriptor pool, so that the generated stubs can be loaded in the same process."""
     field_type = descriptor_pb2.FieldDescriptorProto
     file = descriptor_pb2.FileDescriptorProto(
         name="ext_proc.proto", syntax="proto3", dependency=[struct_pb2.DESCRIPTOR.name]

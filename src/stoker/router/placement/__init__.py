@@ -1,1 +1,1 @@
-"""Which worker should take a request."""
+"""Prefix-aware load balancing: which worker has a prompt cached, and how busy it is."""

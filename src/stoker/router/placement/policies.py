@@ -1,4 +1,4 @@
-"""Ways to choose among targets. Each gives every option a cost, and the lowest wins."""
+"""The routing policies. Each gives every candidate a cost, and the lowest wins."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -20,19 +20,19 @@ _CROWDING_WEIGHT = 1.5 * _MISS_WEIGHT
 _PRIOR_TOKENS = 2000  # a worker counts as of average speed until it has been timed on this many
 
 
-class Option(NamedTuple):
+class Candidate(NamedTuple):
     target: Target
     num_tokens: int  # in the prompts
     matched: int
     uncached: float  # what is left to compute, counting the cost of loading from lower tiers
 
 
-class Situation(NamedTuple):
+class PolicyContext(NamedTuple):
     now: float
     num_sharers: int  # requests in flight whose best match was the same prefix as this one's
 
 
-Policy = Callable[[Sequence[Option], Situation], list[float]]
+Policy = Callable[[Sequence[Candidate], PolicyContext], list[float]]
 
 
 def decode_work(num_sequences: float, max_tokens: int | None = None) -> int:
@@ -40,32 +40,34 @@ def decode_work(num_sequences: float, max_tokens: int | None = None) -> int:
     return round(num_sequences * min(tokens, _TYPICAL_OUTPUT_TOKENS) * _DECODE_COST)
 
 
-def cache_sizes(options: Sequence[Option]) -> list[int]:
+def cache_sizes(candidates: Sequence[Candidate]) -> list[int]:
     """In tokens. A worker that caches nothing counts as the smallest, so that it gets its share.
 
     With no cache to crowd it would draw every new prompt, and keep none for the next turn.
     """
-    reported = (option.target.cache_tokens for option in options)
+    reported = (candidate.target.cache_tokens for candidate in candidates)
     sizes = [UNKNOWN_CACHE_TOKENS if size is None else size for size in reported]
     smallest = min(filter(None, sizes), default=UNKNOWN_CACHE_TOKENS)
     return [size or smallest for size in sizes]
 
 
-def least_wait(options: Sequence[Option], situation: Situation) -> list[float]:
-    """In tokens of prefill at the fleet's mean speed."""
-    now = situation.now
+def cache_aware(candidates: Sequence[Candidate], context: PolicyContext) -> list[float]:
+    """The expected wait, in tokens of prefill at the fleet's mean speed."""
+    now = context.now
     # A second copy of a prefix that many are using is no waste, so a hot one spills over sooner.
-    miss_weight = 1 + (_MISS_WEIGHT - 1) / (1 + situation.num_sharers)
+    miss_weight = 1 + (_MISS_WEIGHT - 1) / (1 + context.num_sharers)
     timed_tokens = timed_seconds = 0.0
-    for option in options:
-        load = option.target.load
-        load.fade(now)
+    for candidate in candidates:
+        load = candidate.target.load
+        load.decay(now)
         timed_tokens += load.timed_tokens
         timed_seconds += load.timed_seconds
     mean = timed_seconds / timed_tokens if timed_tokens >= 1 and timed_seconds else None
 
     costs = []
-    for (target, num_tokens, _, uncached), size in zip(options, cache_sizes(options), strict=True):
+    for (target, num_tokens, _, uncached), size in zip(
+        candidates, cache_sizes(candidates), strict=True
+    ):
         load = target.load
         slowness = 1.0
         if mean is not None:
@@ -74,25 +76,25 @@ def least_wait(options: Sequence[Option], situation: Situation) -> list[float]:
             )
         ahead = load.backlog(now, mean and mean * slowness) + load.decode_work
         ahead += decode_work(load.num_other_sequences) if load.num_other_sequences else 0
-        crowding = (load.intake + uncached) / size
+        crowding = (load.cache_inflow + uncached) / size
         costs.append(
             (miss_weight * uncached + ahead) * slowness + _CROWDING_WEIGHT * num_tokens * crowding
         )
     return costs
 
 
-def least_loaded(options: Sequence[Option], situation: Situation) -> list[float]:
-    loads = (option.target.load for option in options)
+def least_loaded(candidates: Sequence[Candidate], context: PolicyContext) -> list[float]:
+    loads = (candidate.target.load for candidate in candidates)
     return [load.num_sequences + load.num_other_sequences for load in loads]
 
 
-def round_robin(options: Sequence[Option], situation: Situation) -> list[float]:
-    """Ties go to the target that has waited longest."""
-    return [0.0] * len(options)
+def round_robin(candidates: Sequence[Candidate], context: PolicyContext) -> list[float]:
+    """All costs tie, and the balancer gives a tie to the target that has waited longest."""
+    return [0.0] * len(candidates)
 
 
 POLICIES: dict[PolicyName, Policy] = {
-    "cache-aware": least_wait,
+    "cache-aware": cache_aware,
     "round-robin": round_robin,
     "least-loaded": least_loaded,
 }

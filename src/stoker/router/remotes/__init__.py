@@ -1,1 +1,1 @@
-"""Speaking to one worker, in its own dialect."""
+"""Clients for each kind of worker: Stoker, or a foreign one such as vLLM and SGLang."""

@@ -30,27 +30,27 @@ class WorkerError(StokerError):
 
 
 class WorkerUnreachableError(WorkerError):
-    """It never saw the request."""
+    """The worker never saw the request."""
 
 
-class WorkerSilentError(WorkerError):
-    """It did not answer in time."""
+class WorkerTimeoutError(WorkerError):
+    """The worker did not answer in time."""
 
 
 class WorkerBusyError(WorkerError):
-    """It turned the request away: it is loading, draining or unwell."""
+    """The worker turned the request away: it is loading, draining or unhealthy."""
 
 
 class WorkerFullError(WorkerBusyError):
-    """It is well, but there is no room for the request now."""
+    """The worker is healthy, but has no room for the request now."""
 
 
 class MissingRouteError(WorkerError):
-    """It answered 404 or 405."""
+    """The worker answered 404 or 405."""
 
 
 class KeyRefusedError(WorkerError):
-    """It answered 401 or 403."""
+    """The worker answered 401 or 403."""
 
 
 class Reply(NamedTuple):
@@ -63,18 +63,18 @@ class _Tokens(msgspec.Struct):
 
 
 class Connection:
-    def __init__(self, url: str, patience: float, tls: ssl.SSLContext | None) -> None:
-        """`patience` is the seconds that a question about its state may take."""
+    def __init__(self, url: str, timeout_seconds: float, tls: ssl.SSLContext | None) -> None:
+        """`timeout_seconds` is the default limit of `fetch`, and so of a health check."""
         self._tls = tls
         self.url = url
-        self.patience = patience
+        self.timeout_seconds = timeout_seconds
         self.bearer_token: str | None = None
         self._session: aiohttp.ClientSession | None = None
         self.num_open = 0  # requests, of any kind
         self._waits: dict[asyncio.Timeout, float] = {}  # with the time at which each began
 
     def abandon(self, silent_seconds: float = 0) -> None:
-        """Fails the requests that have heard nothing for so long."""
+        """Fails the requests that have received nothing for `silent_seconds`."""
         now = time.monotonic()
         for wait, began_at in self._waits.items():
             if now - began_at >= silent_seconds and not wait.expired():
@@ -96,13 +96,13 @@ class Connection:
         seconds: float | None = None,
         buffer_bytes: int = _BUFFER_BYTES,
     ) -> AsyncIterator[Reply]:
-        """A 200 response. Leaving before its end closes the socket, which cancels the request."""
+        """Yields a 200 response, and raises for any other. Leaving early cancels the request."""
         self.num_open += 1
         try:
             async with await self._send(path, body, headers, seconds, buffer_bytes) as response:
                 chunks = self._chunks(response)
                 if response.status != 200:
-                    raise await _refusal(response.status, chunks)
+                    raise await _response_error(response.status, chunks)
                 yield Reply(response.content_type, chunks)
         finally:
             self.num_open -= 1
@@ -155,12 +155,12 @@ class Connection:
         self, path: str, body: object | None = None, seconds: float | None = None
     ) -> bytes:
         data = None if body is None else msgspec.json.encode(body)
-        async with self.open(path, data, seconds=seconds or self.patience) as reply:
+        async with self.open(path, data, seconds=seconds or self.timeout_seconds) as reply:
             return b"".join([chunk async for chunk in reply.chunks])
 
-    async def fetch_json(self, path: str, kind: type[T], body: object | None = None) -> T:
+    async def fetch_json(self, path: str, schema: type[T], body: object | None = None) -> T:
         try:
-            return msgspec.json.decode(await self.fetch(path, body), type=kind)
+            return msgspec.json.decode(await self.fetch(path, body), type=schema)
         except (msgspec.DecodeError, UnicodeError) as error:
             raise WorkerError(f"its answer at {path} cannot be read: {error}") from None
 
@@ -176,11 +176,11 @@ class Connection:
                 finally:
                     del self._waits[wait]
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise _translated(error) from None
+            raise _worker_error(error) from None
 
 
 def reported_error(status: object, body: Any) -> StokerError:
-    """From an error body in any of the shapes that servers use."""
+    """The exception for an error body, in any of the shapes that servers use."""
     details = body.get("error", body) if isinstance(body, dict) else body
     if not isinstance(details, dict):
         details = {"message": details}
@@ -197,14 +197,16 @@ def reported_error(status: object, body: Any) -> StokerError:
         if "--fleet-key" in message:
             return KeyRefusedError(f"it answered {status}; give the router its --fleet-key")
         return KeyRefusedError(f"it answered {status}; give its key with --worker-api-key")
-    kind = MissingRouteError if status in (404, 405) else WorkerError
+    error_type = MissingRouteError if status in (404, 405) else WorkerError
     if given_status in (429, 503):
         is_full = given_status == 429 or "queue is full" in message  # SGLang says so with a 503
-        kind = WorkerFullError if is_full else WorkerBusyError
-    return kind(f"it answered {status or 'with an error'}: {message[:200]}".removesuffix(": "))
+        error_type = WorkerFullError if is_full else WorkerBusyError
+    return error_type(
+        f"it answered {status or 'with an error'}: {message[:200]}".removesuffix(": ")
+    )
 
 
-async def _refusal(status: int, chunks: AsyncIterator[bytes]) -> StokerError:
+async def _response_error(status: int, chunks: AsyncIterator[bytes]) -> StokerError:
     text = b""
     async for chunk in chunks:
         text += chunk
@@ -217,7 +219,7 @@ async def _refusal(status: int, chunks: AsyncIterator[bytes]) -> StokerError:
     return reported_error(status, body)
 
 
-def _translated(error: Exception) -> WorkerError:
+def _worker_error(error: Exception) -> WorkerError:
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         cause = getattr(error.certificate_error, "verify_message", None) or first_line(error)
         return WorkerUnreachableError(
@@ -230,5 +232,5 @@ def _translated(error: Exception) -> WorkerError:
         cause = os.strerror(error.errno or 0) if is_plain else first_line(error)
         return WorkerUnreachableError(f"it cannot be reached: {cause}")
     if isinstance(error, TimeoutError):
-        return WorkerSilentError("it did not answer in time")
+        return WorkerTimeoutError("it did not answer in time")
     return WorkerError("the connection to it broke")

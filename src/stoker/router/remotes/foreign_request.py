@@ -17,14 +17,14 @@ from stoker.protocol.request import (
 )
 from stoker.protocol.sampling_params import changed_settings
 from stoker.protocol.structured_outputs import ToolUse
-from stoker.router.readers import Reading
+from stoker.router.tokenization import TokenizedPrompts
 from stoker.text.detokenizer import Detokenizer
 
 _SGLANG_NAMES = {"include_stop_str_in_output": "no_stop_trim"}
 # vLLM has defaults of its own for these, which would overrule a client that asks for the usual.
 _VLLM_DEFAULTED = ("presence_penalty", "frequency_penalty", "skip_special_tokens")
-# Each would take generated tokens that come as part of the prompt for something else.
-_NEEDS_OUTPUT_APART = {
+# Each tells output from prompt, so it would go wrong if generated tokens came back as prompt.
+_DEPEND_ON_OUTPUT = {
     "presence_penalty",
     "frequency_penalty",
     "repetition_penalty",
@@ -36,15 +36,15 @@ _INFILL_PROBLEM = (
     "the router could not make this fill-in-the-middle prompt for a vLLM or SGLang worker: it must "
     "fit the context, and the router needs a tokenizer that agrees with the worker's (see --model)"
 )
-_STRUCTURES = {
+_STRUCTURED_OUTPUTS = {
     "vllm": {"json", "json_object", "regex", "choice", "grammar"},
     "sglang": {"json", "json_object", "regex", "choice"},
     "openai": {"json", "json_object"},
 }
 
 
-def unsupported(request: GenerationRequest, kind: str) -> str | None:
-    """A parameter that this kind of server would ignore without a word."""
+def unsupported_param(request: GenerationRequest, kind: str) -> str | None:
+    """Names a parameter that this kind of server would silently ignore."""
     prompt = request.prompts[0]
     is_chat = isinstance(prompt, ChatPrompt)
     if request.needs_token_ids and not _returns_token_ids(request, kind):
@@ -52,7 +52,7 @@ def unsupported(request: GenerationRequest, kind: str) -> str | None:
     if _wants_prompt_logprobs(request) and (kind != "vllm" or request.stream):
         return "prompt_logprobs"
     structure = request.params.structured_outputs or {}
-    if structure.keys() - _STRUCTURES.get(kind, _STRUCTURES["openai"]):
+    if structure.keys() - _STRUCTURED_OUTPUTS.get(kind, _STRUCTURED_OUTPUTS["openai"]):
         return f"structured_outputs.{min(structure)}"
     if structure and request.tool_use:  # they keep one of the two
         return "tools with a structured answer"
@@ -79,15 +79,15 @@ def unsupported(request: GenerationRequest, kind: str) -> str | None:
     return None
 
 
-def can_continue(request: GenerationRequest, reading: Reading) -> bool:
-    """These servers can only be given the generated tokens as more prompt, which must not show."""
-    renderer, params = reading.reader.renderer, request.params
-    if request.num_choices > 1 or reading.tokens is None or renderer is None:
+def can_continue(request: GenerationRequest, tokenized: TokenizedPrompts) -> bool:
+    """Whether sending the generated tokens as more prompt would leave the output unchanged."""
+    renderer, params = tokenized.tokenizer.renderer, request.params
+    if request.num_choices > 1 or tokenized.tokens is None or renderer is None:
         return False
     if request.tool_use is not None:
         return False
     if request.is_infill:
-        return can_continue(_infill_as_tokens(request, reading), reading)
+        return can_continue(_infill_as_tokens(request, tokenized), tokenized)
     token_ids = request.progress[0].token_ids
     is_seeded = params.seed is not None and params.temperature != 0
     prompt = request.prompts[0]
@@ -98,8 +98,8 @@ def can_continue(request: GenerationRequest, reading: Reading) -> bool:
     )
     text = "".join(map(detokenizer.push, token_ids))
     return (
-        not (is_seeded or request.echo or _NEEDS_OUTPUT_APART & changed_settings(params).keys())
-        and len(token_ids) < _output_limit(request, reading)
+        not (is_seeded or request.echo or _DEPEND_ON_OUTPUT & changed_settings(params).keys())
+        and len(token_ids) < _output_limit(request, tokenized)
         and renderer.tokenizer.special_ids.isdisjoint(token_ids[-1:])  # it may have ended there
         and set(params.stop_token_ids).isdisjoint(token_ids[-1:])
         # No text was held back, and no character is half made.
@@ -108,10 +108,12 @@ def can_continue(request: GenerationRequest, reading: Reading) -> bool:
     )
 
 
-def translate(request: GenerationRequest, reading: Reading, kind: str) -> tuple[str, Json]:
-    """The path and the body."""
+def translate(
+    request: GenerationRequest, tokenized: TokenizedPrompts, kind: str
+) -> tuple[str, Json]:
+    """Returns the path and the JSON body for this kind of server."""
     if request.is_infill:
-        request = _infill_as_tokens(request, reading)
+        request = _infill_as_tokens(request, tokenized)
     names = _SGLANG_NAMES if kind == "sglang" else {}
     body = {names.get(key, key): value for key, value in changed_settings(request.params).items()}
     body["model"] = request.model
@@ -131,7 +133,7 @@ def translate(request: GenerationRequest, reading: Reading, kind: str) -> tuple[
         body |= {"stream": True, "stream_options": {"include_usage": True}}
     first = request.prompts[0]
     if request.progress:
-        token_ids, limits = _continuation(request, reading)
+        token_ids, limits = _continuation(request, tokenized)
         body |= limits
         # SGLang's completions lack the model's default sampling, which its chats have.
         if not (kind == "sglang" and isinstance(first, ChatPrompt)):
@@ -141,7 +143,7 @@ def translate(request: GenerationRequest, reading: Reading, kind: str) -> tuple[
         body["return_token_ids"] = True
     if truncation := request.truncation:
         # vLLM's own -1 leaves room for a single token, whatever max_tokens is.
-        body["truncate_prompt_tokens"] = request.prompt_limit(reading.max_model_len) or -1
+        body["truncate_prompt_tokens"] = request.prompt_limit(tokenized.max_model_len) or -1
         body["truncation_side"] = truncation.side
 
     if isinstance(first, ChatPrompt):
@@ -151,10 +153,10 @@ def translate(request: GenerationRequest, reading: Reading, kind: str) -> tuple[
             body |= _tool_fields(request.tool_use)
         return "/v1/chat/completions", body | prompt_fields(first)
     if request.params.max_tokens is None:  # left out, it would mean 16
-        body["max_tokens"] = _room(reading)
+        body["max_tokens"] = _max_output_tokens(tokenized)
     if request.echo:
         body["echo"] = True
-        if kind == "sglang" and body.get("logprobs") == 0:  # it would not score the prompt
+        if kind == "sglang" and body.get("logprobs") == 0:  # it would give no prompt logprobs
             body["logprobs"] = 1
     body |= prompt_fields(first)
     if len(request.prompts) > 1:
@@ -163,7 +165,7 @@ def translate(request: GenerationRequest, reading: Reading, kind: str) -> tuple[
 
 
 def prompt_fields(prompt: Prompt) -> Json:
-    """Without those that are at their defaults, which not every server knows."""
+    """The body's fields for a prompt, without those at their defaults, which some servers lack."""
     fields: Json
     if isinstance(prompt, TextPrompt):
         fields = {"prompt": prompt.text, "add_special_tokens": prompt.add_special_tokens and None}
@@ -184,16 +186,16 @@ def prompt_fields(prompt: Prompt) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _infill_as_tokens(request: GenerationRequest, reading: Reading) -> GenerationRequest:
-    """These servers take no suffix, so they get the router's tokens, and those to stop at."""
-    if (renderer := reading.reader.renderer) is None:
+def _infill_as_tokens(request: GenerationRequest, tokenized: TokenizedPrompts) -> GenerationRequest:
+    """Foreign servers take no suffix, so they get the router's tokens, and those to stop at."""
+    if (renderer := tokenized.tokenizer.renderer) is None:
         raise RequestError(_INFILL_PROBLEM, "suffix")
     params, end_ids = request.params, renderer.infill.end_ids
-    if reading.tokens is None:
+    if tokenized.tokens is None:
         raise RequestError(_INFILL_PROBLEM, "suffix")
     if not params.ignore_eos:
         params = replace(params, stop_token_ids=sorted({*params.stop_token_ids, *end_ids}))
-    prompts = [TokenPrompt(token_ids) for token_ids in reading.tokens]
+    prompts = [TokenPrompt(token_ids) for token_ids in tokenized.tokens]
     return msgspec.structs.replace(request, prompts=prompts, params=params)
 
 
@@ -217,38 +219,40 @@ def _tool_fields(use: ToolUse | None) -> Json:
     return choice if use.is_parallel else {**choice, "parallel_tool_calls": False}
 
 
-def _continuation(request: GenerationRequest, reading: Reading) -> tuple[list[int], Json]:
+def _continuation(
+    request: GenerationRequest, tokenized: TokenizedPrompts
+) -> tuple[list[int], Json]:
     """The new prompt, and what is left of the limits."""
-    assert reading.tokens is not None
+    assert tokenized.tokens is not None
     generated, params = request.progress[0].token_ids, request.params
-    return [*reading.tokens[0], *generated], {
-        "max_tokens": _output_limit(request, reading) - len(generated),
+    return [*tokenized.tokens[0], *generated], {
+        "max_tokens": _output_limit(request, tokenized) - len(generated),
         "min_tokens": max(params.min_tokens - len(generated), 0),
     }
 
 
-def _output_limit(request: GenerationRequest, reading: Reading) -> int:
-    """Spelled out, since completions default to 16 tokens and chats to the rest of the context."""
-    assert reading.tokens is not None
-    return request.params.max_tokens or (reading.max_model_len or 0) - len(reading.tokens[0])
+def _output_limit(request: GenerationRequest, tokenized: TokenizedPrompts) -> int:
+    """An explicit max_tokens: completions default to 16, and chats to the rest of the context."""
+    assert tokenized.tokens is not None
+    return request.params.max_tokens or (tokenized.max_model_len or 0) - len(tokenized.tokens[0])
 
 
-def _room(reading: Reading) -> int | None:
-    """For the output of the longest prompt, if that is known."""
-    if not (reading.real_tokens and reading.max_model_len):
+def _max_output_tokens(tokenized: TokenizedPrompts) -> int | None:
+    """The context that the longest prompt leaves free, if that is known."""
+    if not (tokenized.real_tokens and tokenized.max_model_len):
         return None
-    return max(reading.max_model_len - max(map(len, reading.real_tokens)), 1)
+    return max(tokenized.max_model_len - max(map(len, tokenized.real_tokens)), 1)
 
 
 def _wants_prompt_logprobs(request: GenerationRequest) -> bool:
-    """Beyond those that `echo` with `logprobs` brings."""
+    """Whether it wants more prompt logprobs than `echo` with `logprobs` already brings."""
     params = request.params
     is_implied = request.echo and params.prompt_logprobs == params.logprobs
     return params.prompt_logprobs is not None and not is_implied and not request.progress
 
 
 def _is_streamed(request: GenerationRequest, kind: str) -> bool:
-    """Where it can be, since the first token tells the router that prefill is over."""
+    """Streams whenever possible, since the first token tells the router that prefill is over."""
     if request.stream:
         return True
     needs_whole = request.needs_token_ids and kind == "sglang"

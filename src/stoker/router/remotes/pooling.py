@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -10,8 +11,9 @@ import numpy as np
 from stoker.protocol.errors import RequestError
 from stoker.protocol.pooling import Pooled, PoolingRequest
 from stoker.protocol.request import Prompt, TextPrompt
-from stoker.protocol.worker_protocol import RELAYED_HEADER
-from stoker.router.remotes.connection import Connection, WorkerError
+from stoker.protocol.worker_protocol import RELAYED_HEADER, WorkerStatus
+from stoker.router.remotes.base import too_new
+from stoker.router.remotes.connection import Connection, MissingRouteError, WorkerError
 from stoker.utils.lanes import off_loop_if_large
 
 _BYTES_PER_VALUE = 5  # of an answer, in base64
@@ -24,34 +26,27 @@ _OPTIONS = {
     "use_activation": ("use_activation", {"stoker", "vllm"}),
     "prompt_name": ("prompt_name", {"stoker"}),
     "max_tokens_per_doc": ("max_tokens_per_doc", {"stoker"}),
+    "auto_truncate": ("auto_truncate", {"stoker"}),
 }
 
 
-def refusal(request: PoolingRequest, kind: str | None) -> str | None:
-    """Names a parameter of the request that such a worker would ignore."""
-    ignored = (_OPTIONS[field] for field in _changed(request))
-    return next((name for name, kinds in ignored if kind not in kinds), None)
-
-
 class PoolingRemote:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, kind: str | None, status: WorkerStatus) -> None:
         self._connection = connection
-        self.num_requests = 0  # in flight
-        self.size = 0  # of their inputs, in characters or tokens
-        self.last_turn = 0  # when it was last chosen, in the router's count of requests
+        self._kind = kind
+        self._status = status
 
-    async def pool(self, request: PoolingRequest, kind: str | None) -> Pooled:
-        if kind == "stoker" and not request.auto_truncate:
-            try:
-                return await self._pool(request, kind, auto_truncate=False)
-            except RequestError as error:
-                if error.param != "auto_truncate":  # a worker that lacks it never cuts unasked
-                    raise
-        return await self._pool(request, kind)
+    def unsupported_param(self, request: PoolingRequest, model: str) -> str | None:
+        """Names a parameter of the request that the worker would ignore or refuse."""
+        request = self._adapted(request, model)
+        options = (_OPTIONS[field] for field in _changed(request))
+        ignored = [name for name, kinds in options if self._kind not in kinds]
+        return next(iter(ignored or too_new(request, self._status.version)), None)
 
-    async def _pool(self, request: PoolingRequest, kind: str | None, **body: Any) -> Pooled:
-        body |= {_OPTIONS[field][0]: getattr(request, field) for field in _changed(request)}
-        body |= {"model": request.model, request.param: request.inputs}
+    async def pool(self, request: PoolingRequest, model: str) -> Pooled:
+        request, kind = self._adapted(request, model), self._kind
+        body = {_OPTIONS[field][0]: getattr(request, field) for field in _changed(request)}
+        body |= {"model": model, request.param: request.inputs}
         if request.query is not None:
             body["query"] = request.query
             if kind == "stoker":
@@ -61,16 +56,15 @@ class PoolingRemote:
         if kind == "vllm" and request.truncate_to is not None:
             body["truncation_side"] = request.truncation_side  # it has its own default
         path = "/v1/embeddings" if request.query is None else "/v1/rerank"
-        size = request.size
-        self.num_requests += 1
-        self.size += size
+        data = await off_loop_if_large(request.size, lambda: msgspec.json.encode(body))
         try:
-            data = await off_loop_if_large(size, lambda: msgspec.json.encode(body))
             async with self._connection.open(path, data, {RELAYED_HEADER: "1"}) as reply:
                 answer = b"".join([chunk async for chunk in reply.chunks])
-        finally:
-            self.num_requests -= 1
-            self.size -= size
+        except MissingRouteError:
+            if kind == "stoker":
+                raise
+            # Other servers list their models, but not what they are for.
+            raise RequestError(f"the model {model!r} does not {request.task}", "model") from None
         try:
             pooled = await off_loop_if_large(
                 len(answer) // _BYTES_PER_VALUE, lambda: _read(answer, request)
@@ -79,7 +73,7 @@ class PoolingRemote:
             raise WorkerError(f"its answer at {path} cannot be read: {error!r}") from None
         if request.dimensions not in (None, pooled.values.shape[1]):
             raise RequestError("this model's workers do not support dimensions", "dimensions")
-        return pooled
+        return pooled._replace(worker=self._connection.url)
 
     async def tokenize(self, model: str, prompt: Prompt) -> list[int]:
         if not isinstance(prompt, TextPrompt):
@@ -90,6 +84,21 @@ class PoolingRemote:
     async def detokenize(self, model: str, token_ids: Sequence[int]) -> str:
         body = {"model": model, "tokens": token_ids}
         return (await self._connection.fetch_json("/detokenize", _Text, body)).prompt
+
+    def _adapted(self, request: PoolingRequest, model: str) -> PoolingRequest:
+        """Leaves out the parameters that would change nothing here, since few workers know them."""
+        limit = {card.name: card.max_model_len for card in self._status.cards}[model]
+        per_doc = request.max_tokens_per_doc
+        if per_doc is not None and limit is not None and per_doc >= limit:
+            per_doc = None
+        # A worker that does not know auto_truncate never truncates unasked.
+        is_known = self._kind == "stoker" and "auto_truncate" not in too_new(
+            request, self._status.version
+        )
+        auto_truncate = request.auto_truncate or not is_known
+        return replace(
+            request, model=model, max_tokens_per_doc=per_doc, auto_truncate=auto_truncate
+        )
 
 
 class _Text(msgspec.Struct):

@@ -17,16 +17,20 @@ from stoker.protocol.kv_events.wire import decode_batch
 from stoker.protocol.outputs import Delta, PromptReport
 from stoker.protocol.request import Encoded, GenerationRequest, TokenPrompt
 from stoker.protocol.worker_protocol import Output, WorkerStatus, read_frames
-from stoker.router.placement.kv_events.feed import Feed
-from stoker.router.readers import LocalReader, PromptReader, Reading, Renderers
+from stoker.router.placement.kv_events.feed import EventFeed
+from stoker.router.remotes.base import EventSubscriber, too_new
 from stoker.router.remotes.connection import Connection, WorkerError
-from stoker.router.remotes.remote import Follower
+from stoker.router.tokenization import (
+    LocalTokenizer,
+    PromptTokenizer,
+    RendererCache,
+    TokenizedPrompts,
+)
 from stoker.utils.lanes import off_loop_if_large, prompt_size
 from stoker.version import VERSION
 
 _TOKENIZER_SECONDS = 60
 _RECONNECT_SECONDS = 1
-_FIRST_RELEASE = "0.1.0"
 
 _decode_output = msgspec.msgpack.Decoder(Output).decode
 
@@ -44,48 +48,44 @@ class StokerRemote:
         self._version = status.version
         return status
 
-    async def followers(self, status: WorkerStatus) -> Sequence[Follower]:
-        return (
-            [partial(self._follow, _of_model(protocol.EVENTS_PATH, status))]
-            if status.has_events or status.hash_scheme == HASH_SCHEME
-            else []
-        )
+    async def event_subscribers(self, status: WorkerStatus) -> Sequence[EventSubscriber]:
+        if not (status.has_events or status.hash_scheme == HASH_SCHEME):
+            return []
+        return [partial(self._subscribe, _path_for_model(protocol.EVENTS_PATH, status))]
 
-    async def reader(self, status: WorkerStatus, renderers: Renderers) -> PromptReader:
+    async def tokenizer(self, status: WorkerStatus, renderers: RendererCache) -> PromptTokenizer:
         async def fetch() -> bytes:
-            path = _of_model(protocol.TOKENIZER_PATH, status)
+            path = _path_for_model(protocol.TOKENIZER_PATH, status)
             return await self._connection.fetch(path, seconds=_TOKENIZER_SECONDS)
 
-        return LocalReader(await renderers.exported(status.tokenizer, fetch))
+        return LocalTokenizer(await renderers.exported(status.tokenizer, fetch))
 
-    def refusal(self, request: GenerationRequest) -> str | None:
-        if self._version != _FIRST_RELEASE:
-            return None
-        added_since = {
-            "suffix": request.is_infill,
-            "bad_words": request.params.bad_words,
-            "truncate_prompt_tokens": request.truncation,
-            "priority": request.priority,
-        }
-        return next((name for name, is_used in added_since.items() if is_used), None)
+    def unsupported_param(self, request: GenerationRequest) -> str | None:
+        return next(iter(too_new(request, self._version)), None)
 
-    def can_continue(self, request: GenerationRequest, reading: Reading) -> bool:
+    def can_continue(self, request: GenerationRequest, tokenized: TokenizedPrompts) -> bool:
         return True
 
     @asynccontextmanager
     async def generate(
-        self, request: GenerationRequest, reading: Reading, rank: int | None
+        self, request: GenerationRequest, tokenized: TokenizedPrompts, rank: int | None
     ) -> AsyncIterator[AsyncIterator[Delta]]:
         # Another release may turn messages into text differently.
         encoded = None
-        if reading.tokens is not None and reading.reader.renderer and self._version == VERSION:
-            encoded = Encoded(reading.reader.renderer.fingerprint, reading.tokens)
-        size = sum(map(len, reading.tokens)) if reading.tokens else prompt_size(*request.prompts)
+        if (
+            tokenized.tokens is not None
+            and tokenized.tokenizer.renderer
+            and self._version == VERSION
+        ):
+            encoded = Encoded(tokenized.tokenizer.renderer.fingerprint, tokenized.tokens)
+        size = (
+            sum(map(len, tokenized.tokens)) if tokenized.tokens else prompt_size(*request.prompts)
+        )
         body = await off_loop_if_large(size, partial(_body, request, encoded))
         async with self._connection.open(protocol.GENERATE_PATH, body) as reply:
             yield _deltas(read_frames(reply.chunks), request.params.n)
 
-    async def _follow(self, path: str, feed: Feed) -> None:
+    async def _subscribe(self, path: str, feed: EventFeed) -> None:
         while True:
             with suppress(StokerError):
                 async with self._connection.open(path) as reply:
@@ -101,7 +101,7 @@ class StokerRemote:
 
 
 def _body(request: GenerationRequest, encoded: Encoded | None) -> bytes:
-    """Tokens only spare the worker some work, so they go along only where they help, and fit."""
+    """The router's tokens only save the worker time, so they are sent only if they help and fit."""
     if encoded and not all(isinstance(prompt, TokenPrompt) for prompt in request.prompts):
         body = protocol.encode_request(msgspec.structs.replace(request, encoded=encoded))
         if len(body) <= MAX_BODY_BYTES:
@@ -109,7 +109,7 @@ def _body(request: GenerationRequest, encoded: Encoded | None) -> bytes:
     return protocol.encode_request(request)
 
 
-def _of_model(path: str, status: WorkerStatus) -> str:
+def _path_for_model(path: str, status: WorkerStatus) -> str:
     return f"{path}?{urlencode({'model': status.models[0].name})}"
 
 

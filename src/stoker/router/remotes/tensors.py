@@ -15,7 +15,7 @@ from stoker.router.remotes.connection import (
     WorkerError,
     WorkerFullError,
 )
-from stoker.tensor.catalogue import Catalogue
+from stoker.tensor import Catalogue
 
 _BUFFER_BYTES = 2**18  # a whole read from the socket, so that large tensors flow without pauses
 
@@ -25,8 +25,6 @@ class TensorRemote:
         self._connection = connection
         self._digest = ""
         self.catalogue = Catalogue()
-        self.num_requests = 0  # in flight
-        self.last_turn = 0  # when it was last chosen, in the router's count of requests
 
     async def refresh(self, digest: str) -> None:
         if digest != self._digest:

@@ -1,4 +1,4 @@
-"""`indexer.v1.IndexerService`."""
+"""Pod scores over gRPC, as llm-d's `indexer.v1.IndexerService`."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The HTTP routes."""
+"""The HTTP routes for pod scores."""
 
 from fastapi import APIRouter
 from starlette.responses import Response
@@ -6,8 +6,8 @@ from starlette.responses import Response
 from stoker.protocol.errors import RequestError
 from stoker.router.scoring.base import Scorer
 from stoker.router.scoring.schemas import ChatScoreBody, CompletionScoreBody
-from stoker.server.json_routes import json_router, over_body
-from stoker.server.responses import json_response
+from stoker.server.http_responses import json_response
+from stoker.server.json_routes import json_router, process_body
 
 
 def scoring_routes(scorer: Scorer, trust_request_chat_template: bool) -> APIRouter:
@@ -16,7 +16,7 @@ def scoring_routes(scorer: Scorer, trust_request_chat_template: bool) -> APIRout
     @router.post("/score_completions")
     async def score_completions(body: CompletionScoreBody) -> Response:
         """Cached blocks of the prompt, for each pod; null if it is shorter than a block."""
-        scores = await scorer.score(await over_body(body.to_request))
+        scores = await scorer.score(await process_body(body.to_request))
         return json_response(scores.by_pod)
 
     @router.post("/score_chat_completions")
@@ -27,7 +27,7 @@ def scoring_routes(scorer: Scorer, trust_request_chat_template: bool) -> APIRout
                 "a request may carry a chat template only with --trust-request-chat-template",
                 "chat_template",
             )
-        scores = await scorer.score(await over_body(body.to_request))
+        scores = await scorer.score(await process_body(body.to_request))
         return json_response({"podScores": scores.by_pod, "templated_messages": scores.rendered})
 
     return router

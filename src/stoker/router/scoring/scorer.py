@@ -1,15 +1,16 @@
 """From a prompt to each pod's score."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import product
 
 from stoker.protocol.request import ChatPrompt
 from stoker.router.placement.kv_index.index import KVIndex
-from stoker.router.placement.kv_index.scores import pod_scores, score_unit
+from stoker.router.placement.kv_index.keys import PromptKeys
 from stoker.router.scoring.base import ScoreRequest, Scores
 from stoker.text.renderer import Renderer
 
 MAX_SCORED_TOKENS = 2**20
+_DEFAULT_BLOCK_SIZE = 16
 
 
 def encode_for_scoring(renderer: Renderer, request: ScoreRequest) -> tuple[list[list[int]], str]:
@@ -40,6 +41,33 @@ def score_tokens(
         for (model, lora_name), token_ids in product(models, encodings)
     )
     return Scores(scores, rendered)
+
+
+def score_unit(index: KVIndex, model: str) -> int:
+    """Tokens per point of score: the same for all of a model's pods, so that scores compare."""
+    return min(index.block_sizes(model), default=_DEFAULT_BLOCK_SIZE)
+
+
+def pod_scores(
+    index: KVIndex,
+    model: str,
+    token_ids: Sequence[int],
+    pods: Collection[str] = (),
+    lora_name: str | None = None,
+    cache_salt: str | None = None,
+) -> dict[str, float]:
+    """Cached blocks by pod, as in llm-d. No `pods` means all. A pod's best rank counts."""
+    matches = index.match(model, PromptKeys(token_ids, lora_name, cache_salt))
+    unit = score_unit(index, model)
+    wanted = set(pods)
+    scores: dict[str, float] = {}
+    for (pod, _, _), (num_tokens, weighted) in matches.items():
+        if not wanted or pod in wanted:
+            # Sums of weights carry rounding errors, as in 3.8000000000000003.
+            score = num_tokens / unit if weighted == num_tokens else round(weighted / unit, 9)
+            if score >= scores.get(pod, 0):
+                scores[pod] = score
+    return scores
 
 
 def best_scores(several: Iterable[Mapping[str, float]]) -> dict[str, float]:

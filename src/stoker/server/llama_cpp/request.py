@@ -88,6 +88,3 @@ class NativeCompletionBody(LlamaCppBody):
         if not isinstance(self.prompt, str | list):
             raise RequestError("prompt must be a string or token ids", "prompt")
         return TextPrompt(self.prompt) if isinstance(self.prompt, str) else TokenPrompt(self.prompt)
-
-
-NativeBody = LlamaCppBody  # the old name

@@ -34,7 +34,7 @@ class _Chunk(msgspec.Struct):
 
 @dataclass
 class Timing:
-    """One request. Times are time.perf_counter."""
+    """One request's measurements. Times are from time.perf_counter."""
 
     sent_at: float
     chunk_times: list[float] = field(default_factory=list)

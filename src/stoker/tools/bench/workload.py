@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
-COMMON_VOCAB_SIZE = 30_000  # within the smallest in common use
+COMMON_VOCAB_SIZE = 30_000  # below the size of the smallest vocabulary in common use
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Workload:
     max_concurrency: int
     input_len: int
     output_len: int
-    request_rate: float | None = None  # a second, with Poisson arrivals; None: all at once
+    request_rate: float | None = None  # per second, with Poisson arrivals; None: all at once
     seed: int | None = None  # None: new prompts in every run
     vocab_size: int = COMMON_VOCAB_SIZE
 
@@ -35,7 +35,7 @@ class Workload:
         }
 
     def arrival_times(self, rng: random.Random) -> list[float]:
-        """Seconds from the start."""
+        """When to send each request, in seconds from the start."""
         rate = self.request_rate
         gaps = (rng.expovariate(rate) if rate else 0.0 for _ in range(self.num_prompts - 1))
         return list(accumulate(gaps, initial=0.0))

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from stoker.config.engine import PolicyName
 from stoker.engine.sequence import Sequence
 from stoker.protocol.kv_events.events import CacheId
-from stoker.router.placement.balancer import Balancer, Demand, Ticket
-from stoker.router.placement.kv_events.feed import Feed
+from stoker.router.placement.balancer import Balancer, Lease, RequestInfo
+from stoker.router.placement.kv_events.feed import EventFeed
 from stoker.router.placement.kv_index.index import KVIndex
 from stoker.router.placement.kv_index.keys import PromptKeys
 from stoker.router.placement.target import Target
@@ -25,11 +25,11 @@ class Outcome:
 
 @dataclass
 class _InFlight:
-    ticket: Ticket
+    lease: Lease
     arrived_at: float | None  # None after its first token
 
 
-class Fleet:
+class SimulatedFleet:
     def __init__(self, num_workers: int, hardware: Hardware, policy: PolicyName) -> None:
         self._block_size = hardware.block_size
         self._index = KVIndex()
@@ -39,7 +39,7 @@ class Fleet:
         self._number_of: dict[Target, int] = {}
         for number, cache in enumerate(self._caches):
             target = Target(hardware.block_size, hardware.cache_tokens)
-            target.feed = Feed(self._index, cache)
+            target.feed = EventFeed(self._index, cache)
             target.feed.is_connected = True
             self._number_of[target] = number
         self._step_ends: list[tuple[float, int]] = []  # a heap of (time, worker), some outdated
@@ -60,10 +60,10 @@ class Fleet:
         token_ids, now = arrival.token_ids(self._block_size), arrival.seconds
         candidates = dict.fromkeys(self._number_of, (PromptKeys(token_ids),))
         # Like a real router, it is not told how long the answer will be.
-        ticket = self._balancer.place(candidates, Demand(), now)
-        number = self._number_of[ticket.target]
+        lease = self._balancer.place(candidates, RequestInfo(), now)
+        number = self._number_of[lease.target]
         sequence = self._workers[number].add(arrival, token_ids, now)
-        self._in_flight[sequence] = _InFlight(ticket, now)
+        self._in_flight[sequence] = _InFlight(lease, now)
         self._expect_step_end(number)
 
     def _run_until(self, time: float) -> None:
@@ -86,9 +86,9 @@ class Fleet:
             self._outcome.ttft_seconds.append(now - request.arrived_at)
             self._outcome.hit_tokens += sequence.num_cached_tokens or 0
             request.arrived_at = None
-            request.ticket.answered(now)
+            request.lease.end_prefill(now)
         if sequence.num_generated == sequence.max_tokens:
-            self._in_flight.pop(sequence).ticket.close(now)
+            self._in_flight.pop(sequence).lease.close(now)
 
     def _expect_step_end(self, number: int) -> None:
         if (time := self._workers[number].busy_until) is not None:

@@ -17,8 +17,7 @@ from reportlab.graphics.shapes import Drawing, Line, Rect
 from reportlab.lib import colors
 
 from stoker.protocol.errors import StokerError, first_line
-from stoker.tools.simulate.report import title
-from stoker.tools.simulate.study import Study
+from stoker.tools.simulate.study import Study, title
 
 # Lengths are points, from the bottom left corner.
 _WIDTH, _HEIGHT = 684, 245

@@ -1,14 +1,16 @@
-"""Runs each policy on the same traffic, and sums the runs up."""
+"""Runs each policy on the same traffic, and reports the runs as JSON and as a table."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
+from rich import box
+from rich.table import Table
 
 from stoker.config.engine import PolicyName
 from stoker.protocol.errors import StokerError
-from stoker.tools.simulate.fleet import Fleet, Outcome
+from stoker.tools.simulate.fleet import Outcome, SimulatedFleet
 from stoker.tools.simulate.trace import TracedRequest
 from stoker.tools.simulate.traffic import Arrival, arrivals_of, ideal_hits
 from stoker.tools.simulate.worker import Hardware
@@ -77,7 +79,7 @@ def run_study(
     num_prompt_tokens = sum(arrival.num_prompt_tokens for arrival in arrivals)
     pooled_hits = ideal_hits(arrivals, size, num_workers * hardware.cache_tokens)
     outcomes = {
-        policy: Fleet(num_workers, hardware, policy).run(arrivals, on_arrival)
+        policy: SimulatedFleet(num_workers, hardware, policy).run(arrivals, on_arrival)
         for policy in policies
     }
     pooled_hit_rate = pooled_hits / num_prompt_tokens
@@ -86,8 +88,30 @@ def run_study(
     )
 
 
+def title(study: Study) -> str:
+    return (
+        f"Simulated: {study.num_workers} workers of {study.hardware.cache_tokens:,} cached tokens"
+    )
+
+
+def table(study: Study) -> Table:
+    caption = f"One pooled cache of the same total size hits {study.pooled_hit_rate:.1%}."
+    result = Table(title=title(study), caption=caption, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
+    result.add_column("Policy", no_wrap=True)
+    for name in ("Hit rate", "Of pooled", "Load", "TTFT mean", "p50", "p90", "p99"):
+        result.add_column(name, justify="right")
+    for policy, figures in study.summary()["policies"].items():
+        shares = (figures[key] for key in ("hit_rate", "share_of_pooled", "utilization"))
+        result.add_row(
+            policy,
+            *("-" if share is None else f"{share:.1%}" for share in shares),
+            *(f"{seconds:.2f}s" for seconds in figures["ttft_s"].values()),
+        )
+    return result
+
+
 def _busy_seconds(arrivals: Sequence[Arrival], num_workers: int, hardware: Hardware) -> float:
-    """The arithmetic that a worker has under round-robin, whose hits hardly depend on timing."""
+    """A worker's seconds of compute under round-robin, whose hits hardly depend on timing."""
     num_tokens = sum(each.num_prompt_tokens + each.num_output_tokens - 1 for each in arrivals)
     for first in range(num_workers):
         share = arrivals[first::num_workers]

@@ -21,7 +21,7 @@ class TracedRequest(msgspec.Struct):
 
 
 def read_trace(path: Path) -> list[TracedRequest]:
-    """In order of arrival. Blank lines, and those that start with # or //, are skipped."""
+    """The requests in order of arrival. Skips blank lines, and those that start with # or //."""
     decode = msgspec.json.Decoder(TracedRequest).decode
     requests = []
     for number, line in enumerate(read_text(path).split("\n"), 1):

@@ -10,7 +10,7 @@ from stoker import KVIndexer, StokerError
 from stoker.protocol.kv_events.events import CacheId
 from stoker.protocol.kv_events.wire import decode_batch
 from stoker.router.placement.kv_events import subscriber
-from stoker.router.placement.kv_events.feed import Feed
+from stoker.router.placement.kv_events.feed import EventFeed
 from stoker.router.placement.kv_index.index import KVIndex
 
 CHAIN = list(range(16))
@@ -90,7 +90,7 @@ def test_a_pod_is_forgotten_after_its_connection_closes(indexer, monkeypatch):
 
 
 def test_a_cache_reset_makes_up_for_a_gap():
-    feed = Feed(KVIndex(), CacheId("a", "m"))
+    feed = EventFeed(KVIndex(), CacheId("a", "m"))
     feed.add(3, decode_batch(batch(link(0))))
     assert not feed.is_complete
     feed.add(4, decode_batch(batch(["AllBlocksCleared"])))

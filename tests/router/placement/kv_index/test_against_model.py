@@ -17,7 +17,7 @@ from stoker.protocol.kv_events.events import (
 )
 from stoker.router.placement.kv_index.index import KVIndex
 from stoker.router.placement.kv_index.keys import PromptKeys
-from stoker.router.placement.kv_index.scores import pod_scores
+from stoker.router.scoring.scorer import pod_scores
 
 WEIGHTS = {"gpu": 1, "cpu": 0.8, "disk": 0.5}
 SIZES = {"A": 1, "B": 2, "C": 2}

@@ -11,7 +11,7 @@ from stoker.protocol.kv_events.events import (
     pack_tokens,
 )
 from stoker.router.placement.kv_index.index import MAX_CACHES, KVIndex
-from stoker.router.placement.kv_index.scores import pod_scores
+from stoker.router.scoring.scorer import pod_scores
 
 PROMPT = list(range(100, 228))
 

@@ -16,7 +16,7 @@ from stoker.router.fleet.discovery.etcd_client import (
     error_message,
 )
 from stoker.router.fleet.discovery.http import decode, lines
-from stoker.router.fleet.discovery.source import Listing, Skips
+from stoker.router.fleet.discovery.source import Listing, SkipWarnings
 
 RECORD_VERSION = 1
 
@@ -59,7 +59,7 @@ class EtcdSource:
         self.name = config.name
         self._config = config
         self._keys = {"key": config.prefix, "range_end": config.prefix[:-1] + b"0"}  # "/" + 1
-        self._skips = Skips(self.name)
+        self._skips = SkipWarnings(self.name)
 
     async def watch(self) -> AsyncGenerator[Listing]:
         async with aclosing(EtcdClient(self._config)) as client:
@@ -77,7 +77,7 @@ class EtcdSource:
                         yield self._listing(values)
 
     async def _events(self, client: EtcdClient, after: int) -> AsyncGenerator[list[_Event]]:
-        """Ends when it is time to list again."""
+        """Yields the changes after a revision, and ends when it is time to list again."""
         request = {"create_request": self._keys | {"start_revision": after + 1}}
         async with client.open("watch", request, _WATCH_SECONDS) as response:
             try:

@@ -18,7 +18,7 @@ _MAX_LINE_BYTES = 2**26
 
 
 def tls_context(ca: str | None, cert: str | None = None, key: str | None = None) -> ssl.SSLContext:
-    """From PEM files. Without `ca`, the system's authorities are trusted."""
+    """A client context from PEM files. Without `ca`, the system's authorities are trusted."""
     for name in filter(None, (ca, cert, key)):
         if not Path(name).is_file():
             raise StokerError(f"there is no file {name}")
@@ -41,7 +41,7 @@ def tls_context(ca: str | None, cert: str | None = None, key: str | None = None)
 
 @contextmanager
 def reaching(server: str) -> Iterator[None]:
-    """Names the cause of a failure. It is an `UnavailableError` if waiting may cure it."""
+    """Turns connection errors into StokerError, or UnavailableError if waiting may cure them."""
     try:
         yield
     except aiohttp.ClientConnectorCertificateError as error:
@@ -69,7 +69,7 @@ def decode(data: bytes, kind: type[T], server: str) -> T:
 
 
 async def lines(response: aiohttp.ClientResponse) -> AsyncIterator[list[bytes]]:
-    """Those that arrive together come together. aiohttp's own reader refuses long lines."""
+    """Yields whole lines, batched as they arrive. aiohttp's own reader refuses long lines."""
     rest = b""
     async for chunk in response.content.iter_any():
         *whole, rest = (rest + chunk).split(b"\n")

@@ -14,7 +14,7 @@ from stoker.protocol.errors import StokerError
 from stoker.router.fleet.discovery.http import decode, lines, reaching
 from stoker.router.fleet.discovery.kubernetes_access import find_credentials
 from stoker.router.fleet.discovery.pods import Metadata, Pod, PortChoice
-from stoker.router.fleet.discovery.source import Listing, Skips
+from stoker.router.fleet.discovery.source import Listing, SkipWarnings
 from stoker.router.fleet.discovery.url import DiscoveryUrl
 
 logger = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class KubernetesSource:
         self.name = f"k8s://{self._namespace}?selector={self._selector}"
         self._ports = PortChoice.of(url)
         self._credentials = find_credentials(url)
-        self._skips = Skips(self.name)
+        self._skips = SkipWarnings(self.name)
 
     async def watch(self) -> AsyncGenerator[Listing]:
         while True:

@@ -31,11 +31,11 @@ class Access:
 
 class Credentials(Protocol):
     async def read(self) -> Access:
-        """Anew each time, since tokens and certificates are rotated."""
+        """Reads the files anew each time, since tokens and certificates are rotated."""
 
 
 def find_credentials(url: DiscoveryUrl) -> Credentials:
-    """In kubectl's order, except that a Pod's account comes before the home folder's file."""
+    """Looks in kubectl's order, except that a Pod's account comes before ~/.kube/config."""
     context, folder = url.options.get("context"), url.options.get("service_account")
     if folder and (context or "kubeconfig" in url.options):
         raise StokerError("give either service_account= or a kubeconfig= and context=")

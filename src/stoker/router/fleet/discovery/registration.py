@@ -74,7 +74,7 @@ class _Registration:
             await asyncio.sleep(_RETRY_SECONDS if problems else gap)
 
     async def _renew(self) -> bool:
-        """Whether the entry had to be written."""
+        """Keeps the lease alive. Returns whether the entry had to be written."""
         call = self._client.call
         if self._lease is None or not await self._keep_alive():
             lease = await call("lease/grant", {"TTL": self._config.ttl}, _Lease)

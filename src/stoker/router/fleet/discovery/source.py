@@ -8,6 +8,7 @@ from contextlib import aclosing
 from typing import Protocol
 
 from stoker.protocol.errors import StokerError
+from stoker.router.fleet.discovery.url import DiscoveryUrl
 from stoker.utils.addresses import netloc
 
 logger = logging.getLogger(__name__)
@@ -23,7 +24,24 @@ class Source(Protocol):
     linger_seconds: float  # how long a worker that is healthy outlasts its entry
 
     def watch(self) -> AsyncGenerator[Listing]:
-        """All workers, at once and whenever they may have changed. It ends only by raising."""
+        """Yields all workers, at once and whenever they may have changed. Ends only by raising."""
+
+
+def open_source(text: str) -> Source:
+    """The source for a `--discover` URL. Each kind is imported only when it is named."""
+    url = DiscoveryUrl.parse(text)
+    if url.scheme == "k8s":
+        from stoker.router.fleet.discovery.kubernetes import KubernetesSource
+
+        return KubernetesSource(url)
+    if url.scheme == "etcd":
+        from stoker.router.fleet.discovery.etcd import EtcdSource
+        from stoker.router.fleet.discovery.etcd_client import EtcdConfig
+
+        return EtcdSource(EtcdConfig.of(url))
+    from stoker.router.fleet.discovery.dns import DnsSource
+
+    return DnsSource(url)
 
 
 class Watcher:
@@ -37,7 +55,6 @@ class Watcher:
         self._on_change = on_change
 
     async def run(self) -> None:
-        """Until cancelled."""
         pause = _FIRST_RETRY_SECONDS
         while True:
             num_listings = 0
@@ -76,7 +93,7 @@ class Watcher:
         self.was_asked.set()
 
 
-class Skips:
+class SkipWarnings:
     """Warns of each unusable entry once, though every listing meets it again."""
 
     def __init__(self, source_name: str) -> None:
@@ -84,7 +101,7 @@ class Skips:
         self._known: dict[str, str] = {}
 
     def report(self, reasons: dict[str, str]) -> None:
-        """`reasons` are by entry, and are all that hold now."""
+        """`reasons` has every entry that is unusable now, and why."""
         for entry, reason in reasons.items() - self._known.items():
             logger.warning("Discovery at %s skips %r: %s", self._source_name, entry, reason)
         self._known = reasons
@@ -93,6 +110,6 @@ class Skips:
 def describe_worker(
     scheme: str, host: str, port: int, event_ports: Mapping[str, int], ranks: int
 ) -> str:
-    """For a listing. `event_ports` may have `events` and `replay`."""
+    """A worker as --worker takes it. `event_ports` may have `events` and `replay`."""
     sockets = (f"{name}=tcp://{netloc(host, each)}" for name, each in event_ports.items())
     return ",".join([f"{scheme}://{netloc(host, port)}", *sockets, f"ranks={ranks}"])

@@ -68,7 +68,7 @@ class DiscoveryUrl:
         return self.number("ranks", 1, MAX_RANKS)
 
     def choice(self, name: str, *allowed: str) -> str:
-        """The first is the default."""
+        """The value of an option. The first of `allowed` is the default."""
         if (text := self.options.get(name, allowed[0])) not in allowed:
             raise StokerError(f"{name} must be {' or '.join(allowed)}, not {text!r}")
         return text

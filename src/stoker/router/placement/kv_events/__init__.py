@@ -1,1 +1,1 @@
-"""KV events on the wire: vLLM's and SGLang's formats, and their ZMQ sockets."""
+"""Receives workers' KV events, and feeds them into the KV index."""

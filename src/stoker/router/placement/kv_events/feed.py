@@ -9,7 +9,7 @@ from stoker.router.placement.kv_index.index import KVIndex
 _TOLERABLE_GAP = 1000  # batches
 
 
-class Feed:
+class EventFeed:
     def __init__(self, index: KVIndex, cache: CacheId) -> None:
         self.index = index
         self.cache = cache
@@ -29,13 +29,13 @@ class Feed:
         self._last_live = -1
 
     def note_live(self, sequence: int) -> None:
-        """For each batch as it is published. Numbers begin again when the publisher does."""
+        """Call for each batch that is not replayed. A number that goes back means a restart."""
         if sequence <= self._last_live:
             self.restart()
         self._last_live = sequence
 
     def add(self, sequence: int, batch: Batch, *, is_replayed: bool = False) -> None:
-        """Ignores a batch that it has had already, as happens after a replay."""
+        """Applies a numbered batch, unless it is a duplicate, as happens after a replay."""
         num_missed = sequence - self.next_sequence
         if num_missed < 0:
             return
@@ -48,7 +48,7 @@ class Feed:
         self.apply(batch)
 
     def apply(self, batch: Batch) -> None:
-        """For a transport that loses nothing."""
+        """Applies a batch with no check for gaps, for a transport that loses nothing."""
         if batch.num_unreadable:
             self.index.count_skipped("unreadable", batch.num_unreadable)
         if batch.num_elsewhere:

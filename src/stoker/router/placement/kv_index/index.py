@@ -1,4 +1,4 @@
-"""The index: events go in, and the length of each cache's match for a prompt comes out."""
+"""The KV index: events go in, and the length of each cache's match for a prompt comes out."""
 
 import threading
 from collections import Counter, OrderedDict
@@ -15,16 +15,13 @@ from stoker.protocol.kv_events.events import (
     CacheId,
     KVEvent,
 )
-from stoker.router.placement.kv_index.group import Group, is_aligned
-from stoker.router.placement.kv_index.keys import Keying, PromptKeys
-from stoker.router.placement.kv_index.resume import ResumeBlocks
-from stoker.router.placement.kv_index.shelf import Holders
-from stoker.router.placement.kv_index.tiers import Tiers
-from stoker.router.placement.kv_index.walk import walk
+from stoker.router.placement.kv_index.group import CacheGroupIndex, ResumeBlocks, is_aligned
+from stoker.router.placement.kv_index.keys import KeyScheme, PromptKeys
+from stoker.router.placement.kv_index.tiers import Holders, Tiers, longest_prefixes
 
 MAX_CACHES = 4096
 _MAX_GROUPS = 32  # in one cache
-_MAX_LORA_NAMES = 1024  # likewise
+_MAX_LORA_NAMES = 1024  # in one cache
 _SPARE_RESUME_BLOCKS = 1024  # in a group, beyond one for each of the cache's entries
 
 
@@ -35,7 +32,7 @@ class Match(NamedTuple):
 
 @dataclass
 class _Cache:
-    groups: dict[int, Group] = field(default_factory=dict)
+    groups: dict[int, CacheGroupIndex] = field(default_factory=dict)
     resume_groups: dict[int, ResumeBlocks] = field(default_factory=dict)
     lora_names: set[str] = field(default_factory=set)
 
@@ -55,9 +52,9 @@ class KVIndex:
         self._lock = threading.RLock()
         self._holders: dict[str, Holders] = {tier: {} for tier in self._tiers.weights}
         self._caches: OrderedDict[CacheId, _Cache] = OrderedDict()  # the longest silent first
-        self._group_of_bit: dict[int, Group] = {}
+        self._group_of_bit: dict[int, CacheGroupIndex] = {}
         self._bits_in_use = 0
-        self._members: dict[str, dict[Keying, int]] = {}  # by model: a mask of groups
+        self._group_masks: dict[str, dict[KeyScheme, int]] = {}  # by model: its groups' bits
         self.num_entries = 0
         self.num_events = 0
         self.num_trimmed = 0  # entries forgotten to stay within max_entries
@@ -80,7 +77,7 @@ class KVIndex:
                 self._trim()
 
     def count_skipped(self, reason: str, count: int = 1) -> None:
-        """For what was lost or unreadable before it became an event."""
+        """Counts what was lost or unreadable before it became an event."""
         with self._lock:
             self.skipped[reason] += count
 
@@ -95,15 +92,15 @@ class KVIndex:
                 self.clear(cache_id)
 
     def match(self, model: str, prompt: PromptKeys) -> dict[CacheId, Match]:
-        """Only the caches that hold the prompt's first block."""
+        """Each cache's longest prefix of the prompt. A cache with no block of it is left out."""
         matches: dict[CacheId, Match] = {}
         groups_seen: Counter[CacheId] = Counter()  # for hybrid models
         with self._lock:
             weights = self._tiers.weights
             tiers = [(weights[tier], holders) for tier, holders in self._holders.items() if holders]
-            for keying, members in self._members.get(model, {}).items() if tiers else ():
-                keys, size = prompt.keys(*keying), keying.block_size
-                for bit, length, weight in walk(keys, members, tiers):
+            for key_scheme, mask in self._group_masks.get(model, {}).items() if tiers else ():
+                keys, size = prompt.keys(*key_scheme), key_scheme.block_size
+                for bit, length, weight in longest_prefixes(keys, mask, tiers):
                     cache_id = self._group_of_bit[bit].cache
                     usable = length
                     for resume in self._caches[cache_id].resume_groups.values():
@@ -120,16 +117,16 @@ class KVIndex:
         return matches
 
     def holds_prompt(self, cache_id: CacheId, prompt: PromptKeys) -> bool:
-        """A quick look at its last full block."""
+        """Whether the cache has the prompt's last full block, which is quicker than a match."""
         with self._lock:
             for group in self._caches.get(cache_id, _Cache()).groups.values():
-                for key in prompt.keys(*group.keying)[-1:]:
+                for key in prompt.keys(*group.key_scheme)[-1:]:
                     return any(tier.get(key, 0) & group.bit for tier in self._holders.values())
             return False
 
     def block_sizes(self, model: str) -> list[int]:
         with self._lock:
-            return list({keying.block_size for keying in self._members.get(model, ())})
+            return list({key_scheme.block_size for key_scheme in self._group_masks.get(model, ())})
 
     def block_size(self, cache_id: CacheId) -> int | None:
         with self._lock:
@@ -139,7 +136,7 @@ class KVIndex:
     def base_model(self, lora_name: str) -> str | None:
         """The model of a cache that has announced blocks of this adapter."""
         with self._lock:
-            if lora_name in self._members:
+            if lora_name in self._group_masks:
                 return None
             caches = self._caches.items()
             return next((key.model for key, cache in caches if lora_name in cache.lora_names), None)
@@ -179,15 +176,18 @@ class KVIndex:
         return reason
 
     def _store_resume_blocks(self, cache: _Cache | None, event: BlocksStored) -> str | None:
-        if cache is None or (main := cache.groups.get(0)) is None:
+        if cache is None or (first_group := cache.groups.get(0)) is None:
             return "unknown_block"
         if event.group not in cache.resume_groups and len(cache.resume_groups) >= _MAX_GROUPS:
             return "too_many_groups"
         resume = cache.resume_groups.setdefault(event.group, ResumeBlocks(event.resume_span))
-        tier, most = self._tiers.name(event.tier), main.num_entries + _SPARE_RESUME_BLOCKS
+        tier, max_blocks = (
+            self._tiers.name(event.tier),
+            first_group.num_entries + _SPARE_RESUME_BLOCKS,
+        )
         for block_hash in event.block_hashes:
-            if (key := main.key(block_hash)) is not None:
-                resume.add(tier, block_hash, key, most)
+            if (key := first_group.key(block_hash)) is not None:
+                resume.add(tier, block_hash, key, max_blocks)
         return None
 
     def _remove(self, cache_id: CacheId, event: BlocksRemoved) -> None:
@@ -199,36 +199,36 @@ class KVIndex:
             group.remove(event.block_hashes, self._tiers.name(event.tier))
             self.num_entries -= before - group.num_entries
 
-    def _add_group(self, cache_id: CacheId, event: BlocksStored) -> Group:
+    def _add_group(self, cache_id: CacheId, event: BlocksStored) -> CacheGroupIndex:
         if cache_id not in self._caches and len(self._caches) >= MAX_CACHES:
             self.clear(next(iter(self._caches)))
         groups = self._caches.setdefault(cache_id, _Cache()).groups
-        # Windowed and recurrent groups are followed only in a model that has no other kind.
+        # Windowed and recurrent groups are followed only in a model that has no full attention.
         for number, old in list(groups.items()):
             if number == event.group or (event.is_full_attention and not old.is_full_attention):
                 self._drop(groups.pop(number))
         bit = ~self._bits_in_use & (self._bits_in_use + 1)  # the lowest that is free
         self._bits_in_use |= bit
-        group = Group(cache_id, bit, event, self._holders)
+        group = CacheGroupIndex(cache_id, bit, event, self._holders)
         groups[event.group] = self._group_of_bit[bit] = group
-        members = self._members.setdefault(cache_id.model, {})
-        members[group.keying] = members.get(group.keying, 0) | bit
+        masks = self._group_masks.setdefault(cache_id.model, {})
+        masks[group.key_scheme] = masks.get(group.key_scheme, 0) | bit
         return group
 
-    def _drop(self, group: Group) -> None:
+    def _drop(self, group: CacheGroupIndex) -> None:
         self.num_entries -= group.num_entries
         group.trim(group.num_entries)
         del self._group_of_bit[group.bit]
         self._bits_in_use ^= group.bit
-        members = self._members[group.cache.model]
-        members[group.keying] ^= group.bit
-        if not members[group.keying]:
-            del members[group.keying]
-        if not members:
-            del self._members[group.cache.model]
+        masks = self._group_masks[group.cache.model]
+        masks[group.key_scheme] ^= group.bit
+        if not masks[group.key_scheme]:
+            del masks[group.key_scheme]
+        if not masks:
+            del self._group_masks[group.cache.model]
 
     def _trim(self) -> None:
-        """From the cache that has been silent longest, whose pod is the likeliest to be gone."""
+        """Drops entries, first from the longest silent cache, whose pod is likeliest to be gone."""
         for cache in self._caches.values():
             for group in cache.groups.values():
                 count = min(self.num_entries - self._max_entries, group.num_entries)

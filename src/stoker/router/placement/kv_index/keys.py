@@ -34,7 +34,7 @@ def chain_keys(
     ]
 
 
-class Keying(NamedTuple):
+class KeyScheme(NamedTuple):
     """How a cache's blocks are named in the index."""
 
     block_size: int

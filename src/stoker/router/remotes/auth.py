@@ -1,8 +1,14 @@
-"""What a router shows a worker, and what the worker must show it first."""
+"""Authentication between a router and a worker: the fleet key, API keys and TLS."""
 
-from stoker.protocol.errors import RequestError
+import re
+import ssl
+from pathlib import Path
+
+from stoker.protocol.errors import RequestError, StokerError
 from stoker.protocol.fleet_key import Challenge, FleetKeyError
 from stoker.router.remotes.connection import Connection, KeyRefusedError, MissingRouteError
+
+_CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
 
 
 class WorkerKeys:
@@ -27,8 +33,22 @@ class WorkerKeys:
         connection.bearer_token = token or self._api_key
 
 
+def worker_tls_context(ca_certs: str) -> ssl.SSLContext:
+    """Trusts the CAs of a PEM file, and no others."""
+    try:
+        text = Path(ca_certs).read_text("ascii", "ignore")
+    except OSError as error:
+        raise StokerError(f"cannot read --worker-ca-certs {ca_certs}: {error.strerror}") from None
+    if not (certificates := _CERTIFICATE.findall(text)):
+        raise StokerError(f"--worker-ca-certs {ca_certs} holds no certificate in PEM format")
+    try:
+        return ssl.create_default_context(cadata="\n".join(certificates))
+    except ssl.SSLError:
+        raise StokerError(f"--worker-ca-certs {ca_certs} holds a damaged certificate") from None
+
+
 async def _hello(connection: Connection, path: str) -> bytes:
-    """Empty if the server has no such route. Some check their API key before they look."""
+    """The answer to a challenge; empty if the server lacks the route, or wants an API key first."""
     try:
         return await connection.fetch(path)
     except (MissingRouteError, KeyRefusedError, RequestError):

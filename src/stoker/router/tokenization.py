@@ -1,4 +1,4 @@
-"""Ways to learn the tokens that a worker will make of a prompt."""
+"""Predicts the tokens that a worker will make of a prompt, to match them against its cache."""
 
 import asyncio
 import os
@@ -18,48 +18,48 @@ from stoker.text.renderer import AS_IN_TRANSFORMERS, Renderer
 from stoker.utils.lanes import in_lane, prompt_size
 
 
-class PromptReader(Protocol):
+class PromptTokenizer(Protocol):
     @property
     def key(self) -> Hashable:
-        """Equal for readers that give the same tokens."""
+        """Equal for tokenizers that give the same tokens."""
 
     @property
     def renderer(self) -> Renderer | None:
         """The worker's tokenizer and template, if the router has them."""
 
-    async def read(self, prompt: Prompt, max_tokens: int | None, **options: Any) -> list[int]:
+    async def encode(self, prompt: Prompt, max_tokens: int | None, **options: Any) -> list[int]:
         """The arguments are those of `Renderer.encode`."""
 
 
-class Reading(NamedTuple):
-    """A request's prompts, as one group of workers reads them."""
+class TokenizedPrompts(NamedTuple):
+    """A request's prompts, as one worker would tokenise them."""
 
-    reader: PromptReader
-    tokens: Sequence[list[int]] | None  # None if they could not be read; the worker will say why
-    max_model_len: int | None = None  # of the worker in question
+    tokenizer: PromptTokenizer
+    tokens: Sequence[list[int]] | None  # None if tokenising failed; the worker will say why
+    max_model_len: int | None = None
 
     @property
     def real_tokens(self) -> Sequence[list[int]] | None:
-        return None if isinstance(self.reader, TextReader) else self.tokens
+        return None if isinstance(self.tokenizer, PseudoTokenizer) else self.tokens
 
 
-class LocalReader:
+class LocalTokenizer:
     def __init__(self, renderer: Renderer) -> None:
         self.renderer = renderer
         self.key = renderer.fingerprint
 
-    async def read(self, prompt: Prompt, max_tokens: int | None, **options: Any) -> list[int]:
+    async def encode(self, prompt: Prompt, max_tokens: int | None, **options: Any) -> list[int]:
         encode = partial(self.renderer.encode, prompt, max_tokens, **options)
         return await in_lane(prompt_size(prompt), encode)
 
 
-class TextReader:
-    """For a worker whose tokens cannot be known. Equal prefixes of text still meet again."""
+class PseudoTokenizer:
+    """Stands in for an unknown tokenizer: equal prefixes of text give equal pseudo-tokens."""
 
     key = "text"
     renderer = None
 
-    async def read(self, prompt: Prompt, max_tokens: int | None, **options: Any) -> list[int]:
+    async def encode(self, prompt: Prompt, max_tokens: int | None, **options: Any) -> list[int]:
         if isinstance(prompt, TokenPrompt):
             return checked_tokens(prompt)
         content = (prompt.tools, prompt.messages) if isinstance(prompt, ChatPrompt) else prompt.text
@@ -76,7 +76,7 @@ def checked_tokens(prompt: TokenPrompt) -> list[int]:
         raise RequestError("the prompt holds something that is no token id", "prompt") from None
 
 
-class Renderers:
+class RendererCache:
     """Loads each tokenizer once, however many workers have it, and keeps it while one does."""
 
     def __init__(self, given: Mapping[str, Renderer]) -> None:
@@ -93,7 +93,7 @@ class Renderers:
         return await self._once(fingerprint, load)
 
     async def from_source(self, source: str) -> Renderer:
-        """A folder or a hub name, as a worker gives it. That is no licence to download it."""
+        """Loads the folder or hub name that a worker reports. A worker cannot cause a download."""
 
         def load() -> Renderer:
             return Renderer.load(_folder_on_disk(source), options=AS_IN_TRANSFORMERS)

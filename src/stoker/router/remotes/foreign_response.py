@@ -1,4 +1,4 @@
-"""An answer in the form of OpenAI's API, streamed or whole, as deltas."""
+"""Turns a response of OpenAI's API, streamed or whole, into deltas."""
 
 import uuid
 from collections import defaultdict
@@ -11,17 +11,17 @@ from stoker.protocol.client_json import Json
 from stoker.protocol.errors import RequestError
 from stoker.protocol.outputs import CallDelta, Delta, Logprob, PromptReport, TokenLogprobs, Usage
 from stoker.protocol.request import GenerationRequest
-from stoker.router.readers import Reading
 from stoker.router.remotes.connection import WorkerError, reported_error
+from stoker.router.tokenization import TokenizedPrompts
 
 _UNKNOWN = -1  # a token's id or rank, where the format has none
 _LOWEST_LOGPROB = -9999.0  # as OpenAI spells minus infinity
 
 
-class AnswerReader:
-    def __init__(self, request: GenerationRequest, reading: Reading) -> None:
+class ResponseParser:
+    def __init__(self, request: GenerationRequest, tokenized: TokenizedPrompts) -> None:
         self._request = request
-        self._prompts = dict(enumerate(reading.real_tokens or ()))
+        self._prompts = dict(enumerate(tokenized.real_tokens or ()))
         self._begun = set(request.progress)
         self._unfinished = set(range(request.num_choices))
         self._named_calls: dict[int, set[int]] = defaultdict(set)  # by choice
@@ -70,7 +70,7 @@ class AnswerReader:
         return Usage(prompt_tokens, min(cached, prompt_tokens), completion_tokens)
 
     def _calls(self, choice: int, given: Sequence[Json]) -> list[CallDelta]:
-        """Only the first piece of each keeps its id and name, which some servers repeat."""
+        """Only a tool call's first piece keeps its id and name, which some servers repeat."""
         calls = []
         for position, piece in enumerate(given):
             function, index = piece.get("function") or {}, piece.get("index")
@@ -105,10 +105,8 @@ class AnswerReader:
             delta.finish_reason = "tool_calls" if self._named_calls[index] else "stop"
             if reason == "length":
                 delta.finish_reason = "length"
-            stop, params = (
-                choice.get("stop_reason", choice.get("matched_stop")),
-                self._request.params,
-            )
+            params = self._request.params
+            stop = choice.get("stop_reason", choice.get("matched_stop"))
             delta.stop_reason = stop if stop in (*params.stop, *params.stop_token_ids) else None
         given_logprobs = choice.get("logprobs") or {}
         if not any(
@@ -122,11 +120,11 @@ class AnswerReader:
             is_echoed = self._request.echo and entries
             first_token = entries.pop(0).token.token_bytes if is_echoed else b""
             prompt_ids = self._prompts.get(prompt_number, [])
-            scored = choice.get("prompt_logprobs") or body.get("prompt_logprobs")
-            scores = _prompt_logprobs(scored, prompt_ids) if scored else None
-            if is_echoed and scores:  # the frontend puts the report's before the delta's
-                del entries[: len(scores)]
-            delta.prompt = PromptReport(prompt_ids, 0, scores, first_token)
+            given = choice.get("prompt_logprobs") or body.get("prompt_logprobs")
+            prompt_logprobs = _prompt_logprobs(given, prompt_ids) if given else None
+            if is_echoed and prompt_logprobs:  # the frontend puts the report's before the delta's
+                del entries[: len(prompt_logprobs)]
+            delta.prompt = PromptReport(prompt_ids, 0, prompt_logprobs, first_token)
         if (num_top := self._request.params.logprobs) is not None:
             # Completions list the chosen token among the likeliest, whatever its rank.
             delta.logprobs = [TokenLogprobs(each.token, each.top[:num_top]) for each in entries]
@@ -134,8 +132,8 @@ class AnswerReader:
 
 
 def _logprobs(given: Json) -> list[TokenLogprobs]:
-    def entry(token: str, logprob: float | None, spelled: list[int] | None = None) -> Logprob:
-        token_bytes = token.encode() if spelled is None else bytes(spelled)
+    def entry(token: str, logprob: float | None, given_bytes: list[int] | None = None) -> Logprob:
+        token_bytes = token.encode() if given_bytes is None else bytes(given_bytes)
         value = _LOWEST_LOGPROB if logprob is None else logprob
         return Logprob(_UNKNOWN, value, _UNKNOWN, token_bytes)
 
@@ -158,7 +156,7 @@ def _logprobs(given: Json) -> list[TokenLogprobs]:
 
 
 def _prompt_logprobs(positions: list[Json | None], prompt_ids: list[int]) -> list[TokenLogprobs]:
-    scores = []
+    prompt_logprobs = []
     for token_id, position in zip(prompt_ids[1:], positions[1:], strict=False):
         entries = {
             int(key): Logprob(
@@ -166,8 +164,8 @@ def _prompt_logprobs(positions: list[Json | None], prompt_ids: list[int]) -> lis
             )
             for key, item in (position or {}).items()
         }
-        scores.append(TokenLogprobs(entries[token_id], _by_rank(list(entries.values()))))
-    return scores
+        prompt_logprobs.append(TokenLogprobs(entries[token_id], _by_rank(list(entries.values()))))
+    return prompt_logprobs
 
 
 def _by_rank(entries: list[Logprob]) -> list[Logprob]:

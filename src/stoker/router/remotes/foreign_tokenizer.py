@@ -12,14 +12,20 @@ from typing import Any
 from stoker.protocol.errors import StokerError
 from stoker.protocol.generator import ModelCard
 from stoker.protocol.request import ChatPrompt, Prompt, TextPrompt, TokenPrompt
-from stoker.router.readers import LocalReader, PromptReader, Renderers, TextReader, checked_tokens
 from stoker.router.remotes.connection import (
     Connection,
     WorkerFullError,
-    WorkerSilentError,
+    WorkerTimeoutError,
     WorkerUnreachableError,
 )
 from stoker.router.remotes.foreign_request import prompt_fields
+from stoker.router.tokenization import (
+    LocalTokenizer,
+    PromptTokenizer,
+    PseudoTokenizer,
+    RendererCache,
+    checked_tokens,
+)
 from stoker.text.renderer import Renderer
 
 logger = logging.getLogger(__name__)
@@ -35,8 +41,8 @@ _SAMPLES: list[Prompt] = [
 ]
 
 
-class RemoteReader:
-    """Asks the worker, unless a local encoder is known to agree with it."""
+class RemoteTokenizer:
+    """Asks the worker's /tokenize, unless a local renderer is known to agree with it."""
 
     def __init__(self, connection: Connection, model: str) -> None:
         self._connection = connection
@@ -45,49 +51,49 @@ class RemoteReader:
         self.renderer: Renderer | None = None
         self.local_kinds: set[str] = set()  # of prompts
 
-    async def read(self, prompt: Prompt, max_tokens: int | None, **options: Any) -> list[int]:
+    async def encode(self, prompt: Prompt, max_tokens: int | None, **options: Any) -> list[int]:
         if isinstance(prompt, TokenPrompt):
             return checked_tokens(prompt)
         if self.renderer is not None and _kind(prompt) in self.local_kinds:
-            return await LocalReader(self.renderer).read(prompt, max_tokens, **options)
+            return await LocalTokenizer(self.renderer).encode(prompt, max_tokens, **options)
         return await self._connection.tokenize({"model": self._model, **prompt_fields(prompt)})
 
 
-async def choose_reader(
-    connection: Connection, models: Sequence[ModelCard], source: str, renderers: Renderers
-) -> PromptReader:
+async def choose_tokenizer(
+    connection: Connection, models: Sequence[ModelCard], source: str, renderers: RendererCache
+) -> PromptTokenizer:
     """`source` is where the worker says that its tokenizer came from."""
     name = models[0].name
-    reader = RemoteReader(connection, name)
-    expected = [await _tokens_or_none(reader, sample) for sample in _SAMPLES]
+    tokenizer = RemoteTokenizer(connection, name)
+    expected = [await _tokens_or_none(tokenizer, sample) for sample in _SAMPLES]
     renderer = next((renderers.given[m.name] for m in models if m.name in renderers.given), None)
     renderer = renderer or await _load(source, renderers, connection.url)
     if not any(expected):
         if renderer is not None:
-            return LocalReader(renderer)
+            return LocalTokenizer(renderer)
         logger.warning(
             "%s has no /tokenize, so its prompts are compared as text; name its tokenizer with "
             "--model %s=SOURCE",
             connection.url,
             name,
         )
-        return TextReader()
+        return PseudoTokenizer()
 
     if renderer is not None:
-        local = LocalReader(renderer)
+        local = LocalTokenizer(renderer)
         agrees = {
             _kind(sample): await _tokens_or_none(local, sample) == tokens or tokens is None
             for sample, tokens in zip(_SAMPLES, expected, strict=True)
         }
-        reader.renderer = renderer
-        reader.local_kinds = {kind for kind, is_same in agrees.items() if is_same}
-        if len(reader.local_kinds) < len(agrees):
+        tokenizer.renderer = renderer
+        tokenizer.local_kinds = {kind for kind, is_same in agrees.items() if is_same}
+        if len(tokenizer.local_kinds) < len(agrees):
             logger.info("%s tokenises in its own way, so it is asked for tokens", connection.url)
-    reader.key = (name, repr(expected), renderer and renderer.fingerprint)
-    return reader
+    tokenizer.key = (name, repr(expected), renderer and renderer.fingerprint)
+    return tokenizer
 
 
-async def _load(source: str, renderers: Renderers, url: str) -> Renderer | None:
+async def _load(source: str, renderers: RendererCache, url: str) -> Renderer | None:
     try:
         async with asyncio.timeout(_LOAD_SECONDS):
             return await renderers.from_source(source)
@@ -96,17 +102,17 @@ async def _load(source: str, renderers: Renderers, url: str) -> Renderer | None:
         return None
 
 
-async def _tokens_or_none(reader: PromptReader, prompt: Prompt) -> list[int] | None:
+async def _tokens_or_none(tokenizer: PromptTokenizer, prompt: Prompt) -> list[int] | None:
     try:
-        return await reader.read(prompt, None)
-    except (WorkerFullError, WorkerSilentError, WorkerUnreachableError):
+        return await tokenizer.encode(prompt, None)
+    except (WorkerFullError, WorkerTimeoutError, WorkerUnreachableError):
         raise
     except StokerError:
         return None
 
 
 def _kind(prompt: Prompt) -> str:
-    """Servers reshape tools, tool calls and content parts, each in its own way."""
+    """Classifies a prompt by what servers reshape, each in its own way: tools and content parts."""
     if not isinstance(prompt, ChatPrompt):
         return "text"
     if prompt.tools or any(message.get("tool_calls") for message in prompt.messages):

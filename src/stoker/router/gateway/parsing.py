@@ -1,28 +1,29 @@
-"""What an HTTP request needs of a worker. The worker has the last word on what is wrong with it."""
+"""Reads the model and the prompt from an HTTP request. Refusing a bad one is left to the worker."""
 
 import codecs
 import re
 from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
+import msgspec
 import pydantic
 
 from stoker.protocol.client_json import parse_client_json
 from stoker.protocol.errors import RequestError
-from stoker.router.gateway.picking import Need
+from stoker.protocol.generator import Task
+from stoker.protocol.request import GenerationRequest
 from stoker.server.anthropic.request import MessagesBody
-from stoker.server.bodies import Body
-from stoker.server.fields import unsupported_fields
-from stoker.server.llama_cpp.request import InfillBody, NativeBody, NativeCompletionBody
+from stoker.server.llama_cpp.request import InfillBody, LlamaCppBody, NativeCompletionBody
+from stoker.server.openai.request import ChatBody, CompletionBody
 from stoker.server.openai.responses_api.request import ResponsesBody
-from stoker.server.openai.schemas import ChatBody, CompletionBody
 from stoker.server.pooling.schemas import EmbeddingBody, RerankBody
-from stoker.tensor.kserve.service import MODEL_PATH
+from stoker.server.validation import Body, unsupported_fields
+from stoker.tensor import MODEL_PATH
 
 T = TypeVar("T", bound=Body)
 
-_GENERATING: dict[
-    str, type[CompletionBody | ChatBody | ResponsesBody | MessagesBody | NativeBody]
+_GENERATION_BODIES: dict[
+    str, type[CompletionBody | ChatBody | ResponsesBody | MessagesBody | LlamaCppBody]
 ] = {
     "/v1/completions": CompletionBody,
     "/v1/chat/completions": ChatBody,
@@ -43,30 +44,42 @@ _INFER = re.compile(f"{MODEL_PATH}/infer")
 _ABOUT_A_MODEL = re.compile(f"{MODEL_PATH}(?:/ready|/config|/stats)?")
 
 
+class ParsedRequest(msgspec.Struct, frozen=True):
+    """What the picker could read from an HTTP request."""
+
+    kind: Task | Literal["tensor", "other"]
+    model: str | None = None
+    version: str = ""  # of a tensor model
+    request: GenerationRequest | None = None
+    size: int = 0  # of the inputs to embed or rerank, in characters or tokens
+
+
 def depends_on_body(method: str, path: str) -> bool:
-    return method == "POST" and (path in _GENERATING or path in _POOLING or path in _NAMING_A_MODEL)
+    return method == "POST" and (
+        path in _GENERATION_BODIES or path in _POOLING or path in _NAMING_A_MODEL
+    )
 
 
-def need_of(method: str, path: str, body: bytes) -> Need:
+def parse_request(method: str, path: str, body: bytes) -> ParsedRequest:
     if not depends_on_body(method, path):
         if method == "POST" and (found := _INFER.fullmatch(path)):
-            return Need("tensor", found["name"], found["version"] or "")
+            return ParsedRequest("tensor", found["name"], found["version"] or "")
         if found := _ABOUT_A_MODEL.fullmatch(path):
-            return Need("other", found["name"], found["version"] or "")
-        return Need("other", path.partition("/v1/models/")[2] or None)
+            return ParsedRequest("other", found["name"], found["version"] or "")
+        return ParsedRequest("other", path.partition("/v1/models/")[2] or None)
 
     fields = _fields(body)
     model = name if isinstance(name := fields.get("model"), str) and name else None
-    if kind := _GENERATING.get(path):
+    if schema := _GENERATION_BODIES.get(path):
         with suppress(RequestError, pydantic.ValidationError):
-            return Need("generate", model, request=_validated(kind, fields).to_request())
-        return Need("generate", model)
+            return ParsedRequest("generate", model, request=_validated(schema, fields).to_request())
+        return ParsedRequest("generate", model)
     if task := _POOLING.get(path):
         pooling: type[EmbeddingBody | RerankBody] = EmbeddingBody if task == "embed" else RerankBody
         with suppress(RequestError, pydantic.ValidationError):
-            return Need(task, model, size=_validated(pooling, fields).to_request().size)
-        return Need(task, model, size=len(body))
-    return Need("other", model)
+            return ParsedRequest(task, model, size=_validated(pooling, fields).to_request().size)
+        return ParsedRequest(task, model, size=len(body))
+    return ParsedRequest("other", model)
 
 
 def _fields(body: bytes) -> dict[str, Any]:
@@ -77,12 +90,12 @@ def _fields(body: bytes) -> dict[str, Any]:
     return parsed if isinstance(parsed, dict) else {}
 
 
-def _validated(kind: type[T], fields: dict[str, Any]) -> T:
+def _validated(schema: type[T], fields: dict[str, Any]) -> T:
     """Another server may know parameters that Stoker refuses. The prompt is still worth reading."""
     with unsupported_fields("skip"):
         try:
-            return kind.model_validate(fields)
+            return schema.model_validate(fields)
         except pydantic.ValidationError as error:
             refused = {problem["loc"][0] for problem in error.errors() if problem["loc"]}
-            rest = {k: v for k, v in fields.items() if kind.aliases.get(k, k) not in refused}
-            return kind.model_validate(rest)
+            rest = {k: v for k, v in fields.items() if schema.aliases.get(k, k) not in refused}
+            return schema.model_validate(rest)

@@ -1,0 +1,186 @@
+"""The selectors of dispatch.py: by prefix cache for generation, and by load for all else."""
+
+import time
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import count, product
+from typing import TypeVar
+
+from stoker.protocol.errors import RequestError, StokerError
+from stoker.protocol.generator import ModelCard
+from stoker.protocol.request import GenerationRequest
+from stoker.router.dispatch import Placement, Shortlist, all_lowest
+from stoker.router.fleet.worker import RequestKind, ServedModel, Worker
+from stoker.router.placement.balancer import Balancer, Lease, RequestInfo
+from stoker.router.placement.kv_index.keys import PromptKeys
+from stoker.router.tokenization import TokenizedPrompts
+from stoker.utils.lanes import LARGE, in_lane
+
+W = TypeVar("W", Worker, ServedModel)
+
+_TURNS = count(1)  # orders choices in time, so that equally loaded workers take turns
+
+
+def supporting(unsupported_params: Mapping[W, str | None], where: str = "") -> list[W]:
+    """The keys that have no unsupported parameter. Raises RequestError if every key has one."""
+    capable = [each for each, param in unsupported_params.items() if param is None]
+    if unsupported_params and not capable:
+        first, param = next(iter(unsupported_params.items()))
+        raise RequestError(
+            f"this model's {first.kind} workers do not support {param}{where}", param
+        )
+    return capable
+
+
+@dataclass(frozen=True)
+class LoadSelector:
+    """Chooses the worker that has the least work of the request's kind in flight."""
+
+    workers: Callable[[], Iterable[Worker]]  # those that can serve the request now
+    kind: RequestKind
+    size: int | None  # in the unit of `InFlight.size`; None for a request too small to count
+
+    async def select(self, shortlist: Shortlist) -> Placement | None:
+        if (worker := min(shortlist(self.workers()), key=self.cost, default=None)) is None:
+            return None
+        worker.in_flight[self.kind].last_turn = next(_TURNS)
+        self._count(worker, 1)
+        return Placement(worker, partial(self._count, worker, -1))
+
+    def cost(self, worker: Worker) -> tuple[bool, float, int]:
+        in_flight = worker.in_flight[self.kind]
+        load: float = in_flight.size
+        if self.kind == "other":  # which has no measure of its own, so all work counts
+            loads = (target.load for target in worker.targets)
+            load = sum(each.num_sequences + each.num_other_sequences for each in loads)
+            load += sum(each.num_requests for each in worker.in_flight.values())
+        return worker.is_suspect, load, in_flight.last_turn
+
+    def _count(self, worker: Worker, sign: int) -> None:
+        if self.size is not None:
+            worker.in_flight[self.kind].num_requests += sign
+            worker.in_flight[self.kind].size += sign * self.size
+
+
+@dataclass(frozen=True)
+class GenerationPlacement(Placement):
+    served: ServedModel
+    lease: Lease
+
+    @property
+    def rank(self) -> int | None:
+        """The data-parallel rank, if the worker has several."""
+        return self.lease.target.rank if len(self.served.targets) > 1 else None
+
+
+class GenerationSelector:
+    """Tokenises one request as each worker would, and has the balancer choose among them.
+
+    The tokens are kept, for when the request has to be placed again.
+    """
+
+    def __init__(self, served_models: Callable[[], list[ServedModel]], balancer: Balancer) -> None:
+        """`served_models` gives the request's model on each worker that is up."""
+        self._served_models = served_models
+        self._balancer = balancer
+        self._tokens: dict[Hashable, list[list[int]] | None] = {}  # by tokenizer
+        self._keys: dict[Hashable, list[PromptKeys]] = {}  # by tokenizer and LoRA adapter
+
+    async def select(
+        self, request: GenerationRequest, shortlist: Shortlist
+    ) -> GenerationPlacement | None:
+        capable = self._capable(request)
+        # Workers come and go during an await, so the list is only final once nothing is missing.
+        while missing := [each for each in capable if each.tokenizer.key not in self._tokens]:
+            await self._tokenize(request, missing)
+            capable = self._capable(request)
+
+        tokenized = partial(self.tokenized, request)
+        if request.progress:
+            capable = [s for s in capable if s.remote.can_continue(request, tokenized(s))]
+        # A worker with too short a context is no stand-in for a full one: it would answer 400.
+        capable = all_lowest(capable, lambda served: _excess_tokens(request, tokenized(served)))
+        params = request.params
+        info = RequestInfo(request.num_choices, params.max_tokens, params.prompt_logprobs is None)
+        return self._place(capable, shortlist, partial(self._prompt_keys, request), info)
+
+    async def select_without_prompt(self, shortlist: Shortlist) -> GenerationPlacement | None:
+        """For a gateway's request whose body the router cannot read."""
+        return self._place(self._served_models(), shortlist, lambda _: (), RequestInfo())
+
+    def tokenized(self, request: GenerationRequest, served: ServedModel) -> TokenizedPrompts:
+        """The prompts as `select` has tokenised them for that worker."""
+        tokens = self._tokens[served.tokenizer.key]
+        return TokenizedPrompts(served.tokenizer, tokens, _card(served, request).max_model_len)
+
+    def _place(
+        self,
+        capable: list[ServedModel],
+        shortlist: Shortlist,
+        prompt_keys: Callable[[ServedModel], Sequence[PromptKeys]],
+        info: RequestInfo,
+    ) -> GenerationPlacement | None:
+        workers = set(shortlist(served.worker for served in capable))
+        owners = {target: s for s in capable if s.worker in workers for target in s.targets}
+        if not owners:
+            return None
+        prompts = {target: prompt_keys(served) for target, served in owners.items()}
+        lease = self._balancer.place(prompts, info, time.monotonic())
+        served = owners[lease.target]
+        served.worker.num_started += info.num_sequences
+        return GenerationPlacement(
+            served.worker, lambda: lease.close(time.monotonic()), served, lease
+        )
+
+    def _capable(self, request: GenerationRequest) -> list[ServedModel]:
+        unsupported = {s: s.remote.unsupported_param(request) for s in self._served_models()}
+        if request.progress:  # a worker has accepted it, so the client is not at fault
+            return [served for served, param in unsupported.items() if param is None]
+        return supporting(unsupported, " in such a request")
+
+    def _prompt_keys(self, request: GenerationRequest, served: ServedModel) -> list[PromptKeys]:
+        lora_name = request.model if _card(served, request).parent else None
+        if (key := (served.tokenizer.key, lora_name)) not in self._keys:
+            prompts = self._tokens[served.tokenizer.key] or ()
+            self._keys[key] = [PromptKeys(ids, lora_name, request.cache_salt) for ids in prompts]
+        return self._keys[key]
+
+    async def _tokenize(self, request: GenerationRequest, missing: list[ServedModel]) -> None:
+        """With the first tokenizer of `missing`. Some ask their worker, so the least busy does."""
+        key = missing[0].tokenizer.key
+        alike = [served for served in missing if served.tokenizer.key == key]
+        tokenizer = min(alike, key=lambda served: served.targets[0].load.num_requests).tokenizer
+        limit = max(_card(served, request).max_model_len or 0 for served in alike) or None
+        encode = partial(tokenizer.encode, max_tokens=limit, truncation=request.truncation)
+        try:
+            self._tokens[key] = [
+                request.truncate(await encode(prompt), limit) for prompt in request.prompts
+            ]
+        except StokerError:  # the worker has the last word on what is wrong with a request
+            self._tokens[key] = None
+        if (size := sum(map(len, self._tokens[key] or ()))) > LARGE:
+            await _hash_off_loop(self._prompt_keys(request, alike[0]), alike, size)
+
+
+async def _hash_off_loop(prompts: list[PromptKeys], alike: list[ServedModel], size: int) -> None:
+    """Computes block keys ahead of the balancer, which would do it on the event loop.
+
+    The slow ones are a Stoker worker's own block hashes.
+    """
+    block_sizes = {target.block_size for served in alike for target in served.targets}
+    hash_only = {False, any(served.kind == "stoker" for served in alike)}
+    wanted = list(product(prompts, product(filter(None, block_sizes), hash_only)))
+    await in_lane(size, lambda: [prompt.keys(*scheme) for prompt, scheme in wanted])
+
+
+def _card(served: ServedModel, request: GenerationRequest) -> ModelCard:
+    return served.worker.models[request.model or ""]
+
+
+def _excess_tokens(request: GenerationRequest, tokenized: TokenizedPrompts) -> int:
+    """Tokens by which the request exceeds the worker's context length."""
+    if tokenized.max_model_len is None or not tokenized.real_tokens:
+        return 0
+    needed = max(map(len, tokenized.real_tokens)) + (request.params.max_tokens or 1)
+    return max(needed - tokenized.max_model_len, 0)

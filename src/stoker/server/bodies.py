@@ -1,5 +1,0 @@
-"""Moved to `stoker.server.validation`."""
-
-from stoker.server.validation import Body, Objects
-
-__all__ = ["Body", "Objects"]
