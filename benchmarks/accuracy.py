@@ -14,8 +14,7 @@ import transformers
 
 from stoker.backends.base import Chunk, PerGroup, StepBatch
 from stoker.backends.choice import load_backend
-from stoker.checkpoint.config import Config
-from stoker.checkpoint.source import locate
+from stoker.checkpoint.loader import locate
 from stoker.config.engine import EngineConfig
 from stoker.models import describe_model
 from stoker.utils import host
@@ -48,7 +47,7 @@ def transformers_logprobs(folder, prompts, **options):
 
 def stoker_logprobs(checkpoint, prompts, backend_name, weights):
     config = EngineConfig(model=checkpoint.name, backend=backend_name, weights=weights)
-    model = describe_model(Config.read(checkpoint.folder))
+    model = describe_model(checkpoint.config)
     backend = load_backend(config, checkpoint, model, model.default_len, host.usable_cores())
     count = NUM_TOKENS // backend.block_size
     backend.allocate_cache(PerGroup(count, count * bool(backend.block_bytes.window), 1))

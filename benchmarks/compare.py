@@ -16,7 +16,7 @@ import contenders
 from limits import HardwareLimit
 from peers import Peers
 
-from stoker.checkpoint.source import locate
+from stoker.checkpoint.loader import locate
 from stoker.utils import host
 
 # streams, tokens in, tokens out

@@ -6,7 +6,6 @@ Each step takes the longer of reading its 8-bit weights and 16-bit cache, and of
 import subprocess
 from pathlib import Path
 
-from stoker.checkpoint.config import Config
 from stoker.models import describe_model
 from stoker.models.decoder import Attention
 
@@ -17,7 +16,7 @@ class HardwareLimit:
         source = Path(__file__).with_name("limits.c")
         flags = ["-O2", "-march=native", "-pthread"]
         subprocess.run(["cc", *flags, source, "-o", self._command[0]], check=True)
-        model = describe_model(Config.read(checkpoint.folder))
+        model = describe_model(checkpoint.config)
         self._head = model.head.size
         self._body = sum(w.size for w in model.weights if w not in (model.head, model.embedding))
         # For each key that a token sees. A 16-bit multiply-add costs two 8-bit ones.

@@ -27,7 +27,7 @@ import contenders
 import numpy as np
 import psutil
 
-from stoker.checkpoint.source import locate
+from stoker.checkpoint.loader import locate
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 CONTEXT = 2**18

@@ -15,7 +15,7 @@ from pathlib import Path
 import contenders
 from compare import WORKLOADS, speeds
 
-from stoker.checkpoint.source import locate
+from stoker.checkpoint.loader import locate
 from stoker.utils import host
 
 INSTALL = Path(__file__).parents[1] / "scripts/install-host"

@@ -5,6 +5,7 @@ Nothing in Stoker uses these names. The old modules exist only as aliases, made 
 
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -21,9 +22,12 @@ _MODULES = {
     "core.logits": "backends.logits",
     "backends.dynamic": "backends.base",
     "backends.host_logits": "backends.logits",
+    "checkpoint.source": "checkpoint.loader",
+    "checkpoint.tensors": "checkpoint.weights models.weights_mapper",
     "host": "utils.host",
 }
 _NAMES = {
+    "Checkpoint": "SafetensorsCheckpoint",
     "Draw": "SamplingInput",
     "Edit": "LogitsProcessors",
     "Kind": "CacheGroup",
@@ -51,11 +55,13 @@ class _Aliases:
     def exec_module(self, module: ModuleType) -> None:
         names = vars(module)
         for home in _MODULES[module.__name__.removeprefix("stoker.")].split():
-            found = vars(import_module(f"stoker.{home}"))
+            found = vars(_module(home))
             names |= {name: value for name, value in found.items() if not name.startswith("_")}
         names |= {old: names[new] for old, new in _NAMES.items() if new in names}
         if "HostLogits" in names:
             names["Logits"], names["HostLogits"] = _released_logits(names["HostLogits"])
+        if "Tensors" in names:
+            names["Tensors"] = _released_tensors(names["Tensors"])
 
 
 def install_aliases() -> None:
@@ -86,11 +92,43 @@ def _released_logits(host_logits: Any) -> tuple[type, type]:
     return Logits, HostLogits
 
 
-class AdaptedBackend:
-    """A back end from an entry point, whose logits may have the old names for their methods."""
+def _released_tensors(tensors: Any) -> type:
+    """`Tensors`, which took a folder and knew every family's names."""
 
-    def __init__(self, backend: Any) -> None:
+    class Tensors(tensors):  # type: ignore[misc]
+        def __init__(self, folder: object, is_quiet: bool = False) -> None:
+            checkpoint = _module("checkpoint.loader").locate(str(folder))
+            model = _module("models").describe_decoder(checkpoint.config)
+            self.__dict__ = vars(checkpoint.tensors(model.weights_mapper))
+
+    return Tensors
+
+
+def _module(name: str) -> Any:
+    """Imported late, since this module is below all others."""
+    return import_module(f"stoker.{name}")
+
+
+def load_adapted(load: Any, config: Any, checkpoint: Any, model: Any, *rest: int) -> Any:
+    """Loads a back end from an entry point, which may expect every model to end in `logits`."""
+    if model.head is None:
+        size, weights = model.output_size, _module("checkpoint.weights")
+        identity = weights.Computed(
+            "identity",
+            (size, size),
+            role=weights.Role.EMBEDDING,
+            compute=lambda _, start, count: import_module("numpy").eye(count, size, start, "f4"),
+        )
+        model = replace(model, head=identity, logit_scale=1, logit_cap=None)
+    return _AdaptedBackend(load(config, checkpoint, model, *rest), config.max_num_batched_tokens)
+
+
+class _AdaptedBackend:
+    """Supplies `step_tokens`, and the present names for the methods of logits."""
+
+    def __init__(self, backend: Any, step_tokens: int) -> None:
         self._backend = backend
+        self.step_tokens = getattr(backend, "step_tokens", step_tokens)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)

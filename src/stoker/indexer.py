@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import pydantic
 
-from stoker.checkpoint.source import locate
+from stoker.checkpoint.loader import locate
 from stoker.config.engine import DEFAULT_MAX_INDEX_ENTRIES
 from stoker.protocol.errors import RequestError
 from stoker.protocol.kv_events.events import CacheId

@@ -6,7 +6,7 @@ import pytest
 from stoker import LLM, SamplingParams, StokerError
 from stoker.backends.choice import choose_backend
 from stoker.backends.native import _kernels
-from stoker.checkpoint.source import locate
+from stoker.checkpoint.loader import locate
 from stoker.config.engine import EngineConfig
 from stoker.utils import host
 

@@ -11,10 +11,12 @@ from support import quantized
 from support.quantized import compressed, compressed_config
 
 from stoker import StokerError
-from stoker.checkpoint import shard
+from stoker.checkpoint import safetensors as reader
+from stoker.checkpoint.loader import locate
 from stoker.checkpoint.prequantized import matrices
 from stoker.checkpoint.quantize import slabs
-from stoker.checkpoint.tensors import Tensors, Weight
+from stoker.checkpoint.weights import Weight
+from stoker.models.weights_mapper import WeightsMapper
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "zero_point": True}
@@ -33,7 +35,9 @@ def random_matrix(rows=96, columns=160):
 
 def opened(folder, stored, settings, **config):
     tensors = {f"a.{name}": each for name, each in stored.items()}
-    return Tensors(quantized.save(folder, tensors, quantization_config=settings, **config))
+    folder = quantized.save(folder, tensors, quantization_config=settings, **config)
+    stacked = (r"block_sparse_moe\.input_linear\.weight", "mlp.experts.gate_up_proj")
+    return locate(str(folder)).tensors(WeightsMapper((stacked,)))
 
 
 def assert_decodes(tensors, meant, name="a.weight", tolerance=1e-6):
@@ -49,7 +53,7 @@ def assert_decodes(tensors, meant, name="a.weight", tolerance=1e-6):
 def narrow_strips(monkeypatch):
     """So that tiny matrices are cut up as large ones are."""
     monkeypatch.setattr(matrices, "_STRIP_WORDS", 500)
-    monkeypatch.setattr(shard, "_MAPPED_BYTES", 3000)
+    monkeypatch.setattr(reader, "_MAPPED_BYTES", 3000)
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
@@ -212,13 +216,13 @@ def test_a_large_matrix_is_neither_widened_whole_nor_read_again_for_each_slab(
         "qzeros": torch.zeros(1, size // 8, dtype=torch.int32),
         "scales": torch.ones(1, size),
     }
-    passes, read = [], shard._read
+    passes, read = [], reader._read
 
     def counting(path, start, entry, index):
         passes.append(entry.shape == stored["qweight"].shape)
         return read(path, start, entry, index)
 
-    monkeypatch.setattr(shard, "_read", counting)
+    monkeypatch.setattr(reader, "_read", counting)
     tensors = opened(tmp_path, stored, AWQ | {"group_size": -1})
     tracemalloc.start()
     try:

@@ -11,8 +11,8 @@ from support.tiny import random_tokens, reference_logits, save_tiny_checkpoint
 
 from stoker import LLM, StokerError
 from stoker.backends.base import Chunk
-from stoker.checkpoint.tensors import EMBEDDING, HEAD
 from stoker.config.engine import EngineConfig
+from stoker.models.weights_mapper import EMBEDDING, HEAD
 from stoker.plugins.runner import Runner
 
 PROMPT = random_tokens(40)
@@ -64,7 +64,7 @@ def test_one_changed_value_in_the_last_row_unties(tied, with_head, monkeypatch):
         head[-1, -1] += 1
         return head
 
-    monkeypatch.setattr("stoker.models.stored_head._VALUES_AT_ONCE", 128 * 100)
+    monkeypatch.setattr("stoker.checkpoint.quantize._SLAB_VALUES", 128 * 100)
     one, two = (open_backend(each, backend="native") for each in (tied, with_head(change)))
     assert two.weight_bytes > one.weight_bytes
 

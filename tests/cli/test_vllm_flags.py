@@ -15,7 +15,7 @@ from stoker import LLM, SamplingParams, StokerError
 from stoker.backends import choice
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.generation import GenerationDefaults
-from stoker.checkpoint.source import locate
+from stoker.checkpoint.loader import locate
 from stoker.cli.main import app
 from stoker.config.engine import EngineConfig
 from stoker.runtime.weight_checks import follow_quantization

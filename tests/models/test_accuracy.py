@@ -10,7 +10,7 @@ from support.steps import open_backend, run_together
 from support.tiny import reference_logits
 from support.tokenizers_in_use import SMOLLM
 
-from stoker.checkpoint.source import locate
+from stoker.checkpoint.loader import locate
 
 pytestmark = pytest.mark.slow
 

@@ -10,11 +10,11 @@ from support.published import PUBLISHED, SLIDING
 
 from stoker import LLM, SamplingParams
 from stoker.checkpoint.config import Config
-from stoker.checkpoint.layouts import with_usual_names
+from stoker.checkpoint.loader import locate
 from stoker.checkpoint.views import View
 from stoker.models import describe_model
 from stoker.models.decoder import Attention
-from stoker.models.pooling import describe_pooled_model, detect_task
+from stoker.models.pooling import describe_pooled_model, resolve_task
 from stoker.protocol.errors import StokerError
 
 
@@ -24,7 +24,8 @@ def test_shapes_windows_and_ropes_match_transformers(name, tmp_path):
     import transformers
 
     config = Config(PUBLISHED[name])
-    assert detect_task(tmp_path, config) == "generate"
+    (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name]))
+    assert resolve_task(locate(str(tmp_path))) == "generate"
     ours = describe_model(config)
     settings = transformers.AutoConfig.for_model(**copy.deepcopy(PUBLISHED[name])).get_text_config()
     with torch.device("meta"):
@@ -34,7 +35,7 @@ def test_shapes_windows_and_ropes_match_transformers(name, tmp_path):
         f"model.language_model.{key}": View("BF16", tuple(tensor.shape), None)
         for key, tensor in theirs.state_dict().items()
     }
-    stored = with_usual_names(views)
+    stored = ours.weights_mapper(views)
     body = [each for each in ours.weights if each.name != "lm_head.weight"]
     assert [each for each in body if stored[each.name].shape != each.shape] == []
     assert sum(each.size for each in body) == sum(np.prod(view.shape) for view in views.values())
@@ -56,7 +57,7 @@ def test_shapes_windows_and_ropes_match_transformers(name, tmp_path):
 
 def test_an_embedder_whose_images_alone_are_bidirectional_is_accepted():
     settings = PUBLISHED["gemma-4-31B"]["text_config"]
-    assert describe_pooled_model(Config(settings), "embed").head.shape == (5376, 5376)
+    assert describe_pooled_model(Config(settings), "embed").output_size == 5376
     with pytest.raises(StokerError, match="bidirectional"):
         describe_pooled_model(Config(settings | {"use_bidirectional_attention": "all"}), "embed")
 

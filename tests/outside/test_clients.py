@@ -22,7 +22,7 @@ from support.server import STOKER, Server
 from support.tiny import save_tiny_checkpoint
 from support.tokenizers_in_use import GRANITE, download_tokenizer
 
-from stoker.checkpoint.source import locate
+from stoker.checkpoint.loader import locate
 
 pytestmark = pytest.mark.outside
 

@@ -10,7 +10,7 @@ from support.server import Server
 from support.tiny import random_tokens, save_tiny_checkpoint
 
 from stoker import LLM, SamplingParams
-from stoker.checkpoint.source import locate
+from stoker.checkpoint.loader import locate
 
 pytestmark = pytest.mark.hosts
 

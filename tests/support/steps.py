@@ -5,8 +5,7 @@ import numpy as np
 from stoker.backends.base import Chunk, PerGroup, StepBatch
 from stoker.backends.choice import load_backend
 from stoker.backends.sizing import longest_window
-from stoker.checkpoint.config import Config
-from stoker.checkpoint.source import locate
+from stoker.checkpoint.loader import locate
 from stoker.config.engine import EngineConfig
 from stoker.models import describe_model
 
@@ -15,7 +14,7 @@ COUNTS = PerGroup(full=256, window=96, state=12)
 
 def open_backend(folder, max_model_len=None, threads=2, **options):
     checkpoint = locate(str(folder))
-    model = describe_model(Config.read(checkpoint.folder))
+    model = describe_model(checkpoint.config)
     config = EngineConfig(model=str(folder), **{"max_num_batched_tokens": 512} | options)
     backend = load_backend(config, checkpoint, model, max_model_len or model.default_len, threads)
     backend.allocate_cache(

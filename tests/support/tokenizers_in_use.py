@@ -5,7 +5,7 @@ import json
 import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
-from stoker.checkpoint.source import locate
+from stoker.checkpoint.loader import locate
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-4.0-350m"

@@ -7,11 +7,12 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 
 from stoker.backends.logits import Logits
-from stoker.protocol.arrays import Bytes, Floats, Ints
+from stoker.protocol.arrays import Bytes, Ints
 from stoker.protocol.errors import StokerError, last_line
 from stoker.protocol.kv_events.events import CacheGroup
 from stoker.utils import host
 
+# Of the memory free after loading. The rest is for activations, requests and other programs.
 HOST_CACHE_SHARE = 0.5
 
 
@@ -29,9 +30,11 @@ class Chunk(NamedTuple):
     token_ids: Sequence[int]
     past_len: int  # tokens already in the cache
     block_ids: Sequence[int]  # exactly those that hold the past and the new tokens
-    num_wanted: int  # logits are wanted for this many of the last tokens
+    num_wanted: int  # output is wanted for this many tokens: the last, unless `first_wanted`
     window_block_ids: Sequence[int] | None = None  # None: the same numbers as `block_ids`
     state_id: int = 0
+    first_wanted: int | None = None  # the index in `token_ids` at which the wanted tokens begin
+    segment_ids: Sequence[int] | None = None  # for each token; either all chunks have them or none
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,10 @@ class StepBatch:
     # [sequences], distinct if there is state. A step updates that block in place. With no past,
     # the sequence starts from zeros, whatever the block holds.
     state_ids: Ints
+    segment_ids: Ints | None = None  # [tokens]: 1 in the second text of a pair. None: all 0
+
+    def segments(self) -> Ints:
+        return np.zeros_like(self.token_ids) if self.segment_ids is None else self.segment_ids
 
     @classmethod
     def from_chunks(cls, chunks: Iterable[Chunk]) -> Self:
@@ -61,19 +68,36 @@ class StepBatch:
         wanted: list[int] = []
         window_blocks: list[int] = []
         states: list[int] = []
+        segments: list[int] = []
         token_starts, block_starts = [0], [0]
-        for token_ids, past_len, block_ids, num_wanted, window_block_ids, state_id in chunks:
+        for token_ids, past_len, block_ids, num_wanted, windows, state, first, own in chunks:
+            first = len(tokens) + (len(token_ids) - num_wanted if first is None else first)
+            wanted += range(first, first + num_wanted)
             tokens += token_ids
             positions += range(past_len, past_len + len(token_ids))
             past_lens.append(past_len)
             token_starts.append(len(tokens))
             blocks += block_ids
-            window_blocks += window_block_ids or block_ids
-            states.append(state_id)
+            window_blocks += windows or block_ids
+            states.append(state)
             block_starts.append(len(blocks))
-            wanted += range(len(tokens) - num_wanted, len(tokens))
-        fields = (tokens, positions, past_lens, token_starts, blocks, block_starts, wanted)
-        return cls(*(np.array(values, np.int32) for values in (*fields, window_blocks, states)))
+            segments += own or ()
+        return cls(
+            token_ids=_ints(tokens),
+            positions=_ints(positions),
+            past_lens=_ints(past_lens),
+            token_starts=_ints(token_starts),
+            block_ids=_ints(blocks),
+            block_starts=_ints(block_starts),
+            wanted_rows=_ints(wanted),
+            window_block_ids=_ints(window_blocks),
+            state_ids=_ints(states),
+            segment_ids=_ints(segments) if segments else None,
+        )
+
+
+def _ints(values: list[int]) -> Ints:
+    return np.array(values, np.int32)
 
 
 class BlockStorage(Protocol):
@@ -93,7 +117,11 @@ class BlockStorage(Protocol):
 
 
 class Backend(BlockStorage, Protocol):
-    """A loaded model. One thread calls it at a time, except for `write_block`."""
+    """A loaded model. One thread calls it at a time, except for `write_block`.
+
+    An encoder is one with no cache: its `block_bytes` are all 0, it ignores block ids, and each
+    chunk that it is given must be a whole sequence.
+    """
 
     @property
     def description(self) -> str:
@@ -102,6 +130,14 @@ class Backend(BlockStorage, Protocol):
     @property
     def block_size(self) -> int:
         """Tokens in a KV block."""
+
+    @property
+    def step_tokens(self) -> int:
+        """The most tokens in a step.
+
+        An encoder pads each sequence to the step's longest, and that padding counts. It also takes
+        any one sequence alone.
+        """
 
     @property
     def suits_speculation(self) -> bool:
@@ -121,38 +157,13 @@ class Backend(BlockStorage, Protocol):
         """Called next. Does whatever would make a first step slow, and may write to any block."""
 
     def forward(self, batch: StepBatch) -> Logits:
-        """Caches the new tokens, and returns the logits of the wanted rows."""
+        """Caches the new tokens, and returns the model's output for the wanted rows.
+
+        A pooling model's output is hidden states, which are read with `to_array`.
+        """
 
     def counters(self) -> "BackendCounters":
         """Any thread may ask."""
-
-
-class EncoderBatch(NamedTuple):
-    """Whole sequences, laid end to end."""
-
-    token_ids: Ints  # [tokens]
-    positions: Ints  # [tokens]
-    segment_ids: Ints  # [tokens]: 1 in the second text of a pair, where the model tells them apart
-    token_starts: Ints  # [sequences + 1], into token_ids
-    wanted_rows: Ints  # ascending indices into token_ids; never empty
-
-
-class EncoderBackend(Protocol):
-    """A loaded encoder. One thread calls it at a time."""
-
-    @property
-    def description(self) -> str: ...
-
-    @property
-    def step_tokens(self) -> int:
-        """The most tokens in a batch, unless it is one sequence."""
-
-    def warm_up(self) -> None: ...
-
-    def encode(self, batch: EncoderBatch) -> Floats:
-        """The wanted rows' hidden states, which the next call may overwrite."""
-
-    def counters(self) -> "BackendCounters": ...
 
 
 class BackendCounters(NamedTuple):
@@ -168,6 +179,7 @@ class DynamicBackend:
 
     description: str
     block_size: int
+    block_bytes: PerGroup
     cache_share = HOST_CACHE_SHARE
 
     def free_memory(self) -> int:
@@ -177,11 +189,12 @@ class DynamicBackend:
         raise NotImplementedError
 
     def warm_up(self) -> None:
-        """One prompt step and one decoding step."""
+        """One prompt step and, if there is a cache, one decoding step."""
         length = self.block_size - 1
+        chunks = [Chunk([0] * length, 0, [0], 1), Chunk([0], length, [0], 1)]
         try:
-            self.forward(StepBatch.from_chunks([Chunk([0] * length, 0, [0], 1)]))
-            self.forward(StepBatch.from_chunks([Chunk([0], length, [0], 1)]))
+            for chunk in chunks if any(self.block_bytes) else [Chunk([0, 0], 0, [0], 1)]:
+                self.forward(StepBatch.from_chunks([chunk]))
         except RuntimeError as error:
             raise StokerError(f"cannot run {self.description}: {last_line(error)}") from None
 

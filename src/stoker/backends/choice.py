@@ -4,19 +4,18 @@ import logging
 import sys
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 
-from stoker.backends.base import Backend, EncoderBackend
-from stoker.checkpoint.source import Checkpoint
-from stoker.checkpoint.tensors import Tensors
-from stoker.compat import AdaptedBackend
+from stoker.backends.base import Backend
+from stoker.checkpoint.base import Checkpoint
+from stoker.compat import load_adapted
 from stoker.config.engine import BACKEND_ENTRY_POINTS, BUILT_IN_BACKENDS, EngineConfig
-from stoker.models.encoder import Encoder
+from stoker.models.loader import with_stored_head
 from stoker.models.ops import Model
-from stoker.models.stored_head import with_stored_head
 from stoker.protocol.errors import StokerError
 
 logger = logging.getLogger(__name__)
@@ -26,63 +25,55 @@ _KERNELS = "stoker.backends.native._kernels"
 # NVIDIA, AMD, Gaudi, Intel, and any GPU under WSL.
 _DEVICE_NODES = ("/dev/nvidiactl", "/dev/kfd", "/dev/accel", "/dev/dri", "/dev/dxg")
 
+_Load = Callable[[EngineConfig, Checkpoint, Model, int, int], Backend]
+
 
 def load_backend(
     config: EngineConfig, checkpoint: Checkpoint, model: Model, max_model_len: int, threads: int
 ) -> Backend:
-    load: Callable[[EngineConfig, Checkpoint, Model, int, int], Backend]
-    match choose_backend(config, checkpoint):
+    """Loads the weights. The caller then sizes the cache, allocates it and warms up."""
+    config = settle_backend(config, checkpoint, model.is_encoder)
+    load = _import_backend(config.backend)
+    try:
+        return load(config, checkpoint, with_stored_head(model, checkpoint), max_model_len, threads)
+    except MemoryError:
+        raise StokerError(f"ran out of memory while loading {config.model}") from None
+    finally:
+        checkpoint.release_tensors()
+
+
+def _import_backend(name: str) -> _Load:
+    load: _Load
+    match name:
         case "native":
             from stoker.backends.native.backend import NativeBackend as load
         case "torch":
             from stoker.backends.torch.backend import TorchBackend as load
         case "openvino":
             from stoker.backends.openvino.backend import OpenVINOBackend as load
-        case name:
+        case _:
             try:
-                load = entry_points(group=BACKEND_ENTRY_POINTS)[name].load()
+                load = partial(load_adapted, entry_points(group=BACKEND_ENTRY_POINTS)[name].load())
             except (ImportError, AttributeError) as error:
                 raise StokerError(f"the back end {name} does not load: {error}") from None
-            model = with_stored_head(model, checkpoint)
-            return AdaptedBackend(load(config, checkpoint, model, max_model_len, threads))
-    return load(config, checkpoint, with_stored_head(model, checkpoint), max_model_len, threads)
+    return load
 
 
-def load_encoder(
-    config: EngineConfig,
-    checkpoint: Checkpoint,
-    tensors: Tensors,
-    model: Encoder,
-    max_len: int,
-    threads: int,
-) -> EncoderBackend:
-    load: Callable[[EngineConfig, Tensors, Encoder, int, int], EncoderBackend]
-    config = settle_encoder_backend(config, checkpoint)
-    if config.backend == "torch":
-        from stoker.backends.torch.encoder import TorchEncoder as load
-    else:
-        from stoker.backends.openvino.encoder import OpenVINOEncoder as load
-    return load(config, tensors, model, max_len, threads)
-
-
-def settle_backend(config: EngineConfig, checkpoint: Checkpoint) -> EngineConfig:
+def settle_backend(
+    config: EngineConfig, checkpoint: Checkpoint, is_encoder: bool = False
+) -> EngineConfig:
     """A config that names its back end, so that loading neither chooses nor explains again."""
-    name = choose_backend(config, checkpoint)
-    dtype = "auto" if name in ("native", "openvino") else config.dtype
-    return replace(config, backend=name, dtype=dtype)
-
-
-def settle_encoder_backend(config: EngineConfig, checkpoint: Checkpoint) -> EngineConfig:
-    if config.weights == "int4":
+    if is_encoder and config.weights == "int4":
         logger.info("Using int8 weights for the encoder, since int4 would distort its output")
         config = replace(config, weights="int8")
-    config = settle_backend(config, checkpoint)
-    if config.backend not in BUILT_IN_BACKENDS:
-        raise StokerError(f"encoders run on openvino or torch, not on {config.backend}")
-    if config.backend == "native":
+    name = choose_backend(config, checkpoint)
+    if is_encoder and name not in BUILT_IN_BACKENDS:
+        raise StokerError(f"encoders run on openvino or torch, not on {name}")
+    if is_encoder and name == "native":
         logger.info("Using OpenVINO, because the native kernels have no bidirectional attention")
-        return replace(config, backend="openvino")
-    return config
+        name = "openvino"
+    dtype = "auto" if name in ("native", "openvino") else config.dtype
+    return replace(config, backend=name, dtype=dtype)
 
 
 def choose_backend(config: EngineConfig, checkpoint: Checkpoint) -> str:

@@ -12,8 +12,6 @@ from stoker.utils.units import format_bytes
 
 logger = logging.getLogger(__name__)
 
-# Of the memory free after loading. The rest is for activations, requests and other programs.
-
 _TOKENS_FOR_A_STATE = 256  # of --kv-cache-tokens
 # Where no layer sees all tokens, full-attention blocks hold only names. So many for a window block.
 _NAMES_FOR_A_WINDOW_BLOCK = 8

@@ -4,16 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from stoker.checkpoint.tensors import Computed, Weight
+from stoker.checkpoint.weights import Computed, Weight
 from stoker.protocol.arrays import Floats
-
-
-def identity(size: int) -> Weight:
-    return Computed(
-        "identity",
-        (size, size),
-        compute=lambda _, start, count: np.eye(count, size, start, np.float32),
-    )
 
 
 def ones(size: int) -> Weight:
@@ -49,4 +41,5 @@ def alternate_runs(source: Weight, run: int, phase: int) -> Weight:
         return values
 
     shape = (source.shape[0] // 2, *source.shape[1:])
-    return Computed(f"{source.name} (half {phase})", shape, compute=compute, copied_from=source)
+    name, role, layer = f"{source.name} (half {phase})", source.role, source.layer
+    return Computed(name, shape, role=role, layer=layer, compute=compute, copied_from=source)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+from stoker.checkpoint.base import Checkpoint
 from stoker.checkpoint.config import Config
 from stoker.protocol.errors import RequestError, StokerError
 from stoker.protocol.sampling_params import SamplingParams
@@ -22,8 +23,8 @@ class GenerationDefaults:
     suppressed_ids: tuple[int, ...] = ()  # such as the marks of images, which Gemma 4 12B lets slip
 
     @classmethod
-    def read(cls, folder: Path, config: Config, vocab_size: int, tokenizer_eos: int | None) -> Self:
-        path = folder / _FILE
+    def read(cls, checkpoint: Checkpoint, vocab_size: int, tokenizer_eos: int | None) -> Self:
+        path, config = checkpoint.folder / _FILE, checkpoint.config
         values = Config(read_json(path, optional=True))
         listed = values.get("eos_token_id", config.language_model().get("eos_token_id", []))
         eos = listed if isinstance(listed, list) else [listed]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.checkpoint.tensors import Weight
+from stoker.checkpoint.weights import Weight
 from stoker.protocol.arrays import Bytes, Floats
 
 _SLAB_VALUES = 2**20

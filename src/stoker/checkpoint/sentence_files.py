@@ -6,12 +6,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from stoker.checkpoint.base import Checkpoint
 from stoker.checkpoint.config import Config
-from stoker.checkpoint.source import Checkpoint
+from stoker.checkpoint.safetensors import SINGLE_FILE, SafetensorsCheckpoint
+from stoker.checkpoint.weights import Tensors
 from stoker.protocol.errors import StokerError
 from stoker.utils.files import read_json, read_text
 
-MODULES_FILE = "modules.json"
+_MODULES_FILE = "modules.json"
 _MODEL_FILE = "config_sentence_transformers.json"
 _TRANSFORMER_FILE = "sentence_bert_config.json"
 
@@ -43,10 +45,17 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 
 
 class DenseModule(NamedTuple):
-    folder: Path  # its weights are fetched with the model's
+    checkpoint: Checkpoint
+    path: str  # of its folder, within the checkpoint's
     outputs: int
     has_bias: bool
     activation: str
+
+    def fetch_weights(self) -> None:
+        self.checkpoint.fetch(f"{self.path}/{SINGLE_FILE}")
+
+    def tensors(self) -> Tensors:
+        return SafetensorsCheckpoint(self.path, self.checkpoint.folder / self.path).tensors()
 
 
 @dataclass(frozen=True)
@@ -63,7 +72,12 @@ class Recipe:
     dimensions: int | None = None
 
 
-def read_recipe(checkpoint: Checkpoint, config: Config) -> Recipe:
+def has_sentence_modules(checkpoint: Checkpoint) -> bool:
+    return (checkpoint.folder / _MODULES_FILE).exists()
+
+
+def read_recipe(checkpoint: Checkpoint) -> Recipe:
+    config = checkpoint.config
     model = _settings(checkpoint.folder / _MODEL_FILE, optional=True)
     transformer = _settings(checkpoint.folder / _TRANSFORMER_FILE, optional=True)
     if other := set(transformer.section("modality_config").values) - {"text"}:
@@ -86,7 +100,7 @@ def read_recipe(checkpoint: Checkpoint, config: Config) -> Recipe:
         default_prompt=prompts.get(str(default), ""),
         dimensions=model.nullable("truncate_dim"),
     )
-    for kind, path in _modules(checkpoint.folder / MODULES_FILE):
+    for kind, path in _modules(checkpoint.folder / _MODULES_FILE):
         recipe = _with_module(recipe, kind, path, checkpoint)
     return recipe
 
@@ -104,14 +118,14 @@ def _modules(path: Path) -> list[tuple[str, str]]:
     kinds = ", ".join(kind for kind, _ in modules)
     if not re.fullmatch(r"Transformer(, Pooling(, Dense)*(, Normalize)?)?", kinds):
         raise StokerError(
-            f"{MODULES_FILE} lists {kinds or 'nothing'}; only a Transformer, followed by Pooling, "
+            f"{_MODULES_FILE} lists {kinds or 'nothing'}; only a Transformer, followed by Pooling, "
             "any Dense modules and Normalize, is supported"
         )
     if modules[0][1]:
-        raise StokerError(f"{MODULES_FILE}: a Transformer in a folder of its own is not supported")
+        raise StokerError(f"{_MODULES_FILE}: a Transformer in a folder of its own is not supported")
     for _, folder in modules[1:]:
         if not re.fullmatch(r"\w[\w.-]*", folder):
-            raise StokerError(f"{MODULES_FILE} lists {folder!r}, which is not a folder's name")
+            raise StokerError(f"{_MODULES_FILE} lists {folder!r}, which is not a folder's name")
     return modules[1:]
 
 
@@ -123,7 +137,8 @@ def _with_module(recipe: Recipe, kind: str, path: str, checkpoint: Checkpoint) -
         pools_prompt = settings.flag("include_prompt", True)
         return replace(recipe, pooling=_pooling_modes(settings), pools_prompt=pools_prompt)
     dense = DenseModule(
-        checkpoint.folder / path,
+        checkpoint,
+        path,
         settings.count("out_features"),
         settings.flag("bias", True),
         _activation(settings.get("activation_function", "torch.nn.Tanh")),

@@ -4,14 +4,31 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import ml_dtypes
+import numpy as np
 from numpy.typing import NDArray
+
+# By safetensors' names for them.
+DTYPES: dict[str, np.dtype[Any]] = {
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F16": np.dtype(np.float16),
+    "F32": np.dtype(np.float32),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E8M0": np.dtype(np.uint8),  # a bare exponent
+    "U8": np.dtype(np.uint8),
+    "I8": np.dtype(np.int8),
+    "I32": np.dtype(np.int32),
+    "I64": np.dtype(np.int64),
+}
+FLOATS = ("BF16", "F16", "F32")
 
 Index = tuple[slice, ...]  # of the leading axes, with explicit bounds that lie inside them
 
 
 @dataclass(frozen=True, slots=True)
 class View:
-    dtype: str  # as safetensors names them; a view that decodes may return wider values
+    dtype: str  # a key of DTYPES; a view that decodes may return wider values
     shape: tuple[int, ...]
     read: Callable[[Index], NDArray[Any]]  # the caller may overwrite the result
 
@@ -19,6 +36,9 @@ class View:
         return self.read(())
 
     def member(self, number: int) -> "View":
-        """One of a stack."""
+        """The tensor at `number` along the first axis, such as one expert of a stack."""
         at = slice(number, number + 1)
         return View(self.dtype, self.shape[1:], lambda index: self.read((at, *index))[0, ...])
+
+
+Views = dict[str, View]  # by tensor name

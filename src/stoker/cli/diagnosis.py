@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stoker.backends.choice import choose_backend
-from stoker.checkpoint.source import Checkpoint
+from stoker.checkpoint.safetensors import SafetensorsCheckpoint
 from stoker.config.engine import EngineConfig
 from stoker.plugins.entry import is_on
 from stoker.plugins.settings import read_settings
@@ -66,9 +66,8 @@ def _backends() -> Iterator[Finding]:
         except Exception as error:  # a broken driver can raise anything
             yield Finding(name, f"does not load: {first_line(error)}")
     try:
-        # A path that holds no export, like most checkpoints.
-        chosen = choose_backend(EngineConfig(**read_settings()), Checkpoint("", Path(os.devnull)))
-        yield Finding("chosen", chosen)
+        checkpoint = SafetensorsCheckpoint("", Path(os.devnull))  # only its format is asked for
+        yield Finding("chosen", choose_backend(EngineConfig(**read_settings()), checkpoint))
     except StokerError as error:
         yield Finding("chosen", str(error), is_fault=True)
 

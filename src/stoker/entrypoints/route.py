@@ -10,7 +10,7 @@ from functools import partial
 from prometheus_client import CollectorRegistry, Gauge
 from starlette.responses import Response
 
-from stoker.checkpoint.source import locate
+from stoker.checkpoint.loader import locate
 from stoker.config.engine import DEFAULT_MAX_INDEX_ENTRIES, PolicyName
 from stoker.config.server import ServerConfig
 from stoker.entrypoints.server import Server

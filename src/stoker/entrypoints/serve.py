@@ -9,13 +9,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stoker.checkpoint.config import Config
-from stoker.checkpoint.source import locate
+from stoker.checkpoint.loader import locate
 from stoker.config.engine import EngineConfig
 from stoker.config.server import ServerConfig
 from stoker.entrypoints.membership import check_membership, joined
 from stoker.entrypoints.server import Server
-from stoker.models.pooling import detect_task
+from stoker.models.pooling import resolve_task
 from stoker.protocol.errors import StokerError
 from stoker.protocol.kv_events.publisher import Publisher, PublisherConfig
 from stoker.runtime.device_lock import DeviceLock
@@ -129,7 +128,7 @@ def _prepare_models(config: LanguageConfig) -> list[Plan]:
 def _plan(config: EngineConfig) -> Plan:
     checkpoint = locate(config.model, config.revision)
     with _naming(config.model):
-        task = detect_task(checkpoint.folder, Config.read(checkpoint.folder), config.runner)
+        task = resolve_task(checkpoint, config.runner)
         if task == "generate":
             return plan_language_model(config, checkpoint)
         return plan_pooling_model(config, checkpoint, task)

@@ -3,12 +3,19 @@
 from dataclasses import replace
 
 from stoker.checkpoint.config import Config
-from stoker.checkpoint.tensors import Weight
+from stoker.checkpoint.weights import Role, Weight
 from stoker.models.encoder import Encoder, EncoderLayer
 from stoker.models.ops import Activation, LayerNorm, Linear
+from stoker.models.weights_mapper import WeightsMapper
 from stoker.protocol.errors import StokerError
 
 _MAX_LAYERS = 1024
+_RENAMES = (
+    (r"^(bert|roberta)\.", ""),  # a model that was saved with a head has a prefix
+    # The first BERT checkpoints kept TensorFlow's names.
+    (r"Norm\.gamma", "Norm.weight"),
+    (r"Norm\.beta", "Norm.bias"),
+)
 _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
@@ -29,7 +36,7 @@ def xlm_roberta(config: Config) -> Encoder:
     return replace(encoder, padding_id=padding_id)
 
 
-def _encoder(config: Config, pooler_name: str, scorer_name: str) -> Encoder:
+def _encoder(config: Config, pooler_name: str, classifier_name: str) -> Encoder:
     size, width = config.count("hidden_size"), config.count("intermediate_size")
     num_heads, num_layers = config.count("num_attention_heads"), config.count("num_hidden_layers")
     if size % num_heads:
@@ -45,42 +52,46 @@ def _encoder(config: Config, pooler_name: str, scorer_name: str) -> Encoder:
     eps = config.number("layer_norm_eps", 1e-12)
     weights: list[Weight] = []
 
-    def weight(name: str, *shape: int) -> Weight:
-        weights.append(Weight(name, shape))
+    def weight(name: str, *shape: int, role: Role = Role.OTHER, layer: int = 0) -> Weight:
+        weights.append(Weight(name, shape, role=role, layer=layer))
         return weights[-1]
 
-    def linear(name: str, outputs: int = size, inputs: int = size) -> Linear:
-        return Linear(weight(f"{name}.weight", outputs, inputs), weight(f"{name}.bias", outputs))
+    def linear(name: str, outputs: int, inputs: int, role: Role, layer: int = 0) -> Linear:
+        matrix = weight(f"{name}.weight", outputs, inputs, role=role, layer=layer)
+        return Linear(matrix, weight(f"{name}.bias", outputs))
 
     def norm(name: str) -> LayerNorm:
         scale, bias = (weight(f"{name}.LayerNorm.{part}", size) for part in ("weight", "bias"))
         return LayerNorm(scale, bias, eps)
 
     def table(name: str, rows: int) -> Weight:
-        return weight(f"embeddings.{name}_embeddings.weight", rows, size)
+        return weight(f"embeddings.{name}_embeddings.weight", rows, size, role=Role.EMBEDDING)
 
-    def layer(name: str) -> EncoderLayer:
+    def layer(number: int) -> EncoderLayer:
+        name = f"encoder.layer.{number}"
         return EncoderLayer(
-            query=linear(f"{name}.attention.self.query"),
-            key=linear(f"{name}.attention.self.key"),
-            value=linear(f"{name}.attention.self.value"),
-            output=linear(f"{name}.attention.output.dense"),
+            query=linear(f"{name}.attention.self.query", size, size, Role.QKV, number),
+            key=linear(f"{name}.attention.self.key", size, size, Role.QKV, number),
+            value=linear(f"{name}.attention.self.value", size, size, Role.QKV, number),
+            output=linear(f"{name}.attention.output.dense", size, size, Role.OUTPUT, number),
             attention_norm=norm(f"{name}.attention.output"),
-            up=linear(f"{name}.intermediate.dense", width, size),
-            down=linear(f"{name}.output.dense", size, width),
+            up=linear(f"{name}.intermediate.dense", width, size, Role.GATE_UP, number),
+            down=linear(f"{name}.output.dense", size, width, Role.DOWN, number),
             mlp_norm=norm(f"{name}.output"),
         )
 
-    classifier = linear(pooler_name), linear(scorer_name, 1)
+    pooler = linear(pooler_name, size, size, Role.OTHER)
+    classifier = pooler, linear(classifier_name, 1, size, Role.OTHER)
     weights.clear()  # an embedder need not have those
     return Encoder(
         tokens=table("word", config.count("vocab_size")),
         positions=table("position", config.count("max_position_embeddings", 512)),
         segments=table("token_type", config.count("type_vocab_size", 2)),
         embedding_norm=norm("embeddings"),
-        layers=[layer(f"encoder.layer.{index}") for index in range(num_layers)],
+        layers=[layer(number) for number in range(num_layers)],
         head_size=size // num_heads,
         activation=_ACTIVATIONS[activation],
         weights=weights,
+        weights_mapper=WeightsMapper(_RENAMES),
         classifier=classifier,
     )

@@ -5,17 +5,31 @@ from dataclasses import replace
 
 from stoker.checkpoint.computed import mapped
 from stoker.checkpoint.config import Config
-from stoker.checkpoint.tensors import EMBEDDING, HEAD, Weight
+from stoker.checkpoint.weights import Role, Weight
 from stoker.models.cache_specs import CacheSpec
 from stoker.models.decoder import Attention, Decoder, Layer, Mixer, Mlp
 from stoker.models.ops import GELU_TANH, SILU, Experts, GatedMlp, Linear, Norm
 from stoker.models.rope import read_rope
+from stoker.models.weights_mapper import (
+    EMBEDDING,
+    HEAD,
+    Renames,
+    Unstack,
+    WeightsMapper,
+    consecutive_parts,
+)
 from stoker.protocol.errors import StokerError
 
 _MAX_LAYERS = 1024
 _MAX_EXPERTS = 1024
 _GATINGS = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU_TANH, "gelu_new": GELU_TANH}
+# A model saved with a head, or beside a vision model, has a prefix that the bare one lacks.
+_PREFIXES = (
+    (r"^(model\.)?(language_model\.)+(model\.)?", ""),
+    (r"^(?=(embed_tokens|layers\.|norm\.))", "model."),
+)
 
+GATE_IS_ROUTER = (r"\.mlp\.gate\.", ".mlp.router.")  # a rename that most families with experts need
 FULL, SLIDING = "full_attention", "sliding_attention"
 
 
@@ -25,6 +39,8 @@ class DecoderBuilder:
         config: Config,
         rope_aliases: dict[str, str] | None = None,
         norms_add_one: bool = False,  # the checkpoint stores each norm's weight less one
+        renames: Renames = (),  # from the checkpoint's tensor names to those used here
+        unstack: Unstack = consecutive_parts,
     ) -> None:
         self.config = config
         self.num_layers = config.count("num_hidden_layers")
@@ -37,6 +53,7 @@ class DecoderBuilder:
         self.rope = read_rope(config, self.head_size, rope_aliases)
         self.eps = config.number("rms_norm_eps", 1e-6)
         self._norms_add_one = norms_add_one
+        self._mapper = WeightsMapper((*_PREFIXES, *renames), unstack)
         self._weights: list[Weight] = []
         if self.num_layers > _MAX_LAYERS:
             raise StokerError(f"config.json: more than {_MAX_LAYERS} layers are not supported")
@@ -53,17 +70,29 @@ class DecoderBuilder:
         other._weights = self._weights
         return other
 
-    def weight(self, name: str, *shape: int) -> Weight:
-        self._weights.append(Weight(name, shape))
+    def weight(self, name: str, *shape: int, role: Role = Role.OTHER) -> Weight:
+        self._weights.append(Weight(name, shape, role=role))
         return self._weights[-1]
 
-    def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
-        weight = self.weight(f"{name}.weight", outputs, inputs)
-        return Linear(weight, self.weight(f"{name}.bias", outputs) if bias else None)
+    def linear(
+        self,
+        layer: int,
+        name: str,
+        role: Role,
+        outputs: int,
+        inputs: int | None = None,
+        bias: bool = False,
+        is_expert: bool = False,
+    ) -> Linear:
+        """`name` is within the layer. `inputs` is the hidden size by default."""
+        name, shape = f"model.layers.{layer}.{name}", (outputs, inputs or self.hidden_size)
+        matrix = Weight(f"{name}.weight", shape, role=role, layer=layer, is_expert=is_expert)
+        self._weights.append(matrix)
+        return Linear(matrix, self.weight(f"{name}.bias", outputs) if bias else None)
 
-    def fused_linears(self, name: str, *outputs: int) -> list[Linear]:
+    def fused_linears(self, layer: int, name: str, role: Role, *outputs: int) -> list[Linear]:
         """Projections of the hidden state that the checkpoint stacks in one matrix."""
-        stacked = self.weight(f"{name}.weight", sum(outputs), self.hidden_size)
+        stacked = self.linear(layer, name, role, sum(outputs)).weight
         return [Linear(part) for part in stacked.split(*outputs)]
 
     def norm(self, name: str, size: int | None = None) -> Norm:
@@ -89,8 +118,7 @@ class DecoderBuilder:
     def projection(self, layer: int, part: str, bias: bool = False) -> Linear:
         """`part` is q, k or v."""
         size = self.query_size if part == "q" else self.kv_size
-        name = f"model.layers.{layer}.self_attn.{part}_proj"
-        return self.linear(name, size, self.hidden_size, bias)
+        return self.linear(layer, f"self_attn.{part}_proj", Role.QKV, size, bias=bias)
 
     def attention(
         self,
@@ -104,7 +132,9 @@ class DecoderBuilder:
     ) -> Attention:
         name = f"model.layers.{layer}.self_attn"
         projections = tuple(qkv or (self.projection(layer, part, qkv_bias) for part in "qkv"))
-        output = self.linear(f"{name}.o_proj", self.hidden_size, self.query_size, output_bias)
+        output = self.linear(
+            layer, "self_attn.o_proj", Role.OUTPUT, self.hidden_size, self.query_size, output_bias
+        )
         cache = CacheSpec(self.num_kv_heads, self.head_size, window)
         attention = Attention(projections, output, cache, self.head_size**-0.5, self.rope)
         if head_norms:
@@ -114,24 +144,27 @@ class DecoderBuilder:
         return attention
 
     def mlp(self, layer: int, bias: bool = False) -> GatedMlp:
-        width = self.config.count("intermediate_size")
-        return self.named_mlp(f"model.layers.{layer}.mlp", width, bias)
+        return self.named_mlp(layer, "mlp", self.config.count("intermediate_size"), bias)
 
-    def named_mlp(self, name: str, width: int, bias: bool = False) -> GatedMlp:
+    def named_mlp(
+        self, layer: int, name: str, width: int, bias: bool = False, is_expert: bool = False
+    ) -> GatedMlp:
+        size = self.hidden_size
         return GatedMlp(
-            self.linear(f"{name}.gate_proj", width, self.hidden_size, bias),
-            self.linear(f"{name}.up_proj", width, self.hidden_size, bias),
-            self.linear(f"{name}.down_proj", self.hidden_size, width, bias),
+            self.linear(layer, f"{name}.gate_proj", Role.GATE_UP, width, size, bias, is_expert),
+            self.linear(layer, f"{name}.up_proj", Role.GATE_UP, width, size, bias, is_expert),
+            self.linear(layer, f"{name}.down_proj", Role.DOWN, size, width, bias, is_expert),
             self.gating,
         )
 
-    def fused_mlp(self, gate_up_name: str, down_name: str, width: int) -> GatedMlp:
-        gate, up = self.fused_linears(gate_up_name, width, width)
-        return GatedMlp(gate, up, self.linear(down_name, self.hidden_size, width), self.gating)
+    def fused_mlp(self, layer: int, gate_up_name: str, down_name: str, width: int) -> GatedMlp:
+        gate, up = self.fused_linears(layer, gate_up_name, Role.GATE_UP, width, width)
+        down = self.linear(layer, down_name, Role.DOWN, self.hidden_size, width)
+        return GatedMlp(gate, up, down, self.gating)
 
     def experts(self, layer: int, width_key: str, bias: bool = False) -> Experts:
-        """`Tensors` gives every family's experts and routers these names."""
-        config, name = self.config, f"model.layers.{layer}.mlp"
+        """The family's `renames` must lead to `mlp.experts.N` and `mlp.router`."""
+        config = self.config
         count = config.count(
             "num_local_experts" if config.get("num_local_experts") else "num_experts"
         )
@@ -144,8 +177,11 @@ class DecoderBuilder:
                 f"there may be at most {_MAX_EXPERTS}"
             )
         width = config.count(width_key)
-        mlps = (self.named_mlp(f"{name}.experts.{n}", width, bias) for n in range(count))
-        router = self.linear(f"{name}.router", count, self.hidden_size, bias)
+        mlps = (
+            self.named_mlp(layer, f"mlp.experts.{n}", width, bias, is_expert=True)
+            for n in range(count)
+        )
+        router = self.linear(layer, "mlp.router", Role.OTHER, count, bias=bias)
         return Experts(router, tuple(mlps), top_k)
 
     def layer(self, layer: int, mixer: Mixer, mlp: Mlp) -> Layer:
@@ -158,14 +194,15 @@ class DecoderBuilder:
 
     def stack(self, layer: Callable[[int], Layer]) -> Decoder:
         table_shape = (self.config.count("vocab_size"), self.hidden_size)
-        embedding = self.weight(EMBEDDING, *table_shape)
+        embedding = self.weight(EMBEDDING, *table_shape, role=Role.EMBEDDING)
         tied = self.config.flag("tie_word_embeddings")
         return Decoder(
             embedding=embedding,
             layers=[layer(number) for number in range(self.num_layers)],
             final_norm=self.norm("model.norm"),
-            head=embedding if tied else self.weight(HEAD, *table_shape),
+            head=embedding if tied else self.weight(HEAD, *table_shape, role=Role.EMBEDDING),
             weights=self._weights,
+            weights_mapper=replace(self._mapper, ties_head=tied),
             max_len=self.rope.max_len,
             default_len=min(self.rope.short_len or self.rope.max_len, self.rope.max_len),
         )

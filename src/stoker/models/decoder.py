@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from stoker.checkpoint.tensors import Weight
+from stoker.checkpoint.weights import Weight
 from stoker.models.cache_specs import CacheSpec, StateSpec
 from stoker.models.ops import Linear, Norm, Ops, Value
 from stoker.models.rope import Rope
+from stoker.models.weights_mapper import WeightsMapper
+from stoker.protocol.arrays import Ints
 
 # What a layer leaves for later ones, under the object that describes it.
 Kept = dict[object, list[Value]]
@@ -100,8 +102,9 @@ class Decoder:
     embedding: Weight
     layers: Sequence[Layer]
     final_norm: Norm
-    head: Weight
+    head: Weight | None  # None for an embedder, whose output is its hidden states
     weights: list[Weight]
+    weights_mapper: WeightsMapper
     max_len: int
     default_len: int
     embedding_scale: float = 1.0
@@ -109,9 +112,19 @@ class Decoder:
     logit_cap: float | None = None
     overflows_float16: bool = False
 
+    is_encoder = False
+
     @property
     def vocab_size(self) -> int:
-        return self.head.shape[0]
+        return (self.head or self.embedding).shape[0]
+
+    @property
+    def output_size(self) -> int:
+        return self.vocab_size if self.head else self.embedding.shape[1]
+
+    @property
+    def has_experts(self) -> bool:
+        return any(weight.is_expert for weight in self.weights)
 
     @property
     def num_layers(self) -> int:
@@ -127,6 +140,9 @@ class Decoder:
         caches = (layer.mixer.cache for layer in self.layers)
         return [each for each in caches if isinstance(each, StateSpec)]
 
+    def position_ids(self, token_ids: Ints, positions: Ints) -> Ints:
+        return positions
+
     def __call__(self, ops: Ops[Value]) -> Value:
         x = ops.embed(self.embedding, self.embedding_scale)
         kept: Kept[Value] = {}
@@ -137,4 +153,4 @@ class Decoder:
                 x, *mixed = map(ops.wanted_rows, [x, *mixed])
             x = layer.finish(ops, x, mixed)
         x = ops.rms_norm(x, self.final_norm)
-        return ops.logits(x, self.head, self.logit_scale, self.logit_cap)
+        return ops.logits(x, self.head, self.logit_scale, self.logit_cap) if self.head else x

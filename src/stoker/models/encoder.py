@@ -1,11 +1,13 @@
 """The post-norm encoder of BERT and XLM-RoBERTa."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from stoker.checkpoint.tensors import Weight
-from stoker.models.ops import Activation, EncoderOps, LayerNorm, Linear, Value
+from stoker.checkpoint.weights import Weight
+from stoker.models.cache_specs import CacheSpec, StateSpec
+from stoker.models.ops import Activation, LayerNorm, Linear, Ops, Value
+from stoker.models.weights_mapper import WeightsMapper
 from stoker.protocol.arrays import Ints
 
 
@@ -31,30 +33,46 @@ class Encoder:
     head_size: int
     activation: Activation
     weights: list[Weight]  # every tensor that it reads
+    weights_mapper: WeightsMapper
     classifier: tuple[Linear, Linear]  # a cross-encoder's, with tanh between; not in `weights`
     padding_id: int | None = None  # RoBERTa counts positions from just after it
+    cache_specs: list[CacheSpec] = field(default_factory=list)
+    state_specs: list[StateSpec] = field(default_factory=list)
+
+    is_encoder = True
+    has_experts = overflows_float16 = False
 
     @property
     def vocab_size(self) -> int:
         return self.tokens.shape[0]
 
     @property
-    def hidden_size(self) -> int:
+    def output_size(self) -> int:
         return self.tokens.shape[1]
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.layers)
 
     @property
     def max_len(self) -> int:
         return self.positions.shape[0] - (0 if self.padding_id is None else self.padding_id + 1)
 
-    def position_ids(self, token_ids: Ints) -> Ints:
-        if self.padding_id is None:
-            return np.arange(len(token_ids), dtype=np.int32)
-        is_real = token_ids != self.padding_id
-        counts: Ints = np.cumsum(is_real, dtype=np.int32) * is_real
-        return counts + np.int32(self.padding_id)
+    @property
+    def default_len(self) -> int:
+        return self.max_len
 
-    def __call__(self, ops: EncoderOps[Value]) -> Value:
-        """Hidden states for the wanted rows."""
+    def position_ids(self, token_ids: Ints, positions: Ints) -> Ints:
+        """RoBERTa does not count a padding token, and gives it the position `padding_id`."""
+        if self.padding_id is None:
+            return positions
+        is_real = token_ids != self.padding_id
+        counts = np.cumsum(is_real, dtype=np.int32)
+        in_earlier_sequences = (counts - is_real)[np.arange(len(positions)) - positions]
+        ids: Ints = (counts - in_earlier_sequences) * is_real + np.int32(self.padding_id)
+        return ids
+
+    def __call__(self, ops: Ops[Value]) -> Value:
         x = ops.embed_inputs(self.tokens, self.positions, self.segments)
         x = ops.layer_norm(x, self.embedding_norm)
         for layer in self.layers:

@@ -6,13 +6,19 @@ from typing import Any
 
 from stoker.checkpoint.computed import mapped, ones
 from stoker.checkpoint.config import Config
-from stoker.checkpoint.tensors import Weight
+from stoker.checkpoint.weights import Role, Weight
 from stoker.models.builder import FULL, SLIDING, DecoderBuilder
 from stoker.models.decoder import Attention, Decoder, Kept, Layer
 from stoker.models.gemma3 import DEFAULTS, GemmaLayer, gemma_layer, with_gemma_scales
 from stoker.models.ops import GELU_TANH, Experts, Linear, Norm, Ops, Value
+from stoker.models.weights_mapper import EMBEDDING
 from stoker.protocol.errors import StokerError
 
+_RENAMES = (
+    (r"^(?=per_layer_)", "model."),
+    (r"\.(?<=\d\.)experts\.", ".mlp.experts."),
+    (r"\.router\.proj\.", ".mlp.router."),
+)
 _ROPES = {
     SLIDING: {"rope_theta": 1e4},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
@@ -86,7 +92,9 @@ def gemma4(config: Config) -> Decoder:
     config = config.with_defaults(**DEFAULTS | {"vocab_size": 262_144, "num_hidden_layers": 30})
     if config.get("use_bidirectional_attention") == "all":
         raise StokerError("Gemma 4 with bidirectional attention is not supported")
-    build = DecoderBuilder(config.with_values(rope_parameters=_rope(config, SLIDING)))
+    build = DecoderBuilder(
+        config.with_values(rope_parameters=_rope(config, SLIDING)), renames=_RENAMES
+    )
     if build.gating != GELU_TANH:
         raise StokerError("Gemma 4 is supported only with the activation gelu_pytorch_tanh")
     kinds = [*build.layer_types(lambda layer: SLIDING if (layer + 1) % 6 else FULL)[:-1], FULL]
@@ -96,7 +104,7 @@ def gemma4(config: Config) -> Decoder:
     def layer(number: int) -> Layer:
         name, attention = f"model.layers.{number}", attentions[number]
         is_wide = len(attention.projections) == 1 and config.flag("use_double_wide_mlp")
-        mlp = build.named_mlp(f"{name}.mlp", config.count("intermediate_size") * (1 + is_wide))
+        mlp = build.named_mlp(number, "mlp", config.count("intermediate_size") * (1 + is_wide))
         return _Layer(
             **vars(gemma_layer(build, number, attention, mlp)),
             scalar=build.weight(f"{name}.layer_scalar", 1),
@@ -178,9 +186,9 @@ def _layer_inputs(build: DecoderBuilder) -> _LayerInputs | None:
         raise StokerError("config.json: vocab_size_per_layer_input is less than vocab_size")
     width = build.num_layers * size
     return _LayerInputs(
-        build.weight("model.embed_tokens_per_layer.weight", num_rows, width),
-        Weight("model.embed_tokens.weight", (vocab_size, build.hidden_size)),
-        build.linear("model.per_layer_model_projection", width, build.hidden_size),
+        build.weight("model.embed_tokens_per_layer.weight", num_rows, width, role=Role.EMBEDDING),
+        Weight(EMBEDDING, (vocab_size, build.hidden_size), role=Role.EMBEDDING),
+        Linear(build.weight("model.per_layer_model_projection.weight", width, build.hidden_size)),
         build.norm("model.per_layer_projection_norm", size),
     )
 
@@ -190,8 +198,8 @@ def _input_mixing(build: DecoderBuilder, layer: int, inputs: _LayerInputs) -> _I
     return _InputMixing(
         inputs,
         layer,
-        build.linear(f"{name}.per_layer_input_gate", size, build.hidden_size),
-        build.linear(f"{name}.per_layer_projection", build.hidden_size, size),
+        build.linear(layer, "per_layer_input_gate", Role.OTHER, size),
+        build.linear(layer, "per_layer_projection", Role.OTHER, build.hidden_size, size),
         build.norm(f"{name}.post_per_layer_input_norm"),
     )
 

@@ -4,9 +4,17 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from stoker.checkpoint.config import Config
-from stoker.models.builder import DecoderBuilder
+from stoker.models.builder import GATE_IS_ROUTER, DecoderBuilder
 from stoker.models.decoder import Attention, Decoder, Layer, Mlp, WithSharedExpert
 from stoker.protocol.errors import StokerError
+
+_EXPERT_RENAMES = (
+    (r"\.block_sparse_moe\.input_linear\.weight", ".mlp.experts.gate_up_proj"),
+    (r"\.block_sparse_moe\.output_linear\.weight", ".mlp.experts.down_proj"),
+    (r"\.block_sparse_moe\.", ".mlp."),
+    (r"\.mlp\.router\.layer\.", ".mlp.router."),
+    GATE_IS_ROUTER,
+)
 
 
 def granite(config: Config) -> Decoder:
@@ -15,23 +23,24 @@ def granite(config: Config) -> Decoder:
 
 
 def granite_moe(config: Config) -> Decoder:
-    build = DecoderBuilder(config)
+    build = DecoderBuilder(config, renames=_EXPERT_RENAMES)
     return _decoder(build, lambda layer: build.experts(layer, "intermediate_size"), has_rope=True)
 
 
 def granite4(config: Config) -> Decoder:
     """The checkpoints of the hybrid model type whose layers are all attention."""
     config = config.with_defaults(num_local_experts=8)
-    build = DecoderBuilder(config)
+    build = DecoderBuilder(config, renames=_EXPERT_RENAMES)
     key = "layer_types" if config.get("layer_types") else "layers_block_type"
     kinds = config.items(key, build.num_layers, (str,)) if config.get(key) else ["mamba"]
     if set(kinds) - {"attention", "full_attention"}:
         raise StokerError("Granite models with Mamba layers are not supported")
 
     def mlp(layer: int) -> Mlp:
-        name = f"model.layers.{layer}.shared_mlp"
         width = config.count("shared_intermediate_size")
-        shared = build.fused_mlp(f"{name}.input_linear", f"{name}.output_linear", width)
+        shared = build.fused_mlp(
+            layer, "shared_mlp.input_linear", "shared_mlp.output_linear", width
+        )
         if not config.get("num_local_experts"):
             return shared
         return WithSharedExpert(build.experts(layer, "intermediate_size"), shared)

@@ -9,9 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeVar
 
-from stoker.checkpoint.tensors import Weight
+from stoker.checkpoint.weights import Weight
 from stoker.models.cache_specs import CacheSpec, StateSpec
 from stoker.models.rope import Rope
+from stoker.models.weights_mapper import WeightsMapper
+from stoker.protocol.arrays import Ints
 
 Value = TypeVar("Value")
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu", "sigmoid"]
@@ -153,38 +155,35 @@ class Ops(Protocol[Value]):
         """`residual + scale * x`. `residual` must not be used again."""
 
     def wanted_rows(self, x: Value) -> Value:
-        """Only the rows whose logits the step asks for."""
+        """Only the rows whose output the step asks for."""
 
     def logits(self, x: Value, head: Weight, scale: float, cap: float | None) -> Value:
         """The projection onto the vocabulary, times `scale`; then `cap * tanh(that / cap)`."""
 
-
-class EncoderOps(Protocol[Value]):
-    """For models that read a whole sequence at once, and so have no cache."""
+    # Only encoders use the rest, so a back end for language models may refuse them.
 
     def embed_inputs(self, tokens: Weight, positions: Weight, segments: Weight) -> Value:
-        """The sum of each token's rows in the three tables."""
+        """The sum of each token's rows in the tables: by id, `Model.position_ids` and segment."""
 
     def layer_norm(self, x: Value, norm: LayerNorm) -> Value: ...
-
-    def activate(self, x: Value, activation: Activation) -> Value: ...
 
     def full_attention(self, q: Value, k: Value, v: Value, head_size: int) -> Value:
         """Each token sees all of its own sequence. Scores are divided by `sqrt(head_size)`."""
 
-    # The rest are as in Ops.
-    def linear(self, x: Value, layer: Linear) -> Value: ...
-
-    def linears(self, x: Value, layers: Sequence[Linear]) -> list[Value]: ...
-
-    def add(self, residual: Value, x: Value, scale: float) -> Value: ...
-
-    def wanted_rows(self, x: Value) -> Value: ...
-
 
 class Model(Protocol):
+    """A decoder or an encoder, described from its config. It holds no weights, only their names."""
+
+    @property
+    def is_encoder(self) -> bool:
+        """Whether tokens see later ones, so that it has no cache and takes whole sequences."""
+
     @property
     def vocab_size(self) -> int: ...
+
+    @property
+    def output_size(self) -> int:
+        """The width of its output: the vocabulary, or a pooling model's hidden size."""
 
     @property
     def max_len(self) -> int:
@@ -206,6 +205,9 @@ class Model(Protocol):
     def num_layers(self) -> int: ...
 
     @property
+    def has_experts(self) -> bool: ...
+
+    @property
     def overflows_float16(self) -> bool:
         """Whether its activations can pass float16's largest value."""
 
@@ -213,5 +215,12 @@ class Model(Protocol):
     def weights(self) -> list[Weight]:
         """Every stored tensor that it reads, whole."""
 
+    @property
+    def weights_mapper(self) -> WeightsMapper:
+        """Gives a checkpoint's tensors the names in `weights`."""
+
+    def position_ids(self, token_ids: Ints, positions: Ints) -> Ints:
+        """The positions that the model was trained with, from a step's, which count from 0."""
+
     def __call__(self, ops: Ops[Value]) -> Value:
-        """Logits for the wanted rows."""
+        """For the wanted rows: logits, or a pooling model's hidden states."""

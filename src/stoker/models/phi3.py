@@ -1,6 +1,7 @@
 """Phi-3 and Phi-4: stacked projections, partial rotation and LongRoPE."""
 
 from stoker.checkpoint.config import Config
+from stoker.checkpoint.weights import Role
 from stoker.models.builder import DecoderBuilder
 from stoker.models.decoder import Attention, Decoder
 from stoker.models.ops import GatedMlp
@@ -13,12 +14,11 @@ def phi3(config: Config) -> Decoder:
 
     def attention(layer: int) -> Attention:
         sizes = (build.query_size, build.kv_size, build.kv_size)
-        qkv = build.fused_linears(f"model.layers.{layer}.self_attn.qkv_proj", *sizes)
+        qkv = build.fused_linears(layer, "self_attn.qkv_proj", Role.QKV, *sizes)
         return build.attention(layer, qkv=qkv, window=config.nullable("sliding_window"))
 
     def mlp(layer: int) -> GatedMlp:
-        name = f"model.layers.{layer}.mlp"
         width = config.count("intermediate_size")
-        return build.fused_mlp(f"{name}.gate_up_proj", f"{name}.down_proj", width)
+        return build.fused_mlp(layer, "mlp.gate_up_proj", "mlp.down_proj", width)
 
     return build.decoder(attention, mlp)

@@ -2,36 +2,36 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
-from stoker.checkpoint.computed import identity
+from stoker.checkpoint.base import Checkpoint
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.prequantized.scheme import read_scheme
-from stoker.checkpoint.sentence_files import MODULES_FILE
-from stoker.checkpoint.tensors import HEAD
+from stoker.checkpoint.sentence_files import has_sentence_modules
 from stoker.config.engine import Runner
 from stoker.models import ENCODERS, architecture, describe_decoder
 from stoker.models.decoder import Decoder
 from stoker.models.encoder import Encoder
+from stoker.models.weights_mapper import HEAD
 from stoker.protocol.errors import StokerError
 from stoker.protocol.generator import Task
 
 _EMBEDDING_ENDINGS = ("Model", "ForMaskedLM", "ForPreTraining", "ForCausalLM")
 
 
-def detect_task(folder: Path, config: Config, runner: Runner = "auto") -> Task:
+def resolve_task(checkpoint: Checkpoint, runner: Runner = "auto") -> Task:
+    config = checkpoint.config
     name = architecture(config)
     if runner == "generate":
         return "generate"
     if str(config.get("model_type")) in ENCODERS:
         return "rerank" if name.endswith("ForSequenceClassification") else "embed"
     is_bare = name.endswith("Model") and not name.endswith("LMHeadModel")
-    is_embedder = runner == "pooling" or is_bare or (folder / MODULES_FILE).exists()
+    is_embedder = runner == "pooling" or is_bare or has_sentence_modules(checkpoint)
     return "embed" if is_embedder else "generate"
 
 
 def describe_pooled_model(config: Config, task: Task) -> Encoder | Decoder:
-    """Reads no weights. A decoder's logits are its hidden states."""
+    """A model whose output is its hidden states. Reads no weights."""
     name = architecture(config)
     if task == "embed" and name and not name.endswith(_EMBEDDING_ENDINGS):
         raise StokerError(
@@ -51,7 +51,6 @@ def describe_pooled_model(config: Config, task: Task) -> Encoder | Decoder:
 
 
 def _without_head(config: Config) -> Decoder:
-    """With the identity for a head, it runs on every back end as any language model does."""
     text = config.language_model()
     # Gemma 4's "vision" leaves text causal.
     if not text.flag("is_causal", True) or text.get("use_bidirectional_attention") in (True, "all"):
@@ -59,6 +58,5 @@ def _without_head(config: Config) -> Decoder:
     decoder = describe_decoder(config)
     if decoder.state_specs:
         raise StokerError("embedders with recurrent layers are not supported")
-    size = decoder.embedding.shape[1]
     weights = [each for each in decoder.weights if each.name != HEAD]
-    return replace(decoder, head=identity(size), weights=weights, logit_scale=1, logit_cap=None)
+    return replace(decoder, head=None, weights=weights)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from stoker.checkpoint.config import Config
-from stoker.models.builder import DecoderBuilder
+from stoker.models.builder import GATE_IS_ROUTER, DecoderBuilder
 from stoker.models.decoder import Attention, Decoder, Mlp
 from stoker.protocol.errors import StokerError
 
@@ -24,7 +24,7 @@ def qwen3(config: Config) -> Decoder:
 
 
 def qwen3_moe(config: Config) -> Decoder:
-    build = DecoderBuilder(config.with_values(max_window_layers=0))
+    build = DecoderBuilder(config.with_values(max_window_layers=0), renames=(GATE_IS_ROUTER,))
     period, dense = config.count("decoder_sparse_step", 1), config.get("mlp_only_layers", [])
     if not isinstance(dense, list):
         raise StokerError("config.json: mlp_only_layers must be a list")

@@ -7,7 +7,8 @@ import numpy as np
 
 from stoker.checkpoint.computed import alternate_runs, mapped, squeezed
 from stoker.checkpoint.config import Config
-from stoker.models.builder import FULL, DecoderBuilder
+from stoker.checkpoint.weights import Role
+from stoker.models.builder import FULL, GATE_IS_ROUTER, DecoderBuilder
 from stoker.models.cache_specs import StateSpec
 from stoker.models.decoder import Attention, Decoder, Kept, Mlp, WithSharedExpert
 from stoker.models.ops import DeltaRule, Linear, Norm, Ops, Value
@@ -43,11 +44,11 @@ def qwen3_5_moe(config: Config) -> Decoder:
     build = _builder(config)
 
     def mlp(layer: int) -> Mlp:
-        name = f"model.layers.{layer}.mlp.shared_expert"
+        width = config.count("shared_expert_intermediate_size")
         return WithSharedExpert(
             build.experts(layer, "moe_intermediate_size"),
-            build.named_mlp(name, config.count("shared_expert_intermediate_size")),
-            build.linear(f"{name}_gate", 1, build.hidden_size),
+            build.named_mlp(layer, "mlp.shared_expert", width),
+            build.linear(layer, "mlp.shared_expert_gate", Role.OTHER, 1),
         )
 
     return _decoder(build, mlp)
@@ -56,7 +57,7 @@ def qwen3_5_moe(config: Config) -> Decoder:
 def _builder(config: Config) -> DecoderBuilder:
     # Its rope has three axes, which are equal for text.
     config = config.with_defaults(head_dim=256, partial_rotary_factor=0.25)
-    return DecoderBuilder(config, norms_add_one=True)
+    return DecoderBuilder(config, norms_add_one=True, renames=(GATE_IS_ROUTER,))
 
 
 def _decoder(build: DecoderBuilder, mlp: Callable[[int], Mlp]) -> Decoder:
@@ -74,8 +75,7 @@ def _exp(values: Floats) -> Floats:
 
 def _attention(build: DecoderBuilder, layer: int) -> Attention:
     bias, size = build.config.flag("attention_bias"), build.head_size
-    name = f"model.layers.{layer}.self_attn.q_proj"
-    both = build.linear(name, 2 * build.query_size, build.hidden_size, bias)
+    both = build.linear(layer, "self_attn.q_proj", Role.QKV, 2 * build.query_size, bias=bias)
     query, gate = (
         Linear(
             alternate_runs(both.weight, size, half),
@@ -97,7 +97,7 @@ def _delta_net(build: DecoderBuilder, layer: int) -> GatedDeltaNet:
     sizes = {"qkv": state.channels, "z": width, "a": heads, "b": heads}
     return GatedDeltaNet(
         tuple(
-            build.linear(f"{name}.in_proj_{part}", size, build.hidden_size)
+            build.linear(layer, f"linear_attn.in_proj_{part}", Role.QKV, size)
             for part, size in sizes.items()
         ),
         DeltaRule(
@@ -107,5 +107,5 @@ def _delta_net(build: DecoderBuilder, layer: int) -> GatedDeltaNet:
             build.weight(f"{name}.dt_bias", heads),
         ),
         Norm(build.weight(f"{name}.norm.weight", state.value_size), build.eps),  # stored whole
-        build.linear(f"{name}.out_proj", build.hidden_size, width),
+        build.linear(layer, "linear_attn.out_proj", Role.OUTPUT, build.hidden_size, width),
     )

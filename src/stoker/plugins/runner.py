@@ -14,11 +14,11 @@ from stoker.backends.base import Chunk, PerGroup, StepBatch
 from stoker.backends.choice import choose_backend, load_backend
 from stoker.backends.logits import Logits
 from stoker.backends.sizing import context_length, size_cache
-from stoker.checkpoint.config import Config
-from stoker.checkpoint.source import Checkpoint, locate
-from stoker.checkpoint.tensors import Tensors
+from stoker.checkpoint.base import Checkpoint
+from stoker.checkpoint.loader import locate
 from stoker.config.engine import EngineConfig
 from stoker.models import describe_model
+from stoker.models.loader import check_weights
 from stoker.models.ops import Model
 from stoker.protocol.errors import StokerError
 from stoker.utils import host
@@ -51,12 +51,11 @@ def engine_config(model: str, revision: str | None, **settings: Any) -> EngineCo
 def open_source(config: EngineConfig) -> Source:
     """All that can fail short of loading. Hosts report failures best from their first process."""
     checkpoint = locate(config.model, config.revision)
-    model = describe_model(Config.read(checkpoint.folder))
+    model = describe_model(checkpoint.config)
     max_model_len = context_length(config, model)
     backend = choose_backend(config, checkpoint)
     checkpoint.fetch_weights()
-    if not checkpoint.is_exported:
-        Tensors(checkpoint.folder).check(model.weights)
+    check_weights(model, checkpoint)
     return Source(checkpoint, model, max_model_len, backend, _page_size(config, backend))
 
 
@@ -79,10 +78,7 @@ class Runner:
         self.page_size = page_size
         threads = config.threads or host.usable_cores()
         logger.info("Loading %s with %d threads", config.model, threads)
-        try:
-            self._backend = load_backend(config, checkpoint, model, self._max_model_len, threads)
-        except MemoryError:
-            raise StokerError(f"ran out of memory while loading {config.model}") from None
+        self._backend = load_backend(config, checkpoint, model, self._max_model_len, threads)
         self._blocks_per_page, left = divmod(page_size, self._backend.block_size)
         if left:
             raise StokerError(f"the page size must be a multiple of {self._backend.block_size}")

@@ -1,13 +1,11 @@
 """Opens the disk tier under a name for exactly what computes its blocks."""
 
 import logging
-from hashlib import file_digest, sha256
+from hashlib import sha256
 from pathlib import Path
 
-from xxhash import xxh3_128
-
 from stoker.backends.base import Backend, Chunk, StepBatch
-from stoker.checkpoint.source import Checkpoint
+from stoker.checkpoint.base import Checkpoint
 from stoker.config.engine import EngineConfig
 from stoker.engine.kv_cache.connectors.disk.entries import EntryFolder
 from stoker.engine.kv_cache.connectors.disk.tier import DiskTier
@@ -24,9 +22,7 @@ def open_disk_tier(
     if config.kv_disk_cache is None:
         return None
     identity = sha256(f"{backend.description}, context {context_len}".encode())  # for LongRoPE
-    for path in (checkpoint.folder / "config.json", *checkpoint.weight_files):
-        with path.open("rb") as file:
-            identity.update(file_digest(file, xxh3_128).digest())
+    identity.update(checkpoint.content_digest())
     # A block's own bytes stand for what no setting shows: kernels, layouts and libraries' versions.
     length = min(backend.block_size, context_len, config.max_num_batched_tokens)
     backend.forward(StepBatch.from_chunks([Chunk([n % 2 for n in range(length)], 0, [0], 1)]))

@@ -4,12 +4,13 @@ import logging
 from dataclasses import dataclass
 from random import Random
 
+from stoker.backends.base import Backend
 from stoker.backends.choice import load_backend, settle_backend
 from stoker.backends.logits import max_logprob_rows
 from stoker.backends.sizing import cache_bytes, context_length, longest_window, size_cache
-from stoker.checkpoint.config import Config
+from stoker.checkpoint.base import Checkpoint
 from stoker.checkpoint.generation import GenerationDefaults
-from stoker.checkpoint.source import Checkpoint, locate
+from stoker.checkpoint.loader import locate
 from stoker.config.engine import EngineConfig
 from stoker.engine.engine import Engine
 from stoker.engine.limits import SchedulerLimits
@@ -44,7 +45,7 @@ class LanguagePlan:
     defaults: GenerationDefaults
 
     def fetch_weights(self) -> None:
-        fetch_checked_weights(self.checkpoint, self.model.weights)
+        fetch_checked_weights(self.checkpoint, self.model)
 
 
 def load_text_engine(config: EngineConfig) -> LLMEngine:
@@ -56,7 +57,7 @@ def load_text_engine(config: EngineConfig) -> LLMEngine:
 
 
 def plan_language_model(config: EngineConfig, checkpoint: Checkpoint) -> LanguagePlan:
-    model_config = Config.read(checkpoint.folder)
+    model_config = checkpoint.config
     model = describe_model(model_config)
     max_model_len = context_length(config, model)
     options = PromptOptions(
@@ -64,24 +65,37 @@ def plan_language_model(config: EngineConfig, checkpoint: Checkpoint) -> Languag
         tool_call_parser=config.tool_call_parser,
         reasoning_parser=config.reasoning_parser,
     )
-    renderer = Renderer.load(checkpoint.folder, model.vocab_size, config.chat_template, options)
+    renderer = Renderer.load(
+        checkpoint.tokenizer_folder, model.vocab_size, config.chat_template, options
+    )
     defaults = GenerationDefaults.read(
-        checkpoint.folder, model_config, model.vocab_size, renderer.tokenizer.eos_token_id
+        checkpoint, model.vocab_size, renderer.tokenizer.eos_token_id
     ).with_choices(config.generation_config, config.override_generation_config or {})
     config = settle_backend(follow_quantization(config, model_config), checkpoint)
-    check_local_weights(checkpoint, model.weights)
+    check_local_weights(checkpoint, model)
     return LanguagePlan(config, checkpoint, model, max_model_len, renderer, defaults)
 
 
 def load_language_model(plan: LanguagePlan, memory_share: float = 1) -> LLMEngine:
-    """`memory_share` scales the KV cache in memory and on disk, for a process with several."""
-    config, checkpoint, model = plan.config, plan.checkpoint, plan.model
-    max_model_len, defaults = plan.max_model_len, plan.defaults
+    return start_engine(plan, load_weights(plan), memory_share)
+
+
+def load_weights(plan: LanguagePlan) -> Backend:
+    config = plan.config
     threads = config.threads or host.usable_cores()
     why = "as asked" if config.threads else "one for each core that this process may use"
     logger.info("Loading %s with %d threads (%s)", config.model, threads, why)
+    return load_backend(config, plan.checkpoint, plan.model, plan.max_model_len, threads)
+
+
+def start_engine(plan: LanguagePlan, backend: Backend, memory_share: float = 1) -> LLMEngine:
+    """Sizes and allocates the KV cache, and warms up.
+
+    `memory_share` scales the cache in memory and on disk, for a process with several models.
+    """
+    config, checkpoint, model = plan.config, plan.checkpoint, plan.model
+    max_model_len, defaults = plan.max_model_len, plan.defaults
     try:
-        backend = load_backend(config, checkpoint, model, max_model_len, threads)
         cache = size_cache(config, backend, max_model_len, memory_share, longest_window(model))
         backend.allocate_cache(cache.num_blocks, commit=config.kv_cache_tokens is not None)
     except MemoryError:

@@ -3,21 +3,18 @@
 import logging
 from dataclasses import dataclass, replace
 
-from stoker.backends.base import PerGroup
+from stoker.backends.base import Backend, PerGroup
 from stoker.backends.choice import (
     load_backend,
-    load_encoder,
     settle_backend,
-    settle_encoder_backend,
 )
 from stoker.backends.sizing import size_cache
-from stoker.checkpoint.config import Config
+from stoker.checkpoint.base import Checkpoint
 from stoker.checkpoint.sentence_files import Recipe, read_recipe
-from stoker.checkpoint.source import Checkpoint
-from stoker.checkpoint.tensors import SINGLE_FILE, Tensors, Weight
 from stoker.config.engine import EngineConfig
 from stoker.models.decoder import Decoder
 from stoker.models.encoder import Encoder
+from stoker.models.loader import open_tensors
 from stoker.models.pooling import describe_pooled_model
 from stoker.protocol.errors import StokerError
 from stoker.protocol.generator import Task
@@ -50,49 +47,54 @@ class PoolingPlan:
 
     def fetch_weights(self) -> None:
         for dense in self.recipe.dense:
-            self.checkpoint.fetch(f"{dense.folder.name}/{SINGLE_FILE}")
-        fetch_checked_weights(self.checkpoint, self.model.weights)
+            dense.fetch_weights()
+        fetch_checked_weights(self.checkpoint, self.model)
 
 
 def plan_pooling_model(config: EngineConfig, checkpoint: Checkpoint, task: Task) -> PoolingPlan:
     if checkpoint.is_exported:
         raise StokerError(f"{config.model}: embedders and rerankers are read from safetensors only")
-    model_config = Config.read(checkpoint.folder)
+    model_config = checkpoint.config
     model = describe_pooled_model(model_config, task)
-    recipe = _completed(read_recipe(checkpoint, model_config), model, task)
-    renderer = Renderer.load(checkpoint.folder, _table(model).shape[0])
+    recipe = _completed(read_recipe(checkpoint), model, task)
+    renderer = Renderer.load(checkpoint.tokenizer_folder, model.vocab_size)
     # Files that state no limit have a huge number here.
     stated = recipe.max_len or renderer.tokenizer.config.get("model_max_length")
     limits = (stated, model.max_len, config.max_model_len)
     max_len = min(limit for limit in limits if type(limit) is int and limit > 0)
-    settle = settle_encoder_backend if isinstance(model, Encoder) else settle_backend
-    config = settle(follow_quantization(config, model_config), checkpoint)
-    check_local_weights(checkpoint, model.weights)
+    config = settle_backend(follow_quantization(config, model_config), checkpoint, model.is_encoder)
+    check_local_weights(checkpoint, model)
     return PoolingPlan(config, checkpoint, task, model, recipe, renderer, max_len)
 
 
 def load_pooling_model(plan: PoolingPlan) -> PoolingModel:
-    config, checkpoint, task, model = plan.config, plan.checkpoint, plan.task, plan.model
-    recipe, renderer, max_len = plan.recipe, plan.renderer, plan.max_len
+    return start_pooling_model(plan, *load_pooling_weights(plan))
+
+
+def load_pooling_weights(plan: PoolingPlan) -> tuple[Backend, Head]:
+    config, model = plan.config, plan.model
     threads = config.threads or host.usable_cores()
     logger.info("Loading %s with %d threads", config.model, threads)
-    head = Head(recipe, _table(model).shape[1])
-    stepper: EncoderStepper | DecoderStepper
+    head = Head(plan.recipe, model.output_size)
+    if isinstance(model, Encoder) and plan.task == "rerank":
+        tensors = open_tensors(model, plan.checkpoint)
+        head.add_layer(tensors, model.classifier[0], "Tanh")
+        head.add_layer(tensors, model.classifier[1], "Identity")
+    return load_backend(config, plan.checkpoint, model, plan.max_len, threads), head
+
+
+def start_pooling_model(plan: PoolingPlan, backend: Backend, head: Head) -> PoolingModel:
+    """Sizes and allocates a decoder's KV cache, and warms up."""
+    config, task, model = plan.config, plan.task, plan.model
+    recipe, renderer, max_len = plan.recipe, plan.renderer, plan.max_len
+    stepper: EncoderStepper | DecoderStepper = EncoderStepper(backend, head)
     try:
-        if isinstance(model, Encoder):
-            tensors = Tensors(checkpoint.folder)
-            tensors.check(model.weights)
-            if task == "rerank":
-                head.add_layer(tensors, model.classifier[0], "Tanh")
-                head.add_layer(tensors, model.classifier[1], "Identity")
-            backend = load_encoder(config, checkpoint, tensors, model, max_len, threads)
-            backend.warm_up()
-            logger.info("Running %s", backend.description)
-            stepper = EncoderStepper(backend, model, head)
-        else:
-            stepper, max_len = _load_decoder(config, checkpoint, model, head, max_len, threads)
+        if not model.is_encoder:
+            stepper, max_len = _allocate_decoder(config, backend, head, max_len)
     except MemoryError:
         raise StokerError(f"ran out of memory while loading {config.model}") from None
+    backend.warm_up()
+    logger.info("Running %s", backend.description)
     logger.info(
         "Task: %s, with %s pooling, up to %d tokens", task, "+".join(recipe.pooling), max_len
     )
@@ -101,10 +103,6 @@ def load_pooling_model(plan: PoolingPlan) -> PoolingModel:
     has_segments &= "token_type_ids" in names
     reader = InputReader(renderer, recipe, max_len, has_segments, config.auto_truncate)
     return PoolingModel(task, reader, stepper, head)
-
-
-def _table(model: Encoder | Decoder) -> Weight:
-    return model.tokens if isinstance(model, Encoder) else model.embedding
 
 
 def _completed(recipe: Recipe, model: Encoder | Decoder, task: Task) -> Recipe:
@@ -120,16 +118,10 @@ def _completed(recipe: Recipe, model: Encoder | Decoder, task: Task) -> Recipe:
     return replace(recipe, pooling=("lasttoken",), normalizes=True)
 
 
-def _load_decoder(
-    config: EngineConfig,
-    checkpoint: Checkpoint,
-    model: Decoder,
-    head: Head,
-    max_len: int,
-    threads: int,
+def _allocate_decoder(
+    config: EngineConfig, backend: Backend, head: Head, max_len: int
 ) -> tuple[DecoderStepper, int]:
     """Also returns the length that fits in its cache."""
-    backend = load_backend(config, checkpoint, model, max_len, threads)
     # Nothing stays cached, so it needs room for the longest sequence and a step of short ones.
     step_tokens, max_num_seqs = config.max_num_batched_tokens, config.max_num_seqs
     enough = max_len + step_tokens + max_num_seqs * backend.block_size
@@ -138,7 +130,5 @@ def _load_decoder(
     )
     num_blocks = min(affordable.num_blocks.full, -(-enough // backend.block_size))
     backend.allocate_cache(PerGroup(num_blocks, num_blocks * bool(backend.block_bytes.window)))
-    backend.warm_up()
-    logger.info("Running %s", backend.description)
     stepper = DecoderStepper(backend, head, num_blocks, step_tokens, max_num_seqs)
     return stepper, affordable.max_model_len

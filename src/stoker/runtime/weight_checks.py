@@ -1,14 +1,14 @@
 """Comparing a checkpoint's weights with its model and the flags, as early as its files allow."""
 
 import logging
-from collections.abc import Iterable
 from dataclasses import replace
 
+from stoker.checkpoint.base import Checkpoint
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.prequantized.scheme import read_scheme
-from stoker.checkpoint.source import Checkpoint
-from stoker.checkpoint.tensors import Tensors, Weight
 from stoker.config.engine import EngineConfig
+from stoker.models.loader import check_weights
+from stoker.models.ops import Model
 from stoker.protocol.errors import StokerError
 
 logger = logging.getLogger(__name__)
@@ -33,17 +33,12 @@ def follow_quantization(config: EngineConfig, model_config: Config) -> EngineCon
     return config
 
 
-def check_local_weights(checkpoint: Checkpoint, weights: Iterable[Weight]) -> None:
+def check_local_weights(checkpoint: Checkpoint, model: Model) -> None:
     if checkpoint.commit is None:
-        _check(checkpoint, weights)
+        check_weights(model, checkpoint)
 
 
-def fetch_checked_weights(checkpoint: Checkpoint, weights: Iterable[Weight]) -> None:
+def fetch_checked_weights(checkpoint: Checkpoint, model: Model) -> None:
     if checkpoint.commit is not None:
         checkpoint.fetch_weights()
-        _check(checkpoint, weights)
-
-
-def _check(checkpoint: Checkpoint, weights: Iterable[Weight]) -> None:
-    if not checkpoint.is_exported:
-        Tensors(checkpoint.folder, is_quiet=True).check(weights)
+        check_weights(model, checkpoint)

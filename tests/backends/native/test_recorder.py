@@ -1,5 +1,6 @@
 """Ops in orders that no fused kernel covers, as a new family might write them."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,9 +11,9 @@ from stoker.backends.base import Chunk, StepBatch
 from stoker.backends.native import _kernels
 from stoker.backends.native.packing import pack_matrices
 from stoker.backends.native.recorder import Recorder
-from stoker.checkpoint.tensors import Weight
-from stoker.models.cache_specs import CacheSpec, StateSpec
-from stoker.models.ops import DeltaRule, Experts, GatedMlp, Linear, Norm
+from stoker.checkpoint.weights import Role, Weight
+from stoker.models.cache_specs import CacheSpec
+from stoker.models.ops import Experts, GatedMlp, Linear, Norm
 from stoker.models.rope import Rope
 
 TOKENS, WIDTH, HEAD = 20, 96, 24
@@ -25,7 +26,6 @@ ARRAYS = {
     "row norm": normal(WIDTH, seed=3),
     "head norm": normal(HEAD, seed=4),
     "factor": normal(1) + 2,
-    "taps": normal(WIDTH, 2),
 }
 WEIGHTS = {name: Weight(name, values.shape) for name, values in ARRAYS.items()}
 TENSORS = SimpleNamespace(read=lambda w: ARRAYS[w.name][w.first_row :][: w.shape[0]].copy())
@@ -111,7 +111,7 @@ def work_on_the_wanted_rows(ops, x):
 def recorder_for(weight_format="int8", num_layers=1):
     plan = _kernels.Plan(BEST, 2)
     ops = Recorder(plan, TENSORS, weight_format, num_layers, TOKENS)
-    return plan, ops, ops.embed(WEIGHTS["table"], 1)
+    return plan, ops, ops.embed(replace(WEIGHTS["table"], role=Role.EMBEDDING), 1)
 
 
 @pytest.mark.parametrize(
@@ -139,19 +139,22 @@ def test_any_order_of_ops_is_computed(function):
     assert error(actual[:, :width], expected) < 0.04
 
 
-def test_layers_are_counted_by_their_mixers():
+def placed(linear, role, layer=0):
+    return Linear(replace(linear.weight, role=role, layer=layer))
+
+
+def mlp_in(layer):
+    gate, down = placed(A, Role.GATE_UP, layer), Linear(A.weight.rows(0, 90))
+    return GatedMlp(gate, gate, placed(down, Role.DOWN, layer))
+
+
+def test_bits_follow_each_matrix_s_role_and_layer():
     """With int4, the first half's projections and the first eighth's MLPs get more bits."""
     _, ops, x = recorder_for("int4", num_layers=8)
-    rule = DeltaRule(StateSpec(1, 1, 32, 32, 2), WEIGHTS["taps"], *[WEIGHTS["factor"]] * 2)
     bits = []
     for layer in range(8):
-        ops.linears(x, [B])  # however many calls a layer makes
-        qkv, gate = ops.linears(x, [A, NARROW])
-        if layer % 2:
-            ops.paged_attention(qkv, qkv, qkv, CacheSpec(WIDTH // HEAD, HEAD), 1)
-        else:
-            ops.gated_delta(qkv, gate, gate, rule)
-        ops.gated_mlp(x, GatedMlp(A, A, Linear(A.weight.rows(0, 90))))
+        ops.linears(x, [placed(A, Role.QKV, layer), placed(NARROW, Role.QKV, layer)])
+        ops.gated_mlp(x, mlp_in(layer))
         sources = [stack.matrices[0] for stack in ops.stacks]
         last = {part: each.bits for each in sources if not each.interleaved for part in each.parts}
         bits.append((last[A], last[NARROW], sources[-1].bits))
@@ -160,8 +163,8 @@ def test_layers_are_counted_by_their_mixers():
 
 def test_attention_keeps_more_bits_beside_experts():
     _, ops, x = recorder_for("int4")
-    ops.linear(x, A)
-    ops.experts(x, x, Experts(NARROW, (GatedMlp(A, A, A),), top_k=1))
-    ops.linear(x, B)
+    ops.linear(x, placed(A, Role.OUTPUT))
+    ops.experts(x, x, Experts(NARROW, (mlp_in(0),), top_k=1))
+    ops.linear(x, placed(B, Role.OUTPUT))
     table, before, gate_up, _, after = (stack.matrices[0].bits for stack in ops.stacks)
     assert (table, before, gate_up, after) == (7, 4, 4, 7)

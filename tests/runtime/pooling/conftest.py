@@ -5,7 +5,7 @@ from prometheus_client import CollectorRegistry
 from support.embedders import save_modules, save_pooled_model, save_reranker
 
 from stoker.checkpoint.config import Config
-from stoker.checkpoint.source import locate
+from stoker.checkpoint.loader import locate
 from stoker.config.engine import EngineConfig
 from stoker.models.pooling import detect_task
 from stoker.protocol.pooling import PoolingRequest

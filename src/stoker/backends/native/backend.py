@@ -11,9 +11,9 @@ from stoker.backends.native import _kernels
 from stoker.backends.native.packing import pack_matrices, round_up
 from stoker.backends.native.recorder import Recorder
 from stoker.backends.sampling import SamplingInput
-from stoker.checkpoint.source import Checkpoint
-from stoker.checkpoint.tensors import Tensors
+from stoker.checkpoint.base import Checkpoint
 from stoker.config.engine import EngineConfig
+from stoker.models.loader import open_tensors
 from stoker.models.ops import Model
 from stoker.protocol.arrays import Bytes, Floats
 from stoker.protocol.errors import StokerError
@@ -37,12 +37,11 @@ class NativeBackend(DynamicBackend):
     ) -> None:
         instruction_set = instruction_set or _kernels.instruction_sets()[0]
         weight_format = config.weights or "int8"
-        tensors = Tensors(checkpoint.folder)
-        tensors.check(model.weights)
+        tensors = open_tensors(model, checkpoint)
         try:
             self._plan = _kernels.Plan(instruction_set, threads)
             recorder = Recorder(self._plan, tensors, weight_format, model.num_layers, max_model_len)
-            model(recorder)
+            recorder.finish(model(recorder))
             stacks = list(recorder.stacks)
             self.weight_bytes = sum(stack.num_bytes for stack in stacks) + recorder.router_bytes
             check_weights_fit(self.weight_bytes, weight_format)
@@ -54,9 +53,12 @@ class NativeBackend(DynamicBackend):
         self.description = (
             f"native kernels ({instruction_set}), {weight_format} weights, 16-bit KV cache"
         )
-        self._vocab_size = model.vocab_size
+        self.step_tokens = config.max_num_batched_tokens
+        self._output_size = model.output_size
         self._pools = (_NO_BYTES,) * len(CacheGroup)  # each [blocks, bytes]
-        self._logits: Floats = np.empty((0, round_up(model.vocab_size, _kernels.GROUP)), np.float32)
+        self._logits: Floats = np.empty(
+            (0, round_up(model.output_size, _kernels.GROUP)), np.float32
+        )
 
     def allocate_cache(self, num_blocks: PerGroup, commit: bool = False) -> None:
         self._pools = tuple(
@@ -78,8 +80,8 @@ class NativeBackend(DynamicBackend):
         if rows > len(self._logits):
             self._logits = zeroed_pages(4 * rows * stride).view(np.float32).reshape(rows, stride)
         self._plan.run(batch, self._pools, self._logits)
-        return HostLogits(self._logits[:rows, : self._vocab_size], self._draw)
+        return HostLogits(self._logits[:rows, : self._output_size], self._draw)
 
     def _draw(self, view: Floats, draws: Sequence[SamplingInput]) -> list[int]:
         """From the padded rows that `view` is of."""
-        return self._plan.draw(self._logits, self._logits.shape[1], self._vocab_size, tuple(draws))
+        return self._plan.draw(self._logits, self._logits.shape[1], self._output_size, tuple(draws))

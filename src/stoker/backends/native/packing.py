@@ -10,7 +10,7 @@ import numpy as np
 from stoker.backends.memory import zeroed_pages
 from stoker.backends.native import _kernels
 from stoker.checkpoint.quantize import slabs
-from stoker.checkpoint.tensors import Tensors, Weight
+from stoker.checkpoint.weights import Tensors, Weight
 from stoker.models.ops import Linear
 from stoker.protocol.arrays import Bytes, Floats
 from stoker.protocol.errors import StokerError

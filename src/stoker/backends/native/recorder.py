@@ -8,15 +8,15 @@ does that first.
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
 from itertools import groupby
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from stoker.backends.native import _kernels
 from stoker.backends.native.packing import MatrixSource, Stack, padded, router_panels
-from stoker.backends.native.precision import Role, choose_bits, role_of
+from stoker.backends.native.precision import choose_bits
 from stoker.backends.native.tape import NO_BUFFER, Buffer, Operand, Tape
-from stoker.checkpoint.tensors import Tensors, Weight
+from stoker.checkpoint.weights import Tensors, Weight
 from stoker.config.engine import WeightFormat
 from stoker.models.cache_specs import CacheSpec
 from stoker.models.ops import Activation, DeltaRule, Experts, GatedMlp, Linear, Norm
@@ -74,8 +74,8 @@ class Recorder:
         self._format = weight_format
         self._num_layers = num_layers
         self._max_model_len = max_model_len
-        self._num_mixers = 0  # so far; each layer has one, be it attention or a recurrence
-        self._has_experts = False  # so far
+        self._follows_experts = False  # whether a layer with experts has been recorded
+        self._output: Stored | None = None
         self._angles: dict[tuple[Rope, bool], Stored] = {}
         self._caches: dict[CacheSpec, int] = {}
         self.tape = Tape(plan)
@@ -84,7 +84,7 @@ class Recorder:
 
     def embed(self, table: Weight, scale: float) -> Value:
         output = self.tape.new_buffer(table.shape[1], wanted_only=False)
-        stack = self._stack(Role.TABLE, [Linear(table)])
+        stack = self._stack([Linear(table)])
         self.tape.record(self._plan.add_embed, stack, scale, output.index)
         return _whole(output)
 
@@ -94,13 +94,13 @@ class Recorder:
     head_norm = rms_norm  # the norm's width tells them apart
 
     def linear(self, x: Value, layer: Linear) -> Value:
-        return self._product(x, role_of(layer, Role.OUTPUT), [layer])
+        return self._product(x, [layer])
 
     def linears(self, x: Value, layers: Sequence[Linear]) -> list[Value]:
         parts: list[Value] = []
-        for _, run in groupby(layers, lambda layer: self._bits(role_of(layer, Role.QKV))):
+        for _, run in groupby(layers, self._bits):
             alike = list(run)
-            joined, start = self._product(x, role_of(alike[0], Role.QKV), alike), 0
+            joined, start = self._product(x, alike), 0
             for layer in alike:
                 parts.append(self.columns(joined, start, start + layer.weight.shape[0]))
                 start += layer.weight.shape[0]
@@ -118,7 +118,6 @@ class Recorder:
         scale: float,
         sinks: Weight | None = None,
     ) -> Value:
-        self._num_mixers += 1
         size = cache.head_size
         inputs = [self._heads(q, size, takes_rope=True)]
         if cache not in self._caches:
@@ -137,7 +136,6 @@ class Recorder:
         return _whole(output)
 
     def gated_delta(self, qkv: Value, decay: Value, strength: Value, rule: DeltaRule) -> Value:
-        self._num_mixers += 1
         weights = (
             astuple(rule.state),
             np.ascontiguousarray(self._tensors.read(rule.convolution).T),
@@ -152,7 +150,7 @@ class Recorder:
         return Product(self._plan.add_mlp, inputs, (self._mlps([mlp]),), width)
 
     def experts(self, x: Value, routed: Value, experts: Experts) -> Value:
-        self._has_experts = True
+        self._follows_experts = True
         panels, bias = router_panels(experts.router, self._tensors)
         self.router_bytes += panels.nbytes
         choice = len(experts.mlps), experts.top_k, experts.normalizes
@@ -194,34 +192,47 @@ class Recorder:
         return _whole(output)
 
     def logits(self, x: Value, head: Weight, scale: float, cap: float | None) -> Value:
-        method, arguments = self._call(self._product(x, Role.TABLE, [Linear(head)]))
-        # A buffer of its own: the caller's array stands in for it.
-        output = Buffer(self._plan.add_buffer(head.shape[0], True), head.shape[0], True)
-        self.tape.record(method, *arguments, (output.index, scale, False))
+        logits = self._write_output(self._product(x, [Linear(head)]), scale)
         if cap:
-            operand = self._operand(_whole(output))
-            self.tape.record(self._plan.add_activation, operand, "soft_cap", cap, output.index)
-        return _whole(output)
+            operand, index = self._operand(logits), logits.buffer.index
+            self.tape.record(self._plan.add_activation, operand, "soft_cap", cap, index)
+        return logits
 
-    def _bits(self, role: Role) -> int:
-        layer = self._num_mixers - (role is not Role.QKV)  # the others follow their layer's mixer
-        return choose_bits(self._format, role, layer, self._num_layers, self._has_experts)
+    def full_attention(self, *arguments: object) -> NoReturn:
+        raise ValueError("there are no kernels for encoders")
 
-    def _stack(self, role: Role, *matrices: Sequence[Linear]) -> Stack:
-        bits, interleaved = self._bits(role), role is Role.GATE_UP
+    embed_inputs = layer_norm = full_attention
+
+    def finish(self, result: Value) -> None:
+        """Takes the model's result. Logits are already in the output; hidden states are not."""
+        if result is not self._output:
+            self._write_output(result, 1)
+
+    def _write_output(self, x: Value, scale: float) -> Stored:
+        method, arguments = self._call(x)
+        # A buffer of its own: the caller's array stands in for it.
+        self._output = _whole(Buffer(self._plan.add_buffer(x.width, True), x.width, True))
+        self.tape.record(method, *arguments, (self._output.buffer.index, scale, False))
+        return self._output
+
+    def _bits(self, layer: Linear) -> int:
+        return choose_bits(self._format, layer.weight, self._num_layers, self._follows_experts)
+
+    def _stack(self, *matrices: Sequence[Linear], interleaved: bool = False) -> Stack:
+        bits = self._bits(matrices[0][0])
         stack = Stack(tuple(MatrixSource(tuple(parts), bits, interleaved) for parts in matrices))
         self.stacks.pop(stack, None)
         self.stacks[stack] = None
         return stack
 
-    def _product(self, x: Value, role: Role, parts: Sequence[Linear]) -> Product:
+    def _product(self, x: Value, parts: Sequence[Linear]) -> Product:
         inputs, width = (self._normed(x),), sum(part.weight.shape[0] for part in parts)
-        return Product(self._plan.add_linear, inputs, (self._stack(role, parts),), width)
+        return Product(self._plan.add_linear, inputs, (self._stack(parts),), width)
 
     def _mlps(self, mlps: Sequence[GatedMlp]) -> tuple[Stack, Stack, tuple[float, ...]]:
         return (
-            self._stack(Role.GATE_UP, *([mlp.gate, mlp.up] for mlp in mlps)),
-            self._stack(Role.DOWN, *([mlp.down] for mlp in mlps)),
+            self._stack(*([mlp.gate, mlp.up] for mlp in mlps), interleaved=True),
+            self._stack(*([mlp.down] for mlp in mlps)),
             astuple(mlps[0].gating),
         )
 

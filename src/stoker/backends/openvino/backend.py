@@ -13,9 +13,9 @@ from stoker.backends.openvino.exported import read_exported
 from stoker.backends.openvino.graph import Graph, build_graph
 from stoker.backends.openvino.runtime import ov, shared_core
 from stoker.backends.sizing import longest_window
-from stoker.checkpoint.source import EXPORTED_GRAPH, Checkpoint
-from stoker.checkpoint.tensors import Tensors
+from stoker.checkpoint.base import Checkpoint
 from stoker.config.engine import EngineConfig
+from stoker.models.loader import open_tensors
 from stoker.models.ops import Model
 from stoker.protocol.arrays import Bytes, Floats
 from stoker.protocol.errors import StokerError, last_line
@@ -25,6 +25,9 @@ from stoker.utils import host
 # The CPU plugin repacks the weights for its kernels, and keeps the originals too.
 _COPIES_OF_WEIGHTS = 2
 _PRECISION = "INFERENCE_PRECISION_HINT"
+# Without one of these, an encoder's int8 weights are widened: less accurate, and no faster.
+_VNNI_FLAGS = {"avx512_vnni", "avx_vnni"}
+_ENCODER_STEP_TOKENS = 512  # larger steps were no faster, and keep other models waiting
 _FIRST_ROW = np.zeros(1, np.int32)
 
 
@@ -40,16 +43,16 @@ class OpenVINOBackend(DynamicBackend):
         threads: int,
     ) -> None:
         self._core = shared_core()
-        self._device = find_device(self._core, config.device)
+        self._device = _find_device(self._core, config.device)
         self._is_cpu = self._device == "CPU"
-        if config.kv_disk_cache is not None and not self._is_cpu:
+        if config.kv_disk_cache is not None and not self._is_cpu and not model.is_encoder:
             raise StokerError("--kv-disk-cache does not work with OpenVINO on a GPU")
         if model.state_specs and not self._is_cpu:
             raise StokerError("recurrent layers do not work with OpenVINO on a GPU")
         graph, weight_format = self._load_graph(config, checkpoint, model, max_model_len, threads)
         self._token_inputs = graph.token_inputs
         properties = self._properties(config, model, graph, threads)
-        self.compiled = compile_for(self._core, graph.model, self._device, properties)
+        self.compiled = _compile(self._core, graph.model, self._device, properties)
         self._request = self.compiled.create_infer_request()
         self._pools = Pools(self.compiled, graph.cache_inputs, on_host=self._is_cpu)
         self._window = longest_window(model)
@@ -57,11 +60,13 @@ class OpenVINOBackend(DynamicBackend):
 
         self.block_size = paged_attention.block_size(self._device)
         self.block_bytes = self._pools.block_bytes
-        precision = self.compiled.get_property(_PRECISION).get_type_name()
-        self.description = (
-            f"OpenVINO on {self._device}, {weight_format} weights, {precision} activations, "
-            f"{self._pools.precision} KV cache"
-        )
+        self.step_tokens = config.max_num_batched_tokens
+        self.description = f"OpenVINO on {self._device}, {weight_format} weights"
+        if model.is_encoder:
+            self.step_tokens = max(self.step_tokens, _ENCODER_STEP_TOKENS)
+        else:
+            precision = self.compiled.get_property(_PRECISION).get_type_name()
+            self.description += f", {precision} activations, {self._pools.precision} KV cache"
 
     def _load_graph(
         self,
@@ -81,23 +86,27 @@ class OpenVINOBackend(DynamicBackend):
                     f"{checkpoint.name} is an export of a model with recurrent layers, which is "
                     "not supported; serve the original checkpoint"
                 )
-            path = checkpoint.folder / EXPORTED_GRAPH
-            if not path.with_suffix(".bin").exists():
-                raise StokerError(f"the weights {path.with_suffix('.bin')} are missing")
-            check_weights_fit(path.with_suffix(".bin").stat().st_size, "exported")
+            path, constants = checkpoint.weight_files
+            if not constants.exists():
+                raise StokerError(f"the weights {constants} are missing")
+            check_weights_fit(constants.stat().st_size, "exported")
             return read_exported(self._core, path, model.cache_specs), "exported"
-        weight_format = config.weights or "int8"
-        tensors = Tensors(checkpoint.folder)
-        tensors.check(model.weights)
-        size = sum(weights.served_bytes(weight, weight_format, tensors) for weight in model.weights)
-        check_weights_fit(size * (_COPIES_OF_WEIGHTS if self._is_cpu else 1), weight_format)
+        tensors = open_tensors(model, checkpoint)
+        if model.is_encoder:
+            has_integers = self._is_cpu and not _VNNI_FLAGS.isdisjoint(host.cpu_flags())
+            weight_format = config.weights or ("int8" if has_integers else "float")
+            size = sum(weights.served_bytes(each, "float", tensors) for each in model.weights)
+        else:
+            weight_format = config.weights or "int8"
+            size = sum(weights.served_bytes(each, weight_format, tensors) for each in model.weights)
+            size *= _COPIES_OF_WEIGHTS if self._is_cpu else 1
+        check_weights_fit(size, weight_format)
         return build_graph(model, tensors, weight_format, max_model_len, threads), weight_format
 
     def _properties(
         self, config: EngineConfig, model: Model, graph: Graph, threads: int
     ) -> dict[str, Any]:
         properties: dict[str, Any] = {"PERFORMANCE_HINT": "LATENCY"}
-        cache_dtype: str = config.kv_cache_dtype
         default = self._core.get_property(self._device, _PRECISION).get_type_name()
         if default == "f16" and model.overflows_float16:  # on GPUs and on Arm
             properties[_PRECISION] = "f32"
@@ -106,6 +115,10 @@ class OpenVINOBackend(DynamicBackend):
             # Pinned threads of two servers on one machine would land on the same cores.
             properties["ENABLE_CPU_PINNING"] = False
             properties |= graph.properties
+        if model.is_encoder:
+            return properties
+        cache_dtype: str = config.kv_cache_dtype
+        if self._is_cpu:
             if cache_dtype in ("f16", "f32"):  # bf16 attention cannot read them
                 properties[_PRECISION] = "f32"
             if model.state_specs:  # the state takes this precision, and its errors would add up
@@ -163,7 +176,7 @@ class OpenVINOBackend(DynamicBackend):
         return HostLogits(logits.reshape(-1, logits.shape[-1])[:num_wanted], self._draw_tokens)
 
 
-def compile_for(core: Any, model: Any, device: str, properties: dict[str, Any]) -> Any:
+def _compile(core: Any, model: Any, device: str, properties: dict[str, Any]) -> Any:
     try:
         return core.compile_model(model, device, properties)
     except RuntimeError as error:
@@ -172,7 +185,7 @@ def compile_for(core: Any, model: Any, device: str, properties: dict[str, Any]) 
         ) from None
 
 
-def find_device(core: Any, requested: str) -> str:
+def _find_device(core: Any, requested: str) -> str:
     device = requested.upper()
     if device in ("AUTO", "CPU"):
         return "CPU"

@@ -14,19 +14,30 @@ from threadpoolctl import threadpool_limits
 
 from stoker.backends.base import StepBatch
 from stoker.backends.openvino import weights
+from stoker.backends.openvino.full_attention import FullAttention, grid_inputs
 from stoker.backends.openvino.gated_delta import GatedDelta
 from stoker.backends.openvino.mlp import Routing, gated
 from stoker.backends.openvino.nodes import Node, parameter, reshaped, split_columns, width_of
 from stoker.backends.openvino.paged_attention import PagedAttention
 from stoker.backends.openvino.runtime import opset, ov
 from stoker.checkpoint.rotation import hadamard
-from stoker.checkpoint.tensors import Tensors, Weight
+from stoker.checkpoint.weights import Tensors, Weight
 from stoker.config.engine import WeightFormat
 from stoker.models.cache_specs import CacheSpec
-from stoker.models.ops import Activation, DeltaRule, Experts, GatedMlp, Linear, Model, Norm
+from stoker.models.ops import (
+    Activation,
+    DeltaRule,
+    Experts,
+    GatedMlp,
+    LayerNorm,
+    Linear,
+    Model,
+    Norm,
+)
 from stoker.models.rope import Rope
 from stoker.protocol.kv_events.events import CacheGroup
 
+_INPUT_GROUP = "DYNAMIC_QUANTIZATION_GROUP_SIZE"
 _ACTIVATIONS: dict[Activation, Callable[[Node], Node]] = {
     "gelu": lambda x: opset.gelu(x, "erf"),
     "gelu_tanh": lambda x: opset.gelu(x, "tanh"),
@@ -38,10 +49,10 @@ _ACTIVATIONS: dict[Activation, Callable[[Node], Node]] = {
 
 @dataclass(frozen=True)
 class Graph:
-    """A model with paged attention and a `wanted_rows` input, not yet compiled."""
+    """A model that has a `wanted_rows` input, not yet compiled."""
 
     model: Any
-    token_inputs: Callable[[StepBatch], dict[str, Any]]  # its inputs other than those
+    token_inputs: Callable[[StepBatch], dict[str, Any]]  # all inputs but that and the caches'
     cache_inputs: dict[str, CacheGroup]
     properties: dict[str, Any] = field(default_factory=dict)  # how the CPU should compile it
     has_experts: bool = False
@@ -58,11 +69,15 @@ def build_graph(
 ) -> Graph:
     with ThreadPoolExecutor(threads) as pool, threadpool_limits(1, "blas"):
         ops = GraphOps(tensors, weight_format, pool)
-        logits = model(ops)
+        output = model(ops)
     rotations = [(rope.frequencies(max_model_len), np.float32(rope.gain)) for rope in ops.ropes]
 
     def token_inputs(batch: StepBatch) -> dict[str, Any]:
         inputs: dict[str, Any] = {"input_ids": batch.token_ids}
+        if model.is_encoder:
+            inputs["positions"] = model.position_ids(batch.token_ids, batch.positions)
+            inputs["segment_ids"] = batch.segments()
+            inputs |= grid_inputs(batch)
         # Outside the graph, where a 16-bit inference precision cannot round the angles.
         for index, (frequencies, gain) in enumerate(rotations):
             angles = batch.positions.astype(np.float32)[:, None, None, None] * frequencies
@@ -70,17 +85,16 @@ def build_graph(
             inputs[f"sin.{index}"] = np.tile(np.sin(angles) * gain, 2)
         return inputs
 
-    if weight_format == "float":
-        properties: dict[str, Any] = {"INFERENCE_PRECISION_HINT": "f32"}
-    else:
-        properties = {
-            "DYNAMIC_QUANTIZATION_GROUP_SIZE": weights.input_group_size(
-                model.weights, weight_format
-            )
-        }
+    properties: dict[str, Any] = {}
+    if weight_format == "float" or model.is_encoder:
+        properties["INFERENCE_PRECISION_HINT"] = "f32"
+    if weight_format != "float":
+        properties[_INPUT_GROUP] = weights.input_group_size(model.weights, weight_format)
+    elif model.is_encoder:
+        properties[_INPUT_GROUP] = 0
     caches = cache_inputs(ops.attention, ops.delta.tables)
-    built = ov.Model([logits], ops.parameters)
-    return Graph(built, token_inputs, caches, properties, ops.has_experts)
+    built = ov.Model([output], ops.parameters)
+    return Graph(built, token_inputs, caches, properties, model.has_experts)
 
 
 class GraphOps:
@@ -92,15 +106,17 @@ class GraphOps:
         self._wanted_rows = parameter("wanted_rows", [-1], ov.Type.i32)
         self.attention = PagedAttention()
         self.delta = GatedDelta()
+        self._full_attention = FullAttention()
+        self._encoder_ids: list[Node] = []  # positions and segments
         self._tables: dict[Weight, Node] = {}
         self.ropes: dict[Rope, tuple[Node, Node]] = {}  # the cosine and sine inputs
-        self.has_experts = False
 
     @property
     def parameters(self) -> list[Node]:
         angles = [node for pair in self.ropes.values() for node in pair]
         caches = [*self.attention.parameters, *self.delta.parameters]
-        return [self._token_ids, self._wanted_rows, *angles, *caches]
+        encoder = [*self._encoder_ids, *self._full_attention.parameters]
+        return [self._token_ids, self._wanted_rows, *angles, *caches, *encoder]
 
     def embed(self, table: Weight, scale: float) -> Node:
         return _scaled(self._rotated(opset.gather(self._table(table), self._token_ids, 0)), scale)
@@ -158,7 +174,6 @@ class GraphOps:
         return self.linear(gated(gates, ups, mlp.gating), mlp.down)
 
     def experts(self, x: Node, routed: Node, experts: Experts) -> Node:
-        self.has_experts = True
         router = weights.matrix([experts.router.weight], "float", self._tensors, self._pool)
         scores = self._biased(opset.matmul(routed, router, False, True), [experts.router])
         scales = self._constant(experts.scales, -1) if experts.scales else None
@@ -199,6 +214,23 @@ class GraphOps:
         x = self._rotated(_scaled(x, scale / (cap or 1)))
         logits = opset.matmul(x, self._table(head), False, True)
         return _scaled(opset.tanh(logits), cap) if cap else logits
+
+    def embed_inputs(self, tokens: Weight, positions: Weight, segments: Weight) -> Node:
+        def rows(table: Weight, ids: Node) -> Node:
+            return opset.gather(weights.matrix([table], "float", self._tensors, self._pool), ids, 0)
+
+        self._encoder_ids = [parameter(n, [-1], ov.Type.i32) for n in ("positions", "segment_ids")]
+        position_ids, segment_ids = self._encoder_ids
+        x = opset.add(rows(tokens, self._token_ids), rows(segments, segment_ids))
+        return opset.add(x, rows(positions, position_ids))
+
+    def layer_norm(self, x: Node, norm: LayerNorm) -> Node:
+        normed = opset.mvn(x, np.array([1], np.int32), True, norm.eps, "inside_sqrt")
+        scaled = opset.multiply(normed, self._constant(norm.weight, 1, -1))
+        return opset.add(scaled, self._constant(norm.bias, 1, -1))
+
+    def full_attention(self, q: Node, k: Node, v: Node, head_size: int) -> Node:
+        return self._full_attention(q, k, v, head_size)
 
     def _rotated(self, x: Node) -> Node:
         """Into, or back out of, the basis that quantised matrices are stored in."""

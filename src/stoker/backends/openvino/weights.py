@@ -13,7 +13,7 @@ from stoker.backends.openvino.nodes import Node
 from stoker.backends.openvino.runtime import opset, ov
 from stoker.checkpoint.quantize import quantize, quantize_signed, slabs
 from stoker.checkpoint.rotation import rotate
-from stoker.checkpoint.tensors import Tensors, Weight
+from stoker.checkpoint.weights import Tensors, Weight
 from stoker.config.engine import WeightFormat
 from stoker.protocol.arrays import Bytes
 
@@ -60,11 +60,10 @@ def input_group_size(model_weights: Sequence[Weight], weight_format: WeightForma
 def served_bytes(weight: Weight, weight_format: WeightFormat, tensors: Tensors) -> int:
     if len(weight.shape) != 2:
         return weight.size * _F32_BYTES
-    is_expert = ".experts." in weight.name
     if weight_format == "float":
-        return weight.size * (_F32_BYTES if is_expert else tensors.dtype(weight).itemsize)
+        return weight.size * (_F32_BYTES if weight.is_expert else tensors.dtype(weight).itemsize)
     packing = _packing(weight_format, weight.shape[1])
-    group_bytes = _F32_BYTES if is_expert else 3  # else an f16 scale and a u8 zero point
+    group_bytes = _F32_BYTES if weight.is_expert else 3  # else an f16 scale and a u8 zero point
     return weight.size * packing.bits // 8 + group_bytes * weight.size // packing.group_size
 
 

@@ -17,13 +17,15 @@ from stoker.backends.torch import warm_up
 from stoker.backends.torch.device_logits import DeviceLogits
 from stoker.backends.torch.devices import open_device
 from stoker.backends.torch.devices.base import Device
+from stoker.backends.torch.encoder import EncoderRunner
 from stoker.backends.torch.pools import block_bytes
 from stoker.backends.torch.recorder import record
 from stoker.backends.torch.runner import Runner
+from stoker.backends.torch.warm_up import Piece
 from stoker.backends.torch.weights import Weights
-from stoker.checkpoint.source import Checkpoint
-from stoker.checkpoint.tensors import Tensors
+from stoker.checkpoint.base import Checkpoint
 from stoker.config.engine import EngineConfig
+from stoker.models.loader import open_tensors
 from stoker.models.ops import Model
 from stoker.protocol.arrays import Bytes
 from stoker.protocol.errors import StokerError
@@ -31,7 +33,7 @@ from stoker.protocol.kv_events.events import CacheGroup
 
 logger = logging.getLogger(__name__)
 
-DTYPES = {
+_DTYPES = {
     **dict.fromkeys(("float32", "f32", "float"), torch.float32),
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
     **dict.fromkeys(("float16", "f16", "half"), torch.float16),
@@ -52,7 +54,7 @@ class TorchBackend:
     ) -> None:
         self._device = device = open_device(config, threads)
         self._settings = None
-        if device.is_static:
+        if device.is_static and not model.is_encoder:
             self._settings = BucketSettings.read(
                 config.bucket_strategy, config.bucket_file, os.environ
             )
@@ -68,28 +70,35 @@ class TorchBackend:
         )
         self.block_bytes = block_bytes(model, self.block_size, self._dtype)
         self.cache_share = HOST_CACHE_SHARE
-        if not device.is_host:
+        if not device.is_host and not model.is_encoder:
             for_graphs = _graph_share() if device.is_static else 0
             self.cache_share = config.gpu_memory_utilization * (1 - for_graphs)
 
         weight_format = config.weights or "float"
-        tensors = Tensors(checkpoint.folder)
-        tensors.check(model.weights)
+        tensors = open_tensors(model, checkpoint)
         weights = Weights(
             tensors, device.handle, self._dtype, weight_format == "int8", max_model_len
         )
         num_bytes = sum(map(weights.num_bytes, model.weights))
         check_weights_fit(num_bytes, weight_format, device.free_memory())
-        with device.computing():
-            self._program = record(model, weights, device)
-        self._step_bytes = 0 if device.is_host else self._profile()
-        self._vocab_size = model.vocab_size
+        self.step_tokens = config.max_num_batched_tokens
+        self._step_bytes = 0
+        self._encoder: EncoderRunner | None = None
+        if model.is_encoder:
+            self._encoder = EncoderRunner(model, weights, device, max_model_len, self.step_tokens)
+            self.step_tokens = self._encoder.step_tokens
+        else:
+            with device.computing():
+                self._program = record(model, weights, device)
+            self._step_bytes = 0 if device.is_host else self._profile()
+        self._output_size = model.output_size
         self._draw = fastest_sampler()
-        self._runner: Runner
+        self._runner: Runner  # a decoder's, once its cache is allocated
         self._writing = Lock()  # not every device takes work from several threads at once
         self.description = (
             f"PyTorch on {device.name}, {weight_format} weights, "
-            f"{str(self._dtype).removeprefix('torch.')} activations and KV cache, "
+            f"{str(self._dtype).removeprefix('torch.')} activations"
+            f"{'' if model.is_encoder else ' and KV cache'}, "
             f"{'static' if device.is_static else 'dynamic'} shapes"
         )
 
@@ -97,6 +106,8 @@ class TorchBackend:
         return max(self._device.free_memory() - self._step_bytes, 0)
 
     def allocate_cache(self, num_blocks: PerGroup, commit: bool = False) -> None:
+        if self._encoder:
+            return
         # Only blocks of full attention bound a sequence's length.
         length = self._limits.max_model_len
         length = min(length, num_blocks.full * self.block_size or length)
@@ -115,22 +126,33 @@ class TorchBackend:
             raise
 
     def warm_up(self) -> None:
-        runner, device = self._runner, self._device
-        if not isinstance(runner.shapes, Buckets):
-            small = _one_of_each(2, Bucket(1, 2, 0), Bucket(1, 1, 1), self._limits)
-            for piece in warm_up.pieces(runner, small, device):
-                warm_up.run_piece(*piece, device)
-        elif self._skips_warmup:
+        device = self._device
+        if device.is_static and self._skips_warmup:
             logger.warning("Warm-up is skipped, so each bucket compiles when it is first used")
+        elif device.is_static:
+            warm_up.run_pieces(self._warm_up_pieces(), device)
         else:
-            warm_up.warm_up(runner, runner.shapes, device)
+            for piece in self._warm_up_pieces():
+                warm_up.run_piece(*piece, device)
+
+    def _warm_up_pieces(self) -> list[Piece]:
+        """Every bucket if shapes are static, or else one small step of each sort."""
+        if self._encoder:
+            pieces = self._encoder.warm_up_pieces()
+            return pieces if self._device.is_static else pieces[-1:]
+        shapes = self._runner.shapes
+        if not isinstance(shapes, Buckets):
+            shapes = _one_of_each(2, Bucket(1, 2, 0), Bucket(1, 1, 1), self._limits)
+        return warm_up.pieces(self._runner, shapes, self._device)
 
     def forward(self, batch: StepBatch) -> Logits:
+        if self._encoder:
+            return HostLogits(self._encoder.hidden_states(batch))
         runner, num_rows = self._runner, len(batch.wanted_rows)
         with self._device.computing():
             runner.run_body(batch, runner.shapes.fit_tokens(len(batch.token_ids)))
             if not num_rows:
-                return HostLogits(np.empty((0, self._vocab_size), np.float32))
+                return HostLogits(np.empty((0, self._output_size), np.float32))
             logits = runner.run_head(batch, runner.shapes.fit_rows(num_rows))
         if self._device.is_host:
             return HostLogits(logits.numpy()[:num_rows], self._draw)
@@ -149,7 +171,7 @@ class TorchBackend:
             self._runner.pools.copy_state(source, target)
 
     def counters(self) -> BackendCounters:
-        runner = self._runner
+        runner = self._encoder or self._runner
         compilations = self._device.compilations()
         return BackendCounters(compilations, runner.padding_tokens, runner.padding_blocks)
 
@@ -175,9 +197,9 @@ class TorchBackend:
 
 
 def _choose_dtype(config: EngineConfig, device: Device, model: Model) -> torch.dtype:
-    dtype = DTYPES.get(config.dtype) or device.default_dtype()
+    dtype = _DTYPES.get(config.dtype) or device.default_dtype()
     if dtype == torch.float16 and model.overflows_float16:
-        if config.dtype not in DTYPES:
+        if config.dtype not in _DTYPES:
             return torch.float32
         logger.warning("This model's activations can overflow float16; use bfloat16 or float32")
     return dtype

@@ -21,6 +21,7 @@ class Value:
 
 
 TOKEN_IDS, POSITIONS = Value(0), Value(0)
+SEGMENT_IDS, MASK = Value(0), Value(0)  # an encoder's other inputs
 
 
 @dataclass
@@ -57,7 +58,7 @@ Stage = Dense | Attend | Recur
 class Program:
     body: list[Stage]  # on all of a step's tokens
     selected: dict[Value, Value]  # the head's inputs: the wanted rows of the body's values
-    head: Dense  # on those rows; its one output is the logits
+    head: Dense  # on those rows; its one output is the model's
 
 
 class Op(NamedTuple):

@@ -11,7 +11,9 @@ from stoker.backends.torch import experts as mixture
 from stoker.backends.torch import functions
 from stoker.backends.torch.devices.base import Device
 from stoker.backends.torch.program import (
+    MASK,
     POSITIONS,
+    SEGMENT_IDS,
     TOKEN_IDS,
     Attend,
     Function,
@@ -24,17 +26,26 @@ from stoker.backends.torch.program import (
     to_dense,
 )
 from stoker.backends.torch.weights import Weights
-from stoker.checkpoint.tensors import Weight
+from stoker.checkpoint.weights import Weight
 from stoker.models.cache_specs import CacheSpec
-from stoker.models.ops import Activation, DeltaRule, Experts, GatedMlp, Linear, Model, Norm
+from stoker.models.ops import (
+    Activation,
+    DeltaRule,
+    Experts,
+    GatedMlp,
+    LayerNorm,
+    Linear,
+    Model,
+    Norm,
+)
 from stoker.models.rope import Rope
 
 
 def record(model: Model, weights: Weights, device: Device) -> Program:
     recorder = Recorder(weights, device)
-    logits = model(recorder)
+    output = model(recorder)
     shared: dict[str, Function] = {}
-    head = to_dense(recorder.stretch, {logits}, shared)
+    head = to_dense(recorder.stretch, {output}, shared)
     body = link(recorder.stages, set(recorder.selected.values()), shared)
     return Program(body, recorder.selected, head)
 
@@ -58,7 +69,9 @@ def _ways_on(device: Device) -> _Ways:
 
 
 class Recorder:
-    def __init__(self, weights: Weights, device: Device) -> None:
+    def __init__(self, weights: Weights, device: Device, keeps_all_rows: bool = False) -> None:
+        """With `keeps_all_rows`, the caller picks the wanted rows out of the model's output."""
+        self._keeps_all_rows = keeps_all_rows
         self._weights = weights
         self._device = device
         self._ways = _ways_on(device)
@@ -162,6 +175,8 @@ class Recorder:
         return self._call(x.width, functions.add, residual, x, scale)
 
     def wanted_rows(self, x: Value) -> Value:
+        if self._keeps_all_rows:
+            return x
         self.end_stretch()
         self.selected[rows := Value(x.width)] = x
         return rows
@@ -169,6 +184,23 @@ class Recorder:
     def logits(self, x: Value, head: Weight, scale: float, cap: float | None) -> Value:
         product = self.linear(x, Linear(head))
         return self._call(head.shape[0], functions.logits, product, scale, cap)
+
+    def embed_inputs(self, tokens: Weight, positions: Weight, segments: Weight) -> Value:
+        def rows(table: Weight, ids: Value) -> Value:
+            matrix = self._weights.matrix([table])
+            return self._call(table.shape[1], functions.embed, ids, *matrix, 1)
+
+        x = self.add(rows(tokens, TOKEN_IDS), rows(segments, SEGMENT_IDS), 1)
+        return self.add(x, rows(positions, POSITIONS), 1)
+
+    def layer_norm(self, x: Value, norm: LayerNorm) -> Value:
+        weight, bias = self._weights.vector([norm.weight]), self._weights.vector([norm.bias])
+        return self._call(x.width, functions.layer_norm, x, weight, bias, norm.eps)
+
+    def full_attention(self, q: Value, k: Value, v: Value, head_size: int) -> Value:
+        attended = self._call(q.width, functions.masked_attention, q, k, v, MASK, head_size)
+        self.end_stretch()  # so that the layers share one compiled function
+        return attended
 
     def _product(self, x: Value, layers: Sequence[Linear]) -> Value:
         values, scales, bias = self._joined(layers)

@@ -110,11 +110,11 @@ class Runner:
         self._device.run(("body", num_tokens), body, arrays)
 
     def run_head(self, batch: StepBatch, num_rows: int) -> Tensor:
-        """Logits `[num_rows, vocabulary]`, of which the first are the wanted ones."""
+        """The model's output in float32: `num_rows` rows, of which the first are wanted."""
 
         def head(rows: Tensor) -> Tensor:
             logits: Tensor = self._head(*(each[rows] for each in self._handed_over.values()))[0]
-            return logits
+            return logits.float()
 
         rows = padded(batch.wanted_rows, num_rows, 0)
         logits: Tensor = self._device.run(("head", num_rows), head, [rows])

@@ -22,10 +22,6 @@ EMPTY = StepBatch.from_chunks([])
 Piece = tuple[str, Callable[[], object]]
 
 
-def warm_up(runner: Runner, buckets: Buckets, device: Device) -> None:
-    run_pieces(pieces(runner, buckets, device), device)
-
-
 def run_pieces(work: list[Piece], device: Device) -> None:
     started_at, free = time.monotonic(), device.free_memory()
     with tqdm(work, "Warming up", unit="bucket", leave=False, disable=None) as bar:

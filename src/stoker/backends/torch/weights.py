@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stoker.checkpoint.quantize import slabs
-from stoker.checkpoint.tensors import Tensors, Weight
+from stoker.checkpoint.weights import Tensors, Weight
 from stoker.models.rope import Rope
 
 

@@ -14,7 +14,7 @@ from stoker.checkpoint.prequantized import formats
 from stoker.checkpoint.prequantized.matrices import Strips
 from stoker.checkpoint.prequantized.parts import Parts
 from stoker.checkpoint.prequantized.scheme import read_scheme
-from stoker.checkpoint.views import Index, View
+from stoker.checkpoint.views import Index, View, Views
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ _SCALES = ("_scale", "_scale_inv", "_global_scale", "_zero_point", "_g_idx")
 _FLOAT_NAMES = {"float16": "F16", "float32": "F32"}
 
 
-def decoded(views: Mapping[str, View], config: Config, is_quiet: bool = False) -> dict[str, View]:
+def decoded(views: Mapping[str, View], config: Config) -> Views:
     """The tensors that the checkpoint would hold if it were not quantised."""
     result = dict(views)
     if (scheme := read_scheme(config)) is None:
@@ -54,8 +54,7 @@ def decoded(views: Mapping[str, View], config: Config, is_quiet: bool = False) -
             continue
         result[name] = View(dtype, view.shape, view.read)
         count += 1
-    logger.log(
-        logging.DEBUG if is_quiet else logging.INFO,
+    logger.info(
         "The checkpoint has %d tensors quantised with %s. They are decoded, then stored as "
         "--weights says; its activation and KV cache scales are not used",
         count,

@@ -8,8 +8,7 @@ from stoker.checkpoint.prequantized import matrices
 from stoker.checkpoint.prequantized.matrices import Strips, converted, scaled, transposed
 from stoker.checkpoint.prequantized.numbers import unpack_fp4, widen, widen_scales
 from stoker.checkpoint.prequantized.parts import INTEGERS, WORDS, Parts, word_count
-from stoker.checkpoint.shard import FLOATS
-from stoker.checkpoint.views import Index, View
+from stoker.checkpoint.views import FLOATS, Index, View
 from stoker.protocol.arrays import Floats
 
 FP8 = ("F8_E4M3", "F8_E5M2")

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.checkpoint.shard import DTYPES
+from stoker.checkpoint.views import DTYPES
 from stoker.protocol.arrays import Bytes, Floats
 
 _EVERY_BYTE = np.arange(256, dtype=np.uint8)

@@ -10,8 +10,7 @@ from typing import Any
 from sglang.srt.configs.model_config_parser_registry import ModelConfigParserBase
 from transformers import PretrainedConfig
 
-from stoker.checkpoint.config import Config
-from stoker.checkpoint.source import locate
+from stoker.checkpoint.loader import locate
 from stoker.models import describe_model
 from stoker.plugins.runner import engine_config
 
@@ -26,7 +25,7 @@ class PlainConfigParser(ModelConfigParserBase):
         self, model: str | Path, trust_remote_code: bool, revision: str | None = None, **_: Any
     ) -> PretrainedConfig:
         located = engine_config(str(model), revision)
-        config = Config.read(locate(located.model, located.revision).folder)
+        config = locate(located.model, located.revision).config
         described, text = describe_model(config), config.language_model()
         plain = PretrainedConfig(architectures=["StokerForCausalLM"])
         plain.update(_SHAPE | {key: text.get(key) for key in _KEPT})

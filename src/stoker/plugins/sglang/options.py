@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from stoker.checkpoint.config import Config
 from stoker.config.engine import EngineConfig
 from stoker.plugins.runner import engine_config, open_source
 from stoker.plugins.settings import read_settings
@@ -77,7 +76,7 @@ def choose_options(args: Any) -> None:
         }
     )
     if args.quantization:
-        refuse_other_quantization(args.quantization, Config.read(source.checkpoint.folder))
+        refuse_other_quantization(args.quantization, source.checkpoint.config)
         args.quantization = None
     if source.is_recurrent:
         refuse_with_state({_flag(name): getattr(args, name, None) for name in _REUSING})

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from stoker.checkpoint.config import Config
-from stoker.checkpoint.source import locate
+from stoker.checkpoint.loader import locate
 from stoker.config.engine import EngineConfig
 from stoker.models import describe_model
 from stoker.plugins.runner import engine_config, open_source
@@ -49,7 +49,7 @@ def can_reuse_pages(model: Any) -> bool:
 
 def _read_config(model: Any) -> Config:
     config = engine_config(model.model, model.revision)
-    return Config.read(locate(config.model, config.revision).folder)
+    return locate(config.model, config.revision).config
 
 
 def choose_options(config: Any) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stoker.checkpoint.sentence_files import Recipe
-from stoker.checkpoint.tensors import Tensors, Weight
+from stoker.checkpoint.weights import Tensors, Weight
 from stoker.models.ops import Linear
 from stoker.protocol.arrays import Floats
 from stoker.protocol.errors import RequestError
@@ -35,7 +35,7 @@ class Head:
         for dense in recipe.dense:
             weight = Weight("linear.weight", (dense.outputs, self._size))
             bias = Weight("linear.bias", (dense.outputs,)) if dense.has_bias else None
-            self.add_layer(Tensors(dense.folder), Linear(weight, bias), dense.activation)
+            self.add_layer(dense.tensors(), Linear(weight, bias), dense.activation)
 
     def add_layer(self, tensors: Tensors, layer: Linear, activation: str) -> None:
         tensors.check(filter(None, (layer.weight, layer.bias)))

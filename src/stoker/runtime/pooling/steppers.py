@@ -10,11 +10,8 @@ from stoker.backends.base import (
     Backend,
     BackendCounters,
     Chunk,
-    EncoderBackend,
-    EncoderBatch,
     StepBatch,
 )
-from stoker.models.encoder import Encoder
 from stoker.protocol.arrays import Floats
 from stoker.runtime.pooling.backlog import Backlog, Item
 from stoker.runtime.pooling.head import Head
@@ -34,27 +31,26 @@ class Stepper(Protocol):
 class EncoderStepper:
     is_busy = False
 
-    def __init__(self, backend: EncoderBackend, model: Encoder, head: Head) -> None:
+    def __init__(self, backend: Backend, head: Head) -> None:
         self._backend = backend
-        self._model = model
         self._head = head
 
     def step(self, backlog: Backlog) -> list[tuple[Item, Floats]]:
         if not (items := backlog.take(self._backend.step_tokens)):
             return []
-        inputs = [item.input for item in items]
-        starts = list(accumulate((len(each.token_ids) for each in inputs), initial=0))
-        wanted = [self._head.wanted(each) for each in inputs]
-        rows = [np.arange(w.start, w.stop) + at for w, at in zip(wanted, starts, strict=False)]
-        hidden = self._backend.encode(
-            EncoderBatch(
-                np.concatenate([each.token_ids for each in inputs]),
-                np.concatenate([self._model.position_ids(each.token_ids) for each in inputs]),
-                np.concatenate([each.segment_ids for each in inputs]),
-                np.array(starts, np.int32),
-                np.concatenate(rows).astype(np.int32),
+        wanted = [self._head.wanted(item.input) for item in items]
+        chunks = (
+            Chunk(
+                item.input.token_ids.tolist(),
+                past_len=0,
+                block_ids=(),
+                num_wanted=len(rows),
+                first_wanted=rows.start,
+                segment_ids=item.input.segment_ids.tolist(),
             )
+            for item, rows in zip(items, wanted, strict=True)
         )
+        hidden = self._backend.forward(StepBatch.from_chunks(chunks)).to_array()
         spans = pairwise(accumulate(map(len, wanted), initial=0))
         return [
             (item, self._head.pool(item.input, hidden[start:end]))

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from stoker import StokerError
-from stoker.checkpoint import shard
+from stoker.checkpoint import safetensors as reader
 
 VALUES = np.arange(5 * 70 * 90, dtype=np.float32).reshape(5, 70, 90)
 
@@ -24,8 +24,8 @@ def path(tmp_path):
     "index", [(), np.s_[1:4,], np.s_[4:5, 3:70], np.s_[0:5, 0:70, 1:90:2], np.s_[2:2,]], ids=str
 )
 def test_any_part_is_read(path, monkeypatch, index, mapped_bytes):
-    monkeypatch.setattr(shard, "_MAPPED_BYTES", mapped_bytes)
-    views = shard.file_views(path)
+    monkeypatch.setattr(reader, "_MAPPED_BYTES", mapped_bytes)
+    views = reader.file_views(path)
     np.testing.assert_array_equal(views["a"].read(index), VALUES[index], strict=True)
     assert views["scalar"].read_all() == 7
 
@@ -45,12 +45,12 @@ def test_a_damaged_header(path, header):
     text = json.dumps(header).encode()
     path.write_bytes(len(text).to_bytes(8, "little") + text + bytes(8))
     with pytest.raises(StokerError, match="is cut off or damaged"):
-        shard.file_views(path)
+        reader.file_views(path)
 
 
 def test_a_file_that_is_emptied_after_it_was_opened(path):
-    views = shard.file_views(path)
+    views = reader.file_views(path)
     path.write_bytes(b"")
-    for read in (views["a"].read_all, lambda: shard.file_views(path)):
+    for read in (views["a"].read_all, lambda: reader.file_views(path)):
         with pytest.raises(StokerError, match="is cut off or damaged"):
             read()

@@ -1,28 +1,31 @@
-"""Safetensors files, read a few rows at a time."""
+"""How a model names its weights, and how a back end reads them, a few rows at a time."""
 
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.checkpoint.config import Config
-from stoker.checkpoint.layouts import with_usual_names
-from stoker.checkpoint.prequantized import decoded
-from stoker.checkpoint.shard import DTYPES, FLOATS, file_views
-from stoker.checkpoint.views import View
+from stoker.checkpoint.views import DTYPES, FLOATS, Views
 from stoker.protocol.arrays import Floats
 from stoker.protocol.errors import StokerError
-from stoker.utils.files import read_json
-
-INDEX_FILE = "model.safetensors.index.json"
-SINGLE_FILE = "model.safetensors"
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 _UNDECLARED = "config.json has no quantization_config that explains it"
+
+
+class Role(Enum):
+    """What a matrix does in its model. A back end may choose its precision by this."""
+
+    EMBEDDING = auto()  # a table with a row for each token; the LM head is one too
+    QKV = auto()  # the projections into attention or a recurrence
+    OUTPUT = auto()  # the projection out of either
+    GATE_UP = auto()
+    DOWN = auto()
+    OTHER = auto()  # any other matrix, and whatever is not one
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,9 @@ class Weight:
     name: str
     shape: tuple[int, ...]
     first_row: int = 0
+    role: Role = field(default=Role.OTHER, compare=False, kw_only=True)
+    layer: int = field(default=0, compare=False, kw_only=True)  # 0 outside the layers too
+    is_expert: bool = field(default=False, compare=False, kw_only=True)  # of a routed expert's MLP
 
     @property
     def size(self) -> int:
@@ -57,24 +63,12 @@ class Computed(Weight):
 
 
 class Tensors:
-    """All tensors of a checkpoint folder. Safe to read from several threads."""
+    """A checkpoint's tensors, under a model's names for them. Safe to read from several threads."""
 
-    def __init__(self, folder: Path, is_quiet: bool = False) -> None:
-        self._folder = folder
-        names = shard_names(folder)
-        if not names and not (folder / SINGLE_FILE).exists():
-            raise StokerError(
-                f"{folder} has no {SINGLE_FILE} or {INDEX_FILE}; only safetensors weights are read"
-            )
-        stored: dict[str, View] = {}
-        for name in names or [SINGLE_FILE]:
-            stored |= file_views(folder / name)
-        if (folder / "config.json").exists():
-            stored = decoded(stored, Config.read(folder), is_quiet)
-        self._stored = with_usual_names(stored)
-        # Of two tied tensors, safetensors' own `save_model` keeps only the head.
-        if EMBEDDING not in self and HEAD in self and _may_be_tied(folder):
-            self._stored[EMBEDDING] = self._stored.pop(HEAD)
+    def __init__(self, views: Views, origin: Path) -> None:
+        """`origin` is named in errors."""
+        self._stored = views
+        self._origin = origin
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored
@@ -90,7 +84,7 @@ class Tensors:
                 ):
                     if packed in self._stored:
                         raise StokerError(f"{packed} is quantised, but {_UNDECLARED}")
-                raise StokerError(f"{self._folder} lacks the tensor {weight.name}")
+                raise StokerError(f"{self._origin} lacks the tensor {weight.name}")
             if stored.dtype not in FLOATS:
                 raise StokerError(
                     f"{weight.name} is stored as {stored.dtype}, not as bf16, f16 or f32, "
@@ -119,25 +113,3 @@ class Tensors:
             return weight.compute(self.read, weight.first_row, weight.shape[0])
         rows = slice(weight.first_row, weight.first_row + weight.shape[0])
         return self._stored[weight.name].read((rows,))
-
-
-def _may_be_tied(folder: Path) -> bool:
-    """The default is the family's. One that does not tie then finds its head missing."""
-    config = Config(read_json(folder / "config.json", optional=True))
-    return config.language_model().flag("tie_word_embeddings", True)
-
-
-def shard_names(folder: Path) -> list[str]:
-    """The files that the index lists; none if there is no index.
-
-    As in transformers, a single file wins over an index, which an earlier save may have left.
-    """
-    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
-        return []
-    weight_map = read_json(folder / INDEX_FILE).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map:
-        raise StokerError(f"{folder / INDEX_FILE} has no weight_map")
-    for name in weight_map.values():
-        if not isinstance(name, str) or Path(name).name != name:
-            raise StokerError(f"{folder / INDEX_FILE} lists {name!r}, which is not a file name")
-    return sorted(set(weight_map.values()))

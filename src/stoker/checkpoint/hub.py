@@ -1,20 +1,11 @@
-"""From a hub name or a folder to files on disk."""
+"""Downloads from the Hugging Face hub, with its failures put in the user's terms."""
 
-import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from hashlib import sha256
 from pathlib import Path
 
-from stoker.checkpoint.tensors import INDEX_FILE, SINGLE_FILE, shard_names
 from stoker.protocol.errors import StokerError, first_line
-
-logger = logging.getLogger(__name__)
-
-EXPORTED_GRAPH = "openvino_model.xml"
-_NUM_SAMPLES, _SAMPLE_BYTES = 512, 4096  # a fine-tune that changes 1% of a file is likely to show
 
 # Asked for by name: a mirror may have no listing, and repositories also hold code, pickles and
 # other formats of the same weights. A model, a tokenizer or an adapter has one of the first three.
@@ -30,74 +21,11 @@ _SMALL_FILES = (
     "modules.json",
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
-    INDEX_FILE,
-    EXPORTED_GRAPH,
 )
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    """A folder whose small files are present. Weights are fetched apart, once they are wanted."""
-
-    name: str
-    folder: Path
-    commit: str | None = None  # None for a local folder
-
-    @property
-    def is_exported(self) -> bool:
-        """Whether it holds a graph exported by optimum-intel."""
-        return (self.folder / EXPORTED_GRAPH).exists()
-
-    @property
-    def weight_files(self) -> list[Path]:
-        graph = self.folder / EXPORTED_GRAPH
-        if self.is_exported:
-            return [graph, graph.with_suffix(".bin")]
-        return [self.folder / name for name in shard_names(self.folder) or [SINGLE_FILE]]
-
-    def sample_digest(self) -> str:
-        """Tells one checkpoint's weights from another's, from a few megabytes of each file."""
-        digest = sha256()
-        for path in self.weight_files:
-            with path.open("rb") as file:
-                size = path.stat().st_size
-                for offset in range(0, size, max(size // _NUM_SAMPLES, _SAMPLE_BYTES)):
-                    digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
-        return digest.hexdigest()[:12]
-
-    def fetch(self, name: str) -> Path:
-        """A file that another one names."""
-        if self.commit is not None and not (self.folder / name).exists():
-            _download_file(self.name, self.commit, name)
-        return self.folder / name
-
-    def fetch_weights(self) -> None:
-        if self.commit is None:
-            return
-        names = [path.name for path in self.weight_files]
-        for number, name in enumerate(names, 1):
-            if not (self.folder / name).exists():
-                # The progress bar shows on terminals only.
-                logger.info("Downloading %s (%d of %d)", name, number, len(names))
-                _download_file(self.name, self.commit, name)
-
-
-def locate(model: str, revision: str | None = None) -> Checkpoint:
-    # os.path, because Path's methods raise on an unknown user or a name that is too long.
-    path = Path(os.path.expanduser(model))  # noqa: PTH111
-    if os.path.isdir(path):  # noqa: PTH112
-        if revision is not None:
-            raise StokerError(f"a revision applies to hub models, but {model} is a folder")
-        return Checkpoint(model, path)
-    if os.path.exists(path):  # noqa: PTH110
-        raise StokerError(f"{model} is a file; give the folder that holds config.json")
-    if model.startswith((".", "/", "~")) or model.count("/") > 1:
-        raise StokerError(f"there is no folder {model}")
-    folder = _download_small_files(model, revision)
-    return Checkpoint(model, folder, commit=folder.name)
-
-
-def _download_small_files(model: str, revision: str | None) -> Path:
+def download_small_files(model: str, revision: str | None, extra: Iterable[str]) -> Path:
+    """Returns the snapshot's folder, which is named for its commit. Any file may be absent."""
     # Read when the library is imported. A user's own setting stands.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
@@ -111,11 +39,11 @@ def _download_small_files(model: str, revision: str | None) -> Path:
                     return Path(path).parent
             raise
         folder = Path(hf_hub_download(model, main_file, revision=revision)).parent
-    for name in _SMALL_FILES:
+    for name in (*_SMALL_FILES, *extra):
         # The cache also remembers which files a commit lacks.
         if try_to_load_from_cache(model, name, revision=folder.name) is None:
             with suppress(_NoSuchFileError):
-                _download_file(model, folder.name, name)
+                download_file(model, folder.name, name)
     return folder
 
 
@@ -137,7 +65,7 @@ def _find_main_file(model: str, revision: str | None) -> str:
     raise StokerError(f"{model!r} is not a folder, and the hub has no config.json for it{at}")
 
 
-def _download_file(model: str, commit: str, name: str) -> None:
+def download_file(model: str, commit: str, name: str) -> None:
     """On this thread, so that Ctrl-C need not wait for it."""
     from huggingface_hub import hf_hub_download
 
@@ -176,7 +104,8 @@ def _hub_errors(model: str, revision: str | None, file: str = "config.json") -> 
         # A mirror's 404 lacks the hub's error code, and is reported as a failure to connect.
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else error
         if (status := _status(cause)) == 404:
-            hint = "; only safetensors weights are read" if file.endswith(SINGLE_FILE) else ""
+            is_weights = file.endswith("model.safetensors")
+            hint = "; only safetensors weights are read" if is_weights else ""
             raise _NoSuchFileError(f"{model} has no {file} on the hub{hint}") from None
         if status in (401, 403):
             raise StokerError(

@@ -1,4 +1,4 @@
-"""One safetensors file.
+"""Hugging Face's format: config.json beside one or more safetensors files.
 
 The library is not used: it either parses the header again for every read, or keeps the file mapped,
 so that all of it counts as our memory. Nor does it give FP8 to NumPy.
@@ -10,27 +10,18 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-import ml_dtypes
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.checkpoint.views import Index, View
+from stoker.checkpoint.base import Checkpoint
+from stoker.checkpoint.prequantized import decoded
+from stoker.checkpoint.views import DTYPES, Index, View, Views
 from stoker.protocol.errors import StokerError
+from stoker.utils.files import read_json
 
-DTYPES: dict[str, np.dtype[Any]] = {
-    "BF16": np.dtype(ml_dtypes.bfloat16),
-    "F16": np.dtype(np.float16),
-    "F32": np.dtype(np.float32),
-    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
-    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
-    "F8_E8M0": np.dtype(np.uint8),  # a bare exponent
-    "U8": np.dtype(np.uint8),
-    "I8": np.dtype(np.int8),
-    "I32": np.dtype(np.int32),
-    "I64": np.dtype(np.int64),
-}
-FLOATS = ("BF16", "F16", "F32")
+INDEX_FILE = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _MAPPED_BYTES = 2**23  # at a time, by each thread
 
@@ -43,7 +34,40 @@ class _Entry(msgspec.Struct):
     data_offsets: tuple[_Natural, _Natural]  # from the end of the header
 
 
-def file_views(path: Path) -> dict[str, View]:
+class SafetensorsCheckpoint(Checkpoint):
+    @property
+    def weight_files(self) -> list[Path]:
+        return [self.folder / name for name in _shard_names(self.folder) or [SINGLE_FILE]]
+
+    def _read_views(self) -> Views:
+        if not any((self.folder / name).exists() for name in (SINGLE_FILE, INDEX_FILE)):
+            raise StokerError(
+                f"{self.folder} has no {SINGLE_FILE} or {INDEX_FILE}; "
+                "only safetensors weights are read"
+            )
+        stored: Views = {}
+        for path in self.weight_files:
+            stored |= file_views(path)
+        return decoded(stored, self.config)
+
+
+def _shard_names(folder: Path) -> list[str]:
+    """The files that the index lists; none if there is no index.
+
+    As in transformers, a single file wins over an index, which an earlier save may have left.
+    """
+    if (folder / SINGLE_FILE).exists() or not (folder / INDEX_FILE).exists():
+        return []
+    weight_map = read_json(folder / INDEX_FILE).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise StokerError(f"{folder / INDEX_FILE} has no weight_map")
+    for name in weight_map.values():
+        if not isinstance(name, str) or Path(name).name != name:
+            raise StokerError(f"{folder / INDEX_FILE} lists {name!r}, which is not a file name")
+    return sorted(set(weight_map.values()))
+
+
+def file_views(path: Path) -> Views:
     if not path.exists():
         raise StokerError(f"the shard {path} is missing")
     try:
