@@ -131,7 +131,7 @@ class KVIndexer:
         if model not in self._renderers:
             with self._loading:
                 if model not in self._renderers:
-                    folder = locate(str(self._sources.get(model, model))).folder
+                    folder = locate(str(self._sources.get(model, model))).tokenizer_folder
                     self._renderers[model] = Renderer.load(folder, options=AS_IN_TRANSFORMERS)
         return self._renderers[model]
 

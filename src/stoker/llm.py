@@ -15,7 +15,7 @@ from stoker.protocol.errors import RequestError
 from stoker.protocol.outputs import Delta, FinishReason, Logprob, TokenLogprobs, join_deltas
 from stoker.protocol.request import ChatPrompt, GenerationRequest, Prompt, TextPrompt, TokenPrompt
 from stoker.protocol.sampling_params import SamplingParams
-from stoker.runtime.loading import load_text_engine
+from stoker.runtime.loader import load_llm_engine
 
 Conversation = Sequence[Mapping[str, Any]]
 PromptInput = str | Sequence[int] | Mapping[str, Any]
@@ -57,7 +57,7 @@ class LLM:
             name: os.fspath(value) if isinstance(value, os.PathLike) else value
             for name, value in {"model": model, **options}.items()
         }
-        self._engine = load_text_engine(EngineConfig(**settings))
+        self._engine = load_llm_engine(EngineConfig(**settings))
         self._lock = threading.Lock()
 
     def generate(

@@ -18,7 +18,7 @@ from stoker.checkpoint.generation import GenerationDefaults
 from stoker.checkpoint.loader import locate
 from stoker.cli.main import app
 from stoker.config.engine import EngineConfig
-from stoker.runtime.weight_checks import follow_quantization
+from stoker.runtime.model_plan import follow_quantization
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The disk tier, on a back end whose answers show any wrong byte."""
+"""The disk cache, on a back end whose answers show any wrong byte."""
 
 import errno
 import gc
@@ -10,8 +10,7 @@ import threading
 import pytest
 from support.fake_backend import BLOCK_SIZE, fake_engine, held_blocks, make_sequence, run_to_end
 
-from stoker.engine.kv_cache import prefix_cache as prefixes
-from stoker.engine.kv_cache.connectors.disk import tier, writer
+from stoker.engine.kv_cache.connectors.disk import connector, writer
 from stoker.engine.kv_cache.connectors.disk.entries import EntryFolder
 from stoker.protocol.errors import StokerError
 from stoker.protocol.kv_events.events import CacheGroup
@@ -24,9 +23,9 @@ def ask(folder, prompt=PROMPT, salt=None, **options):
     """In a new engine. Returns the blocks that it did not compute."""
     engine, _ = fake_engine(folder=folder, **options)
     sequence, alone = (make_sequence(prompt, 2, salt, logprobs=1) for _ in range(2))
-    scores = [update.scores for update in run_to_end(engine, sequence)]
-    assert scores == [update.scores for update in run_to_end(fake_engine()[0], alone)]
-    engine.scheduler.cache.disk.flush()
+    scores = [output.logprobs for output in run_to_end(engine, sequence)]
+    assert scores == [output.logprobs for output in run_to_end(fake_engine()[0], alone)]
+    engine.connector.flush()
     assert not any(held_blocks(engine))
     return sequence.num_cached_tokens // BLOCK_SIZE
 
@@ -58,17 +57,21 @@ def test_blocks_outlive_eviction(folder):
     sequences = [make_sequence(prompt, 1) for prompt in (PROMPT, OTHER, PROMPT)]
     run_to_end(engine, *sequences)
     assert [each.num_cached_tokens for each in sequences] == [0, 0, 16]
-    assert engine.scheduler.cache.prefixes.restored_tokens == 16
+    assert engine.stats().scheduler.loaded_tokens == 16
 
 
-def test_a_long_restore_lets_running_sequences_go_on(folder, monkeypatch):
+def test_running_sequences_go_on_while_the_disk_is_read(folder, monkeypatch):
     ask(folder)
-    monkeypatch.setattr(prefixes, "_RESTORE_BYTES", 1)
+    read, may_read = folder.read, threading.Event()
+    monkeypatch.setattr(folder, "read", lambda *args: may_read.wait() and read(*args))
     engine, _ = fake_engine(folder=folder)
-    running, restored = make_sequence([5], 10), make_sequence(PROMPT, 1)
-    updates = run_to_end(engine, running, restored)
+    engine.add_request([restored := make_sequence(PROMPT, 1), running := make_sequence([5], 10)])
+    try:
+        assert [output.sequence for _ in range(10) for output in engine.step()] == [running] * 10
+    finally:
+        may_read.set()
+    run_to_end(engine)
     assert restored.num_cached_tokens == 16
-    assert [update.sequence for update in updates].index(restored) == 4
 
 
 def test_any_damaged_byte_is_a_miss_that_heals(folder):
@@ -131,13 +134,13 @@ def test_a_folder_that_is_deleted_in_use_fails_no_request(folder):
 def test_the_cache_fills_again_after_its_folder_or_its_files_are_deleted(
     folder, tmp_path, monkeypatch, pattern
 ):
-    monkeypatch.setattr(tier, "_CHECK_SECONDS", 0)
+    monkeypatch.setattr(connector, "_CHECK_SECONDS", 0)
     engine, _ = fake_engine(num_blocks=5, folder=folder)
 
     def cached_tokens(*prompts):
         sequences = [make_sequence(prompt, 1) for prompt in prompts]
         run_to_end(engine, *sequences)
-        engine.scheduler.cache.disk.flush()
+        engine.connector.flush()
         return [each.num_cached_tokens for each in sequences]
 
     cached_tokens(PROMPT, OTHER)
@@ -185,7 +188,7 @@ def test_a_window_larger_than_the_writers_backlog_is_saved_as_it_is_computed(fol
             engine.step()
         finally:
             between_steps.set()
-        engine.scheduler.cache.disk.flush()
+        engine.connector.flush()
     assert ask(folder, prompt, **model) == 25
 
 

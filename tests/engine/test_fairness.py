@@ -20,11 +20,11 @@ def start(engine, sequences, steps=1):
     """Returns those that gained a token in the last step."""
     for sequence in sequences:
         engine.scheduler.add(sequence)
-    return [[update.sequence for update in engine.step()] for _ in range(steps)][-1]
+    return [[output.sequence for output in engine.step()] for _ in range(steps)][-1]
 
 
 def finishing_order(engine, *sequences):
-    return [update.sequence for update in run_to_end(engine, *sequences) if update.finish_reason]
+    return [output.sequence for output in run_to_end(engine, *sequences) if output.finish_reason]
 
 
 def test_many_choices_have_every_slot_alone_and_give_one_up_at_once():
@@ -87,11 +87,11 @@ def test_a_long_prefix_is_computed_once_while_its_prompt_waits_for_its_turn():
 
 
 def test_choices_score_their_prompt_once():
-    engine, _ = fake_engine(max_scored_tokens=8)
+    engine, _ = fake_engine(max_logprob_tokens=8)
     choices = make_choices(long_prompt(0, 41), 6, max_tokens=1, prompt_logprobs=1)
     run_to_end(engine, *choices)
     assert engine.scheduler.counters.computed_tokens == 41 + 5
-    assert len(choices[-1].prompt_scores) == 40
+    assert len(choices[-1].prompt_logprobs) == 40
 
 
 @pytest.mark.parametrize("is_strict", [False, True])

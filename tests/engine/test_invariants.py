@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from support.fake_backend import (
     BLOCK_SIZE,
     VOCAB_SIZE,
+    FakeConnector,
     fake_engine,
     held_blocks,
     make_choices,
@@ -22,7 +23,7 @@ from support.fake_backend import (
 
 from stoker.engine.kv_cache.connectors.disk.entries import EntryFolder
 from stoker.engine.pacing import Pace
-from stoker.engine.speculation.ngram import StepCosts
+from stoker.engine.speculation.proposer import StepCosts
 
 MAX_LEN = 40
 tokens = st.lists(st.integers(0, VOCAB_SIZE - 1), max_size=8)
@@ -50,7 +51,7 @@ limits = st.fixed_dictionaries(
         "num_blocks": st.integers(MAX_LEN // BLOCK_SIZE, 16),
         "max_num_seqs": st.integers(1, 6),
         "max_num_batched_tokens": st.integers(1, 24),
-        "max_scored_tokens": st.integers(1, 8),
+        "max_logprob_tokens": st.integers(1, 8),
         "enable_prefix_caching": st.booleans(),
         "speculate": st.booleans(),
         "window": st.just(0) | st.integers(1, 14),
@@ -76,9 +77,9 @@ def only_tiny_prompts_are_short():
         yield
 
 
-def outcome(sequence, updates):
-    scores = [score for update in updates for score in update.scores]
-    return [*sequence.token_ids], scores, sequence.prompt_scores, updates[-1].finish_reason
+def outcome(sequence, outputs):
+    scores = [score for output in outputs for score in output.logprobs]
+    return [*sequence.token_ids], scores, sequence.prompt_logprobs, outputs[-1].finish_reason
 
 
 @settings(max_examples=400)
@@ -94,15 +95,31 @@ def test_nor_through_the_disk_and_a_restart(limits, traffic, disk_bytes):
         folder = EntryFolder(Path(root), b"model")
         for _ in range(2):
             engine = check_traffic(limits | {"folder": folder, "disk_bytes": disk_bytes}, traffic)
-            disk = engine.scheduler.cache.disk
+            disk = engine.connector
             disk.flush()
             sizes = [path.stat().st_size for path in folder.path.iterdir()]
             assert sum(sizes) == disk.num_bytes <= disk_bytes
             stored = {None}
             for change in disk.snapshot():
                 content = change.content
-                assert (content.block_hash if content.kind else content.parent_hash) in stored
+                assert (content.block_hash if content.group else content.parent_hash) in stored
                 stored.add(content.block_hash)
+
+
+@settings(max_examples=150)
+@given(limits, traffic, st.integers(1, 5), st.none() | st.integers(0, 6), st.sampled_from([4, 99]))
+def test_nor_through_a_connector_that_is_slow_and_loses_blocks(
+    limits, traffic, delay, lose, step_bytes
+):
+    connector = FakeConnector()
+
+    def deliver(step):
+        if not step % delay:
+            connector.deliver(lose)
+
+    with patch("stoker.engine.kv_cache.connectors.block_load._STEP_BYTES", step_bytes):
+        for _ in range(2):
+            check_traffic(limits | {"connector": connector}, traffic, before_step=deliver)
 
 
 @settings(max_examples=100)
@@ -120,7 +137,7 @@ def test_no_request_starves_in_a_flood_of_shorter_and_more_urgent_ones(
         while len(flood) < 2 * limits["max_num_seqs"] + 2:
             flood.add(newcomer := make_sequence([step % 6, len(flood) % 6], 4, priority=-1))
             scheduler.add(newcomer)
-        ended = {update.sequence for update in engine.step() if update.finish_reason}
+        ended = {output.sequence for output in engine.step() if output.finish_reason}
         flood -= ended
         if not (unfinished := unfinished - ended):
             return
@@ -133,10 +150,10 @@ def paced_engine(limits, allowance):
     return engine, backend
 
 
-def check_traffic(limits, traffic, allowance=math.inf):
+def check_traffic(limits, traffic, allowance=math.inf, before_step=lambda step: None):
     engine, backend = paced_engine(limits, allowance)
     choices = [make_choices(**request) for request, _, _ in traffic]
-    updates, cancelled = defaultdict(list), set()
+    outputs, cancelled = defaultdict(list), set()
     scheduler = engine.scheduler
     with patch.object(StepCosts, "min_chance", return_value=0.05):
         for step in range(5_000):
@@ -148,12 +165,15 @@ def check_traffic(limits, traffic, allowance=math.inf):
                     if patience is not None and step == arrival + patience and is_active:
                         scheduler.remove(sequence)
                         cancelled.add(sequence)
+            before_step(step)
             if step > 10 and not engine.is_busy:
                 break
-            for update in engine.step():
-                updates[update.sequence].append(update)
+            for output in engine.step():
+                outputs[output.sequence].append(output)
             tables = [(s.block_ids, s.window_block_ids, [s.state_id]) for s in scheduler.running]
             held = [{block for each in tables for block in each[k]} for k in scheduler.cache.pools]
+            if scheduler.cache.loading and limits["num_states"]:
+                held[-1].update(scheduler.cache._loading.checkpoints)
             assert held_blocks(engine) == list(map(len, held))
             assert len(scheduler.running) <= limits["max_num_seqs"]
             assert sum(group[0].group.num_running for group in choices) == len(scheduler.running)
@@ -168,5 +188,5 @@ def check_traffic(limits, traffic, allowance=math.inf):
             if sequence in cancelled:
                 assert [*sequence.token_ids] == alone.token_ids[: len(sequence.token_ids)]
             else:
-                assert outcome(sequence, updates[sequence]) == expected
+                assert outcome(sequence, outputs[sequence]) == expected
     return engine

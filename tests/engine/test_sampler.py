@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from support.fake_backend import make_sequence
 
 from stoker.backends.logits import HostLogits, LogitsProcessors, LogprobsQuery
-from stoker.engine.sampler import noise_seed, prepare_edit
+from stoker.engine.logits_processors import logits_processors
+from stoker.engine.sampler import sampling_seed
 
 
 def edited(generated=(), draft=(), **params):
@@ -15,7 +16,7 @@ def edited(generated=(), draft=(), **params):
     sequence = make_sequence([0, 1], **params)
     sequence.token_ids += generated
     logits = np.tile(np.float32([2, -2, 1, 1]), (1 + len(draft), 1))
-    edits = (prepare_edit(sequence, row, list(draft[:row])) for row in range(len(logits)))
+    edits = (logits_processors(sequence, row, list(draft[:row])) for row in range(len(logits)))
     HostLogits(logits).sample([], list(filter(None, edits)))
     return logits.tolist()
 
@@ -40,15 +41,18 @@ def test_drafted_tokens_count_toward_penalties_and_min_tokens():
 def test_drafted_tokens_can_begin_a_bad_word():
     sequence = make_sequence([1])
     sequence.bad_words = ([2, 3], [1, 4])
-    assert prepare_edit(sequence, 0, []) is None
-    tokens, amounts = prepare_edit(sequence, 1, [2]).bias
+    assert logits_processors(sequence, 0, []) is None
+    tokens, amounts = logits_processors(sequence, 1, [2]).bias
     assert (list(tokens), list(amounts)) == ([3], [-np.inf])
 
 
 def test_choices_of_a_seeded_request_get_their_own_noise():
-    assert noise_seed(7, 0) == noise_seed(7, 0)
-    assert len({noise_seed(7, 0), noise_seed(7, 1), noise_seed(8, 0), noise_seed(-7, 0)}) == 4
-    assert noise_seed(None, 0) != noise_seed(None, 0)
+    assert sampling_seed(7, 0) == sampling_seed(7, 0)
+    assert (
+        len({sampling_seed(7, 0), sampling_seed(7, 1), sampling_seed(8, 0), sampling_seed(-7, 0)})
+        == 4
+    )
+    assert sampling_seed(None, 0) != sampling_seed(None, 0)
 
 
 def test_a_score_ignores_edits():
@@ -68,7 +72,7 @@ def test_penalties_that_are_kept_up_to_date_equal_those_counted_anew(prompt, rou
     sequence = make_sequence([0, *prompt], repetition_penalty=2, frequency_penalty=1)
     for generated, drafted in rounds:
         sequence.token_ids += generated
-        edit = prepare_edit(sequence, 0, drafted)
+        edit = logits_processors(sequence, 0, drafted)
         assert sorted(edit.repetition[0]) == sorted({*sequence.token_ids, *drafted})
         tokens, amounts = edit.penalty or ((), np.empty(0))
         assert dict(zip(tokens, -amounts, strict=True)) == Counter(

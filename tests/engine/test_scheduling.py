@@ -17,7 +17,7 @@ def test_a_stream_gets_a_token_in_every_step_of_a_long_prefill():
     engine.scheduler.add(stream)
     engine.scheduler.add(long)
     for _ in range(10):
-        assert [update.sequence for update in engine.step()] == [stream]
+        assert [output.sequence for output in engine.step()] == [stream]
     assert long.num_computed == 70
 
 
@@ -27,7 +27,7 @@ def test_a_short_prompt_does_not_wait_for_a_long_one():
     engine.scheduler.add(long)
     engine.step()
     engine.scheduler.add(short)
-    assert [update.sequence for update in engine.step()] == [short]
+    assert [output.sequence for output in engine.step()] == [short]
     assert long.num_computed == 8 + 5
 
 
@@ -73,13 +73,13 @@ def test_preemption_loses_nothing():
 
 
 def test_prompt_logprobs_are_whole_when_the_prompt_is_cached_and_come_in_slices():
-    engine, backend = fake_engine(max_scored_tokens=5)
+    engine, backend = fake_engine(max_logprob_tokens=5)
     run_to_end(engine, make_sequence(LONG[:20]))
     scored = make_sequence(LONG[:20], prompt_logprobs=0)
     run_to_end(engine, scored)
     rows = np.array([logits_after(LONG[:end]) for end in range(1, 20)])
     expected = rows[range(19), LONG[1:20]] - np.log(np.exp(rows).sum(axis=1))
-    np.testing.assert_allclose([s.logprob for s in scored.prompt_scores], expected, atol=1e-5)
+    np.testing.assert_allclose([s.logprob for s in scored.prompt_logprobs], expected, atol=1e-5)
     assert max(len(batch.wanted_rows) for batch in backend.batches) == 5
 
 
@@ -87,6 +87,6 @@ def test_a_sequence_with_no_token_left_fails_alone():
     engine, _ = fake_engine()
     impossible = make_sequence([1], stop_token_ids=range(6), min_tokens=2)
     neighbour = make_sequence([2], temperature=0)
-    updates = run_to_end(engine, impossible, neighbour)
-    assert [update.sequence for update in updates if update.failed] == [impossible]
+    outputs = run_to_end(engine, impossible, neighbour)
+    assert [output.sequence for output in outputs if output.failed] == [impossible]
     assert [*neighbour.token_ids] == greedy([2], 8)

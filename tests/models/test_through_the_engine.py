@@ -76,7 +76,7 @@ def test_logprobs_match_transformers_when_cached_too(checkpoint, backend, tmp_pa
     for num_rounds in (2, 1):
         llm = LLM(checkpoint, kv_disk_cache=tmp_path, max_model_len=256, **options, **LIMITS)
         rounds += [llm.generate(PROMPTS, PARAMS, use_tqdm=False) for _ in range(num_rounds)]
-        llm._engine.engine.scheduler.cache.disk.flush()
+        llm._engine.engine.connector.flush()
         del llm
         gc.collect()
     hits = [[result.num_cached_tokens for result in results] for results in rounds]

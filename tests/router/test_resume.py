@@ -7,7 +7,7 @@ from stoker import SamplingParams
 from stoker.config.engine import EngineConfig
 from stoker.protocol.outputs import join_deltas
 from stoker.protocol.request import GenerationRequest, Progress, TextPrompt
-from stoker.runtime.loading import load_text_engine
+from stoker.runtime.loader import load_llm_engine
 
 LETTERS = dict.fromkeys(range(70, 74), 20)
 HALVES = dict.fromkeys([130, 105], 30)  # the bytes of "é"
@@ -16,14 +16,14 @@ HALVES = dict.fromkeys([130, 105], 30)  # the bytes of "é"
 @pytest.fixture(scope="module")
 def engine(tiny_llama):
     config = EngineConfig(model=str(tiny_llama), threads=1, kv_cache_tokens=1024, speculation=False)
-    return load_text_engine(config)
+    return load_llm_engine(config)
 
 
 def generate(engine, request):
-    (choice,) = engine.admission.prepare(request)
+    (choice,) = engine.input_processor.prepare(request)
     if choice.is_finished:
         return [choice.last_delta]
-    engine.add([choice])
+    engine.add_request([choice])
     deltas = []
     while engine.engine.is_busy:
         deltas += [delta for _, delta in engine.step()]

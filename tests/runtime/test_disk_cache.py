@@ -18,7 +18,7 @@ def ask(checkpoint, folder, **options):
     """After a restart."""
     llm = LLM(checkpoint, kv_disk_cache=folder, kv_cache_tokens=512, threads=1, **options)
     (result,) = llm.generate([PROMPT], SamplingParams(temperature=0, max_tokens=4, logprobs=0))
-    llm._engine.engine.scheduler.cache.disk.flush()
+    llm._engine.engine.connector.flush()
     del llm
     gc.collect()
     return result.num_cached_tokens, result.outputs[0]

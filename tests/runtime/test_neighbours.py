@@ -6,18 +6,14 @@ import time
 import tracemalloc
 
 import pytest
-from prometheus_client import CollectorRegistry
 from support.server import PATIENCE
 from support.tiny import random_tokens
+from support.workers import registry_of
 
 from stoker import LLM, RequestError, SamplingParams
 from stoker.config.engine import EngineConfig
 from stoker.protocol.request import GenerationRequest, TextPrompt, TokenPrompt
-from stoker.runtime.device_lock import DeviceLock
 from stoker.runtime.generation.input_processor import InputProcessor
-from stoker.runtime.generation.worker import LLMWorker
-from stoker.runtime.loading import load_text_engine
-from stoker.runtime.metric_families import MetricFamilies
 from stoker.text import grammar_matcher as guide
 from stoker.text import mask_budget
 
@@ -32,7 +28,7 @@ def llm(tiny_llama):
 @pytest.fixture
 def admission(llm):
     """For a long context."""
-    usual = llm._engine.admission
+    usual = llm._engine.input_processor
     return InputProcessor(usual.renderer, usual.defaults, 2**17)
 
 
@@ -102,8 +98,6 @@ def test_a_slow_grammar_holds_up_no_one_and_gives_the_same_answer(llm, monkeypat
 
 
 def test_grammars_that_are_slow_to_compile_hold_up_no_plain_request(tiny_llama, monkeypatch):
-    engine = load_text_engine(EngineConfig(model=str(tiny_llama), threads=1))
-    worker = LLMWorker(engine, "tiny", ["tiny"], MetricFamilies(CollectorRegistry()), DeviceLock())
     gate = threading.Event()
     monkeypatch.setattr(guide.Vocabulary, "compile", lambda *_: gate.wait() and None)
 
@@ -121,10 +115,8 @@ def test_grammars_that_are_slow_to_compile_hold_up_no_plain_request(tiny_llama, 
             gate.set()
             await asyncio.gather(*slow)
 
-    try:
+    with registry_of(EngineConfig(model=str(tiny_llama), threads=1)) as worker:
         asyncio.run(scenario())
-    finally:
-        worker.stop()
 
 
 def test_llm_takes_a_priority_for_each_prompt(tiny_llama):

@@ -1,15 +1,18 @@
 """A back end whose logits depend on exactly what its cache holds."""
 
 import zlib
+from concurrent.futures import Future
 
 import numpy as np
 
-from stoker.backends.base import PerGroup
+from stoker.backends.base import BackendCounters, PerGroup
 from stoker.backends.logits import HostLogits
 from stoker.engine.engine import Engine
-from stoker.engine.kv_cache.connectors.disk.tier import DiskTier
+from stoker.engine.kv_cache.changes import ChangeLog
+from stoker.engine.kv_cache.connectors.disk.connector import DiskConnector
 from stoker.engine.limits import SchedulerLimits
 from stoker.engine.sequence import Sequence, SequenceGroup
+from stoker.engine.speculation.ngram import NgramProposer
 from stoker.engine.tokens import SharedPrompt
 from stoker.protocol.kv_events.events import CacheGroup
 from stoker.protocol.sampling_params import SamplingParams
@@ -36,11 +39,14 @@ class FakeBackend:
         self.memory = [np.full((count, 4), 255, np.uint8) for count in num_blocks]
         self.batches = []
 
-    def read_block(self, kind, block):
-        return self.memory[kind][block].copy()
+    def read_block(self, group, block):
+        return self.memory[group][block].copy()
 
-    def write_block(self, kind, block, data):
-        self.memory[kind][block] = data
+    def write_block(self, group, block, data):
+        self.memory[group][block] = data
+
+    def counters(self):
+        return BackendCounters()
 
     def copy_state(self, source, target):
         self.memory[CacheGroup.STATE][target] = self.memory[CacheGroup.STATE][source]
@@ -75,10 +81,39 @@ def _cached(memory, table, past, tokens):
     return memory[table].ravel()[: past + len(tokens)].tolist()
 
 
+class FakeConnector:
+    """Keeps all that it is offered. Loads come only when the test delivers them."""
+
+    def __init__(self):
+        self.blocks, self.asked, self.changes = {}, [], ChangeLog()
+
+    def has(self, group, block_hash):
+        return (group, block_hash) in self.blocks
+
+    def save(self, run, read):
+        self.blocks |= {(each.group, each.block_hash): read(each) for each in run}
+
+    def touch(self, group, block_hash):
+        pass
+
+    def load(self, content):
+        self.asked.append(((content.group, content.block_hash), future := Future()))
+        return future
+
+    def deliver(self, lose=None):
+        """All that were asked for, but the one at that index."""
+        for at, (key, future) in enumerate(self.asked):
+            if at == lose:
+                self.blocks.pop(key, None)
+            future.set_result(self.blocks.get(key))
+        self.asked = []
+
+
 def fake_engine(
     num_blocks=64,
     speculate=False,
     folder=None,
+    connector=None,
     disk_bytes=2**20,
     window=0,
     spare_windows=16,
@@ -89,10 +124,10 @@ def fake_engine(
     num_windows = -(-max(window - 1, 1) // BLOCK_SIZE) + 2 + spare_windows if window else 0
     counts = PerGroup(num_blocks, num_windows, num_states)
     backend = FakeBackend(counts, window)
-    defaults = {"max_num_seqs": 8, "max_num_batched_tokens": 64, "max_scored_tokens": 64}
-    disk = folder and DiskTier(folder, disk_bytes, backend)
+    defaults = {"max_num_seqs": 8, "max_num_batched_tokens": 64, "max_logprob_tokens": 64}
+    connector = DiskConnector(folder, disk_bytes, backend.block_bytes) if folder else connector
     limits = SchedulerLimits(BLOCK_SIZE, counts, window=window, **defaults | limits)
-    return Engine(backend, limits, speculate, disk), backend
+    return Engine(backend, limits, NgramProposer() if speculate else None, connector), backend
 
 
 def held_blocks(engine):
@@ -116,11 +151,10 @@ def make_sequence(prompt, *settings, **named):
 
 
 def run_to_end(engine, *sequences):
-    for sequence in sequences:
-        engine.scheduler.add(sequence)
-    updates = []
+    engine.add_request(sequences)
+    outputs = []
     for _ in range(10_000):
         if not engine.is_busy:
-            return updates
-        updates += engine.step()
+            return outputs
+        outputs += engine.step()
     raise AssertionError("the engine makes no progress")

@@ -13,14 +13,14 @@ from pathlib import Path
 
 def main():
     from stoker.cli.main import main
-    from stoker.entrypoints import serve
     from stoker.protocol.errors import UnavailableError
+    from stoker.runtime import registry
     from stoker.runtime.generation.llm_engine import LLMEngine
     from stoker.runtime.generation.worker import LLMWorker
     from stoker.utils import host
 
     switches = Path(os.environ["SWITCHES"])
-    load, step, status = serve.load_language_model, LLMEngine.step, LLMWorker.status
+    load, step, status = registry.load_models, LLMEngine.step, LLMWorker.status
 
     def wait_while(name):
         while (switches / name).exists():
@@ -38,7 +38,7 @@ def main():
             raise RuntimeError("the device fell off")
         outcomes = step(self)
         if (switches / "stall").exists():
-            self.cancel([choice for choice, _ in outcomes if is_to_stall(choice)])
+            self.abort([choice for choice, _ in outcomes if is_to_stall(choice)])
         return outcomes
 
     def is_to_stall(choice):
@@ -51,7 +51,7 @@ def main():
         return await status(self)
 
     LLMWorker.status = rigged_status
-    serve.load_language_model, LLMEngine.step = rigged_load, rigged_step
+    registry.load_models, LLMEngine.step = rigged_load, rigged_step
     if (switches / "no-memory").exists():
         host.free_memory = lambda *_: 1000
     main()

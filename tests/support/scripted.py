@@ -20,7 +20,7 @@ SCRIPTED_STOKER = [sys.executable, __file__]
 
 
 def install(set_attribute=setattr):
-    prepare_edit, set_up = engine.prepare_edit, InputProcessor.__post_init__
+    logits_processors, set_up = engine.logits_processors, InputProcessor.__post_init__
     spellings, end_ids = [], []
     cues = json.loads(os.environ.get("CUES", "{}"))
 
@@ -37,7 +37,7 @@ def install(set_attribute=setattr):
 
     def scripted_edit(sequence, row, drafted, allowed=None):
         if (script := script_of(sequence)) is None:
-            return prepare_edit(sequence, row, drafted, allowed)
+            return logits_processors(sequence, row, drafted, allowed)
         said = sequence.token_ids[sequence.num_prompt_tokens :] + drafted
         rest = script.encode()[sum(len(spellings[token]) for token in said) :]
         fitting = [token for token, text in enumerate(spellings) if text and rest.startswith(text)]
@@ -46,7 +46,7 @@ def install(set_attribute=setattr):
         return LogitsProcessors(row, bias, allowed=allowed)
 
     set_attribute(InputProcessor, "__post_init__", remember_tokenizer)
-    set_attribute(engine, "prepare_edit", scripted_edit)
+    set_attribute(engine, "logits_processors", scripted_edit)
 
 
 if __name__ == "__main__":

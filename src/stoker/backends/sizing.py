@@ -46,8 +46,12 @@ def size_cache(
     max_model_len: int,
     memory_share: float = 1,
     window: int = 0,
+    promised_bytes: int = 0,
 ) -> CacheSize:
-    """With no `window`, the caller frees no block early, so it gets as many of both kinds."""
+    """With no `window`, the caller frees no block early, so it gets as many of both groups.
+
+    `promised_bytes` of the free memory are for other caches, which are yet to be allocated.
+    """
     free, share = backend.free_memory(), backend.cache_share * memory_share
     states = _count_states(config, backend, int(free * share))
     state_bytes = states * backend.block_bytes.state
@@ -57,7 +61,7 @@ def size_cache(
     )
     num_blocks = PerGroup(*_count_blocks(config, backend, max_model_len, budget, window), states)
     capacity = num_blocks.full * backend.block_size
-    if (num_bytes := cache_bytes(num_blocks, backend)) > free:
+    if (num_bytes := cache_bytes(num_blocks, backend)) > (free := free - promised_bytes):
         flags = "--state-cache-slots, " * bool(states) + "--kv-cache-tokens or --max-model-len"
         raise StokerError(
             f"a KV cache of {capacity} tokens needs {format_bytes(num_bytes)}, but "
@@ -75,6 +79,17 @@ def size_cache(
             max_model_len,
         )
     return CacheSize(num_blocks, min(max_model_len, capacity))
+
+
+def allocate_and_warm_up(
+    config: EngineConfig, backend: Backend, num_blocks: PerGroup, commit: bool = False
+) -> None:
+    try:
+        backend.allocate_cache(num_blocks, commit=commit)
+    except MemoryError:
+        raise StokerError(f"ran out of memory while loading {config.model}") from None
+    backend.warm_up()
+    logger.info("Running %s", backend.description)
 
 
 def _count_states(config: EngineConfig, backend: Backend, budget: int) -> int:

@@ -31,10 +31,10 @@ def chat(
     max_tokens: Annotated[int | None, typer.Option(help="Most tokens in an answer.", min=1)] = None,
 ) -> None:
     """Chat with a model in the terminal."""
-    from stoker.runtime.loading import load_text_engine
+    from stoker.runtime.loader import load_llm_engine
 
     params = SamplingParams(temperature=temperature, max_tokens=max_tokens)
-    engine = load_text_engine(replace(config, model=model))
+    engine = load_llm_engine(replace(config, model=model))
     opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
     history = opening
     is_terminal = sys.stdin.isatty()

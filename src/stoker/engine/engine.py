@@ -1,171 +1,178 @@
-"""The step: schedule, draft, run the model, sample."""
+"""The engine, for token ids: `add_request`, `abort`, `step` and `stats`.
+
+A step reads: schedule, draft, run the model, sample. A pooling sequence takes hidden states in
+place of the last.
+"""
 
 import time
-from dataclasses import dataclass
+from collections.abc import Iterable
+from typing import NamedTuple
 
-from stoker.backends.base import Backend, Chunk, StepBatch
-from stoker.backends.logits import Logits, LogprobsQuery, RowLogprobs
-from stoker.backends.sampling import NO_TOKEN
-from stoker.engine.kv_cache.connectors.disk.tier import DiskTier
+import numpy as np
+
+from stoker.backends.base import Backend, BackendCounters, Chunk, StepBatch
+from stoker.engine.kv_cache.changes import BlockChange
+from stoker.engine.kv_cache.connectors.base import ConnectorStats, KVConnector
 from stoker.engine.limits import SchedulerLimits
 from stoker.engine.pacing import FULL_STEPS, Pacer
-from stoker.engine.sampler import prepare_draw, prepare_edit
-from stoker.engine.scheduler import Scheduler, Work
+from stoker.engine.sampler import EngineOutput, NextToken, prompt_logprobs, sample
+from stoker.engine.scheduler import Scheduled, Scheduler, SchedulerCounters
 from stoker.engine.sequence import Sequence
-from stoker.engine.speculation.ngram import Lookup, StepCosts
-from stoker.protocol.outputs import FinishReason
+from stoker.engine.speculation.proposer import Proposer, StepCosts
+from stoker.protocol.arrays import Floats
 
-_POLL_SECONDS = 0.0005  # while every sequence waits for its grammar
+_POLL_SECONDS = 0.0005  # while every sequence waits for its grammar or its blocks
 
 
-@dataclass(slots=True)
-class Update:
-    """What a step gave one sequence. A finished or failed sequence has left the engine."""
-
-    sequence: Sequence
-    token_ids: list[int]
-    scores: list[RowLogprobs]  # one for each token, if logprobs were asked for
-    finish_reason: FinishReason | None = None
-    failed: bool = False  # its logits held no token to draw
+class EngineStats(NamedTuple):
+    num_running: int  # sequences
+    num_waiting: int
+    kv_cache_usage: float  # the share of blocks that running sequences hold
+    scheduler: SchedulerCounters
+    backend: BackendCounters
+    connector: ConnectorStats | None
 
 
 class Engine:
-    """Not thread-safe: one thread adds, removes and steps."""
+    """One thread adds, aborts and steps. Any thread may ask for `stats`."""
 
     def __init__(
         self,
         backend: Backend,
         limits: SchedulerLimits,
-        speculate: bool = False,
-        disk: DiskTier | None = None,
+        proposer: Proposer | None = None,
+        connector: KVConnector | None = None,
     ) -> None:
         self.backend = backend
-        self._speculate = speculate and not limits.num_blocks.state  # which cannot be rolled back
-        self._costs = StepCosts()
-        self.scheduler = Scheduler(limits, backend, disk)
+        self.limits = limits
+        self.connector = connector
         self.pacer: Pacer | None = None  # set by a server, where requests can arrive during a step
+        # A recurrent state cannot be rolled back to before a wrong draft.
+        self._proposer = None if limits.num_blocks.state else proposer
+        self._costs = StepCosts()
+        self.scheduler = self._new_scheduler()
 
     @property
     def is_busy(self) -> bool:
         return bool(self.scheduler.running or self.scheduler.waiting)
 
+    @property
+    def running(self) -> Iterable[Sequence]:
+        return self.scheduler.running
+
+    def add_request(self, sequences: Iterable[Sequence]) -> None:
+        for sequence in sequences:
+            self.scheduler.add(sequence)
+
+    def abort(self, sequences: Iterable[Sequence]) -> None:
+        """They must be unfinished. What they computed stays cached, and they may be added again."""
+        for sequence in sequences:
+            self.scheduler.remove(sequence)
+
     def reset(self) -> None:
         """Forgets every sequence and all that is cached in memory."""
-        self.scheduler = Scheduler(self.scheduler.limits, self.backend, self.scheduler.cache.disk)
+        if self._proposer is not None:
+            for sequence in self.scheduler.running:
+                self._proposer.release(sequence)
+        self.scheduler = self._new_scheduler()
 
-    def step(self) -> list[Update]:
+    def stats(self) -> EngineStats:
+        scheduler = self.scheduler
+        return EngineStats(
+            len(scheduler.running),
+            len(scheduler.waiting),
+            scheduler.cache.usage,
+            scheduler.counters,
+            self.backend.counters(),
+            self.connector.stats() if self.connector else None,
+        )
+
+    def take_cache_changes(self) -> list[BlockChange]:
+        """Blocks stored and evicted since the last call. None are kept before the first."""
+        return self.scheduler.cache.take_changes()
+
+    def cache_snapshot(self) -> list[BlockChange]:
+        return self.scheduler.cache.snapshot()
+
+    def step(self) -> list[EngineOutput]:
         pace = self.pacer.pace(self.scheduler.groups) if self.pacer else FULL_STEPS
-        work = self.scheduler.schedule(pace)
-        if not work:
+        if not (scheduled := self.scheduler.schedule(pace)):
             time.sleep(_POLL_SECONDS)
             return []
         started_at = time.perf_counter()
-        is_decoding = all(item.sequence.num_pending == 1 for item in work)
-        drafts = self._draft(work, pace != FULL_STEPS) if self._speculate and is_decoding else {}
-        chunks = [self._chunk(item, drafts.get(item.sequence, [])) for item in work]
+        is_decoding = all(each.sequence.num_pending == 1 for each in scheduled)
+        drafts = self._draft(scheduled, pace != FULL_STEPS) if is_decoding else {}
+        chunks = [self._chunk(each, drafts.get(each.sequence, [])) for each in scheduled]
         batch = StepBatch.from_chunks(chunks)
         logits = self.backend.forward(batch)
 
-        ready: list[tuple[Sequence, int, list[int]]] = []  # with its next token's row, and draft
-        end_row = 0
-        for (sequence, num_tokens), chunk in zip(work, chunks, strict=True):
-            start_row, end_row = end_row, end_row + chunk.num_wanted
-            if sequence.prompt_scores is not None and sequence.is_scoring:
-                sequence.prompt_scores += score_prompt(sequence, logits, range(start_row, end_row))
+        outputs: list[EngineOutput] = []
+        due: list[NextToken] = []
+        rows, hidden = range(0), None
+        for (sequence, num_tokens), chunk in zip(scheduled, chunks, strict=True):
+            rows = range(rows.stop, rows.stop + chunk.num_wanted)
+            if sequence.prompt_logprobs is not None and sequence.needs_prompt_logprobs:
+                sequence.prompt_logprobs += prompt_logprobs(sequence, logits, rows)
             self.scheduler.advance(sequence, num_tokens)
-            if not sequence.num_pending:
+            if sequence.pooling is not None:
+                hidden = logits.to_array() if hidden is None else hidden
+                outputs += _pooled(sequence, hidden[rows.start : rows.stop])
+            elif not sequence.num_pending:
                 draft = drafts.get(sequence, [])
-                ready.append((sequence, end_row - 1 - len(draft), draft))
-        updates = self._sample(logits, ready)
+                due.append(NextToken(sequence, rows.stop - 1 - len(draft), draft))
+        if due:
+            outputs += sample(logits, due)
+        for output in outputs:
+            self.scheduler.accept_draft(output.sequence, len(output.token_ids) - 1 + output.failed)
+            if output.finish_reason or output.failed:
+                self.scheduler.remove(output.sequence)
 
-        num_generated = sum(len(update.token_ids) for update in updates) if is_decoding else None
+        num_generated = sum(len(output.token_ids) for output in outputs) if is_decoding else None
         seconds = time.perf_counter() - started_at
         self._costs.record(seconds, len(batch.token_ids), num_generated)
         if self.pacer:
             self.pacer.record(seconds, batch.positions)
-        return updates
+        return outputs
 
-    def _draft(self, work: list[Work], is_paced: bool) -> dict[Sequence, list[int]]:
-        min_chance = self._costs.min_chance(len(work))
-        budget = self.scheduler.limits.max_num_batched_tokens - len(work)
+    def _new_scheduler(self) -> Scheduler:
+        on_release = self._proposer.release if self._proposer else None
+        return Scheduler(self.limits, self.backend, self.connector, on_release)
+
+    def _draft(self, scheduled: list[Scheduled], is_paced: bool) -> dict[Sequence, list[int]]:
+        if self._proposer is None or (min_chance := self._costs.min_chance(len(scheduled))) >= 1:
+            return {}
+        sequences = [each for each, _ in scheduled if each.group.is_short or not is_paced]
+        budget = self.limits.max_num_batched_tokens - len(scheduled)
         drafts = {}
-        for sequence, _ in work if min_chance < 1 else ():
-            if is_paced and not sequence.group.is_short:
-                continue
-            sequence.lookup = sequence.lookup or Lookup()
-            draft = sequence.lookup.draft(sequence.token_ids, min_chance)
-            if draft and sequence.guide is not None:
-                draft = sequence.guide.allowed_prefix(draft)
-            if draft:
-                wanted = min(len(draft), budget, sequence.max_tokens - sequence.num_generated - 1)
-                if wanted > 0 and (count := self.scheduler.make_room(sequence, wanted)):
-                    drafts[sequence] = draft[:count]
-                    budget -= count
+        proposals = self._proposer.propose(sequences, min_chance)
+        for sequence, draft in zip(sequences, proposals, strict=True):
+            if draft and sequence.grammar is not None:
+                draft = sequence.grammar.allowed_prefix(draft)
+            wanted = min(len(draft), budget, sequence.max_tokens - sequence.num_generated - 1)
+            if wanted > 0 and (count := self.scheduler.make_room(sequence, wanted)):
+                drafts[sequence] = draft[:count]
+                budget -= count
         return drafts
 
-    def _chunk(self, work: Work, draft: list[int]) -> Chunk:
-        sequence = work.sequence
-        start, end = sequence.num_computed, sequence.num_computed + work.num_tokens
-        num_wanted = max(end - max(start, sequence.first_wanted), 0) + len(draft)
-        return self.scheduler.cache.chunk(
-            sequence, sequence.token_ids[start:end] + draft, num_wanted
-        )
-
-    def _sample(self, logits: Logits, ready: list[tuple[Sequence, int, list[int]]]) -> list[Update]:
-        draws, edits = [], []
-        for sequence, row, draft in ready:
-            masks = sequence.guide.masks(draft) if sequence.guide else [None] * (len(draft) + 1)
-            for count, mask in enumerate(masks):
-                draws.append(prepare_draw(sequence, row + count, count))
-                if edit := prepare_edit(sequence, row + count, draft[:count], mask):
-                    edits.append(edit)
-        tokens = logits.sample(draws, edits)
-        updates = []
-        wanted: list[tuple[list[RowLogprobs], LogprobsQuery]] = []
-        end = 0
-        for sequence, row, draft in ready:
-            start, end = end, end + 1 + len(draft)
-            update = self._accept(sequence, tokens[start:end], draft)
-            if (num_top := sequence.params.logprobs) is not None:
-                for at, token in enumerate(update.token_ids, row):
-                    wanted.append((update.scores, LogprobsQuery(at, token, num_top)))
-            if update.finish_reason or update.failed:
-                self.scheduler.remove(sequence)
-            updates.append(update)
-        if wanted:
-            found = logits.logprobs([query for _, query in wanted])
-            for (scores, _), score in zip(wanted, found, strict=True):
-                scores.append(score)
-        return updates
-
-    def _accept(self, sequence: Sequence, tokens: list[int], draft: list[int]) -> Update:
-        """Each token was drawn supposing that the draft was right up to it."""
-        update = Update(sequence, [], [])
-        for count, token in enumerate(tokens):
-            update.failed = token == NO_TOKEN
-            if update.failed:
-                break
-            if sequence.max_tokens:
-                sequence.token_ids.append(token)
-                update.token_ids.append(token)
-            if update.token_ids and (
-                token in sequence.stop_token_ids
-                or (sequence.guide and sequence.guide.advance(token))
-            ):
-                update.finish_reason = "stop"
-            elif sequence.num_generated >= sequence.max_tokens:
-                update.finish_reason = "length"
-            if update.finish_reason or count == len(draft) or token != draft[count]:
-                break
-            self.scheduler.advance(sequence, 1)
-            self.scheduler.counters.accepted_tokens += 1
-        return update
+    def _chunk(self, scheduled: Scheduled, draft: list[int]) -> Chunk:
+        sequence = scheduled.sequence
+        start, end = sequence.num_computed, sequence.num_computed + scheduled.num_tokens
+        first = max(start, sequence.first_wanted)
+        token_ids = sequence.token_ids[start:end] + draft
+        if (pooling := sequence.pooling) is None:
+            return self.scheduler.cache.chunk(sequence, token_ids, max(end - first, 0) + len(draft))
+        num_wanted = max(min(end, pooling.positions.stop) - first, 0)
+        segments = None if pooling.segment_ids is None else pooling.segment_ids[start:end].tolist()
+        chunk = self.scheduler.cache.chunk(sequence, token_ids, num_wanted)
+        return chunk._replace(first_wanted=first - start, segment_ids=segments)
 
 
-def score_prompt(sequence: Sequence, logits: Logits, rows: range) -> list[RowLogprobs]:
-    """The scores that it lacks, as far as the rows go. Each scores the token that follows it."""
-    first = len(sequence.prompt_scores or ()) + 1
-    following = sequence.prompt.token_ids[first : first + len(rows)]
-    num_top = sequence.params.prompt_logprobs or 0
-    queries = [LogprobsQuery(*pair, num_top) for pair in zip(rows, following, strict=False)]
-    return logits.logprobs(queries) if queries else []
+def _pooled(sequence: Sequence, hidden_states: Floats) -> list[EngineOutput]:
+    """Keeps a chunk's hidden states, and after the last chunk returns those of all."""
+    assert sequence.pooling is not None
+    kept = sequence.pooling.hidden_states
+    if sequence.num_pending:
+        kept.append(hidden_states.copy())  # the next step overwrites the back end's
+        return []
+    hidden_states = np.concatenate([*kept, hidden_states])
+    return [EngineOutput(sequence, finish_reason="stop", hidden_states=hidden_states)]

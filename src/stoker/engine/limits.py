@@ -1,4 +1,4 @@
-"""The sizes that scheduling works within."""
+"""The sizes and settings that the scheduler and the KV cache manager work within."""
 
 from dataclasses import dataclass
 
@@ -11,9 +11,10 @@ class SchedulerLimits:
     num_blocks: PerGroup  # with windows, `window_span + 2` or as many as full; with state, 2
     max_num_seqs: int
     max_num_batched_tokens: int
-    max_scored_tokens: int  # prompt tokens whose logits one step may ask for
+    max_logprob_tokens: int = 1  # prompt tokens whose logits one step may ask for
     enable_prefix_caching: bool = True
-    window: int = 0  # the longest of the model's, if it has any
+    enable_chunked_prefill: bool = True  # else a prompt runs whole, as an encoder's must
+    window: int = 0  # the model's longest sliding window, if it has any
     checkpoint_interval: int = 256  # tokens between copies of a recurrent state
     is_priority_strict: bool = False  # a lower priority waits, and is preempted, without limit
     turn_tokens: int = 256  # generated, after which a sequence may have to make way for a short one

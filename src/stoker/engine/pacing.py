@@ -27,11 +27,11 @@ class Pace(NamedTuple):
     doubling_length: float = 2048  # the context at which attention doubles the cost of a token
 
     def token_cost(self, sequence: Sequence, position: int) -> float:
-        """Work on a row of logits costs about as much as the token itself."""
+        """Scheduled on a row of logits costs about as much as the token itself."""
         params = sequence.params
         is_last = position >= len(sequence.token_ids) - 1
-        has_extras = sequence.is_scoring or (
-            is_last and bool(sequence.guide or sequence.bad_words or params.logprobs is not None)
+        has_extras = sequence.needs_prompt_logprobs or (
+            is_last and bool(sequence.grammar or sequence.bad_words or params.logprobs is not None)
         )
         return 1 + has_extras + position / self.doubling_length
 
@@ -47,13 +47,13 @@ class Pacer:
         self._per_step = self._per_token = self._per_attended = math.inf
 
     def record(self, seconds: float, positions: Ints) -> None:
-        """Of a step, with the positions of its tokens."""
+        """Learns from a step's time and the positions of its tokens."""
         self._per_step = min(self._per_step, seconds)
         self._per_token = min(self._per_token, seconds / len(positions))
         self._per_attended = min(self._per_attended, seconds / (int(positions.sum()) + 1))
 
     def pace(self, groups: Collection[SequenceGroup]) -> Pace:
-        """For the next step, given the requests that are running or waiting."""
+        """The next step's allowance, given the requests that are running or waiting."""
         now, num_short = self._clock(), sum(group.is_short for group in groups)
         has_large = num_short < len(groups)
         if num_short:

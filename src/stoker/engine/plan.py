@@ -1,4 +1,4 @@
-"""A step, while it is being put together."""
+"""A step while it is being scheduled: the tokens given out, and what is left of its budgets."""
 
 import math
 from collections.abc import Iterator
@@ -17,20 +17,19 @@ class Plan:
     pace: Pace
     # What is left of each budget.
     token_budget: int
-    score_budget: int
+    logprob_budget: int
     allowance: float
     work: dict[Sequence, int] = field(default_factory=dict)
     may_admit: bool = True
     refused: set[Sequence] = field(default_factory=set)
-    unmet_claim: Claim | None = None  # the best that found no room. No worse one is admitted.
-    has_restored: bool = False  # blocks from disk, which take a bounded part of a step
+    unmet_claim: Claim | None = None  # the best claim that had to wait: no worse is admitted
     hashes_in_progress: set[bytes] = field(default_factory=set)
 
     def room_for(self, sequence: Sequence) -> int:
-        """The most tokens that the budgets leave it."""
+        """The most tokens that the budgets leave for that sequence."""
         room = self.token_budget
-        if sequence.is_scoring:
-            room = min(room, self.score_budget)
+        if sequence.needs_prompt_logprobs:
+            room = min(room, self.logprob_budget)
         if sequence.group.is_short or self.allowance == math.inf:
             return room
         if self.allowance <= 0:
@@ -42,23 +41,23 @@ class Plan:
     def add(self, sequence: Sequence, num_tokens: int) -> None:
         self.work[sequence] = num_tokens
         self.token_budget -= num_tokens
-        self.score_budget -= num_tokens * sequence.is_scoring
+        self.logprob_budget -= num_tokens * sequence.needs_prompt_logprobs
         if not sequence.group.is_short and self.allowance < math.inf:
             self.allowance -= num_tokens * self._cost(sequence)
 
     @contextmanager
     def keeping_half(self) -> Iterator[None]:
         """Half of what is left of the budgets is out of reach meanwhile."""
-        tokens, scores = -(-self.token_budget // 2), -(-self.score_budget // 2)
+        tokens, logprobs = -(-self.token_budget // 2), -(-self.logprob_budget // 2)
         allowance = self.allowance / 2 if 0 < self.allowance < math.inf else 0
-        self._grow(-tokens, -scores, -allowance)
+        self._grow(-tokens, -logprobs, -allowance)
         yield
-        self._grow(tokens, scores, allowance)
+        self._grow(tokens, logprobs, allowance)
         self.allowance = max(self.allowance, allowance)  # even after one costly token
 
-    def _grow(self, tokens: int, scores: int, allowance: float) -> None:
+    def _grow(self, tokens: int, logprobs: int, allowance: float) -> None:
         self.token_budget += tokens
-        self.score_budget += scores
+        self.logprob_budget += logprobs
         self.allowance += allowance
 
     def _cost(self, sequence: Sequence) -> float:

@@ -48,7 +48,7 @@ class Policy:
         return sorted(rounds, key=rounds.__getitem__)
 
     def prompt_order(self, prompts: Iterable[Sequence]) -> list[Sequence]:
-        """The shortest first."""
+        """The strongest claims first, and among those the shortest prompts."""
 
         def key(sequence: Sequence) -> tuple[object, ...]:
             group = sequence.group
@@ -58,11 +58,11 @@ class Policy:
         return sorted(prompts, key=key)
 
     def oldest(self, prompts: list[Sequence]) -> Sequence:
-        """Of those with the strongest claim."""
+        """The earliest arrival among the prompts with the strongest claim."""
         return min(prompts, key=lambda each: (self.claim(each), each.group.arrival))
 
     def senior(self, prompts: list[Sequence]) -> Sequence:
-        """The one that is sure of half of what prompts get, however many shorter ones there are."""
+        """The prompt that is sure of half of what prompts get, however many are shorter."""
         if (oldest := self.oldest(prompts)).group.times_passed >= MAX_PASSES:
             return oldest
         return min(

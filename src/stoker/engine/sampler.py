@@ -1,26 +1,81 @@
-"""Turns a sequence's sampling settings into what is asked of a step's logits."""
+"""Samples the next tokens of a step's sequences, and checks their drafts."""
 
 import secrets
 import struct
+from dataclasses import dataclass, field
 from hashlib import blake2b
+from typing import NamedTuple
 
-import numpy as np
-
-from stoker.backends.logits import LogitsProcessors
-from stoker.backends.sampling import SamplingInput
-from stoker.engine.penalties import TokenCounts
+from stoker.backends.logits import Logits, LogprobsQuery, RowLogprobs
+from stoker.backends.sampling import NO_TOKEN, SamplingInput
+from stoker.engine.logits_processors import logits_processors
 from stoker.engine.sequence import Sequence
-from stoker.protocol.arrays import Floats, Ints
+from stoker.protocol.arrays import Floats
+from stoker.protocol.outputs import FinishReason
 
 _LOWEST_TEMPERATURE = 1e-5  # below it, sampling is greedy
 _LARGEST_TOP_K = 2**30
 
 
-def noise_seed(seed: int | None, choice: int) -> int:
+@dataclass(slots=True)
+class EngineOutput:
+    """What a step gave one sequence. A finished or failed sequence has left the engine."""
+
+    sequence: Sequence
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[RowLogprobs] = field(default_factory=list)  # for each token, if asked for
+    finish_reason: FinishReason | None = None
+    failed: bool = False  # its logits held no token to sample
+    hidden_states: Floats | None = None  # [tokens, hidden], of a pooling sequence
+
+
+class NextToken(NamedTuple):
+    """A sequence that is due a token, from `row` of the logits. Its draft's rows follow."""
+
+    sequence: Sequence
+    row: int
+    draft: list[int]
+
+
+def sample(logits: Logits, due: list[NextToken]) -> list[EngineOutput]:
+    """Appends to each sequence its next token, and one more for each that was drafted right."""
+    inputs, processors = [], []
+    for sequence, row, draft in due:
+        masks = sequence.grammar.masks(draft) if sequence.grammar else [None] * (len(draft) + 1)
+        for count, mask in enumerate(masks):
+            inputs.append(sampling_input(sequence, row + count, count))
+            if found := logits_processors(sequence, row + count, draft[:count], mask):
+                processors.append(found)
+    tokens = logits.sample(inputs, processors)
+    outputs, end = [], 0
+    wanted: list[tuple[EngineOutput, LogprobsQuery]] = []
+    for sequence, row, draft in due:
+        start, end = end, end + 1 + len(draft)
+        outputs.append(output := _accept(sequence, tokens[start:end], draft))
+        if (num_top := sequence.params.logprobs) is not None:
+            for at, token in enumerate(output.token_ids, row):
+                wanted.append((output, LogprobsQuery(at, token, num_top)))
+    if wanted:
+        answers = logits.logprobs([query for _, query in wanted])
+        for (output, _), logprobs in zip(wanted, answers, strict=True):
+            output.logprobs.append(logprobs)
+    return outputs
+
+
+def prompt_logprobs(sequence: Sequence, logits: Logits, rows: range) -> list[RowLogprobs]:
+    """The next of those that a prompt lacks. A row gives the logprob of the token after it."""
+    first = len(sequence.prompt_logprobs or ()) + 1
+    following = sequence.prompt.token_ids[first : first + len(rows)]
+    num_top = sequence.params.prompt_logprobs or 0
+    queries = [LogprobsQuery(*pair, num_top) for pair in zip(rows, following, strict=False)]
+    return logits.logprobs(queries) if queries else []
+
+
+def sampling_seed(seed: int | None, choice: int) -> int:
     return secrets.randbits(64) if seed is None else _mix(seed % 2**64, choice)
 
 
-def prepare_draw(sequence: Sequence, row: int, num_drafted: int = 0) -> SamplingInput:
+def sampling_input(sequence: Sequence, row: int, num_drafted: int = 0) -> SamplingInput:
     """For the token that follows the sequence and so many drafted tokens."""
     params = sequence.params
     temperature = 1.0 if params.temperature is None else params.temperature
@@ -32,67 +87,30 @@ def prepare_draw(sequence: Sequence, row: int, num_drafted: int = 0) -> Sampling
         1.0 if params.top_p is None else params.top_p,
         params.min_p or 0.0,
         # Keyed by position, so that drafts, preemption and the batch cannot shift the noise.
-        _mix(sequence.noise_seed, len(sequence.token_ids) + num_drafted),
+        _mix(sequence.sampling_seed, len(sequence.token_ids) + num_drafted),
     )
 
 
-def prepare_edit(
-    sequence: Sequence, row: int, drafted: list[int], allowed: Ints | None = None
-) -> LogitsProcessors | None:
-    """Bias, `min_tokens`, bad words and penalties, as if the drafted tokens had been generated."""
-    bias = _bias(sequence, drafted)
-    repetition, penalty = _penalties(sequence, drafted)
-    if bias or repetition or penalty or allowed is not None:
-        return LogitsProcessors(row, bias, repetition, penalty, allowed)
-    return None
-
-
-def _bias(sequence: Sequence, drafted: list[int]) -> tuple[Ints, Floats] | None:
-    params, known = sequence.params, sequence.group.biases
-    is_too_soon = sequence.num_generated + len(drafted) < params.min_tokens
-    if is_too_soon not in known:
-        stops = sequence.stop_token_ids if is_too_soon else ()
-        given = {**params.logit_bias, **dict.fromkeys(stops, -np.inf)}
-        known[is_too_soon] = np.fromiter(given, np.int32), np.fromiter(given.values(), np.float32)
-    tokens, amounts = known[is_too_soon]
-    if sequence.bad_words and (found := _completing_bad_words(sequence, drafted)):
-        banned = np.fromiter({*found}, np.int32)
-        kept = ~np.isin(tokens, banned)
-        tokens = np.concatenate([tokens[kept], banned])
-        amounts = np.concatenate([amounts[kept], np.full(len(banned), -np.inf, np.float32)])
-    return (tokens, amounts) if len(tokens) else None
-
-
-def _penalties(
-    sequence: Sequence, drafted: list[int]
-) -> tuple[tuple[Ints, float] | None, tuple[Ints, Floats] | None]:
-    """As `LogitsProcessors.repetition` and `LogitsProcessors.penalty`."""
-    params = sequence.params
-    factor = params.repetition_penalty or 1
-    is_counted = params.frequency_penalty or params.presence_penalty
-    if factor == 1 and not is_counted:
-        return None, None
-    in_prompt = sequence.prompt.distinct_ids if factor != 1 else np.empty(0, np.int32)
-    seen = sequence.counts = sequence.counts or TokenCounts()
-    seen.add(sequence.token_ids.output[seen.num_counted :] + drafted, in_prompt)
-    repetition = penalty = None
-    if factor != 1:
-        repetition = np.concatenate([in_prompt, np.array(seen.not_in_prompt, np.int32)]), factor
-    if is_counted and seen.num_counted:
-        amounts = params.frequency_penalty * np.array(seen.counts) + params.presence_penalty
-        penalty = np.array(seen.token_ids, np.int32), -amounts.astype(np.float32)
-    seen.take_back(drafted)
-    return repetition, penalty
-
-
-def _completing_bad_words(sequence: Sequence, drafted: list[int]) -> list[int]:
-    """The tokens that would complete one. Its beginning counts only if that was generated too."""
-    tail = sequence.token_ids.output[-max(map(len, sequence.bad_words)) :] + drafted
-    return [
-        word[-1]
-        for word in sequence.bad_words
-        if len(word) == 1 or (tail and tail[-1] == word[-2] and tail[1 - len(word) :] == word[:-1])
-    ]
+def _accept(sequence: Sequence, tokens: list[int], draft: list[int]) -> EngineOutput:
+    """Each of the tokens was sampled supposing that the draft was right up to it."""
+    output = EngineOutput(sequence)
+    for count, token in enumerate(tokens):
+        output.failed = token == NO_TOKEN
+        if output.failed:
+            break
+        if sequence.max_tokens:
+            sequence.token_ids.append(token)
+            output.token_ids.append(token)
+        if output.token_ids and (
+            token in sequence.stop_token_ids
+            or (sequence.grammar and sequence.grammar.advance(token))
+        ):
+            output.finish_reason = "stop"
+        elif sequence.num_generated >= sequence.max_tokens:
+            output.finish_reason = "length"
+        if output.finish_reason or count == len(draft) or token != draft[count]:
+            break
+    return output
 
 
 def _mix(seed: int, counter: int) -> int:

@@ -1,14 +1,17 @@
 """Decides which tokens of which sequences make up each step."""
 
+import heapq
 import itertools
 import time
+from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from stoker.backends.base import BlockStorage
-from stoker.engine.kv_cache.connectors.disk.tier import DiskTier
+from stoker.engine.kv_cache.connectors.base import KVConnector
 from stoker.engine.kv_cache.manager import KVCacheManager
-from stoker.engine.kv_cache.prefix_cache import Hit
+from stoker.engine.kv_cache.prefix_cache import CacheHit
 from stoker.engine.limits import SchedulerLimits
 from stoker.engine.pacing import FULL_STEPS, Pace
 from stoker.engine.plan import Plan
@@ -27,13 +30,14 @@ class SchedulerCounters:
     preemptions: int = 0
     queried_tokens: int = 0  # looked up in the prefix cache
     hit_tokens: int = 0
+    loaded_tokens: int = 0  # from the KV connector
     computed_tokens: int = 0
     drafts: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
 
 
-class Work(NamedTuple):
+class Scheduled(NamedTuple):
     """Compute the next `num_tokens` of a sequence."""
 
     sequence: Sequence
@@ -51,10 +55,13 @@ class Scheduler:
         self,
         limits: SchedulerLimits,
         storage: BlockStorage | None = None,
-        disk: DiskTier | None = None,
+        connector: KVConnector | None = None,
+        on_release: Callable[[Sequence], None] | None = None,
     ) -> None:
+        """`on_release` is told of each sequence that gives up its blocks."""
         self.limits = limits
-        self.cache = KVCacheManager(limits, storage, disk)
+        self.cache = KVCacheManager(limits, storage, connector)
+        self._on_release = on_release
         self.counters = SchedulerCounters()
         self._policy = Policy(limits)
         self.waiting = WaitingQueue(self._policy.orders)
@@ -74,7 +81,7 @@ class Scheduler:
         self.waiting.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        """Between steps, wherever it is. What it computed stays cached."""
+        """Takes out a running or waiting sequence, between steps. Its blocks stay cached."""
         if not sequence.block_ids:
             self.waiting.remove(sequence)
             return
@@ -82,12 +89,15 @@ class Scheduler:
         if sequence.group in self.waiting.by_group:  # its other choices go to the back
             self.waiting.send_back(sequence.group, next(self._arrivals))
 
-    def schedule(self, pace: Pace = FULL_STEPS) -> list[Work]:
+    def schedule(self, pace: Pace = FULL_STEPS) -> list[Scheduled]:
         self._step += 1
         limits = self.limits
-        plan = Plan(pace, limits.max_num_batched_tokens, limits.max_scored_tokens, pace.allowance)
+        plan = Plan(pace, limits.max_num_batched_tokens, limits.max_logprob_tokens, pace.allowance)
         if self._step == self._reserved_step and pace.allowance < plan.token_budget / 2:
             plan.allowance = 0
+        if not limits.enable_chunked_prefill:
+            return self._schedule_whole_prompts(plan)
+        self._advance_load()
         self._grow_running(plan)
         decoding = self._policy.decode_order([s for s in self.running if s.num_pending == 1])
         with plan.keeping_half():
@@ -97,7 +107,7 @@ class Scheduler:
         for sequence in plan.work:
             sequence.last_step = self._step
         # Back ends are quickest with the sequences of one token side by side.
-        return sorted(map(Work._make, plan.work.items()), key=lambda work: work.num_tokens > 1)
+        return sorted(map(Scheduled._make, plan.work.items()), key=lambda work: work.num_tokens > 1)
 
     def advance(self, sequence: Sequence, num_tokens: int) -> None:
         """Records that tokens were computed."""
@@ -105,17 +115,23 @@ class Scheduler:
         self.cache.advance(sequence, num_tokens)
 
     def make_room(self, sequence: Sequence, num_drafted: int) -> int:
-        """For as many drafted tokens as fit in free blocks, which it returns. Preempts no one."""
+        """Gives it free blocks for a draft, preempting no one. Returns the tokens that fit."""
         length = len(sequence.token_ids)
         granted = min(num_drafted, self.cache.extend(sequence, length + num_drafted) - length)
         self.counters.drafts += granted > 0
         self.counters.drafted_tokens += granted
         return granted
 
+    def accept_draft(self, sequence: Sequence, num_tokens: int) -> None:
+        """Records that drafted tokens were right, and so have been computed."""
+        for _ in range(num_tokens):
+            self.advance(sequence, 1)
+            self.counters.accepted_tokens += 1
+
     def _register(self, first: Sequence) -> None:
         group, level = first.group, self._policy.level
         group.arrival = next(self._arrivals)
-        group.num_cached = self.cache.prefixes.find(first).length * self.limits.block_size
+        group.num_cached = self.cache.prefix_cache.find(first).length * self.limits.block_size
         group.num_uncached = len(first.token_ids) - group.num_cached
         cost = group.num_uncached * FULL_STEPS.token_cost(first, group.num_cached)
         group.is_short = group.size == 1 and cost <= _SHORT_COST
@@ -127,8 +143,19 @@ class Scheduler:
         if group.is_short and self._reserved_step < self._step:
             self._reserved_step = self._step + 1
 
+    def _advance_load(self) -> None:
+        if (sequence := self.cache.loading) is None:
+            return
+        num_tokens, has_failed = self.cache.advance_load()
+        self.counters.loaded_tokens += num_tokens
+        if has_failed:  # it starts over, from what it has loaded
+            self._release(sequence)
+            self.waiting.add(sequence, is_next=True)
+        elif not sequence.is_loading:
+            self._record_start(sequence)
+
     def _grow_running(self, plan: Plan) -> None:
-        """Makes room for the next token of each."""
+        """Makes room for the next token of each running sequence."""
         for sequence in list(self.running):
             end = sequence.num_computed + 1
             while sequence.block_ids and self.cache.extend(sequence, end) < end:
@@ -163,6 +190,28 @@ class Scheduler:
         if oldest not in plan.work:
             oldest.group.times_passed += sum(sequence in plan.work for sequence in heads)
 
+    def _schedule_whole_prompts(self, plan: Plan) -> list[Scheduled]:
+        """The next prompt of the senior request, and those of any request just below it in length.
+
+        Attention pads them to the first, and that is within the budget too, if the first alone is.
+        Each request's prompts must have been added longest first.
+        """
+        if not (heads := self.waiting.heads(1)):
+            return []
+        first = self._policy.senior(heads)
+        count = max(plan.token_budget // first.num_prompt_tokens, 1)
+
+        def shortness(sequence: Sequence) -> int:
+            return -sequence.num_prompt_tokens
+
+        runs = (
+            itertools.islice(queue, bisect_left(queue, shortness(first), key=shortness), None)
+            for queue in self.waiting.by_group.values()
+        )
+        others = (each for each in heapq.merge(*runs, key=shortness) if each is not first)
+        prompts = [first, *itertools.islice(others, count - 1)]
+        return [Scheduled(each, each.num_pending) for each in prompts if self._admit(plan, each)]
+
     def _schedule_chunk(self, plan: Plan, sequence: Sequence) -> None:
         if sequence in plan.work or not self._admit(plan, sequence):
             return
@@ -194,19 +243,26 @@ class Scheduler:
         self.cache.admit(sequence, hit)
         sequence.group.num_running += 1
         sequence.admitted_length = len(sequence.token_ids)
+        if not sequence.is_loading:
+            self._record_start(sequence)
+        return True
+
+    def _record_start(self, sequence: Sequence) -> None:
         if sequence.admitted_at is None:
             sequence.admitted_at = time.monotonic()
             # One that was begun on another worker can hit past the end of its prompt.
             sequence.num_cached_tokens = min(sequence.num_computed, sequence.num_prompt_tokens)
             self.counters.queried_tokens += sequence.num_prompt_tokens
             self.counters.hit_tokens += sequence.num_cached_tokens
-        return True
 
-    def _find_start(self, plan: Plan, sequence: Sequence) -> Hit | None:
-        """Preempts those who must give way to it. None if it has to wait."""
-        prefixes = self.cache.prefixes
-        hit = prefixes.find(sequence)
+    def _find_start(self, plan: Plan, sequence: Sequence) -> CacheHit | None:
+        """Where a waiting sequence starts, or None if it has to wait. May preempt others."""
+        hit = self.cache.prefix_cache.find(sequence)
         if self._is_being_computed(plan, sequence, hit):
+            return None
+        external = self.cache.external_hit(sequence, hit)
+        if external and self.cache.loading:
+            plan.unmet_claim = self._policy.claim(sequence)
             return None
         while len(self.running) >= self.limits.max_num_seqs or not self.cache.fits(sequence, hit):
             victim = self._policy.victim(sequence, self.running, len(self.waiting.by_group))
@@ -214,19 +270,12 @@ class Scheduler:
                 plan.unmet_claim = self._policy.claim(sequence)
                 return None
             self._preempt(plan, victim)
-        if length := prefixes.on_disk(sequence, hit):
-            if plan.has_restored:
-                plan.unmet_claim = self._policy.claim(sequence)
-                return None
-            plan.has_restored = prefixes.restore(sequence, length)
-            if plan.has_restored:
-                return self._find_start(plan, sequence)
-        return hit
+        return external if external and self.cache.fits(sequence, external) else hit
 
-    def _is_being_computed(self, plan: Plan, sequence: Sequence, hit: Hit) -> bool:
+    def _is_being_computed(self, plan: Plan, sequence: Sequence, hit: CacheHit) -> bool:
         """Whether another is at work on its prompt's logprobs or its next block, to be shared."""
-        if sequence.is_scoring:
-            return any(each.prompt_scores is sequence.prompt_scores for each in self.running)
+        if sequence.needs_prompt_logprobs:
+            return any(each.prompt_logprobs is sequence.prompt_logprobs for each in self.running)
         if hit.first_miss is None or hit.first_miss in plan.hashes_in_progress:
             return hit.first_miss is not None
         # A short one waits for no block that is not in this very step.
@@ -249,4 +298,8 @@ class Scheduler:
         self.cache.release(sequence)
         sequence.group.num_running -= 1
         sequence.group.times_passed = 0
-        sequence.lookup = sequence.counts = None
+        sequence.counts = None
+        if sequence.pooling is not None:
+            sequence.pooling.hidden_states = []
+        if self._on_release is not None:
+            self._on_release(sequence)

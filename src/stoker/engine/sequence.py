@@ -1,17 +1,46 @@
-"""One choice of one request, as the engine tracks it."""
+"""One choice of a request, or one input of a pooling request, as the engine tracks it."""
 
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from stoker.backends.logits import RowLogprobs
-from stoker.engine.grammar import GrammarMatcher
-from stoker.engine.kv_cache.changes import Content
-from stoker.engine.penalties import TokenCounts
-from stoker.engine.speculation.ngram import Lookup
-from stoker.engine.tokens import SharedPrompt, TokenIds
+from stoker.engine.kv_cache.changes import BlockContent
+from stoker.engine.tokens import SharedPrompt, TokenCounts, TokenIds
 from stoker.protocol.arrays import Floats, Ints
 from stoker.protocol.block_hash import chain_hash, root_hash
 from stoker.protocol.kv_events.events import CacheGroup, pack_tokens
 from stoker.protocol.sampling_params import SamplingParams
+
+_DEFAULT_PARAMS = SamplingParams()  # made once, since making them checks every field
+
+
+class GrammarMatcher(Protocol):
+    """Holds one sequence to a grammar. It never raises: after a failure, it allows nothing."""
+
+    def is_ready(self) -> bool:
+        """Starts on the next bitmask. If that is still being computed, ask again in a later step,
+        and call nothing else meanwhile.
+        """
+
+    def allowed_prefix(self, draft: list[int]) -> list[int]: ...
+
+    def masks(self, draft: list[int]) -> list[Ints]:
+        """Bitmasks of the tokens that may come next, and after each drafted token."""
+
+    def advance(self, token: int) -> bool:
+        """Returns whether the answer is now complete, with no way to go on."""
+
+    @property
+    def failure(self) -> str | None: ...
+
+
+@dataclass(eq=False, slots=True)
+class PoolingState:
+    """Makes a sequence end with its prompt, and give hidden states in place of tokens."""
+
+    positions: range  # of the tokens whose hidden states are wanted
+    segment_ids: Ints | None = None
+    hidden_states: list[Floats] = field(default_factory=list)  # [tokens, hidden] for each chunk
 
 
 @dataclass(eq=False, slots=True)
@@ -25,7 +54,7 @@ class SequenceGroup:
 
     # The rest is the scheduler's.
     arrival: int = 0  # its place in the order of arrival, from 1
-    # Of its first sequence, on arrival.
+    # Prompt tokens of its first sequence, on arrival.
     num_cached: int = 0
     num_uncached: int = 0
     is_short: bool = False  # one choice, with little to compute before its first token
@@ -36,16 +65,15 @@ class SequenceGroup:
 @dataclass(eq=False, slots=True)
 class Sequence:
     prompt: SharedPrompt
-    params: SamplingParams
-    max_tokens: int
-    stop_token_ids: frozenset[int]  # every token that ends it, EOS included
-    noise_seed: int  # 64 bits
-    prompt_scores: list[RowLogprobs] | None = (
-        None  # filled in prefill, if not None; choices share it
-    )
-    guide: GrammarMatcher | None = None
+    params: SamplingParams = field(default_factory=lambda: _DEFAULT_PARAMS)
+    max_tokens: int = 0
+    stop_token_ids: frozenset[int] = frozenset()  # every token that ends it, EOS included
+    sampling_seed: int = 0  # 64 bits
+    prompt_logprobs: list[RowLogprobs] | None = None  # a list fills in prefill; choices share it
+    grammar: GrammarMatcher | None = None
     bad_words: tuple[list[int], ...] = ()  # runs of tokens that the output must not complete
     group: SequenceGroup = field(default_factory=SequenceGroup)
+    pooling: PoolingState | None = None
 
     token_ids: TokenIds = field(init=False)  # the prompt, then what was generated
     num_prompt_tokens: int = field(init=False)
@@ -56,12 +84,12 @@ class Sequence:
     first_window_block: int = 0
     state_id: int = 0
     checkpointed_at: int = 0  # the position of its state's latest copy
-    stops: list[int] = field(default_factory=list)  # lengths in blocks, ascending: see cache.py
+    resume_points: list[int] = field(default_factory=list)  # in blocks: see kv_cache/manager.py
+    is_loading: bool = False  # it holds blocks that a KV connector has yet to fill
     admitted_at: float | None = None  # time.monotonic, at first admission
     admitted_length: int = 0  # its tokens, at the latest admission
-    last_step: int = 0  # the number of the latest that it was in
-    lookup: Lookup | None = None  # this and the next are made when needed, and dropped at the end
-    counts: TokenCounts | None = None
+    last_step: int = 0  # the number of the latest step that it was in
+    counts: TokenCounts | None = None  # made when needed, and dropped with its blocks
     _later_hashes: list[bytes] = field(default_factory=list)  # of the blocks past the prompt's
 
     def __post_init__(self) -> None:
@@ -82,23 +110,27 @@ class Sequence:
         return self.num_prompt_tokens + len(self.token_ids.output) - self.num_computed
 
     @property
-    def is_scoring(self) -> bool:
+    def needs_prompt_logprobs(self) -> bool:
         """Whether some of its prompt's logprobs are yet to be computed."""
-        scores = self.prompt_scores
-        return scores is not None and len(scores) < self.num_prompt_tokens - 1
+        known = self.prompt_logprobs
+        return known is not None and len(known) < self.num_prompt_tokens - 1
 
     @property
     def is_ready(self) -> bool:
-        """False while its grammar is working out, on another thread, which tokens may follow."""
-        return self.guide is None or self.guide.is_ready()
+        """False while it waits for its blocks, or for its grammar's next bitmask."""
+        return not self.is_loading and (self.grammar is None or self.grammar.is_ready())
 
     @property
     def first_wanted(self) -> int:
-        """The first position whose logits are still needed. The cache cannot stand in for it."""
-        return len(self.prompt_scores or ()) if self.is_scoring else len(self.token_ids) - 1
+        """The first position whose output is still needed. The cache cannot stand in for it."""
+        if self.pooling is not None:
+            return self.pooling.positions.start
+        if self.needs_prompt_logprobs:
+            return len(self.prompt_logprobs or ())
+        return len(self.token_ids) - 1
 
     def block_hash(self, index: int, block_size: int) -> bytes:
-        """Of a full block."""
+        """The cache key of a filled block: it covers the salt and all tokens to the block's end."""
         shared, own = self.prompt.block_hashes, self._later_hashes
         while (count := len(shared) + len(own)) <= index:
             start, end = count * block_size, (count + 1) * block_size
@@ -107,11 +139,11 @@ class Sequence:
             hashes.append(chain_hash(parent, self.token_ids[start:end]))
         return shared[index] if index < len(shared) else own[index - len(shared)]
 
-    def block_content(self, index: int, block_size: int, kind: CacheGroup) -> Content:
-        return Content(
+    def block_content(self, index: int, block_size: int, group: CacheGroup) -> BlockContent:
+        return BlockContent(
             self.block_hash(index, block_size),
             self.block_hash(index - 1, block_size) if index else None,
             pack_tokens(self.token_ids[index * block_size : (index + 1) * block_size]),
             self.cache_salt,
-            kind,
+            group,
         )

@@ -1,4 +1,4 @@
-"""The sequences that hold no blocks."""
+"""The waiting queue: sequences that hold no blocks, since they are new or were preempted."""
 
 from bisect import bisect_left, insort
 from collections import deque
@@ -28,7 +28,7 @@ class WaitingQueue:
         return sequence in self.by_group.get(sequence.group, ())
 
     def heads(self, count: int) -> list[Sequence]:
-        """The next of each request that leads in an order, up to `count` that run nothing."""
+        """The next sequence of the first requests in each order, until `count` of them are idle."""
         heads = {}
         for groups in self._sorted.values():
             num_idle = 0

@@ -57,7 +57,9 @@ def route(
     index = KVIndex(scoring.tier_weights, scoring.max_entries)
     renderers = {
         name: Renderer.load(
-            locate(source).folder, chat_template=scoring.chat_template, options=AS_IN_TRANSFORMERS
+            locate(source).tokenizer_folder,
+            chat_template=scoring.chat_template,
+            options=AS_IN_TRANSFORMERS,
         )
         for name, source in scoring.tokenizers.items()
     }

@@ -3,27 +3,20 @@
 import gc
 import logging
 import time
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Callable, Coroutine
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from stoker.checkpoint.loader import locate
 from stoker.config.engine import EngineConfig
 from stoker.config.server import ServerConfig
 from stoker.entrypoints.membership import check_membership, joined
 from stoker.entrypoints.server import Server
-from stoker.models.pooling import resolve_task
 from stoker.protocol.errors import StokerError
 from stoker.protocol.kv_events.publisher import Publisher, PublisherConfig
-from stoker.runtime.device_lock import DeviceLock
-from stoker.runtime.generation.worker import LLMWorker
-from stoker.runtime.loading import LanguagePlan, load_language_model, plan_language_model
-from stoker.runtime.metric_families import MetricFamilies
-from stoker.runtime.pooling.worker import PoolingWorker
-from stoker.runtime.pooling_loading import PoolingPlan, load_pooling_model, plan_pooling_model
-from stoker.runtime.registry import ModelRegistry, Worker
+from stoker.runtime.model_plan import ModelPlan, errors_naming, plan_model
+from stoker.runtime.registry import ModelRegistry
 from stoker.server.anthropic.routes import anthropic_routes
 from stoker.server.openai.routes import openai_routes
 from stoker.server.pooling.routes import pooling_routes
@@ -31,8 +24,6 @@ from stoker.server.worker_routes import generation_routes, status_route
 from stoker.utils import host
 
 logger = logging.getLogger(__name__)
-
-Plan = LanguagePlan | PoolingPlan
 
 
 class ServedModel(NamedTuple):
@@ -80,7 +71,8 @@ def serve(
             http.run(load_repository())
         names = [state.name for state in predictor.states() if state.info] if predictor else []
         if language is not None and models is not None:
-            models.start(_load_models(language, plans, server, models.turns, publisher))
+            aliases = [model.names for model in language.models]
+            models.load(plans, aliases, publisher, language.share_kv_events)
             names[:0] = (model.names[0] for model in language.models)
         # What loading left lives for good; a collector that walked it would stall streams.
         gc.collect()
@@ -92,7 +84,7 @@ def serve(
 
 
 def _add_models(server: Server) -> ModelRegistry:
-    models = ModelRegistry(server.config.stuck_timeout)
+    models = ModelRegistry(server.config, server.registry)
     server.app.include_router(openai_routes(models))
     server.app.include_router(anthropic_routes(models))
     server.app.include_router(pooling_routes(models))
@@ -101,7 +93,7 @@ def _add_models(server: Server) -> ModelRegistry:
     server.health.liveness_checks.append(models.check_alive)
     server.lifetimes.append(models.watched)
     server.hooks.drain.append(models.drain)
-    server.hooks.stop_work.append(models.stop)
+    server.hooks.stop_work.append(models.close)
     return models
 
 
@@ -111,84 +103,18 @@ def _open_publisher(config: PublisherConfig, stack: ExitStack) -> Publisher:
     return publisher
 
 
-def _prepare_models(config: LanguageConfig) -> list[Plan]:
+def _prepare_models(config: LanguageConfig) -> list[ModelPlan]:
     """Checks all before it downloads any weights, and all weights before any are loaded."""
-    plans = [_plan(replace(config.engine, model=model.source)) for model in config.models]
-    num_generators = sum(isinstance(plan, LanguagePlan) for plan in plans)
+    plans = [plan_model(replace(config.engine, model=model.source)) for model in config.models]
+    num_generators = sum(plan.task == "generate" for plan in plans)
     if config.publisher is not None and num_generators != 1:
         raise StokerError(f"--kv-events-config needs one language model, not {num_generators}")
     if config.engine.chat_template is not None and not num_generators:
         raise StokerError("--chat-template needs a language model")
     for plan in plans:
-        with _naming(plan.config.model):
+        with errors_naming(plan.config.model):
             plan.fetch_weights()
     return plans
-
-
-def _plan(config: EngineConfig) -> Plan:
-    checkpoint = locate(config.model, config.revision)
-    with _naming(config.model):
-        task = resolve_task(checkpoint, config.runner)
-        if task == "generate":
-            return plan_language_model(config, checkpoint)
-        return plan_pooling_model(config, checkpoint, task)
-
-
-@contextmanager
-def _naming(source: str) -> Iterator[None]:
-    try:
-        yield
-    except StokerError as error:
-        if str(error).startswith((f"{source} ", f"{source}:", f"{source}/")):
-            raise
-        raise StokerError(f"{source}: {error}") from None
-
-
-def _load_models(
-    config: LanguageConfig,
-    plans: list[Plan],
-    server: Server,
-    turns: DeviceLock,
-    publisher: Publisher | None,
-) -> list[Worker]:
-    pooling, language = {}, {}
-    for at, plan in enumerate(plans):
-        if isinstance(plan, PoolingPlan):
-            with _naming(plan.config.model):
-                pooling[at] = load_pooling_model(plan)
-    # Language models come last, since their KV caches are sized from the memory that is left.
-    for at, plan in enumerate(plans):
-        if isinstance(plan, LanguagePlan):
-            with _naming(plan.config.model):
-                language[at] = load_language_model(plan, 1 / (len(plans) - len(pooling)))
-    for loaded in language.values():
-        loaded.admission.shaper.warm_up()
-    families, queue_size = MetricFamilies(server.registry), server.config.max_queued_requests
-    workers: list[Worker] = [
-        PoolingWorker(pooling[at], source, names, families, turns, queue_size)
-        if at in pooling
-        else LLMWorker(
-            language[at],
-            source,
-            names,
-            families,
-            turns,
-            publisher,
-            config.share_kv_events,
-            queue_size,
-        )
-        for at, (source, names) in enumerate(config.models)
-    ]
-    for worker, plan in zip(workers, plans, strict=True):
-        weights = _describe_weights(plan)
-        worker.cards[:] = [replace(card, weights=weights) for card in worker.cards]
-    return workers
-
-
-def _describe_weights(plan: Plan) -> str:
-    config = plan.config
-    held_as = config.weights or ("float" if config.backend == "torch" else "int8")
-    return f"{plan.checkpoint.sample_digest()} as {held_as} on {config.backend}"
 
 
 def _add_repository(

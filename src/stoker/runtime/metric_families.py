@@ -4,7 +4,7 @@ Names and labels are vLLM's, which dashboards and routers already read. Those th
 the prefix `stoker_`.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, cast
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
@@ -97,8 +97,27 @@ class ModelSeries:
         family = self._families.get(Counter, "vllm:request_success", text, labels)
         return {reason: family.labels(*self._labels, reason) for reason in reasons}
 
+    def info(self, name: str, text: str, labels: Mapping[str, object]) -> None:
+        """A gauge of 1, whose labels are the information."""
+        self._families.get(Gauge, f"vllm:{name}", text, labels).labels(**labels).set(1)
+
     def _get(
         self, kind: type[Family], name: str, vllm: dict[str, str], own: dict[str, str], **more: Any
     ) -> Family:
         full, text = (f"stoker_{name}", own[name]) if name in own else (f"vllm:{name}", vllm[name])
         return self._families.get(kind, full, text, _LABELS, **more).labels(*self._labels)
+
+
+class RunningTotals:
+    """Counters that follow totals which the engine keeps."""
+
+    def __init__(self, series: ModelSeries) -> None:
+        self._series = series
+        self._counters: dict[str, tuple[Counter, int]] = {}
+
+    def update(self, totals: Mapping[str, int]) -> None:
+        for name, total in totals.items():
+            counter, before = self._counters.get(name) or (self._series.counter(name), 0)
+            if total != before:
+                counter.inc(total - before)
+            self._counters[name] = counter, total

@@ -1,35 +1,65 @@
-"""All of a process's language models, embedders and rerankers, by name."""
+"""The model registry: all of a process's language models, embedders and rerankers, by name."""
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 import msgspec
+from prometheus_client import CollectorRegistry
 
+from stoker.config.server import ServerConfig
 from stoker.protocol.errors import UnavailableError, UnknownModelError
 from stoker.protocol.generator import Generation, ModelCard, Task
+from stoker.protocol.kv_events.publisher import Publisher
 from stoker.protocol.pooling import Pooled, PoolingRequest
 from stoker.protocol.request import GenerationRequest, Prompt
 from stoker.protocol.tasks import check_task, default_model
 from stoker.protocol.worker_protocol import WorkerStatus
-from stoker.runtime.device_lock import DeviceLock
 from stoker.runtime.generation.worker import LLMWorker
-from stoker.runtime.pooling.worker import PoolingWorker
+from stoker.runtime.loader import load_models
+from stoker.runtime.metric_families import MetricFamilies
+from stoker.runtime.model_plan import ModelPlan
+from stoker.runtime.model_thread import ModelThread
+from stoker.runtime.pooling.worker import PoolingModel, PoolingWorker
 from stoker.runtime.watchdog import Watchdog
+from stoker.runtime.worker import ModelWorker, WorkerContext
 
 logger = logging.getLogger(__name__)
-
-Worker = LLMWorker | PoolingWorker
 
 
 class ModelRegistry:
     """A Generator and a Pooler. It exists before its models do, and says that they are loading."""
 
-    def __init__(self, stuck_timeout: float) -> None:
-        self.turns = DeviceLock()  # for its workers
-        self._watchdog = Watchdog(self.turns, stuck_timeout)
-        self._workers: Sequence[Worker] = ()
+    def __init__(self, config: ServerConfig, metrics: CollectorRegistry) -> None:
+        thread = ModelThread()
+        self._context = WorkerContext(thread, MetricFamilies(metrics), config.max_queued_requests)
+        self._watchdog = Watchdog(thread, config.stuck_timeout)
+        self._workers: Sequence[ModelWorker] = ()
+
+    def load(
+        self,
+        plans: Sequence[ModelPlan],
+        names: Sequence[Sequence[str]],
+        publisher: Publisher | None = None,
+        shares_events: bool = True,
+    ) -> None:
+        """Loads the models on the caller's thread, and then serves each under its names."""
+        workers: list[ModelWorker] = []
+        for plan, own_names, model in zip(plans, names, load_models(plans), strict=True):
+            max_len, now = model.input_processor.max_model_len, int(time.time())
+            weights = plan.describe_weights()
+            cards = [
+                ModelCard(name, plan.config.model, max_len, now, task=plan.task, weights=weights)
+                for name in own_names
+            ]
+            workers.append(
+                PoolingWorker(model, cards, self._context)
+                if isinstance(model, PoolingModel)
+                else LLMWorker(model, cards, self._context, publisher, shares_events)
+            )
+        self._workers = [*self._workers, *workers]
 
     @asynccontextmanager
     async def watched(self) -> AsyncIterator[None]:
@@ -39,17 +69,17 @@ class ModelRegistry:
         finally:
             watcher.cancel()
 
-    def start(self, workers: Sequence[Worker]) -> None:
-        self._workers = workers
-
     def drain(self) -> None:
+        """On the event loop, when the server stops taking requests."""
         for worker in self._workers:
             if isinstance(worker, LLMWorker):
-                worker.drain()
+                worker.end_kv_events()
 
-    def stop(self) -> None:
+    def close(self) -> None:
+        """Fails the requests in flight, and ends the model thread."""
         for worker in self._workers:
-            worker.stop()
+            worker.close()
+        self._context.thread.close()
 
     def check_alive(self) -> None:
         if self._workers:
@@ -91,7 +121,7 @@ class ModelRegistry:
         first, *others = language or [WorkerStatus([])]
         return msgspec.structs.replace(first, others=others, pooling=pooling)
 
-    def _find(self, name: str | None, task: Task | None) -> tuple[Worker, ModelCard]:
+    def _find(self, name: str | None, task: Task | None) -> tuple[ModelWorker, ModelCard]:
         workers = self._loaded()
         name = name or default_model((worker.cards[0] for worker in workers), task)
         for worker in workers:
@@ -103,7 +133,7 @@ class ModelRegistry:
                     return worker, card
         raise UnknownModelError(name, (card.name for each in workers for card in each.cards))
 
-    def _loaded(self) -> Sequence[Worker]:
+    def _loaded(self) -> Sequence[ModelWorker]:
         if not self._workers:
             raise UnavailableError("the model is still loading")
         if problem := self._watchdog.problem:

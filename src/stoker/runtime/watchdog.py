@@ -3,7 +3,7 @@
 import time
 
 from stoker.config.server import BUSY_STEP_FACTOR
-from stoker.runtime.device_lock import DeviceLock
+from stoker.runtime.model_thread import ModelThread
 
 _LOOKS = 4  # in one timeout
 _MIN_CPU_SHARE = 0.05  # of a core, which computing exceeds even on a crowded machine
@@ -16,22 +16,22 @@ class Watchdog:
     hang can spin too. Time is counted in looks, so a process that was suspended is not blamed.
     """
 
-    def __init__(self, turns: DeviceLock, timeout: float) -> None:
+    def __init__(self, thread: ModelThread, timeout: float) -> None:
         self.interval = timeout / _LOOKS  # seconds
-        self._turns = turns
+        self._thread = thread
         self._step: int | None = None
         self._cpu_seconds = 0.0
-        self._num_looks = self._num_idle_looks = 0  # at this step; the latter in a row
+        self._num_looks = self._num_idle_looks = 0  # during this step; the idle ones in a row
         self._problem: str | None = None
 
     @property
     def problem(self) -> str | None:
-        """It passes as soon as the step ends."""
-        return self._problem if self._turns.awaited_step == self._step else None
+        """Why the health checks must fail. It is None again as soon as the step ends."""
+        return self._problem if self._thread.awaited_step == self._step else None
 
     def look(self) -> None:
         """To be called each `interval` on the event loop, whose own CPU time does not count."""
-        step, cpu_seconds = self._turns.awaited_step, time.process_time() - time.thread_time()
+        step, cpu_seconds = self._thread.awaited_step, time.process_time() - time.thread_time()
         is_computing = cpu_seconds - self._cpu_seconds > _MIN_CPU_SHARE * self.interval
         self._cpu_seconds = cpu_seconds
         if step is None or step != self._step:

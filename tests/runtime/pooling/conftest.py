@@ -1,18 +1,12 @@
 import asyncio
+from contextlib import ExitStack
 
 import pytest
-from prometheus_client import CollectorRegistry
 from support.embedders import save_modules, save_pooled_model, save_reranker
+from support.workers import registry_of
 
-from stoker.checkpoint.config import Config
-from stoker.checkpoint.loader import locate
 from stoker.config.engine import EngineConfig
-from stoker.models.pooling import detect_task
 from stoker.protocol.pooling import PoolingRequest
-from stoker.runtime.device_lock import DeviceLock
-from stoker.runtime.metric_families import MetricFamilies
-from stoker.runtime.pooling.worker import PoolingWorker
-from stoker.runtime.pooling_loading import load_pooling_model, plan_pooling_model
 
 
 @pytest.fixture(scope="session")
@@ -29,25 +23,22 @@ def reranker(tmp_path_factory):
 
 @pytest.fixture
 def load(monkeypatch, tmp_path):
-    """Gives a function from a request's fields to its values, whose `model` is what was loaded."""
+    """Gives a function from a request's fields to its values, whose `engine` is the model's."""
     for name in ("STOKER_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
         monkeypatch.setenv(name, str(tmp_path / "cache"))
-    workers = []
+    registries = ExitStack()
 
     def load(folder, **options):
         options = options or {"backend": "torch"}  # exact, and the quickest to load
         config = EngineConfig(model=str(folder), threads=1, **options)
-        task = detect_task(folder, Config.read(folder))
-        model = load_pooling_model(plan_pooling_model(config, locate(str(folder)), task))
-        families = MetricFamilies(CollectorRegistry())
-        workers.append(worker := PoolingWorker(model, "tiny", ["tiny"], families, DeviceLock()))
+        registry = registries.enter_context(registry_of(config))
+        (worker,) = registry._workers
 
         def pool(inputs, **fields):
             return asyncio.run(worker.pool(PoolingRequest(inputs=inputs, **fields))).values
 
-        pool.model = model
+        pool.engine = worker._engine
         return pool
 
-    yield load
-    for worker in workers:
-        worker.stop()
+    with registries:
+        yield load

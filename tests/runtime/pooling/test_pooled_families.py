@@ -94,10 +94,10 @@ def test_static_shapes_compile_nothing_under_traffic(embedder, load, monkeypatch
     torch._dynamo.reset()
     before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     embed = load(embedder, backend="torch", static_shapes=True, max_num_batched_tokens=64)
-    warmed = embed.model.stepper.counters().compilations
+    warmed = embed.engine.backend.counters().compilations
     assert warmed > before
     for lengths in ([1], [130], [65, 64, 33, 32, 31], [3] * 50):
         embed([random_tokens(length) for length in lengths], add_special_tokens=False)
-    after = embed.model.stepper.counters()
+    after = embed.engine.backend.counters()
     assert after.compilations == warmed
     assert after.padding_tokens > 0

@@ -63,7 +63,11 @@ def renderers(tmp_path_factory):
 @pytest.fixture
 def tokenised(monkeypatch):
     """The length of each text that reaches a tokenizer."""
-    lengths, encode_text, encode = [], control_tokens.encode_text, inputs.InputReader._encode
+    lengths, encode_text, encode = (
+        [],
+        control_tokens.encode_text,
+        inputs.PoolingInputProcessor._encode,
+    )
 
     def one(tokenizer, text, add_special_tokens):
         lengths.append(len(text))
@@ -74,7 +78,7 @@ def tokenised(monkeypatch):
         return encode(self, items, add_special)
 
     monkeypatch.setattr(control_tokens, "encode_text", one)
-    monkeypatch.setattr(inputs.InputReader, "_encode", many)
+    monkeypatch.setattr(inputs.PoolingInputProcessor, "_encode", many)
     return lengths
 
 
@@ -178,7 +182,7 @@ def test_all_calls_arguments_share_one_limit(renderers):
 
 @pytest.fixture
 def reader(renderers):
-    return inputs.InputReader(renderers[MINILM], Recipe(), 256, has_segments=True)
+    return inputs.PoolingInputProcessor(renderers[MINILM], Recipe(), 256, has_segments=True)
 
 
 @pytest.mark.parametrize(("query", "text"), [(None, HUGE), ("a", HUGE), (HUGE, "a")], ids=range(3))

@@ -13,16 +13,13 @@ import pytest
 from prometheus_client import CollectorRegistry
 from support.server import PATIENCE, wait_until
 from support.tensors import floats, infer
+from support.workers import registry_of
 
 from stoker.config.engine import EngineConfig
 from stoker.protocol.outputs import join_deltas
 from stoker.protocol.predictor import InferRequest
 from stoker.protocol.request import GenerationRequest, TextPrompt
 from stoker.protocol.sampling_params import SamplingParams
-from stoker.runtime.device_lock import DeviceLock
-from stoker.runtime.generation.worker import LLMWorker
-from stoker.runtime.loading import load_text_engine
-from stoker.runtime.metric_families import MetricFamilies
 from stoker.server.grpc_server import KSERVE_SERVICE
 from stoker.server.http_protocol import MAX_HEAD_BYTES, MIN_BODY_RATE
 from stoker.tensor.kserve.grpc_messages import write_request
@@ -54,8 +51,7 @@ def read_all(connection, pause=0):
 
 def test_a_request_pauses_for_its_reader_and_then_goes_on(tiny_llama):
     config = EngineConfig(model=str(tiny_llama), threads=1, max_num_seqs=1, speculation=False)
-    engine, registry = load_text_engine(config), CollectorRegistry()
-    worker = LLMWorker(engine, "tiny", ["tiny"], MetricFamilies(registry), DeviceLock())
+    registry = CollectorRegistry()
     params = SamplingParams(max_tokens=200, n=16, seed=1, ignore_eos=True)
     request = GenerationRequest([TextPrompt("a")], params)
 
@@ -84,10 +80,8 @@ def test_a_request_pauses_for_its_reader_and_then_goes_on(tiny_llama):
                 await asyncio.sleep(0.02)
         worker.check_health()
 
-    try:
+    with registry_of(config, registry) as worker:
         asyncio.run(scenario())
-    finally:
-        worker.stop()
 
 
 def test_a_client_that_never_reads_is_dropped(gated, caplog):

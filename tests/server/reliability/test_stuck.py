@@ -8,7 +8,6 @@ from support.server import PATIENCE, wait_until
 from support.tensors import client, floats, infer
 
 from stoker.runtime import watchdog
-from stoker.runtime.device_lock import DeviceLock
 
 LIVE = "/v2/health/live"
 CHECKS = (LIVE, "/health", "/stoker/v1/status")
@@ -54,8 +53,8 @@ def watch(monkeypatch):
     cpu = [0.0]
     clocks = SimpleNamespace(process_time=lambda: cpu[0], thread_time=lambda: 0.0)
     monkeypatch.setattr(watchdog, "time", clocks)
-    turns = DeviceLock()
-    dog = watchdog.Watchdog(turns, 4)
+    thread = SimpleNamespace(awaited_step=None)
+    dog = watchdog.Watchdog(thread, 4)
 
     def watch(seconds, cpu_share=0.0):
         for _ in range(seconds):
@@ -63,25 +62,25 @@ def watch(monkeypatch):
             dog.look()
         return dog.problem
 
-    watch.turns = turns
+    watch.thread = thread
     return watch
 
 
 def test_a_step_that_computes_gets_ten_times_as_long(watch):
-    with watch.turns.take("model"):
-        assert watch(4) is None
-        assert watch(36, cpu_share=0.2) is None
-        assert "stuck" in watch(1, cpu_share=0.2)
+    watch.thread.awaited_step = 0
+    assert watch(4) is None
+    assert watch(36, cpu_share=0.2) is None
+    assert "stuck" in watch(1, cpu_share=0.2)
+    watch.thread.awaited_step = None
     assert watch(0) is None
 
 
 def test_only_the_time_since_any_model_ended_a_step_counts(watch):
-    turns = watch.turns
     assert watch(100) is None
-    for model in ["first", *["second"] * 20]:
-        with turns.take(model):
-            assert watch(4) is None
-        turns.rest(model)
+    for step in range(20):
+        watch.thread.awaited_step = step
+        assert watch(4) is None
+    watch.thread.awaited_step = None
     assert watch(100) is None
-    with turns.take("first"):
-        assert "a step has taken 4 s" in watch(5)
+    watch.thread.awaited_step = 20
+    assert "a step has taken 4 s" in watch(5)

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
-from stoker.engine.kv_cache.changes import Change, ChangeLog, Content
+from stoker.engine.kv_cache.changes import BlockChange, BlockContent, ChangeLog
 
 
 class BlockPool:
@@ -18,7 +18,7 @@ class BlockPool:
         self._block_of_hash: dict[bytes, int] = {}
         # In the order of storing. A full-attention block is evicted after all that continue it,
         # so this order has each parent before its children.
-        self._contents: dict[int, Content] = {}
+        self._contents: dict[int, BlockContent] = {}
         self.changes = ChangeLog()
 
     @property
@@ -31,9 +31,14 @@ class BlockPool:
     def __getitem__(self, block_hash: bytes) -> int:
         return self._block_of_hash[block_hash]
 
-    def count_idle(self, blocks: Iterable[int]) -> int:
-        """How many of the free blocks holding these would take."""
-        return sum(block in self._idle for block in blocks)
+    def count_unheld(self, blocks: Iterable[int | None]) -> int:
+        """How many of the free blocks `claim` would take."""
+        return sum(block is None or block in self._idle for block in blocks)
+
+    def claim(self, blocks: Sequence[int | None]) -> list[int]:
+        """Shares the cached blocks, and allocates a block in place of each None."""
+        self.hold(block for block in blocks if block is not None)
+        return [self.allocate(1)[0] if block is None else block for block in blocks]
 
     def hold(self, blocks: Iterable[int]) -> None:
         """Shares cached blocks."""
@@ -60,7 +65,7 @@ class BlockPool:
             else:
                 self._empty.append(block)
 
-    def publish(self, block: int, content: Content) -> int:
+    def publish(self, block: int, content: BlockContent) -> int:
         """Makes a full block findable, and returns the block that its holder is to use.
 
         If that content is cached already, the holder moves to the cached block.
@@ -68,19 +73,19 @@ class BlockPool:
         cached = self._block_of_hash.setdefault(content.block_hash, block)
         if cached == block:
             self._contents[block] = content
-            self.changes.record(Change(content, is_stored=True))
+            self.changes.record(BlockChange(content, is_stored=True))
         else:
             self.hold([cached])
             self.release([block])
         return cached
 
-    def snapshot(self) -> list[Change]:
+    def snapshot(self) -> list[BlockChange]:
         """The changes that would fill an empty pool with what is cached now."""
-        return [Change(content, is_stored=True) for content in self._contents.values()]
+        return [BlockChange(content, is_stored=True) for content in self._contents.values()]
 
     def _evict(self) -> int:
         block, _ = self._idle.popitem(last=False)
         content = self._contents.pop(block)
         del self._block_of_hash[content.block_hash]
-        self.changes.record(Change(content, is_stored=False))
+        self.changes.record(BlockChange(content, is_stored=False))
         return block

@@ -1,4 +1,4 @@
-"""What each tier caches and evicts, as KV events."""
+"""The blocks that memory and a connector store and evict, and the KV events that tell of them."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -15,18 +15,18 @@ from stoker.protocol.kv_events.events import (
 _MAX_BLOCKS_PER_EVENT = 256
 
 
-class Content(NamedTuple):
+class BlockContent(NamedTuple):
     """What a cached block holds."""
 
     block_hash: bytes
     parent_hash: bytes | None  # None for a sequence's first block
     tokens: bytes  # packed
     cache_salt: str | None
-    kind: CacheGroup
+    group: CacheGroup
 
 
-class Change(NamedTuple):
-    content: Content
+class BlockChange(NamedTuple):
+    content: BlockContent
     is_stored: bool  # else evicted
     tier: str = MAIN_TIER
 
@@ -35,22 +35,24 @@ class ChangeLog:
     """Keeps nothing until it is first read."""
 
     def __init__(self) -> None:
-        self._changes: list[Change] | None = None
+        self._changes: list[BlockChange] | None = None
 
-    def record(self, change: Change) -> None:
+    def record(self, change: BlockChange) -> None:
         if self._changes is not None:
             self._changes.append(change)
 
-    def take(self) -> list[Change]:
+    def take(self) -> list[BlockChange]:
         changes, self._changes = self._changes, []
         return changes or []
 
 
-def as_events(changes: Iterable[Change], block_size: int, window_span: int = 0) -> list[KVEvent]:
-    """Joins neighbours into one event where it can. Each kind of block is a group."""
+def as_events(
+    changes: Iterable[BlockChange], block_size: int, window_span: int = 0
+) -> list[KVEvent]:
+    """Joins neighbours into one event where it can."""
     events: list[BlocksStored | BlocksRemoved] = []
     for content, is_stored, tier in changes:
-        group = int(content.kind)
+        group = int(content.group)
         last = (
             events[-1] if events and (events[-1].tier, events[-1].group) == (tier, group) else None
         )
@@ -60,9 +62,9 @@ def as_events(changes: Iterable[Change], block_size: int, window_span: int = 0) 
                 events.append(last := BlocksRemoved([], tier, group))
             last.block_hashes.append(block_hash)
             continue
-        if content.kind is not CacheGroup.FULL:
+        if content.group is not CacheGroup.FULL:
             if not isinstance(last, BlocksStored):
-                span = window_span if content.kind is CacheGroup.WINDOW else 1
+                span = window_span if content.group is CacheGroup.WINDOW else 1
                 last = BlocksStored([], None, b"", block_size, tier, group, False, resume_span=span)
                 events.append(last)
             last.block_hashes.append(block_hash)

@@ -1,32 +1,43 @@
-"""Gives sequences their blocks of each kind, and keeps what they computed for later ones.
+"""The KV cache manager: gives sequences their blocks, and keeps what they computed for later ones.
 
 With windows or recurrent state, a prefix is of use only where those are cached too. They are kept
-longest at a sequence's *stops*, the likeliest places for another to start: where it started, where
-it parted from earlier prompts, and just before its prompt's end. Elsewhere they are evicted first.
+longest at a sequence's *resume points*, the likeliest places for another to start: where it
+started, where it parted from earlier prompts, and just before its prompt's end. Elsewhere they are
+evicted first.
 """
+
+from typing import NamedTuple
 
 from stoker.backends.base import BlockStorage, Chunk
 from stoker.engine.kv_cache.block_pool import BlockPool
-from stoker.engine.kv_cache.changes import Change
-from stoker.engine.kv_cache.connectors.disk.tier import DiskTier
-from stoker.engine.kv_cache.prefix_cache import Hit, PrefixCache
+from stoker.engine.kv_cache.changes import BlockChange
+from stoker.engine.kv_cache.connectors.base import KVConnector
+from stoker.engine.kv_cache.connectors.block_load import BlockLoad, EmptyBlock
+from stoker.engine.kv_cache.prefix_cache import CacheHit, PrefixCache
 from stoker.engine.limits import SchedulerLimits
 from stoker.engine.sequence import Sequence
 from stoker.protocol.kv_events.events import CacheGroup
 
 
+class _Loading(NamedTuple):
+    sequence: Sequence
+    load: BlockLoad
+    checkpoints: list[int]  # the state block that it will start from, if the model has state
+
+
 class KVCacheManager:
     def __init__(
-        self, limits: SchedulerLimits, storage: BlockStorage | None, disk: DiskTier | None
+        self, limits: SchedulerLimits, storage: BlockStorage | None, connector: KVConnector | None
     ) -> None:
-        """`storage` is needed only for recurrent state."""
+        """`storage` is needed only for recurrent state, and with a connector."""
         self.pools = {
-            kind: BlockPool(count) for kind in CacheGroup if (count := limits.num_blocks[kind])
+            group: BlockPool(count) for group in CacheGroup if (count := limits.num_blocks[group])
         }
-        self.disk = disk
-        self.prefixes = PrefixCache(limits, self.pools, disk)
+        self.prefix_cache = PrefixCache(limits, self.pools, storage, connector)
         self._limits = limits
         self._storage = storage
+        self._connector = connector
+        self._loading: _Loading | None = None  # one at a time, so a shared prefix is loaded once
         self._full = self.pools[CacheGroup.FULL]
         self._windows = self.pools.get(CacheGroup.WINDOW)
         self._states = self.pools.get(CacheGroup.STATE)
@@ -36,40 +47,80 @@ class KVCacheManager:
         """The share that running sequences hold, of the pool that is fullest."""
         return max(1 - pool.num_free / pool.num_blocks for pool in self.pools.values())
 
-    def fits(self, sequence: Sequence, hit: Hit) -> bool:
+    @property
+    def loading(self) -> Sequence | None:
+        """The sequence that waits for blocks from the connector."""
+        return self._loading.sequence if self._loading else None
+
+    def external_hit(self, sequence: Sequence, hit: CacheHit) -> CacheHit | None:
+        """A hit that the connector makes longer than the one in memory."""
+        if self._connector is None:
+            return None
+        longer = self.prefix_cache.find(sequence, use_connector=True)
+        return longer if longer.length > hit.length else None
+
+    def fits(self, sequence: Sequence, hit: CacheHit) -> bool:
         limits = self._limits
         num_new = limits.blocks_for(len(sequence.token_ids)) - hit.length
         in_window = limits.window_span + 2 - len(hit.blocks.get(CacheGroup.WINDOW, ()))
         wanted = (num_new, min(num_new, in_window), 1)
         return all(
-            wanted[kind] + pool.count_idle(hit.blocks[kind]) <= pool.num_free
-            for kind, pool in self.pools.items()
+            wanted[group] + pool.count_unheld(hit.blocks[group]) <= pool.num_free
+            for group, pool in self.pools.items()
         )
 
-    def admit(self, sequence: Sequence, hit: Hit) -> None:
-        """It gets full-attention blocks for all of its tokens, and window blocks as it goes."""
+    def admit(self, sequence: Sequence, hit: CacheHit) -> None:
+        """It gets full-attention blocks for all of its tokens, and window blocks as it goes.
+
+        If the connector has some of the hit, it is then `loading`.
+        """
         size = self._limits.block_size
-        for kind, pool in self.pools.items():
-            pool.hold(hit.blocks[kind])
-        self.prefixes.save(sequence, hit.length)
+        tables = {group: pool.claim(hit.blocks[group]) for group, pool in self.pools.items()}
+        self.prefix_cache.save_prefix(sequence, hit.length)
+        empty = [
+            EmptyBlock(tables[group], at, sequence.block_content(index, size, group))
+            for group, blocks in hit.blocks.items()
+            for at, index in enumerate(range(hit.length - len(blocks), hit.length))
+            if blocks[at] is None
+        ]
         num_new = self._limits.blocks_for(len(sequence.token_ids)) - hit.length
-        sequence.block_ids = hit.blocks[CacheGroup.FULL] + self._full.allocate(num_new)
+        sequence.block_ids = tables[CacheGroup.FULL]
+        sequence.block_ids += self._full.allocate(num_new)
         sequence.num_computed = sequence.checkpointed_at = hit.length * size
         if self._windows:
-            sequence.window_block_ids = list(hit.blocks[CacheGroup.WINDOW])
+            sequence.window_block_ids = tables[CacheGroup.WINDOW]
             sequence.first_window_block = hit.length - len(sequence.window_block_ids)
-        if self._states and self._storage:
+        if self._states:
             (sequence.state_id,) = self._states.allocate(1)
-            for checkpoint in hit.blocks[CacheGroup.STATE]:
-                self._storage.copy_state(checkpoint, sequence.state_id)
-                self._states.release([checkpoint])
+        checkpoints = tables.get(CacheGroup.STATE, [])
+        if empty and self._connector and self._storage:
+            load = BlockLoad(self._connector, self._storage, empty)
+            self._loading, sequence.is_loading = _Loading(sequence, load, checkpoints), True
+        else:
+            self._restore_state(sequence, checkpoints)
         if len(self.pools) > 1 and self._limits.enable_prefix_caching:
             # A chat's next turn repeats the prompt but for its last few tokens.
             near_end = max(sequence.num_prompt_tokens - size // 2, 0) // size
-            sequence.stops = sorted({hit.length, hit.num_matched, near_end})
+            sequence.resume_points = sorted({hit.length, hit.num_matched, near_end})
+
+    def advance_load(self) -> tuple[int, bool]:
+        """Caches the blocks that have come. Returns their tokens, and whether the rest are lost.
+
+        If they are, the caller must release the sequence.
+        """
+        assert self._loading is not None
+        sequence, load, checkpoints = self._loading
+        filled = load.advance()
+        for table, at, content in filled:
+            table[at] = self.pools[content.group].publish(table[at], content)
+        if load.is_complete:
+            self._restore_state(sequence, checkpoints)
+            self._loading, sequence.is_loading = None, False
+        num_blocks = sum(block.content.group is CacheGroup.FULL for block in filled)
+        return num_blocks * self._limits.block_size, load.has_failed
 
     def extend(self, sequence: Sequence, num_tokens: int) -> int:
-        """Towards room for `num_tokens` in all, from free blocks. Returns the room that it has."""
+        """Adds free blocks, until `num_tokens` fit in all. Returns how many tokens do fit."""
         wanted = self._limits.blocks_for(num_tokens)
         if (room := len(sequence.block_ids)) < wanted:
             sequence.block_ids += self._full.allocate(min(wanted - room, self._full.num_free))
@@ -82,19 +133,21 @@ class KVCacheManager:
         return room * self._limits.block_size
 
     def chunk_end(self, sequence: Sequence, end: int) -> int:
-        """At most `end`. A state can be copied only between steps, so a chunk ends where one is."""
-        if not (self._states and sequence.stops):
+        """Where its next chunk must end, at `end` or before: a recurrent state can be copied only
+        between steps, so a chunk is cut where a copy is due.
+        """
+        if not (self._states and sequence.resume_points):
             return end
         size, interval = self._limits.block_size, self._limits.checkpoint_interval
         start = sequence.num_computed
-        stop = next((at * size for at in sequence.stops if at * size > start), end)
-        end = min(end, stop, start + 2 * interval)
+        point = next((at * size for at in sequence.resume_points if at * size > start), end)
+        end = min(end, point, start + 2 * interval)
         boundary = end // size * size
         is_due = boundary > start and boundary >= sequence.checkpointed_at + interval
         return boundary if is_due and end < len(sequence.token_ids) else end
 
     def chunk(self, sequence: Sequence, token_ids: list[int], num_wanted: int) -> Chunk:
-        """Of the tokens that follow those computed."""
+        """Its share of a step, given the tokens that follow those that are computed."""
         start, held = sequence.num_computed, sequence.window_block_ids
         count = self._limits.blocks_for(start + len(token_ids))
         windows = (held[:1] * sequence.first_window_block + held)[:count] if held else None
@@ -108,16 +161,16 @@ class KVCacheManager:
         for index in filled:
             self._publish(sequence, index)
         if filled:
-            self.prefixes.write(sequence, CacheGroup.FULL, filled)
+            self.prefix_cache.save_blocks(sequence, CacheGroup.FULL, filled)
         if self._windows and filled:
-            # As they come: a whole window can be more than the disk takes at once.
+            # As they come: a whole window can be more than a connector takes at once.
             kept = (index for index in filled if self._is_kept(sequence, index))
-            self.prefixes.write(sequence, CacheGroup.WINDOW, kept)
+            self.prefix_cache.save_blocks(sequence, CacheGroup.WINDOW, kept)
         if self._states and filled and not sequence.num_computed % self._limits.block_size:
             self._checkpoint(self._states, sequence, filled.stop)
-        for stop in sequence.stops:
-            if stop - 1 in filled:
-                self.prefixes.save(sequence, stop)
+        for point in sequence.resume_points:
+            if point - 1 in filled:
+                self.prefix_cache.save_prefix(sequence, point)
         if self._windows:
             self._slide(self._windows, sequence)
 
@@ -129,6 +182,10 @@ class KVCacheManager:
         return range(sequence.num_computed // size, (sequence.num_computed + num_tokens) // size)
 
     def release(self, sequence: Sequence) -> None:
+        if self._loading and self._loading.sequence is sequence:
+            if self._states:
+                self._states.release(self._loading.checkpoints)
+            self._loading, sequence.is_loading = None, False
         self._full.release(sequence.block_ids)
         if self._windows:
             self._windows.release(sequence.window_block_ids)
@@ -137,37 +194,42 @@ class KVCacheManager:
         sequence.block_ids, sequence.window_block_ids = [], []
         sequence.num_computed = 0
 
-    def snapshot(self) -> list[Change]:
+    def snapshot(self) -> list[BlockChange]:
         """The changes that would fill an empty cache with what is here now."""
         changes = [change for tier in self._tiers() for change in tier.snapshot()]
-        return sorted(changes, key=_kind)
+        return sorted(changes, key=_group)
 
-    def take_changes(self) -> list[Change]:
-        """Since the last call. None are kept before the first."""
-        return sorted((each for tier in self._tiers() for each in tier.changes.take()), key=_kind)
+    def take_changes(self) -> list[BlockChange]:
+        """Blocks stored and evicted since the last call. None are kept before the first."""
+        return sorted((each for tier in self._tiers() for each in tier.changes.take()), key=_group)
 
-    def _tiers(self) -> list[BlockPool | DiskTier]:
-        return [*self.pools.values(), *([self.disk] if self.disk else [])]
+    def _tiers(self) -> list[BlockPool | KVConnector]:
+        return [*self.pools.values(), *([self._connector] if self._connector else [])]
+
+    def _restore_state(self, sequence: Sequence, checkpoints: list[int]) -> None:
+        if checkpoints and self._states and self._storage:
+            self._storage.copy_state(checkpoints[0], sequence.state_id)
+            self._states.release(checkpoints)
 
     def _publish(self, sequence: Sequence, index: int) -> None:
         content = sequence.block_content(index, self._limits.block_size, CacheGroup.FULL)
         sequence.block_ids[index] = self._full.publish(sequence.block_ids[index], content)
         if self._windows:
             held, at = sequence.window_block_ids, index - sequence.first_window_block
-            held[at] = self._windows.publish(held[at], content._replace(kind=CacheGroup.WINDOW))
+            held[at] = self._windows.publish(held[at], content._replace(group=CacheGroup.WINDOW))
 
     def _checkpoint(self, states: BlockPool, sequence: Sequence, length: int) -> None:
-        is_stop, limits = length in sequence.stops, self._limits
+        is_resume_point, limits = length in sequence.resume_points, self._limits
         is_due = sequence.num_computed >= sequence.checkpointed_at + limits.checkpoint_interval
-        if not (is_stop or is_due) or not states.num_free or self._storage is None:
+        if not (is_resume_point or is_due) or not states.num_free or self._storage is None:
             return
         sequence.checkpointed_at = sequence.num_computed
         content = sequence.block_content(length - 1, limits.block_size, CacheGroup.STATE)
         if (block := states.find(content.block_hash)) is None:
             (block,) = states.allocate(1)
             self._storage.copy_state(sequence.state_id, block)
-            states.release([states.publish(block, content)], evict_first=not is_stop)
-        elif is_stop:
+            states.release([states.publish(block, content)], evict_first=not is_resume_point)
+        elif is_resume_point:
             states.hold([block])
             states.release([block])
 
@@ -179,10 +241,10 @@ class KVCacheManager:
             sequence.first_window_block += 1
 
     def _is_kept(self, sequence: Sequence, index: int) -> bool:
-        """Whether a start at one of its stops needs that window block."""
-        return any(stop - self._limits.window_span <= index < stop for stop in sequence.stops)
+        """Whether a start at one of its resume points needs that window block."""
+        return any(at - self._limits.window_span <= index < at for at in sequence.resume_points)
 
 
-def _kind(change: Change) -> CacheGroup:
-    """An index knows the other kinds' blocks only by the full-attention ones, which go first."""
-    return change.content.kind
+def _group(change: BlockChange) -> CacheGroup:
+    """An index knows the other groups' blocks only by the full-attention ones, which go first."""
+    return change.content.group

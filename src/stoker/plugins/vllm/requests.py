@@ -6,7 +6,8 @@ import numpy as np
 
 from stoker.backends.base import Chunk
 from stoker.backends.logits import Logits, LogitsProcessors, LogprobsQuery, RowLogprobs
-from stoker.engine.sampler import noise_seed, prepare_edit
+from stoker.engine.logits_processors import logits_processors
+from stoker.engine.sampler import sampling_seed
 from stoker.engine.sequence import Sequence
 from stoker.engine.tokens import SharedPrompt, TokenIds
 from stoker.protocol.arrays import Ints
@@ -39,7 +40,7 @@ class Request:
             sampling_params(given),
             given.max_tokens,
             frozenset(given.all_stop_token_ids),
-            noise_seed(given.seed, 0),
+            sampling_seed(given.seed, 0),
             num_computed=data.num_computed_tokens,
             block_ids=list(data.block_ids[0]),
         )
@@ -52,9 +53,9 @@ class Request:
         self._scored = range(
             given.prompt_logprob_start or 0, data.prompt_len - 1 if is_scored else 0
         )
-        self.prompt_scores: list[RowLogprobs] | None = None
+        self.prompt_logprobs: list[RowLogprobs] | None = None
         if is_scored and given.prompt_logprobs is not None:
-            self.prompt_scores = []
+            self.prompt_logprobs = []
         self.listed_logprobs: list[list[float]] = []  # for prompt_logprob_token_ids
 
     def chunk(self, num_tokens: int) -> Chunk:
@@ -71,10 +72,10 @@ class Request:
         rows = enumerate(range(end - chunk.num_wanted, min(end, self._scored.stop)), first_row)
         if not (scored := list(rows)):
             return
-        if self.prompt_scores is not None:
+        if self.prompt_logprobs is not None:
             num_top, tokens = self._count(self._given.prompt_logprobs), self.sequence.token_ids
             queries = [LogprobsQuery(row, tokens[at + 1], num_top) for row, at in scored]
-            self.prompt_scores += logits.logprobs(queries)
+            self.prompt_logprobs += logits.logprobs(queries)
         if (listed := self._given.prompt_logprob_token_ids) is not None:
             for row, at in scored:
                 ids = listed[at - self._scored.start]  # padded with -1
@@ -89,7 +90,7 @@ class Request:
             for mask in (grammar, self._allowed):
                 if mask is not None:
                     allowed &= mask
-        return prepare_edit(self.sequence, row, [], allowed)
+        return logits_processors(self.sequence, row, [], allowed)
 
     def forced_token(self) -> int | None:
         """One that replaces the drawn token: from a replayed trace, or to end the reasoning."""

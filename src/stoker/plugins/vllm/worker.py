@@ -12,7 +12,7 @@ from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from stoker.backends.logits import Logits, RowLogprobs, max_logprob_rows
 from stoker.backends.sampling import NO_TOKEN
-from stoker.engine.sampler import prepare_draw
+from stoker.engine.sampler import sampling_input
 from stoker.plugins.runner import Runner
 from stoker.plugins.vllm.options import translate
 from stoker.plugins.vllm.requests import Request
@@ -118,7 +118,7 @@ class StokerWorker(WorkerBase):
             ids = grammars.structured_output_request_ids
             masks = dict(zip(ids, grammars.grammar_bitmask, strict=False))
         ready = [(id_, self._requests[id_], row) for id_, row in self._ready.items()]
-        draws = [prepare_draw(request.sequence, row) for _, request, row in ready]
+        draws = [sampling_input(request.sequence, row) for _, request, row in ready]
         edits = [edit for id_, request, row in ready if (edit := request.edit(row, masks.get(id_)))]
         tokens = self._logits.sample(draws, edits)
 
@@ -144,8 +144,8 @@ class StokerWorker(WorkerBase):
 
 
 def _add_prompt_logprobs(output: Any, request_id: str, request: Request) -> None:
-    if request.prompt_scores:
-        table = map(torch.from_numpy, _table(list(request.prompt_scores)))
+    if request.prompt_logprobs:
+        table = map(torch.from_numpy, _table(list(request.prompt_logprobs)))
         output.prompt_logprobs_dict[request_id] = LogprobsTensors(*table)
     if request.listed_logprobs:
         output.prompt_token_id_logprobs_dict[request_id] = torch.tensor(request.listed_logprobs)

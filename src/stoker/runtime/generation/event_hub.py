@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable
 from functools import partial
 
-from stoker.engine.kv_cache.changes import Change, as_events
-from stoker.engine.scheduler import Scheduler
+from stoker.engine.engine import Engine
+from stoker.engine.kv_cache.changes import BlockChange, as_events
 from stoker.protocol.errors import UnavailableError
 from stoker.protocol.kv_events.events import CacheCleared
 from stoker.protocol.kv_events.publisher import Publisher
@@ -21,30 +21,30 @@ _Backlog = asyncio.Queue[bytes | None]  # None ends the stream
 
 
 class EventHub:
-    """`flush` belongs to the engine's thread; `follow` and `close` to the event loop."""
+    """`flush` belongs to the model thread; `follow` and `close` to the event loop."""
 
     def __init__(
         self,
-        scheduler: Scheduler,
+        engine: Engine,
         publisher: Publisher | None,
-        call_on_engine: Callable[[Callback], None],
+        between_steps: Callable[[Callback], None],
         call_on_loop: Callable[[Callback], None],
     ) -> None:
-        self._cache = scheduler.cache
-        limits = scheduler.limits
+        self._engine = engine
+        limits = engine.limits
         self._as_events = partial(
             as_events, block_size=limits.block_size, window_span=limits.window_span
         )
         self._publisher = publisher
-        self._call_on_engine = call_on_engine
+        self._between_steps = between_steps
         self._call_on_loop = call_on_loop
         self._followers: dict[_Backlog, bool] = {}  # whether each has had its snapshot
         self._is_closed = False
-        self._cache.take_changes()
+        self._engine.take_cache_changes()
 
     def flush(self) -> None:
-        """After each step, and before its outputs, so that a router knows first."""
-        changes = self._cache.take_changes()
+        """To be called after each step, before its outputs go out, so that a router knows first."""
+        changes = self._engine.take_cache_changes()
         if not changes or not (self._followers or self._publisher):
             return
         events = self._as_events(changes)
@@ -58,9 +58,9 @@ class EventHub:
             raise UnavailableError(f"{MAX_FOLLOWERS} routers follow this worker already")
 
     async def follow(self) -> AsyncGenerator[bytes, None]:
-        """A snapshot, an empty batch, and then each change."""
+        """Yields a snapshot of the cache, an empty batch, and then each step's events."""
         backlog: _Backlog = asyncio.Queue()
-        snapshot: list[Change] = []
+        snapshot: list[BlockChange] = []
 
         def begin() -> None:
             if backlog in self._followers:
@@ -69,12 +69,12 @@ class EventHub:
 
         # Between steps, and queued on the loop like the batches, so none is missed or doubled.
         def take_snapshot() -> None:
-            snapshot.extend(self._cache.snapshot())
+            snapshot.extend(self._engine.cache_snapshot())
             self._call_on_loop(begin)
 
         self._followers[backlog] = False
         try:
-            self._call_on_engine(take_snapshot)
+            self._between_steps(take_snapshot)
             if self._is_closed or await backlog.get() is None:
                 return
             yield encode_batch([CacheCleared()])

@@ -1,11 +1,11 @@
 """Checks a request against the model and turns it into sequences, before the engine sees it."""
 
 import time
-from dataclasses import dataclass, field
+from random import Random
 
 from stoker.backends.logits import RowLogprobs
 from stoker.checkpoint.generation import GenerationDefaults
-from stoker.engine.sampler import noise_seed
+from stoker.engine.sampler import sampling_seed
 from stoker.engine.sequence import Sequence, SequenceGroup
 from stoker.engine.tokens import SharedPrompt
 from stoker.protocol.errors import RequestError
@@ -28,17 +28,22 @@ MAX_REPEATED_TOKENS = 2**20
 MAX_REPEATED_LOGPROBS = 2**17
 
 
-@dataclass
 class InputProcessor:
     """Safe to call from several threads."""
 
-    renderer: Renderer
-    defaults: GenerationDefaults
-    max_model_len: int
-    shaper: OutputFormats = field(init=False)
-
-    def __post_init__(self) -> None:
-        self.shaper = OutputFormats(self.renderer, self.defaults.eos_token_ids)
+    def __init__(
+        self,
+        renderer: Renderer,
+        defaults: GenerationDefaults,
+        max_model_len: int,
+        seed: int | None = None,
+    ) -> None:
+        """With a `seed`, requests that bring none repeat in a run that prepares them in order."""
+        self.renderer = renderer
+        self.defaults = defaults
+        self.max_model_len = max_model_len
+        self.output_formats = OutputFormats(renderer, defaults.eos_token_ids)
+        self._random = None if seed is None else Random(seed)
 
     def prepare(self, request: GenerationRequest) -> list[OutputProcessor]:
         arrived_at = time.monotonic()
@@ -47,7 +52,7 @@ class InputProcessor:
         self.renderer.check_token_ids(params.stop_token_ids, "stop_token_ids")
         stop_token_ids = frozenset(params.stop_token_ids)
         if not params.ignore_eos:
-            stop_token_ids |= self.shaper.end_ids
+            stop_token_ids |= self.output_formats.end_ids
             if request.is_infill:
                 stop_token_ids |= self.renderer.infill.end_ids
 
@@ -71,21 +76,21 @@ class InputProcessor:
             _check_repeats(request, num_repeated)
             echo = self._prompt_text(request, prompt, token_ids) if request.echo else ""
             shared = SharedPrompt(token_ids, request.cache_salt)
-            scores: list[RowLogprobs] | None = None if params.prompt_logprobs is None else []
-            view = PromptView(self.renderer.tokenizer, echo)
-            shape = self.shaper.shape(request, prompt, token_ids, compiled)
+            logprobs: list[RowLogprobs] | None = None if params.prompt_logprobs is None else []
+            view = PromptView(self.renderer.tokenizer, token_ids, echo)
+            output_format = self.output_formats.choose(request, prompt, token_ids, compiled)
             # A grammar decides for itself whether a space comes first.
             starts_text = isinstance(prompt, ChatPrompt) and not prompt.continue_final_message
-            starts_text &= not shape.form.is_structured
+            starts_text &= not output_format.form.is_structured
             for number in range(params.n):
                 sequence = Sequence(
                     prompt=shared,
                     params=params,
                     max_tokens=max_tokens,
                     stop_token_ids=stop_token_ids,
-                    noise_seed=noise_seed(params.seed, number),
-                    prompt_scores=scores,
-                    guide=shape.guide.copy() if shape.guide else None,
+                    sampling_seed=sampling_seed(params.seed, number),
+                    prompt_logprobs=logprobs,
+                    grammar=output_format.grammar.copy() if output_format.grammar else None,
                     bad_words=bad_words,
                     group=group,
                 )
@@ -97,19 +102,22 @@ class InputProcessor:
                         arrived_at,
                         view,
                         starts_text,
-                        shape,
+                        output_format,
                     )
                 )
         for index, progress in request.progress.items():
             self._check_progress(progress, choices[index].sequence)
             choices[index].resume(progress)
+        if self._random is not None and params.seed is None:
+            for choice in choices:
+                choice.sequence.sampling_seed = self._random.getrandbits(64)
         return choices
 
     def _bad_words(self, params: SamplingParams) -> tuple[list[int], ...]:
         """A word has other tokens after a space than at the start of a line."""
         texts = {space + word.lstrip() for word in params.bad_words for space in ("", " ")}
-        spelled = (self.renderer.tokenizer.encode(text, False) for text in texts)
-        return tuple(each for each in spelled if each and max(each) < self.renderer.vocab_size)
+        encoded = (self.renderer.tokenizer.encode(text, False) for text in texts)
+        return tuple(each for each in encoded if each and max(each) < self.renderer.vocab_size)
 
     def _check_progress(self, progress: Progress, sequence: Sequence) -> None:
         if len(progress.token_ids) > sequence.max_tokens or progress.num_characters < 0:

@@ -1,4 +1,4 @@
-"""The engine, speaking text."""
+"""The engine between its input processor and output processors: requests in, deltas out."""
 
 import logging
 from collections.abc import Collection, Generator, Iterable
@@ -17,23 +17,21 @@ Outcome = Delta | StokerError
 
 
 class LLMEngine:
-    """One thread adds, cancels and steps; any thread may use `admission`."""
+    """One thread adds, aborts and steps; any thread may use `input_processor`."""
 
-    def __init__(self, engine: Engine, admission: InputProcessor) -> None:
+    def __init__(self, engine: Engine, input_processor: InputProcessor) -> None:
         self.engine = engine
-        self.admission = admission
+        self.input_processor = input_processor
         self._choices: dict[Sequence, OutputProcessor] = {}
 
-    def add(self, choices: Iterable[OutputProcessor]) -> None:
-        for choice in choices:
-            self._choices[choice.sequence] = choice
-            self.engine.scheduler.add(choice.sequence)
+    def add_request(self, choices: Collection[OutputProcessor]) -> None:
+        self._choices |= {choice.sequence: choice for choice in choices}
+        self.engine.add_request(choice.sequence for choice in choices)
 
-    def cancel(self, choices: Iterable[OutputProcessor]) -> list[OutputProcessor]:
+    def abort(self, choices: Iterable[OutputProcessor]) -> list[OutputProcessor]:
         """Returns those that were still unfinished."""
         unfinished = [choice for choice in choices if self._choices.pop(choice.sequence, None)]
-        for choice in unfinished:
-            self.engine.scheduler.remove(choice.sequence)
+        self.engine.abort(choice.sequence for choice in unfinished)
         return unfinished
 
     def run(
@@ -41,16 +39,16 @@ class LLMEngine:
     ) -> Generator[tuple[int, Delta], None, None]:
         """Steps on the caller's thread, and yields each delta with its request's number.
 
-        Nothing starts unless every request is valid. Closing it cancels what is unfinished.
+        Nothing starts unless every request is valid. Closing it aborts what is unfinished.
         """
         numbers: dict[OutputProcessor, int] = {}
         for number, request in enumerate(requests):
             try:
-                numbers |= dict.fromkeys(self.admission.prepare(request), number)
+                numbers |= dict.fromkeys(self.input_processor.prepare(request), number)
             except RequestError as error:
                 raise error.in_batch(number, len(requests)) from None
         try:
-            self.add(numbers)
+            self.add_request(numbers)
             while self.engine.is_busy:
                 for choice, outcome in self.step():
                     if not isinstance(outcome, Delta):
@@ -64,32 +62,32 @@ class LLMEngine:
 
     def step(self) -> list[tuple[OutputProcessor, Outcome]]:
         outcomes: list[tuple[OutputProcessor, Outcome]] = []
-        for update in self.engine.step():
-            choice = self._choices[update.sequence]
-            if update.failed or update.finish_reason:
-                del self._choices[update.sequence]
-            if update.failed and (cause := _grammar_failure(update.sequence)):
+        for output in self.engine.step():
+            choice = self._choices[output.sequence]
+            if output.failed or output.finish_reason:
+                del self._choices[output.sequence]
+            if output.failed and (cause := _grammar_failure(output.sequence)):
                 logger.warning("An answer is cut off, since its grammar cannot go on: %s", cause)
-                update.finish_reason = "length"
-            elif update.failed:
+                output.finish_reason = "length"
+            elif output.failed:
                 cause = "the model's logits are not finite, or every token is ruled out"
                 outcomes.append((choice, StokerError(f"no token can be sampled: {cause}")))
                 continue
-            delta = choice.absorb(update)
+            delta = choice.process(output)
             if delta.finish_reason:
-                self.cancel([choice])
+                self.abort([choice])
             outcomes.append((choice, delta))
-        for sequence in self.engine.scheduler.running:
-            if sequence.prompt_scores:
-                self._choices[sequence].prompt.catch_up(sequence.prompt_scores)
+        for sequence in self.engine.running:
+            if sequence.prompt_logprobs:
+                self._choices[sequence].prompt.catch_up(sequence.prompt_logprobs)
         return outcomes
 
 
 def _grammar_failure(sequence: Sequence) -> str | None:
-    """In our words, since llguidance's quote the answer. None if the grammar is not at fault."""
-    if sequence.guide is None:
+    """None if the grammar is not at fault. llguidance's own message would quote the answer."""
+    if sequence.grammar is None:
         return None
-    if sequence.guide.failure:
+    if sequence.grammar.failure:
         return "it has passed llguidance's limits, or allows no token"
     if sequence.num_generated < sequence.params.min_tokens:
         return "min_tokens rules out all that it allows"

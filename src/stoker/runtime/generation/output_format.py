@@ -22,7 +22,7 @@ _TAIL_TOKENS = 32  # of a prompt: enough for a tag and the whitespace after it
 
 class OutputFormat(NamedTuple):
     form: AnswerForm
-    guide: LLGuidanceMatcher | None  # to be copied for each choice
+    grammar: LLGuidanceMatcher | None  # to be copied for each choice
     kept_ids: Collection[int]  # special tokens that must reach the parser
 
 
@@ -46,7 +46,7 @@ class OutputFormats:
         """Indexing the vocabulary holds up every stream, so no request is left to set it off."""
         self.vocabulary.prepare()
 
-    def shape(
+    def choose(
         self,
         request: GenerationRequest,
         prompt: Prompt,
@@ -66,13 +66,15 @@ class OutputFormats:
                 form = replace(form, calls=calls, tools=tools, must_call=must_call)
                 if calls is None:
                     self._warn_once()
-        guide = None
+        matcher = None
         if structure is not None or form.calls is not None:
             if (key := repr(form)) not in compiled:
                 is_parallel = use is not None and use.is_parallel and use.name is None
                 compiled[key] = self._compile(form, structure, is_parallel)
-            guide = compiled[key]
-        return OutputFormat(form, guide, self._markup_ids if guide or form.thinking != "no" else ())
+            matcher = compiled[key]
+        return OutputFormat(
+            form, matcher, self._markup_ids if matcher or form.thinking != "no" else ()
+        )
 
     def _compile(
         self, form: AnswerForm, structure: Mapping[str, Any] | None, is_parallel: bool
@@ -92,8 +94,8 @@ class OutputFormats:
             return vocabulary.compile(looser, param)
 
     def _special_ids(self, texts: Collection[str]) -> set[int]:
-        spelled, tokenizer = {text.encode() for text in texts}, self._tokenizer
-        return {each for each in tokenizer.special_ids if tokenizer.spell(each) in spelled}
+        encoded, tokenizer = {text.encode() for text in texts}, self._tokenizer
+        return {each for each in tokenizer.special_ids if tokenizer.spell(each) in encoded}
 
     def _thinking(
         self, thoughts: ThoughtFormat, prompt: ChatPrompt, token_ids: list[int]

@@ -1,9 +1,9 @@
-"""Turns one sequence's tokens into deltas of text."""
+"""The output processor: turns one choice's tokens into deltas of text, reasoning and tool calls."""
 
 from dataclasses import replace
 
 from stoker.backends.logits import RowLogprobs
-from stoker.engine.engine import Update
+from stoker.engine.sampler import EngineOutput
 from stoker.engine.sequence import Sequence
 from stoker.protocol.errors import RequestError
 from stoker.protocol.outputs import Delta, Logprob, PromptReport, TokenLogprobs
@@ -18,23 +18,24 @@ from stoker.text.tokenizer import Tokenizer
 class PromptView:
     """What answers show of a prompt. Its choices share it."""
 
-    def __init__(self, tokenizer: Tokenizer, echo: str) -> None:
+    def __init__(self, tokenizer: Tokenizer, token_ids: list[int], echo: str) -> None:
+        self._token_ids = token_ids
         self.echo = echo
         self._tokenizer = tokenizer
         self._logprobs: list[TokenLogprobs] = []
 
-    def catch_up(self, scores: list[RowLogprobs]) -> list[TokenLogprobs]:
-        """Called as the scores come, since spelling a long prompt's at once would stall a step."""
-        new = scores[len(self._logprobs) :]
-        self._logprobs += (_spelled(score, self._tokenizer) for score in new)
+    def catch_up(self, rows: list[RowLogprobs]) -> list[TokenLogprobs]:
+        """Called after each chunk, since converting a long prompt's at once would stall a step."""
+        new = rows[len(self._logprobs) :]
+        self._logprobs += (_with_bytes(row, self._tokenizer) for row in new)
         return self._logprobs
 
     def report(self, sequence: Sequence) -> PromptReport:
-        scores = sequence.prompt_scores
+        rows = sequence.prompt_logprobs
         return PromptReport(
-            token_ids=sequence.prompt.token_ids,
+            token_ids=self._token_ids,
             num_cached_tokens=sequence.num_cached_tokens or 0,
-            logprobs=None if scores is None else self.catch_up(scores),
+            logprobs=None if rows is None else self.catch_up(rows),
             first_token=self._tokenizer.token_bytes(sequence.token_ids[0]),
         )
 
@@ -48,7 +49,7 @@ class OutputProcessor:
         arrived_at: float,
         prompt: PromptView,
         starts_text: bool,
-        shape: OutputFormat,
+        output_format: OutputFormat,
     ) -> None:
         self.index = index
         self.sequence = sequence
@@ -64,7 +65,7 @@ class OutputProcessor:
         params = sequence.params
         self._tokenizer = tokenizer
         self._is_first_delta = True
-        # Where another worker's text had come, against ours: it lacks the one, and has the other.
+        # After `resume`: text that the other worker never sent, and characters that it sent early.
         self._owed_text = ""
         self._num_to_skip = 0
         self._stops = StopStrings(params.stop, keep_stop=params.include_stop_str_in_output)
@@ -72,9 +73,9 @@ class OutputProcessor:
             tokenizer,
             skip_special_tokens=params.skip_special_tokens,
             starts_text=starts_text,
-            kept_ids=shape.kept_ids,
+            kept_ids=output_format.kept_ids,
         )
-        self._parser = parser_for(shape.form)
+        self._parser = parser_for(output_format.form)
 
     def resume(self, progress: Progress) -> None:
         """Goes over what was generated elsewhere, so that all state is as it was there."""
@@ -83,27 +84,27 @@ class OutputProcessor:
             return
         sequence, tokens = self.sequence, progress.token_ids
         sequence.token_ids += tokens
-        sequence.prompt_scores = None  # they went with the first delta
-        update = Update(sequence, tokens, [])
+        sequence.prompt_logprobs = None  # they went with the first delta
+        output = EngineOutput(sequence, tokens, [])
         if progress.is_unparsed:
             self._parser = None
         if not sequence.stop_token_ids.isdisjoint(tokens) or self._completes_grammar(tokens):
-            update.finish_reason = "stop"
+            output.finish_reason = "stop"
         elif len(tokens) == sequence.max_tokens:
-            update.finish_reason = "length"
+            output.finish_reason = "length"
         self._num_to_skip = progress.num_characters
-        delta = self.absorb(update)
+        delta = self.process(output)
         self._owed_text = delta.text
         # Other servers send the reason after the last token, and may die between the two.
         if delta.finish_reason:
             self.is_finished = True
             self.last_delta = replace(delta, token_ids=[], prompt=None, reasoning="", tool_calls=[])
 
-    def absorb(self, update: Update) -> Delta:
-        """A stop string can finish the choice before the engine does."""
+    def process(self, output: EngineOutput) -> Delta:
+        """The delta may finish the choice at a stop string, of which the engine knows nothing."""
         params = self.sequence.params
-        delta = Delta(self.index, "", [], finish_reason=update.finish_reason)
-        for token in update.token_ids:
+        delta = Delta(self.index, "", [], finish_reason=output.finish_reason)
+        for token in output.token_ids:
             delta.token_ids.append(token)
             self.num_output_tokens += 1
             if token in self.sequence.stop_token_ids:
@@ -124,7 +125,7 @@ class OutputProcessor:
                 delta.finish_reason = "tool_calls"
         if params.logprobs is not None:
             delta.logprobs = [
-                _spelled(score, self._tokenizer) for score in update.scores[: len(delta.token_ids)]
+                _with_bytes(row, self._tokenizer) for row in output.logprobs[: len(delta.token_ids)]
             ]
         if self._is_first_delta:
             self._is_first_delta = False
@@ -137,20 +138,20 @@ class OutputProcessor:
         return delta
 
     def _completes_grammar(self, tokens: list[int]) -> bool:
-        if (guide := self.sequence.guide) is None:
+        if (grammar := self.sequence.grammar) is None:
             return False
-        is_complete = any(guide.advance(token) for token in tokens)
-        if guide.failure:
+        is_complete = any(grammar.advance(token) for token in tokens)
+        if grammar.failure:
             raise RequestError("the answer so far does not follow the grammar", "progress")
         return is_complete
 
 
-def _spelled(score: RowLogprobs, tokenizer: Tokenizer) -> TokenLogprobs:
-    spell = tokenizer.token_bytes
+def _with_bytes(row: RowLogprobs, tokenizer: Tokenizer) -> TokenLogprobs:
+    to_bytes = tokenizer.token_bytes
     return TokenLogprobs(
-        Logprob(score.token_id, score.logprob, score.rank, spell(score.token_id)),
+        Logprob(row.token_id, row.logprob, row.rank, to_bytes(row.token_id)),
         [
-            Logprob(token, logprob, rank, spell(token))
-            for rank, (token, logprob) in enumerate(score.top, 1)
+            Logprob(token, logprob, rank, to_bytes(token))
+            for rank, (token, logprob) in enumerate(row.top, 1)
         ],
     )

@@ -1,124 +1,139 @@
-"""One language model, on a thread of its own."""
+"""A served language model: requests come from the event loop, and deltas go back to it."""
 
 import asyncio
-import time
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from stoker.config.server import DEFAULT_QUEUE_SIZE
+from stoker.engine.pacing import Pacer
 from stoker.protocol.block_hash import HASH_SCHEME
-from stoker.protocol.errors import OverloadedError, RequestError, UnavailableError
+from stoker.protocol.errors import RequestError, UnavailableError
 from stoker.protocol.generator import Generation, ModelCard
 from stoker.protocol.kv_events.publisher import Publisher
 from stoker.protocol.outputs import Delta
-from stoker.protocol.request import GenerationRequest, Prompt
+from stoker.protocol.request import GenerationRequest
 from stoker.protocol.worker_protocol import WorkerStatus
-from stoker.runtime.device_lock import DeviceLock
-from stoker.runtime.generation.engine_thread import EngineThread, Job
-from stoker.runtime.generation.llm_engine import LLMEngine
-from stoker.runtime.metric_families import MetricFamilies, ModelSeries
+from stoker.runtime.generation.event_hub import EventHub
+from stoker.runtime.generation.llm_engine import LLMEngine, Outcome
+from stoker.runtime.generation.metrics import EngineMetrics
+from stoker.runtime.generation.output_processor import OutputProcessor
+from stoker.runtime.worker import ModelWorker, WorkerContext
 from stoker.utils.lanes import in_lane, prompt_size
 
+# Outcomes that a reader may fall behind by, before its request is paused.
+_MAX_UNREAD = 256
+_MAX_UNREAD_PER_CHOICE = 8
 
-class LLMWorker:
+
+@dataclass(eq=False)
+class _Stream:
+    """A request's unfinished choices, and their outcomes that its client has yet to read."""
+
+    choices: list[OutputProcessor]
+    outcomes: asyncio.Queue[Outcome] = field(default_factory=asyncio.Queue)
+    is_paused: bool = False  # the event loop's
+    set_aside: list[OutputProcessor] = field(default_factory=list)  # the model thread's, if paused
+
+
+class LLMWorker(ModelWorker):
     def __init__(
         self,
-        engine: LLMEngine,
-        source: str,
-        names: Sequence[str],
-        families: MetricFamilies,
-        turns: DeviceLock,
+        llm: LLMEngine,
+        cards: list[ModelCard],
+        context: WorkerContext,
         publisher: Publisher | None = None,
         shares_events: bool = True,
-        queue_size: int = DEFAULT_QUEUE_SIZE,
     ) -> None:
-        max_len, now = engine.admission.max_model_len, int(time.time())
-        self.cards = [ModelCard(name, source, max_len, now) for name in names]
-        self._admission = engine.admission
-        self._limits = engine.engine.scheduler.limits
+        super().__init__(llm.engine, llm.input_processor.renderer, cards, context)
+        llm.engine.pacer = Pacer()
+        llm.input_processor.output_formats.warm_up()
+        self._llm = llm
         self._publisher = publisher
         self._shares_events = shares_events
-        self._queue_size = queue_size
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._streams: dict[OutputProcessor, _Stream] = {}
         self._num_requests = 0  # unfinished
         self._num_preparing = 0  # sequences of the requests that are being tokenised
-        self._rejections = ModelSeries(families, names[0]).counter("rejected_requests")
-        self._thread = EngineThread(engine, families, names[0], publisher, turns)
-
-    def drain(self) -> None:
-        """On the event loop, when the server stops taking requests."""
-        self._thread.close_events()
-
-    def stop(self) -> None:
-        self._thread.stop()
-
-    def fail_requests(self, cause: str) -> None:
-        """On the event loop."""
-        self._thread.fail_jobs(cause)
-
-    def check_health(self) -> None:
-        if self._thread.failure is not None:
-            raise UnavailableError(self._thread.failure)
-
-    async def tokenize(self, prompt: Prompt) -> list[int]:
-        max_len = self._admission.max_model_len
-        encode = partial(self._admission.renderer.encode, prompt, max_len, to_count=True)
-        return await in_lane(prompt_size(prompt), encode)
-
-    async def detokenize(self, token_ids: Sequence[int]) -> str:
-        return await in_lane(len(token_ids), partial(self._admission.renderer.decode, token_ids))
+        # Each has one writer. Their difference is what arrived during the current step.
+        self._num_submitted = self._num_added = 0
+        self._metrics = EngineMetrics(self._series, llm.engine, lambda: self._num_arriving)
+        self._events = EventHub(llm.engine, publisher, self._between_steps, self._on_loop)
 
     @asynccontextmanager
     async def generate(self, request: GenerationRequest) -> AsyncIterator[Generation]:
         self._check_room(request)
         self._num_requests += 1
         try:
-            async with self._admitted(request) as generation:
-                yield generation
+            choices = await self._prepare(request)
+            stream = _Stream([choice for choice in choices if not choice.is_finished])
+            owed = [choice.last_delta for choice in choices if choice.last_delta]
+            self._attach_loop()
+            self._streams.update(dict.fromkeys(stream.choices, stream))
+            self._num_submitted += len(stream.choices)
+            self._between_steps(partial(self._add, stream))
+            try:
+                yield Generation(self._deltas(stream, owed))
+            finally:
+                for choice in stream.choices:
+                    del self._streams[choice]
+                self._between_steps(partial(self._abort, stream))
         finally:
             self._num_requests -= 1
 
-    @asynccontextmanager
-    async def _admitted(self, request: GenerationRequest) -> AsyncIterator[Generation]:
-        self._num_preparing += request.num_choices
-        try:
-            size = prompt_size(*request.prompts)
-            prepare = partial(self._admission.prepare, request)
-            has_grammar = bool(request.params.structured_outputs or request.tool_use)
-            choices = await in_lane(size, prepare, has_grammar=has_grammar)
-        finally:
-            self._num_preparing -= request.num_choices
-        job = Job([choice for choice in choices if not choice.is_finished])
-        self._thread.submit(job)
-        try:
-            yield Generation(self._deltas(job, [c.last_delta for c in choices if c.last_delta]))
-        finally:
-            self._thread.withdraw(job)
+    def step(self) -> None:
+        outcomes = self._llm.step()
+        self._events.flush()
+        self._metrics.record_step(outcomes)
+        if outcomes:
+            self._on_loop(partial(self._deliver, outcomes))
+
+    def fail_requests(self, cause: str) -> None:
+        def fail() -> None:
+            for stream in set(self._streams.values()):
+                stream.outcomes.put_nowait(UnavailableError(cause))
+
+        self._on_loop(fail)
+
+    def close(self, cause: str = "the server is shutting down") -> None:
+        super().close(cause)
+        self._on_loop(self.end_kv_events)
 
     async def status(self) -> WorkerStatus:
-        limits, renderer = self._limits, self._admission.renderer
+        limits, stats = self._engine.limits, self._engine.stats()
+        num_waiting = stats.num_waiting + self._num_arriving
         return WorkerStatus(
             self.cards,
-            num_sequences=self._thread.num_sequences,
-            num_waiting=self._thread.num_waiting,
-            cache_usage=self._thread.cache_usage,
+            num_sequences=stats.num_running + num_waiting,
+            num_waiting=num_waiting,
+            cache_usage=stats.kv_cache_usage,
             block_size=limits.block_size,
             cache_tokens=limits.num_blocks.full * limits.block_size * limits.enable_prefix_caching,
             hash_scheme=HASH_SCHEME if self._shares_events else "",
-            tokenizer=renderer.fingerprint,
+            tokenizer=self._renderer.fingerprint,
         )
 
     async def export_tokenizer(self) -> bytes:
-        return await asyncio.to_thread(self._admission.renderer.export)
+        return await asyncio.to_thread(self._renderer.export)
 
     def kv_events(self) -> AsyncGenerator[bytes, None]:
         if not self._shares_events:
             raise RequestError("this worker was started with --no-share-kv-events")
-        return self._thread.follow_events()
+        self._attach_loop()
+        self._events.check_room()
+        return self._events.follow()
+
+    def end_kv_events(self) -> None:
+        self._events.close()
 
     def kv_event_sources(self) -> dict[str, Any]:
         return self._publisher.describe() if self._publisher else {}
+
+    @property
+    def _num_arriving(self) -> int:
+        """Sequences that the engine has yet to be told of."""
+        return self._num_submitted - self._num_added
 
     def _check_room(self, request: GenerationRequest) -> None:
         """A request of any size fits while there is room at all, so that each can be served.
@@ -127,20 +142,65 @@ class LLMWorker:
         """
         if request.num_choices == 1 and self._num_requests < self._queue_size:
             return  # a few requests with many choices do not shut everyone out
-        thread = self._thread
-        num_surplus = thread.num_sequences + self._num_preparing - self._limits.max_num_seqs
-        if max(thread.num_held_back, num_surplus) >= self._queue_size:
-            self._rejections.inc()
-            name = self.cards[0].name
-            raise OverloadedError(f"the queue of {name!r} is full, at {self._queue_size} requests")
+        stats = self._engine.stats()
+        total = stats.num_running + stats.num_waiting + self._num_arriving + self._num_preparing
+        if max(stats.num_waiting, total - self._engine.limits.max_num_seqs) >= self._queue_size:
+            raise self._overloaded()
 
-    async def _deltas(self, job: Job, owed: list[Delta]) -> AsyncIterator[Delta]:
+    async def _prepare(self, request: GenerationRequest) -> list[OutputProcessor]:
+        self._num_preparing += request.num_choices
+        try:
+            prepare = partial(self._llm.input_processor.prepare, request)
+            has_grammar = bool(request.params.structured_outputs or request.tool_use)
+            return await in_lane(prompt_size(*request.prompts), prepare, has_grammar=has_grammar)
+        finally:
+            self._num_preparing -= request.num_choices
+
+    async def _deltas(self, stream: _Stream, owed: list[Delta]) -> AsyncIterator[Delta]:
         for delta in owed:
             yield delta
-        num_unfinished = len(job.choices)
+        num_unfinished = len(stream.choices)
         while num_unfinished:
-            outcome = await self._thread.receive(job)
+            if stream.is_paused and stream.outcomes.empty():
+                stream.is_paused = False
+                self._between_steps(partial(self._resume, stream))
+            outcome = await stream.outcomes.get()
             if not isinstance(outcome, Delta):
                 raise outcome
             num_unfinished -= outcome.finish_reason is not None
             yield outcome
+
+    def _deliver(self, outcomes: list[tuple[OutputProcessor, Outcome]]) -> None:
+        for choice, outcome in outcomes:
+            if stream := self._streams.get(choice):
+                stream.outcomes.put_nowait(outcome)
+                limit = _MAX_UNREAD + _MAX_UNREAD_PER_CHOICE * len(stream.choices)
+                if stream.outcomes.qsize() > limit and not stream.is_paused:
+                    stream.is_paused = True
+                    self._between_steps(partial(self._pause, stream))
+
+    def _attach_loop(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.check_health()  # after `_loop` is set: a failure is seen here, or reaches the loop
+
+    def _on_loop(self, callback: Callable[[], None]) -> None:
+        if self._loop is not None:
+            with suppress(RuntimeError):  # at shutdown, the loop closes first
+                self._loop.call_soon_threadsafe(callback)
+
+    # The rest run on the model thread.
+
+    def _add(self, stream: _Stream) -> None:
+        self._llm.add_request(stream.choices)
+        self._num_added += len(stream.choices)
+
+    def _abort(self, stream: _Stream) -> None:
+        self._metrics.record_end("abort", len(self._llm.abort(stream.choices) + stream.set_aside))
+
+    def _pause(self, stream: _Stream) -> None:
+        """As in a preemption, its blocks stay cached until others need them."""
+        stream.set_aside = self._llm.abort(stream.choices)
+
+    def _resume(self, stream: _Stream) -> None:
+        self._llm.add_request(stream.set_aside)
+        stream.set_aside = []

@@ -11,7 +11,7 @@ from stoker.models.ops import Linear
 from stoker.protocol.arrays import Floats
 from stoker.protocol.errors import RequestError
 from stoker.protocol.pooling import PoolingRequest
-from stoker.runtime.pooling.inputs import Input
+from stoker.runtime.pooling.inputs import PoolingInput
 
 _ACTIVATIONS: dict[str, Callable[[Floats], Floats]] = {
     "Identity": lambda x: x,
@@ -27,7 +27,7 @@ class _Dense(NamedTuple):
     activation: str
 
 
-class Head:
+class PoolerHead:
     def __init__(self, recipe: Recipe, hidden_size: int) -> None:
         self._recipe = recipe
         self._layers: list[_Dense] = []
@@ -50,7 +50,7 @@ class Head:
                 "dimensions",
             )
 
-    def wanted(self, sequence: Input) -> range:
+    def wanted(self, sequence: PoolingInput) -> range:
         """The tokens whose hidden states `pool` needs."""
         first, end = sequence.first_pooled, len(sequence.token_ids)
         match self._recipe.pooling:
@@ -60,7 +60,7 @@ class Head:
                 return range(end - 1, end)
         return range(first, end)
 
-    def pool(self, sequence: Input, rows: Floats) -> Floats:
+    def pool(self, sequence: PoolingInput, rows: Floats) -> Floats:
         return np.concatenate([_pool(mode, rows, sequence) for mode in self._recipe.pooling])
 
     def finish(self, pooled: Floats, request: PoolingRequest) -> Floats:
@@ -77,7 +77,7 @@ class Head:
         return np.ascontiguousarray(x, np.float32)
 
 
-def _pool(mode: str, rows: Floats, sequence: Input) -> Floats:
+def _pool(mode: str, rows: Floats, sequence: PoolingInput) -> Floats:
     pooled: Floats
     match mode:
         case "cls":

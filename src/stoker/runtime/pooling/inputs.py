@@ -1,4 +1,4 @@
-"""From a request's texts to the sequences that a model reads."""
+"""From a pooling request's texts or token ids to the sequences that a model reads."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -21,13 +21,13 @@ _BATCH_TEXTS, _BATCH_CHARACTERS = 64, 2**17
 _Item = tuple[str, ...]  # a text, or a query and a document
 
 
-class Input(NamedTuple):
+class PoolingInput(NamedTuple):
     token_ids: Ints
     segment_ids: Ints
     first_pooled: int = 0  # earlier tokens are a prompt that pooling leaves out
 
 
-class InputReader:
+class PoolingInputProcessor:
     """Safe to call from several threads."""
 
     def __init__(
@@ -39,23 +39,24 @@ class InputReader:
         auto_truncate: bool = False,
     ) -> None:
         self.renderer = renderer
-        self.max_len = max_len
+        self.max_model_len = max_len
         self._recipe = recipe
         self._has_segments = has_segments
         self._auto_truncate = auto_truncate
         self._id_checker = IdChecker(renderer)
 
-    def read(self, request: PoolingRequest) -> list[Input]:
+    def read(self, request: PoolingRequest) -> list[PoolingInput]:
         if self._auto_truncate and request.auto_truncate and request.truncate_to is None:
             request = replace(request, truncate_to=-1)
-        limit = self.max_len if request.truncate_to in (None, -1) else request.truncate_to
-        if limit is None or limit > self.max_len:
+        limit = self.max_model_len if request.truncate_to in (None, -1) else request.truncate_to
+        if limit is None or limit > self.max_model_len:
             raise RequestError(
-                f"truncate_prompt_tokens is {limit}, but this model reads at most {self.max_len}",
+                f"truncate_prompt_tokens is {limit}, but this model reads at most "
+                f"{self.max_model_len}",
                 "truncate_prompt_tokens",
             )
         texts = [each for each in request.inputs if isinstance(each, str)]
-        inputs: list[Input] = []
+        inputs: list[PoolingInput] = []
         for each in (
             self._of_texts(request, texts, limit) if texts else self._of_ids(request, limit)
         ):
@@ -69,7 +70,7 @@ class InputReader:
             inputs.append(each)
         return inputs
 
-    def _of_ids(self, request: PoolingRequest, limit: int) -> Iterator[Input]:
+    def _of_ids(self, request: PoolingRequest, limit: int) -> Iterator[PoolingInput]:
         if request.prompt_name is not None:
             raise RequestError("prompt_name applies to text, not to token ids", "prompt_name")
         for at, given in enumerate(request.inputs):
@@ -78,9 +79,11 @@ class InputReader:
             ids = np.array(given, np.int32)
             if request.truncate_to is not None:
                 ids = ids[:limit] if request.truncation_side == "right" else ids[-limit:]
-            yield Input(ids, np.zeros_like(ids))
+            yield PoolingInput(ids, np.zeros_like(ids))
 
-    def _of_texts(self, request: PoolingRequest, texts: list[str], limit: int) -> Iterator[Input]:
+    def _of_texts(
+        self, request: PoolingRequest, texts: list[str], limit: int
+    ) -> Iterator[PoolingInput]:
         prompt = self._prompt(request.prompt_name)
         num_skipped = self._num_skipped(prompt, request.add_special_tokens)
         given = [
@@ -96,10 +99,10 @@ class InputReader:
                 if request.truncate_to is not None and len(ids) > most:
                     kept = _kept(encoding.sequence_ids, limit, request)
                     ids, segments = ids[kept], segments[kept]
-                yield Input(ids, segments, min(num_skipped, len(ids) - 1))
+                yield PoolingInput(ids, segments, min(num_skipped, len(ids) - 1))
 
     def _shortened(self, request: PoolingRequest, index: int, item: _Item, limit: int) -> _Item:
-        """Without most of what truncation will cut off. Raises if there is none to make it fit."""
+        """Drops most of what truncation will cut off. With no truncation, refuses a long item."""
         if sum(map(len, item)) <= 2 * PIECE_LENGTH:
             return item
         if request.truncate_to is None:

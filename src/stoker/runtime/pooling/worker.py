@@ -1,115 +1,117 @@
-"""One embedder or reranker, on a thread of its own."""
+"""A served embedder or reranker. Each input is a sequence in the engine, as a choice would be."""
 
 import asyncio
-import logging
-import queue
-import threading
 import time
-from collections.abc import Sequence
-from concurrent.futures import InvalidStateError
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from stoker.config.server import DEFAULT_QUEUE_SIZE
-from stoker.protocol.errors import (
-    OverloadedError,
-    RequestError,
-    StokerError,
-    UnavailableError,
-    first_line,
-)
-from stoker.protocol.generator import ModelCard, Task
+from stoker.engine.engine import Engine
+from stoker.engine.sequence import PoolingState, Sequence, SequenceGroup
+from stoker.engine.tokens import SharedPrompt
+from stoker.protocol.arrays import Floats
+from stoker.protocol.errors import RequestError, StokerError, UnavailableError
+from stoker.protocol.generator import ModelCard
 from stoker.protocol.pooling import Pooled, PoolingRequest
 from stoker.protocol.request import ChatPrompt, Prompt
-from stoker.runtime.device_lock import DeviceLock
-from stoker.runtime.metric_families import MetricFamilies
-from stoker.runtime.pooling.backlog import Backlog, Job
-from stoker.runtime.pooling.head import Head
-from stoker.runtime.pooling.inputs import Input, InputReader
-from stoker.runtime.pooling.metrics import PoolingMetrics
-from stoker.runtime.pooling.steppers import Stepper
-from stoker.runtime.threads import join_briefly
-from stoker.utils.lanes import in_lane, prompt_size
-
-logger = logging.getLogger(__name__)
+from stoker.runtime.metric_families import RunningTotals
+from stoker.runtime.pooling.head import PoolerHead
+from stoker.runtime.pooling.inputs import PoolingInput, PoolingInputProcessor
+from stoker.runtime.worker import ModelWorker, WorkerContext
+from stoker.utils.lanes import in_lane
 
 
 class PoolingModel(NamedTuple):
-    task: Task
-    reader: InputReader
-    stepper: Stepper
-    head: Head
+    engine: Engine
+    input_processor: PoolingInputProcessor
+    head: PoolerHead
 
 
-class PoolingWorker:
-    """All methods but `stop` belong to one event loop."""
+@dataclass(eq=False)
+class _Job:
+    """One request. All but `result` is the model thread's, once it has been added."""
 
-    def __init__(
-        self,
-        model: PoolingModel,
-        source: str,
-        names: Sequence[str],
-        families: MetricFamilies,
-        turns: DeviceLock,
-        queue_size: int = DEFAULT_QUEUE_SIZE,
-    ) -> None:
-        now, max_len = int(time.time()), model.reader.max_len
-        self.cards = [ModelCard(name, source, max_len, now, task=model.task) for name in names]
+    inputs: list[PoolingInput]
+    unfinished: dict[Sequence, int]  # with the index of each one's input; longest first
+    pooled: dict[int, Floats] = field(default_factory=dict)
+    result: Future[list[Floats]] = field(default_factory=Future)
+
+
+class PoolingWorker(ModelWorker):
+    """In its metrics each input counts as a request, as in vLLM."""
+
+    def __init__(self, model: PoolingModel, cards: list[ModelCard], context: WorkerContext) -> None:
+        super().__init__(model.engine, model.input_processor.renderer, cards, context)
         self._model = model
-        self._turns = turns
-        self._queue_size = queue_size
-        self._num_reading = 0  # requests that are being tokenised
-        self._jobs: set[Job] = set()
-        self._arrivals: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
-        self._failure: str | None = None
-        self._metrics = PoolingMetrics(families, names[0], self._num_waiting)
-        self._metrics.record_backend(model.stepper.counters())
-        self._thread = threading.Thread(target=self._run, name="stoker-pooling", daemon=True)
-        self._thread.start()
+        self._num_requests = 0
+        self._jobs: set[_Job] = set()  # the event loop's
+        self._job_of: dict[Sequence, _Job] = {}  # the model thread's
+        series = self._series
+        series.gauge("num_requests_waiting", self._num_waiting)
+        self._tokens = series.counter("prompt_tokens")
+        self._latency = series.histogram("e2e_request_latency_seconds")
+        self._ended = series.endings("stop", "abort", "error")
+        self._backend_totals = RunningTotals(series)
+        self._backend_totals.update(model.engine.stats().backend._asdict())
 
-    def check_health(self) -> None:
-        if self._failure is not None:
-            raise UnavailableError(self._failure)
+    async def tokenize(self, prompt: Prompt) -> list[int]:
+        if isinstance(prompt, ChatPrompt):
+            problem = f"the model {self._name!r} reads no messages; give a prompt"
+            raise RequestError(problem, "messages")
+        return await super().tokenize(prompt)
 
-    def stop(self) -> None:
-        self._fail("the server is shutting down")
-        self._arrivals.put(None)
-        join_briefly(self._thread)
+    async def pool(self, request: PoolingRequest) -> Pooled:
+        self._model.head.check(request)
+        # Requests take turns, so each counts as one, however many inputs it has.
+        if self._num_requests >= self._queue_size:
+            raise self._overloaded()
+        self._num_requests += 1
+        try:
+            job = await in_lane(request.size, partial(self._prepare, request))
+            return await self._run(job, request)
+        finally:
+            self._num_requests -= 1
+
+    def step(self) -> None:
+        outputs = self._engine.step()
+        self._backend_totals.update(self._engine.stats().backend._asdict())
+        for output in outputs:
+            assert output.hidden_states is not None
+            job = self._job_of.pop(output.sequence)
+            index = job.unfinished.pop(output.sequence)
+            job.pooled[index] = self._model.head.pool(job.inputs[index], output.hidden_states)
+            if not job.unfinished:
+                with suppress(InvalidStateError):  # its client has left
+                    job.result.set_result([job.pooled[at] for at in range(len(job.inputs))])
 
     def fail_requests(self, cause: str) -> None:
         for job in self._jobs.copy():
             with suppress(InvalidStateError):
                 job.result.set_exception(UnavailableError(cause))
 
-    async def tokenize(self, prompt: Prompt) -> list[int]:
-        if isinstance(prompt, ChatPrompt):
-            name = self.cards[0].name
-            raise RequestError(f"the model {name!r} reads no messages; give a prompt", "messages")
-        reader = self._model.reader
-        encode = partial(reader.renderer.encode, prompt, reader.max_len, to_count=True)
-        return await in_lane(prompt_size(prompt), encode)
+    def _prepare(self, request: PoolingRequest) -> _Job:
+        self.check_health()  # so that a shutdown does not wait for all that is queued
+        inputs = self._model.input_processor.read(request)
+        group, sequences = SequenceGroup(len(inputs)), {}
+        for index in sorted(range(len(inputs)), key=lambda at: len(inputs[at].token_ids))[::-1]:
+            each = inputs[index]
+            pooling = PoolingState(self._model.head.wanted(each), each.segment_ids)
+            prompt = SharedPrompt(each.token_ids.data)  # a list would take ten times the memory
+            sequences[Sequence(prompt, group=group, pooling=pooling)] = index
+        return _Job(inputs, sequences)
 
-    async def detokenize(self, token_ids: Sequence[int]) -> str:
-        return await in_lane(len(token_ids), partial(self._model.reader.renderer.decode, token_ids))
-
-    async def pool(self, request: PoolingRequest) -> Pooled:
-        head = self._model.head
-        head.check(request)
-        self._check_room()
-        self._num_reading += 1
-        try:
-            job = Job(await in_lane(request.size, partial(self._read, request)))
-        finally:
-            self._num_reading -= 1
+    async def _run(self, job: _Job, request: PoolingRequest) -> Pooled:
+        arrived_at, reason = time.monotonic(), "error"
         self._jobs.add(job)
-        reason = "error"
         try:
             self.check_health()  # after it is listed: a failure is seen here, or finds the job
-            self._arrivals.put(job)
+            self._between_steps(partial(self._add, job))
             pooled = await asyncio.wrap_future(job.result)
+            head = self._model.head
             values = await asyncio.to_thread(lambda: head.finish(np.stack(pooled), request))
             if not np.isfinite(values).all():
                 raise StokerError("the model's output is not finite")
@@ -119,54 +121,21 @@ class PoolingWorker:
             raise
         finally:
             self._jobs.remove(job)
-            self._metrics.record_end(job, reason)
-        return Pooled(request.model or self.cards[0].name, values, sum(job.lengths))
-
-    def _check_room(self) -> None:
-        """Requests take turns, so each counts as one, however many inputs it has."""
-        if len(self._jobs) + self._num_reading >= self._queue_size:
-            self._metrics.rejections.inc()
-            name = self.cards[0].name
-            raise OverloadedError(f"the queue of {name!r} is full, at {self._queue_size} requests")
-
-    def _read(self, request: PoolingRequest) -> list[Input]:
-        self.check_health()  # so that a shutdown does not wait for all that is queued
-        return self._model.reader.read(request)
+            self._ended[reason].inc(len(job.inputs))
+            if reason != "stop":
+                self._between_steps(partial(self._abort, job))
+        self._tokens.inc(num_tokens := sum(len(each.token_ids) for each in job.inputs))
+        self._latency.observe(time.monotonic() - arrived_at)
+        return Pooled(request.model or self._name, values, num_tokens)
 
     def _num_waiting(self) -> int:
-        return sum(len(job.inputs) - len(job.pooled) for job in self._jobs)
+        return sum(len(job.unfinished) for job in self._jobs)
 
-    def _run(self) -> None:
-        backlog = Backlog()
-        try:
-            while self._admit(backlog):
-                self._step(backlog)
-        except Exception as error:
-            logger.exception("The model %s died", self.cards[0].name)
-            self._fail(f"the model {self.cards[0].name} died: {first_line(error)}")
-        finally:
-            self._turns.rest(self)
+    # The rest run on the model thread.
 
-    def _admit(self, backlog: Backlog) -> bool:
-        """Sleeps until there is work. False once told to stop."""
-        while not (backlog or self._model.stepper.is_busy) or not self._arrivals.empty():
-            if self._arrivals.empty():
-                self._turns.rest(self)
-            if (job := self._arrivals.get()) is None:
-                return False
-            backlog.add(job)
-        return True
+    def _add(self, job: _Job) -> None:
+        self._job_of |= dict.fromkeys(job.unfinished, job)
+        self._engine.add_request(job.unfinished)
 
-    def _step(self, backlog: Backlog) -> None:
-        with self._turns.take(self):
-            finished = self._model.stepper.step(backlog)
-        self._metrics.record_backend(self._model.stepper.counters())
-        for (job, number), pooled in finished:
-            job.pooled[number] = pooled
-            if len(job.pooled) == len(job.inputs):
-                with suppress(InvalidStateError):  # its client has left
-                    job.result.set_result([job.pooled[at] for at in range(len(job.inputs))])
-
-    def _fail(self, failure: str) -> None:
-        self._failure = failure
-        self.fail_requests(failure)
+    def _abort(self, job: _Job) -> None:
+        self._engine.abort([each for each in job.unfinished if self._job_of.pop(each, None)])

@@ -6,14 +6,11 @@ from dataclasses import dataclass
 from stoker.backends.base import PerGroup
 from stoker.engine.kv_cache.changes import as_events
 from stoker.engine.limits import SchedulerLimits
-from stoker.engine.scheduler import Scheduler, Work
+from stoker.engine.scheduler import Scheduled, Scheduler
 from stoker.engine.sequence import Sequence
 from stoker.engine.tokens import SharedPrompt
 from stoker.protocol.kv_events.events import KVEvent
-from stoker.protocol.sampling_params import SamplingParams
 from stoker.tools.simulate.traffic import OUTPUT_TOKEN, Arrival
-
-_PARAMS = SamplingParams()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,7 +29,7 @@ class Hardware:
 
 
 class TimedWorker:
-    """Runs like steps of decoding as one, which an arrival can cut short."""
+    """Runs a series of equal decoding steps as one, which an arrival can cut short."""
 
     def __init__(self, hardware: Hardware) -> None:
         self._hardware = hardware
@@ -43,7 +40,7 @@ class TimedWorker:
             )
         )
         self.scheduler.cache.take_changes()
-        self._work: list[Work] = []
+        self._work: list[Scheduled] = []
         self._began_at = self._step_seconds = 0.0
         self._num_steps = 0
 
@@ -52,8 +49,7 @@ class TimedWorker:
         return self._began_at + self._num_steps * self._step_seconds if self._work else None
 
     def add(self, arrival: Arrival, token_ids: list[int], now: float) -> Sequence:
-        prompt = SharedPrompt(token_ids)
-        sequence = Sequence(prompt, _PARAMS, arrival.num_output_tokens, frozenset(), 0)
+        sequence = Sequence(SharedPrompt(token_ids), max_tokens=arrival.num_output_tokens)
         self.scheduler.add(sequence)
         if self._work:
             num_begun = math.floor((now - self._began_at) / self._step_seconds) + 1
@@ -66,7 +62,7 @@ class TimedWorker:
         self._work = work = self.scheduler.schedule()
         self._began_at = now
         self._step_seconds = self._hardware.step_seconds(sum(item.num_tokens for item in work))
-        self._num_steps = min((self._like_steps(item.sequence) for item in work), default=0)
+        self._num_steps = min((self._num_equal_steps(item.sequence) for item in work), default=0)
 
     def finish(self) -> list[Sequence]:
         """Returns the sequences that gained tokens. Those that are complete have left."""
@@ -85,7 +81,7 @@ class TimedWorker:
     def take_events(self) -> list[KVEvent]:
         return as_events(self.scheduler.cache.take_changes(), self._hardware.block_size)
 
-    def _like_steps(self, sequence: Sequence) -> int:
+    def _num_equal_steps(self, sequence: Sequence) -> int:
         """How many steps it goes on decoding before it ends or needs a block."""
         if sequence.num_pending > 1 or not sequence.num_generated:
             return 1

@@ -1,4 +1,4 @@
-"""The files of the disk tier: one for each block, in a folder that one process holds.
+"""The files of the disk cache: one for each block, in a folder that one process holds.
 
 A file is `_PREAMBLE`, a msgpack `_Header`, and the block's bytes. The checksum covers the last two.
 """
@@ -18,7 +18,7 @@ import msgspec
 import numpy as np
 from xxhash import xxh3_128
 
-from stoker.engine.kv_cache.changes import Content
+from stoker.engine.kv_cache.changes import BlockContent
 from stoker.protocol.arrays import Bytes
 from stoker.protocol.block_hash import chain_hash, root_hash
 from stoker.protocol.errors import StokerError
@@ -34,14 +34,14 @@ _SUFFIX, _UNFINISHED = ".kv", ".kv-part"
 
 class _Header(msgspec.Struct, frozen=True):
     identity: bytes  # of the weights, the back end and the precision
-    content: Content
+    content: BlockContent
 
 
-class Found(NamedTuple):
+class EntryFile(NamedTuple):
     name: str
     num_bytes: int
     used_at: float
-    content: Content | None  # None if it is damaged, or was made by something else
+    content: BlockContent | None  # None if it is damaged, or was made by something else
 
 
 class EntryFolder:
@@ -62,7 +62,7 @@ class EntryFolder:
 
     @property
     def is_gone(self) -> bool:
-        """Deleted or moved. A folder made in its place is not locked, and may be another's."""
+        """Whether it was deleted or moved. A folder made in its place is not locked by us."""
         try:
             return not os.path.samestat(self.path.stat(), os.fstat(self._descriptor))
         except OSError:
@@ -73,25 +73,25 @@ class EntryFolder:
         self._claim()
         release()
 
-    def name(self, kind: CacheGroup, block_hash: bytes) -> str:
-        return f"{self._prefix}{kind:d}-{block_hash.hex()}{_SUFFIX}"
+    def name(self, group: CacheGroup, block_hash: bytes) -> str:
+        return f"{self._prefix}{group:d}-{block_hash.hex()}{_SUFFIX}"
 
-    def name_of(self, content: Content) -> str:
-        return self.name(content.kind, content.block_hash)
+    def name_of(self, content: BlockContent) -> str:
+        return self.name(content.group, content.block_hash)
 
-    def file_size(self, content: Content, block_bytes: int) -> int:
+    def file_size(self, content: BlockContent, block_bytes: int) -> int:
         return _PREAMBLE.size + len(self._header(content)) + block_bytes
 
-    def scan(self) -> Iterator[Found]:
+    def scan(self) -> Iterator[EntryFile]:
         """Reads only headers. Files that are not named as entries are left alone."""
         for path in self.path.iterdir():
             with suppress(OSError):
                 if path.suffix == _UNFINISHED:
                     path.unlink()
                 elif path.suffix == _SUFFIX and stat.S_ISREG((info := path.lstat()).st_mode):
-                    yield Found(path.name, info.st_size, info.st_mtime, self._content(path))
+                    yield EntryFile(path.name, info.st_size, info.st_mtime, self._content(path))
 
-    def read(self, content: Content, block_bytes: int) -> Bytes | None:
+    def read(self, content: BlockContent, block_bytes: int) -> Bytes | None:
         """None unless the file is exactly what `write` made of this content."""
         header = self._header(content)
         start = _PREAMBLE.size + len(header)
@@ -104,12 +104,7 @@ class EntryFolder:
             return None
         return data if is_whole and front == _front(header, data) else None
 
-    def read_ahead(self, name: str) -> None:
-        if hasattr(os, "posix_fadvise"):
-            with (self.path / name).open("rb") as file:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
-
-    def write(self, content: Content, data: Bytes) -> None:
+    def write(self, content: BlockContent, data: Bytes) -> None:
         """Not synced: a file that a power cut tears fails its checksum."""
         path = self.path / self.name_of(content)
         unfinished = path.with_suffix(_UNFINISHED)
@@ -128,10 +123,10 @@ class EntryFolder:
     def delete(self, name: str) -> None:
         (self.path / name).unlink(missing_ok=True)
 
-    def _header(self, content: Content) -> bytes:
+    def _header(self, content: BlockContent) -> bytes:
         return msgspec.msgpack.encode(_Header(self._identity, content))
 
-    def _content(self, path: Path) -> Content | None:
+    def _content(self, path: Path) -> BlockContent | None:
         try:
             with path.open("rb") as file:
                 magic, version, length, _ = _PREAMBLE.unpack(file.read(_PREAMBLE.size))

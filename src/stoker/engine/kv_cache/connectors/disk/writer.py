@@ -1,4 +1,4 @@
-"""Changes the disk tier's files in order, on a thread of its own, so that no step waits for it."""
+"""Changes the disk cache's files in order, on a thread of its own, so that no step waits for it."""
 
 import logging
 import time
@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from stoker.engine.kv_cache.changes import Content
+from stoker.engine.kv_cache.changes import BlockContent
 from stoker.engine.kv_cache.connectors.disk.entries import EntryFolder
 from stoker.protocol.arrays import Bytes
 
@@ -35,7 +35,7 @@ class Writer:
         backlog = self._bytes_queued - self._bytes_done
         return backlog < _MAX_BACKLOG_BYTES and time.monotonic() >= self._paused_until
 
-    def write(self, name: str, content: Content, data: Bytes) -> None:
+    def write(self, name: str, content: BlockContent, data: Bytes) -> None:
         self.unwritten[name] = data
         self._bytes_queued += len(data)
         self._thread.submit(self._write, name, content, data)
@@ -51,11 +51,11 @@ class Writer:
         self._thread.submit(lambda: None).result()
 
     def resume(self) -> None:
-        """After `flush`, once the cause of its failures is gone."""
+        """Ends the pause after a failed write. Call `flush` first."""
         self._paused_until = 0.0
         self.failed.clear()
 
-    def _write(self, name: str, content: Content, data: Bytes) -> None:
+    def _write(self, name: str, content: BlockContent, data: Bytes) -> None:
         try:
             self._folder.write(content, data)
             self._is_failing = False

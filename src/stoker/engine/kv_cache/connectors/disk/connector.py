@@ -1,111 +1,96 @@
-"""Which blocks are on disk, and which of them go when it is full."""
+"""The disk's `KVConnector`: which blocks are there, and which of them go when it is full."""
 
 import logging
 import time
-from collections import OrderedDict
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from itertools import chain
 from typing import NamedTuple
 
-import numpy as np
-
-from stoker.backends.base import BlockStorage
-from stoker.engine.kv_cache.changes import Change, ChangeLog, Content
-from stoker.engine.kv_cache.connectors.disk.entries import EntryFolder, Found
+from stoker.backends.base import PerGroup
+from stoker.engine.kv_cache.changes import BlockChange, BlockContent, ChangeLog
+from stoker.engine.kv_cache.connectors.base import ConnectorStats
+from stoker.engine.kv_cache.connectors.disk.entries import EntryFile, EntryFolder
 from stoker.engine.kv_cache.connectors.disk.writer import Writer
+from stoker.protocol.arrays import Bytes
 from stoker.protocol.kv_events.events import DISK_TIER, CacheGroup
 
 logger = logging.getLogger(__name__)
 
-_NO_BYTES = np.empty(0, np.uint8)  # where all layers have windows, a full block is only a name
-# Loading mostly waits: for the disk, and for pages of the cache that have never been written. Each
-# thread takes a run of neighbours, so that they seldom wait for the same huge page.
-_LOADERS = 4
+_NUM_READERS = 4  # threads, which mostly wait for the disk
 _CHECK_SECONDS = 1  # between looks at whether the folder is still there
 
 
 class _Entry(NamedTuple):
     num_bytes: int
-    content: Content | None  # None: it is of no use here, but may be to the next process
+    content: BlockContent | None  # None: it is of no use here, but may be to the next process
 
 
-class DiskTier:
-    """Belongs to the engine's thread. Nothing that happens to the disk makes it raise."""
-
-    def __init__(self, folder: EntryFolder, max_bytes: int, storage: BlockStorage) -> None:
+class DiskConnector:
+    def __init__(self, folder: EntryFolder, max_bytes: int, block_bytes: PerGroup) -> None:
         self.folder = folder
         self.max_bytes = max_bytes
-        self.block_bytes = storage.block_bytes
+        self._block_bytes = block_bytes
         self.num_bytes = 0
-        self.num_unreadable = 0
         self.changes = ChangeLog()
-        self._storage = storage
+        self._unreadable: deque[str] = deque()  # names, from the readers' threads
+        self._num_failed_loads = 0
         self._next_check_at = 0.0
         self._writer = Writer(folder)
-        self._loaders = ThreadPoolExecutor(_LOADERS, "stoker-disk-load")
+        self._readers = ThreadPoolExecutor(_NUM_READERS, "stoker-disk-read")
         # By name, the next to be evicted first. A block comes after all that continue it.
         self._entries: OrderedDict[str, _Entry] = OrderedDict()
         self._adopt(folder.scan())
         self._make_room(0, keep=None)
 
-    def has(self, kind: CacheGroup, block_hash: bytes) -> bool:
+    def has(self, group: CacheGroup, block_hash: bytes) -> bool:
         self._follow_folder()
         while self._writer.failed:
             self._remove(self._writer.failed.popleft())
-        entry = self._entries.get(self.folder.name(kind, block_hash))
+        while self._unreadable:
+            self._num_failed_loads += 1
+            self._remove(self._unreadable.popleft())
+        entry = self._entries.get(self.folder.name(group, block_hash))
         return entry is not None and entry.content is not None
 
-    def save(self, run: Iterable[tuple[int, Content]]) -> None:
-        """New blocks that each continue the one before, as far as there is room for them now."""
+    def save(self, run: Sequence[BlockContent], read: Callable[[BlockContent], Bytes]) -> None:
         keep = last = None
-        for block, content in run:
+        for content in run:
             name, parent = self.folder.name_of(content), self._parent(content)
             if not self._writer.has_room or (parent is not None and parent not in self._entries):
                 break
             if last is None:  # once for the run: a promotion walks the whole prefix
                 self._promote(parent)
                 keep = parent or name
-            size = self.folder.file_size(content, self.block_bytes[content.kind])
+            size = self.folder.file_size(content, self._block_bytes[content.group])
             self._remove(name)  # a damaged file of that name
             if not self._make_room(size, keep):
                 break
             self._entries[last := name] = _Entry(size, content)
             self.num_bytes += size
-            has_bytes = self.block_bytes[content.kind]
-            data = self._storage.read_block(content.kind, block) if has_bytes else _NO_BYTES
-            self._writer.write(name, content, data)
-            self.changes.record(Change(content, is_stored=True, tier=DISK_TIER))
+            self._writer.write(name, content, read(content))
+            self.changes.record(BlockChange(content, is_stored=True, tier=DISK_TIER))
         self._promote(last)
 
-    def load(self, blocks: Sequence[tuple[int, Content]]) -> int:
-        """How many come before the first that is damaged or gone. All such are forgotten."""
-        length = max(-(-len(blocks) // _LOADERS), 1)
-        runs = [blocks[at : at + length] for at in range(0, len(blocks), length)]
-        found = [*chain.from_iterable(self._loaders.map(self._load_run, runs))]
-        if all(found):
-            return len(blocks)
-        self.num_unreadable += 1
-        for (_, content), is_found in zip(blocks, found, strict=True):
-            if not is_found:
-                self._remove(self.folder.name_of(content))
-        return found.index(False)
+    def load(self, content: BlockContent) -> Future[Bytes | None]:
+        return self._readers.submit(self._read, content)
 
-    def read_ahead(self, content: Content) -> None:
-        self._writer.try_later(self.folder.read_ahead, self.folder.name_of(content))
-
-    def mark_used(self, kind: CacheGroup, block_hash: bytes) -> None:
-        """That block and all before it. The file's time carries this over a restart."""
-        if self.has(kind, block_hash):
-            self._promote(name := self.folder.name(kind, block_hash))
+    def touch(self, group: CacheGroup, block_hash: bytes) -> None:
+        """The file's modification time carries this over a restart."""
+        if self.has(group, block_hash):
+            self._promote(name := self.folder.name(group, block_hash))
             self._writer.try_later(self.folder.touch, name)
 
-    def snapshot(self) -> list[Change]:
+    def snapshot(self) -> list[BlockChange]:
         contents = (entry.content for entry in reversed(self._entries.values()))
-        return [Change(each, is_stored=True, tier=DISK_TIER) for each in contents if each]
+        return [BlockChange(each, is_stored=True, tier=DISK_TIER) for each in contents if each]
+
+    def stats(self) -> ConnectorStats:
+        return ConnectorStats(self.num_bytes, self._num_failed_loads)
 
     def flush(self) -> None:
+        """Waits until all that was saved is in files."""
         self._writer.flush()
 
     def _follow_folder(self) -> None:
@@ -127,18 +112,16 @@ class DiskTier:
                 self.changes.record(change)
             self._make_room(0, keep=None)
 
-    def _load_run(self, run: Sequence[tuple[int, Content]]) -> list[bool]:
-        """On another thread, while the engine's waits."""
-        found = []
-        for block, content in run:
-            if (data := self._writer.unwritten.get(self.folder.name_of(content))) is None:
-                data = self.folder.read(content, self.block_bytes[content.kind])
-            if data is not None and len(data):
-                self._storage.write_block(content.kind, block, data)
-            found.append(data is not None)
-        return found
+    def _read(self, content: BlockContent) -> Bytes | None:
+        """On a reader's thread."""
+        name = self.folder.name_of(content)
+        if (data := self._writer.unwritten.get(name)) is None:
+            data = self.folder.read(content, self._block_bytes[content.group])
+        if data is None:
+            self._unreadable.append(name)
+        return data
 
-    def _adopt(self, files: Iterable[Found]) -> None:
+    def _adopt(self, files: Iterable[EntryFile]) -> None:
         remaining = {file.name: file for file in sorted(files, key=_worth)}
         while remaining:
             line = [remaining.popitem()[1]]
@@ -149,11 +132,11 @@ class DiskTier:
                 self._entries.move_to_end(file.name, last=False)
                 self.num_bytes += file.num_bytes
 
-    def _parent(self, content: Content | None) -> str | None:
+    def _parent(self, content: BlockContent | None) -> str | None:
         """The full-attention block without which this one is useless."""
         if content is None:
             return None
-        block_hash = content.parent_hash if content.kind is CacheGroup.FULL else content.block_hash
+        block_hash = content.parent_hash if content.group is CacheGroup.FULL else content.block_hash
         return None if block_hash is None else self.folder.name(CacheGroup.FULL, block_hash)
 
     def _promote(self, name: str | None) -> None:
@@ -181,8 +164,8 @@ class DiskTier:
         entry = self._entries.pop(name)
         self.num_bytes -= entry.num_bytes
         if entry.content is not None:
-            self.changes.record(Change(entry.content, is_stored=False, tier=DISK_TIER))
+            self.changes.record(BlockChange(entry.content, is_stored=False, tier=DISK_TIER))
 
 
-def _worth(file: Found) -> tuple[bool, float]:
+def _worth(file: EntryFile) -> tuple[bool, float]:
     return file.content is not None, file.used_at

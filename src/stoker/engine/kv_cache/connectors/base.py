@@ -1,0 +1,42 @@
+"""The interface of a KV connector: a place beyond the back end's memory that holds KV blocks."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import NamedTuple, Protocol
+
+from stoker.engine.kv_cache.changes import BlockChange, BlockContent, ChangeLog
+from stoker.protocol.arrays import Bytes
+from stoker.protocol.kv_events.events import CacheGroup
+
+
+class ConnectorStats(NamedTuple):
+    num_bytes: int  # held now
+    num_failed_loads: int  # blocks, since start
+
+
+class KVConnector(Protocol):
+    """It deals in the bytes of blocks, named by their hashes, and never sees a block id.
+
+    All but `stats` is called on the engine's thread, between steps, and must neither raise nor
+    wait: a block that cannot be had is a miss.
+    """
+
+    changes: ChangeLog  # what it stores and evicts, for KV events
+
+    def has(self, group: CacheGroup, block_hash: bytes) -> bool: ...
+
+    def load(self, content: BlockContent) -> Future[Bytes | None]:
+        """Starts to fetch a block. Once that has given None, `has` must deny the block."""
+
+    def save(self, run: Sequence[BlockContent], read: Callable[[BlockContent], Bytes]) -> None:
+        """Is offered blocks that it lacks, each continuing the one before, and keeps as many of
+        the first as it likes. `read` copies one out of memory, and works only during the call.
+        """
+
+    def touch(self, group: CacheGroup, block_hash: bytes) -> None:
+        """A sequence is using that block and all before it."""
+
+    def snapshot(self) -> list[BlockChange]:
+        """All that it holds, each block after the one that it continues."""
+
+    def stats(self) -> ConnectorStats: ...

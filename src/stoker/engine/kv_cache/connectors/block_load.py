@@ -1,0 +1,73 @@
+"""Fills one sequence's blocks from a KV connector, while other sequences run."""
+
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+from stoker.backends.base import BlockStorage
+from stoker.engine.kv_cache.changes import BlockContent
+from stoker.engine.kv_cache.connectors.base import KVConnector
+from stoker.protocol.arrays import Bytes
+
+# Written into the cache between two steps, so that running sequences hardly notice. As much again
+# is being fetched meanwhile.
+_STEP_BYTES = 2**25
+# Writing mostly waits for pages of the cache that have never been touched. Each thread takes a run
+# of neighbours, so that they seldom wait for the same huge page.
+_NUM_WRITERS = 4
+_WRITERS = ThreadPoolExecutor(_NUM_WRITERS, "stoker-kv-write")
+
+
+class EmptyBlock(NamedTuple):
+    """The block at `table[at]`, and what it is to hold."""
+
+    table: list[int]
+    at: int
+    content: BlockContent
+
+
+class BlockLoad:
+    """Only `advance` writes to the cache, so a load may be dropped between any two steps."""
+
+    def __init__(
+        self, connector: KVConnector, storage: BlockStorage, blocks: list[EmptyBlock]
+    ) -> None:
+        self.has_failed = False
+        self._connector = connector
+        self._storage = storage
+        self._unasked = deque(blocks)
+        self._pieces = deque([self._fetch_piece(), self._fetch_piece()])
+
+    @property
+    def is_complete(self) -> bool:
+        return not self.has_failed and not self._pieces[0]
+
+    def advance(self) -> list[EmptyBlock]:
+        """Writes the next piece if it has come, up to a lost block. Returns the blocks filled."""
+        if not all(future.done() for _, future in self._pieces[0]):
+            return []
+        fetched = []
+        for block, future in self._pieces.popleft():
+            if (data := future.result()) is None:
+                self.has_failed = True
+                break
+            fetched.append((block, data))
+        if not self.has_failed:
+            self._pieces.append(self._fetch_piece())
+        length = max(-(-len(fetched) // _NUM_WRITERS), 1)
+        runs = (fetched[at : at + length] for at in range(0, len(fetched), length))
+        list(_WRITERS.map(self._write, runs))
+        return [block for block, _ in fetched]
+
+    def _fetch_piece(self) -> list[tuple[EmptyBlock, Future[Bytes | None]]]:
+        piece, num_bytes = [], 0
+        while self._unasked and num_bytes < _STEP_BYTES:
+            block = self._unasked.popleft()
+            piece.append((block, self._connector.load(block.content)))
+            num_bytes += self._storage.block_bytes[block.content.group]
+        return piece
+
+    def _write(self, run: list[tuple[EmptyBlock, Bytes]]) -> None:
+        for (table, at, content), data in run:
+            if len(data):
+                self._storage.write_block(content.group, table[at], data)

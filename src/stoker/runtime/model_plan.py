@@ -1,0 +1,156 @@
+"""Everything about a model that is settled before its weights load, so that faults show early."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from stoker.backends.choice import settle_backend
+from stoker.backends.sizing import context_length
+from stoker.checkpoint.base import Checkpoint
+from stoker.checkpoint.config import Config
+from stoker.checkpoint.generation import GenerationDefaults
+from stoker.checkpoint.loader import locate
+from stoker.checkpoint.prequantized.scheme import read_scheme
+from stoker.checkpoint.sentence_files import Recipe, read_recipe
+from stoker.config.engine import EngineConfig
+from stoker.models import describe_model
+from stoker.models.loader import check_weights
+from stoker.models.ops import Model
+from stoker.models.pooling import describe_pooled_model, resolve_task
+from stoker.protocol.errors import StokerError
+from stoker.protocol.generator import Task
+from stoker.text.renderer import PromptOptions, Renderer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    """A model that has passed every check that needs no download of its weights."""
+
+    config: EngineConfig  # its own, with the back end chosen
+    checkpoint: Checkpoint
+    task: Task
+    model: Model
+    renderer: Renderer
+    max_model_len: int  # the KV cache may yet lower it
+
+    def fetch_weights(self) -> None:
+        """Downloads and checks a hub model's. A local one's were checked with the plan."""
+        if self.checkpoint.commit is not None:
+            self.checkpoint.fetch_weights()
+            check_weights(self.model, self.checkpoint)
+
+    def describe_weights(self) -> str:
+        """Differs between workers whose answers would."""
+        config = self.config
+        held_as = config.weights or ("float" if config.backend == "torch" else "int8")
+        return f"{self.checkpoint.sample_digest()} as {held_as} on {config.backend}"
+
+
+@dataclass(frozen=True)
+class LLMPlan(ModelPlan):
+    defaults: GenerationDefaults
+
+
+@dataclass(frozen=True)
+class PoolingPlan(ModelPlan):
+    recipe: Recipe
+
+    def fetch_weights(self) -> None:
+        for dense in self.recipe.dense:
+            dense.fetch_weights()
+        super().fetch_weights()
+
+
+def plan_model(config: EngineConfig) -> ModelPlan:
+    """For the task that its checkpoint is made for, unless `config.runner` says otherwise."""
+    checkpoint = locate(config.model, config.revision)
+    with errors_naming(config.model):
+        if (task := resolve_task(checkpoint, config.runner)) == "generate":
+            return plan_llm(config, checkpoint)
+        return _plan_pooling_model(config, checkpoint, task)
+
+
+def plan_llm(config: EngineConfig, checkpoint: Checkpoint) -> LLMPlan:
+    model = describe_model(checkpoint.config)
+    max_model_len = context_length(config, model)
+    options = PromptOptions(
+        parse_special_tokens=config.parse_special_tokens,
+        tool_call_parser=config.tool_call_parser,
+        reasoning_parser=config.reasoning_parser,
+    )
+    renderer = Renderer.load(
+        checkpoint.tokenizer_folder, model.vocab_size, config.chat_template, options
+    )
+    defaults = GenerationDefaults.read(
+        checkpoint, model.vocab_size, renderer.tokenizer.eos_token_id
+    ).with_choices(config.generation_config, config.override_generation_config or {})
+    config = _settle(config, checkpoint, model)
+    return LLMPlan(config, checkpoint, "generate", model, renderer, max_model_len, defaults)
+
+
+@contextmanager
+def errors_naming(source: str) -> Iterator[None]:
+    """Says which of a server's models an error is about."""
+    try:
+        yield
+    except StokerError as error:
+        if str(error).startswith((f"{source} ", f"{source}:", f"{source}/")):
+            raise
+        raise StokerError(f"{source}: {error}") from None
+
+
+def _plan_pooling_model(config: EngineConfig, checkpoint: Checkpoint, task: Task) -> PoolingPlan:
+    if checkpoint.is_exported:
+        raise StokerError(f"{config.model}: embedders and rerankers are read from safetensors only")
+    model = describe_pooled_model(checkpoint.config, task)
+    recipe = _with_default_pooling(read_recipe(checkpoint), model, task)
+    renderer = Renderer.load(checkpoint.tokenizer_folder, model.vocab_size)
+    # Files that state no limit have a huge number here.
+    stated = recipe.max_len or renderer.tokenizer.config.get("model_max_length")
+    limits = (stated, model.max_len, config.max_model_len)
+    max_len = min(limit for limit in limits if type(limit) is int and limit > 0)
+    config = _settle(config, checkpoint, model)
+    return PoolingPlan(config, checkpoint, task, model, renderer, max_len, recipe)
+
+
+def _with_default_pooling(recipe: Recipe, model: Model, task: Task) -> Recipe:
+    if task == "rerank":
+        if recipe.pooling:
+            raise StokerError("a sequence classifier with a Pooling module is not supported")
+        return replace(recipe, pooling=("cls",))
+    if recipe.pooling:
+        return recipe
+    if model.is_encoder:
+        return replace(recipe, pooling=("mean",))
+    return replace(recipe, pooling=("lasttoken",), normalizes=True)
+
+
+def _settle(config: EngineConfig, checkpoint: Checkpoint, model: Model) -> EngineConfig:
+    """Chooses the back end and the weights' format, and checks the weights that are on disk."""
+    config = follow_quantization(config, checkpoint.config)
+    config = settle_backend(config, checkpoint, model.is_encoder)
+    if checkpoint.commit is None:
+        check_weights(model, checkpoint)
+    return config
+
+
+def follow_quantization(config: EngineConfig, model_config: Config) -> EngineConfig:
+    """vLLM's flag names a checkpoint's method, a kernel for it (awq_marlin), or one to apply."""
+    if (asked := config.quantization) is None:
+        return config
+    if scheme := read_scheme(model_config):
+        kernels = ("marlin", "moe_wna16") if scheme.method in ("gptq", "awq") else ()
+        if scheme.method in asked.lower().replace("_", "-") or asked in kernels:
+            return config
+        raise StokerError(f"--quantization is {asked}, but the checkpoint's is {scheme.method}")
+    if asked != "fp8":
+        raise StokerError(
+            f"--quantization is {asked}, but the checkpoint is not quantised; --weights int8 or "
+            "int4 quantises it as it loads"
+        )
+    config = replace(config, weights=config.weights or "int8")
+    logger.info("Using %s weights for --quantization fp8", config.weights)
+    return config
