@@ -95,7 +95,7 @@ def drop_from_page_cache(folder):
 def python_share(model):
     """Of the time that 16 streams take, how much the engine spends outside the kernels."""
     spent = []
-    for name in ("forward", "_draw"):
+    for name in ("forward", "_sample"):
 
         def timed_call(*args, call=getattr(NativeBackend, name)):  # noqa: B008
             seconds, result = timed(call, *args)

@@ -11,7 +11,7 @@ KEYS = np.random.default_rng(0).integers(2**64, size=4_000, dtype=np.uint64).tol
 
 def native(instruction_set):
     plan = _kernels.Plan(instruction_set, 2)
-    return lambda logits, draws: plan.draw(logits, logits.shape[1], logits.shape[1], tuple(draws))
+    return lambda logits, draws: plan.sample(logits, logits.shape[1], logits.shape[1], tuple(draws))
 
 
 @pytest.fixture(params=["numpy", _kernels.instruction_sets()[0]])

@@ -25,10 +25,9 @@ with atheris.instrument_imports(include=["stoker"]):
     from stoker.protocol.worker_protocol import TensorQuery
     from stoker.router.placement.kv_index.index import KVIndex
     from stoker.tensor.kserve import grpc_messages, http_messages
-    from stoker.text.calls import formats, parser_for
-    from stoker.text.calls.parser import AnswerForm
-    from stoker.text.calls.schemas import SchemaRules
-    from stoker.text.schemas.rules import Rules
+    from stoker.text.tool_parsers import formats, parser_for
+    from stoker.text.tool_parsers.grammar import ToolGrammarBuilder
+    from stoker.text.tool_parsers.parser import OutputSpec
 
 TENSORS = [
     np.arange(4, dtype=np.float32).reshape(2, 2),
@@ -123,7 +122,7 @@ def tool_calls(data):
     calls = FORMATS[which % len(FORMATS)]
     must_call = bool(options & 1)
     thoughts = THOUGHTS.get(calls, formats.THINK_TAGS)
-    form = AnswerForm(thinking, calls, TOOLS, must_call, bool(options & 2), thoughts)
+    form = OutputSpec(thinking, calls, TOOLS, must_call, bool(options & 2), thoughts)
     text, step = data[3:].decode(errors="replace"), step % 8 + 1
     parser = parser_for(form)
     pieces = [parser.push(text[at : at + step]) for at in range(0, len(text), step)]
@@ -159,9 +158,8 @@ def gemma_schemas(data):
         return
     for is_strict in (False, True) if isinstance(schema, dict) else ():
         for syntax in ("json", "gemma", "xml"):
-            rules = Rules()
-            schemas = SchemaRules(rules, lambda _: (True, 0), binds_lenient=True)
-            rules.finish(schemas.arguments(Tool("f", schema, is_strict), syntax)).encode()
+            builder = ToolGrammarBuilder(str, lambda _: (True, 0), binds_lenient=True)
+            builder.finish(builder.arguments(Tool("f", schema, is_strict), syntax)).encode()
 
 
 def gemma_schema_seeds():

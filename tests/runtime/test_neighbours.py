@@ -14,8 +14,7 @@ from stoker import LLM, RequestError, SamplingParams
 from stoker.config.engine import EngineConfig
 from stoker.protocol.request import GenerationRequest, TextPrompt, TokenPrompt
 from stoker.runtime.generation.input_processor import InputProcessor
-from stoker.text import grammar_matcher as guide
-from stoker.text import mask_budget
+from stoker.text.structured_outputs import mask_budget, matcher
 
 LETTERS = SamplingParams(seed=1, max_tokens=6, structured_outputs={"regex": "[a-z]{200}"})
 
@@ -71,7 +70,7 @@ def test_an_answer_repeats_only_so_much_of_its_prompts(admission, params, fields
 def test_a_slow_grammar_holds_up_no_one_and_gives_the_same_answer(llm, monkeypatch):
     (expected,) = llm.generate("a", LETTERS)
     mask, may_go_on, engine_thread = (
-        guide.GrammarGuide._mask,
+        matcher.GrammarGuide._mask,
         threading.Event(),
         threading.get_ident(),
     )
@@ -84,7 +83,7 @@ def test_a_slow_grammar_holds_up_no_one_and_gives_the_same_answer(llm, monkeypat
             pass
         return mask(self)
 
-    monkeypatch.setattr(guide.GrammarGuide, "_mask", slow_mask)
+    monkeypatch.setattr(matcher.GrammarGuide, "_mask", slow_mask)
     plain = SamplingParams(max_tokens=20, ignore_eos=True)
     requests = [GenerationRequest([TextPrompt("a")], params) for params in (LETTERS, plain)]
     token_ids = []
@@ -99,7 +98,7 @@ def test_a_slow_grammar_holds_up_no_one_and_gives_the_same_answer(llm, monkeypat
 
 def test_grammars_that_are_slow_to_compile_hold_up_no_plain_request(tiny_llama, monkeypatch):
     gate = threading.Event()
-    monkeypatch.setattr(guide.Vocabulary, "compile", lambda *_: gate.wait() and None)
+    monkeypatch.setattr(matcher.GrammarCompiler, "compile", lambda *_: gate.wait() and None)
 
     async def answer(params):
         async with worker.generate(GenerationRequest([TextPrompt("a")], params)) as generation:

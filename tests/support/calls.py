@@ -5,7 +5,7 @@ import json
 import tokenizers
 
 from stoker.protocol.outputs import join_deltas
-from stoker.text.calls import parser_for
+from stoker.text.tool_parsers import parser_for
 from support.tiny import save_tiny_checkpoint
 
 WEATHER = {

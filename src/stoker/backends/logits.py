@@ -8,12 +8,12 @@ import numpy as np
 from stoker.backends.sampling import SamplingInput, sample_tokens
 from stoker.protocol.arrays import Floats, Ints
 
-_SCORED_VALUES = 2**23
+_MAX_LOGPROB_VALUES = 2**23
 
 
 def max_logprob_rows(vocab_size: int) -> int:
     """Of prompts in one step, which bounds the memory that their logprobs take."""
-    return max(_SCORED_VALUES // vocab_size, 1)
+    return max(_MAX_LOGPROB_VALUES // vocab_size, 1)
 
 
 class LogitsProcessors(NamedTuple):
@@ -48,47 +48,49 @@ class Logits(Protocol):
     """`[wanted rows, vocabulary]`, valid until the back end's next step."""
 
     def sample(
-        self, draws: Sequence[SamplingInput], edits: Sequence[LogitsProcessors] = ()
+        self, inputs: Sequence[SamplingInput], processors: Sequence[LogitsProcessors] = ()
     ) -> list[int]:
         """At most once. `sampling.sample_tokens` defines which tokens."""
 
     def logprobs(self, queries: Sequence[LogprobsQuery]) -> list[RowLogprobs]:
-        """Under the model itself, without any edit."""
+        """Under the model itself, before any logits processor."""
 
     def to_array(self) -> Floats:
         """All of them, in host memory, for a caller that samples by itself."""
 
 
-DrawTokens = Callable[[Floats, Sequence[SamplingInput]], list[int]]
+SampleTokens = Callable[[Floats, Sequence[SamplingInput]], list[int]]
 
 
-def fastest_sampler() -> DrawTokens:
+def fastest_sampler() -> SampleTokens:
     """For contiguous logits: the native sampler if it was built, or else NumPy's."""
     try:
         from stoker.backends.native import _kernels
     except ImportError:
         return sample_tokens
     plan = _kernels.Plan(_kernels.instruction_sets()[0], threads=1)
-    return lambda logits, draws: plan.draw(logits, logits.shape[1], logits.shape[1], tuple(draws))
+    return lambda logits, inputs: plan.sample(
+        logits, logits.shape[1], logits.shape[1], tuple(inputs)
+    )
 
 
 class HostLogits:
-    def __init__(self, values: Floats, draw: DrawTokens = sample_tokens) -> None:
+    def __init__(self, values: Floats, sampler: SampleTokens = sample_tokens) -> None:
         self._values = values
-        self._draw = draw
-        self._unedited: dict[int, Floats] = {}  # by row
+        self._sampler = sampler
+        self._unprocessed: dict[int, Floats] = {}  # by row
 
     def sample(
-        self, draws: Sequence[SamplingInput], edits: Sequence[LogitsProcessors] = ()
+        self, inputs: Sequence[SamplingInput], processors: Sequence[LogitsProcessors] = ()
     ) -> list[int]:
-        for edit in edits:
-            self._unedited[edit.row] = self._values[edit.row].copy()
-            apply_processors(self._values[edit.row], edit)
-        return self._draw(self._values, draws) if draws else []
+        for each in processors:
+            self._unprocessed[each.row] = self._values[each.row].copy()
+            apply_processors(self._values[each.row], each)
+        return self._sampler(self._values, inputs) if inputs else []
 
     def logprobs(self, queries: Sequence[LogprobsQuery]) -> list[RowLogprobs]:
         return [
-            _score(self._unedited.get(row, self._values[row]), token_id, num_top)
+            _row_logprobs(self._unprocessed.get(row, self._values[row]), token_id, num_top)
             for row, token_id, num_top in queries
         ]
 
@@ -96,20 +98,20 @@ class HostLogits:
         return self._values
 
 
-def apply_processors(row: Floats, edit: LogitsProcessors) -> None:
-    if edit.bias is not None:
-        row[edit.bias[0]] += edit.bias[1]
-    if edit.repetition is not None:
-        seen, penalty = edit.repetition[0], np.float32(edit.repetition[1])
+def apply_processors(row: Floats, given: LogitsProcessors) -> None:
+    if given.bias is not None:
+        row[given.bias[0]] += given.bias[1]
+    if given.repetition is not None:
+        seen, penalty = given.repetition[0], np.float32(given.repetition[1])
         row[seen] = np.where(row[seen] > 0, row[seen] / penalty, row[seen] * penalty)
-    if edit.penalty is not None:
-        row[edit.penalty[0]] += edit.penalty[1]
-    if edit.allowed is not None:
-        bits = np.unpackbits(edit.allowed.view(np.uint8), count=len(row), bitorder="little")
+    if given.penalty is not None:
+        row[given.penalty[0]] += given.penalty[1]
+    if given.allowed is not None:
+        bits = np.unpackbits(given.allowed.view(np.uint8), count=len(row), bitorder="little")
         np.putmask(row, bits == 0, -np.inf)
 
 
-def _score(logits: Floats, token_id: int, num_top: int) -> RowLogprobs:
+def _row_logprobs(logits: Floats, token_id: int, num_top: int) -> RowLogprobs:
     highest = logits.max()
     log_total = float(highest) + float(np.log(np.exp(logits - highest).sum()))
     top = []

@@ -27,30 +27,30 @@ class SamplingInput(NamedTuple):
     key: int  # 64 bits
 
 
-def sample_tokens(logits: Floats, draws: Sequence[SamplingInput]) -> list[int]:
+def sample_tokens(logits: Floats, inputs: Sequence[SamplingInput]) -> list[int]:
     """Filters by min-p, top-k and then top-p; tokens tied with the last one kept stay too."""
-    return [_draw(logits[draw.row], draw) for draw in draws]
+    return [_sample(logits[each.row], each) for each in inputs]
 
 
-def _draw(logits: Floats, draw: SamplingInput) -> int:
+def _sample(logits: Floats, given: SamplingInput) -> int:
     best = int(logits.argmax())
     top = logits[best]
     if not np.isfinite(top):
         return NO_TOKEN
-    if draw.temperature == 0:
+    if given.temperature == 0:
         return best
     # Below e^-30 of the likeliest, no token can win: race times span less than that.
-    floor = top + draw.temperature * (np.log(draw.min_p) if draw.min_p > 1e-13 else -30)
-    if 0 < draw.top_k < len(logits):
-        floor = max(floor, np.partition(logits, -draw.top_k)[-draw.top_k])
+    floor = top + given.temperature * (np.log(given.min_p) if given.min_p > 1e-13 else -30)
+    if 0 < given.top_k < len(logits):
+        floor = max(floor, np.partition(logits, -given.top_k)[-given.top_k])
     tokens = np.flatnonzero(logits >= np.float32(floor))
-    weights = np.exp((logits[tokens] - top) / np.float32(draw.temperature))
-    if draw.top_p < 1:
+    weights = np.exp((logits[tokens] - top) / np.float32(given.temperature))
+    if given.top_p < 1:
         descending = np.sort(weights)[::-1]
         mass = descending.cumsum(dtype=np.float64)
-        kept = weights >= descending[mass.searchsorted(draw.top_p * mass[-1])]
+        kept = weights >= descending[mass.searchsorted(given.top_p * mass[-1])]
         tokens, weights = tokens[kept], weights[kept]
-    return int(tokens[(_race_times(draw.key, tokens) / weights).argmin()])
+    return int(tokens[(_race_times(given.key, tokens) / weights).argmin()])
 
 
 def _race_times(key: int, tokens: np.typing.NDArray[np.intp]) -> np.typing.NDArray[np.float64]:

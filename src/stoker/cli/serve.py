@@ -69,13 +69,13 @@ def serve(
     if model_repository is None and (is_explicit or server.grpc_port is not None):
         raise StokerError("--grpc-port and --model-control-mode need --model-repository")
 
-    from stoker.entrypoints.serve import LanguageConfig, RepositoryConfig, ServedModel, serve
+    from stoker.entrypoints.serve import LanguageConfig, NamedModel, RepositoryConfig, serve
     from stoker.protocol.kv_events.publisher import PublisherConfig
 
     language = repository = None
     if models:
         publisher = None if kv_events_config is None else PublisherConfig.parse(kv_events_config)
-        served = tuple(map(ServedModel, models, names))
+        served = tuple(map(NamedModel, models, names))
         engine = replace(engine, auto_truncate=auto_truncate)
         language = LanguageConfig(served, engine, share_kv_events, publisher)
     if model_repository is not None:

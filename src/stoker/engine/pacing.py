@@ -61,7 +61,7 @@ class Pacer:
             self._paced_until = max(self._paced_until, now + seconds)
         if not has_large or now >= self._paced_until or not 0 < self._per_step < math.inf:
             return FULL_STEPS
-        # A crowd gains more from throughput than its next member from a quick step. So pacing
+        # A large batch gains more from throughput than its next member from a quick step. So pacing
         # fades as more requests run, and with default limits it is gone at sixteen.
         num_running = sum(group.num_running > 0 for group in groups)
         return Pace(

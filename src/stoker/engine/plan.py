@@ -13,7 +13,7 @@ _FEWEST_PACED_TOKENS = 4  # of a prompt: fewer take as long, since each chunk re
 
 
 @dataclass
-class Plan:
+class StepPlan:
     pace: Pace
     # What is left of each budget.
     token_budget: int

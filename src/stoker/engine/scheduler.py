@@ -14,7 +14,7 @@ from stoker.engine.kv_cache.manager import KVCacheManager
 from stoker.engine.kv_cache.prefix_cache import CacheHit
 from stoker.engine.limits import SchedulerLimits
 from stoker.engine.pacing import FULL_STEPS, Pace
-from stoker.engine.plan import Plan
+from stoker.engine.plan import StepPlan
 from stoker.engine.policy import Policy
 from stoker.engine.sequence import Sequence, SequenceGroup
 from stoker.engine.waiting import WaitingQueue
@@ -92,7 +92,9 @@ class Scheduler:
     def schedule(self, pace: Pace = FULL_STEPS) -> list[Scheduled]:
         self._step += 1
         limits = self.limits
-        plan = Plan(pace, limits.max_num_batched_tokens, limits.max_logprob_tokens, pace.allowance)
+        plan = StepPlan(
+            pace, limits.max_num_batched_tokens, limits.max_logprob_tokens, pace.allowance
+        )
         if self._step == self._reserved_step and pace.allowance < plan.token_budget / 2:
             plan.allowance = 0
         if not limits.enable_chunked_prefill:
@@ -154,7 +156,7 @@ class Scheduler:
         elif not sequence.is_loading:
             self._record_start(sequence)
 
-    def _grow_running(self, plan: Plan) -> None:
+    def _grow_running(self, plan: StepPlan) -> None:
         """Makes room for the next token of each running sequence."""
         for sequence in list(self.running):
             end = sequence.num_computed + 1
@@ -162,13 +164,13 @@ class Scheduler:
                 self._preempt(plan, self._policy.weakest(self.running))
                 plan.may_admit = False
 
-    def _schedule_decodes(self, plan: Plan, decoding: list[Sequence]) -> None:
+    def _schedule_decodes(self, plan: StepPlan, decoding: list[Sequence]) -> None:
         for sequence in decoding:
             is_due = sequence.block_ids and sequence not in plan.work
             if is_due and plan.room_for(sequence) and sequence.is_ready:
                 plan.add(sequence, 1)
 
-    def _schedule_prompts(self, plan: Plan) -> None:
+    def _schedule_prompts(self, plan: StepPlan) -> None:
         """The shortest go first, with up to half of the budget. The senior one has the rest."""
         policy = self._policy
         prefilling = [sequence for sequence in self.running if sequence.num_pending > 1]
@@ -190,7 +192,7 @@ class Scheduler:
         if oldest not in plan.work:
             oldest.group.times_passed += sum(sequence in plan.work for sequence in heads)
 
-    def _schedule_whole_prompts(self, plan: Plan) -> list[Scheduled]:
+    def _schedule_whole_prompts(self, plan: StepPlan) -> list[Scheduled]:
         """The next prompt of the senior request, and those of any request just below it in length.
 
         Attention pads them to the first, and that is within the budget too, if the first alone is.
@@ -212,7 +214,7 @@ class Scheduler:
         prompts = [first, *itertools.islice(others, count - 1)]
         return [Scheduled(each, each.num_pending) for each in prompts if self._admit(plan, each)]
 
-    def _schedule_chunk(self, plan: Plan, sequence: Sequence) -> None:
+    def _schedule_chunk(self, plan: StepPlan, sequence: Sequence) -> None:
         if sequence in plan.work or not self._admit(plan, sequence):
             return
         if not (room := plan.room_for(sequence)) or not sequence.is_ready:
@@ -226,7 +228,7 @@ class Scheduler:
                 for index in self.cache.blocks_filled(sequence, num_tokens)
             )
 
-    def _admit(self, plan: Plan, sequence: Sequence) -> bool:
+    def _admit(self, plan: StepPlan, sequence: Sequence) -> bool:
         """Returns whether it is running now."""
         if sequence.block_ids:
             return True
@@ -255,7 +257,7 @@ class Scheduler:
             self.counters.queried_tokens += sequence.num_prompt_tokens
             self.counters.hit_tokens += sequence.num_cached_tokens
 
-    def _find_start(self, plan: Plan, sequence: Sequence) -> CacheHit | None:
+    def _find_start(self, plan: StepPlan, sequence: Sequence) -> CacheHit | None:
         """Where a waiting sequence starts, or None if it has to wait. May preempt others."""
         hit = self.cache.prefix_cache.find(sequence)
         if self._is_being_computed(plan, sequence, hit):
@@ -272,7 +274,7 @@ class Scheduler:
             self._preempt(plan, victim)
         return external if external and self.cache.fits(sequence, external) else hit
 
-    def _is_being_computed(self, plan: Plan, sequence: Sequence, hit: CacheHit) -> bool:
+    def _is_being_computed(self, plan: StepPlan, sequence: Sequence, hit: CacheHit) -> bool:
         """Whether another is at work on its prompt's logprobs or its next block, to be shared."""
         if sequence.needs_prompt_logprobs:
             return any(each.prompt_logprobs is sequence.prompt_logprobs for each in self.running)
@@ -286,7 +288,7 @@ class Scheduler:
             for each in self.running
         )
 
-    def _preempt(self, plan: Plan, sequence: Sequence) -> None:
+    def _preempt(self, plan: StepPlan, sequence: Sequence) -> None:
         self._release(sequence)
         self.waiting.add(sequence, is_next=True)
         plan.work.pop(sequence, None)

@@ -26,14 +26,14 @@ from stoker.utils import host
 logger = logging.getLogger(__name__)
 
 
-class ServedModel(NamedTuple):
+class NamedModel(NamedTuple):
     source: str  # a hub name or a folder
     names: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class LanguageConfig:
-    models: tuple[ServedModel, ...]
+    models: tuple[NamedModel, ...]
     engine: EngineConfig  # for all of them
     share_kv_events: bool = True  # with routers, over HTTP
     publisher: PublisherConfig | None = None

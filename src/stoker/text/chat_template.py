@@ -17,7 +17,6 @@ from stoker.text.adaptation.capabilities import PLAINEST, Capabilities
 from stoker.text.adaptation.probes import probe_capabilities
 from stoker.text.adaptation.reasoning_effort import Efforts
 from stoker.text.adaptation.rewrite import Conversation, rewrite
-from stoker.text.calls.formats import CallFormat, detect_dialect
 from stoker.text.control_tokens import unescape
 from stoker.text.messages import Message, normalize_messages, text_of
 from stoker.text.sandbox import (
@@ -26,6 +25,7 @@ from stoker.text.sandbox import (
     render_template,
     template_environment,
 )
+from stoker.text.tool_parsers.formats import CallFormat, detect_dialect
 from stoker.utils.files import read_text
 
 _STANDARD_ROLES = {"system", "developer", "user", "assistant", "tool"}

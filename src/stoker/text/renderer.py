@@ -20,12 +20,12 @@ from stoker.protocol.request import (
     TokenPrompt,
     Truncation,
 )
+from stoker.text.chat_escaper import ChatEscaper
 from stoker.text.chat_template import ChatTemplate, find_sources
 from stoker.text.control_tokens import unescape
 from stoker.text.infill import InfillFormat
 from stoker.text.long_text import Encode, count_past, kept_end
 from stoker.text.tokenizer import Tokenizer
-from stoker.text.typed_tokens import ChatEscaper
 
 # Text of up to this many characters is always tokenised, so that an error can give exact numbers.
 _QUICK_TO_TOKENIZE = 2**18
@@ -43,7 +43,7 @@ class PromptOptions(msgspec.Struct, frozen=True, kw_only=True):
 
     adapts: bool = True  # it is fitted to the template, also where that would not refuse it
     parse_special_tokens: bool = False  # those that are typed in messages
-    # vLLM's names for the formats of calls and thoughts. None: the template's own.
+    # vLLM's names for the formats of tool calls and reasoning. None: the template's own.
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
 

@@ -136,11 +136,11 @@ class Tokenizer:
         """What the token adds in the middle of a text; nothing for a padding row of the model."""
         known = self._bytes.get(token_id)
         if known is None:
-            known = self._bytes[token_id] = self.spell(token_id)
+            known = self._bytes[token_id] = self.uncached_token_bytes(token_id)
         return known
 
-    def spell(self, token_id: int) -> bytes:
-        """The same, without keeping the answer."""
+    def uncached_token_bytes(self, token_id: int) -> bytes:
+        """As `token_bytes`, for a pass over the whole vocabulary, which is too much to keep."""
         piece: str | None = self._added.get(token_id)
         if piece is not None and (self._is_byte_level or self._inner.decoder is None):
             return piece.encode()

@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "runtime/draw.h"
+#include "runtime/sample.h"
 
 enum { VOCAB = 75, HIDDEN = 100, HEADS = 6, KV_HEADS = 2, HEAD = 40, TOKENS = 540, BLOCKS = 17 };
 enum { X, QKV, ROPE, ATTENDED, GATE, WANTED, LOGITS };
@@ -175,8 +175,8 @@ static uint32_t checksum(const Kernels *kernels) {
                       {pools[FULL], pools[WINDOW], pools[STATE]},
                       logits};
         check(plan_run(plan, &batch));
-        Draw draw = {logits.data, 0.8, 0.9, 0, 20, past, 0};
-        check(draw_tokens(plan, &draw, 1, VOCAB));
+        SamplingInput draw = {logits.data, 0.8, 0.9, 0, 20, past, 0};
+        check(sample_tokens(plan, &draw, 1, VOCAB));
         if (draw.token == NO_TOKEN) check("the logits are not finite");
         for (int i = 0; i < VOCAB; i++) sum = sum * 31 + ((uint32_t *)logits.data)[i] + draw.token;
     }

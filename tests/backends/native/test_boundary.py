@@ -209,7 +209,7 @@ def test_any_plan_runs_or_is_refused(data):
 )
 def test_a_bad_draw_is_refused(draw):
     with pytest.raises((ValueError, TypeError)):
-        build().draw(np.zeros((2, 64), np.float32), 64, 10, (draw,))
+        build().sample(np.zeros((2, 64), np.float32), 64, 10, (draw,))
 
 
 def test_a_plan_keeps_its_weights_alive():

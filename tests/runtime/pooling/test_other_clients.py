@@ -160,6 +160,9 @@ def test_a_model_without_special_tokens_warns_once(embedder, load, tmp_path, cap
 
 
 WITHOUT_NEWER_FIELDS = """
+import stoker.version
+
+stoker.version.VERSION = "0.1.0"
 from stoker.cli.main import main
 from stoker.server.pooling.schemas import RerankBody
 

@@ -8,8 +8,9 @@ from support.server import wait_until
 
 from stoker.protocol.errors import RequestError
 from stoker.protocol.request import ChatPrompt
-from stoker.text import grammar_trials, sandbox
+from stoker.text import sandbox
 from stoker.text.renderer import Renderer
+from stoker.text.structured_outputs import validator
 
 CHAT = ChatPrompt([{"role": "user", "content": "a"}])
 LOOP = "{% for i in range(99999) %}"
@@ -56,9 +57,9 @@ def test_a_template_that_is_too_large_in_any_way_is_refused(renderer, source, wo
 
 
 def test_slow_grammars_are_stopped_and_a_killed_helper_is_replaced(monkeypatch):
-    monkeypatch.setattr(grammar_trials, "MAX_COMPILE_SECONDS", 0.3)
+    monkeypatch.setattr(validator, "MAX_COMPILE_SECONDS", 0.3)
     others = set(psutil.Process().children())
-    trials = grammar_trials.GrammarTrials(lambda: [*(bytes([n]) for n in range(255)), b"\xff<end>"])
+    trials = validator.GrammarValidator(lambda: [*(bytes([n]) for n in range(255)), b"\xff<end>"])
     with pytest.raises(TimeoutError):
         trials.check(f"start: /{'a?' * 100_000}/")
     chain = "".join(f'r{i} ::= "a" r{i + 1}\n' for i in range(9000))

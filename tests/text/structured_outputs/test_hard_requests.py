@@ -8,7 +8,7 @@ from support.calls import summary, tool
 from stoker.protocol.errors import RequestError
 from stoker.protocol.outputs import join_deltas
 from stoker.protocol.structured_outputs import ToolUse
-from stoker.text.grammar_matcher import LLGuidanceMatcher
+from stoker.text.structured_outputs.matcher import LLGuidanceMatcher
 
 # By syntax: what the template holds, and a call of f whose argument v is 1.
 SYNTAXES = {

@@ -16,20 +16,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stoker.protocol.errors import RequestError
-from stoker.text import grammar_trials
-from stoker.text.calls.grammar import build_grammar
-from stoker.text.calls.parser import AnswerForm
+from stoker.text.structured_outputs import validator
+from stoker.text.tool_parsers.grammar import build_grammar
+from stoker.text.tool_parsers.parser import OutputSpec
 
-BYTES = grammar_trials.index_tokens([*(bytes([n]) for n in range(255)), b"\xff<end>"], list)
+BYTES = validator.index_tokens([*(bytes([n]) for n in range(255)), b"\xff<end>"], list)
 TEXT, INTEGER = {"type": "string"}, {"type": "integer"}
 
 
 def allows(schema):
     def probe(grammar):
-        return grammar_trials._probe(grammar), 0
+        return validator._probe(grammar), 0
 
-    grammar = build_grammar(AnswerForm(is_structured=True), {"json": schema}, False, None, probe)
-    start = grammar_trials.start_matcher(BYTES, grammar)
+    grammar = build_grammar(OutputSpec(is_structured=True), {"json": schema}, False, None, probe)
+    start = validator.start_matcher(BYTES, grammar)
     assert not start.is_error(), start.get_error()
 
     def is_allowed(text):

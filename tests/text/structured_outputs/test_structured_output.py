@@ -63,7 +63,7 @@ def test_whitespace_cannot_loop_whatever_the_schema_asks(llm):
     spaces = {
         token: 100
         for token in range(400)
-        if not llm._engine.input_processor.renderer.tokenizer.spell(token).strip()
+        if not llm._engine.input_processor.renderer.tokenizer.token_bytes(token).strip()
     }
     schema = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2}
     (output,) = answers(

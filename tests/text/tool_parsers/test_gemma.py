@@ -8,13 +8,13 @@ from support.schemas import random_schema
 from stoker.protocol.outputs import join_deltas
 from stoker.protocol.request import Progress
 from stoker.protocol.structured_outputs import ToolUse, callable_tools
-from stoker.text.calls.formats import GEMMA4, THOUGHT_CHANNEL
-from stoker.text.calls.parser import AnswerForm
+from stoker.text.tool_parsers.formats import GEMMA4, THOUGHT_CHANNEL
+from stoker.text.tool_parsers.parser import OutputSpec
 
 SIGNS = '<|tool_call> <|"|> <channel|>'
 OPEN = "<|channel>thought\n"
 NOW = "<|tool_call>call:now{}<tool_call|>"
-SPEC = AnswerForm("may", GEMMA4, callable_tools(TOOLS, ToolUse()), thoughts=THOUGHT_CHANNEL)
+SPEC = OutputSpec("may", GEMMA4, callable_tools(TOOLS, ToolUse()), reasoning=THOUGHT_CHANNEL)
 ONCE = ToolUse(True, "f")
 
 

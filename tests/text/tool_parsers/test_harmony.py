@@ -7,8 +7,8 @@ from support.calls import ARGUMENTS, CALLS, TOOLS, WEATHER, parse_under_every_sp
 from stoker.protocol.outputs import join_deltas
 from stoker.protocol.request import Progress
 from stoker.protocol.structured_outputs import ToolUse, callable_tools
-from stoker.text.calls.formats import HARMONY, HARMONY_CHANNELS
-from stoker.text.calls.parser import AnswerForm
+from stoker.text.tool_parsers.formats import HARMONY, HARMONY_CHANNELS
+from stoker.text.tool_parsers.parser import OutputSpec
 
 SIGNS = "<|start|> <|channel|> <|message|>"
 NEXT = "<|end|><|start|>assistant"
@@ -25,7 +25,7 @@ HEADERS = [
     " to=functions.get.weather<|channel|>commentary",
 ]
 CALL = f"{HEADERS[0]}<|message|>{ARGUMENTS}<|call|>"
-SPEC = AnswerForm("may", HARMONY, callable_tools(TOOLS, ToolUse()), thoughts=HARMONY_CHANNELS)
+SPEC = OutputSpec("may", HARMONY, callable_tools(TOOLS, ToolUse()), reasoning=HARMONY_CHANNELS)
 STRUCTURE = {"json": {"type": "object", "properties": {"a": {"type": "string"}}}}
 
 

@@ -3,8 +3,8 @@
 import pytest
 
 from stoker.protocol.errors import StokerError
-from stoker.text.calls import formats
-from stoker.text.calls.formats import Dialect, detect_dialect
+from stoker.text.tool_parsers import formats
+from stoker.text.tool_parsers.formats import Dialect, detect_dialect
 
 
 @pytest.mark.parametrize(

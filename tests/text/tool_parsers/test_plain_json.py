@@ -6,10 +6,10 @@ import pytest
 from support.calls import ARGUMENTS, CALLS, NO_TOOLS, TOOLS, parse_under_every_split, summary
 
 from stoker.protocol.structured_outputs import ToolUse, callable_tools
-from stoker.text.calls.formats import PLAIN
-from stoker.text.calls.parser import AnswerForm
+from stoker.text.tool_parsers.formats import PLAIN
+from stoker.text.tool_parsers.parser import OutputSpec
 
-SPEC = AnswerForm(calls=PLAIN, tools=callable_tools(TOOLS, ToolUse()))
+SPEC = OutputSpec(calls=PLAIN, tools=callable_tools(TOOLS, ToolUse()))
 BOTH = f'{{"name": "get.weather", "arguments": {ARGUMENTS}}}\n{{"name":"now","arguments":{{}}}}'
 INDENTED = json.dumps({"name": "get.weather", "arguments": CALLS[0][1]}, indent=4)
 

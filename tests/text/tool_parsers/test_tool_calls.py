@@ -10,8 +10,8 @@ from stoker.protocol.errors import RequestError
 from stoker.protocol.outputs import join_deltas
 from stoker.protocol.request import Progress
 from stoker.protocol.structured_outputs import ToolUse, callable_tools
-from stoker.text.calls import formats
-from stoker.text.calls.parser import AnswerForm
+from stoker.text.tool_parsers import formats
+from stoker.text.tool_parsers.parser import OutputSpec
 
 FIRST, SECOND = (
     f'{{"name": "get.weather", "arguments": {ARGUMENTS}}}',
@@ -71,7 +71,7 @@ def test_text_that_only_looks_like_markup_is_kept_whole(ask, calls, text):
 
 @each_format
 def test_the_parser_does_not_depend_on_the_splits(calls):
-    spec = AnswerForm("may", calls, callable_tools(TOOLS, ToolUse()))
+    spec = OutputSpec("may", calls, callable_tools(TOOLS, ToolUse()))
     text = f"<think>a \n b</think>\n{'c <d ' * bool(calls.marker)}{SAMPLES[calls][1]}"
     content = "c <d" * bool(calls.marker)
     assert parse_under_every_split(spec, text) == ("a \n b", content, [CALLS[0][1], {}])

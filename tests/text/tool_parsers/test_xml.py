@@ -7,8 +7,8 @@ from support.schemas import random_schema
 
 from stoker.protocol.outputs import join_deltas
 from stoker.protocol.structured_outputs import ToolUse, callable_tools
-from stoker.text.calls.formats import QWEN_XML
-from stoker.text.calls.parser import AnswerForm
+from stoker.text.tool_parsers.formats import QWEN_XML
+from stoker.text.tool_parsers.parser import OutputSpec
 
 SIGNS = "<tool_call><function= </think>"
 TEXT, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -19,7 +19,7 @@ WRAPPED = f"<tool_call>\n{CALL}\n</tool_call>"
 def check(ask, properties, script, expected, uses=(False, True)):
     """Through the parser at every split, and through the grammar with and without the schema."""
     tools = tool({"properties": properties, "$defs": {"e": {"enum": ["1", "2"]}}}, False)
-    spec = AnswerForm("may", QWEN_XML, callable_tools(tools, ToolUse()))
+    spec = OutputSpec("may", QWEN_XML, callable_tools(tools, ToolUse()))
     assert parse_under_every_split(spec, script) == expected
     for is_required in uses:
         deltas = ask(SIGNS, script, ToolUse(is_required), tools=tools)

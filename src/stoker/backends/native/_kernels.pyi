@@ -72,6 +72,6 @@ class Plan:
     def run(self, batch: StepBatch, pools: tuple[Bytes, ...], logits: Floats, /) -> None:
         """One whole step, with the GIL released. Rows of `logits` are padded to GROUP."""
 
-    def draw(
-        self, logits: Floats, stride: int, vocab_size: int, draws: tuple[SamplingInput, ...], /
+    def sample(
+        self, logits: Floats, stride: int, vocab_size: int, inputs: tuple[SamplingInput, ...], /
     ) -> list[int]: ...

@@ -80,8 +80,10 @@ class NativeBackend(DynamicBackend):
         if rows > len(self._logits):
             self._logits = zeroed_pages(4 * rows * stride).view(np.float32).reshape(rows, stride)
         self._plan.run(batch, self._pools, self._logits)
-        return HostLogits(self._logits[:rows, : self._output_size], self._draw)
+        return HostLogits(self._logits[:rows, : self._output_size], self._sample)
 
-    def _draw(self, view: Floats, draws: Sequence[SamplingInput]) -> list[int]:
+    def _sample(self, view: Floats, inputs: Sequence[SamplingInput]) -> list[int]:
         """From the padded rows that `view` is of."""
-        return self._plan.draw(self._logits, self._logits.shape[1], self._output_size, tuple(draws))
+        return self._plan.sample(
+            self._logits, self._logits.shape[1], self._output_size, tuple(inputs)
+        )

@@ -92,7 +92,7 @@ class TorchBackend:
                 self._program = record(model, weights, device)
             self._step_bytes = 0 if device.is_host else self._profile()
         self._output_size = model.output_size
-        self._draw = fastest_sampler()
+        self._sampler = fastest_sampler()
         self._runner: Runner  # a decoder's, once its cache is allocated
         self._writing = Lock()  # not every device takes work from several threads at once
         self.description = (
@@ -155,7 +155,7 @@ class TorchBackend:
                 return HostLogits(np.empty((0, self._output_size), np.float32))
             logits = runner.run_head(batch, runner.shapes.fit_rows(num_rows))
         if self._device.is_host:
-            return HostLogits(logits.numpy()[:num_rows], self._draw)
+            return HostLogits(logits.numpy()[:num_rows], self._sampler)
         return DeviceLogits(logits, num_rows)
 
     def read_block(self, kind: CacheGroup, block: int) -> Bytes:

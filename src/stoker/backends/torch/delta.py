@@ -23,6 +23,6 @@ class LayerState(NamedTuple):
     decay_bias: Tensor
 
 
-class Delta(Planner, Protocol):
+class DeltaRuleKernel(Planner, Protocol):
     def bind(self, layer: LayerState) -> RunLaunch:
         """Runs a launch: from the layer's buffers into its `outputs`, advancing its states."""

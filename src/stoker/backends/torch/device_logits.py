@@ -27,16 +27,16 @@ class DeviceLogits:
 
     @torch.inference_mode()
     def sample(
-        self, draws: Sequence[SamplingInput], edits: Sequence[LogitsProcessors] = ()
+        self, inputs: Sequence[SamplingInput], processors: Sequence[LogitsProcessors] = ()
     ) -> list[int]:
-        if not draws:
+        if not inputs:
             return []
-        logits = self._edited(edits) if edits else self._values
+        logits = self._processed(processors) if processors else self._values
         top, tokens = logits.max(1)
-        if sampled := [draw for draw in draws if draw.temperature]:
+        if sampled := [each for each in inputs if each.temperature]:
             tokens = self._sampled(logits, top[:, None], tokens, sampled)
         found = torch.where(top.isfinite(), tokens, NO_TOKEN).tolist()
-        return [found[draw.row] for draw in draws]
+        return [found[each.row] for each in inputs]
 
     @torch.inference_mode()
     def logprobs(self, queries: Sequence[LogprobsQuery]) -> list[RowLogprobs]:
@@ -72,46 +72,46 @@ class DeviceLogits:
         self.logprobs([LogprobsQuery(0, 0, 1)])
 
     def _sampled(
-        self, logits: Tensor, top: Tensor, greedy: Tensor, draws: list[SamplingInput]
+        self, logits: Tensor, top: Tensor, greedy: Tensor, inputs: list[SamplingInput]
     ) -> Tensor:
         def column(values: Any, default: float, dtype: Any = np.float32) -> Tensor:
             return self._by_row(
-                dict(zip((d.row for d in draws), values, strict=True)), default, dtype
+                dict(zip((d.row for d in inputs), values, strict=True)), default, dtype
             )
 
         vocab_size = logits.shape[1]
-        temperature = column((draw.temperature for draw in draws), 0)
-        min_p = column((max(draw.min_p, _LOWEST_MIN_P) for draw in draws), 1)
+        temperature = column((each.temperature for each in inputs), 0)
+        min_p = column((max(each.min_p, _LOWEST_MIN_P) for each in inputs), 1)
         floor = top + temperature * min_p.log()
         divisor = torch.where(temperature > 0, temperature, 1)
-        if any(draw.top_k or draw.top_p < 1 for draw in draws):
+        if any(each.top_k or each.top_p < 1 for each in inputs):
             descending = logits.sort(1, descending=True).values
-            last = (min(draw.top_k or vocab_size, vocab_size) - 1 for draw in draws)
+            last = (min(each.top_k or vocab_size, vocab_size) - 1 for each in inputs)
             floor = torch.maximum(floor, descending.gather(1, column(last, 0, np.int64)))
             mass = torch.where(descending >= floor, ((descending - top) / divisor).exp(), 0).cumsum(
                 1
             )
-            top_p = column((draw.top_p for draw in draws), 1)
+            top_p = column((each.top_p for each in inputs), 1)
             nucleus = descending.gather(1, (mass < top_p * mass[:, -1:]).sum(1, keepdim=True))
             floor = torch.where(top_p < 1, torch.maximum(floor, nucleus), floor)
-        keys = column((_signed(draw.key) for draw in draws), 0, np.int64)
+        keys = column((_signed(each.key) for each in inputs), 0, np.int64)
         finish = _race_times(keys, vocab_size) / ((logits - top) / divisor).exp()
         winners = torch.where(logits >= floor, finish, torch.inf).argmin(1)
         return torch.where(temperature[:, 0] > 0, winners, greedy)
 
-    def _edited(self, edits: Sequence[LogitsProcessors]) -> Tensor:
+    def _processed(self, processors: Sequence[LogitsProcessors]) -> Tensor:
         # With one element more, for padding to write to.
         flat = torch.cat([self._values.flatten(), self._values.new_zeros(1)])
-        for places, amounts in self._pieces([(e.row, *e.bias) for e in edits if e.bias]):
+        for places, amounts in self._pieces([(e.row, *e.bias) for e in processors if e.bias]):
             flat[places] += amounts
-        repeated = [(edit.row, *edit.repetition) for edit in edits if edit.repetition]
+        repeated = [(each.row, *each.repetition) for each in processors if each.repetition]
         for places, penalties in self._pieces(repeated):
             seen = flat[places]
             flat[places] = torch.where(seen > 0, seen / penalties, seen * penalties)
-        for places, amounts in self._pieces([(e.row, *e.penalty) for e in edits if e.penalty]):
+        for places, amounts in self._pieces([(e.row, *e.penalty) for e in processors if e.penalty]):
             flat[places] += amounts
         logits = flat[:-1].view_as(self._values)
-        if masks := {edit.row: edit.allowed for edit in edits if edit.allowed is not None}:
+        if masks := {each.row: each.allowed for each in processors if each.allowed is not None}:
             words = np.full((len(logits), -(-logits.shape[1] // 32)), -1, np.int32)
             for row, mask in masks.items():
                 words[row] = np.pad(mask, (0, words.shape[1]))[: words.shape[1]]

@@ -13,7 +13,7 @@ from stoker.backends.bucketing.calls import Shapes
 from stoker.backends.bucketing.shapes import Bucket, Limits
 from stoker.backends.torch.attention import Attention, LayerCache
 from stoker.backends.torch.chunked_delta import ChunkedDelta
-from stoker.backends.torch.delta import Delta, LayerState
+from stoker.backends.torch.delta import DeltaRuleKernel, LayerState
 from stoker.backends.torch.devices.base import Device
 from stoker.backends.torch.gather_attention import GatherAttention
 from stoker.backends.torch.launches import Indices, Planner, padded
@@ -62,7 +62,7 @@ class Runner:
         self._buffers: dict[Hashable, Tensor] = {}
         self._caches: dict[CacheSpec, tuple[Tensor, Tensor]] = {}
         self._attentions: dict[Hashable, Attention] = {}
-        self._delta: Delta | None = None
+        self._delta: DeltaRuleKernel | None = None
         self._stages = [self._stage(stage) for stage in program.body]
         self._kinds = sorted({spec.kind for spec in self._caches})
         self._planners: list[Planner] = [*self._attentions.values()]
@@ -206,7 +206,7 @@ class Runner:
         spare = self.pools.spare_blocks[spec.kind]
         return GatherAttention(self._device, self.shapes, self._limits, spec.window, spare)
 
-    def _new_delta(self) -> Delta:
+    def _new_delta(self) -> DeltaRuleKernel:
         if self._device.has_kernels:
             from stoker.backends.torch.kernels.delta import KernelDelta
 

@@ -23,7 +23,7 @@ _DEFAULTS = SamplingParams()
 class StokerSampler(Sampler):
     def __init__(self) -> None:
         super().__init__()
-        self._draw = fastest_sampler()
+        self._sampler = fastest_sampler()
 
     def forward(
         self,
@@ -35,7 +35,7 @@ class StokerSampler(Sampler):
         positions: torch.Tensor,
     ) -> Any:
         logits = output.next_token_logits.contiguous().numpy()
-        tokens = self._draw(logits, _draws(info, positions.tolist()))
+        tokens = self._sampler(logits, _sampling_inputs(info, positions.tolist()))
         # For a row with nothing to draw, SGLang's own gives an arbitrary token too.
         self._tokens = torch.tensor(tokens, dtype=torch.int32).clamp_(min=0)
         if not return_logprob:
@@ -47,7 +47,7 @@ class StokerSampler(Sampler):
         return self._tokens, None
 
 
-def _draws(info: Any, positions: list[int]) -> list[SamplingInput]:
+def _sampling_inputs(info: Any, positions: list[int]) -> list[SamplingInput]:
     seeds = [None] * len(positions) if info.sampling_seeds is None else info.sampling_seeds.tolist()
     columns = (info.temperatures.flatten(), info.top_ks, info.top_ps, info.min_ps)
     rows = zip(seeds, positions, *(column.tolist() for column in columns), strict=True)

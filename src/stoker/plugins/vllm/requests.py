@@ -82,7 +82,7 @@ class Request:
                 found = _logprobs(logits, row, np.maximum(ids, 0).tolist())
                 self.listed_logprobs.append(np.where(ids < 0, -np.inf, found).tolist())
 
-    def edit(self, row: int, grammar: Ints | None) -> LogitsProcessors | None:
+    def logits_processors(self, row: int, grammar: Ints | None) -> LogitsProcessors | None:
         allowed = grammar
         banned = self._banned_tokens()
         if self._allowed is not None or banned:

@@ -118,9 +118,9 @@ class StokerWorker(WorkerBase):
             ids = grammars.structured_output_request_ids
             masks = dict(zip(ids, grammars.grammar_bitmask, strict=False))
         ready = [(id_, self._requests[id_], row) for id_, row in self._ready.items()]
-        draws = [sampling_input(request.sequence, row) for _, request, row in ready]
-        edits = [edit for id_, request, row in ready if (edit := request.edit(row, masks.get(id_)))]
-        tokens = self._logits.sample(draws, edits)
+        inputs = [sampling_input(request.sequence, row) for _, request, row in ready]
+        processors = [each.logits_processors(row, masks.get(id_)) for id_, each, row in ready]
+        tokens = self._logits.sample(inputs, list(filter(None, processors)))
 
         output = ModelRunnerOutput(req_ids=self._scheduled)
         sampled, scores = {}, {}

@@ -12,7 +12,7 @@ from stoker.protocol.errors import RequestError, StokerError, UnavailableError
 from stoker.protocol.generator import ModelCard
 from stoker.router.fleet.address import Address
 from stoker.router.fleet.discovery.source import SkipWarnings, Source, Watcher
-from stoker.router.fleet.worker import Worker, WorkerContext
+from stoker.router.fleet.worker import FleetContext, Worker
 from stoker.router.placement.kv_events.subscriber import Listener
 from stoker.router.placement.kv_index.index import KVIndex
 from stoker.router.remotes.auth import WorkerKeys, worker_tls_context
@@ -89,7 +89,7 @@ class Fleet:
         endpoint, ca_certs = config.kv_events_listen, config.worker_ca_certs
         self.listener = None if endpoint is None else Listener(index, endpoint)
         self._config = config
-        self._context = WorkerContext(
+        self._context = FleetContext(
             index,
             RendererCache(renderers),
             self.listener,

@@ -44,7 +44,7 @@ RequestKind = Literal["pooling", "tensor", "other"]
 
 
 @dataclass(frozen=True)
-class WorkerContext:
+class FleetContext:
     """What all of a router's workers share."""
 
     index: KVIndex
@@ -82,7 +82,7 @@ class ServedModel:
 
 
 class Worker:
-    def __init__(self, address: Address, keys: WorkerKeys, context: WorkerContext) -> None:
+    def __init__(self, address: Address, keys: WorkerKeys, context: FleetContext) -> None:
         self.address = address
         self.url = address.url
         self.served_models: list[ServedModel] = []  # none while it is ejected

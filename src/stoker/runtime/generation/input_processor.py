@@ -20,8 +20,8 @@ from stoker.protocol.request import (
 from stoker.protocol.sampling_params import SamplingParams
 from stoker.runtime.generation.output_format import OutputFormats
 from stoker.runtime.generation.output_processor import OutputProcessor, PromptView
-from stoker.text.grammar_matcher import LLGuidanceMatcher
 from stoker.text.renderer import Renderer
+from stoker.text.structured_outputs.matcher import LLGuidanceMatcher
 
 # Of prompts, in the answers of all choices but each prompt's first.
 MAX_REPEATED_TOKENS = 2**20
@@ -81,7 +81,7 @@ class InputProcessor:
             output_format = self.output_formats.choose(request, prompt, token_ids, compiled)
             # A grammar decides for itself whether a space comes first.
             starts_text = isinstance(prompt, ChatPrompt) and not prompt.continue_final_message
-            starts_text &= not output_format.form.is_structured
+            starts_text &= not output_format.spec.is_structured
             for number in range(params.n):
                 sequence = Sequence(
                     prompt=shared,

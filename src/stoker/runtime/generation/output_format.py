@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from stoker.protocol.errors import RequestError
 from stoker.protocol.request import ChatPrompt, GenerationRequest, Prompt
 from stoker.protocol.structured_outputs import callable_tools
-from stoker.text.calls.formats import PLAIN, ThoughtFormat
-from stoker.text.calls.grammar import build_grammar
-from stoker.text.calls.parser import AnswerForm, Thinking
-from stoker.text.grammar_matcher import LLGuidanceMatcher, Vocabulary
 from stoker.text.renderer import Renderer
+from stoker.text.structured_outputs.matcher import GrammarCompiler, LLGuidanceMatcher
+from stoker.text.tool_parsers.formats import PLAIN, ReasoningFormat
+from stoker.text.tool_parsers.grammar import build_grammar
+from stoker.text.tool_parsers.parser import OutputSpec, Thinking
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ _TAIL_TOKENS = 32  # of a prompt: enough for a tag and the whitespace after it
 
 
 class OutputFormat(NamedTuple):
-    form: AnswerForm
+    spec: OutputSpec
     grammar: LLGuidanceMatcher | None  # to be copied for each choice
     kept_ids: Collection[int]  # special tokens that must reach the parser
 
@@ -39,12 +39,14 @@ class OutputFormats:
         self.end_ids = frozenset(
             [*end_ids, *(each for each in own_ends if each < renderer.vocab_size)]
         )
-        self.vocabulary = Vocabulary(tokenizer, renderer.vocab_size, self.end_ids, self._markup_ids)
+        self.compiler = GrammarCompiler(
+            tokenizer, renderer.vocab_size, self.end_ids, self._markup_ids
+        )
         self._has_warned = False
 
     def warm_up(self) -> None:
         """Indexing the vocabulary holds up every stream, so no request is left to set it off."""
-        self.vocabulary.prepare()
+        self.compiler.prepare()
 
     def choose(
         self,
@@ -55,55 +57,59 @@ class OutputFormats:
     ) -> OutputFormat:
         """`compiled` is shared by a request's prompts, so that each grammar is built once."""
         structure, use = request.params.structured_outputs, request.tool_use
-        form = AnswerForm(is_structured=structure is not None)
+        spec = OutputSpec(is_structured=structure is not None)
         if isinstance(prompt, ChatPrompt):
-            if thoughts := self.dialect.thoughts:
-                thinking = self._thinking(thoughts, prompt, token_ids)
-                form = replace(form, thinking=thinking, thoughts=thoughts)
+            if reasoning := self.dialect.reasoning:
+                thinking = self._thinking(reasoning, prompt, token_ids)
+                spec = replace(spec, thinking=thinking, reasoning=reasoning)
             if use is not None:
                 tools, must_call = callable_tools(prompt.tools or (), use), use.is_required
                 calls = self._calls or (PLAIN if must_call else None)
-                form = replace(form, calls=calls, tools=tools, must_call=must_call)
+                spec = replace(spec, calls=calls, tools=tools, must_call=must_call)
                 if calls is None:
                     self._warn_once()
         matcher = None
-        if structure is not None or form.calls is not None:
-            if (key := repr(form)) not in compiled:
+        if structure is not None or spec.calls is not None:
+            if (key := repr(spec)) not in compiled:
                 is_parallel = use is not None and use.is_parallel and use.name is None
-                compiled[key] = self._compile(form, structure, is_parallel)
+                compiled[key] = self._compile(spec, structure, is_parallel)
             matcher = compiled[key]
         return OutputFormat(
-            form, matcher, self._markup_ids if matcher or form.thinking != "no" else ()
+            spec, matcher, self._markup_ids if matcher or spec.thinking != "no" else ()
         )
 
     def _compile(
-        self, form: AnswerForm, structure: Mapping[str, Any] | None, is_parallel: bool
+        self, spec: OutputSpec, structure: Mapping[str, Any] | None, is_parallel: bool
     ) -> LLGuidanceMatcher:
-        vocabulary = self.vocabulary
+        compiler = self.compiler
         build = partial(
-            build_grammar, form, structure, is_parallel, vocabulary.to_lark, vocabulary.probe
+            build_grammar, spec, structure, is_parallel, compiler.to_lark, compiler.probe
         )
-        param = "tools" if structure is None or form.must_call else "structured_outputs"
+        param = "tools" if structure is None or spec.must_call else "structured_outputs"
         grammar = build()
         try:
-            return vocabulary.compile(grammar, param)
+            return compiler.compile(grammar, param)
         except RequestError:
             # A tool that is not strict never fails a request, so its schema goes unenforced.
             if (looser := build(binds_lenient_tools=False)) == grammar:
                 raise
-            return vocabulary.compile(looser, param)
+            return compiler.compile(looser, param)
 
     def _special_ids(self, texts: Collection[str]) -> set[int]:
         encoded, tokenizer = {text.encode() for text in texts}, self._tokenizer
-        return {each for each in tokenizer.special_ids if tokenizer.spell(each) in encoded}
+        return {
+            each
+            for each in tokenizer.special_ids
+            if tokenizer.uncached_token_bytes(each) in encoded
+        }
 
     def _thinking(
-        self, thoughts: ThoughtFormat, prompt: ChatPrompt, token_ids: list[int]
+        self, reasoning: ReasoningFormat, prompt: ChatPrompt, token_ids: list[int]
     ) -> Thinking:
         tail = self._tokenizer.decode(token_ids[-_TAIL_TOKENS:]).rstrip()
-        if tail.endswith(thoughts.begin):
+        if tail.endswith(reasoning.begin):
             return "is"
-        return "no" if tail.endswith(thoughts.end) or prompt.continue_final_message else "may"
+        return "no" if tail.endswith(reasoning.end) or prompt.continue_final_message else "may"
 
     def _warn_once(self) -> None:
         if not self._has_warned:

@@ -9,10 +9,10 @@ from stoker.protocol.errors import RequestError
 from stoker.protocol.outputs import Delta, Logprob, PromptReport, TokenLogprobs
 from stoker.protocol.request import Progress
 from stoker.runtime.generation.output_format import OutputFormat
-from stoker.text.calls import parser_for
 from stoker.text.detokenizer import Detokenizer
 from stoker.text.stop_strings import StopStrings
 from stoker.text.tokenizer import Tokenizer
+from stoker.text.tool_parsers import parser_for
 
 
 class PromptView:
@@ -75,7 +75,7 @@ class OutputProcessor:
             starts_text=starts_text,
             kept_ids=output_format.kept_ids,
         )
-        self._parser = parser_for(output_format.form)
+        self._parser = parser_for(output_format.spec)
 
     def resume(self, progress: Progress) -> None:
         """Goes over what was generated elsewhere, so that all state is as it was there."""

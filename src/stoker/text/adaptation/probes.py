@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from stoker.text.adaptation.capabilities import PLAINEST, Capabilities
 from stoker.text.adaptation.rewrite import Conversation, rewrite
-from stoker.text.calls.formats import CallFormat
 from stoker.text.messages import Message
+from stoker.text.tool_parsers.formats import CallFormat
 
 Render = Callable[[Conversation], str | None]  # None: the template refuses it
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from stoker.protocol.request import SYSTEM_ROLES
 from stoker.text.adaptation.capabilities import Capabilities
 from stoker.text.adaptation.tool_turns import fit_tool_turns, fit_tools, tools_as_text
-from stoker.text.calls.formats import CallFormat
 from stoker.text.messages import Message, joined, text_of
+from stoker.text.tool_parsers.formats import CallFormat
 
 _OPENING = "Hello."  # a user's turn to insert, where the assistant would speak first
 

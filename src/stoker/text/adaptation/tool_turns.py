@@ -9,10 +9,10 @@ from typing import Any
 
 from stoker.protocol.request import SYSTEM_ROLES
 from stoker.text.adaptation.capabilities import Capabilities
-from stoker.text.calls.formats import GRANITE3, HERMES, MISTRAL, CallFormat
 from stoker.text.control_tokens import unescape
 from stoker.text.messages import Message, text_of
-from stoker.text.schemas.variants import required_keys
+from stoker.text.structured_outputs.json_schema.variants import required_keys
+from stoker.text.tool_parsers.formats import GRANITE3, HERMES, MISTRAL, CallFormat
 
 # Turns that no one wrote, for templates that insist on one.
 _GO_ON, _ACKNOWLEDGEMENT, _NO_RESULT = "Go on.", "OK.", "(no result)"

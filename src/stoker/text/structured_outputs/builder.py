@@ -9,11 +9,15 @@ import msgspec
 
 from stoker.protocol.errors import RequestError
 from stoker.protocol.structured_outputs import MAX_STRUCTURE_BYTES
-from stoker.text.grammar_trials import MAX_COMPILE_SECONDS
-from stoker.text.schemas.grammar import IndentedJsonGrammar, JsonGrammar
-from stoker.text.schemas.limits import Deadline, OutOfTimeError, UnenforceableError
-from stoker.text.schemas.reader import GrammarProbe, SchemaReader
-from stoker.text.schemas.rules import ANY_OBJECT, Rules, any_of, literal
+from stoker.text.structured_outputs.json_schema.grammar import IndentedJsonGrammar, JsonGrammar
+from stoker.text.structured_outputs.json_schema.limits import (
+    Deadline,
+    OutOfTimeError,
+    UnenforceableError,
+)
+from stoker.text.structured_outputs.json_schema.reader import GrammarProbe, SchemaReader
+from stoker.text.structured_outputs.json_schema.rules import ANY_OBJECT, Rules, any_of, literal
+from stoker.text.structured_outputs.validator import MAX_COMPILE_SECONDS
 
 # A rule with one of these cannot be rolled back, as a draft needs.
 _IRREVERSIBLE = re.compile(r"^[ \t]*[\w?!-]+[ \t]*\[[^\n]*?\b(stop|max_tokens) *=", re.MULTILINE)

@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-#include "../runtime/draw.h"
+#include "../runtime/sample.h"
 
 static PyObject *plan_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
     static char *names[] = {"instruction_set", "threads", NULL};
@@ -90,32 +90,34 @@ static PyObject *run(PlanObject *self, PyObject *args) {
     return result;
 }
 
-static bool to_draw(PyObject *tuple, Span logits, size_t stride, int vocab_size, Draw *draw) {
+static bool to_sampling_input(PyObject *tuple, Span logits, size_t stride, int vocab_size,
+                              SamplingInput *input) {
     int row;
     unsigned long long key;
-    if (!is_tuple(tuple) || !PyArg_ParseTuple(tuple, "ididdK", &row, &draw->temperature,
-                                              &draw->top_k, &draw->top_p, &draw->min_p, &key))
+    if (!is_tuple(tuple) || !PyArg_ParseTuple(tuple, "ididdK", &row, &input->temperature,
+                                              &input->top_k, &input->top_p, &input->min_p, &key))
         return false;
     if (row < 0 || row * stride + vocab_size > logits.bytes / sizeof(float))
         return none_or_raise("a row is out of range");
-    draw->logits = (float *)logits.data + row * stride;
-    draw->key = key;
+    input->logits = (float *)logits.data + row * stride;
+    input->key = key;
     return true;
 }
 
-static PyObject *drawn_tokens(PlanObject *self, Draw *draws, int count, int vocab_size) {
+static PyObject *sampled_tokens(PlanObject *self, SamplingInput *inputs, int count,
+                                int vocab_size) {
     PyThreadState *state = begin_running(self);
-    const char *problem = draw_tokens(self->plan, draws, count, vocab_size);
+    const char *problem = sample_tokens(self->plan, inputs, count, vocab_size);
     end_running(self, state);
     PyObject *tokens = problem ? none_or_raise(problem) : PyList_New(count);
     for (int i = 0; tokens && i < count; i++) {
-        PyObject *token = PyLong_FromLong(draws[i].token);
+        PyObject *token = PyLong_FromLong(inputs[i].token);
         if (!token || PyList_SetItem(tokens, i, token) < 0) Py_CLEAR(tokens);
     }
     return tokens;
 }
 
-static PyObject *draw(PlanObject *self, PyObject *args) {
+static PyObject *sample(PlanObject *self, PyObject *args) {
     PyObject *array, *requests, *result = NULL;
     int stride, vocab_size;
     if (!PyArg_ParseTuple(args, "OiiO!", &array, &stride, &vocab_size, &PyTuple_Type, &requests))
@@ -123,16 +125,17 @@ static PyObject *draw(PlanObject *self, PyObject *args) {
     Py_ssize_t count = PyTuple_Size(requests);
     if (vocab_size < 1 || stride < vocab_size || count > MAX_STEP_TOKENS)
         return none_or_raise("a size is out of range");
-    Draw *draws = PyMem_Calloc(count, sizeof(Draw));
-    if (!draws) return PyErr_NoMemory();
+    SamplingInput *inputs = PyMem_Calloc(count, sizeof(SamplingInput));
+    if (!inputs) return PyErr_NoMemory();
     Held *held = NULL;
     Span logits;
     bool is_parsed = hold_array(&held, array, FLOATS, READ, &logits);
     for (Py_ssize_t i = 0; i < count && is_parsed; i++)
-        is_parsed = to_draw(PyTuple_GetItem(requests, i), logits, stride, vocab_size, &draws[i]);
-    if (is_parsed && is_free(self)) result = drawn_tokens(self, draws, (int)count, vocab_size);
+        is_parsed =
+            to_sampling_input(PyTuple_GetItem(requests, i), logits, stride, vocab_size, &inputs[i]);
+    if (is_parsed && is_free(self)) result = sampled_tokens(self, inputs, (int)count, vocab_size);
     release_arrays(&held);
-    PyMem_Free(draws);
+    PyMem_Free(inputs);
     return result;
 }
 
@@ -143,7 +146,7 @@ static PyMethodDef methods[] = {
     METHOD(add_experts), METHOD(add_attention),  METHOD(add_delta),
     METHOD(add_copy),    METHOD(add_activation), METHOD(add_multiply),
     METHOD(add_gather),  METHOD(block_bytes),    METHOD(run),
-    METHOD(draw),        {NULL, NULL, 0, NULL},
+    METHOD(sample),      {NULL, NULL, 0, NULL},
 };
 
 static PyType_Slot slots[] = {

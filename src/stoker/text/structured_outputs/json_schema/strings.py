@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable
 from functools import cache
 
-from stoker.text.schemas.limits import Deadline, UnenforceableError
-from stoker.text.schemas.patterns import (
+from stoker.text.structured_outputs.json_schema.limits import Deadline, UnenforceableError
+from stoker.text.structured_outputs.json_schema.patterns import (
     ALL,
     Branch,
     Characters,
@@ -17,8 +17,8 @@ from stoker.text.schemas.patterns import (
     Repeat,
     without,
 )
-from stoker.text.schemas.rules import Rules, any_of, literal, repeat
-from stoker.text.schemas.variants import Strings
+from stoker.text.structured_outputs.json_schema.rules import Rules, any_of, literal, repeat
+from stoker.text.structured_outputs.json_schema.variants import Strings
 
 _NOTHING = '""'
 _SHORT_ESCAPES = {

@@ -88,7 +88,7 @@ def start_matcher(tokenizer: llguidance.LLTokenizer, grammar: str) -> llguidance
         return compiling.result()
 
 
-class GrammarTrials:
+class GrammarValidator:
     """Safe to call from several threads, whose jobs run side by side.
 
     Its methods raise TimeoutError past the limit, and another OSError if no subprocess can run.

@@ -5,13 +5,23 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from stoker.text.calls.formats import END_PARAMETER, GEMMA_QUOTE
-from stoker.text.schemas.grammar import COLON, JsonGrammar
-from stoker.text.schemas.limits import Deadline, OutOfTimeError, UnenforceableError
-from stoker.text.schemas.reader import SchemaReader
-from stoker.text.schemas.rules import ANY_TEXT, Rules, any_of, is_terminal, literal, regex
-from stoker.text.schemas.strings import RawText
-from stoker.text.schemas.variants import (
+from stoker.text.structured_outputs.json_schema.grammar import COLON, JsonGrammar
+from stoker.text.structured_outputs.json_schema.limits import (
+    Deadline,
+    OutOfTimeError,
+    UnenforceableError,
+)
+from stoker.text.structured_outputs.json_schema.reader import SchemaReader
+from stoker.text.structured_outputs.json_schema.rules import (
+    ANY_TEXT,
+    Rules,
+    any_of,
+    is_terminal,
+    literal,
+    regex,
+)
+from stoker.text.structured_outputs.json_schema.strings import RawText
+from stoker.text.structured_outputs.json_schema.variants import (
     Arrays,
     Constants,
     Node,
@@ -22,6 +32,7 @@ from stoker.text.schemas.variants import (
     Variant,
     values_of,
 )
+from stoker.text.tool_parsers.formats import END_PARAMETER, GEMMA_QUOTE
 
 _BARE_KEY = r"[^ \t\r\n:,{}\[\]<][^\r\n:,{}\[\]<]*"
 _XML_KEY = "[^<>]{1,128}"

@@ -7,10 +7,10 @@ with no recipient, in which the model says what it is about to do. A recipient m
 import re
 
 from stoker.protocol.outputs import CallDelta
-from stoker.text.calls.arguments import JsonParser
-from stoker.text.calls.formats import CHANNEL, END, MESSAGE, START
-from stoker.text.calls.parser import AnswerForm, ParsedDelta
 from stoker.text.stop_strings import partial_match_start
+from stoker.text.tool_parsers.arguments import JsonParser
+from stoker.text.tool_parsers.formats import CHANNEL, END, MESSAGE, START
+from stoker.text.tool_parsers.parser import OutputSpec, ParsedDelta
 
 _OPENERS = (START, CHANNEL, MESSAGE, " to=")
 _HEADER = re.compile(r"\S*(?: \S*){0,3}")  # also any beginning of one
@@ -18,7 +18,7 @@ _FUNCTION = re.compile(r" to=functions\.([A-Za-z0-9_.:-]+)")
 
 
 class HarmonyParser:
-    def __init__(self, spec: AnswerForm) -> None:
+    def __init__(self, spec: OutputSpec) -> None:
         self.num_calls = 0
         self._spec = spec
         self._held = ""

@@ -11,9 +11,9 @@ from typing import Literal
 
 from stoker.protocol.outputs import CallDelta
 from stoker.protocol.structured_outputs import Tool
-from stoker.text.calls.arguments import ArgumentsParser, GemmaParser, JsonParser, XmlParser
-from stoker.text.calls.formats import ARGUMENT_KEYS, THINK_TAGS, CallFormat, ThoughtFormat
 from stoker.text.stop_strings import partial_match_start
+from stoker.text.tool_parsers.arguments import ArgumentsParser, GemmaParser, JsonParser, XmlParser
+from stoker.text.tool_parsers.formats import ARGUMENT_KEYS, THINK_TAGS, CallFormat, ReasoningFormat
 
 # "may": the output has reasoning if it begins with the tag. "is": the prompt has opened the tag.
 Thinking = Literal["no", "may", "is"]
@@ -22,7 +22,7 @@ _SPACE = " \n"  # as in the grammar
 
 
 @dataclass(frozen=True)
-class AnswerForm:
+class OutputSpec:
     """What a request's output may hold. Its grammar and its parser are both made from this."""
 
     thinking: Thinking = "no"
@@ -30,7 +30,7 @@ class AnswerForm:
     tools: Sequence[Tool] = ()
     must_call: bool = False
     is_structured: bool = False  # then markup inside the content is part of the content
-    thoughts: ThoughtFormat = THINK_TAGS
+    reasoning: ReasoningFormat = THINK_TAGS
 
 
 @dataclass
@@ -49,7 +49,7 @@ class ParsedDelta:
 
 
 class OutputParser:
-    def __init__(self, spec: AnswerForm) -> None:
+    def __init__(self, spec: OutputSpec) -> None:
         self.num_calls = 0
         self._spec = spec
         self._held = ""
@@ -80,7 +80,7 @@ class OutputParser:
     # Each state takes what it can from the held text, and returns whether it has moved on.
 
     def _before_reasoning(self, delta: ParsedDelta, is_last: bool) -> bool:
-        start, begin = self._held.lstrip(_SPACE), self._spec.thoughts.begin
+        start, begin = self._held.lstrip(_SPACE), self._spec.reasoning.begin
         if start.startswith(begin):
             self._held, self._skips_newlines = start.removeprefix(begin), True
             self._state = self._reasoning
@@ -91,7 +91,7 @@ class OutputParser:
         return True
 
     def _reasoning(self, delta: ParsedDelta, is_last: bool) -> bool:
-        end, fmt = self._spec.thoughts.end, self._spec.calls
+        end, fmt = self._spec.reasoning.end, self._spec.calls
         if fmt and fmt.opener and not self._has_reasoning:  # this counts as the start of a line
             if self._held.startswith(fmt.opener):
                 self._state = self._tool_call

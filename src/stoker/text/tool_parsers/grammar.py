@@ -7,8 +7,20 @@ from typing import Any
 
 from stoker.protocol.errors import RequestError
 from stoker.protocol.structured_outputs import Tool
-from stoker.text.calls.argument_grammars import GemmaGrammar, XmlGrammar
-from stoker.text.calls.formats import (
+from stoker.text.structured_outputs.builder import GrammarBuilder
+from stoker.text.structured_outputs.json_schema.grammar import JsonGrammar
+from stoker.text.structured_outputs.json_schema.limits import UnenforceableError
+from stoker.text.structured_outputs.json_schema.reader import GrammarProbe
+from stoker.text.structured_outputs.json_schema.rules import (
+    ANY_OBJECT,
+    ANY_TEXT,
+    any_of,
+    literal,
+    regex,
+)
+from stoker.text.structured_outputs.json_schema.variants import required_keys
+from stoker.text.tool_parsers.argument_grammars import GemmaGrammar, XmlGrammar
+from stoker.text.tool_parsers.formats import (
     CHANNEL,
     END,
     GAP,
@@ -17,13 +29,7 @@ from stoker.text.calls.formats import (
     START,
     CallFormat,
 )
-from stoker.text.calls.parser import AnswerForm
-from stoker.text.schemas.grammar import JsonGrammar
-from stoker.text.schemas.limits import UnenforceableError
-from stoker.text.schemas.reader import GrammarProbe
-from stoker.text.schemas.rules import ANY_OBJECT, ANY_TEXT, any_of, literal, regex
-from stoker.text.schemas.variants import required_keys
-from stoker.text.structured_outputs.builder import GrammarBuilder
+from stoker.text.tool_parsers.parser import OutputSpec
 
 _NEWLINE = r'"\n"'
 _HEAD_PIECE = re.compile(r'\\\{|"[^"]*"|[:,] \?|\(\?:|\)\?')
@@ -32,7 +38,7 @@ _WRITERS = {"json": JsonGrammar, "gemma": GemmaGrammar, "xml": XmlGrammar}
 
 
 def build_grammar(
-    spec: AnswerForm,
+    spec: OutputSpec,
     structured_outputs: Mapping[str, Any] | None,
     is_parallel: bool,
     to_lark: Callable[[str], str],
@@ -45,7 +51,7 @@ def build_grammar(
     content = None
     if structured_outputs is not None and not spec.must_call:
         content = builder.structured_output(structured_outputs)
-    if spec.thoughts is HARMONY_CHANNELS:
+    if spec.reasoning is HARMONY_CHANNELS:
         return builder.finish(builder.harmony_output(spec, content))
     return builder.finish(builder.output(spec, content, is_parallel))
 
@@ -57,7 +63,7 @@ class ToolGrammarBuilder(GrammarBuilder):
         super().__init__(to_lark, probe)
         self._binds_lenient = binds_lenient
 
-    def output(self, spec: AnswerForm, content: str | None, is_parallel: bool) -> str:
+    def output(self, spec: OutputSpec, content: str | None, is_parallel: bool) -> str:
         """`content` is the rule for structured output, if the request asks for that."""
         options, fmt, call = [content] if content else [], spec.calls, ""
         if fmt is not None:
@@ -67,10 +73,10 @@ class ToolGrammarBuilder(GrammarBuilder):
         if spec.thinking == "no":
             return answer
         # The parser drops the newlines that follow the tag.
-        rest = f"{self._through(spec.thoughts.end)} {_NEWLINE}? {_NEWLINE}? {answer}"
+        rest = f"{self._through(spec.reasoning.end)} {_NEWLINE}? {_NEWLINE}? {answer}"
         if fmt is not None and fmt.starts_in_reasoning:
             # The model may yet close its reasoning, after the calls.
-            closing = f"(?:{re.escape(spec.thoughts.end)}{GAP})?"
+            closing = f"(?:{re.escape(spec.reasoning.end)}{GAP})?"
             ending = self._ending(fmt, call, is_parallel, closing)
             early = (
                 f"{self._through(each)} {_lead(fmt, each)}" for each in fmt.starts_in_reasoning
@@ -78,13 +84,13 @@ class ToolGrammarBuilder(GrammarBuilder):
             rest = self.rule(f"{rest} | {any_of(early)} {call} {ending}")
         if spec.thinking == "is":
             return rest
-        return f"{self.lazy(GAP + re.escape(spec.thoughts.begin))} {rest} | {answer}"
+        return f"{self.lazy(GAP + re.escape(spec.reasoning.begin))} {rest} | {answer}"
 
-    def harmony_output(self, spec: AnswerForm, content: str | None) -> str:
+    def harmony_output(self, spec: OutputSpec, content: str | None) -> str:
         """Any number of analysis messages and preambles, then the final message or one call."""
         turn = literal(f"{START}assistant")
         aside_body = f"{self._through(END)} {turn}"
-        heads = [literal(spec.thoughts.begin)]
+        heads = [literal(spec.reasoning.begin)]
         preamble = literal(f"{CHANNEL}commentary{MESSAGE}")
         if content is None:  # a preamble is content, so it would spoil structured output
             heads.append(preamble)
@@ -122,7 +128,7 @@ class ToolGrammarBuilder(GrammarBuilder):
                 return self.json_schema(_closed(tool.parameters), writer, is_strict=False)
         return self.any_object(writer)
 
-    def _calls(self, spec: AnswerForm, fmt: CallFormat, call: str, ending: str) -> list[str]:
+    def _calls(self, spec: OutputSpec, fmt: CallFormat, call: str, ending: str) -> list[str]:
         """The alternatives after the reasoning: free text, if allowed, and each start of a call."""
         if spec.must_call:
             tag = f"(?:{'|'.join(map(re.escape, fmt.tags))})" if fmt.marker else ""

@@ -171,15 +171,15 @@ _DETECTION = [
 
 
 @dataclass(frozen=True)
-class ThoughtFormat:
+class ReasoningFormat:
     begin: str
     end: str
     markup: tuple[str, ...]  # the parts of those that may be special tokens
 
 
-THINK_TAGS = ThoughtFormat("<think>", "</think>", ("<think>", "</think>"))
-THOUGHT_CHANNEL = ThoughtFormat("<|channel>thought", "<channel|>", ("<|channel>", "<channel|>"))
-HARMONY_CHANNELS = ThoughtFormat(
+THINK_TAGS = ReasoningFormat("<think>", "</think>", ("<think>", "</think>"))
+THOUGHT_CHANNEL = ReasoningFormat("<|channel>thought", "<channel|>", ("<|channel>", "<channel|>"))
+HARMONY_CHANNELS = ReasoningFormat(
     f"{CHANNEL}analysis{MESSAGE}",
     f"{CHANNEL}final{MESSAGE}",
     (START, CHANNEL, MESSAGE, END, "<|constrain|>"),
@@ -191,13 +191,13 @@ class Dialect:
     """The formats that a model's tool parser and reasoning parser read. None: it has none."""
 
     calls: CallFormat | None
-    thoughts: ThoughtFormat | None
+    reasoning: ReasoningFormat | None
 
     @property
     def markup(self) -> set[str]:
         """What must reach the parser as text, even if the tokenizer calls it special."""
         own = (*self.calls.tags, *self.calls.markup) if self.calls else ()
-        return {*own, *(self.thoughts.markup if self.thoughts else ())}
+        return {*own, *(self.reasoning.markup if self.reasoning else ())}
 
 
 # By vLLM's names for `--tool-call-parser` and `--reasoning-parser`.

@@ -6,9 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from stoker.text.calls.argument_grammars import parameter_variants
-from stoker.text.calls.formats import GEMMA_QUOTE, VALUE_ENDS
-from stoker.text.schemas.variants import (
+from stoker.text.stop_strings import partial_match_start
+from stoker.text.structured_outputs.json_schema.variants import (
     Arrays,
     Constants,
     Numbers,
@@ -18,7 +17,8 @@ from stoker.text.schemas.variants import (
     by_json_value,
     kind_of,
 )
-from stoker.text.stop_strings import partial_match_start
+from stoker.text.tool_parsers.argument_grammars import parameter_variants
+from stoker.text.tool_parsers.formats import GEMMA_QUOTE, VALUE_ENDS
 
 _JSON_SIGNS = re.compile(r'[{}"\\]')
 _NEXT_PARAMETER = re.compile(r"<parameter=([^>]*)>|</function>")

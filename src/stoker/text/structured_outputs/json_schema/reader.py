@@ -9,14 +9,14 @@ from dataclasses import replace
 from functools import cache
 from itertools import combinations
 
-from stoker.text.schemas import patterns
-from stoker.text.schemas.limits import Deadline, UnenforceableError
-from stoker.text.schemas.logic import SchemaLogic
-from stoker.text.schemas.references import References
-from stoker.text.schemas.rules import Rules
-from stoker.text.schemas.string_formats import FORMATS
-from stoker.text.schemas.strings import RawText
-from stoker.text.schemas.variants import (
+from stoker.text.structured_outputs.json_schema import patterns
+from stoker.text.structured_outputs.json_schema.limits import Deadline, UnenforceableError
+from stoker.text.structured_outputs.json_schema.logic import SchemaLogic
+from stoker.text.structured_outputs.json_schema.references import References
+from stoker.text.structured_outputs.json_schema.rules import Rules
+from stoker.text.structured_outputs.json_schema.string_formats import FORMATS
+from stoker.text.structured_outputs.json_schema.strings import RawText
+from stoker.text.structured_outputs.json_schema.variants import (
     NONE_OF_VALUES,
     NOT_PATTERN,
     NUMBER_KINDS,

@@ -3,8 +3,8 @@
 import math
 from fractions import Fraction
 
-from stoker.text.schemas.rules import Rules, any_of, regex
-from stoker.text.schemas.variants import Numbers
+from stoker.text.structured_outputs.json_schema.rules import Rules, any_of, regex
+from stoker.text.structured_outputs.json_schema.variants import Numbers
 
 _WHOLE = "(?:0|[1-9][0-9]*)"
 _DECIMALS = r"(?:\.[0-9]+)?"

@@ -11,7 +11,7 @@ typedef struct {
     int top_k;
     uint64_t key;
     int token; /* the result */
-} Draw;
+} SamplingInput;
 
 /* On the plan's threads. Returns NULL, or what is wrong. */
-const char *draw_tokens(Plan *plan, Draw *draws, int count, int vocab_size);
+const char *sample_tokens(Plan *plan, SamplingInput *inputs, int count, int vocab_size);

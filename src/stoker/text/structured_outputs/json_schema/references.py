@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
-from stoker.text.schemas.limits import UnenforceableError
+from stoker.text.structured_outputs.json_schema.limits import UnenforceableError
 
 
 class References:

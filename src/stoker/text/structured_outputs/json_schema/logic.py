@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import Any, Protocol
 
-from stoker.text.schemas.limits import Deadline, UnenforceableError
-from stoker.text.schemas.references import References
-from stoker.text.schemas.variants import (
+from stoker.text.structured_outputs.json_schema.limits import Deadline, UnenforceableError
+from stoker.text.structured_outputs.json_schema.references import References
+from stoker.text.structured_outputs.json_schema.variants import (
     KINDS,
     NONE_OF_VALUES,
     NOT_PATTERN,

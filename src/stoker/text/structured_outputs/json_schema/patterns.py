@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import regex  # type: ignore[import-untyped]
 
-from stoker.text.schemas.limits import Deadline, UnenforceableError
+from stoker.text.structured_outputs.json_schema.limits import Deadline, UnenforceableError
 
 Ranges = tuple[tuple[int, int], ...]  # of code points: inclusive, sorted and apart
 ALL: Ranges = ((0, 0xD7FF), (0xE000, sys.maxunicode))  # half a surrogate pair is no character

@@ -10,20 +10,20 @@ import numpy as np
 
 from stoker.protocol.arrays import Ints
 from stoker.protocol.errors import RequestError, UnavailableError, first_line
-from stoker.text.grammar_trials import (
+from stoker.text.structured_outputs.json_schema.limits import OutOfTimeError, UnenforceableError
+from stoker.text.structured_outputs.mask_budget import MaskBudget
+from stoker.text.structured_outputs.validator import (
     MAX_COMPILE_SECONDS,
-    GrammarTrials,
+    GrammarValidator,
     index_tokens,
     start_matcher,
 )
-from stoker.text.mask_budget import MaskBudget
-from stoker.text.schemas.limits import OutOfTimeError, UnenforceableError
 from stoker.text.tokenizer import Tokenizer
 
 _SPECIAL = b"\xff"  # how llguidance marks a token that no text can stand for
 
 
-class Vocabulary:
+class GrammarCompiler:
     """Compiles grammars against one model's vocabulary. Safe to call from several threads."""
 
     def __init__(
@@ -37,7 +37,7 @@ class Vocabulary:
         self._lock = threading.Lock()
         self._prepared: llguidance.LLTokenizer | None = None
         self._token_bytes = cache(partial(_token_bytes, tokenizer, size, self._barred))
-        self._validator = GrammarTrials(self._token_bytes)
+        self._validator = GrammarValidator(self._token_bytes)
 
     def prepare(self) -> llguidance.LLTokenizer:
         """Indexes the vocabulary once, which holds the GIL for a good part of a second."""
@@ -107,7 +107,7 @@ def _within_time(param: str) -> Iterator[None]:
 def _token_bytes(tokenizer: Tokenizer, size: int, barred: Collection[int]) -> list[bytes]:
     tokens = [
         _SPECIAL + text if token in barred or text[:1] in (b"", _SPECIAL) else text
-        for token, text in enumerate(map(tokenizer.spell, range(size)))
+        for token, text in enumerate(map(tokenizer.uncached_token_bytes, range(size)))
     ]
     # llguidance's one end token lies past the model's, and stands for all of the model's own.
     return [*tokens, _SPECIAL + b"<end>"]

@@ -1,14 +1,14 @@
-#include "draw.h"
+#include "sample.h"
 
 #include <math.h>
 #include <string.h>
 
 typedef struct {
     const Plan *plan;
-    Draw *draws;
+    SamplingInput *inputs;
     int vocab_size;
     size_t capacity; /* of each of a thread's arrays */
-} Drawing;
+} SamplingJob;
 
 /* The highest value such that those at least as high weigh `goal` together, each weighing its own
  * value if `by_mass`, or else 1. Reorders `values`. */
@@ -77,59 +77,59 @@ static int race(uint64_t key, const int32_t *tokens, const float *weights, int c
     return winner;
 }
 
-static int draw_token(const Drawing *drawing, const Draw *draw, float *memory) {
-    const Kernels *kernels = drawing->plan->kernels;
-    int size = drawing->vocab_size, runs = ceil_div(size, MAXIMA_RUN);
-    float *maxima = memory, *values = maxima + drawing->capacity,
-          *spare = values + drawing->capacity;
-    int32_t *tokens = (int32_t *)(spare + drawing->capacity);
-    if (!kernels->run_maxima(draw->logits, size, maxima)) return NO_TOKEN;
+static int sample_token(const SamplingJob *job, const SamplingInput *input, float *memory) {
+    const Kernels *kernels = job->plan->kernels;
+    int size = job->vocab_size, runs = ceil_div(size, MAXIMA_RUN);
+    float *maxima = memory, *values = maxima + job->capacity, *spare = values + job->capacity;
+    int32_t *tokens = (int32_t *)(spare + job->capacity);
+    if (!kernels->run_maxima(input->logits, size, maxima)) return NO_TOKEN;
     float top = maxima[0];
     for (int run = 1; run < runs; run++) top = maxima[run] > top ? maxima[run] : top;
     if (!isfinite(top)) return NO_TOKEN;
 
-    float floor = (float)(top + draw->temperature * (draw->min_p > 1e-13 ? log(draw->min_p) : -30));
-    if (draw->top_k && draw->top_k <= runs) { /* the top k are no lower than the top k maxima */
+    float floor =
+        (float)(top + input->temperature * (input->min_p > 1e-13 ? log(input->min_p) : -30));
+    if (input->top_k && input->top_k <= runs) { /* the top k are no lower than the top k maxima */
         memcpy(spare, maxima, sizeof(float) * runs);
-        floor = fmaxf(floor, threshold(spare, runs, draw->top_k, false));
+        floor = fmaxf(floor, threshold(spare, runs, input->top_k, false));
     }
     int count = 0;
     for (int run = 0; run < runs; run++) {
         if (maxima[run] < floor) continue;
         for (int token = run * MAXIMA_RUN; token < min_int((run + 1) * MAXIMA_RUN, size); token++) {
             tokens[count] = token;
-            values[count] = draw->logits[token];
+            values[count] = input->logits[token];
             count += values[count] >= floor;
         }
     }
     if (!count) return NO_TOKEN; /* another thread is editing the logits */
-    if (draw->temperature == 0) return tokens[0];
-    if (draw->top_k && draw->top_k < count) {
+    if (input->temperature == 0) return tokens[0];
+    if (input->top_k && input->top_k < count) {
         memcpy(spare, values, sizeof(float) * count);
-        count = keep_from(threshold(spare, count, draw->top_k, false), tokens, values, count);
+        count = keep_from(threshold(spare, count, input->top_k, false), tokens, values, count);
     }
-    kernels->exponentiate(values, count, top, (float)draw->temperature);
-    if (draw->top_p < 1) count = keep_nucleus(draw->top_p, tokens, values, count, spare);
-    return race(draw->key, tokens, values, count);
+    kernels->exponentiate(values, count, top, (float)input->temperature);
+    if (input->top_p < 1) count = keep_nucleus(input->top_p, tokens, values, count, spare);
+    return race(input->key, tokens, values, count);
 }
 
-static void draw_one(void *context, int index, int thread) {
-    const Drawing *drawing = context;
-    float *memory = (float *)drawing->plan->thread_memory.data + 4 * drawing->capacity * thread;
-    drawing->draws[index].token = draw_token(drawing, &drawing->draws[index], memory);
+static void sample_one(void *context, int index, int thread) {
+    const SamplingJob *job = context;
+    float *memory = (float *)job->plan->thread_memory.data + 4 * job->capacity * thread;
+    job->inputs[index].token = sample_token(job, &job->inputs[index], memory);
 }
 
-const char *draw_tokens(Plan *plan, Draw *draws, int count, int vocab_size) {
+const char *sample_tokens(Plan *plan, SamplingInput *inputs, int count, int vocab_size) {
     if (vocab_size < 1 || vocab_size > MAX_WIDTH) return "the vocabulary's size is out of range";
-    for (const Draw *d = draws; d < draws + count; d++)
+    for (const SamplingInput *d = inputs; d < inputs + count; d++)
         if (!(d->temperature == 0 || (d->temperature >= 1e-6 && d->temperature <= 1e6)) ||
             d->top_k < 0 || !(d->top_p >= 0 && d->top_p <= 1) || !(d->min_p >= 0 && d->min_p <= 1))
             return "a sampling setting is out of range";
-    Drawing drawing = {plan, draws, vocab_size, round_up(vocab_size, 16) + 16};
+    SamplingJob job = {plan, inputs, vocab_size, round_up(vocab_size, 16) + 16};
     if (!scratch_reserve(&plan->thread_memory,
-                         4 * sizeof(float) * drawing.capacity * pool_size(plan->pool)))
+                         4 * sizeof(float) * job.capacity * pool_size(plan->pool)))
         return OUT_OF_MEMORY;
-    pool_run(plan->pool, draw_one, &drawing, count);
+    pool_run(plan->pool, sample_one, &job, count);
     pool_rest(plan->pool);
     return NULL;
 }

@@ -4,12 +4,12 @@ import json
 from collections.abc import Iterable
 from functools import cache
 
-from stoker.text.schemas.limits import UnenforceableError
-from stoker.text.schemas.numbers import number_rule
-from stoker.text.schemas.reader import SchemaReader
-from stoker.text.schemas.rules import Rules, any_of, literal, regex, repeat
-from stoker.text.schemas.strings import JsonText, RawText
-from stoker.text.schemas.variants import (
+from stoker.text.structured_outputs.json_schema.limits import UnenforceableError
+from stoker.text.structured_outputs.json_schema.numbers import number_rule
+from stoker.text.structured_outputs.json_schema.reader import SchemaReader
+from stoker.text.structured_outputs.json_schema.rules import Rules, any_of, literal, regex, repeat
+from stoker.text.structured_outputs.json_schema.strings import JsonText, RawText
+from stoker.text.structured_outputs.json_schema.variants import (
     Arrays,
     Constants,
     Node,
