@@ -1,6 +1,6 @@
 """Stoker beside llama.cpp and OpenVINO GenAI, taking turns in one run.
 
-python benchmarks/compare.py [MODEL] [--chart docs/speed.svg]
+python benchmarks/compare.py [MODEL] [--chart docs/images/speed.svg]
 """
 
 import argparse

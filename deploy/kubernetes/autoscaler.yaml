@@ -1,4 +1,4 @@
-# The metric comes through the custom metrics API: see docs/kubernetes.md.
+# The metric comes through the custom metrics API: see docs/guides/kubernetes.md.
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata:

@@ -10,7 +10,7 @@ from stoker.models import ENCODERS, FAMILIES, LANGUAGE_FAMILIES
 
 def test_the_command_and_the_manual_name_every_model_type():
     listed = run_stoker("models").stdout.replace(",", " ").split()
-    manual = (Path(__file__).parents[2] / "docs/models.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/models.md").read_text()
     assert [name for name in (*FAMILIES, *ENCODERS) if name not in listed] == []
     assert [name for name in (*FAMILIES, *ENCODERS) if f"`{name}`" not in manual] == []
 

@@ -1,4 +1,4 @@
-"""The recipes of docs/clients.md, as written, with the real clients, at a worker and a router.
+"""The recipes of docs/guides/clients.md, as written, with the real clients, at a worker and a router.
 
 Clients and servers share a network that has only loopback. A client gets an empty home, and none of
 this machine's variables.
@@ -26,7 +26,7 @@ from stoker.checkpoint.loader import locate
 
 pytestmark = pytest.mark.outside
 
-PAGE = (Path(__file__).parents[2] / "docs/clients.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/guides/clients.md").read_text()
 PORT = 8000  # the recipes'
 CONTEXT = 32768  # less than Claude Code's prompt and its max_tokens together
 QUIET = {

@@ -63,7 +63,7 @@ def test_the_documented_configuration_fits_envoys_schema():
         "upstreams.http.v3.http_protocol_options",
     ):
         __import__(f"envoy.extensions.{module}_pb2")
-    page = (Path(__file__).parents[3] / "docs" / "gateway.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/guides/gateway.md").read_text()
     (text,) = re.findall(r"```yaml\n(static_resources:.*?)```", page, re.DOTALL)
     clusters = json_format.ParseDict(yaml.safe_load(text), Bootstrap()).static_resources.clusters
     assert [cluster.name for cluster in clusters] == ["workers", "picker"]
