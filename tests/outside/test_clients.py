@@ -1,4 +1,4 @@
-"""The recipes of docs/guides/clients.md, as written, with the real clients, at a worker and a router.
+"""The recipes of docs/guides/clients.md, as written, with real clients, at a worker and a router.
 
 Clients and servers share a network that has only loopback. A client gets an empty home, and none of
 this machine's variables.
