@@ -1,7 +1,7 @@
 """The interface between the engine, which owns block ids, and a back end, which owns bytes."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
@@ -58,6 +58,23 @@ class StepBatch:
 
     def segments(self) -> Ints:
         return np.zeros_like(self.token_ids) if self.segment_ids is None else self.segment_ids
+
+    def within_window(self, window: int | None, block_size: int) -> Self:
+        """The step as a layer sees it: each sequence begins at the first block that it can reach.
+
+        That changes no result, since the keys are already rotated by their true positions.
+        """
+        if window is None:
+            return self
+        starts, gone = self.block_starts, np.maximum(self.past_lens - window + 1, 0) // block_size
+        is_kept = np.arange(starts[-1]) >= np.repeat(starts[:-1] + gone, np.diff(starts))
+        return replace(
+            self,
+            positions=self.positions - np.repeat(gone * block_size, np.diff(self.token_starts)),
+            past_lens=self.past_lens - gone * block_size,
+            block_ids=self.window_block_ids[is_kept],
+            block_starts=starts - np.append(0, gone.cumsum()),
+        )
 
     @classmethod
     def from_chunks(cls, chunks: Iterable[Chunk]) -> Self:

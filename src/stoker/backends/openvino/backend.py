@@ -163,9 +163,10 @@ class OpenVINOBackend(DynamicBackend):
         inputs = self._token_inputs(batch)
         inputs["wanted_rows"] = batch.wanted_rows if num_wanted else _FIRST_ROW  # never empty
         if self.block_bytes.full:
-            inputs |= paged_attention.full_inputs(batch)
+            inputs |= paged_attention.index_inputs(CacheGroup.FULL, batch)
         if self.block_bytes.window:
-            inputs |= paged_attention.window_inputs(batch, self._window, self.block_size)
+            in_reach = batch.within_window(self._window, self.block_size)
+            inputs |= paged_attention.index_inputs(CacheGroup.WINDOW, in_reach)
         if self.block_bytes.state:
             inputs |= gated_delta.index_inputs(batch)
             self._pools.clear_states(batch.state_ids[batch.past_lens == 0].tolist())

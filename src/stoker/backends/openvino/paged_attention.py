@@ -13,7 +13,6 @@ from stoker.backends.base import StepBatch
 from stoker.backends.openvino.nodes import Node, parameter, reshaped, width_of
 from stoker.backends.openvino.runtime import PagedAttentionOp, opset, ov
 from stoker.models.cache_specs import CacheSpec
-from stoker.protocol.arrays import Ints
 from stoker.protocol.errors import StokerError
 from stoker.protocol.kv_events.events import CacheGroup
 
@@ -109,26 +108,10 @@ def block_size(device: str) -> int:
     return 16 if device.startswith("GPU") else 32
 
 
-def full_inputs(batch: StepBatch) -> dict[str, Any]:
+def index_inputs(kind: CacheGroup, batch: StepBatch) -> dict[str, Any]:
+    """For windows, give the batch `within_window`, so that the op reads no block that is gone."""
     longest = batch.positions.max() + 1
-    tables = (batch.block_ids, batch.block_starts)
-    return _named(CacheGroup.FULL, batch.past_lens, batch.token_starts, *tables, longest)
-
-
-def window_inputs(batch: StepBatch, window: int, size: int) -> dict[str, Any]:
-    """Each sequence seems to begin at its first block in reach, so the op reads no gone one.
-
-    That changes no result, since the keys are already rotated by their true positions.
-    """
-    gone = np.maximum(batch.past_lens - window + 1, 0) // size
-    starts, past_lens = batch.block_starts, batch.past_lens - gone * size
-    is_kept = np.arange(starts[-1]) >= np.repeat(starts[:-1] + gone, np.diff(starts))
-    tables = (batch.window_block_ids[is_kept], starts - np.append(0, gone.cumsum()))
-    longest = (past_lens + np.diff(batch.token_starts)).max()
-    return _named(CacheGroup.WINDOW, past_lens, batch.token_starts, *tables, longest)
-
-
-def _named(kind: CacheGroup, *values: Ints) -> dict[str, Any]:
+    values = (batch.past_lens, batch.token_starts, batch.block_ids, batch.block_starts, longest)
     return {
         _input_name(kind, name): np.asarray(value, np.int32)
         for name, value in zip(_INDEX_INPUTS.values(), values, strict=True)

@@ -11,7 +11,7 @@ from torch.nn import functional
 from stoker.backends.base import StepBatch
 from stoker.backends.bucketing.calls import Call, Shapes, plan_calls
 from stoker.backends.bucketing.shapes import Bucket, Limits
-from stoker.backends.torch.attention import LayerCache, within_window
+from stoker.backends.torch.attention import LayerCache
 from stoker.backends.torch.devices.base import Device
 from stoker.backends.torch.launches import (
     Indices,
@@ -37,7 +37,7 @@ class GatherAttention:
         self._spare_row = limits.max_num_batched_tokens
 
     def plan(self, batch: StepBatch, num_tokens: int, only: Bucket | None) -> list[Launch]:
-        batch = within_window(batch, self._window, self._limits.block_size)
+        batch = batch.within_window(self._window, self._limits.block_size)
         lengths = np.diff(batch.token_starts).tolist()
         calls = plan_calls(self._shapes, batch.past_lens.tolist(), lengths)
         return [

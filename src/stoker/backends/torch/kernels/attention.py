@@ -15,7 +15,7 @@ from torch import Tensor
 
 from stoker.backends.base import StepBatch
 from stoker.backends.bucketing.shapes import Bucket, Limits
-from stoker.backends.torch.attention import LayerCache, within_window
+from stoker.backends.torch.attention import LayerCache
 from stoker.backends.torch.devices.base import Device
 from stoker.backends.torch.launches import Launch, RunLaunch, padded, run_offsets
 from stoker.models.cache_specs import CacheSpec
@@ -39,7 +39,7 @@ class KernelAttention:
         self._tables = torch.zeros(most_entries, dtype=torch.int32, device=device.handle)
 
     def plan(self, batch: StepBatch, num_tokens: int, only: Bucket | None) -> list[Launch]:
-        batch = within_window(batch, self._window, self._limits.block_size)
+        batch = batch.within_window(self._window, self._limits.block_size)
         entries = torch.from_numpy(batch.block_ids)
         self._tables[: len(entries)].copy_(entries, non_blocking=True)
         step = self._tile_rows(num_tokens) // self._group
