@@ -12,9 +12,16 @@ from torch.nn import functional
 from stoker.backends.base import StepBatch
 from stoker.backends.bucketing.calls import Call, Shapes, plan_calls
 from stoker.backends.bucketing.shapes import Bucket, Limits
-from stoker.backends.torch.delta import LEAST_LOG_DECAY, LayerState
 from stoker.backends.torch.devices.base import Device
-from stoker.backends.torch.launches import Indices, Launch, RunLaunch, padded, padded_runs
+from stoker.backends.torch.launches import (
+    LEAST_LOG_DECAY,
+    Indices,
+    Launch,
+    LayerState,
+    RunLaunch,
+    padded,
+    padded_runs,
+)
 
 _CHUNK_TOKENS = 64
 

@@ -11,11 +11,11 @@ from torch.nn import functional
 from stoker.backends.base import StepBatch
 from stoker.backends.bucketing.calls import Call, Shapes, plan_calls
 from stoker.backends.bucketing.shapes import Bucket, Limits
-from stoker.backends.torch.attention import LayerCache
 from stoker.backends.torch.devices.base import Device
 from stoker.backends.torch.launches import (
     Indices,
     Launch,
+    LayerCache,
     RunLaunch,
     padded,
     padded_runs,

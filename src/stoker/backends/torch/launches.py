@@ -1,7 +1,8 @@
 """How a step's sequences reach the layers that must tell them apart."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +13,35 @@ from stoker.backends.bucketing.shapes import Bucket
 
 Indices = NDArray[Any]
 RunLaunch = Callable[[Hashable, Sequence[Tensor]], None]
+_Layer = TypeVar("_Layer", contravariant=True)
+
+LEAST_LOG_DECAY = -30.0  # anything less is lost in rounding, and slow once it is subnormal
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    """The last block of a cache and the last row of a buffer are for padding to write to."""
+
+    keys: Tensor  # [KV heads, blocks + 1, head size, block size], ready to be multiplied by
+    values: Tensor  # [KV heads, blocks + 1, block size, head size]
+    queries: Tensor  # [most tokens + 1, heads, head size], shared by the layers
+    outputs: Tensor  # likewise
+    scale: float
+    sinks: Tensor | None  # [heads], in float32
+
+
+class LayerState(NamedTuple):
+    """The last state and the last row of a buffer are for padding to write to."""
+
+    matrices: Tensor  # [states + 1, value heads, key size, value size], in float32
+    histories: Tensor  # [states + 1, taps - 1, channels]: the convolution's inputs, in float32
+    inputs: Tensor  # [most tokens + 1, channels], shared by the layers
+    decays: Tensor  # [most tokens + 1, value heads], likewise
+    strengths: Tensor  # the same shape
+    outputs: Tensor  # [most tokens + 1, value heads * value size]
+    convolution: Tensor  # [taps, channels]; it and the next two are in float32
+    decay_rate: Tensor
+    decay_bias: Tensor
 
 
 class Launch(NamedTuple):
@@ -22,9 +52,14 @@ class Launch(NamedTuple):
     padding_blocks: int = 0
 
 
-class Planner(Protocol):
+class Planner(Protocol[_Layer]):
+    """Serves all the recurrent layers, or all attention layers with the same heads and window."""
+
     def plan(self, batch: StepBatch, num_tokens: int, only: Bucket | None) -> list[Launch]:
         """With `only`, the batch is empty, and that bucket is filled with padding."""
+
+    def bind(self, layer: _Layer) -> RunLaunch:
+        """Runs a launch: from the layer's buffers into its `outputs`, advancing any states."""
 
 
 def padded(values: Indices, length: int, filler: int) -> Indices:

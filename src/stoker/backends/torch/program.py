@@ -4,15 +4,13 @@ Stretches that differ only in their weights become one function. It is compiled 
 shape, and not once for each layer.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torch import Tensor, fx, nn
 
+from stoker.backends.torch.devices.base import Function
 from stoker.models.cache_specs import CacheSpec, StateSpec
-
-Function = Callable[..., Any]
 
 
 @dataclass(frozen=True, eq=False)

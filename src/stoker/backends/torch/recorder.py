@@ -9,14 +9,13 @@ from torch import Tensor
 
 from stoker.backends.torch import experts as mixture
 from stoker.backends.torch import functions
-from stoker.backends.torch.devices.base import Device
+from stoker.backends.torch.devices.base import Device, Function
 from stoker.backends.torch.program import (
     MASK,
     POSITIONS,
     SEGMENT_IDS,
     TOKEN_IDS,
     Attend,
-    Function,
     Op,
     Program,
     Recur,

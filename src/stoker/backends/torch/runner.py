@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,12 +11,10 @@ from torch import Tensor
 from stoker.backends.base import PerGroup, StepBatch
 from stoker.backends.bucketing.calls import Shapes
 from stoker.backends.bucketing.shapes import Bucket, Limits
-from stoker.backends.torch.attention import Attention, LayerCache
 from stoker.backends.torch.chunked_delta import ChunkedDelta
-from stoker.backends.torch.delta import DeltaRuleKernel, LayerState
 from stoker.backends.torch.devices.base import Device
 from stoker.backends.torch.gather_attention import GatherAttention
-from stoker.backends.torch.launches import Indices, Planner, padded
+from stoker.backends.torch.launches import Indices, LayerCache, LayerState, Planner, padded
 from stoker.backends.torch.pools import Pools
 from stoker.backends.torch.program import (
     POSITIONS,
@@ -35,7 +33,7 @@ from stoker.protocol.kv_events.events import CacheGroup
 class _Step(NamedTuple):
     values: dict[Value, Tensor]
     slots: dict[CacheGroup, tuple[Tensor, Tensor]]  # each token's block, and its place there
-    launches: dict[Planner, list[tuple[Hashable, Sequence[Tensor]]]]
+    launches: dict[Planner[Any], list[tuple[Hashable, Sequence[Tensor]]]]
 
 
 _RunStage = Callable[[_Step], None]
@@ -61,11 +59,11 @@ class Runner:
         self._zeros = partial(torch.zeros, dtype=dtype, device=device.handle)
         self._buffers: dict[Hashable, Tensor] = {}
         self._caches: dict[CacheSpec, tuple[Tensor, Tensor]] = {}
-        self._attentions: dict[Hashable, Attention] = {}
-        self._delta: DeltaRuleKernel | None = None
+        self._attentions: dict[Hashable, Planner[LayerCache]] = {}
+        self._delta: Planner[LayerState] | None = None
         self._stages = [self._stage(stage) for stage in program.body]
         self._kinds = sorted({spec.kind for spec in self._caches})
-        self._planners: list[Planner] = [*self._attentions.values()]
+        self._planners: list[Planner[Any]] = [*self._attentions.values()]
         self._planners += [self._delta] if self._delta else []
         # Each value is dropped after its last use.
         last_uses = {value: at for at, stage in enumerate(program.body) for value in stage.inputs}
@@ -192,13 +190,13 @@ class Runner:
             self._buffers[role, row] = self._zeros(self._limits.max_num_batched_tokens + 1, *row)
         return self._buffers[role, row]
 
-    def _attention(self, spec: CacheSpec, num_heads: int) -> Attention:
+    def _attention(self, spec: CacheSpec, num_heads: int) -> Planner[LayerCache]:
         key = num_heads, spec.num_kv_heads, spec.head_size, spec.window
         if key not in self._attentions:
             self._attentions[key] = self._new_attention(spec, num_heads)
         return self._attentions[key]
 
-    def _new_attention(self, spec: CacheSpec, num_heads: int) -> Attention:
+    def _new_attention(self, spec: CacheSpec, num_heads: int) -> Planner[LayerCache]:
         if self._device.has_kernels:
             from stoker.backends.torch.kernels.attention import KernelAttention
 
@@ -206,7 +204,7 @@ class Runner:
         spare = self.pools.spare_blocks[spec.kind]
         return GatherAttention(self._device, self.shapes, self._limits, spec.window, spare)
 
-    def _new_delta(self) -> DeltaRuleKernel:
+    def _new_delta(self) -> Planner[LayerState]:
         if self._device.has_kernels:
             from stoker.backends.torch.kernels.delta import KernelDelta
 

@@ -15,9 +15,8 @@ from torch import Tensor
 
 from stoker.backends.base import StepBatch
 from stoker.backends.bucketing.shapes import Bucket, Limits
-from stoker.backends.torch.attention import LayerCache
 from stoker.backends.torch.devices.base import Device
-from stoker.backends.torch.launches import Launch, RunLaunch, padded, run_offsets
+from stoker.backends.torch.launches import Launch, LayerCache, RunLaunch, padded, run_offsets
 from stoker.models.cache_specs import CacheSpec
 
 _LEAST_TILE_ROWS, _MOST_TILE_ROWS = 16, 64

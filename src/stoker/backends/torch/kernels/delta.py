@@ -14,8 +14,7 @@ from torch import Tensor
 
 from stoker.backends.base import StepBatch
 from stoker.backends.bucketing.shapes import Bucket, Limits
-from stoker.backends.torch.delta import LEAST_LOG_DECAY, LayerState
-from stoker.backends.torch.launches import Launch, RunLaunch, padded
+from stoker.backends.torch.launches import LEAST_LOG_DECAY, Launch, LayerState, RunLaunch, padded
 
 _CONVOLVED_TOKENS, _CONVOLVED_CHANNELS = 32, 64  # at once, by one program
 _LOG_CHUNK_TOKENS, _STATE_COLUMNS = 4, 32  # longer chunks were slower on an H100
