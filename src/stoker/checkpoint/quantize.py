@@ -1,7 +1,14 @@
-"""Weights to integers with a scale for each group, in slabs that fit the CPU's cache."""
+"""Weights to integers with a scale for each group, in slabs that fit the CPU's cache.
 
+A few input channels of a transformer are far larger than the rest, and would set the scale of
+their whole group. Rotating a matrix's columns and its input alike leaves the product unchanged,
+and spreads each outlier over a block of channels.
+"""
+
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +18,7 @@ from stoker.protocol.arrays import Bytes, Floats
 
 _SLAB_VALUES = 2**20
 _SMALLEST_SCALE = 2.0**-24  # float16's smallest
+_ROTATED_BLOCK = 64  # channels
 
 
 @dataclass(frozen=True)
@@ -57,3 +65,18 @@ def quantize_signed(values: Floats, bits: int, group_size: int) -> tuple[NDArray
     groups /= np.where(scales == 0, np.float32(1), scales)
     np.rint(groups, out=groups)
     return groups.clip(-half, half - 1, out=groups).astype(np.int8), scales
+
+
+@cache
+def hadamard(width: int) -> Floats:
+    """The Hadamard rotation of one block of a row of `width` values. It is its own inverse."""
+    size = math.gcd(width, _ROTATED_BLOCK)
+    matrix = np.ones((1, 1))
+    while len(matrix) < size:
+        matrix = np.block([[matrix, matrix], [matrix, -matrix]])
+    return (matrix / math.sqrt(size)).astype(np.float32)
+
+
+def rotate(rows: Floats) -> Floats:
+    block = hadamard(rows.shape[1])
+    return (rows.reshape(-1, len(block)) @ block).reshape(rows.shape)

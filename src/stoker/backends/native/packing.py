@@ -1,4 +1,4 @@
-"""Checkpoint tensors in the layouts that the kernels read."""
+"""Checkpoint tensors in the precisions and the layouts that the kernels read."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,10 +10,14 @@ import numpy as np
 from stoker.backends.memory import zeroed_pages
 from stoker.backends.native import _kernels
 from stoker.checkpoint.quantize import slabs
-from stoker.checkpoint.weights import Tensors, Weight
+from stoker.checkpoint.weights import Role, Tensors, Weight
+from stoker.config.engine import WeightFormat
 from stoker.models.ops import Linear
 from stoker.protocol.arrays import Bytes, Floats
 from stoker.protocol.errors import StokerError
+
+_MAX_NARROW_OUTPUTS = 64  # gates and decays: few bytes, and each output scales a whole head or MLP
+_PROJECTIONS = (Role.QKV, Role.OUTPUT, Role.OTHER)
 
 
 class PackedMatrix(NamedTuple):
@@ -55,6 +59,25 @@ class Stack:
     @property
     def num_bytes(self) -> int:
         return len(self.matrices) * self.matrices[0].num_bytes
+
+
+def choose_bits(
+    weight_format: WeightFormat, matrix: Weight, num_layers: int, follows_experts: bool
+) -> int:
+    """Decoding reads every bit for each token, so bits go where they lower the KL divergence most
+    per byte (benchmarks/accuracy.py)."""
+    role, layer = matrix.role, matrix.layer
+    is_narrow = role in _PROJECTIONS and matrix.shape[0] <= _MAX_NARROW_OUTPUTS
+    if weight_format == "int8":
+        return 8 if is_narrow or role in (Role.QKV, Role.GATE_UP) else 7
+    is_sensitive = (
+        is_narrow
+        or role is Role.EMBEDDING
+        or (role in _PROJECTIONS and follows_experts)
+        or (role is Role.QKV and layer < num_layers / 2)
+        or (role is Role.DOWN and layer < num_layers / 8)
+    )
+    return 7 if is_sensitive else 4
 
 
 def round_up(count: int, multiple: int) -> int:

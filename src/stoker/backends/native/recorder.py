@@ -13,8 +13,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from stoker.backends.native import _kernels
-from stoker.backends.native.packing import MatrixSource, Stack, padded, router_panels
-from stoker.backends.native.precision import choose_bits
+from stoker.backends.native.packing import MatrixSource, Stack, choose_bits, padded, router_panels
 from stoker.backends.native.tape import NO_BUFFER, Buffer, Operand, Tape
 from stoker.checkpoint.weights import Tensors, Weight
 from stoker.config.engine import WeightFormat

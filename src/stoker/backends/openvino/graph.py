@@ -20,7 +20,7 @@ from stoker.backends.openvino.mlp import Routing, gated
 from stoker.backends.openvino.nodes import Node, parameter, reshaped, split_columns, width_of
 from stoker.backends.openvino.paged_attention import PagedAttention
 from stoker.backends.openvino.runtime import opset, ov
-from stoker.checkpoint.rotation import hadamard
+from stoker.checkpoint.quantize import hadamard
 from stoker.checkpoint.weights import Tensors, Weight
 from stoker.config.engine import WeightFormat
 from stoker.models.cache_specs import CacheSpec

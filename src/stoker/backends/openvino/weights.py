@@ -11,8 +11,7 @@ import numpy as np
 
 from stoker.backends.openvino.nodes import Node
 from stoker.backends.openvino.runtime import opset, ov
-from stoker.checkpoint.quantize import quantize, quantize_signed, slabs
-from stoker.checkpoint.rotation import rotate
+from stoker.checkpoint.quantize import quantize, quantize_signed, rotate, slabs
 from stoker.checkpoint.weights import Tensors, Weight
 from stoker.config.engine import WeightFormat
 from stoker.protocol.arrays import Bytes

@@ -1,5 +1,6 @@
 """From a pooling request's texts or token ids to the sequences that a model reads."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,13 +11,15 @@ from stoker.checkpoint.sentence_files import Recipe
 from stoker.protocol.arrays import Ints
 from stoker.protocol.errors import RequestError
 from stoker.protocol.pooling import PoolingRequest
-from stoker.runtime.pooling.given_ids import IdChecker
 from stoker.text.long_text import PIECE_LENGTH, count_past, kept_end
 from stoker.text.renderer import Renderer
 from stoker.text.tokenizer import Encoding
 
+logger = logging.getLogger(__name__)
+
 # Of texts that are tokenised at once, so that an over-long one is refused before the rest are read.
 _BATCH_TEXTS, _BATCH_CHARACTERS = 64, 2**17
+_ADVICE = "LangChain's OpenAIEmbeddings sends OpenAI's ids unless check_embedding_ctx_length=False"
 
 _Item = tuple[str, ...]  # a text, or a query and a document
 
@@ -43,7 +46,7 @@ class PoolingInputProcessor:
         self._recipe = recipe
         self._has_segments = has_segments
         self._auto_truncate = auto_truncate
-        self._id_checker = IdChecker(renderer)
+        self._id_checker = _IdChecker(renderer)
 
     def read(self, request: PoolingRequest) -> list[PoolingInput]:
         if self._auto_truncate and request.auto_truncate and request.truncate_to is None:
@@ -135,6 +138,46 @@ class PoolingInputProcessor:
             return 0
         ids = self._encode([(prompt,)], add_special)[0].ids
         return len(ids) - bool(ids and ids[-1] in self.renderer.tokenizer.special_ids)
+
+
+class _IdChecker:
+    """Tells a model's own token ids from another tokenizer's, which would embed as noise."""
+
+    def __init__(self, renderer: Renderer) -> None:
+        self._renderer = renderer
+        (probe,) = renderer.tokenizer.encode_many([("a",)], add_special_tokens=True)
+        # One mark is enough, since a client that cuts a long input loses the other.
+        added = [at for at in (0, -1) if probe.ids and probe.sequence_ids[at] is None]
+        self._mark = (added[0], probe.ids[added[0]]) if added else None
+        self._has_warned = False
+
+    def check(self, ids: Sequence[object], name: str, param: str, has_special_tokens: bool) -> None:
+        try:
+            self._renderer.check_token_ids(ids, param)
+        except RequestError as error:
+            raise RequestError(f"{error}. Send text: {_ADVICE}", param) from None
+        if not ids or not has_special_tokens:
+            return
+        if self._mark is None:
+            # Any ids in range spell some text, and a short one often tokenises back to them.
+            if not self._has_warned:
+                self._has_warned = True
+                logger.warning(
+                    "A client sent token ids, which cannot be verified for a model without special "
+                    "tokens. %s",
+                    _ADVICE,
+                )
+            return
+        at, token = self._mark
+        if ids[at] != token:
+            raise RequestError(
+                f"{name} does not {'end' if at else 'start'} with the token id {token} "
+                f"({self._renderer.tokenizer.decode([token]).strip()}), so its ids seem to be "
+                f"another tokenizer's. Send text: {_ADVICE}. If they are this model's, tokenise "
+                "with its special tokens, or send add_special_tokens: false (in OpenAI's SDK, "
+                "inside extra_body) to embed them as they are",
+                param,
+            )
 
 
 def _batches(items: Iterable[_Item]) -> Iterator[list[_Item]]:
