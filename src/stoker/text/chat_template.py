@@ -13,7 +13,7 @@ from jinja2 import nodes
 
 from stoker.protocol.errors import RequestError, StokerError, first_line
 from stoker.protocol.request import ChatPrompt
-from stoker.text.adaptation.capabilities import PLAINEST, Capabilities
+from stoker.text.adaptation.capabilities import Capabilities
 from stoker.text.adaptation.probes import probe_capabilities
 from stoker.text.adaptation.reasoning_effort import Efforts
 from stoker.text.adaptation.rewrite import Conversation, rewrite
@@ -92,7 +92,7 @@ class _Template:
         # No probe foresees every schema that a template cannot print, nor every order of turns.
         if conversation.tools and can.tools:
             yield rewrite(conversation, replace(can, tools=False), self._tool_format), variables
-        plainest = replace(PLAINEST, text_content=can.text_content, system=can.system)
+        plainest = Capabilities(text_content=can.text_content, system=can.system)
         yield rewrite(conversation, plainest, self._tool_format), variables
 
     def _as_in_vllm(self, conversation: Conversation) -> Iterator[Message]:

@@ -12,65 +12,36 @@ TextWithCalls = Literal["beside", "before", "own turn"]
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
-    """The defaults are those of a template that shows everything."""
+    """The defaults are what any template takes: users and assistants in turn, with only text."""
 
     # Content.
     text_content: bool = True  # else it reads only lists of parts
     roles_with_parts: frozenset[str] = frozenset()  # the others' parts are joined
     # Turns.
-    repeated_user: bool = True
-    repeated_assistant: bool = True
-    assistant_first: bool = True
-    without_user: bool = True  # no message at all is the user's
-    empty_turns: bool = True
+    repeated_user: bool = False
+    repeated_assistant: bool = False
+    assistant_first: bool = False
+    without_user: bool = False  # no message at all is the user's
+    empty_turns: bool = False
     # System messages.
-    system: bool = True
-    developer: bool = True
+    system: bool = False
+    developer: bool = False
     system_at_any_end: bool = True  # also when the last message is not the user's
-    repeated_system: bool = True  # at the start
-    late_system: bool = True
+    repeated_system: bool = False  # at the start
+    late_system: bool = False
     # Tools and documents.
-    tools: bool = True
-    bare_tools: bool = True  # without a description or parameters
-    typed_defaults: bool = True  # in a schema, a `default` that is not a string
-    documents: bool = True
+    tools: bool = False
+    bare_tools: bool = False  # without a description or parameters
+    typed_defaults: bool = False  # in a schema, a `default` that is not a string
+    documents: bool = False
     # Calls and results.
-    calls: bool = True
-    results: bool = True
-    any_call_id: bool = True  # else nine letters and digits
-    parallel_calls: bool = True
-    text_with_open_calls: TextWithCalls = "beside"  # the assistant has not answered since
-    text_with_past_calls: TextWithCalls = "beside"
-    reasoning_with_text_and_calls: bool = True  # all three in one message
-    unanswered_calls: bool = True
-    stray_results: bool = True  # tool results that follow no matching call
-    user_after_result: bool = True
-
-
-# Users and assistants in turn, with text and nothing else: what any template takes.
-PLAINEST = Capabilities(
-    repeated_user=False,
-    repeated_assistant=False,
-    assistant_first=False,
-    without_user=False,
-    empty_turns=False,
-    system=False,
-    developer=False,
-    system_at_any_end=True,
-    repeated_system=False,
-    late_system=False,
-    tools=False,
-    bare_tools=False,
-    typed_defaults=False,
-    documents=False,
-    calls=False,
-    results=False,
-    any_call_id=False,
-    parallel_calls=False,
-    text_with_open_calls="before",
-    text_with_past_calls="before",
-    reasoning_with_text_and_calls=False,
-    unanswered_calls=False,
-    stray_results=False,
-    user_after_result=False,
-)
+    calls: bool = False
+    results: bool = False
+    any_call_id: bool = False  # else nine letters and digits
+    parallel_calls: bool = False
+    text_with_open_calls: TextWithCalls = "before"  # the assistant has not answered since
+    text_with_past_calls: TextWithCalls = "before"
+    reasoning_with_text_and_calls: bool = False  # all three in one message
+    unanswered_calls: bool = False
+    stray_results: bool = False  # tool results that follow no matching call
+    user_after_result: bool = False

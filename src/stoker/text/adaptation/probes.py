@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from stoker.text.adaptation.capabilities import PLAINEST, Capabilities
+from stoker.text.adaptation.capabilities import Capabilities
 from stoker.text.adaptation.rewrite import Conversation, rewrite
 from stoker.text.messages import Message
 from stoker.text.tool_parsers.formats import CallFormat
@@ -29,7 +29,7 @@ class _Probe(NamedTuple):
 
 
 def probe_capabilities(render: Render, tool_format: CallFormat | None) -> Capabilities:
-    can = PLAINEST
+    can = Capabilities()
 
     def fidelity(choice: dict[str, Any], conversations: Sequence[Conversation]) -> tuple[int, ...]:
         tried = replace(can, **choice)
