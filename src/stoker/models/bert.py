@@ -33,7 +33,8 @@ def xlm_roberta(config: Config) -> Encoder:
     padding_id = config.get("pad_token_id", 1)
     if type(padding_id) is not int or not 0 <= padding_id < encoder.max_len - 1:
         raise StokerError(f"config.json: pad_token_id {padding_id!r} leaves no positions")
-    return replace(encoder, padding_id=padding_id)
+    max_len = encoder.max_len - padding_id - 1
+    return replace(encoder, padding_id=padding_id, max_len=max_len, default_len=max_len)
 
 
 def _encoder(config: Config, pooler_name: str, classifier_name: str) -> Encoder:
@@ -83,9 +84,10 @@ def _encoder(config: Config, pooler_name: str, classifier_name: str) -> Encoder:
     pooler = linear(pooler_name, size, size, Role.OTHER)
     classifier = pooler, linear(classifier_name, 1, size, Role.OTHER)
     weights.clear()  # an embedder need not have those
+    max_len = config.count("max_position_embeddings", 512)
     return Encoder(
-        tokens=table("word", config.count("vocab_size")),
-        positions=table("position", config.count("max_position_embeddings", 512)),
+        embedding=table("word", config.count("vocab_size")),
+        positions=table("position", max_len),
         segments=table("token_type", config.count("type_vocab_size", 2)),
         embedding_norm=norm("embeddings"),
         layers=[layer(number) for number in range(num_layers)],
@@ -93,5 +95,7 @@ def _encoder(config: Config, pooler_name: str, classifier_name: str) -> Encoder:
         activation=_ACTIVATIONS[activation],
         weights=weights,
         weights_mapper=WeightsMapper(_RENAMES),
+        max_len=max_len,
+        default_len=max_len,
         classifier=classifier,
     )

@@ -6,10 +6,8 @@ from typing import Protocol
 
 from stoker.checkpoint.weights import Weight
 from stoker.models.cache_specs import CacheSpec, StateSpec
-from stoker.models.ops import Linear, Norm, Ops, Value
+from stoker.models.ops import Linear, Model, Norm, Ops, Value
 from stoker.models.rope import Rope
-from stoker.models.weights_mapper import WeightsMapper
-from stoker.protocol.arrays import Ints
 
 # What a layer leaves for later ones, under the object that describes it.
 Kept = dict[object, list[Value]]
@@ -97,22 +95,14 @@ class Layer:
         return ops.add(x, self.mlp(ops, ops.rms_norm(x, self.mlp_norm)), self.residual_scale)
 
 
-@dataclass(frozen=True)
-class Decoder:
-    embedding: Weight
+@dataclass(frozen=True, kw_only=True)
+class Decoder(Model):
     layers: Sequence[Layer]
     final_norm: Norm
     head: Weight | None  # None for an embedder, whose output is its hidden states
-    weights: list[Weight]
-    weights_mapper: WeightsMapper
-    max_len: int
-    default_len: int
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float | None = None
-    overflows_float16: bool = False
-
-    is_encoder = False
 
     @property
     def vocab_size(self) -> int:
@@ -123,14 +113,6 @@ class Decoder:
         return self.vocab_size if self.head else self.embedding.shape[1]
 
     @property
-    def has_experts(self) -> bool:
-        return any(weight.is_expert for weight in self.weights)
-
-    @property
-    def num_layers(self) -> int:
-        return len(self.layers)
-
-    @property
     def cache_specs(self) -> list[CacheSpec]:
         caches = (layer.mixer.cache for layer in self.layers)
         return list(dict.fromkeys(each for each in caches if isinstance(each, CacheSpec)))
@@ -139,9 +121,6 @@ class Decoder:
     def state_specs(self) -> list[StateSpec]:
         caches = (layer.mixer.cache for layer in self.layers)
         return [each for each in caches if isinstance(each, StateSpec)]
-
-    def position_ids(self, token_ids: Ints, positions: Ints) -> Ints:
-        return positions
 
     def __call__(self, ops: Ops[Value]) -> Value:
         x = ops.embed(self.embedding, self.embedding_scale)

@@ -5,9 +5,10 @@ on a value, the batch size or the back end. Every value is a matrix with one row
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypeVar
+from typing import ClassVar, Literal, Protocol, TypeVar
 
 from stoker.checkpoint.weights import Weight
 from stoker.models.cache_specs import CacheSpec, StateSpec
@@ -171,56 +172,52 @@ class Ops(Protocol[Value]):
         """Each token sees all of its own sequence. Scores are divided by `sqrt(head_size)`."""
 
 
-class Model(Protocol):
+@dataclass(frozen=True, kw_only=True)
+class Model(ABC):
     """A decoder or an encoder, described from its config. It holds no weights, only their names."""
 
-    @property
-    def is_encoder(self) -> bool:
-        """Whether tokens see later ones, so that it has no cache and takes whole sequences."""
+    # Whether tokens see later ones, so that it has no cache and takes whole sequences.
+    is_encoder: ClassVar[bool] = False
+
+    weights: list[Weight]  # every stored tensor that it reads, whole
+    weights_mapper: WeightsMapper  # gives a checkpoint's tensors the names in `weights`
+    embedding: Weight  # a row for each token
+    layers: Sequence[object]
+    max_len: int  # the longest sequence that it was trained or scaled for
+    default_len: int  # the context to serve unless the user asks for more
+    overflows_float16: bool = False  # its activations can pass float16's largest value
 
     @property
-    def vocab_size(self) -> int: ...
+    def vocab_size(self) -> int:
+        return self.embedding.shape[0]
 
     @property
     def output_size(self) -> int:
         """The width of its output: the vocabulary, or a pooling model's hidden size."""
-
-    @property
-    def max_len(self) -> int:
-        """The longest sequence that it was trained or scaled for."""
-
-    @property
-    def default_len(self) -> int:
-        """The context to serve unless the user asks for more."""
+        return self.embedding.shape[1]
 
     @property
     def cache_specs(self) -> list[CacheSpec]:
         """Each cache once, in the order of first use."""
+        return []
 
     @property
     def state_specs(self) -> list[StateSpec]:
         """One for each `gated_delta` call, in order."""
+        return []
 
     @property
-    def num_layers(self) -> int: ...
+    def num_layers(self) -> int:
+        return len(self.layers)
 
     @property
-    def has_experts(self) -> bool: ...
-
-    @property
-    def overflows_float16(self) -> bool:
-        """Whether its activations can pass float16's largest value."""
-
-    @property
-    def weights(self) -> list[Weight]:
-        """Every stored tensor that it reads, whole."""
-
-    @property
-    def weights_mapper(self) -> WeightsMapper:
-        """Gives a checkpoint's tensors the names in `weights`."""
+    def has_experts(self) -> bool:
+        return any(weight.is_expert for weight in self.weights)
 
     def position_ids(self, token_ids: Ints, positions: Ints) -> Ints:
         """The positions that the model was trained with, from a step's, which count from 0."""
+        return positions
 
+    @abstractmethod
     def __call__(self, ops: Ops[Value]) -> Value:
         """For the wanted rows: logits, or a pooling model's hidden states."""
