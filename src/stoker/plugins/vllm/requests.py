@@ -41,11 +41,12 @@ class Request:
             given.max_tokens,
             frozenset(given.all_stop_token_ids),
             sampling_seed(given.seed, 0),
+            # A tokenizer can have tokens that the model has no row for.
+            bad_words=tuple(w for w in given.bad_words_token_ids or () if w[-1] < vocab_size),
             num_computed=data.num_computed_tokens,
             block_ids=list(data.block_ids[0]),
         )
         sequence.token_ids += data.prefill_token_ids[data.prompt_len :]
-        self.state_id = 0
         self._allowed = given.allowed_token_ids and _bitmask(given.allowed_token_ids, vocab_size)
 
         # Each position scores the token after it. The scores go out with the first token.
@@ -64,7 +65,7 @@ class Request:
         first_wanted = self._scored.start if self._scored else len(sequence.token_ids) - 1
         num_wanted = max(end - max(start, first_wanted), 0)
         tokens, pages = sequence.token_ids[start:end], sequence.block_ids
-        return Chunk(tokens, start, pages, num_wanted, state_id=self.state_id)
+        return Chunk(tokens, start, pages, num_wanted, state_id=sequence.state_id)
 
     def advance(self, chunk: Chunk, logits: Logits, first_row: int) -> None:
         """Past a chunk that has been run."""
@@ -83,13 +84,9 @@ class Request:
                 self.listed_logprobs.append(np.where(ids < 0, -np.inf, found).tolist())
 
     def logits_processors(self, row: int, grammar: Ints | None) -> LogitsProcessors | None:
-        allowed = grammar
-        banned = self._banned_tokens()
-        if self._allowed is not None or banned:
-            allowed = ~_bitmask(banned, self._vocab_size)
-            for mask in (grammar, self._allowed):
-                if mask is not None:
-                    allowed &= mask
+        allowed = self._allowed if grammar is None else grammar
+        if grammar is not None and self._allowed is not None:
+            allowed = grammar & self._allowed
         return logits_processors(self.sequence, row, [], allowed)
 
     def forced_token(self) -> int | None:
@@ -123,15 +120,6 @@ class Request:
 
     def _count(self, asked: int) -> int:
         return self._vocab_size if asked == -1 else asked
-
-    def _banned_tokens(self) -> list[int]:
-        """Those that would complete one of `bad_words` within the output."""
-        sequence = self.sequence
-        return [
-            word[-1]
-            for word in self._given.bad_words_token_ids or ()
-            if len(word) - 1 <= sequence.num_generated and _ends_with(sequence.token_ids, word[:-1])
-        ]
 
 
 def _scores_prompt(given: Any) -> bool:

@@ -71,7 +71,7 @@ class StokerWorker(WorkerBase):
     def execute_model(self, step: Any) -> Any:
         for request_id in (*step.finished_req_ids, *(step.preempted_req_ids or ())):
             if (request := self._requests.pop(request_id, None)) and self._runner.num_states:
-                self._free_states.append(request.state_id)
+                self._free_states.append(request.sequence.state_id)
         for data in step.scheduled_new_reqs:
             self._add(data)
         cached = step.scheduled_cached_reqs
@@ -85,9 +85,9 @@ class StokerWorker(WorkerBase):
     def _add(self, data: Any) -> None:
         request = Request(data, self._runner.vocab_size, self.vllm_config.reasoning_config)
         if earlier := self._requests.get(data.req_id):  # more of its streamed input has come
-            request.state_id = earlier.state_id
+            request.sequence.state_id = earlier.sequence.state_id
         elif self._runner.num_states:
-            request.state_id = self._free_states.pop()
+            request.sequence.state_id = self._free_states.pop()
         self._requests[data.req_id] = request
 
     def _run(self, scheduled: dict[str, int]) -> None:
