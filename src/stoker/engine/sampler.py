@@ -72,7 +72,7 @@ def prompt_logprobs(sequence: Sequence, logits: Logits, rows: range) -> list[Row
 
 
 def sampling_seed(seed: int | None, choice: int) -> int:
-    return secrets.randbits(64) if seed is None else _mix(seed % 2**64, choice)
+    return secrets.randbits(64) if seed is None else sampling_key(seed % 2**64, choice)
 
 
 def sampling_input(sequence: Sequence, row: int, num_drafted: int = 0) -> SamplingInput:
@@ -86,8 +86,7 @@ def sampling_input(sequence: Sequence, row: int, num_drafted: int = 0) -> Sampli
         min(max(params.top_k or 0, 0), _LARGEST_TOP_K),
         1.0 if params.top_p is None else params.top_p,
         params.min_p or 0.0,
-        # Keyed by position, so that drafts, preemption and the batch cannot shift the noise.
-        _mix(sequence.sampling_seed, len(sequence.token_ids) + num_drafted),
+        sampling_key(sequence.sampling_seed, len(sequence.token_ids) + num_drafted),
     )
 
 
@@ -113,5 +112,6 @@ def _accept(sequence: Sequence, tokens: list[int], draft: list[int]) -> EngineOu
     return output
 
 
-def _mix(seed: int, counter: int) -> int:
+def sampling_key(seed: int, counter: int) -> int:
+    """A token is keyed by its position, so drafts, preemption and batching cannot shift it."""
     return int.from_bytes(blake2b(struct.pack("<QQ", seed, counter), digest_size=8).digest())

@@ -15,6 +15,7 @@ from stoker.backends.choice import choose_backend, load_backend
 from stoker.backends.logits import Logits
 from stoker.backends.sizing import context_length, size_cache
 from stoker.checkpoint.base import Checkpoint
+from stoker.checkpoint.config import Config
 from stoker.checkpoint.loader import locate
 from stoker.config.engine import EngineConfig
 from stoker.models import describe_model
@@ -46,6 +47,10 @@ def engine_config(model: str, revision: str | None, **settings: Any) -> EngineCo
     return EngineConfig(
         model=model, revision=None if Path(model).is_dir() else revision, **settings
     )
+
+
+def read_config(model: str, revision: str | None) -> Config:
+    return locate(model, engine_config(model, revision).revision).config
 
 
 def open_source(config: EngineConfig) -> Source:

@@ -10,9 +10,8 @@ from typing import Any
 from sglang.srt.configs.model_config_parser_registry import ModelConfigParserBase
 from transformers import PretrainedConfig
 
-from stoker.checkpoint.loader import locate
 from stoker.models import describe_model
-from stoker.plugins.runner import engine_config
+from stoker.plugins.runner import read_config
 
 PARSER = "stoker"
 # Chat formats go by the model type.
@@ -24,8 +23,7 @@ class PlainConfigParser(ModelConfigParserBase):
     def parse(
         self, model: str | Path, trust_remote_code: bool, revision: str | None = None, **_: Any
     ) -> PretrainedConfig:
-        located = engine_config(str(model), revision)
-        config = locate(located.model, located.revision).config
+        config = read_config(str(model), revision)
         described, text = describe_model(config), config.language_model()
         plain = PretrainedConfig(architectures=["StokerForCausalLM"])
         plain.update(_SHAPE | {key: text.get(key) for key in _KEPT})

@@ -10,14 +10,9 @@ from sglang.srt.layers.sampler import Sampler
 
 from stoker.backends.logits import fastest_sampler
 from stoker.backends.sampling import SamplingInput
-from stoker.engine.sampler import sampling_input, sampling_seed
-from stoker.engine.sequence import Sequence
-from stoker.engine.tokens import SharedPrompt
-from stoker.protocol.sampling_params import SamplingParams
+from stoker.engine.sampler import sampling_key, sampling_seed
 
 SAMPLER = "stoker"
-
-_DEFAULTS = SamplingParams()
 
 
 class StokerSampler(Sampler):
@@ -62,5 +57,4 @@ def _sampling_inputs(info: Any, positions: list[int]) -> list[SamplingInput]:
 
 def _key(seed: int | None, num_tokens: int) -> int:
     """The one that `stoker serve` uses for the token after so many."""
-    empty = Sequence(SharedPrompt([]), _DEFAULTS, 0, frozenset(), sampling_seed(seed, 0))
-    return sampling_input(empty, 0, num_tokens).key
+    return sampling_key(sampling_seed(seed, 0), num_tokens)

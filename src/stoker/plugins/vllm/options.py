@@ -3,11 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from stoker.checkpoint.config import Config
 from stoker.checkpoint.loader import locate
 from stoker.config.engine import EngineConfig
 from stoker.models import describe_model
-from stoker.plugins.runner import engine_config, open_source
+from stoker.plugins.runner import engine_config, open_source, read_config
 from stoker.plugins.startup import refuse, refuse_other_quantization, refuse_with_state
 from stoker.plugins.vllm.openvino_variables import read_vllm_settings
 
@@ -36,7 +35,7 @@ def translate(config: Any) -> tuple[EngineConfig, int | None]:
 def hide_quantization(model: Any) -> None:
     """Stands in for a check in which vLLM would look for GPU kernels to read the checkpoint."""
     if model.quantization:
-        refuse_other_quantization(model.quantization, _read_config(model))
+        refuse_other_quantization(model.quantization, read_config(model.model, model.revision))
     model.quantization = model.model_arch_config.quantization_config = None
     for config in model.hf_config, model.hf_text_config:
         vars(config).pop("quantization_config", None)
@@ -44,12 +43,7 @@ def hide_quantization(model: Any) -> None:
 
 def can_reuse_pages(model: Any) -> bool:
     """vLLM's default for prefix caching."""
-    return not describe_model(_read_config(model)).state_specs
-
-
-def _read_config(model: Any) -> Config:
-    config = engine_config(model.model, model.revision)
-    return locate(config.model, config.revision).config
+    return not describe_model(read_config(model.model, model.revision)).state_specs
 
 
 def choose_options(config: Any) -> None:
