@@ -102,16 +102,15 @@ class GrammarValidator:
 
     def check(self, grammar: str) -> None:
         """Raises ValueError if even a short answer takes the grammar past llguidance's limits."""
-        if hasattr(os, "fork"):
-            self._cached("compile", grammar)
+        self._cached("compile", grammar)
 
     def probe(self, grammar: str) -> tuple[bool, float]:
         """Whether the grammar allows any text, and the CPU seconds spent. ValueError if unknown."""
-        return self._cached("probe", grammar) if hasattr(os, "fork") else (_probe(grammar), 0)
+        return self._cached("probe", grammar)
 
     def to_lark(self, text: str) -> str:
         """Converts Lark or GBNF. Raises ValueError for anything else."""
-        return str(self._run("to_lark", text)[0]) if hasattr(os, "fork") else _to_lark(text)
+        return str(self._run("to_lark", text)[0])
 
     def _cached(self, job: _Job, text: str) -> tuple[Any, float]:
         digest, seconds = sha256(f"{job} {text}".encode()).digest(), 0.0
