@@ -27,7 +27,7 @@ class Pace(NamedTuple):
     doubling_length: float = 2048  # the context at which attention doubles the cost of a token
 
     def token_cost(self, sequence: Sequence, position: int) -> float:
-        """Scheduled on a row of logits costs about as much as the token itself."""
+        """Work on a row of logits costs about as much as the token itself."""
         params = sequence.params
         is_last = position >= len(sequence.token_ids) - 1
         has_extras = sequence.needs_prompt_logprobs or (

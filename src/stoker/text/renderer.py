@@ -135,7 +135,7 @@ class Renderer:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for encoders that make the same tokens from the same files."""
+        """Equal for renderers that make the same tokens from the same files."""
         return sha256(self._exported(self.tokenizer.digest)).hexdigest()
 
     @cached_property
