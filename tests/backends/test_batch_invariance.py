@@ -54,7 +54,7 @@ def test_the_instruction_set_does_not_matter(logits_of, monkeypatch, instruction
 
 @pytest.mark.parametrize("temperature", [0, 0.25])
 def test_caching_preemption_and_speculation_do_not_matter(tiny_llama, monkeypatch, temperature):
-    monkeypatch.setattr("stoker.engine.speculation.ngram.StepCosts.min_chance", lambda *_: 0.01)
+    monkeypatch.setattr("stoker.engine.speculation.proposer.StepCosts.min_chance", lambda *_: 0.01)
     prompts = [PROMPT[:40] + PROMPT[number : number + 20] * 2 for number in range(5)]
     # A few favoured tokens make the text repeat, so that some drafts are right.
     bias = dict.fromkeys(PROMPT[:3], 8)

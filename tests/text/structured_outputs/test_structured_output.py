@@ -73,7 +73,7 @@ def test_whitespace_cannot_loop_whatever_the_schema_asks(llm):
 
 
 def test_drafts_change_nothing_and_logprobs_hold_parts_of_characters(tiny_llama, llm, monkeypatch):
-    monkeypatch.setattr("stoker.engine.speculation.ngram.StepCosts.min_chance", lambda *_: 0.05)
+    monkeypatch.setattr("stoker.engine.speculation.proposer.StepCosts.min_chance", lambda *_: 0.05)
     structures = [{"regex": "(青い(空|海)、){12}"}] * 3
     counters = llm._engine.engine.scheduler.counters
     drafted, accepted = counters.drafted_tokens, counters.accepted_tokens
