@@ -3,13 +3,14 @@
 import asyncio
 import ctypes
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import grpc
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, struct_pb2
 from google.protobuf.message import DecodeError
 
 from stoker.config.server import ServerConfig
@@ -47,6 +48,31 @@ _SHARED_STREAM = f"/{KSERVE_SERVICE}/ModelStreamInfer"
 _client_timeout: ContextVar[float | None] = ContextVar("client_timeout", default=None)
 # The call's method, for the log. Only one that is served, since a client can name any.
 _route: ContextVar[str] = ContextVar("route", default="gRPC *")
+
+
+def message_types(messages: Mapping[str, Mapping[str, tuple[int, str]]]) -> dict[str, Any]:
+    """Protobuf classes by name, from each field's number and type, such as `repeated string`.
+
+    They have a private descriptor pool, so that generated stubs can be loaded in the same process.
+    """
+    field_type = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(
+        name="messages.proto", syntax="proto3", dependency=[struct_pb2.DESCRIPTOR.name]
+    )
+    for name, fields in messages.items():
+        message = file.message_type.add(name=name)
+        for field_name, (number, written) in fields.items():
+            is_repeated, _, kind = written.rpartition(" ")
+            field = message.field.add(name=field_name, number=number)
+            field.label = field_type.LABEL_REPEATED if is_repeated else field_type.LABEL_OPTIONAL
+            if kind in messages or kind == "google.protobuf.Struct":
+                field.type, field.type_name = field_type.TYPE_MESSAGE, f".{kind}"
+            else:
+                field.type = field_type.Type.Value(f"TYPE_{kind.upper()}")
+    pool = descriptor_pool.DescriptorPool()
+    pool.AddSerializedFile(struct_pb2.DESCRIPTOR.serialized_pb)
+    pool.Add(file)
+    return message_factory.GetMessageClassesForFiles([file.name], pool)
 
 
 def describe_failure(error: Exception) -> tuple[grpc.StatusCode, str]:

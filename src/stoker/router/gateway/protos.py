@@ -6,9 +6,8 @@ here with those stubs.
 """
 
 from enum import IntEnum
-from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, struct_pb2
+from stoker.server.grpc_server import message_types
 
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
 
@@ -23,9 +22,8 @@ class BodyMode(IntEnum):
 
 OVERWRITE_IF_EXISTS_OR_ADD = 2
 
-_STRUCT = "google.protobuf.Struct"
-# Each field's number and type. On the wire, an enum is an int32, and a map is a list of entries.
-_MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
+# On the wire, an enum is an int32, and a map is a list of entries.
+_MESSAGES = {
     "ProcessingRequest": {
         "request_headers": (2, "HttpHeaders"),
         "response_headers": (3, "HttpHeaders"),
@@ -42,7 +40,7 @@ _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
     "HeaderMap": {"headers": (1, "repeated HeaderValue")},
     "HeaderValue": {"key": (1, "string"), "value": (2, "string"), "raw_value": (3, "bytes")},
     "Metadata": {"filter_metadata": (1, "repeated FilterMetadataEntry")},
-    "FilterMetadataEntry": {"key": (1, "string"), "value": (2, _STRUCT)},
+    "FilterMetadataEntry": {"key": (1, "string"), "value": (2, "google.protobuf.Struct")},
     "ProtocolConfiguration": {
         "request_body_mode": (1, "int32"),
         "response_body_mode": (2, "int32"),
@@ -55,7 +53,7 @@ _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
         "request_trailers": (5, "TrailersResponse"),
         "response_trailers": (6, "TrailersResponse"),
         "immediate_response": (7, "ImmediateResponse"),
-        "dynamic_metadata": (8, _STRUCT),
+        "dynamic_metadata": (8, "google.protobuf.Struct"),
     },
     "HeadersResponse": {"response": (1, "CommonResponse")},
     "BodyResponse": {"response": (1, "CommonResponse")},
@@ -78,32 +76,5 @@ _MESSAGES: dict[str, dict[str, tuple[int, str]]] = {
 }
 
 
-def _pool() -> descriptor_pool.DescriptorPool:
-    """A private descriptor pool, so that the generated stubs can be loaded in the same process."""
-    field_type = descriptor_pb2.FieldDescriptorProto
-    file = descriptor_pb2.FileDescriptorProto(
-        name="ext_proc.proto", syntax="proto3", dependency=[struct_pb2.DESCRIPTOR.name]
-    )
-    for name, fields in _MESSAGES.items():
-        message = file.message_type.add(name=name)
-        for field_name, (number, written) in fields.items():
-            is_repeated, _, kind = written.rpartition(" ")
-            field = message.field.add(name=field_name, number=number)
-            field.label = field_type.LABEL_REPEATED if is_repeated else field_type.LABEL_OPTIONAL
-            if kind in _MESSAGES or kind == _STRUCT:
-                field.type, field.type_name = field_type.TYPE_MESSAGE, f".{kind}"
-            else:
-                field.type = field_type.Type.Value(f"TYPE_{kind.upper()}")
-    pool = descriptor_pool.DescriptorPool()
-    pool.AddSerializedFile(struct_pb2.DESCRIPTOR.serialized_pb)
-    pool.Add(file)
-    return pool
-
-
-_POOL = _pool()
-ProcessingRequest: Any = message_factory.GetMessageClass(
-    _POOL.FindMessageTypeByName("ProcessingRequest")
-)
-ProcessingResponse: Any = message_factory.GetMessageClass(
-    _POOL.FindMessageTypeByName("ProcessingResponse")
-)
+_TYPES = message_types(_MESSAGES)
+ProcessingRequest, ProcessingResponse = _TYPES["ProcessingRequest"], _TYPES["ProcessingResponse"]
