@@ -16,9 +16,8 @@ from stoker.protocol.request import TextPrompt
 from stoker.router.placement.kv_events.feed import EventFeed
 from stoker.router.placement.kv_events.subscriber import EventSource, Listener, Subscription
 from stoker.router.placement.kv_index.index import KVIndex
-from stoker.router.scoring.base import ScoreRequest
 from stoker.router.scoring.schemas import ChatScoreBody
-from stoker.router.scoring.scorer import best_scores, encode_for_scoring, pod_scores
+from stoker.router.scoring.scorer import ScoreRequest, best_scores, encode_for_scoring, pod_scores
 from stoker.text.renderer import AS_IN_TRANSFORMERS, Renderer
 
 

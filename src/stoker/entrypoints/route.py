@@ -67,7 +67,7 @@ def route(
     server = Server(config, "router")
     metrics = RouterMetrics(server.registry, fleet)
     _add_discovery_metric(server.registry, fleet.discovery)
-    server.scorer = router = Router(fleet, policy, metrics, max_requests)
+    router = Router(fleet, policy, metrics, max_requests)
     server.kserve = KServe(TensorRouter(fleet, metrics, max_requests))
     server.health_checks.append(router.check_health)
     if fleet.discovery:  # a replica that has found no worker must not be given traffic
@@ -79,6 +79,10 @@ def route(
     server.app.include_router(pooling_routes(router.pooling))
     server.app.include_router(scoring_routes(router, scoring.trust_request_chat_template))
     server.app.include_router(admin_routes(config, fleet.join, fleet.leave))
+    if config.grpc_port is not None:
+        from stoker.router.scoring.grpc_service import scoring_service
+
+        server.grpc_services.append(scoring_service(router))
     if ext_proc_port is not None:
         picker = Picker(
             fleet, router.balancer, Dispatcher(metrics, max_requests), ext_proc_fallbacks

@@ -1,9 +1,10 @@
 """What every Stoker server has: an HTTP port, perhaps a gRPC one, and an orderly end."""
 
 from collections.abc import AsyncIterator, Callable
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 from fastapi import FastAPI
 from prometheus_client import CollectorRegistry, ProcessCollector
@@ -12,7 +13,6 @@ from stoker import tensor
 from stoker.config.server import ServerConfig
 from stoker.protocol.fleet_key import FleetDoor, Role
 from stoker.protocol.predictor import ModelControl, Predictor
-from stoker.router.scoring.base import Scorer
 from stoker.server.app import add_middleware, create_app
 from stoker.server.http_server import Hooks, HttpServer, Lifetime
 from stoker.server.middleware.auth import warn_if_exposed
@@ -31,7 +31,7 @@ class Server:
     hooks: Hooks = field(default_factory=Hooks)
     health: Health = field(default_factory=Health)
     kserve: tensor.KServe | None = None
-    scorer: Scorer | None = None
+    grpc_services: list[Any] = field(default_factory=list)  # beside KServe's
     grpc_address: str | None = None  # once it runs
     app: FastAPI = field(init=False)
 
@@ -83,13 +83,9 @@ class Server:
             for lifetime in self.lifetimes:
                 await stack.enter_async_context(lifetime())
             if self.config.grpc_port is not None:
-                self.grpc_address = await stack.enter_async_context(self._grpc())
+                from stoker.server.grpc_server import serving_grpc
+
+                services = [tensor.kserve_service(self.kserve)] if self.kserve else []
+                serving = serving_grpc(services + self.grpc_services, self.config, self.health)
+                self.grpc_address = await stack.enter_async_context(serving)
             yield
-
-    def _grpc(self) -> AbstractAsyncContextManager[str]:
-        from stoker.router.scoring.grpc_service import scoring_service
-        from stoker.server.grpc_server import serving_grpc
-
-        services = [tensor.kserve_service(self.kserve)] if self.kserve else []
-        services += [scoring_service(self.scorer)] if self.scorer else []
-        return serving_grpc(services, self.config, self.health)

@@ -1,4 +1,4 @@
-"""The fleet's language models as a Generator, and its KV index as a Scorer."""
+"""The fleet's language models as a Generator, and the scores of its KV index."""
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
@@ -19,8 +19,13 @@ from stoker.router.placement.balancer import Balancer
 from stoker.router.pooling_router import PoolingRouter
 from stoker.router.relay import Relay
 from stoker.router.remotes.connection import WorkerError
-from stoker.router.scoring.base import ScoreRequest, Scores
-from stoker.router.scoring.scorer import MAX_SCORED_TOKENS, encode_for_scoring, score_tokens
+from stoker.router.scoring.scorer import (
+    MAX_SCORED_TOKENS,
+    ScoreRequest,
+    Scores,
+    encode_for_scoring,
+    score_tokens,
+)
 from stoker.router.selection import GenerationSelector
 from stoker.router.tokenization import LocalTokenizer, PromptTokenizer, PseudoTokenizer
 from stoker.text.renderer import Renderer

@@ -7,7 +7,8 @@ import grpc
 from stoker.protocol.client_json import MAX_BODY_BYTES
 from stoker.protocol.errors import RequestError, TooLargeError
 from stoker.protocol.request import TextPrompt
-from stoker.router.scoring.base import Scorer, ScoreRequest
+from stoker.router.router import Router
+from stoker.router.scoring.scorer import ScoreRequest
 from stoker.server.grpc_server import message_types, unary
 
 _MESSAGES = {
@@ -21,7 +22,7 @@ _MESSAGES = {
 }
 
 
-def scoring_service(scorer: Scorer) -> grpc.GenericRpcHandler:
+def scoring_service(scorer: Router) -> grpc.GenericRpcHandler:
     types = message_types(_MESSAGES)
     request_type, response_type = types["GetPodScoresRequest"], types["GetPodScoresResponse"]
 

@@ -4,13 +4,13 @@ from fastapi import APIRouter
 from starlette.responses import Response
 
 from stoker.protocol.errors import RequestError
-from stoker.router.scoring.base import Scorer
+from stoker.router.router import Router
 from stoker.router.scoring.schemas import ChatScoreBody, CompletionScoreBody
 from stoker.server.http_responses import json_response
 from stoker.server.json_routes import json_router, process_body
 
 
-def scoring_routes(scorer: Scorer, trust_request_chat_template: bool) -> APIRouter:
+def scoring_routes(scorer: Router, trust_request_chat_template: bool) -> APIRouter:
     router = json_router()
 
     @router.post("/score_completions")

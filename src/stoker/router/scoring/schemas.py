@@ -6,7 +6,7 @@ from pydantic import ConfigDict, Field, SkipValidation
 
 from stoker.protocol.errors import RequestError
 from stoker.protocol.request import MAX_SALT_LENGTH
-from stoker.router.scoring.base import ScoreRequest
+from stoker.router.scoring.scorer import ScoreRequest
 from stoker.server.openai.request import completion_prompt
 from stoker.server.openai.template_fields import TemplateFields
 from stoker.server.validation import Body, Objects

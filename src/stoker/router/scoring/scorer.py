@@ -1,16 +1,31 @@
 """From a prompt to each pod's score."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import product
+from typing import NamedTuple
 
-from stoker.protocol.request import ChatPrompt
+from stoker.protocol.request import ChatPrompt, Prompt
 from stoker.router.placement.kv_index.index import KVIndex
 from stoker.router.placement.kv_index.keys import PromptKeys
-from stoker.router.scoring.base import ScoreRequest, Scores
 from stoker.text.renderer import Renderer
 
 MAX_SCORED_TOKENS = 2**20
 _DEFAULT_BLOCK_SIZE = 16
+
+
+@dataclass(frozen=True)
+class ScoreRequest:
+    prompt: Prompt
+    model: str | None
+    pods: Collection[str] = ()  # none means all
+    cache_salt: str | None = None
+    chat_template: str | None = None  # Jinja, in place of the model's
+
+
+class Scores(NamedTuple):
+    by_pod: dict[str, float] | None  # None if the prompt is shorter than a block
+    rendered: str  # a conversation's text; empty if only a worker can render it
 
 
 def encode_for_scoring(renderer: Renderer, request: ScoreRequest) -> tuple[list[list[int]], str]:
