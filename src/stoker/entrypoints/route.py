@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -129,13 +129,7 @@ def _add_picker(server: Server, picker: Picker, port: int) -> None:
     @asynccontextmanager
     async def serving() -> AsyncIterator[None]:
         services = picker_service(picker), health_service(is_ready)
-        async with AsyncExitStack() as stack:
-            try:
-                address = await stack.enter_async_context(
-                    serving_grpc(services, config, server.health)
-                )
-            except StokerError as error:
-                raise StokerError(str(error).replace("--grpc-port", "--ext-proc-port")) from None
+        async with serving_grpc(services, config, server.health, "--ext-proc-port") as address:
             logger.info("Picking endpoints at %s", address)
             yield
 

@@ -209,7 +209,10 @@ def _refusal(code: grpc.StatusCode, message: str) -> Any:
 
 @asynccontextmanager
 async def serving_grpc(
-    services: Sequence[grpc.GenericRpcHandler], config: ServerConfig, health: Health
+    services: Sequence[grpc.GenericRpcHandler],
+    config: ServerConfig,
+    health: Health,
+    flag: str = "--grpc-port",
 ) -> AsyncIterator[str]:
     """Serves while the context is open, and yields the address that it listens on."""
     wanted = netloc(config.host, config.grpc_port or 0)
@@ -229,7 +232,7 @@ async def serving_grpc(
             port = server.add_secure_port(wanted, credentials)
     except RuntimeError:
         raise StokerError(
-            f"cannot listen on {wanted} for gRPC; choose another with --grpc-port"
+            f"cannot listen on {wanted} for gRPC; choose another with {flag}"
         ) from None
     await server.start()
     address = netloc(config.host, port)
