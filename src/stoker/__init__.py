@@ -10,8 +10,9 @@ from stoker.version import VERSION as __version__
 if TYPE_CHECKING:
     from stoker.indexer import KVIndexer
     from stoker.llm import LLM, CompletionOutput, RequestOutput
-    from stoker.model_server import ModelServer, register_model
+    from stoker.model_server import ModelServer
     from stoker.protocol.sampling_params import SamplingParams
+    from stoker.tensor import register_model
 
 __all__ = [
     "LLM",
@@ -34,7 +35,7 @@ _LAZY = {
     "ModelServer": "stoker.model_server",
     "RequestOutput": "stoker.llm",
     "SamplingParams": "stoker.protocol.sampling_params",
-    "register_model": "stoker.model_server",
+    "register_model": "stoker.tensor",
 }
 
 install_aliases()

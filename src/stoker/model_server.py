@@ -1,73 +1,22 @@
-"""`ModelServer` and `register_model`, which serve Python functions as tensor models."""
+"""`ModelServer`, which serves the functions given to `register_model` as tensor models."""
 
 import atexit
 import logging
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from contextlib import ExitStack
-from typing import Any, Self, TypeVar
+from typing import Self
 
-from stoker.config.server import DEFAULT_QUEUE_SIZE, ServerConfig
+from stoker.config.server import ServerConfig
 from stoker.entrypoints.membership import check_membership, joined
 from stoker.entrypoints.server import Server
 from stoker.protocol.errors import StokerError
 from stoker.server.worker_routes import status_route
-from stoker.tensor import FunctionModel, Specs, TensorWorker, define_model
+from stoker.tensor import REGISTERED_MODELS, TensorWorker
 from stoker.utils.logs import set_up_logging
 from stoker.utils.signals import until_signalled
 
 logger = logging.getLogger(__name__)
-
-F = TypeVar("F", bound=Callable[..., Any])
-
-_registered: dict[str, FunctionModel] = {}
-
-
-def register_model(
-    name: str,
-    function: F | None = None,
-    *,
-    inputs: Specs,
-    outputs: Specs,
-    max_batch_size: int = 0,
-    max_queue_delay: float = 0,
-    max_queue_size: int = DEFAULT_QUEUE_SIZE,
-    instances: int = 1,
-    labels: Mapping[str, Sequence[str]] | None = None,
-    buckets: Sequence[int] | None = None,
-    pad_values: Mapping[str, float] | None = None,
-) -> Any:
-    """Makes a function a model for `ModelServer`, and returns it. Without one, it is a decorator.
-
-    `inputs` and `outputs` map names to a datatype and a shape, like `{"x": ("FP32", [-1, 4])}`. The
-    function takes the inputs as NumPy arrays, by name. It returns a dict of outputs, a tuple of
-    them, or the only one. It may be async. A generator gives a response for each value.
-
-    With `max_batch_size`, every tensor has a batch axis in front of its listed shape, and requests
-    are joined along it. They wait up to `max_queue_delay` seconds for others. `instances` is how
-    many calls of a plain function run at once. `labels` name an output's classes.
-
-    With `buckets`, the inputs' variable axis is padded to one of those sizes, with 0 or the input's
-    entry in `pad_values`, so that requests of different lengths share a batch.
-    """
-
-    def register(function: F) -> F:
-        _registered[name] = define_model(
-            name,
-            function,
-            inputs,
-            outputs,
-            max_batch_size=max_batch_size,
-            max_queue_delay=max_queue_delay,
-            max_queue_size=max_queue_size,
-            instances=instances,
-            labels=labels or {},
-            buckets=buckets,
-            pad_values=pad_values or {},
-        )
-        return function
-
-    return register if function is None else register(function)
 
 
 class ModelServer:
@@ -102,13 +51,15 @@ class ModelServer:
         ssl_cert_reqs: int = 0,
     ) -> None:
         names = (
-            [models] if isinstance(models, str) else list(_registered if models is None else models)
+            [models]
+            if isinstance(models, str)
+            else list(REGISTERED_MODELS if models is None else models)
         )
-        if unknown := [name for name in names if name not in _registered]:
+        if unknown := [name for name in names if name not in REGISTERED_MODELS]:
             raise StokerError(f"no model named {unknown[0]!r} has been registered")
         if not names:
             raise StokerError("there is no model to serve; call stoker.register_model first")
-        self._models = {name: _registered[name] for name in names}
+        self._models = {name: REGISTERED_MODELS[name] for name in names}
         self._config = ServerConfig(
             host=host,
             port=(0 if router or discover else 8000) if port is None else port,

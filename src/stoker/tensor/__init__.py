@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING
 
 _MODULES = {
     "Catalogue": "catalogue",
-    "FunctionModel": "functions",
-    "Specs": "functions",
-    "define_model": "functions",
+    "REGISTERED_MODELS": "functions",
+    "register_model": "functions",
     "kserve_service": "kserve.grpc_service",
     "KServeRoutes": "kserve.http",
     "MODEL_PATH": "kserve.service",
@@ -24,9 +23,8 @@ _MODULES = {
 
 if TYPE_CHECKING:
     from stoker.tensor.catalogue import Catalogue as Catalogue
-    from stoker.tensor.functions import FunctionModel as FunctionModel
-    from stoker.tensor.functions import Specs as Specs
-    from stoker.tensor.functions import define_model as define_model
+    from stoker.tensor.functions import REGISTERED_MODELS as REGISTERED_MODELS
+    from stoker.tensor.functions import register_model as register_model
     from stoker.tensor.kserve.grpc_service import kserve_service as kserve_service
     from stoker.tensor.kserve.http import KServeRoutes as KServeRoutes
     from stoker.tensor.kserve.service import MODEL_PATH as MODEL_PATH

@@ -1,4 +1,4 @@
-"""From the arguments of `register_model` to a model."""
+"""`register_model`: from a Python function to a model."""
 
 import inspect
 import math
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from stoker.config.server import DEFAULT_QUEUE_SIZE
 from stoker.protocol.datatypes import DATATYPES, DTYPES, MAX_RANK
 from stoker.protocol.errors import StokerError
 from stoker.tensor.function_runner import Function, FunctionRunner, is_async, is_generator
@@ -41,59 +42,79 @@ class FunctionModel:
         return TensorModel(config, _VERSION, [runner] * count, self.labels, self.takes_parameters)
 
 
-def define_model(
+REGISTERED_MODELS: dict[str, FunctionModel] = {}
+
+
+def register_model(
     name: str,
-    function: Function,
+    function: Function | None = None,
+    *,
     inputs: Specs,
     outputs: Specs,
-    *,
-    max_batch_size: int,
-    max_queue_delay: float,
-    max_queue_size: int,
-    instances: int,
-    labels: Mapping[str, Sequence[str]],
-    buckets: Sequence[int] | None,
-    pad_values: Mapping[str, float],
-) -> FunctionModel:
-    parts = name.split("/") if isinstance(name, str) and name.isprintable() else [""]
-    if not all(parts) or name == "stats" or any(part in _ROUTE_WORDS for part in parts[1:]):
-        raise StokerError(f"{name!r} cannot be a model's name")
-    if not callable(function):
-        raise StokerError(f"the model {name!r} needs a function, not {type(function).__name__}")
-    _check_count("max_batch_size", max_batch_size, 0)
-    _check_count("max_queue_size", max_queue_size, 1)
-    _check_count("instances", instances, 1)
-    if not isinstance(max_queue_delay, int | float) or not 0 <= max_queue_delay <= 3600:
-        raise StokerError(f"max_queue_delay must be 0 to 3600 seconds, not {max_queue_delay!r}")
-    if is_generator(function) and max_batch_size:
-        raise StokerError("a generator answers one request at a time; leave out max_batch_size")
+    max_batch_size: int = 0,
+    max_queue_delay: float = 0,
+    max_queue_size: int = DEFAULT_QUEUE_SIZE,
+    instances: int = 1,
+    labels: Mapping[str, Sequence[str]] | None = None,
+    buckets: Sequence[int] | None = None,
+    pad_values: Mapping[str, float] | None = None,
+) -> Any:
+    """Makes a function a model for `ModelServer`, and returns it. Without one, it is a decorator.
 
-    config = config_pb.ModelConfig(name=name, backend="python", max_batch_size=max_batch_size)
-    _add_tensors(config.input, inputs, "inputs")
-    _add_tensors(config.output, outputs, "outputs")
-    if not outputs:
-        raise StokerError(f"the model {name!r} needs at least one output")
-    if unknown := labels.keys() - outputs.keys():
-        raise StokerError(f"labels names {min(unknown)!r}, which is no output")
-    config.version_policy.latest.num_versions = 1
-    config.instance_group.add(
-        name=name, count=instances, kind=config_pb.ModelInstanceGroup.KIND_CPU
-    )
-    if is_generator(function):
-        config.model_transaction_policy.decoupled = True
-    config.dynamic_batching.max_queue_delay_microseconds = math.ceil(max_queue_delay * 1e6)
-    config.dynamic_batching.default_queue_policy.max_queue_size = max_queue_size
-    takes_parameters = _match_arguments(function, config)
-    if buckets is not None:
-        if isinstance(buckets, str) or not isinstance(buckets, Iterable):
-            raise StokerError(f"buckets must be a list of sizes, not {buckets!r}")
-        config.parameters[BUCKETS_PARAMETER].string_value = ",".join(map(str, buckets))
-        pairs = (f"{key}={value}" for key, value in pad_values.items())
-        config.parameters[VALUES_PARAMETER].string_value = ",".join(pairs)
-        Padding.of(config, model_info(config, _VERSION))  # so that a mistake shows here
-    return FunctionModel(
-        function, config, {k: list(v) for k, v in labels.items()}, takes_parameters
-    )
+    `inputs` and `outputs` map names to a datatype and a shape, like `{"x": ("FP32", [-1, 4])}`. The
+    function takes the inputs as NumPy arrays, by name. It returns a dict of outputs, a tuple of
+    them, or the only one. It may be async. A generator gives a response for each value.
+
+    With `max_batch_size`, every tensor has a batch axis in front of its listed shape, and requests
+    are joined along it. They wait up to `max_queue_delay` seconds for others. `instances` is how
+    many calls of a plain function run at once. `labels` name an output's classes.
+
+    With `buckets`, the inputs' variable axis is padded to one of those sizes, with 0 or the input's
+    entry in `pad_values`, so that requests of different lengths share a batch.
+    """
+
+    def register(function: Function) -> Function:
+        parts = name.split("/") if isinstance(name, str) and name.isprintable() else [""]
+        if not all(parts) or name == "stats" or any(part in _ROUTE_WORDS for part in parts[1:]):
+            raise StokerError(f"{name!r} cannot be a model's name")
+        if not callable(function):
+            raise StokerError(f"the model {name!r} needs a function, not {type(function).__name__}")
+        _check_count("max_batch_size", max_batch_size, 0)
+        _check_count("max_queue_size", max_queue_size, 1)
+        _check_count("instances", instances, 1)
+        if not isinstance(max_queue_delay, int | float) or not 0 <= max_queue_delay <= 3600:
+            raise StokerError(f"max_queue_delay must be 0 to 3600 seconds, not {max_queue_delay!r}")
+        if is_generator(function) and max_batch_size:
+            raise StokerError("a generator answers one request at a time; leave out max_batch_size")
+
+        config = config_pb.ModelConfig(name=name, backend="python", max_batch_size=max_batch_size)
+        _add_tensors(config.input, inputs, "inputs")
+        _add_tensors(config.output, outputs, "outputs")
+        if not outputs:
+            raise StokerError(f"the model {name!r} needs at least one output")
+        if unknown := (labels or {}).keys() - outputs.keys():
+            raise StokerError(f"labels names {min(unknown)!r}, which is no output")
+        config.version_policy.latest.num_versions = 1
+        config.instance_group.add(
+            name=name, count=instances, kind=config_pb.ModelInstanceGroup.KIND_CPU
+        )
+        if is_generator(function):
+            config.model_transaction_policy.decoupled = True
+        config.dynamic_batching.max_queue_delay_microseconds = math.ceil(max_queue_delay * 1e6)
+        config.dynamic_batching.default_queue_policy.max_queue_size = max_queue_size
+        takes_parameters = _match_arguments(function, config)
+        if buckets is not None:
+            if isinstance(buckets, str) or not isinstance(buckets, Iterable):
+                raise StokerError(f"buckets must be a list of sizes, not {buckets!r}")
+            config.parameters[BUCKETS_PARAMETER].string_value = ",".join(map(str, buckets))
+            pairs = (f"{key}={value}" for key, value in (pad_values or {}).items())
+            config.parameters[VALUES_PARAMETER].string_value = ",".join(pairs)
+            Padding.of(config, model_info(config, _VERSION))  # so that a mistake shows here
+        copied = {output: list(classes) for output, classes in (labels or {}).items()}
+        REGISTERED_MODELS[name] = FunctionModel(function, config, copied, takes_parameters)
+        return function
+
+    return register if function is None else register(function)
 
 
 def _check_count(name: str, value: object, lowest: int) -> None:
