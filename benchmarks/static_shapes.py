@@ -18,7 +18,7 @@ import contenders
 import numpy as np
 
 from stoker.backends.bucketing import fitting, ranges
-from stoker.tools.simulate.trace import read_trace
+from stoker.tools.simulate.traffic import read_trace
 from stoker.utils import host
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -8,7 +8,7 @@ from support.server import error_line, run_stoker
 from stoker import StokerError
 from stoker.tools.simulate.plot import save_plot
 from stoker.tools.simulate.study import run_study
-from stoker.tools.simulate.trace import TracedRequest
+from stoker.tools.simulate.traffic import TracedRequest
 from stoker.tools.simulate.worker import Hardware, TimedWorker
 
 HARDWARE = Hardware(

@@ -83,7 +83,7 @@ def fit(
     from stoker.backends.bucketing import fitting
     from stoker.backends.bucketing.files import format_buckets
     from stoker.backends.bucketing.strategies import compact_contexts
-    from stoker.tools.simulate.trace import read_trace
+    from stoker.tools.simulate.traffic import read_trace
 
     lengths = [request.input_length for request in read_trace(trace)]
     longest = max_model_len or max(lengths)

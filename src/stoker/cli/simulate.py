@@ -39,7 +39,7 @@ def simulate(
     from tqdm import tqdm
 
     from stoker.tools.simulate.study import run_study, table
-    from stoker.tools.simulate.trace import read_trace
+    from stoker.tools.simulate.traffic import read_trace
     from stoker.tools.simulate.worker import Hardware
 
     known = get_args(PolicyName)

@@ -11,8 +11,7 @@ from rich.table import Table
 from stoker.config.engine import PolicyName
 from stoker.protocol.errors import StokerError
 from stoker.tools.simulate.fleet import Outcome, SimulatedFleet
-from stoker.tools.simulate.trace import TracedRequest
-from stoker.tools.simulate.traffic import Arrival, arrivals_of, ideal_hits
+from stoker.tools.simulate.traffic import Arrival, TracedRequest, arrivals_of, ideal_hits
 from stoker.tools.simulate.worker import Hardware
 
 REPORT_VERSION = 1

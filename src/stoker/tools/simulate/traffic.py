@@ -1,14 +1,44 @@
-"""A trace as prompts, and what ideal caches would make of them."""
+"""Reads a trace as prompts, and finds what ideal caches would make of them."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import count
-from typing import NamedTuple
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import msgspec
 
 from stoker.protocol.errors import StokerError
-from stoker.tools.simulate.trace import TracedRequest
+from stoker.utils.files import read_text
 
+MAX_TOKENS = 2**24  # in a prompt, and in an answer
 OUTPUT_TOKEN = 0  # no prompt has it
+
+
+class TracedRequest(msgspec.Struct):
+    """One line of a trace in Mooncake's JSON Lines format."""
+
+    input_length: Annotated[int, msgspec.Meta(ge=1, le=MAX_TOKENS)]
+    output_length: Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)] = 1
+    timestamp: Annotated[float, msgspec.Meta(ge=0, le=1e15)] = 0  # milliseconds
+    # One for each block of the prompt; equal ids mean an equal prefix. Blocks past the last id
+    # are shared with no other request.
+    hash_ids: list[int | str] = []
+
+
+def read_trace(path: Path) -> list[TracedRequest]:
+    """The requests in order of arrival. Skips blank lines, and those that start with # or //."""
+    decode = msgspec.json.Decoder(TracedRequest).decode
+    requests = []
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if (line := line.strip()) and not line.startswith(("#", "//")):
+            try:
+                requests.append(decode(line))
+            except (msgspec.DecodeError, RecursionError) as error:
+                raise StokerError(f"{path}, line {number}: {error}") from None
+    if not requests:
+        raise StokerError(f"{path} holds no requests")
+    return sorted(requests, key=lambda request: request.timestamp)
 
 
 class Arrival(NamedTuple):
