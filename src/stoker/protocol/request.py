@@ -94,8 +94,8 @@ class Truncation(_Message, frozen=True):
             )
 
 
-class Progress(_Message, frozen=True):
-    """How far a choice had come on a worker that failed, so that the next one can resume it."""
+class Progress(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """How far a choice has come, so that another worker can resume it if this one fails."""
 
     token_ids: list[int] = []  # generated
     num_characters: int = 0  # of text delivered, which can lag behind the tokens

@@ -5,7 +5,6 @@ import random
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, field
 
 import msgspec
 
@@ -21,16 +20,6 @@ _ROOM_WAIT_SECONDS = 300  # for a request that has lost its worker, while the ot
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 1.0
 
 
-@dataclass
-class _Delivered:
-    """What has arrived of one choice, from which another worker can continue it."""
-
-    token_ids: list[int] = field(default_factory=list)
-    num_characters: int = 0
-    is_finished: bool = False
-    is_unparsed: bool = False
-
-
 class Relay:
     def __init__(
         self, request: GenerationRequest, dispatch: Dispatch, selector: GenerationSelector
@@ -42,7 +31,7 @@ class Relay:
         self._arrived_at = time.monotonic()
         self._response = AsyncExitStack()  # holds the current worker's response open
         self._upstream: tuple[GenerationPlacement, AsyncIterator[Delta]] | None = None
-        self._delivered: dict[int, _Delivered] = {}  # by choice
+        self._delivered: dict[int, Progress] = {}  # by choice
         self._is_continuable = True
         self._held: list[Delta] = []  # of a response that is not streamed
         self._has_first_token = False
@@ -60,9 +49,7 @@ class Relay:
         failure = self._dispatch.last_failure
         if self._delivered and self._is_continuable:
             progress = {
-                index: Progress(
-                    list(part.token_ids), part.num_characters, part.is_finished, part.is_unparsed
-                )
+                index: msgspec.structs.replace(part, token_ids=list(part.token_ids))
                 for index, part in self._delivered.items()
             }
             self._sent = msgspec.structs.replace(self._request, progress=progress)
@@ -148,7 +135,7 @@ class Relay:
 
         is_foreign = placement.served.kind != "stoker"
         if (part := self._delivered.get(delta.index)) is None:
-            part = self._delivered[delta.index] = _Delivered(is_unparsed=is_foreign)
+            part = self._delivered[delta.index] = Progress(is_unparsed=is_foreign)
         part.token_ids += delta.token_ids
         part.num_characters += len(delta.text)
         part.is_finished = delta.finish_reason is not None
