@@ -80,7 +80,7 @@ class _OpenAIWriter(ABC):
                 choice["token_ids"] = delta.token_ids
             if (prompt := delta.prompt) is None:
                 continue
-            holder = self._prompt_holder(parts, choice)
+            holder = parts if isinstance(self._body, ChatBody) else choice  # as in vLLM
             if self._body.return_token_ids:
                 holder["prompt_token_ids"] = prompt.token_ids
             if self._body.prompt_logprobs is not None:
@@ -100,10 +100,6 @@ class _OpenAIWriter(ABC):
     def _content(self, delta: Delta) -> Json:
         """A choice's text and logprobs."""
 
-    @abstractmethod
-    def _prompt_holder(self, response: Json, choice: Json) -> Json:
-        """The object in which vLLM puts the prompt's token ids and logprobs."""
-
 
 class ChatWriter(_OpenAIWriter):
     id_prefix, full_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
@@ -122,9 +118,6 @@ class ChatWriter(_OpenAIWriter):
             "logprobs": None if delta.logprobs is None else _chat_logprobs(delta.logprobs),
         }
 
-    def _prompt_holder(self, response: Json, choice: Json) -> Json:
-        return response
-
 
 class FunctionCallWriter(ChatWriter):
     """For a request with `functions`, whose client reads the one call in OpenAI's older form."""
@@ -139,10 +132,6 @@ class FunctionCallWriter(ChatWriter):
         if delta.finish_reason == "tool_calls":
             content["finish_reason"] = "function_call"
         return content
-
-
-def chat_writer(body: ChatBody, model: str) -> ChatWriter:
-    return (FunctionCallWriter if body.functions else ChatWriter)(body, model)
 
 
 def _num_values(delta: Delta) -> int:
@@ -174,9 +163,6 @@ class CompletionWriter(_OpenAIWriter):
             echoed = delta.prompt if self._echo else None
             logprobs = self._logprobs[delta.index].format(delta.logprobs, echoed)
         return {"text": delta.text, "logprobs": logprobs}
-
-    def _prompt_holder(self, response: Json, choice: Json) -> Json:
-        return choice
 
 
 def _chat_logprobs(entries: list[TokenLogprobs]) -> Json:

@@ -8,7 +8,7 @@ from stoker.server.http_responses import ResponseWriter, generation_response, js
 from stoker.server.json_routes import json_router, process_body
 from stoker.server.llama_cpp.routes import llama_cpp_routes
 from stoker.server.openai.request import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from stoker.server.openai.response import CompletionWriter, chat_writer
+from stoker.server.openai.response import ChatWriter, CompletionWriter, FunctionCallWriter
 from stoker.server.openai.responses_api.routes import responses_routes
 
 
@@ -24,7 +24,8 @@ def openai_routes(generator: Generator) -> APIRouter:
     @router.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody) -> Response:
         """Generates the next message of a conversation (OpenAI's Chat Completions API)."""
-        return await generate(body, chat_writer(body, generator.model(body.model).name))
+        writer_type = FunctionCallWriter if body.functions else ChatWriter
+        return await generate(body, writer_type(body, generator.model(body.model).name))
 
     @router.post("/v1/completions")
     async def completions(body: CompletionBody) -> Response:
