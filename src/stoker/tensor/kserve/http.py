@@ -20,7 +20,7 @@ from stoker.protocol.predictor import MAX_TENSOR_BYTES
 from stoker.server.errors import describe_for_kserve, is_kserve_path
 from stoker.tensor.kserve import http_messages
 from stoker.tensor.kserve.http_bodies import Headers, header_number, read_body, send_body
-from stoker.tensor.kserve.protos import config_json
+from stoker.tensor.kserve.protos import config_pb, to_json
 from stoker.tensor.kserve.request_checks import MAX_PARSED_BYTES
 from stoker.tensor.kserve.service import MODEL_PATH, KServe
 from stoker.utils.lanes import in_lane
@@ -120,18 +120,13 @@ class KServeRoutes:
 
     async def _infer(self, request: _Request) -> _Reply:
         """Runs a tensor model on inputs in JSON or binary (KServe v2)."""
-        name, version, headers, receive = (
-            request.name,
-            request.version,
-            request.headers,
-            request.receive,
-        )
+        name, version, headers = request.name, request.version, request.headers
         info = self._predictor.info(name, version)
         json_size = header_number(headers, _HEADER_LENGTH)
         if (json_size or 0) > MAX_PARSED_BYTES:
             raise TooLargeError(f"the JSON is larger than the limit of {MAX_PARSED_BYTES} bytes")
         limit = MAX_PARSED_BYTES if json_size is None else MAX_TENSOR_BYTES
-        body = await read_body(headers, receive, limit, json_size or 0)
+        body = await read_body(headers, request.receive, limit, json_size or 0)
         if json_size is None:
             json_size = len(body)
         elif json_size > len(body):
@@ -172,7 +167,8 @@ class KServeRoutes:
 
     async def _config(self, request: _Request) -> _Reply:
         """Returns a tensor model's Triton configuration, as JSON."""
-        return _json(config_json(self._predictor.info(request.name, request.version)))
+        config = self._predictor.info(request.name, request.version).config
+        return _json(to_json(config_pb.ModelConfig.FromString(config)))
 
     async def _statistics(self, request: _Request) -> _Reply:
         """Returns the request counts and times of all tensor models, or of the one in the path."""

@@ -70,7 +70,3 @@ def model_info(config: ModelConfig, version: str) -> ModelInfo:
         config.model_transaction_policy.decoupled,
         config.SerializeToString(deterministic=True),
     )
-
-
-def config_json(info: ModelInfo) -> dict[str, Any]:
-    return to_json(config_pb.ModelConfig.FromString(info.config))
