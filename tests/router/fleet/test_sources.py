@@ -150,6 +150,11 @@ def test_a_failed_lookup_is_an_outage_and_not_an_empty_fleet(monkeypatch):
         first_listing("dns://workers")
 
 
+def test_an_unreadable_entry_in_etcd_hides_no_other():
+    entries = {b"text": b"no JSON", b"bare": b"{}", b"good": b'{"version": 1, "url": "http://a:1"}'}
+    assert open_source("etcd://127.0.0.1:1")._listing(entries) == {"http://a:1"}
+
+
 def test_a_router_joins_its_flags_and_its_sources():
     spec = ("FP32", [-1])
     stoker.register_model("found", lambda x: -x, inputs={"x": spec}, outputs={"y": spec})

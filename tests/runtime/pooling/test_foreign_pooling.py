@@ -84,6 +84,7 @@ def test_a_parameter_is_passed_on_or_refused(fleet):
         ((404, {"detail": "Not Found"}), 400, "does not embed"),
         ((500, "broken"), 503, "broken"),
         ((200, {"data": []}), 503, "cannot be read"),
+        ((200, "no JSON"), 503, "cannot be read"),
     ],
 )
 def test_a_workers_failure_is_explained(fleet, monkeypatch, reply, status, message):

@@ -69,7 +69,7 @@ class PoolingRemote:
             pooled = await off_loop_if_large(
                 len(answer) // _BYTES_PER_VALUE, lambda: _read(answer, request)
             )
-        except (ValueError, TypeError, LookupError, AttributeError) as error:
+        except (msgspec.DecodeError, ValueError, TypeError, LookupError, AttributeError) as error:
             raise WorkerError(f"its answer at {path} cannot be read: {error!r}") from None
         if request.dimensions not in (None, pooled.values.shape[1]):
             raise RequestError("this model's workers do not support dimensions", "dimensions")

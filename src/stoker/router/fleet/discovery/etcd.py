@@ -101,7 +101,7 @@ class EtcdSource:
         for key, value in values.items():
             try:
                 workers.add(_worker(value))
-            except (ValueError, RecursionError) as error:
+            except (msgspec.DecodeError, ValueError, RecursionError) as error:
                 reasons[key.decode(errors="replace")] = str(error)
         self._skips.report(reasons)
         return frozenset(workers)
