@@ -84,7 +84,7 @@ def test_running_like_steps_as_one_changes_nothing(monkeypatch):
         return run_study(trace, 2, HARDWARE, ["least-loaded"], 0.71).outcomes["least-loaded"]
 
     joined = ttft()
-    monkeypatch.setattr(TimedWorker, "_like_steps", lambda *_: 1)
+    monkeypatch.setattr(TimedWorker, "_num_equal_steps", lambda *_: 1)
     assert sorted(ttft().ttft_seconds) == pytest.approx(sorted(joined.ttft_seconds))
 
 
