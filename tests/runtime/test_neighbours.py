@@ -70,7 +70,7 @@ def test_an_answer_repeats_only_so_much_of_its_prompts(admission, params, fields
 def test_a_slow_grammar_holds_up_no_one_and_gives_the_same_answer(llm, monkeypatch):
     (expected,) = llm.generate("a", LETTERS)
     mask, may_go_on, engine_thread = (
-        matcher.GrammarGuide._mask,
+        matcher.LLGuidanceMatcher._mask,
         threading.Event(),
         threading.get_ident(),
     )
@@ -83,7 +83,7 @@ def test_a_slow_grammar_holds_up_no_one_and_gives_the_same_answer(llm, monkeypat
             pass
         return mask(self)
 
-    monkeypatch.setattr(matcher.GrammarGuide, "_mask", slow_mask)
+    monkeypatch.setattr(matcher.LLGuidanceMatcher, "_mask", slow_mask)
     plain = SamplingParams(max_tokens=20, ignore_eos=True)
     requests = [GenerationRequest([TextPrompt("a")], params) for params in (LETTERS, plain)]
     token_ids = []

@@ -25,7 +25,7 @@ def renderer_with(folder, tokens, special=True):
 
 
 def text_of(renderer, token_ids):
-    return b"".join(map(renderer.tokenizer.spell, token_ids)).decode()
+    return b"".join(map(renderer.tokenizer.token_bytes, token_ids)).decode()
 
 
 @pytest.mark.parametrize(

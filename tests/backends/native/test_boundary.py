@@ -156,7 +156,8 @@ def test_arrays_of_the_wrong_kind_are_refused(token_ids):
 @settings(max_examples=300)
 @given(st.data())
 def test_any_step_runs_or_is_refused(data):
-    field = data.draw(st.sampled_from(list(vars(BATCH))))
+    given_fields = [name for name, value in vars(BATCH).items() if value is not None]
+    field = data.draw(st.sampled_from(given_fields))
     values = getattr(BATCH, field).tolist()
     start = data.draw(st.integers(0, len(values)))
     values[start : start + data.draw(st.integers(0, 2))] = data.draw(st.lists(ODD_INTS, max_size=2))
