@@ -124,11 +124,12 @@ def load_adapted(load: Any, config: Any, checkpoint: Any, model: Any, *rest: int
 
 
 class _AdaptedBackend:
-    """Supplies `step_tokens`, and the present names for the methods of logits."""
+    """Supplies `step_tokens` and `accelerator`, and the present names for the methods of logits."""
 
     def __init__(self, backend: Any, step_tokens: int) -> None:
         self._backend = backend
         self.step_tokens = getattr(backend, "step_tokens", step_tokens)
+        self.accelerator = getattr(backend, "accelerator", None)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)

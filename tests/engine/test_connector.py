@@ -10,17 +10,22 @@ from support.fake_backend import (
     run_to_end,
 )
 
+from stoker.engine.kv_cache import manager
 from stoker.engine.kv_cache.connectors import block_load
 
 PROMPT = [0, 1, 2, 3, 4, 5, 5, 4, 3, 2, 1, 0, 2, 2, 4, 4, 1]  # four blocks and a token
 
 
+def cold_engine(*prompts, **limits):
+    """Its connector has the prompts, and its memory nothing."""
+    connector = FakeConnector()
+    run_to_end(fake_engine(connector=connector)[0], *(make_sequence(each, 1) for each in prompts))
+    return fake_engine(connector=connector, **limits)[0]
+
+
 @pytest.fixture
 def engine():
-    """Its connector has the prompt, and its memory nothing."""
-    connector = FakeConnector()
-    run_to_end(fake_engine(connector=connector)[0], make_sequence(PROMPT, 1))
-    return fake_engine(connector=connector)[0]
+    return cold_engine(PROMPT)
 
 
 def test_a_long_load_is_written_a_piece_at_a_time(engine, monkeypatch):
@@ -60,6 +65,59 @@ def test_an_abort_frees_the_blocks_that_it_waited_for(engine):
     engine.step()
     assert held_blocks(engine) == [5]
     engine.abort([sequence])
+    assert all(future.cancelled() for _, future in engine.connector.asked)
     engine.connector.deliver()
     assert held_blocks(engine) == [0]
     assert not engine.is_busy
+
+
+@pytest.mark.parametrize("cause", ["no answer in 0 s", "reset by peer"])
+def test_prompts_are_computed_when_the_connector_hangs_or_raises(cause, monkeypatch, caplog):
+    monkeypatch.setattr(block_load, "_PIECE_SECONDS", 0)
+    engine = cold_engine(PROMPT, [3, *PROMPT])
+    engine.add_request(sequences := [make_sequence(PROMPT, 1), make_sequence([3, *PROMPT], 1)])
+    engine.step()
+    if cause == "reset by peer":
+        for _, future in engine.connector.asked:
+            future.set_exception(ConnectionError(cause))
+    engine.step()
+    assert [(each.num_generated, each.num_cached_tokens) for each in sequences] == [(1, 0)] * 2
+    assert len(engine.connector.asked) == 4  # the second did not wait for it as well
+    assert caplog.messages == [f"Loading no KV blocks for 60 s: {cause}"]
+    assert held_blocks(engine) == [0]
+
+
+def test_loads_resume_after_the_pause(monkeypatch):
+    monkeypatch.setattr(manager, "_PAUSE_SECONDS", 0)
+    engine = cold_engine(PROMPT)
+    engine.add_request([sequence := make_sequence(PROMPT, 1)])
+    engine.step()
+    for _, future in engine.connector.asked:
+        future.set_exception(ConnectionError())
+    engine.connector.asked = []
+    engine.step()
+    engine.connector.deliver()
+    engine.step()
+    assert sequence.num_cached_tokens == 16
+
+
+def test_those_who_wait_for_a_load_hold_up_no_one_else():
+    engine = cold_engine(PROMPT, max_num_seqs=32)
+    engine.add_request(make_sequence(PROMPT, 1) for _ in range(12))
+    engine.step()
+    engine.add_request([other := make_sequence([5] * 30, 1)])
+    engine.step()
+    assert other.num_generated == 1
+
+
+def test_a_better_strict_priority_takes_over_the_load():
+    engine = cold_engine(PROMPT, [3, *PROMPT], is_priority_strict=True)
+    engine.add_request([worse := make_sequence(PROMPT, 1, priority=9)])
+    engine.step()
+    engine.add_request([better := make_sequence([3, *PROMPT], 1, priority=-9)])
+    served = []
+    while engine.is_busy:
+        served += [output.sequence for output in engine.step()]
+        engine.connector.deliver()
+    assert served == [better, worse]
+    assert [each.num_cached_tokens for each in served] == [16, 16]

@@ -4,6 +4,7 @@ import pytest
 
 from stoker.config.engine import EngineConfig
 from stoker.protocol.errors import StokerError
+from stoker.runtime import loader
 from stoker.runtime.loader import load_models
 from stoker.runtime.model_plan import plan_model
 from stoker.utils import host
@@ -32,3 +33,19 @@ def test_caches_that_fit_alone_but_not_together_are_refused(tiny_llama, monkeypa
     assert len(load(tiny_llama, 2, kv_cache_tokens=4096)) == 2
     with pytest.raises(StokerError, match=r"a KV cache of 4096 tokens needs .*, but 0 .* is free"):
         load(tiny_llama, 3, kv_cache_tokens=4096)
+
+
+def test_a_cache_on_an_accelerator_takes_nothing_from_the_hosts(tiny_llama, monkeypatch):
+    monkeypatch.setattr(host, "free_memory", lambda: 2**22)
+    (alone,) = load(tiny_llama, 1)
+    places = iter([("cuda:0", lambda: 2**24), (None, host.free_memory)])
+
+    def load_weights(plan, original=loader._load_weights):
+        backend = original(plan)
+        backend.accelerator, backend.free_memory = next(places)
+        return backend
+
+    monkeypatch.setattr(loader, "_load_weights", load_weights)
+    on_device, on_host = load(tiny_llama, 2)
+    assert cache_bytes(on_device) > 2**22
+    assert cache_bytes(on_host) == cache_bytes(alone)

@@ -43,8 +43,9 @@ class Model:
         self.ended.set()
 
 
-def test_a_model_that_crashes_stops_no_other():
-    thread, broken, sound = ModelThread(), Model(RuntimeError("fell off")), Model()
+@pytest.mark.parametrize("fault", [RuntimeError("fell off"), BaseException("a panic in Rust")])
+def test_a_model_that_crashes_stops_no_other(fault):
+    thread, broken, sound = ModelThread(), Model(fault), Model()
     thread.add(broken)
     assert broken.ended.wait(PATIENCE)
     thread.call(broken, broken.step)

@@ -9,6 +9,7 @@ from stoker.backends.base import BackendCounters, PerGroup
 from stoker.backends.logits import HostLogits
 from stoker.engine.engine import Engine
 from stoker.engine.kv_cache.changes import ChangeLog
+from stoker.engine.kv_cache.connectors.base import ConnectorStats
 from stoker.engine.kv_cache.connectors.disk.connector import DiskConnector
 from stoker.engine.limits import SchedulerLimits
 from stoker.engine.sequence import Sequence, SequenceGroup
@@ -96,6 +97,12 @@ class FakeConnector:
     def touch(self, group, block_hash):
         pass
 
+    def snapshot(self):
+        return []
+
+    def stats(self):
+        return ConnectorStats(sum(map(len, self.blocks.values())), 0)
+
     def load(self, content):
         self.asked.append(((content.group, content.block_hash), future := Future()))
         return future
@@ -105,7 +112,8 @@ class FakeConnector:
         for at, (key, future) in enumerate(self.asked):
             if at == lose:
                 self.blocks.pop(key, None)
-            future.set_result(self.blocks.get(key))
+            if future.set_running_or_notify_cancel():
+                future.set_result(self.blocks.get(key))
         self.asked = []
 
 

@@ -122,12 +122,12 @@ class BlockStorage(Protocol):
 
     @property
     def block_bytes(self) -> PerGroup:
-        """Memory that one block takes; 0 for a kind that the model has no layer of."""
+        """Memory that one block takes; 0 for a group that the model has no layer of."""
 
-    def read_block(self, kind: CacheGroup, block: int) -> Bytes:
+    def read_block(self, group: CacheGroup, block: int) -> Bytes:
         """A copy."""
 
-    def write_block(self, kind: CacheGroup, block: int, data: Bytes) -> None:
+    def write_block(self, group: CacheGroup, block: int, data: Bytes) -> None:
         """Between steps, several threads may each write a different block at once."""
 
     def copy_state(self, source: int, target: int) -> None: ...
@@ -164,6 +164,10 @@ class Backend(BlockStorage, Protocol):
     def cache_share(self) -> float:
         """How much of the free memory the cache takes by default."""
 
+    @property
+    def accelerator(self) -> str | None:
+        """The device whose own memory holds the cache; None if the host's does."""
+
     def free_memory(self) -> int:
         """Bytes still free where the cache will live."""
 
@@ -198,6 +202,8 @@ class DynamicBackend:
     block_size: int
     block_bytes: PerGroup
     cache_share = HOST_CACHE_SHARE
+    accelerator: str | None = None
+    suits_speculation = False
 
     def free_memory(self) -> int:
         return host.free_memory()

@@ -61,7 +61,7 @@ def size_cache(
     )
     num_blocks = PerGroup(*_count_blocks(config, backend, max_model_len, budget, window), states)
     capacity = num_blocks.full * backend.block_size
-    if (num_bytes := cache_bytes(num_blocks, backend)) > (free := free - promised_bytes):
+    if (num_bytes := cache_bytes(num_blocks, backend)) > (free := max(free - promised_bytes, 0)):
         flags = "--state-cache-slots, " * bool(states) + "--kv-cache-tokens or --max-model-len"
         raise StokerError(
             f"a KV cache of {capacity} tokens needs {format_bytes(num_bytes)}, but "

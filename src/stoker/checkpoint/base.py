@@ -29,13 +29,14 @@ class Checkpoint(ABC):
     """A model's config, tokenizer and tensors. A hub model's weights wait for `fetch_weights`.
 
     A format supplies `weight_files` and `_read_views`. One that does not keep its config and
-    tokenizer in Hugging Face's files also overrides `config` and `tokenizer_folder`.
+    tokenizer in Hugging Face's files also overrides `config`, `tokenizer_folder` and
+    `content_digest`.
     """
 
     is_exported: ClassVar[bool] = False  # it holds an OpenVINO graph in place of tensors
 
     name: str  # as the user gave it
-    folder: Path  # for this package alone
+    folder: Path  # where its files are; other packages use the methods instead
     commit: str | None = None  # on the hub; None for a local checkpoint
     _tensors: dict[MapNames, Tensors] = field(default_factory=dict, init=False, repr=False)
 

@@ -1,7 +1,7 @@
 """The engine, for token ids: `add_request`, `abort`, `step` and `stats`.
 
 A step reads: schedule, draft, run the model, sample. A pooling sequence takes hidden states in
-place of the last.
+place of sampling.
 """
 
 import time

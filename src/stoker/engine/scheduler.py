@@ -193,9 +193,9 @@ class Scheduler:
             oldest.group.times_passed += sum(sequence in plan.work for sequence in heads)
 
     def _schedule_whole_prompts(self, plan: StepPlan) -> list[Scheduled]:
-        """The next prompt of the senior request, and those of any request just below it in length.
+        """The senior request's next prompt, and the longest waiting prompts that are no longer.
 
-        Attention pads them to the first, and that is within the budget too, if the first alone is.
+        Attention pads them all to the first one's length, so the budget counts each as that long.
         Each request's prompts must have been added longest first.
         """
         if not (heads := self.waiting.heads(1)):
@@ -234,6 +234,8 @@ class Scheduler:
             return True
         if not plan.may_admit or sequence in plan.refused or not plan.room_for(sequence):
             return False
+        if sequence in self.cache.load_waiters:  # not looked up again, so no refusal
+            return False
         if plan.unmet_claim is not None and self._policy.claim(sequence) > plan.unmet_claim:
             return False
         if (hit := self._find_start(plan, sequence)) is None:
@@ -263,9 +265,11 @@ class Scheduler:
         if self._is_being_computed(plan, sequence, hit):
             return None
         external = self.cache.external_hit(sequence, hit)
-        if external and self.cache.loading:
-            plan.unmet_claim = self._policy.claim(sequence)
-            return None
+        if external and (loading := self.cache.loading):
+            if self._policy.level(sequence.group) >= self._policy.level(loading.group):
+                self.cache.load_waiters.add(sequence)
+                return None
+            self._preempt(plan, loading)
         while len(self.running) >= self.limits.max_num_seqs or not self.cache.fits(sequence, hit):
             victim = self._policy.victim(sequence, self.running, len(self.waiting.by_group))
             if victim is None:

@@ -2,7 +2,7 @@
 
 The caller sends a nonce to HELLO_PATH. The server answers with its session, which is new at each
 start, and an HMAC over both. The caller's later requests carry a bearer token: another HMAC over
-that session, and so is valid at no other server.
+that session, so no other server accepts it.
 """
 
 import hmac

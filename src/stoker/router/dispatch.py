@@ -21,7 +21,7 @@ from stoker.router.remotes.connection import (
     WorkerUnreachableError,
 )
 
-# Failures after a worker began the request: one that crashes workers must not crash them all.
+# Failures after a worker began it: a request that crashes workers must not crash them all.
 _MAX_RUNS = 4
 # Failures before that: an overloaded fleet must not also be flooded with retries.
 _MAX_TURNED_AWAY = 64

@@ -1,6 +1,7 @@
 """From plans to warm engines, within one memory budget."""
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 
 from stoker.backends.base import Backend
@@ -20,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 def load_models(plans: Sequence[ModelPlan]) -> list[LLMEngine | PoolingModel]:
-    """Loads all weights, and then shares the memory that is left equally among the KV caches.
+    """Loads all weights, and then shares what is left of each memory equally among its caches.
 
     A pooling model keeps nothing cached, so it takes only the little that it needs, first.
     """
@@ -36,14 +37,16 @@ def load_models(plans: Sequence[ModelPlan]) -> list[LLMEngine | PoolingModel]:
 
     # All are sized before any is allocated, or a device would give the first the largest share.
     caches: dict[int, CacheSize] = {}
-    share, promised_bytes = 1 / max(len(llms), 1), 0
+    num_caches = Counter(backend.accelerator for _, backend in llms.values())
+    promised_bytes = dict.fromkeys(num_caches, 0)
+    for at, (plan, backend) in llms.items():
+        memory = backend.accelerator
+        with errors_naming(plan.config.model):
+            caches[at] = _size_cache(plan, backend, 1 / num_caches[memory], promised_bytes[memory])
+        promised_bytes[memory] += cache_bytes(caches[at].num_blocks, backend)
     for at, (plan, backend) in llms.items():
         with errors_naming(plan.config.model):
-            caches[at] = _size_cache(plan, backend, share, promised_bytes)
-        promised_bytes += cache_bytes(caches[at].num_blocks, backend)
-    for at, (plan, backend) in llms.items():
-        with errors_naming(plan.config.model):
-            loaded[at] = start_llm_engine(plan, backend, caches[at], share)
+            loaded[at] = start_llm_engine(plan, backend, caches[at], 1 / len(llms))
     return [loaded[at] for at in range(len(plans))]
 
 

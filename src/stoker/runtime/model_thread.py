@@ -19,7 +19,7 @@ class SteppedModel(Protocol):
 
     def step(self) -> None: ...
 
-    def crash(self, error: Exception) -> None:
+    def crash(self, error: BaseException) -> None:
         """One of its steps or commands has raised, and it will be called no more."""
 
 
@@ -92,6 +92,6 @@ class ModelThread:
         try:
             if model in self._models:
                 action()
-        except Exception as error:
+        except BaseException as error:  # a panic in a Rust library is no Exception
             self._models.remove(model)
             model.crash(error)

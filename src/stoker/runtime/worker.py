@@ -56,7 +56,7 @@ class ModelWorker(ABC):
     def fail_requests(self, cause: str) -> None:
         """Ends the requests in flight with an UnavailableError. Any thread may call it."""
 
-    def crash(self, error: Exception) -> None:
+    def crash(self, error: BaseException) -> None:
         logger.error("The engine of %s died", self._name, exc_info=error)
         self.close(f"the engine died: {first_line(error)}")
 

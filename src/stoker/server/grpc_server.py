@@ -170,7 +170,7 @@ class _Interceptor(grpc.aio.ServerInterceptor):
         self._client_timeout = config.client_timeout
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
-        """The task that runs this goes on to run the call, which so sees the context variables."""
+        """The same task goes on to run the call, so the call sees these context variables."""
         _client_timeout.set(self._client_timeout)
         method, handler = handler_call_details.method, await continuation(handler_call_details)
         if handler is not None:

@@ -18,8 +18,8 @@ _ROLES = ("system", "user", "assistant", "user")
 class ChatEscaper:
     """What users, tools and documents say may come from anyone, so it has no control tokens.
 
-    The system prompt and the assistant's text keep the control tokens of use inside a turn, such
-    as the tags of reasoning and tool calls, but not those that begin or end a turn.
+    The system prompt and the assistant's text keep the control tokens that belong inside a turn,
+    such as the tags of reasoning and tool calls, but not those that begin or end a turn.
     """
 
     def __init__(

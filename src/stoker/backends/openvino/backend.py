@@ -45,6 +45,7 @@ class OpenVINOBackend(DynamicBackend):
         self._core = shared_core()
         self._device = _find_device(self._core, config.device)
         self._is_cpu = self._device == "CPU"
+        self.accelerator = None if self._is_cpu else self._device
         if config.kv_disk_cache is not None and not self._is_cpu and not model.is_encoder:
             raise StokerError("--kv-disk-cache does not work with OpenVINO on a GPU")
         if model.state_specs and not self._is_cpu:
@@ -149,11 +150,11 @@ class OpenVINOBackend(DynamicBackend):
     def allocate_cache(self, num_blocks: PerGroup, commit: bool = False) -> None:
         self._pools.allocate(self._request, num_blocks, commit)
 
-    def read_block(self, kind: CacheGroup, block: int) -> Bytes:
-        return self._pools.read(kind, block)
+    def read_block(self, group: CacheGroup, block: int) -> Bytes:
+        return self._pools.read(group, block)
 
-    def write_block(self, kind: CacheGroup, block: int, data: Bytes) -> None:
-        self._pools.write(kind, block, data)
+    def write_block(self, group: CacheGroup, block: int, data: Bytes) -> None:
+        self._pools.write(group, block, data)
 
     def copy_state(self, source: int, target: int) -> None:
         self._pools.copy_state(source, target)

@@ -53,6 +53,7 @@ class TorchBackend:
         threads: int,
     ) -> None:
         self._device = device = open_device(config, threads)
+        self.accelerator = None if device.is_host else device.name
         self._settings = None
         if device.is_static and not model.is_encoder:
             self._settings = BucketSettings.read(
@@ -158,13 +159,13 @@ class TorchBackend:
             return HostLogits(logits.numpy()[:num_rows], self._sampler)
         return DeviceLogits(logits, num_rows)
 
-    def read_block(self, kind: CacheGroup, block: int) -> Bytes:
+    def read_block(self, group: CacheGroup, block: int) -> Bytes:
         with self._device.computing():
-            return self._runner.pools.read(kind, block)
+            return self._runner.pools.read(group, block)
 
-    def write_block(self, kind: CacheGroup, block: int, data: Bytes) -> None:
+    def write_block(self, group: CacheGroup, block: int, data: Bytes) -> None:
         with self._writing, self._device.computing():
-            self._runner.pools.write(kind, block, data)
+            self._runner.pools.write(group, block, data)
 
     def copy_state(self, source: int, target: int) -> None:
         with self._device.computing():

@@ -6,6 +6,8 @@ started, where it parted from earlier prompts, and just before its prompt's end.
 evicted first.
 """
 
+import logging
+import time
 from typing import NamedTuple
 
 from stoker.backends.base import BlockStorage, Chunk
@@ -17,6 +19,10 @@ from stoker.engine.kv_cache.prefix_cache import CacheHit, PrefixCache
 from stoker.engine.limits import SchedulerLimits
 from stoker.engine.sequence import Sequence
 from stoker.protocol.kv_events.events import CacheGroup
+
+logger = logging.getLogger(__name__)
+
+_PAUSE_SECONDS = 60  # after a connector's fault, or every prompt in turn would wait for the next
 
 
 class _Loading(NamedTuple):
@@ -38,6 +44,8 @@ class KVCacheManager:
         self._storage = storage
         self._connector = connector
         self._loading: _Loading | None = None  # one at a time, so a shared prefix is loaded once
+        self.load_waiters: set[Sequence] = set()  # those that need the next load
+        self._paused_until = 0.0
         self._full = self.pools[CacheGroup.FULL]
         self._windows = self.pools.get(CacheGroup.WINDOW)
         self._states = self.pools.get(CacheGroup.STATE)
@@ -54,7 +62,7 @@ class KVCacheManager:
 
     def external_hit(self, sequence: Sequence, hit: CacheHit) -> CacheHit | None:
         """A hit that the connector makes longer than the one in memory."""
-        if self._connector is None:
+        if self._connector is None or time.monotonic() < self._paused_until:
             return None
         longer = self.prefix_cache.find(sequence, use_connector=True)
         return longer if longer.length > hit.length else None
@@ -115,7 +123,10 @@ class KVCacheManager:
             table[at] = self.pools[content.group].publish(table[at], content)
         if load.is_complete:
             self._restore_state(sequence, checkpoints)
-            self._loading, sequence.is_loading = None, False
+            self._end_load(self._loading)
+        elif load.fault:
+            self._paused_until = time.monotonic() + _PAUSE_SECONDS
+            logger.warning("Loading no KV blocks for %d s: %s", _PAUSE_SECONDS, load.fault)
         num_blocks = sum(block.content.group is CacheGroup.FULL for block in filled)
         return num_blocks * self._limits.block_size, load.has_failed
 
@@ -185,7 +196,7 @@ class KVCacheManager:
         if self._loading and self._loading.sequence is sequence:
             if self._states:
                 self._states.release(self._loading.checkpoints)
-            self._loading, sequence.is_loading = None, False
+            self._end_load(self._loading)
         self._full.release(sequence.block_ids)
         if self._windows:
             self._windows.release(sequence.window_block_ids)
@@ -205,6 +216,11 @@ class KVCacheManager:
 
     def _tiers(self) -> list[BlockPool | KVConnector]:
         return [*self.pools.values(), *([self._connector] if self._connector else [])]
+
+    def _end_load(self, loading: _Loading) -> None:
+        loading.load.cancel()
+        self._loading, loading.sequence.is_loading = None, False
+        self.load_waiters.clear()
 
     def _restore_state(self, sequence: Sequence, checkpoints: list[int]) -> None:
         if checkpoints and self._states and self._storage:

@@ -1,4 +1,4 @@
-"""The n-gram proposer (prompt lookup): text goes on as it did after its last tokens before."""
+"""The n-gram proposer (prompt lookup): drafts what followed the last few tokens earlier on."""
 
 from array import array
 from collections import defaultdict

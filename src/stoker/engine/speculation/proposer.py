@@ -14,7 +14,7 @@ _CAUTION = 1.3  # a drafted token costs more than a prompt's: it needs logits an
 
 
 class Proposer(Protocol):
-    """Called on the engine's thread. The engine cuts drafts to the grammar and to its budgets."""
+    """Called on the model thread. The engine cuts drafts to the grammar and to its budgets."""
 
     def propose(self, sequences: list[Sequence], min_chance: float) -> list[list[int]]:
         """A draft for each decoding sequence: its next tokens, as far as the chance that all of

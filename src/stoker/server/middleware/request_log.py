@@ -78,7 +78,7 @@ def _route_words(routes: Iterable[Any]) -> Set[str]:
 
 
 def _masked_route(method: str, path: str, words: Set[str]) -> str:
-    """The route with unknown segments masked: `GET /v1/responses/*`. No method is unknown."""
+    """The route with unknown segments masked: `GET /v1/responses/*`."""
     segments = path.split("/", _MAX_SEGMENTS)
     return f"{method} {'/'.join(each if each in words else '*' for each in segments)}"
 

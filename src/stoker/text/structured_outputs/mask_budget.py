@@ -13,7 +13,7 @@ _NICENESS = 10  # about a tenth of a core, where the model wants all of it
 
 
 class MaskBudget:
-    """Shared by a request's choices, and used by the engine's thread.
+    """Shared by a request's choices, and used by the model thread.
 
     Quick masks are computed on that thread, for up to half of its time. Once one is slow, the next
     are computed one at a time on a thread of low priority, while their sequences sit out steps.

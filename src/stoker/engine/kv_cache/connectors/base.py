@@ -17,7 +17,7 @@ class ConnectorStats(NamedTuple):
 class KVConnector(Protocol):
     """It deals in the bytes of blocks, named by their hashes, and never sees a block id.
 
-    All but `stats` is called on the engine's thread, between steps, and must neither raise nor
+    All but `stats` is called on the model thread, between steps, and must neither raise nor
     wait: a block that cannot be had is a miss.
     """
 
@@ -26,7 +26,10 @@ class KVConnector(Protocol):
     def has(self, group: CacheGroup, block_hash: bytes) -> bool: ...
 
     def load(self, content: BlockContent) -> Future[Bytes | None]:
-        """Starts to fetch a block. Once that has given None, `has` must deny the block."""
+        """Starts to fetch a block. Once that has given None, `has` must deny the block.
+
+        The future may be cancelled. If it raises or is late, nothing is loaded for a while.
+        """
 
     def save(self, run: Sequence[BlockContent], read: Callable[[BlockContent], Bytes]) -> None:
         """Is offered blocks that it lacks, each continuing the one before, and keeps as many of

@@ -1,5 +1,6 @@
 """Fills one sequence's blocks from a KV connector, while other sequences run."""
 
+import time
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
@@ -8,10 +9,12 @@ from stoker.backends.base import BlockStorage
 from stoker.engine.kv_cache.changes import BlockContent
 from stoker.engine.kv_cache.connectors.base import KVConnector
 from stoker.protocol.arrays import Bytes
+from stoker.protocol.errors import first_line
 
 # Written into the cache between two steps, so that running sequences hardly notice. As much again
 # is being fetched meanwhile.
 _STEP_BYTES = 2**25
+_PIECE_SECONDS = 10  # the longest wait for those bytes
 # Writing mostly waits for pages of the cache that have never been touched. Each thread takes a run
 # of neighbours, so that they seldom wait for the same huge page.
 _NUM_WRITERS = 4
@@ -33,10 +36,12 @@ class BlockLoad:
         self, connector: KVConnector, storage: BlockStorage, blocks: list[EmptyBlock]
     ) -> None:
         self.has_failed = False
+        self.fault: str | None = None  # why the connector itself failed, unless it was only a miss
         self._connector = connector
         self._storage = storage
         self._unasked = deque(blocks)
         self._pieces = deque([self._fetch_piece(), self._fetch_piece()])
+        self._due_at = time.monotonic() + _PIECE_SECONDS
 
     @property
     def is_complete(self) -> bool:
@@ -45,10 +50,17 @@ class BlockLoad:
     def advance(self) -> list[EmptyBlock]:
         """Writes the next piece if it has come, up to a lost block. Returns the blocks filled."""
         if not all(future.done() for _, future in self._pieces[0]):
+            if time.monotonic() > self._due_at:
+                self.has_failed, self.fault = True, f"no answer in {_PIECE_SECONDS} s"
             return []
+        self._due_at = time.monotonic() + _PIECE_SECONDS
         fetched = []
         for block, future in self._pieces.popleft():
-            if (data := future.result()) is None:
+            try:
+                data = future.result()
+            except Exception as error:
+                data, self.fault = None, first_line(error)
+            if data is None:
                 self.has_failed = True
                 break
             fetched.append((block, data))
@@ -58,6 +70,12 @@ class BlockLoad:
         runs = (fetched[at : at + length] for at in range(0, len(fetched), length))
         list(_WRITERS.map(self._write, runs))
         return [block for block, _ in fetched]
+
+    def cancel(self) -> None:
+        """So that the next load does not queue behind fetches that no one needs."""
+        for piece in self._pieces:
+            for _, future in piece:
+                future.cancel()
 
     def _fetch_piece(self) -> list[tuple[EmptyBlock, Future[Bytes | None]]]:
         piece, num_bytes = [], 0

@@ -190,7 +190,7 @@ class SchemaLogic:
         return self._once("not", schema, lambda: {"not": schema})
 
     def _once(self, purpose: str, source: object, make: Callable[[], Any]) -> Any:
-        """Memoises derived schemas: they are told apart by `id`, so recursion ends only so."""
+        """Memoises derived schemas: a recursion ends when it meets the same `id` again."""
         if (key := (purpose, id(source))) not in self._made:
             self._made[key] = source, make()
         return self._made[key][1]
