@@ -104,7 +104,7 @@ def run(home, project):
 
 @pytest.fixture(scope="module", params=["worker", "router"])
 def real_models(request):
-    _, _, *arguments = shlex.split(recipe("Clients", "sh").replace("\\\n", ""))
+    _, _, *arguments = shlex.split(recipe("Connect a client", "sh").replace("\\\n", ""))
     for name in arguments[:2]:  # the server cannot download them
         locate(name).fetch_weights()
     with serving(request.param, *arguments, "--kv-cache-tokens", 4096, "--threads", 2) as inside:
