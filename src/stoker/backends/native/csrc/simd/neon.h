@@ -12,7 +12,7 @@ INLINE vi dot8(vi sum, vb codes, vi x) {
 }
 INLINE vi dot16(vi sum, vi a, vi b) {
     int32x4_t low = vmull_s16(vget_low_s16((int16x8_t)a), vget_low_s16((int16x8_t)b));
-    return sum + (vi)vpaddq_s32(low, vmull_high_s16((int16x8_t)a, (int16x8_t)b));
+    return (vi)((vu)sum + (vu)vpaddq_s32(low, vmull_high_s16((int16x8_t)a, (int16x8_t)b)));
 }
 INLINE vb halve_sum(vb a, vb b) { return (vb)vhaddq_u8((uint8x16_t)a, (uint8x16_t)b); }
 INLINE vf vfma(vf a, vf b, vf c) {

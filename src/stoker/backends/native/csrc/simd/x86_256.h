@@ -34,8 +34,9 @@ INLINE vi in_order(vi sum) {
 #endif
     return sum;
 }
+/* Unsigned, so that it wraps as VNNI does: a NaN quantises to the most negative value. */
 INLINE vi dot16(vi sum, vi a, vi b) {
-    return in_order(sum + (vi)_mm256_madd_epi16((__m256i)a, (__m256i)b));
+    return in_order((vi)((vu)sum + (vu)_mm256_madd_epi16((__m256i)a, (__m256i)b)));
 }
 /* A pair of products saturates at 16 bits, which 7 bits on either side stay below. */
 INLINE vi dot8(vi sum, vb codes, vi x) {
