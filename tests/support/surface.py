@@ -12,6 +12,7 @@ import sys
 import tempfile
 from importlib import import_module
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import typer
@@ -51,7 +52,8 @@ def _described(name, value):
         for member in sorted(members):
             inner = getattr(value, member, None)
             yield from _described(f"{name}.{member}", inner if inspect.isroutine(inner) else None)
-        if not any({"__init__", "__new__"} & vars(base).keys() for base in own):
+        has_constructor = any({"__init__", "__new__"} & vars(base).keys() for base in own)
+        if not has_constructor or Protocol in value.__bases__:  # a protocol's only raises
             return
     if callable(value):
         for at, parameter in enumerate(inspect.signature(value).parameters.values()):

@@ -124,10 +124,10 @@ class BlockStorage(Protocol):
     def block_bytes(self) -> PerGroup:
         """Memory that one block takes; 0 for a group that the model has no layer of."""
 
-    def read_block(self, group: CacheGroup, block: int) -> Bytes:
+    def read_block(self, kind: CacheGroup, block: int) -> Bytes:
         """A copy."""
 
-    def write_block(self, group: CacheGroup, block: int, data: Bytes) -> None:
+    def write_block(self, kind: CacheGroup, block: int, data: Bytes) -> None:
         """Between steps, several threads may each write a different block at once."""
 
     def copy_state(self, source: int, target: int) -> None: ...

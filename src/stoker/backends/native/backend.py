@@ -66,11 +66,11 @@ class NativeBackend(DynamicBackend):
             for count, size in zip(num_blocks, self.block_bytes, strict=True)
         )
 
-    def read_block(self, group: CacheGroup, block: int) -> Bytes:
-        return np.array(self._pools[group][block])
+    def read_block(self, kind: CacheGroup, block: int) -> Bytes:
+        return np.array(self._pools[kind][block])
 
-    def write_block(self, group: CacheGroup, block: int, data: Bytes) -> None:
-        self._pools[group][block] = data
+    def write_block(self, kind: CacheGroup, block: int, data: Bytes) -> None:
+        self._pools[kind][block] = data
 
     def copy_state(self, source: int, target: int) -> None:
         self.write_block(CacheGroup.STATE, target, self._pools[CacheGroup.STATE][source])

@@ -150,11 +150,11 @@ class OpenVINOBackend(DynamicBackend):
     def allocate_cache(self, num_blocks: PerGroup, commit: bool = False) -> None:
         self._pools.allocate(self._request, num_blocks, commit)
 
-    def read_block(self, group: CacheGroup, block: int) -> Bytes:
-        return self._pools.read(group, block)
+    def read_block(self, kind: CacheGroup, block: int) -> Bytes:
+        return self._pools.read(kind, block)
 
-    def write_block(self, group: CacheGroup, block: int, data: Bytes) -> None:
-        self._pools.write(group, block, data)
+    def write_block(self, kind: CacheGroup, block: int, data: Bytes) -> None:
+        self._pools.write(kind, block, data)
 
     def copy_state(self, source: int, target: int) -> None:
         self._pools.copy_state(source, target)

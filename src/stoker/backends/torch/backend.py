@@ -159,13 +159,13 @@ class TorchBackend:
             return HostLogits(logits.numpy()[:num_rows], self._sampler)
         return DeviceLogits(logits, num_rows)
 
-    def read_block(self, group: CacheGroup, block: int) -> Bytes:
+    def read_block(self, kind: CacheGroup, block: int) -> Bytes:
         with self._device.computing():
-            return self._runner.pools.read(group, block)
+            return self._runner.pools.read(kind, block)
 
-    def write_block(self, group: CacheGroup, block: int, data: Bytes) -> None:
+    def write_block(self, kind: CacheGroup, block: int, data: Bytes) -> None:
         with self._writing, self._device.computing():
-            self._runner.pools.write(group, block, data)
+            self._runner.pools.write(kind, block, data)
 
     def copy_state(self, source: int, target: int) -> None:
         with self._device.computing():
