@@ -23,6 +23,8 @@ PATIENCE = 120  # seconds
 
 def environment(**variables):
     inherited = {key: value for key, value in os.environ.items() if not key.startswith("STOKER_")}
+    if "STOKER_CACHE_DIR" in os.environ:  # the tests' own
+        inherited["STOKER_CACHE_DIR"] = os.environ["STOKER_CACHE_DIR"]
     return inherited | {key: str(value) for key, value in variables.items()}
 
 

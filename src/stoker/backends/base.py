@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
 
 from stoker.backends.logits import Logits
-from stoker.protocol.arrays import Bytes, Ints
+from stoker.models.ops import Model
+from stoker.protocol.arrays import Bytes, Floats, Ints
 from stoker.protocol.errors import StokerError, last_line
 from stoker.protocol.kv_events.events import CacheGroup
 from stoker.utils import host
@@ -35,6 +36,7 @@ class Chunk(NamedTuple):
     state_id: int = 0
     first_wanted: int | None = None  # the index in `token_ids` at which the wanted tokens begin
     segment_ids: Sequence[int] | None = None  # for each token; either all chunks have them or none
+    num_drafted: int = 0  # its last tokens, which may turn out wrong
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class StepBatch:
     # the sequence starts from zeros, whatever the block holds.
     state_ids: Ints
     segment_ids: Ints | None = None  # [tokens]: 1 in the second text of a pair. None: all 0
+    # [sequences]. A `StateRollback` leaves a state as it is before so many last tokens. None: all 0
+    num_drafted: Ints | None = None
 
     def segments(self) -> Ints:
         return np.zeros_like(self.token_ids) if self.segment_ids is None else self.segment_ids
@@ -87,7 +91,9 @@ class StepBatch:
         states: list[int] = []
         segments: list[int] = []
         token_starts, block_starts = [0], [0]
-        for token_ids, past_len, block_ids, num_wanted, windows, state, first, own in chunks:
+        drafted: list[int] = []
+        for chunk in chunks:
+            token_ids, past_len, block_ids, num_wanted, windows, state, first, own, _ = chunk
             first = len(tokens) + (len(token_ids) - num_wanted if first is None else first)
             wanted += range(first, first + num_wanted)
             tokens += token_ids
@@ -99,6 +105,7 @@ class StepBatch:
             states.append(state)
             block_starts.append(len(blocks))
             segments += own or ()
+            drafted.append(chunk.num_drafted)
         return cls(
             token_ids=_ints(tokens),
             positions=_ints(positions),
@@ -110,6 +117,7 @@ class StepBatch:
             window_block_ids=_ints(window_blocks),
             state_ids=_ints(states),
             segment_ids=_ints(segments) if segments else None,
+            num_drafted=_ints(drafted) if any(drafted) else None,
         )
 
 
@@ -185,6 +193,30 @@ class Backend(BlockStorage, Protocol):
 
     def counters(self) -> "BackendCounters":
         """Any thread may ask."""
+
+
+@runtime_checkable
+class StateRollback(Protocol):
+    """A back end on which a model with recurrent state can check drafts."""
+
+    def accept_drafts(self, num_accepted: Sequence[int]) -> None:
+        """Takes each state of the last step through so many of its sequence's drafted tokens."""
+
+
+@runtime_checkable
+class HiddenStateBackend(Backend, Protocol):
+    """A back end that has `HiddenStateOps`, as an MTP head and its model need."""
+
+    @property
+    def hidden_inputs(self) -> Floats:
+        """A row for each token of the next step, which the caller fills."""
+
+    @property
+    def hidden_outputs(self) -> Floats:
+        """Its first rows are what the last step gave `output_hidden`."""
+
+    def load_head(self, head: Model) -> "HiddenStateBackend":
+        """Another model of the same checkpoint. The matrices that both use are held once."""
 
 
 class BackendCounters(NamedTuple):

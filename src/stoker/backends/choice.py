@@ -21,6 +21,8 @@ from stoker.protocol.errors import StokerError
 logger = logging.getLogger(__name__)
 
 _NO_TORCH = "that is not installed"
+_NATIVE_ONLY = ("int6", "int5")
+_BELOW_INT8 = (*_NATIVE_ONLY, "int4")
 _KERNELS = "stoker.backends.native._kernels"
 # NVIDIA, AMD, Gaudi, Intel, and any GPU under WSL.
 _DEVICE_NODES = ("/dev/nvidiactl", "/dev/kfd", "/dev/accel", "/dev/dri", "/dev/dxg")
@@ -63,8 +65,10 @@ def settle_backend(
     config: EngineConfig, checkpoint: Checkpoint, is_encoder: bool = False
 ) -> EngineConfig:
     """A config that names its back end, so that loading neither chooses nor explains again."""
-    if is_encoder and config.weights == "int4":
-        logger.info("Using int8 weights for the encoder, since int4 would distort its output")
+    if is_encoder and config.weights in _BELOW_INT8:
+        logger.info(
+            "Using int8 weights for the encoder, since %s would distort its output", config.weights
+        )
         config = replace(config, weights="int8")
     name = choose_backend(config, checkpoint)
     if is_encoder and name not in BUILT_IN_BACKENDS:
@@ -94,15 +98,22 @@ def choose_backend(config: EngineConfig, checkpoint: Checkpoint) -> str:
     if torch_option:
         raise StokerError(f"{torch_option} needs --backend torch, not {config.backend}")
     if config.backend == "openvino":
+        if config.weights in _NATIVE_ONLY:
+            raise StokerError(f"OpenVINO has float, int8 and int4 weights, not {config.weights}")
         return config.backend
     if config.backend == "auto" and (device := _accelerator(config, checkpoint)):
         logger.info("Using PyTorch, because it can see the device %s", device)
         return "torch"
     obstacle = _why_native_cannot(config, checkpoint)
-    if config.backend == "native":
+    if config.backend == "native" or config.weights in _NATIVE_ONLY:
         if obstacle:
-            raise StokerError(f"the native back end cannot be used: {obstacle}")
-        return config.backend
+            asked = (
+                "the native back end"
+                if config.backend == "native"
+                else f"--weights {config.weights}"
+            )
+            raise StokerError(f"{asked} cannot be used: {obstacle}")
+        return "native"
     if reason := obstacle or _why_native_is_slower():
         logger.info("Using OpenVINO, because %s", reason)
         return "openvino"
@@ -143,8 +154,8 @@ def _torch_option(config: EngineConfig) -> str | None:
 def _why_torch_cannot(config: EngineConfig, checkpoint: Checkpoint) -> str | None:
     if checkpoint.is_exported:
         return "the checkpoint is an exported OpenVINO graph"
-    if config.weights == "int4":
-        return "it has float and int8 weights, not int4"
+    if config.weights in _BELOW_INT8:
+        return f"it has float and int8 weights, not {config.weights}"
     if config.kv_cache_dtype != "auto":
         return "its KV cache follows --dtype, not --kv-cache-dtype"
     return None
@@ -168,9 +179,9 @@ def _why_native_cannot(config: EngineConfig, checkpoint: Checkpoint) -> str | No
     if checkpoint.is_exported:
         return "the checkpoint is an exported OpenVINO graph"
     if config.weights == "float":
-        return "the native kernels need int8 or int4 weights"
-    if config.kv_cache_dtype != "auto":
-        return f"the native KV cache is 16-bit integers, not {config.kv_cache_dtype}"
+        return "the native kernels need int8, int6, int5 or int4 weights"
+    if config.kv_cache_dtype not in ("auto", "u8"):
+        return f"the native KV cache is 16-bit or 8-bit integers, not {config.kv_cache_dtype}"
     try:
         import_module(_KERNELS)
     except ModuleNotFoundError:

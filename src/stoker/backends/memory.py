@@ -5,12 +5,12 @@ from contextlib import suppress
 
 import numpy as np
 
-from stoker.protocol.arrays import Bytes
+from stoker.protocol.arrays import Bytes, Floats
 from stoker.protocol.errors import StokerError
 from stoker.utils import host
 from stoker.utils.units import format_bytes
 
-_SMALLER = {"float": "; try --weights int8", "int8": "; try --weights int4"}
+_SMALLER = {"float": "; try --weights int8", "int4": ""}
 
 
 def check_weights_fit(num_bytes: int, weight_format: str, free: int | None = None) -> None:
@@ -19,7 +19,7 @@ def check_weights_fit(num_bytes: int, weight_format: str, free: int | None = Non
     if num_bytes > free:
         raise StokerError(
             f"the model needs {format_bytes(num_bytes)} of memory with {weight_format} weights, "
-            f"but {format_bytes(free)} is free{_SMALLER.get(weight_format, '')}"
+            f"but {format_bytes(free)} is free{_SMALLER.get(weight_format, '; try --weights int4')}"
         )
 
 
@@ -36,3 +36,7 @@ def zeroed_pages(num_bytes: int, commit: bool = False, huge: bool = True) -> Byt
     if commit:
         zeros[:: mmap.PAGESIZE] = 0
     return zeros
+
+
+def zeroed_floats(rows: int, width: int) -> Floats:
+    return zeroed_pages(4 * rows * width).view(np.float32).reshape(rows, width)

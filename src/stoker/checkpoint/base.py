@@ -86,6 +86,17 @@ class Checkpoint(ABC):
                     digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
         return digest.hexdigest()[:12]
 
+    def quick_digest(self) -> str:
+        """Changes with any of the model's files on this machine, though it reads little of them."""
+        if self.commit is not None:
+            return f"{self.commit} {self.sample_digest()}"
+        folder = self.tokenizer_folder
+        paths = {*self.weight_files, *self.folder.glob("*.json"), *folder.glob("*.json")}
+        # The time of the last change cannot be set back, as that of the last write can.
+        stats = [(path.name, path.stat()) for path in sorted(paths) if path.exists()]
+        changes = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
+        return f"{sha256(repr(changes).encode()).hexdigest()} {self.sample_digest()}"
+
     def fetch(self, name: str) -> Path:
         """The path of one of its files, which is downloaded if it is not there yet."""
         if self.commit is not None and not (self.folder / name).exists():

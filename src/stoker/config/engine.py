@@ -1,14 +1,16 @@
 """The settings of a model."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 from stoker.protocol.errors import StokerError
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16", "f32", "bf16", "f16", "float", "half"]
 BucketStrategy = Literal["compact", "exp", "lin", "pad"]
-WeightFormat = Literal["int8", "int4", "float"]
+WeightFormat = Literal["int8", "int6", "int5", "int4", "float"]
 KVCacheDtype = Literal["auto", "u8", "f16", "bf16", "f32"]
 Runner = Literal["auto", "generate", "pooling"]
 SchedulingPolicy = Literal["fcfs", "priority"]
@@ -50,6 +52,8 @@ class EngineConfig:
     backend: str = "auto"
     device: str = "auto"
     weights: WeightFormat | None = None  # None: int8, but float on PyTorch, or an export's own
+    calibration: bool = True  # of the native back end's weights
+    weight_cache_size: float = 32  # GiB of packed weights under `cache_dir`; 0 keeps none
     kv_cache_dtype: KVCacheDtype = "auto"
     threads: int | None = None
     max_model_len: int | None = None
@@ -62,6 +66,9 @@ class EngineConfig:
     kv_disk_cache: str | None = None  # a folder
     kv_disk_cache_size: float = 10  # GiB
     speculation: bool = True  # on the back ends that suit it
+    draft_model: str | None = None
+    speculative_config: Mapping[str, Any] | None = None  # vLLM's
+    cache_dir: str | None = None
     # The rest are for PyTorch.
     dtype: Dtype = "auto"
     gpu_memory_utilization: float = 0.9
@@ -69,7 +76,13 @@ class EngineConfig:
     bucket_strategy: BucketStrategy | None = None
     bucket_file: str | None = None
     skip_warmup: bool = False
-    cache_dir: str | None = None
+
+    @property
+    def cache_folder(self) -> Path:
+        """Holds what is slow to make at a start: packed weights and compiled graphs."""
+        default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "stoker"
+        given = self.cache_dir or os.environ.get("STOKER_CACHE_DIR")
+        return Path(given or default).expanduser().absolute()
 
     def __post_init__(self) -> None:
         if self.backend not in BUILT_IN_BACKENDS:
@@ -92,10 +105,14 @@ class EngineConfig:
             raise StokerError(f"seed must be an integer, not {self.seed!r}")
         if not isinstance(self.override_generation_config, Mapping | None):
             raise StokerError("--override-generation-config must be a JSON object")
+        if not isinstance(self.speculative_config, Mapping | None):
+            raise StokerError("--speculative-config must be a JSON object")
         if (slots := self.state_cache_slots) is not None and (type(slots) is not int or slots < 2):
             raise StokerError(f"state_cache_slots must be at least 2, not {slots!r}")
         if not isinstance(size := self.kv_disk_cache_size, int | float) or not 0 < size < 2**30:
             raise StokerError(f"kv_disk_cache_size must be a positive number of GiB, not {size!r}")
+        if not isinstance(size := self.weight_cache_size, int | float) or not 0 <= size < 2**30:
+            raise StokerError(f"weight_cache_size must be 0 or more GiB, not {size!r}")
         if self.kv_disk_cache is not None and not self.kv_disk_cache.strip():
             raise StokerError("--kv-disk-cache must name a folder")
         if self.kv_disk_cache is not None and not self.enable_prefix_caching:

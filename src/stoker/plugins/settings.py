@@ -10,7 +10,8 @@ from stoker.protocol.errors import StokerError
 _WORDS = ("backend", "weights", "device", "dtype", "kv_cache_dtype", "bucket_strategy")
 _PATHS = ("bucket_file", "cache_dir")
 _COUNTS = ("threads", "kv_cache_tokens", "state_cache_slots")
-_SWITCHES = ("static_shapes", "skip_warmup")
+_SIZES = ("weight_cache_size",)
+_SWITCHES = ("static_shapes", "skip_warmup", "calibration")
 _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
@@ -19,12 +20,14 @@ _TRUTH = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
 def read_settings(environment: Mapping[str, str] = os.environ) -> dict[str, Any]:
     """Fields of `EngineConfig`, checked."""
     settings: dict[str, Any] = {}
-    for name in (*_WORDS, *_PATHS, *_COUNTS, *_SWITCHES):
+    for name in (*_WORDS, *_PATHS, *_COUNTS, *_SIZES, *_SWITCHES):
         variable = f"STOKER_{name.upper()}"
         if not (text := environment.get(variable, "").strip()):
             continue
         if name in _SWITCHES:
             settings[name] = read_switch(variable, text)
+        elif name in _SIZES and text.replace(".", "", 1).isdecimal():
+            settings[name] = float(text)
         else:
             settings[name] = int(text) if name in _COUNTS and text.isdecimal() else text
         try:

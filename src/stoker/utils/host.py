@@ -64,6 +64,15 @@ def free_memory(root: Path = _ROOT) -> int:
     return max(free, 0)
 
 
+def numa_nodes(root: Path = _ROOT) -> list[list[int]]:
+    """The CPUs that this process may use, for each NUMA node that has some. None outside Linux."""
+    nodes = (
+        sorted({int(cpu.name[3:]) for cpu in node.glob("cpu[0-9]*")} & os.sched_getaffinity(0))
+        for node in sorted((root / "sys/devices/system/node").glob("node[0-9]*"))
+    )
+    return [cpus for cpus in nodes if cpus]
+
+
 def cpu_flags(root: Path = _ROOT) -> set[str]:
     """The x86 features that Linux reports; none elsewhere."""
     for line in _read(root / "proc/cpuinfo").splitlines():

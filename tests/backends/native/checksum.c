@@ -6,13 +6,23 @@
 
 #include "runtime/sample.h"
 
-enum { VOCAB = 75, HIDDEN = 100, HEADS = 6, KV_HEADS = 2, HEAD = 40, TOKENS = 540, BLOCKS = 17 };
+enum {
+    VOCAB = 75,
+    HIDDEN = 100,
+    HEADS = 6,
+    KV_HEADS = 2,
+    HEAD = 40,
+    TOKENS = 540,
+    BLOCKS = 17,
+    MLP = 128
+};
 enum { X, QKV, ROPE, ATTENDED, GATE, WANTED, LOGITS };
 static const int WIDTHS[] = {
     HIDDEN, (HEADS + 2 * KV_HEADS) * HEAD, 36, HEADS * HEAD, HEADS * HEAD, HIDDEN, VOCAB};
 
 static uint32_t state;
-static void *allocations[128];
+static bool is_calibrated; /* and with 8-bit keys and values */
+static void *allocations[256];
 static int num_allocations;
 
 static Span allocate(size_t bytes) {
@@ -34,9 +44,15 @@ static PackedMatrix matrices(const Kernels *kernels, int count, int outputs, int
     const float *values = random_floats(rows * inputs, 0.2f).data;
     Span tiles = allocate(packed_bytes(rows, inputs, bits));
     for (int row = 0; row < rows; row += PANEL)
-        kernels->pack_panel(values + row * inputs, PANEL, inputs, bits,
+        kernels->pack_panel(values + row * inputs, PANEL, inputs, bits, false,
                             (uint8_t *)tiles.data + row / PANEL * packed_bytes(1, inputs, bits));
-    return (PackedMatrix){tiles, random_floats(rows, 0.1f), outputs, bits};
+    PackedMatrix matrix = {tiles, random_floats(rows, 0.1f), outputs, .bits = bits};
+    if (is_calibrated) {
+        int factors = (outputs == 2 * MLP ? 1 : count) * round_up(inputs, GROUP);
+        matrix.balance = random_floats(factors, 0.5f);
+        for (int i = 0; i < factors; i++) ((float *)matrix.balance.data)[i] += 1;
+    }
+    return matrix;
 }
 
 static void check(const char *problem) {
@@ -70,7 +86,7 @@ static void add_linear(Plan *plan, Operand x, int bits, int output) {
 
 static void add_attention(Plan *plan, int window) {
     Op op = {ATTENTION, 3, .output = ATTENDED, .scale = 0.2f, .cache = plan->num_caches};
-    check(plan_add_cache(plan, KV_HEADS, HEAD, window));
+    check(plan_add_cache(plan, KV_HEADS, HEAD, window, is_calibrated ? 1 : 2));
     op.inputs[0] = normed(columns(QKV, 0, HEADS * HEAD), HEAD, ROPE);
     op.inputs[1] = normed(columns(QKV, HEADS * HEAD, KV_HEADS * HEAD), HEAD, ROPE);
     op.inputs[2] =
@@ -113,8 +129,8 @@ static void add_elementwise(Plan *plan) {
 static void add_mlp(Plan *plan, int experts, int down_bits, Gating gating) {
     Op op = {GATED_MLP,       1, {normed(whole(X), HIDDEN, NO_BUFFER), whole(X)}, X, 1, true,
              .gating = gating};
-    op.matrix = matrices(plan->kernels, experts, 256, HIDDEN, 8);
-    op.down = matrices(plan->kernels, experts, HIDDEN, 128, down_bits);
+    op.matrix = matrices(plan->kernels, experts, 2 * MLP, HIDDEN, experts > 1 ? 6 : 8);
+    op.down = matrices(plan->kernels, experts, HIDDEN, MLP, down_bits);
     if (experts > 1) {
         op.kind = EXPERTS, op.num_inputs = 2;
         op.router = (Router){.experts = experts, .top_k = 3, .normalizes = true};
@@ -125,7 +141,7 @@ static void add_mlp(Plan *plan, int experts, int down_bits, Gating gating) {
 }
 
 static Plan *build(const Kernels *k) {
-    Plan *plan = plan_create(k, 3);
+    Plan *plan = plan_create(k, is_calibrated ? 7 : 3);
     for (int i = X; i <= LOGITS; i++) check(plan_add_buffer(plan, WIDTHS[i], i >= WANTED));
     check(plan_add(
         plan, (Op){EMBED, .output = X, .scale = 3, .matrix = matrices(k, 1, VOCAB, HIDDEN, 7)}));
@@ -141,7 +157,7 @@ static Plan *build(const Kernels *k) {
             add_attention(plan, layer ? 150 : 0);
         }
         add_linear(plan, whole(ATTENDED), 7, X);
-        add_mlp(plan, layer == 1 ? 19 : 1, layer ? 8 : 4, gatings[layer]);
+        add_mlp(plan, layer == 1 ? 19 : 1, layer == 2 ? 5 : layer ? 8 : 4, gatings[layer]);
     }
     check(plan_add(plan, (Op){GATHER, 1, {whole(X)}, .output = WANTED}));
     add_linear(plan, normed(whole(WANTED), HIDDEN, NO_BUFFER), 7, LOGITS);
@@ -159,7 +175,7 @@ static uint32_t checksum(const Kernels *kernels) {
     for (int i = 0; i < BLOCKS; i++) blocks[i] = i * 5 % BLOCKS;
 
     uint32_t sum = 0;
-    const int sizes[] = {1, 2, 3, 200, 13, 300, 1, 2, 7, 11};
+    const int sizes[] = {1, 2, 3, 200, 13, 253, 1, 4, 5, 6, 7, 12, 16, 17};
     for (int32_t past = 0, step = 0; past < TOKENS; past += sizes[step++]) {
         int32_t count = sizes[step], starts[] = {0, count}, block_starts[] = {0, BLOCKS},
                 last = count - 1;
@@ -172,6 +188,7 @@ static uint32_t checksum(const Kernels *kernels) {
                       {&last, 1},
                       {blocks, BLOCKS},
                       {blocks + 1, 1},
+                      {NULL, 0},
                       {pools[FULL], pools[WINDOW], pools[STATE]},
                       logits};
         check(plan_run(plan, &batch));
@@ -187,6 +204,10 @@ static uint32_t checksum(const Kernels *kernels) {
 
 int main(void) {
     const Kernels *sets[MAX_KERNEL_SETS];
-    for (int i = 0, count = usable_kernels(sets); i < count; i++)
-        printf("%s %08x\n", sets[i]->name, checksum(sets[i]));
+    for (int i = 0, count = usable_kernels(sets); i < count; i++) {
+        printf("%s ", sets[i]->name);
+        for (int pass = 0; pass < 2; pass++)
+            is_calibrated = pass, printf("%08x", checksum(sets[i]));
+        printf("\n");
+    }
 }

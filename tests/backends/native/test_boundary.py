@@ -36,11 +36,12 @@ def calls():
     return [
         *(["add_buffer", width, False] for width in (64, 96, 32, 32)),
         *(["add_buffer", width, True] for width in (32, 10)),
-        *(["add_cache", 1, 32, window] for window in (0, 5)),
+        ["add_cache", 1, 32, 0, 2],
+        ["add_cache", 1, 32, 5, 1],
         ["add_embed", matrix(10, 64), 1, 0],
         ["add_mlp", operand(0, 64, norm=np.ones(64, "f")), mlp, (0, 0.01, True)],
         ["add_experts", x, x, router, mlps, (0, 0.01, True)],
-        ["add_linear", x, matrix(96, 64), (1, 1, False)],
+        ["add_linear", x, (*matrix(96, 64), np.ones(64, "f"), None), (1, 1, False)],
         ["add_angles", np.ones(16, "f"), 1, 2],
         ["add_delta", operand(1, 48), operand(1, 2, 48), operand(1, 2, 94), rule, 3],
         ["add_attention", q, k, heads, 0, np.ones(1, "f"), 1, 3],
@@ -90,6 +91,9 @@ def ints(*values):
         ({"positions": ints(0)}, "position for each"),
         ({"token_starts": ints(0, 5, 4)}, "token_starts"),
         ({"block_starts": ints(0, 3)}, "block_starts"),
+        ({"num_drafted": ints(1)}, "number for each"),
+        ({"num_drafted": ints(3, 0)}, "token before its draft"),
+        ({"num_drafted": ints(0, -1)}, "token before its draft"),
         ({"wanted_rows": ints(4)}, "wanted row"),
         ({"wanted_rows": ints(0, 1, 2)}, "logits do not fit"),
     ],
@@ -211,6 +215,41 @@ def test_any_plan_runs_or_is_refused(data):
 def test_a_bad_draw_is_refused(draw):
     with pytest.raises((ValueError, TypeError)):
         build().sample(np.zeros((2, 64), np.float32), 64, 10, (draw,))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "starts", "states", "cause"),
+    [
+        (ints(0, 2), ints(0, 2), ints(0), "did not draft"),
+        (ints(0, 0, 0), ints(0, 3), ints(0), "did not draft"),
+        (ints(0, 1), ints(0, 1), ints(0), "token_starts"),
+        (ints(0, 1), ints(0, 2), ints(), "token_starts"),
+        (ints(0, 1), ints(0, 2), ints(4), "state id"),
+    ],
+)
+def test_only_the_last_step_s_drafts_are_accepted_and_only_once(tokens, starts, states, cause):
+    plan = build()
+    pool = pools_for(plan, 4)[2]
+    run(plan, replace(BATCH, num_drafted=ints(2, 0)))
+    with pytest.raises(ValueError, match=cause):
+        plan.accept_drafts(tokens, starts, states, pool)
+    plan.accept_drafts(ints(0, 1), ints(0, 2), ints(3), pool)
+    with pytest.raises(ValueError, match="did not draft"):
+        plan.accept_drafts(ints(0, 1), ints(0, 2), ints(3), pool)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        ["add_export", operand(1, 30, 5), np.zeros((3, 30), "f")],
+        ["add_import", np.zeros((3, 32), "f"), 3],
+    ],
+)
+def test_a_step_must_fit_the_arrays_that_it_reads_and_writes(call):
+    plan = build([*CALLS[:-1], call, CALLS[-1]])
+    with pytest.raises(ValueError, match="number of tokens"):
+        run(plan)
+    assert run(plan, StepBatch.from_chunks([Chunk([1, 2, 3], 0, [0], 1)])).any()
 
 
 def test_a_plan_keeps_its_weights_alive():

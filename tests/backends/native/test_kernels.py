@@ -17,17 +17,19 @@ from support.plans import (
 )
 
 from stoker.backends.native import _kernels
+from stoker.backends.native.packing import padded
 from stoker.backends.native.tape import NO_BUFFER
+from stoker.checkpoint.quantize import rotate
 from stoker.models.cache_specs import StateSpec
 from stoker.models.ops import GELU_TANH, Activation
 
 pytestmark = pytest.mark.parametrize("instruction_set", _kernels.instruction_sets())
 
 # Relative error of normally distributed weights, with a margin of about a tenth.
-WEIGHT_ERROR = {8: 0.0062, 7: 0.0125, 4: 0.1}
+WEIGHT_ERROR = {8: 0.0062, 7: 0.0125, 6: 0.025, 5: 0.05, 4: 0.1}
 
 
-@pytest.mark.parametrize("bits", [8, 7, 4])
+@pytest.mark.parametrize("bits", WEIGHT_ERROR)
 def test_packing_keeps_the_weights(instruction_set, bits):
     table = normal(70, 192)
     harness = Harness(instruction_set, table, bits)
@@ -41,9 +43,10 @@ def test_a_weight_that_is_not_finite_is_refused(instruction_set):
         pack(instruction_set, values, 8)
 
 
-@pytest.mark.parametrize("bits", [8, 7, 4])
+@pytest.mark.parametrize("bits", WEIGHT_ERROR)
 @pytest.mark.parametrize(
-    ("rows", "inputs", "outputs"), [(1, 64, 32), (2, 5, 3), (13, 700, 75), (140, 100, 33)]
+    ("rows", "inputs", "outputs"),
+    [(1, 64, 32), (2, 5, 3), (5, 200, 300), (13, 700, 75), (140, 100, 33)],
 )
 def test_normed_product_with_bias(instruction_set, bits, rows, inputs, outputs):
     harness = Harness(instruction_set, normal(rows, inputs) * 3)
@@ -56,7 +59,7 @@ def test_normed_product_with_bias(instruction_set, bits, rows, inputs, outputs):
     assert error(harness.read(output, outputs), expected) < 0.025
 
 
-@pytest.mark.parametrize("bits", [8, 7, 4])
+@pytest.mark.parametrize("bits", WEIGHT_ERROR)
 def test_the_largest_codes_do_not_saturate(instruction_set, bits):
     # One spike becomes a whole group of equal, extreme codes once it is rotated.
     spikes = np.zeros((4, 64), np.float32)
@@ -69,6 +72,61 @@ def test_the_largest_codes_do_not_saturate(instruction_set, bits):
     )
     stored = Harness(instruction_set, spikes, bits)
     assert error(harness.read(output, 5), harness.values @ stored.values.T) < 0.02
+
+
+def with_balance(matrix, balance):
+    return *matrix, padded(balance, _kernels.GROUP)
+
+
+@pytest.mark.parametrize("bits", WEIGHT_ERROR)
+@pytest.mark.parametrize("rows", [1, 40])
+def test_a_balance_cancels_out_and_tames_a_large_input(instruction_set, bits, rows):
+    sizes = np.where(np.arange(150) % 50, 1, 400).astype("f")
+    weight, balance = normal(70, 150, seed=1) / sizes, 1 / sizes
+
+    def product_error(matrix):
+        harness = Harness(instruction_set, normal(rows, 150) * sizes)
+        output = harness.plan.add_buffer(70, False)
+        harness.plan.add_linear(harness.columns(), matrix, (output, 1, False))
+        return error(harness.read(output, 70), harness.values @ weight.T)
+
+    balanced = with_balance(pack(instruction_set, weight / balance, bits), balance)
+    limit = 1.2 * np.hypot(WEIGHT_ERROR[bits], 0.008)
+    assert product_error(balanced) < limit < product_error(pack(instruction_set, weight, bits)) / 3
+
+
+@pytest.mark.parametrize("bits", WEIGHT_ERROR)
+@pytest.mark.parametrize("rows", [4, 64])
+def test_no_sum_of_16_bits_overflows(instruction_set, bits, rows):
+    """Every code is the highest or the lowest, and inputs rotate to long runs of one sign."""
+    tiles = np.zeros(_kernels.packed_size(64, 64, bits), np.uint8).reshape(2, -1)
+    tiles[0] = 0xFF
+    tiles[:, :64] = np.tile(np.array([0x80, 0x3F], np.uint8), 32)  # each scale is 1
+    rotated = np.where(np.arange(64) < np.linspace(64, 1, rows)[:, None], 1, 0.0)
+    rotated *= (-1) ** np.arange(rows)[:, None]
+    harness = Harness(instruction_set, rotate(rotated.astype("f")))
+    output = harness.plan.add_buffer(64, False)
+    matrix = with_balance((tiles.ravel(), None, 64, bits), np.ones(64, "f"))
+    harness.plan.add_linear(harness.columns(), matrix, (output, 1, False))
+    levels = np.repeat([2 ** (bits - 1) - 1, -(2 ** (bits - 1))], 32)
+    expected = 8 * rotate(harness.values).sum(1, keepdims=True) * levels
+    assert max(map(error, harness.read(output), expected)) < 0.05
+
+
+def test_squares_sum_each_input_after_its_norm(instruction_set):
+    harness, norm = Harness(instruction_set, normal(30, 100)), normal(100, seed=1)
+    gate, up = normal(64, 100, seed=2) / 10, normal(64, 100, seed=3) / 10
+    inputs, hidden = np.zeros(128, "f"), np.zeros(64, "f")
+    matrices = (
+        pack(instruction_set, np.vstack([gate, up]), 8),
+        pack(instruction_set, gate.T.copy(), 8),
+    )
+    mlp = (*matrices[0], None, inputs), (*matrices[1], None, hidden), SILU
+    harness.plan.add_mlp(harness.columns(norm=norm), mlp, (harness.input, 1, True))
+    harness.read(harness.input, chunk_size=17)
+    x = rms_norm(harness.values, norm)
+    assert error(inputs[:100], (x**2).sum(0)) < 1e-6
+    assert error(hidden, ((x @ gate.T * sigmoid(x @ gate.T) * (x @ up.T)) ** 2).sum(0)) < 0.02
 
 
 @pytest.mark.parametrize("gating", [SILU, astuple(GELU_TANH), (1.702, 0, 1.2, 1), (0.2, 1, 9, 0)])
@@ -103,9 +161,18 @@ def rotated(heads, frequencies, gain):
         (40, 2, 1, 512, 128, 0, False),
     ],
 )
-@pytest.mark.parametrize("borrows", [False, True])
+@pytest.mark.parametrize(("borrows", "element_bytes"), [(False, 2), (True, 2), (False, 1)])
 def test_attention(
-    instruction_set, tokens, heads, kv_heads, size, rotary, window, has_sinks, borrows
+    instruction_set,
+    tokens,
+    heads,
+    kv_heads,
+    size,
+    rotary,
+    window,
+    has_sinks,
+    borrows,
+    element_bytes,
 ):
     harness = Harness(instruction_set, normal(tokens, (heads + 2 * kv_heads) * size))
     plan, angles = harness.plan, NO_BUFFER
@@ -126,7 +193,7 @@ def test_attention(
         )
     )
     plan.add_cache(1, 8, window)  # so that the one in use is not at the start of its block
-    cache = plan.add_cache(kv_heads, size, window)
+    cache = plan.add_cache(kv_heads, size, window, element_bytes)
     plan.add_attention(queries, keys, values, cache, sinks, 0 if borrows else 0.3, output)
     if borrows:
         plan.add_attention(queries, None, None, cache, sinks, 0.3, output)
@@ -141,7 +208,7 @@ def test_attention(
     weights /= weights.sum(-1, keepdims=True) + (np.exp(sinks)[:, None, None] if has_sinks else 0)
     expected = (weights @ v).transpose(1, 0, 2).reshape(tokens, -1)
     actual = harness.read(output, heads * size)
-    assert max(map(error, actual, expected)) < 0.004
+    assert max(map(error, actual, expected)) < (0.004 if element_bytes == 2 else 0.05)
 
 
 def test_a_sink_far_above_every_score_takes_everything(instruction_set):

@@ -73,12 +73,24 @@ def test_arm(tmp_path, expected):
         "arm-dot": expected,
         "portable": expected,
     }
+    sets = ["arm-i8mm", "arm-dot", "portable"]
+    assert checksums("qemu-aarch64", "-cpu", "max", program) == dict.fromkeys(sets, expected)
     assert checksums("qemu-aarch64", "-cpu", "cortex-a53", program) == {"portable": expected}
 
 
-def test_vnni_under_simde(tmp_path, expected):
-    program = build(tmp_path, "gcc", "-DSTOKER_SIMDE", "-O0", "-Wno-psabi")
-    sets = ["avx512-vnni", "avx-vnni", "avx2", "portable"]
+def test_newer_x86_under_simde_and_a_model_of_amx(tmp_path, expected):
+    model = ["-include", Path(__file__).with_name("amx_model.h")]
+    program = build(
+        tmp_path,
+        "gcc",
+        "-DSTOKER_SIMDE",
+        "-D_GNU_SOURCE=",
+        "-Og",
+        "-DSTOKER_NO_UNROLL",
+        "-Wno-psabi",
+        *model,
+    )
+    sets = ["amx", "avx512-vnni", "avx-vnni", "avx512", "avx2", "portable"]
     assert checksums(program) == dict.fromkeys(sets, expected)
 
 

@@ -9,8 +9,9 @@ from support.plans import error, normal, pools_for, rms_norm
 
 from stoker.backends.base import Chunk, StepBatch
 from stoker.backends.native import _kernels
-from stoker.backends.native.packing import pack_matrices
+from stoker.backends.native.packing import Packer, Precision
 from stoker.backends.native.recorder import Recorder
+from stoker.backends.native.weights import allocate
 from stoker.checkpoint.weights import Role, Weight
 from stoker.models.cache_specs import CacheSpec
 from stoker.models.ops import Experts, GatedMlp, Linear, Norm
@@ -130,7 +131,10 @@ def test_any_order_of_ops_is_computed(function):
     result = function(ops, x)
     if function is not work_on_the_wanted_rows:
         ops.wanted_rows(result)
-    ops.tape.play(pack_matrices(list(ops.stacks), TENSORS, BEST, 1))
+    packer = Packer(TENSORS, BEST, 1)
+    _, matrices = allocate({s: Precision(bits) for s, bits in ops.stacks.items()}, packer, [])
+    packer.pack(matrices)
+    ops.tape.play(matrices)
     expected = function(Eager(), ARRAYS["table"])
     width = expected.shape[1]
     actual = np.zeros((TOKENS, -(-width // _kernels.GROUP) * _kernels.GROUP), np.float32)
@@ -155,9 +159,9 @@ def test_bits_follow_each_matrix_s_role_and_layer():
     for layer in range(8):
         ops.linears(x, [placed(A, Role.QKV, layer), placed(NARROW, Role.QKV, layer)])
         ops.gated_mlp(x, mlp_in(layer))
-        sources = [stack.matrices[0] for stack in ops.stacks]
-        last = {part: each.bits for each in sources if not each.interleaved for part in each.parts}
-        bits.append((last[A], last[NARROW], sources[-1].bits))
+        sources = [(stack.matrices[0], count) for stack, count in ops.stacks.items()]
+        last = {part: n for each, n in sources if not each.interleaved for part in each.parts}
+        bits.append((last[A], last[NARROW], sources[-1][1]))
     assert bits == [(7, 7, 7)] + [(7, 7, 4)] * 3 + [(4, 7, 4)] * 4
 
 
@@ -166,5 +170,5 @@ def test_attention_keeps_more_bits_beside_experts():
     ops.linear(x, placed(A, Role.OUTPUT))
     ops.experts(x, x, Experts(NARROW, (mlp_in(0),), top_k=1))
     ops.linear(x, placed(B, Role.OUTPUT))
-    table, before, gate_up, _, after = (stack.matrices[0].bits for stack in ops.stacks)
+    table, before, gate_up, _, after = ops.stacks.values()
     assert (table, before, gate_up, after) == (7, 4, 4, 7)

@@ -4,14 +4,16 @@ from typing import final
 
 from stoker.backends.base import StepBatch
 from stoker.backends.sampling import SamplingInput
-from stoker.protocol.arrays import Bytes, Floats
+from stoker.protocol.arrays import Bytes, Floats, Ints
 
 GROUP: int  # inputs that share a scale; buffers and norms are padded to a multiple
 PANEL: int  # outputs that are packed together; biases are padded to a multiple
 BLOCK: int  # tokens in a KV block
+ROW_BLOCK: int  # the most tokens in a step that sums squares
 ROUTER_PANEL: int  # experts that are scored together; routers are padded to a multiple
 
-_Matrix = tuple[Bytes, Floats | None, int, int]  # tiles, bias, outputs, bits
+# Tiles, bias, outputs, bits, balance, squares. The last two may be left out.
+_Matrix = tuple[Bytes, Floats | None, int, int, Floats | None, Floats | None]
 _Norm = tuple[Floats, float] | None  # weight, eps
 _Operand = tuple[int, int, int, int, _Norm, int]  # buffer, start, width, head size, norm, angles
 _Target = tuple[int, float, bool]  # buffer, scale, whether to add onto it
@@ -26,7 +28,13 @@ def instruction_sets() -> list[str]:
 
 def packed_size(outputs: int, inputs: int, bits: int, /) -> int: ...
 def pack(
-    instruction_set: str, values: Floats, shape: tuple[int, int], bits: int, tiles: Bytes, /
+    instruction_set: str,
+    values: Floats,
+    shape: tuple[int, int],
+    bits: int,
+    tiles: Bytes,
+    is_rough: bool = False,
+    /,
 ) -> None:
     """Rotates and quantises rows into tiles, with the GIL released."""
 
@@ -36,7 +44,9 @@ class Plan:
 
     def __init__(self, instruction_set: str, threads: int) -> None: ...
     def add_buffer(self, width: int, wanted_only: bool, /) -> int: ...
-    def add_cache(self, kv_heads: int, head_size: int, window: int, /) -> int:
+    def add_cache(
+        self, kv_heads: int, head_size: int, window: int, element_bytes: int = 2, /
+    ) -> int:
         """A `window` of 0 is none."""
 
     def add_embed(self, table: _Matrix, scale: float, output: int, /) -> None: ...
@@ -66,11 +76,24 @@ class Plan:
 
     def add_multiply(self, x: _Operand, y: _Operand, output: int, /) -> None: ...
     def add_gather(self, x: _Operand, output: int, /) -> None: ...
+    def add_import(self, array: Floats, output: int, /) -> None: ...
+    def add_export(self, x: _Operand, array: Floats, /) -> None: ...
     def block_bytes(self) -> tuple[int, int, int]:
-        """For each `Kind`."""
+        """For each `CacheGroup`."""
 
     def run(self, batch: StepBatch, pools: tuple[Bytes, ...], logits: Floats, /) -> None:
         """One whole step, with the GIL released. Rows of `logits` are padded to GROUP."""
+
+    def accept_drafts(
+        self, tokens: Ints, token_starts: Ints, state_ids: Ints, states: Bytes, /
+    ) -> None:
+        """Advances recurrent states. `tokens` are indices among the last step's drafted ones."""
+
+    def bind_thread(self, thread: int, cpus: Ints, /) -> bool:
+        """Whether that thread, which is not the caller's 0, now runs only on those CPUs."""
+
+    def job_sizes(self) -> list[int]:
+        """The number of tasks in each job since the last step began, up to 4,096 jobs."""
 
     def sample(
         self, logits: Floats, stride: int, vocab_size: int, inputs: tuple[SamplingInput, ...], /

@@ -1,15 +1,18 @@
 """Loads a model into a plan, and runs steps and sampling on it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
 from stoker.backends.base import DynamicBackend, PerGroup, StepBatch
 from stoker.backends.logits import HostLogits
-from stoker.backends.memory import check_weights_fit, zeroed_pages
+from stoker.backends.memory import check_weights_fit, zeroed_floats, zeroed_pages
 from stoker.backends.native import _kernels
-from stoker.backends.native.packing import pack_matrices, round_up
+from stoker.backends.native.numa import bind_threads, divide_threads
+from stoker.backends.native.packing import Packer, Precision, packed_bytes, round_up
 from stoker.backends.native.recorder import Recorder
+from stoker.backends.native.weights import Matrices, allocate, load_matrices
 from stoker.backends.sampling import SamplingInput
 from stoker.checkpoint.base import Checkpoint
 from stoker.config.engine import EngineConfig
@@ -20,6 +23,9 @@ from stoker.protocol.errors import StokerError
 from stoker.protocol.kv_events.events import CacheGroup
 
 _NO_BYTES: Bytes = np.empty(0, np.uint8)
+_NO_FLOATS: Floats = np.empty((0, 0), np.float32)
+# Release 0.1 ran these CPUs on another set, whose name is in the identity of its disk caches.
+_FORMER_SETS = {"amx": "avx512-vnni", "avx512": "avx2", "arm-i8mm": "arm-dot"}
 
 
 class NativeBackend(DynamicBackend):
@@ -34,31 +40,72 @@ class NativeBackend(DynamicBackend):
         max_model_len: int,
         threads: int,
         instruction_set: str | None = None,
+        borrowed: Matrices | None = None,
     ) -> None:
+        """With `borrowed` matrices, it packs only the others, and without calibration."""
         instruction_set = instruction_set or _kernels.instruction_sets()[0]
-        weight_format = config.weights or "int8"
-        tensors = open_tensors(model, checkpoint)
-        try:
-            self._plan = _kernels.Plan(instruction_set, threads)
-            recorder = Recorder(self._plan, tensors, weight_format, model.num_layers, max_model_len)
-            recorder.finish(model(recorder))
-            stacks = list(recorder.stacks)
-            self.weight_bytes = sum(stack.num_bytes for stack in stacks) + recorder.router_bytes
-            check_weights_fit(self.weight_bytes, weight_format)
-            recorder.tape.play(pack_matrices(stacks, tensors, instruction_set, threads))
-        except ValueError as error:
-            raise StokerError(f"the native back end cannot run this model: {error}") from None
-
-        self.block_bytes = PerGroup(*self._plan.block_bytes())
-        self.description = (
-            f"native kernels ({instruction_set}), {weight_format} weights, 16-bit KV cache"
+        self._source = config, checkpoint
+        self._settings = max_model_len, threads, instruction_set
+        weight_format, kv_bytes = (
+            config.weights or "int8",
+            1 if config.kv_cache_dtype == "u8" else 2,
         )
         self.step_tokens = config.max_num_batched_tokens
+        packer = Packer(open_tensors(model, checkpoint), instruction_set, threads)
+        with _as_refusal():
+            self._plan = _kernels.Plan(instruction_set, threads)
+            bind_threads(self._plan, nodes := divide_threads(threads))
+            sizes = (
+                model.num_layers,
+                max_model_len,
+                max(self.step_tokens, self.block_size),
+                kv_bytes,
+            )
+            recorder = Recorder(self._plan, packer.tensors, weight_format, *sizes)
+            recorder.finish(model(recorder))
+            own = {s: Precision(n) for s, n in recorder.stacks.items() if s not in (borrowed or ())}
+            check_weights_fit(packed_bytes(own) + recorder.router_bytes, weight_format)
+            if borrowed is None:
+                matrices = load_matrices(config, checkpoint, model, recorder.stacks, packer, nodes)
+            else:
+                packer.pack(matrices := allocate(own, packer, nodes)[1])
+            recorder.tape.play(matrices | (borrowed or {}))
+
+        self._matrices = matrices
+        self.weight_bytes = (
+            sum(len(each.tiles) for each in matrices.values()) + recorder.router_bytes
+        )
+        # The system counts a mapped file's pages as free.
+        self._mapped_bytes = sum(
+            len(m.tiles) for m in matrices.values() if not m.tiles.flags.writeable
+        )
+        self.hidden_inputs, self.hidden_outputs = (
+            _NO_FLOATS if array is None else array
+            for array in (recorder.hidden_inputs, recorder.hidden_outputs)
+        )
+        self.block_bytes = PerGroup(*self._plan.block_bytes())
+        is_calibrated = any(matrix.balance is not None for matrix in matrices.values())
+        held = (
+            f"{'calibrated ' * is_calibrated}{weight_format} weights, {8 * kv_bytes}-bit KV cache"
+        )
+        self.description = f"native kernels ({instruction_set}), {held}"
+        self.cache_identity = (
+            f"native kernels ({_FORMER_SETS.get(instruction_set, instruction_set)}), {held}"
+        )
         self._output_size = model.output_size
         self._pools = (_NO_BYTES,) * len(CacheGroup)  # each [blocks, bytes]
-        self._logits: Floats = np.empty(
-            (0, round_up(model.output_size, _kernels.GROUP)), np.float32
-        )
+        self._logits = _NO_FLOATS
+        self._last_batch: StepBatch | None = None
+
+    def load_head(self, head: Model) -> "NativeBackend":
+        config, checkpoint = self._source
+        try:
+            return NativeBackend(config, checkpoint, head, *self._settings, self._matrices)
+        finally:
+            checkpoint.release_tensors()
+
+    def free_memory(self) -> int:
+        return max(super().free_memory() - self._mapped_bytes, 0)
 
     def allocate_cache(self, num_blocks: PerGroup, commit: bool = False) -> None:
         self._pools = tuple(
@@ -76,14 +123,34 @@ class NativeBackend(DynamicBackend):
         self.write_block(CacheGroup.STATE, target, self._pools[CacheGroup.STATE][source])
 
     def forward(self, batch: StepBatch) -> HostLogits:
-        rows, stride = len(batch.wanted_rows), self._logits.shape[1]
-        if rows > len(self._logits):
-            self._logits = zeroed_pages(4 * rows * stride).view(np.float32).reshape(rows, stride)
+        rows = len(batch.wanted_rows)
+        if rows > len(self._logits) or not len(self._logits):
+            self._logits = zeroed_floats(max(rows, 1), round_up(self._output_size, _kernels.GROUP))
         self._plan.run(batch, self._pools, self._logits)
+        self._last_batch = batch
         return HostLogits(self._logits[:rows, : self._output_size], self._sample)
+
+    def accept_drafts(self, num_accepted: Sequence[int]) -> None:
+        batch, counts = self._last_batch, np.array(num_accepted, np.int32)
+        if batch is None or batch.num_drafted is None or not counts.any():
+            return
+        firsts = batch.num_drafted.cumsum() - batch.num_drafted
+        tokens = np.concatenate(list(map(np.arange, firsts, firsts + counts)), dtype=np.int32)
+        starts = np.append(0, counts[counts > 0].cumsum()).astype(np.int32)
+        self._plan.accept_drafts(
+            tokens, starts, batch.state_ids[counts > 0], self._pools[CacheGroup.STATE]
+        )
 
     def _sample(self, view: Floats, inputs: Sequence[SamplingInput]) -> list[int]:
         """From the padded rows that `view` is of."""
         return self._plan.sample(
             self._logits, self._logits.shape[1], self._output_size, tuple(inputs)
         )
+
+
+@contextmanager
+def _as_refusal() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise StokerError(f"the native back end cannot run this model: {error}") from None

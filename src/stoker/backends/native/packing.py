@@ -1,30 +1,30 @@
 """Checkpoint tensors in the precisions and the layouts that the kernels read."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from stoker.backends.memory import zeroed_pages
 from stoker.backends.native import _kernels
 from stoker.checkpoint.quantize import slabs
-from stoker.checkpoint.weights import Role, Tensors, Weight
-from stoker.config.engine import WeightFormat
+from stoker.checkpoint.weights import Tensors, Weight
 from stoker.models.ops import Linear
 from stoker.protocol.arrays import Bytes, Floats
 from stoker.protocol.errors import StokerError
 
-_MAX_NARROW_OUTPUTS = 64  # gates and decays: few bytes, and each output scales a whole head or MLP
-_PROJECTIONS = (Role.QKV, Role.OUTPUT, Role.OTHER)
-
 
 class PackedMatrix(NamedTuple):
+    """As in csrc/runtime/plan.h."""
+
     tiles: Bytes
     bias: Floats | None
     outputs: int
     bits: int
+    balance: Floats | None = None
+    squares: Floats | None = None
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,6 @@ class MatrixSource:
     """Projections of one input, to be packed as one matrix."""
 
     parts: tuple[Linear, ...]
-    bits: int
     # Parts follow one another, or else alternate in runs of GROUP rows, each padded with zeros.
     interleaved: bool = False
 
@@ -45,10 +44,6 @@ class MatrixSource:
         sizes = [part.weight.shape[0] for part in self.parts]
         return sum(round_up(size, _kernels.GROUP) if self.interleaved else size for size in sizes)
 
-    @property
-    def num_bytes(self) -> int:
-        return _kernels.packed_size(self.outputs, self.inputs, self.bits)
-
 
 @dataclass(frozen=True)
 class Stack:
@@ -56,28 +51,42 @@ class Stack:
 
     matrices: tuple[MatrixSource, ...]
 
+    def __hash__(self) -> int:
+        """Of the first alone, since there may be a thousand."""
+        return hash(self.matrices[0])
+
     @property
-    def num_bytes(self) -> int:
-        return len(self.matrices) * self.matrices[0].num_bytes
+    def first_weight(self) -> Weight:
+        return self.matrices[0].parts[0].weight
+
+    @property
+    def size(self) -> int:
+        return len(self.matrices) * self.matrices[0].outputs * self.matrices[0].inputs
+
+    @property
+    def input_shape(self) -> tuple[int, int]:
+        """Its inputs and their padded width. Experts' gates and ups all take the same one."""
+        first = self.matrices[0]
+        return 1 if first.interleaved else len(self.matrices), round_up(
+            first.inputs, _kernels.GROUP
+        )
+
+    def num_bytes(self, precision: "Precision") -> int:
+        first = self.matrices[0]
+        tiles = len(self.matrices) * _kernels.packed_size(
+            first.outputs, first.inputs, precision.bits
+        )
+        return tiles + 4 * math.prod(self.input_shape) * precision.is_balanced
 
 
-def choose_bits(
-    weight_format: WeightFormat, matrix: Weight, num_layers: int, follows_experts: bool
-) -> int:
-    """Decoding reads every bit for each token, so bits go where they lower the KL divergence most
-    per byte (benchmarks/accuracy.py)."""
-    role, layer = matrix.role, matrix.layer
-    is_narrow = role in _PROJECTIONS and matrix.shape[0] <= _MAX_NARROW_OUTPUTS
-    if weight_format == "int8":
-        return 8 if is_narrow or role in (Role.QKV, Role.GATE_UP) else 7
-    is_sensitive = (
-        is_narrow
-        or role is Role.EMBEDDING
-        or (role in _PROJECTIONS and follows_experts)
-        or (role is Role.QKV and layer < num_layers / 2)
-        or (role is Role.DOWN and layer < num_layers / 8)
-    )
-    return 7 if is_sensitive else 4
+class Precision(NamedTuple):
+    """How a stack is held."""
+
+    bits: int
+    is_balanced: bool = False
+
+
+Precisions = Mapping[Stack, Precision]
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -98,34 +107,79 @@ def router_panels(router: Linear, tensors: Tensors) -> tuple[Floats, Floats | No
     return np.ascontiguousarray(panels.transpose(0, 2, 1)), bias
 
 
-def pack_matrices(
-    stacks: Sequence[Stack], tensors: Tensors, instruction_set: str, threads: int
-) -> dict[Stack, PackedMatrix]:
-    """Into one allocation, in order, so that a step streams through memory from end to end."""
-    memory = zeroed_pages(sum(stack.num_bytes for stack in stacks))
-    packed, jobs = {}, []
-    for stack in stacks:
-        first = stack.matrices[0]
-        tiles = memory[: stack.num_bytes]
-        packed[stack] = PackedMatrix(tiles, _biases(stack, tensors), first.outputs, first.bits)
-        for source in stack.matrices:
-            for slab in slabs(Weight("", (source.outputs, source.inputs)), 2 * _kernels.GROUP):
-                size = _kernels.packed_size(slab.shape[0], source.inputs, source.bits)
-                jobs.append((source, slab, memory[:size]))
-                memory = memory[size:]
+def packed_bytes(precisions: Precisions) -> int:
+    return sum(stack.num_bytes(precision) for stack, precision in precisions.items())
 
-    def pack_slab(source: MatrixSource, slab: Weight, tiles: Bytes) -> None:
-        start, (rows, width) = slab.first_row, slab.shape
-        values = np.ascontiguousarray(_read_rows(source, tensors, start, start + rows))
-        try:
-            _kernels.pack(instruction_set, values, (rows, width), source.bits, tiles)
-        except ValueError as error:
-            names = " or ".join(dict.fromkeys(part.weight.name for part in source.parts))
-            raise StokerError(f"cannot load {names}: {error}") from None
 
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(lambda job: pack_slab(*job), jobs))
-    return packed
+def lay_out(precisions: Precisions, memory: Bytes, tensors: Tensors) -> dict[Stack, PackedMatrix]:
+    """Views of one allocation, in order, so that a step streams through it from end to end."""
+    matrices = {}
+    for stack, precision in precisions.items():
+        own, memory = np.split(memory, [stack.num_bytes(precision)])
+        factors, tiles = np.split(own, [4 * math.prod(stack.input_shape) * precision.is_balanced])
+        balance = factors.view(np.float32).reshape(stack.input_shape) if len(factors) else None
+        bias, outputs = _biases(stack, tensors), stack.matrices[0].outputs
+        matrices[stack] = PackedMatrix(tiles, bias, outputs, precision.bits, balance)
+    return matrices
+
+
+@dataclass(frozen=True)
+class Packer:
+    tensors: Tensors
+    instruction_set: str
+    threads: int
+
+    def pack(self, matrices: Mapping[Stack, PackedMatrix]) -> None:
+        """Fills their tiles. Any balance must be in place."""
+        list(self._each_slab(matrices, is_rough=False))
+
+    def pack_roughly(self, matrices: Mapping[Stack, PackedMatrix]) -> dict[Stack, Floats]:
+        """Much faster. Returns the sum of squares of the weights that each input meets."""
+        squares = {stack: np.zeros(stack.input_shape, np.float32) for stack in matrices}
+        for slab, own in self._each_slab(matrices, is_rough=True):
+            assert own is not None
+            squares[slab.stack][slab.input, : len(own)] += own
+        return squares
+
+    def _each_slab(
+        self, matrices: Mapping[Stack, PackedMatrix], is_rough: bool
+    ) -> Iterator[tuple["_Slab", Floats | None]]:
+        def pack_slab(slab: _Slab) -> tuple[_Slab, Floats | None]:
+            source, matrix = slab.source, matrices[slab.stack]
+            start, (rows, width) = slab.rows.first_row, slab.rows.shape
+            values = np.ascontiguousarray(_read_rows(source, self.tensors, start, start + rows))
+            if matrix.balance is not None:
+                values = values * np.reciprocal(matrix.balance[slab.input, :width])
+            try:
+                _kernels.pack(
+                    self.instruction_set, values, (rows, width), matrix.bits, slab.tiles, is_rough
+                )
+            except ValueError as error:
+                names = " or ".join(dict.fromkeys(part.weight.name for part in source.parts))
+                raise StokerError(f"cannot load {names}: {error}") from None
+            with np.errstate(over="ignore"):
+                return slab, np.square(values).sum(0) if is_rough else None
+
+        jobs = [slab for stack, matrix in matrices.items() for slab in _slabs_of(stack, matrix)]
+        with ThreadPoolExecutor(self.threads) as pool:
+            yield from pool.map(pack_slab, jobs)
+
+
+class _Slab(NamedTuple):
+    stack: Stack
+    source: MatrixSource
+    input: int  # its row of the stack's `input_shape`
+    rows: Weight
+    tiles: Bytes
+
+
+def _slabs_of(stack: Stack, matrix: PackedMatrix) -> Iterator[_Slab]:
+    tiles = matrix.tiles
+    for number, source in enumerate(stack.matrices):
+        for rows in slabs(Weight("", (source.outputs, source.inputs)), 2 * _kernels.GROUP):
+            size = _kernels.packed_size(rows.shape[0], source.inputs, matrix.bits)
+            yield _Slab(stack, source, number % stack.input_shape[0], rows, tiles[:size])
+            tiles = tiles[size:]
 
 
 def _read_rows(source: MatrixSource, tensors: Tensors, start: int, stop: int) -> Floats:

@@ -12,8 +12,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from stoker.backends.memory import zeroed_floats
 from stoker.backends.native import _kernels
-from stoker.backends.native.packing import MatrixSource, Stack, choose_bits, padded, router_panels
+from stoker.backends.native.bits import default_bits
+from stoker.backends.native.packing import MatrixSource, Stack, padded, router_panels
 from stoker.backends.native.tape import NO_BUFFER, Buffer, Operand, Tape
 from stoker.checkpoint.weights import Tensors, Weight
 from stoker.config.engine import WeightFormat
@@ -67,18 +69,25 @@ class Recorder:
         weight_format: WeightFormat,
         num_layers: int,
         max_model_len: int,
+        max_tokens: int = 1,
+        kv_bytes: int = 2,
     ) -> None:
+        """`max_tokens` bounds a step only if hidden states go in or out on the way."""
         self._plan = plan
         self._tensors = tensors
         self._format = weight_format
         self._num_layers = num_layers
         self._max_model_len = max_model_len
+        self._max_tokens = max_tokens
+        self._kv_bytes = kv_bytes
         self._follows_experts = False  # whether a layer with experts has been recorded
         self._output: Stored | None = None
         self._angles: dict[tuple[Rope, bool], Stored] = {}
         self._caches: dict[CacheSpec, int] = {}
         self.tape = Tape(plan)
-        self.stacks: dict[Stack, None] = {}  # in the order of their last use
+        self.stacks: dict[Stack, int] = {}  # their default bits, in the order of their last use
+        self.hidden_inputs: Floats | None = None
+        self.hidden_outputs: Floats | None = None
         self.router_bytes = 0
 
     def embed(self, table: Weight, scale: float) -> Value:
@@ -120,7 +129,9 @@ class Recorder:
         size = cache.head_size
         inputs = [self._heads(q, size, takes_rope=True)]
         if cache not in self._caches:
-            self._caches[cache] = self._plan.add_cache(cache.num_kv_heads, size, cache.window or 0)
+            self._caches[cache] = self._plan.add_cache(
+                cache.num_kv_heads, size, cache.window or 0, self._kv_bytes
+            )
             inputs += self._heads(k, size, takes_rope=True), self._heads(v, size, takes_rope=False)
         output = self.tape.new_buffer(inputs[0].width, wanted_only=False)
         operands = [self._operand(x)._replace(head_size=size) for x in inputs]
@@ -197,6 +208,15 @@ class Recorder:
             self.tape.record(self._plan.add_activation, operand, "soft_cap", cap, index)
         return logits
 
+    def input_hidden(self, width: int) -> Value:
+        self.hidden_inputs = zeroed_floats(self._max_tokens, width)
+        output = self.tape.new_buffer(width, wanted_only=False)
+        self.tape.record(self._plan.add_import, self.hidden_inputs, output.index)
+        return _whole(output)
+
+    def output_hidden(self, x: Value) -> None:
+        self.hidden_outputs = self._export(x)
+
     def full_attention(self, *arguments: object) -> NoReturn:
         raise ValueError("there are no kernels for encoders")
 
@@ -207,6 +227,12 @@ class Recorder:
         if result is not self._output:
             self._write_output(result, 1)
 
+    def _export(self, x: Value) -> Floats:
+        """An array whose first rows are `x` after each step."""
+        plain, array = self._plain(x), zeroed_floats(self._max_tokens, x.width)
+        self.tape.record(self._plan.add_export, self._operand(plain), array)
+        return array
+
     def _write_output(self, x: Value, scale: float) -> Stored:
         method, arguments = self._call(x)
         # A buffer of its own: the caller's array stands in for it.
@@ -215,13 +241,12 @@ class Recorder:
         return self._output
 
     def _bits(self, layer: Linear) -> int:
-        return choose_bits(self._format, layer.weight, self._num_layers, self._follows_experts)
+        return default_bits(self._format, layer.weight, self._num_layers, self._follows_experts)
 
     def _stack(self, *matrices: Sequence[Linear], interleaved: bool = False) -> Stack:
-        bits = self._bits(matrices[0][0])
-        stack = Stack(tuple(MatrixSource(tuple(parts), bits, interleaved) for parts in matrices))
+        stack = Stack(tuple(MatrixSource(tuple(parts), interleaved) for parts in matrices))
         self.stacks.pop(stack, None)
-        self.stacks[stack] = None
+        self.stacks[stack] = self._bits(matrices[0][0])
         return stack
 
     def _product(self, x: Value, parts: Sequence[Linear]) -> Product:

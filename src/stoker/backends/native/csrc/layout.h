@@ -18,14 +18,31 @@ static inline int max_int(int a, int b) { return a > b ? a : b; }
 static inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
 static inline int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
+typedef struct {
+    int first, end;
+} Range;
+
+/* One of `parts` nearly equal runs of `count` items. */
+static inline Range share_of(int count, int part, int parts) {
+    return (Range){(int)((int64_t)count * part / parts),
+                   (int)((int64_t)count * (part + 1) / parts)};
+}
+
 /* A matrix is its panels in order; a panel is one tile for each group; a tile is a header and
  * lines. A weight, after rotation, is (code - 2^(bits-1)) * scale. With fewer than 8 bits, each
  * run of 8 lines takes `bits` lines:
  *   4 bits: stored line i holds line 2i in its low nibbles and line 2i+1 in its high ones;
- *   7 bits: stored line i holds line i, and in its top bits, bit i of line 7. */
+ *   otherwise stored line i holds line i in its low bits, and its top bits hold the rest:
+ *   5 bits: the tops of 0 to 2 are bits 2 to 4 of lines 5 to 7; the top two bits of 3 and 4 are the
+ *           low two of lines 5 and 6; and bit 5 of 3 and 4 are bits 0 and 1 of line 7;
+ *   6 bits: the tops of 0 to 2 are line 6, and those of 3 to 5 line 7, lowest bits first;
+ *   7 bits: the top of i is bit i of line 7. */
 typedef struct {
     const uint8_t *tiles;
     const float *bias; /* [panels * PANEL], or NULL */
+    /* [groups * GROUP], or NULL if it is not calibrated. Each column of the weights was divided by
+     * its factor before rotation, and each input is multiplied by it. */
+    const float *balance;
     int panels, groups, bits;
 } Matrix;
 
@@ -33,6 +50,13 @@ static inline size_t tile_bytes(int bits) { return TILE_HEADER + (size_t)2 * bit
 
 static inline const uint8_t *panel_tiles(const Matrix *matrix, int panel) {
     return matrix->tiles + (size_t)panel * matrix->groups * tile_bytes(matrix->bits);
+}
+
+/* Without VNNI, x86 multiplies bytes into 16-bit lanes, each of which takes one pair of every four
+ * inputs, and widening them costs a second multiply. Activations are quantised so that the products
+ * of this many consecutive lines can be added first. */
+static inline int narrow_lines(int bits, bool is_calibrated) {
+    return bits <= 6 ? GROUP_LINES : bits == 7 && is_calibrated ? 4 : 1;
 }
 
 typedef struct {
@@ -45,7 +69,20 @@ typedef struct {
     int8_t *codes;      /* [groups][stride][GROUP] */
     GroupScale *scales; /* [groups][stride] */
     int stride, bits;
+    const float *balance; /* the matrix's */
+    /* NULL, unless calibrating: [groups * GROUP], each input's sum of squares so far. */
+    float *squares;
 } Codes;
+
+/* One group's part of one row's sums, for a product whose groups are divided among threads. */
+typedef struct {
+    float sums[PANEL], scales[PANEL];
+} Term;
+
+enum {
+    MAX_TERM_ROWS = 4,
+    SPARE_ROWS = 15 /* of codes, past the last, which a product may read and ignore */
+};
 
 /* As stoker.models.ops.Gating. */
 typedef struct {
@@ -62,23 +99,28 @@ typedef struct {
 } Visit;
 
 enum {
-    BLOCK = 32,        /* tokens in a KV block */
-    KEY_TILE = 128,    /* keys whose products are summed as integers */
+    BLOCK = 32,     /* tokens in a KV block */
+    KEY_TILE = 128, /* keys whose products are summed as integers */
+    TILE_BLOCKS = KEY_TILE / BLOCK,
     KEY_SPAN = 512,    /* keys that one thread attends to alone */
     MAX_HEAD = 512,    /* elements */
     PARTIAL_EXTRA = 32 /* floats after a partial result's values: see Partial */
 };
 
 /* A KV pool is [blocks][layers][KV heads] of pages. With head_size rounded up to `padded`, a page
- * is float key_scales[BLOCK], value_scales[BLOCK]; int16 keys[padded / 2][BLOCK][2], values[BLOCK /
- * 2][padded][2]; so that the pairs which a 16-bit dot product sums are adjacent. */
+ * is its scales, keys[padded / 2][BLOCK][2] and values[BLOCK / 2][padded][2], so that the pairs
+ * which a 16-bit dot product sums are adjacent. An element is a signed integer of 2 bytes, or of 1
+ * in a head that was rotated first. */
 typedef struct {
     float key_scales[BLOCK], value_scales[BLOCK];
-    int16_t data[];
+    uint8_t data[];
 } Page;
 
 static inline int padded_head(int head_size) { return round_up(head_size, 32); }
-static inline size_t page_bytes(int padded) { return sizeof(Page) + (size_t)4 * BLOCK * padded; }
+
+static inline size_t page_bytes(int padded, int element_bytes) {
+    return sizeof(Page) + (size_t)2 * BLOCK * padded * element_bytes;
+}
 
 /* What is done to a head before it is quantised. */
 typedef struct {
@@ -88,23 +130,19 @@ typedef struct {
     int rotary_half; /* 0: no rope */
 } HeadRecipe;
 
-/* One KV head's pages for one sequence. */
-typedef struct {
-    const uint8_t *base; /* the head's page in block 0 */
-    const int32_t *block_ids;
-    int count;
-} PageTable;
+static inline int first_visible(int position, int window) {
+    return window ? max_int(position - window + 1, 0) : 0;
+}
 
-/* Query rows of one sequence that share a KV head. Row r is at position
- * first_position + (first_row + r) / group_size. */
+/* Query rows, of one sequence or several, and a tile of keys that they share. */
 typedef struct {
     const int16_t *queries;    /* [rows][padded] */
     const float *query_scales; /* [rows]; they include the softmax scale, in base 2 */
-    int rows, first_row, group_size, first_position;
-    int padded, window;
-    size_t block_bytes;
-    PageTable pages;
-    PageTable following; /* what the thread is likely to read next, which is fetched ahead */
+    const int *positions;      /* [rows] */
+    int rows, padded, element_bytes, window;
+    int first_key;
+    const Page *pages[TILE_BLOCKS];    /* NULL where no row reaches */
+    const Page *upcoming[TILE_BLOCKS]; /* what the thread is likely to read next; or NULL */
 } QueryRows;
 
 /* One row's attention over some of the keys: softmax weights are 2^(score - exponent). */

@@ -43,13 +43,11 @@ def open_device(config: EngineConfig, threads: int) -> Device:
             kind.prefers_static and bucketing_switch(os.environ) is not False
         )
     if is_static or kind.has_kernels:
-        kind.keep_graphs_in(_cache_folder(config.cache_dir))
+        kind.keep_graphs_in(_graph_folder(config.cache_folder))
     return kind(index, threads, is_static)
 
 
-def _cache_folder(given: str | None) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "stoker"
-    folder = Path(given or os.environ.get("STOKER_CACHE_DIR") or default).expanduser().absolute()
+def _graph_folder(folder: Path) -> Path:
     # The compilers key what they keep by their own versions. It is code, so it is kept private.
     graphs = folder / "graphs-v1"
     try:

@@ -14,25 +14,34 @@ typedef struct {
 /* SOFT_CAP is cap * tanh(x / cap). */
 typedef enum { GELU, GELU_TANH, RELU, SILU, SIGMOID, SOFT_CAP, ACTIVATIONS } Activation;
 
+/* `sums` is [panels][rows][PANEL]. The first panel's `destination`, if any, may be fetched. */
+typedef void MultiplyPanels(const Matrix *matrix, Range panels, const Codes *x, Range rows,
+                            float *sums, Destination destination);
+
 typedef struct {
     const char *name;
 
-    /* `values` is [rows <= PANEL][width]; what is missing is zero. False if any is not finite. */
-    bool (*pack_panel)(const float *values, int rows, int width, int bits, uint8_t *tiles);
+    /* `values` is [rows <= PANEL][width]; what is missing is zero. False if any is not finite.
+     * A rough packing does not search for its scales. */
+    bool (*pack_panel)(const float *values, int rows, int width, int bits, bool is_rough,
+                       uint8_t *tiles);
     /* Writes groups * GROUP values. */
     void (*unpack_row)(const Matrix *matrix, int row, float scale, float *out);
 
     /* RMS-normalises first, if `norm` is given; it is padded to whole groups. */
-    void (*quantize_row)(const float *x, int width, const float *norm, float eps, Codes *out,
-                         int row);
-    /* `sums` is [rows][PANEL]. Their `destination`, if any, is fetched on the way. */
-    void (*multiply_panel)(const Matrix *matrix, int panel, const Codes *x, int first_row, int rows,
-                           float *sums, Destination destination);
+    void (*quantize_row)(const float *x, int width, const float *norm, float eps, Range groups,
+                         const Codes *out, int row);
+    MultiplyPanels *multiply_panels;
+    /* The same bits in two parts, for the first MAX_TERM_ROWS rows at most. `terms` is
+     * [groups of the matrix][rows]. */
+    void (*list_terms)(const Matrix *matrix, int panel, Range groups, const Codes *x, int rows,
+                       Term *terms);
+    void (*add_terms)(const Matrix *matrix, int panel, const Term *terms, int rows, float *sums);
     /* out = scale * sums, plus its own value if `accumulate`. */
     void (*store_panel)(const float *sums, int rows, float scale, bool accumulate, Destination out);
     /* `sums` is four panels' [rows][PANEL]: the two halves of a group of gates, then of ups. */
     void (*gate_group)(const Gating *gating, const float *sums, int first_row, int rows, int group,
-                       Codes *out);
+                       const Codes *out);
 
     /* One panel of a router, and of its `bias` if any, times `rows` rows of floats. */
     void (*score_experts)(const float *panel, const float *bias, const float *x, size_t stride,
@@ -59,14 +68,16 @@ typedef struct {
 
     /* `angles` is the token's cosines, then its sines. Returns the query's scale. */
     float (*prepare_query)(const HeadRecipe *recipe, const float *query, const float *angles,
-                           int16_t *out);
+                           int element_bytes, int16_t *out);
     /* `recipes` are the key's and the value's. */
     void (*cache_token)(const HeadRecipe recipes[2], const float *key, const float *value,
-                        const float *angles, Page *page, int slot);
-    void (*attend_span)(const QueryRows *queries, int span, float *partials);
+                        const float *angles, int element_bytes, Page *page, int slot);
+    /* Continues each row's partial result. */
+    void (*attend_tile)(const QueryRows *queries, float *partials);
     void (*merge_partial)(Partial *into, const Partial *next, int padded);
     /* `sink` is a score that joins the softmax with no value; -inf for none. */
-    void (*finish_partial)(const Partial *partial, float sink, int head_size, float *out);
+    void (*finish_partial)(const Partial *partial, float sink, int head_size, int element_bytes,
+                           float *out);
 
     /* The maximum of each MAXIMA_RUN values. False if any value is NaN. */
     bool (*run_maxima)(const float *values, int count, float *maxima);
@@ -74,7 +85,11 @@ typedef struct {
     void (*exponentiate)(float *values, int count, float top, float temperature);
 } Kernels;
 
-enum { MAX_KERNEL_SETS = 4 };
+extern const Kernels avx512_vnni_kernels, avx512_kernels, avx_vnni_kernels, avx2_kernels,
+    arm_dot_kernels, portable_kernels;
+MultiplyPanels amx_multiply_panels, i8mm_multiply_panels;
+
+enum { MAX_KERNEL_SETS = 6 };
 
 /* The sets that this CPU can run, fastest first. */
 int usable_kernels(const Kernels *sets[MAX_KERNEL_SETS]);
@@ -84,11 +99,18 @@ int usable_kernels(const Kernels *sets[MAX_KERNEL_SETS]);
 #define HAVE_X86_KERNELS 1
 #if (defined(__clang__) ? __clang_major__ >= 13 : __GNUC__ >= 11)
 #define HAVE_AVX_VNNI_KERNELS 1
+#if defined(__linux__)
+#define HAVE_AMX_KERNELS 1
+#endif
 #endif
 #elif defined(__aarch64__)
 /* Before version 16, Clang declares the dot product only if the whole build targets it. */
 #if !defined(__clang__) || __clang_major__ >= 16 || defined(__ARM_FEATURE_DOTPROD)
 #define HAVE_ARM_KERNELS 1
+#endif
+#if defined(__linux__) && (defined(__clang__) ? __clang_major__ >= 16 : __GNUC__ >= 10) && \
+    (!defined(__ARM_FEATURE_DOTPROD) || defined(__ARM_FEATURE_MATMUL_INT8))
+#define HAVE_I8MM_KERNELS 1
 #endif
 #endif
 

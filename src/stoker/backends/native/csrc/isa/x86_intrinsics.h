@@ -7,6 +7,8 @@
 #include <simde/x86/fma.h>
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
 #define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32
+#undef _mm512_madd_epi16 /* version 0.7 gives its alias the masked form's arguments */
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 #else
 #include <immintrin.h>
 #endif

@@ -1,4 +1,4 @@
-/* Attention of some query rows over one span of a KV head.
+/* Attention of some query rows over one tile of a KV head.
  *
  * Keys are taken in tiles and spans at fixed positions, products are exact integers, and a key that
  * a row may not see adds an exact zero. So a row's result does not depend on the rows beside it. */
@@ -6,11 +6,11 @@
 
 #include "heads.h"
 
-enum { TILE_BLOCKS = KEY_TILE / BLOCK, BLOCK_VECS = BLOCK / LANES, PAGES_AHEAD = 2 };
+enum { BLOCK_VECS = BLOCK / LANES, KEY_LANES = KEY_VECS * LANES, PAIR_RUN = 4 };
 
 /* A tile of keys, as up to TILE_ROWS query rows see it. */
 typedef struct {
-    const Page *pages[TILE_BLOCKS];
+    const Page *const *pages;
     const Page *upcoming[TILE_BLOCKS]; /* each is fetched while its page is read; or NULL */
     int first_block, end_block;        /* those that any of the rows sees */
     int first_key[TILE_ROWS], last_key[TILE_ROWS];  /* that each row sees, from the tile's start */
@@ -28,39 +28,47 @@ INLINE float power_of_two(float n) {
     return power.value;
 }
 
-INLINE void add_pair_products(int rows, vi sums[TILE_ROWS][TILE_VECS], const int16_t *left,
-                              int left_stride, const int16_t *right, int right_stride, int pairs,
-                              const int16_t *upcoming) {
-    UNROLL_BY(2)
-    for (int pair = 0; pair < pairs; pair++, right += right_stride) {
-        if (upcoming)
-            prefetch_bytes(upcoming, sizeof(int16_t) * pair * 2 * BLOCK,
-                           sizeof(int16_t) * 2 * BLOCK);
-        vi columns[TILE_VECS];
-        UNROLLED_FOR (int v = 0; v < TILE_VECS; v++) columns[v] = load_i(right + 2 * v * LANES);
-        UNROLLED_FOR (int r = 0; r < rows; r++) {
-            vi both = broadcast4(left + r * left_stride + 2 * pair);
-            UNROLLED_FOR (int v = 0; v < TILE_VECS; v++)
-                sums[r][v] = dot16(sums[r][v], columns[v], both);
+/* Fetches as many bytes of `upcoming` as it reads of `right`, which keeps the memory busy. */
+INLINE void add_pair_products(int rows, int element_bytes, PairSums sums[TILE_ROWS][KEY_VECS],
+                              const int16_t *left, size_t left_stride, const uint8_t *right,
+                              size_t right_stride, size_t pairs, const uint8_t *upcoming) {
+    size_t vec_bytes = 2 * LANES * element_bytes, run_bytes = PAIR_RUN * KEY_VECS * vec_bytes;
+    UNROLL_BY(1)
+    for (const int16_t *end = left + 2 * pairs; left < end; left += 2 * PAIR_RUN) {
+        left = opaque(left), right = opaque(right);
+        if (upcoming) prefetch_far(upcoming, 0, run_bytes), upcoming += run_bytes;
+        UNROLLED_FOR (size_t pair = 0; pair < PAIR_RUN;
+                      pair++, right += right_stride * element_bytes) {
+            vi columns[KEY_VECS];
+            UNROLLED_FOR (int v = 0; v < KEY_VECS; v++)
+                columns[v] = element_bytes == 1 ? widen_pairs(right + v * vec_bytes)
+                                                : load_i(right + v * vec_bytes);
+            UNROLLED_FOR (int r = 0; r < rows; r++) {
+                vi both = broadcast4(left + r * left_stride + 2 * pair);
+                UNROLLED_FOR (int v = 0; v < KEY_VECS; v++)
+                    sums[r][v] = dot16(sums[r][v], columns[v], both);
+            }
         }
     }
 }
 
-INLINE void score_block(int rows, KeyTile *tile, int block, const int16_t *queries,
-                        const float *query_scales, int padded) {
+INLINE void score_block(int rows, int element_bytes, KeyTile *tile, int block,
+                        const int16_t *queries, const float *query_scales, int padded) {
     const Page *page = tile->pages[block], *upcoming = tile->upcoming[block];
-    if (upcoming) prefetch_bytes(upcoming, 0, sizeof(Page));
-    for (int key = 0; key < BLOCK; key += TILE_VECS * LANES) {
-        vi sums[TILE_ROWS][TILE_VECS];
+    if (upcoming) prefetch_far(upcoming, 0, sizeof(Page));
+    UNROLL_BY(1)
+    for (int key = 0; key < BLOCK; key += KEY_LANES) {
+        PairSums sums[TILE_ROWS][KEY_VECS];
         UNROLLED_FOR (int r = 0; r < rows; r++)
-            UNROLLED_FOR (int v = 0; v < TILE_VECS; v++) sums[r][v] = (vi){0};
-        add_pair_products(rows, sums, queries, padded, page->data + 2 * key, 2 * BLOCK, padded / 2,
-                          upcoming && !key ? upcoming->data : NULL);
+            UNROLLED_FOR (int v = 0; v < KEY_VECS; v++) sums[r][v] = (PairSums){0};
+        add_pair_products(rows, element_bytes, sums, queries, padded,
+                          page->data + 2 * key * element_bytes, 2 * BLOCK, padded / 2,
+                          upcoming ? upcoming->data + key * padded * element_bytes : NULL);
         UNROLLED_FOR (int r = 0; r < rows; r++)
-            UNROLLED_FOR (int v = 0; v < TILE_VECS; v++) {
+            UNROLLED_FOR (int v = 0; v < KEY_VECS; v++) {
                 vf scales = load_f(page->key_scales + key + v * LANES) * query_scales[r];
                 store_f(tile->scores[r] + block * BLOCK + key + v * LANES,
-                        to_float(sums[r][v]) * scales);
+                        to_float(total_of(sums[r][v])) * scales);
             }
     }
 }
@@ -117,83 +125,71 @@ INLINE void weigh_keys(bool masked, int rows, KeyTile *tile, float *partials, in
     }
 }
 
-INLINE void add_values(int rows, const KeyTile *tile, int element, float *partials, int padded) {
-    vi sums[TILE_ROWS][TILE_VECS];
+INLINE void add_values(int rows, int element_bytes, const KeyTile *tile, int element,
+                       float *partials, int padded) {
+    PairSums sums[TILE_ROWS][KEY_VECS];
     UNROLLED_FOR (int r = 0; r < rows; r++)
-        UNROLLED_FOR (int v = 0; v < TILE_VECS; v++) sums[r][v] = (vi){0};
+        UNROLLED_FOR (int v = 0; v < KEY_VECS; v++) sums[r][v] = (PairSums){0};
     for (int block = tile->first_block; block < tile->end_block; block++) {
-        const int16_t *values = tile->pages[block]->data + BLOCK * padded + 2 * element;
-        const Page *upcoming = element % 32 ? NULL : tile->upcoming[block];
-        add_pair_products(rows, sums, tile->weights[0] + block * BLOCK, KEY_TILE, values,
+        const Page *upcoming = tile->upcoming[block];
+        add_pair_products(rows, element_bytes, sums, tile->weights[0] + block * BLOCK, KEY_TILE,
+                          tile->pages[block]->data + (BLOCK * padded + 2 * element) * element_bytes,
                           2 * padded, BLOCK / 2,
-                          upcoming ? upcoming->data + BLOCK * (padded + element) : NULL);
+                          upcoming ? upcoming->data + BLOCK * (padded + element) * element_bytes
+                                   : NULL);
     }
     UNROLLED_FOR (int r = 0; r < rows; r++)
-        UNROLLED_FOR (int v = 0; v < TILE_VECS; v++) {
+        UNROLLED_FOR (int v = 0; v < KEY_VECS; v++) {
             float *at = partial_at(partials, r, padded)->values + element + v * LANES;
-            vf added = to_float(sums[r][v]) * tile->weight_scales[r];
+            vf added = to_float(total_of(sums[r][v])) * tile->weight_scales[r];
             store_f(at, vfma(load_f(at), splat_f(tile->decay[r]), added));
         }
 }
 
-INLINE int last_visible(const QueryRows *q, int row) {
-    return q->first_position + (q->first_row + row) / q->group_size;
-}
-
-INLINE int first_visible(const QueryRows *q, int position) {
-    return q->window ? max_int(position - q->window + 1, 0) : 0;
-}
-
-/* Past the rows' own pages come the following ones, and then NULL. */
-INLINE const Page *page_of(const QueryRows *q, int block) {
-    const PageTable *table = &q->pages;
-    if (block >= table->count) block -= table->count, table = &q->following;
-    if (block >= table->count) return NULL;
-    return (const Page *)(table->base + table->block_ids[block] * q->block_bytes);
-}
-
-static void attend_tile(const QueryRows *q, int first_row, int rows, int first_key,
+INLINE void attend_rows(int element_bytes, const QueryRows *q, int first_row, int rows,
                         float *partials) {
     KeyTile tile;
-    int padded = q->padded, position = last_visible(q, first_row);
-    int within = (q->first_row + first_row) % q->group_size;
+    int padded = q->padded, earliest = KEY_TILE, latest = -1;
+    bool is_masked = false;
     for (int r = 0; r < rows; r++) {
-        tile.first_key[r] = first_visible(q, position) - first_key;
-        tile.last_key[r] = position - first_key;
-        if (++within == q->group_size) within = 0, position++;
+        int position = q->positions[first_row + r];
+        tile.first_key[r] = first_visible(position, q->window) - q->first_key;
+        tile.last_key[r] = position - q->first_key;
+        earliest = min_int(earliest, tile.first_key[r]), latest = max_int(latest, tile.last_key[r]);
+        is_masked |= tile.first_key[r] > 0 || tile.last_key[r] < KEY_TILE - 1;
     }
-    if (tile.last_key[rows - 1] < 0 || tile.first_key[0] >= KEY_TILE) return;
-    tile.first_block = max_int(tile.first_key[0], 0) / BLOCK;
-    tile.end_block = min_int(tile.last_key[rows - 1] / BLOCK + 1, TILE_BLOCKS);
+    if (latest < 0 || earliest >= KEY_TILE) return;
+    tile.pages = q->pages;
+    tile.first_block = max_int(earliest, 0) / BLOCK;
+    tile.end_block = min_int(latest / BLOCK + 1, TILE_BLOCKS);
 
-    for (int block = tile.first_block; block < tile.end_block; block++) {
-        tile.pages[block] = page_of(q, first_key / BLOCK + block);
-        tile.upcoming[block] =
-            first_row ? NULL : page_of(q, first_key / BLOCK + block + PAGES_AHEAD);
-        WITH_CONSTANT_ROWS(rows, TILE_ROWS, score_block, &tile, block,
-                           q->queries + first_row * padded, q->query_scales + first_row, padded)
+    /* Many rows take several passes, which each fetch some of the upcoming pages. */
+    int pass = first_row / TILE_ROWS, passes = ceil_div(q->rows, TILE_ROWS);
+    for (int block = 0; block < TILE_BLOCKS; block++) {
+        tile.upcoming[block] = block * passes / TILE_BLOCKS == pass ? q->upcoming[block] : NULL;
+        if (block >= tile.first_block && block < tile.end_block) {
+            WITH_CONSTANT_ROWS(rows, TILE_ROWS, score_block, element_bytes, &tile, block,
+                               q->queries + first_row * padded, q->query_scales + first_row, padded)
+        }
     }
-    if (tile.first_key[rows - 1] <= 0 && tile.last_key[0] >= KEY_TILE - 1)
-        weigh_keys(false, rows, &tile, partials, padded);
-    else
+    if (is_masked)
         weigh_keys(true, rows, &tile, partials, padded);
-    for (int element = 0; element < padded; element += TILE_VECS * LANES)
-        WITH_CONSTANT_ROWS(rows, TILE_ROWS, add_values, &tile, element, partials, padded)
+    else
+        weigh_keys(false, rows, &tile, partials, padded);
+    for (int element = 0; element < padded; element += KEY_LANES)
+        WITH_CONSTANT_ROWS(rows, TILE_ROWS, add_values, element_bytes, &tile, element, partials,
+                           padded)
 }
 
-static void attend_span(const QueryRows *q, int span, float *partials) {
-    for (int row = 0; row < q->rows; row++) {
-        Partial *partial = partial_at(partials, row, q->padded);
-        for (int i = 0; i < PARTIAL_EXTRA + q->padded; i += LANES)
-            store_f((float *)partial + i, (vf){0});
-        partial->exponent = -INF;
+static void attend_tile(const QueryRows *q, float *partials) {
+    for (int row = 0; row < q->rows; row += TILE_ROWS) {
+        int rows = min_int(q->rows - row, TILE_ROWS);
+        float *own = (float *)partial_at(partials, row, q->padded);
+        if (q->element_bytes == 1)
+            attend_rows(1, q, row, rows, own);
+        else
+            attend_rows(2, q, row, rows, own);
     }
-    int end = min_int((span + 1) * KEY_SPAN, last_visible(q, q->rows - 1) + 1);
-    for (int key = span * KEY_SPAN; key < end; key += KEY_TILE)
-        for (int row = 0; row < q->rows; row += TILE_ROWS) {
-            attend_tile(q, row, min_int(q->rows - row, TILE_ROWS), key,
-                        (float *)partial_at(partials, row, q->padded));
-        }
 }
 
 static void merge_partial(Partial *into, const Partial *next, int padded) {
@@ -209,15 +205,21 @@ static void merge_partial(Partial *into, const Partial *next, int padded) {
     into->exponent = exponent;
 }
 
-static void finish_partial(const Partial *partial, float sink, int head_size, float *out) {
+static void finish_partial(const Partial *partial, float sink, int head_size, int element_bytes,
+                           float *out) {
     vf sums[SUM_VECS];
     UNROLLED_FOR (int v = 0; v < SUM_VECS; v++) sums[v] = load_f(partial->lane_sums + v * LANES);
     float total = fold_sums(sums), excess = sink * LOG2_E - partial->exponent;
     /* Past 60, the sink leaves nothing anyway. */
     if (sink > -INF) total += vexp2(splat_f(excess > 60 ? 60 : excess))[0];
     float inverse = 1 / total;
+    _Alignas(64) float restored[MAX_HEAD];
+    const float *values = partial->values;
+    if (element_bytes == 1) {
+        values = __builtin_memcpy(restored, values, sizeof(float) * padded_head(head_size));
+        inverse /= (float)spread_head(restored, padded_head(head_size));
+    }
     int i = 0;
-    for (; i + LANES <= head_size; i += LANES)
-        store_f(out + i, load_f(partial->values + i) * inverse);
-    for (; i < head_size; i++) out[i] = partial->values[i] * inverse;
+    for (; i + LANES <= head_size; i += LANES) store_f(out + i, load_f(values + i) * inverse);
+    for (; i < head_size; i++) out[i] = values[i] * inverse;
 }

@@ -8,11 +8,14 @@ static bool to_floats(PlanObject *self, PyObject *array, int access, Span *span)
 }
 
 static bool to_matrix(PlanObject *self, PyObject *tuple, PackedMatrix *matrix) {
-    PyObject *tiles, *bias;
+    PyObject *tiles, *bias, *balance = Py_None, *squares = Py_None;
     return is_tuple(tuple) &&
-           PyArg_ParseTuple(tuple, "OOii", &tiles, &bias, &matrix->outputs, &matrix->bits) &&
+           PyArg_ParseTuple(tuple, "OOii|OO", &tiles, &bias, &matrix->outputs, &matrix->bits,
+                            &balance, &squares) &&
            hold_array(&self->weights, tiles, BYTES, READ, &matrix->tiles) &&
-           to_floats(self, bias, OPTIONAL, &matrix->bias);
+           to_floats(self, bias, OPTIONAL, &matrix->bias) &&
+           to_floats(self, balance, OPTIONAL, &matrix->balance) &&
+           to_floats(self, squares, OPTIONAL | WRITE, &matrix->squares);
 }
 
 static bool to_norm(PlanObject *self, PyObject *tuple, NormWeights *norm) {
@@ -92,10 +95,11 @@ PyObject *add_buffer(PlanObject *self, PyObject *args) {
 }
 
 PyObject *add_cache(PlanObject *self, PyObject *args) {
-    int kv_heads, head_size, window;
-    if (!PyArg_ParseTuple(args, "iii", &kv_heads, &head_size, &window) || !is_free(self))
+    int kv_heads, head_size, window, element_bytes = 2;
+    if (!PyArg_ParseTuple(args, "iii|i", &kv_heads, &head_size, &window, &element_bytes) ||
+        !is_free(self))
         return NULL;
-    const char *problem = plan_add_cache(self->plan, kv_heads, head_size, window);
+    const char *problem = plan_add_cache(self->plan, kv_heads, head_size, window, element_bytes);
     return problem ? none_or_raise(problem) : PyLong_FromLong(self->plan->num_caches - 1);
 }
 
@@ -201,4 +205,22 @@ PyObject *add_gather(PlanObject *self, PyObject *args) {
     PyObject *x;
     return add(self, PyArg_ParseTuple(args, "Oi", &x, &op.output) && to_next_input(self, x, &op),
                &op);
+}
+
+PyObject *add_import(PlanObject *self, PyObject *args) {
+    Op op = {.kind = IMPORT};
+    PyObject *array;
+    return add(self,
+               PyArg_ParseTuple(args, "Oi", &array, &op.output) &&
+                   to_floats(self, array, READ, &op.array),
+               &op);
+}
+
+PyObject *add_export(PlanObject *self, PyObject *args) {
+    Op op = {.kind = EXPORT};
+    PyObject *x, *array;
+    bool is_parsed = PyArg_ParseTuple(args, "OO", &x, &array) && to_next_input(self, x, &op) &&
+                     to_floats(self, array, WRITE, &op.array);
+    op.output = op.inputs[0].buffer;
+    return add(self, is_parsed, &op);
 }

@@ -36,14 +36,14 @@ static PyObject *packed_size(PyObject *Py_UNUSED(module), PyObject *args) {
 }
 
 static const char *pack_rows(const Kernels *kernels, Span values, int rows, int width, int bits,
-                             Span tiles) {
+                             bool is_rough, Span tiles) {
     size_t bytes = packed_bytes(rows, width, bits);
     if (!bytes || tiles.bytes != bytes || values.bytes != sizeof(float) * rows * width)
         return "the sizes of the values and the tiles do not agree";
     for (int row = 0; row < rows; row += PANEL) {
         uint8_t *panel = (uint8_t *)tiles.data + row / PANEL * packed_bytes(PANEL, width, bits);
         const float *first = (float *)values.data + (size_t)row * width;
-        if (!kernels->pack_panel(first, min_int(PANEL, rows - row), width, bits, panel))
+        if (!kernels->pack_panel(first, min_int(PANEL, rows - row), width, bits, is_rough, panel))
             return "a weight is not finite";
     }
     return NULL;
@@ -52,9 +52,9 @@ static const char *pack_rows(const Kernels *kernels, Span values, int rows, int 
 static PyObject *pack(PyObject *Py_UNUSED(module), PyObject *args) {
     const char *name, *problem;
     PyObject *values_array, *tiles_array, *result = NULL;
-    int rows, width, bits;
-    if (!PyArg_ParseTuple(args, "sO(ii)iO", &name, &values_array, &rows, &width, &bits,
-                          &tiles_array))
+    int rows, width, bits, is_rough = false;
+    if (!PyArg_ParseTuple(args, "sO(ii)iO|p", &name, &values_array, &rows, &width, &bits,
+                          &tiles_array, &is_rough))
         return NULL;
     const Kernels *kernels = find_kernels(name);
     Held *held = NULL;
@@ -62,7 +62,7 @@ static PyObject *pack(PyObject *Py_UNUSED(module), PyObject *args) {
     if (kernels && hold_array(&held, values_array, FLOATS, READ, &values) &&
         hold_array(&held, tiles_array, BYTES, WRITE, &tiles)) {
         PyThreadState *state = PyEval_SaveThread();
-        problem = pack_rows(kernels, values, rows, width, bits, tiles);
+        problem = pack_rows(kernels, values, rows, width, bits, is_rough, tiles);
         PyEval_RestoreThread(state);
         result = none_or_raise(problem);
     }
@@ -85,7 +85,8 @@ PyMODINIT_FUNC PyInit__kernels(void) {
     if (module &&
         (!plan || PyModule_AddObjectRef(module, "Plan", plan) < 0 ||
          PyModule_AddIntMacro(module, GROUP) < 0 || PyModule_AddIntMacro(module, PANEL) < 0 ||
-         PyModule_AddIntMacro(module, BLOCK) < 0 || PyModule_AddIntMacro(module, ROUTER_PANEL) < 0))
+         PyModule_AddIntMacro(module, BLOCK) < 0 || PyModule_AddIntMacro(module, ROW_BLOCK) < 0 ||
+         PyModule_AddIntMacro(module, ROUTER_PANEL) < 0))
         Py_CLEAR(module);
     Py_XDECREF(plan);
     return module;

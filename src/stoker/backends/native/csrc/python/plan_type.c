@@ -45,13 +45,10 @@ static void end_running(PlanObject *self, PyThreadState *state) {
     self->is_running = false;
 }
 
-/* A copy, so that no other thread can change an index once it is checked. */
-static bool copy_ints(Held **held, PyObject *batch, const char *name, Ints *ints) {
-    PyObject *array = PyObject_GetAttrString(batch, name);
+/* A copy, so that no other thread can change an index once it is checked. None is empty. */
+static bool copy_ints(Held **held, PyObject *array, Ints *ints) {
     Span span;
-    bool is_held = array && hold_array(held, array, INTS, READ, &span);
-    Py_XDECREF(array);
-    if (!is_held) return false;
+    if (!hold_array(held, array, INTS, OPTIONAL, &span)) return false;
     int32_t *copy = PyMem_Malloc(span.bytes);
     if (!copy) return PyErr_NoMemory();
     if (span.bytes) memcpy(copy, span.data, span.bytes);
@@ -59,16 +56,26 @@ static bool copy_ints(Held **held, PyObject *batch, const char *name, Ints *ints
     return true;
 }
 
+static PyObject *run_released(PlanObject *self, const char *(*function)(Plan *, const Step *),
+                              const Step *step) {
+    if (!is_free(self)) return NULL;
+    PyThreadState *state = begin_running(self);
+    const char *problem = function(self->plan, step);
+    end_running(self, state);
+    return none_or_raise(problem);
+}
+
 static PyObject *run(PlanObject *self, PyObject *args) {
-    enum { FIELDS = 9 };
-    static const char *const names[FIELDS] = {"token_ids",    "positions",        "past_lens",
-                                              "token_starts", "block_ids",        "block_starts",
-                                              "wanted_rows",  "window_block_ids", "state_ids"};
+    enum { FIELDS = 10 };
+    static const char *const names[FIELDS] = {
+        "token_ids",    "positions",   "past_lens",        "token_starts", "block_ids",
+        "block_starts", "wanted_rows", "window_block_ids", "state_ids",    "num_drafted"};
     Step step = {0};
     Ints *fields[FIELDS] = {&step.token_ids,    &step.positions,        &step.past_lens,
                             &step.token_starts, &step.block_ids,        &step.block_starts,
-                            &step.wanted_rows,  &step.window_block_ids, &step.state_ids};
-    PyObject *batch, *pools, *logits, *result = NULL;
+                            &step.wanted_rows,  &step.window_block_ids, &step.state_ids,
+                            &step.num_drafted};
+    PyObject *batch, *pools, *logits;
     Held *held = NULL;
     bool is_parsed = PyArg_ParseTuple(args, "OO!O", &batch, &PyTuple_Type, &pools, &logits) &&
                      hold_array(&held, logits, FLOATS, WRITE, &step.logits);
@@ -77,17 +84,56 @@ static PyObject *run(PlanObject *self, PyObject *args) {
     for (int kind = 0; kind < KINDS && is_parsed; kind++)
         is_parsed =
             hold_array(&held, PyTuple_GetItem(pools, kind), BYTES, WRITE, &step.pools[kind]);
-    for (int i = 0; i < FIELDS && is_parsed; i++)
-        is_parsed = copy_ints(&held, batch, names[i], fields[i]);
-    if (is_parsed && is_free(self)) {
-        PyThreadState *state = begin_running(self);
-        const char *problem = plan_run(self->plan, &step);
-        end_running(self, state);
-        result = none_or_raise(problem);
+    for (int i = 0; i < FIELDS && is_parsed; i++) {
+        PyObject *array = PyObject_GetAttrString(batch, names[i]);
+        is_parsed = array && copy_ints(&held, array, fields[i]);
+        Py_XDECREF(array);
     }
+    PyObject *result = is_parsed ? run_released(self, plan_run, &step) : NULL;
     for (int i = 0; i < FIELDS; i++) PyMem_Free((void *)fields[i]->data);
     release_arrays(&held);
     return result;
+}
+
+static PyObject *accept_drafts(PlanObject *self, PyObject *args) {
+    enum { FIELDS = 3 };
+    Step step = {0};
+    Ints *fields[FIELDS] = {&step.token_ids, &step.token_starts, &step.state_ids};
+    PyObject *arrays[FIELDS], *states;
+    Held *held = NULL;
+    bool is_parsed = PyArg_ParseTuple(args, "OOOO", &arrays[0], &arrays[1], &arrays[2], &states) &&
+                     hold_array(&held, states, BYTES, WRITE, &step.pools[STATE]);
+    for (int i = 0; i < FIELDS && is_parsed; i++)
+        is_parsed = copy_ints(&held, arrays[i], fields[i]);
+    PyObject *result = is_parsed ? run_released(self, plan_accept, &step) : NULL;
+    for (int i = 0; i < FIELDS; i++) PyMem_Free((void *)fields[i]->data);
+    release_arrays(&held);
+    return result;
+}
+
+static PyObject *bind_thread(PlanObject *self, PyObject *args) {
+    int thread;
+    PyObject *array, *result = NULL;
+    Held *held = NULL;
+    Span cpus;
+    if (PyArg_ParseTuple(args, "iO", &thread, &array) &&
+        hold_array(&held, array, INTS, READ, &cpus))
+        result = PyBool_FromLong(
+            pool_bind(self->plan->pool, thread, cpus.data, cpus.bytes / sizeof(int)));
+    release_arrays(&held);
+    return result;
+}
+
+static PyObject *job_sizes(PlanObject *self, PyObject *Py_UNUSED(args)) {
+    if (!is_free(self)) return NULL;
+    const int *sizes;
+    int count = pool_list_jobs(self->plan->pool, &sizes);
+    PyObject *list = PyList_New(count);
+    for (int i = 0; list && i < count; i++) {
+        PyObject *size = PyLong_FromLong(sizes[i]);
+        if (!size || PyList_SetItem(list, i, size) < 0) Py_CLEAR(list);
+    }
+    return list;
 }
 
 static bool to_sampling_input(PyObject *tuple, Span logits, size_t stride, int vocab_size,
@@ -141,11 +187,11 @@ static PyObject *sample(PlanObject *self, PyObject *args) {
 
 #define METHOD(name) {#name, (PyCFunction)name, METH_VARARGS, NULL}
 static PyMethodDef methods[] = {
-    METHOD(add_buffer),  METHOD(add_cache),      METHOD(add_embed),
-    METHOD(add_angles),  METHOD(add_linear),     METHOD(add_mlp),
-    METHOD(add_experts), METHOD(add_attention),  METHOD(add_delta),
-    METHOD(add_copy),    METHOD(add_activation), METHOD(add_multiply),
-    METHOD(add_gather),  METHOD(block_bytes),    METHOD(run),
+    METHOD(add_buffer),  METHOD(add_cache),     METHOD(add_embed),      METHOD(add_angles),
+    METHOD(add_linear),  METHOD(add_mlp),       METHOD(add_experts),    METHOD(add_attention),
+    METHOD(add_delta),   METHOD(add_copy),      METHOD(add_activation), METHOD(add_multiply),
+    METHOD(add_gather),  METHOD(add_import),    METHOD(add_export),     METHOD(accept_drafts),
+    METHOD(bind_thread), METHOD(job_sizes),     METHOD(block_bytes),    METHOD(run),
     METHOD(sample),      {NULL, NULL, 0, NULL},
 };
 

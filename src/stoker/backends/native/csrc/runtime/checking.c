@@ -18,15 +18,18 @@ static bool is_buffer(const Plan *plan, int index) {
     return is_within(index, 0, plan->num_buffers - 1);
 }
 
-static bool are_matrices(const PackedMatrix *matrix, int inputs, size_t count) {
+static bool are_matrices(const PackedMatrix *matrix, int inputs, size_t count, size_t num_inputs) {
     size_t bytes = packed_bytes(matrix->outputs, inputs, matrix->bits);
     return bytes && matrix->tiles.data && matrix->tiles.bytes == count * bytes &&
-           is_absent_or_holds(matrix->bias, count * round_up(matrix->outputs, PANEL));
+           is_absent_or_holds(matrix->bias, count * round_up(matrix->outputs, PANEL)) &&
+           is_absent_or_holds(matrix->balance, num_inputs * round_up(inputs, GROUP)) &&
+           is_absent_or_holds(matrix->squares, num_inputs * round_up(inputs, GROUP));
 }
 
 static bool has_its_inputs(const Op *op) {
     switch (op->kind) {
     case EMBED:
+    case IMPORT:
     case ANGLES: return op->num_inputs == 0;
     case EXPERTS:
     case MULTIPLY: return op->num_inputs == 2;
@@ -74,10 +77,10 @@ static const char *check_input(const Plan *plan, const Op *op, int input) {
 }
 
 static const char *check_product(const Op *op, const Buffer *out, int count) {
-    if (!are_matrices(&op->matrix, op->inputs[0].width, count))
+    if (!are_matrices(&op->matrix, op->inputs[0].width, count, 1))
         return "the matrix does not fit its input";
     if (op->kind != LINEAR && (op->matrix.outputs % (2 * GROUP) ||
-                               !are_matrices(&op->down, op->matrix.outputs / 2, count)))
+                               !are_matrices(&op->down, op->matrix.outputs / 2, count, count)))
         return "the two matrices do not fit each other";
     int outputs = op->kind == LINEAR ? op->matrix.outputs : op->down.outputs;
     return outputs == out->width ? NULL : "the matrix does not fit its output";
@@ -149,7 +152,7 @@ const char *check_op(const Plan *plan, const Op *op) {
     const Buffer *out = &plan->buffers[op->output];
     switch (op->kind) {
     case EMBED:
-        return !out->wanted_only && are_matrices(&op->matrix, out->width, 1)
+        return !out->wanted_only && are_matrices(&op->matrix, out->width, 1, 1)
                    ? NULL
                    : "the table does not fit its output";
     case ANGLES:
@@ -162,6 +165,8 @@ const char *check_op(const Plan *plan, const Op *op) {
     case EXPERTS: return check_experts(op, out);
     case ATTENTION: return check_attention(plan, op, out);
     case DELTA: return check_delta(op, out);
+    case IMPORT:
+    case EXPORT: return op->array.data ? NULL : "there is no array";
     case COPY:
     case ACTIVATE:
     case MULTIPLY:

@@ -25,7 +25,7 @@ typedef struct {
 typedef struct {
     const Run *run;
     const Router *router;
-    int rows, score_stride, num_parties, task_panels;
+    int rows, quantize_rows, score_stride, num_parties, task_panels;
     float *scores;   /* [rows][score_stride] */
     Choice *choices; /* [rows][top_k] */
     Visit *visits;   /* [rows * top_k], by expert and then by row */
@@ -34,6 +34,7 @@ typedef struct {
     Codes input, gated;   /* a row for each visit */
 } Mixture;
 
+/* For multiplying, which asks of the balance only whether there is one. */
 static Matrix matrix_of(const Matrix *first, int expert) {
     Matrix matrix = *first;
     matrix.tiles = panel_tiles(first, expert * first->panels);
@@ -110,10 +111,10 @@ static void quantize_visits(void *context, int task, int thread) {
     (void)thread;
     Mixture *m = context;
     Codes *x = &m->input;
-    for (int row = task * QUANTIZE_ROWS; row < min_int((task + 1) * QUANTIZE_ROWS, m->rows);
+    for (int row = task * m->quantize_rows; row < min_int((task + 1) * m->quantize_rows, m->rows);
          row++) {
         const Choice *chosen = m->choices + (size_t)row * m->router->top_k;
-        quantize_input(m->run, row, x, chosen[0].visit);
+        quantize_input(m->run, row, (Range){0, m->gate_up.groups}, x, chosen[0].visit);
         for (size_t group = 0; group < (size_t)m->gate_up.groups; group++)
             for (int i = 1; i < m->router->top_k; i++) {
                 size_t from = group * x->stride + chosen[0].visit,
@@ -129,8 +130,12 @@ static void compute_hidden(void *context, int task, int thread) {
     Mixture *m = context;
     const Party *party = &m->parties[task / m->down.groups];
     Matrix matrix = matrix_of(&m->gate_up, party->expert);
+    Codes gated = m->gated;
+    size_t own = (size_t)party->expert * m->down.groups * GROUP;
+    if (gated.balance) gated.balance += own;
+    if (gated.squares) gated.squares += own;
     compute_hidden_group(m->run, &matrix, task % m->down.groups, &m->input, party->first,
-                         party->count, &m->gated);
+                         party->count, &gated);
 }
 
 /* A task has some columns of the output to itself, and takes every expert in turn. */
@@ -145,11 +150,13 @@ static void add_outputs(void *context, int task, int thread) {
     _Alignas(64) float sums[ROW_BLOCK * PANEL];
     for (const Party *party = m->parties; party < m->parties + m->num_parties; party++) {
         Matrix matrix = matrix_of(&m->down, party->expert);
-        for (int panel = first; panel < end; panel++) {
-            kernels->multiply_panel(&matrix, panel, &m->gated, party->first, party->count, sums,
-                                    (Destination){0});
-            kernels->add_visits(sums, m->visits + party->first, party->count,
-                                (Destination){out->data + panel * PANEL, out->stride});
+        Range visits = {party->first, party->first + party->count};
+        for (int panel = first; panel < end;) {
+            Range panels = {panel, min_int(panel + (party->count <= PAIRED_ROWS ? 2 : 1), end)};
+            kernels->multiply_panels(&matrix, panels, &m->gated, visits, sums, (Destination){0});
+            for (const float *own = sums; panel < panels.end; panel++, own += party->count * PANEL)
+                kernels->add_visits(own, m->visits + party->first, party->count,
+                                    (Destination){out->data + panel * PANEL, out->stride});
         }
     }
 }
@@ -160,8 +167,8 @@ static bool reserve_memory(Mixture *m) {
     size_t scores = (size_t)m->rows * m->score_stride,
            parties = m->router->experts + visits / ROW_BLOCK;
     if (parties * m->down.groups > INT32_MAX ||
-        !reserve_codes(&scratch[0], visits, &m->gate_up, &m->input) ||
-        !reserve_codes(&scratch[1], visits, &m->down, &m->gated) ||
+        !reserve_codes(&scratch[0], visits, &m->run->op->matrix, m->gate_up.groups, &m->input) ||
+        !reserve_codes(&scratch[1], visits, &m->run->op->down, m->down.groups, &m->gated) ||
         !scratch_reserve(&scratch[2], scores * sizeof(float) +
                                           visits * (sizeof(Choice) + sizeof(Visit)) +
                                           parties * sizeof(Party)))
@@ -187,11 +194,14 @@ bool run_experts(const Run *run) {
     pool_run(pool, score_rows, &m, row_tasks * (m.score_stride / ROUTER_PANEL));
     pool_run(pool, choose_experts, &m, row_tasks);
     sort_visits(&m);
-    pool_run(pool, quantize_visits, &m, ceil_div(m.rows, QUANTIZE_ROWS));
+    /* A sum of squares has one task, which takes the rows in order. */
+    m.quantize_rows =
+        m.input.squares ? m.rows : min_int(ceil_div(m.rows, pool_size(pool)), QUANTIZE_ROWS);
+    pool_run(pool, quantize_visits, &m, ceil_div(m.rows, m.quantize_rows));
     pool_run(pool, compute_hidden, &m, m.num_parties * m.down.groups);
 
     /* Few rows' hidden layers stay in the cache anyway, and small tasks end more evenly. */
-    int most = min_int(min_int(m.rows, MAX_TASK_PANELS),
+    int most = min_int(min_int(2 * m.rows, MAX_TASK_PANELS),
                        m.down.panels / (TASKS_PER_THREAD * pool_size(pool)));
     m.task_panels = max_int(most, 1);
     pool_run(pool, add_outputs, &m, ceil_div(m.down.panels, m.task_panels));

@@ -17,6 +17,7 @@ enum {
     MAX_CACHES = 1024,
     MAX_INPUTS = 3,
     OP_SCRATCHES = 3,
+    ROW_BLOCK = 132, /* rows that share one pass over a panel; whole register tiles */
     NO_BUFFER = -1,
 };
 
@@ -45,10 +46,13 @@ typedef struct {
 static inline size_t buffer_stride(const Buffer *buffer) { return round_up(buffer->width, GROUP); }
 
 /* A matrix as Python gives it; its inputs are the width of what it multiplies. For experts, the
- * spans hold one such matrix for each, end to end. */
+ * spans hold one such matrix for each, end to end, but their gates and ups have one input, and so
+ * one `balance` and one `squares`. */
 typedef struct {
     Span tiles, bias;
     int outputs, bits;
+    Span balance; /* as in Matrix */
+    Span squares; /* as in Codes. A step may then have ROW_BLOCK tokens at most */
 } PackedMatrix;
 
 typedef struct {
@@ -69,7 +73,8 @@ typedef enum { FULL, WINDOW, STATE, KINDS } BlockKind;
 /* The keys and values of one layer, or of several that share them. */
 typedef struct {
     int kv_heads, head_size, window; /* 0: no window */
-    size_t offset;                   /* within a block of its kind */
+    int element_bytes;
+    size_t offset; /* within a block of its kind */
 } Cache;
 
 static inline BlockKind cache_kind(const Cache *cache) { return cache->window ? WINDOW : FULL; }
@@ -86,7 +91,8 @@ typedef struct {
     int key_heads, value_heads, key_size, value_size, taps;
     Span convolution; /* [taps][channels] */
     Span decay_rates, decay_biases;
-    size_t offset; /* within a state block; set by plan_add */
+    size_t offset;   /* within a state block; set by plan_add */
+    Scratch journal; /* the inputs of the last step's drafted tokens, side by side in each row */
 } DeltaRule;
 
 static inline int delta_channels(const DeltaRule *rule) {
@@ -112,6 +118,8 @@ static inline size_t delta_matrix_floats(const DeltaRule *rule) {
  * ACTIVATE   output = activation(x); `scale` is SOFT_CAP's cap
  * MULTIPLY   output = x * y
  * GATHER     output = the wanted rows of x
+ * IMPORT     output = the first rows of `array`
+ * EXPORT     the first rows of `array` = x; `output` is x's buffer, which it leaves alone
  *
  * The x of a product may have a norm over its whole width. COPY and ATTENTION take any norm and
  * rope, but for rope on values or with `accumulate`. All other inputs are plain. */
@@ -127,6 +135,8 @@ typedef enum {
     ACTIVATE,
     MULTIPLY,
     GATHER,
+    IMPORT,
+    EXPORT,
 } OpKind;
 
 typedef struct {
@@ -144,6 +154,7 @@ typedef struct {
     Span sinks;
     DeltaRule rule;
     Activation activation;
+    Span array; /* rows of floats, without padding */
 } Op;
 
 typedef struct {
@@ -155,6 +166,7 @@ typedef struct {
 typedef struct {
     Ints token_ids, positions, past_lens, token_starts, block_ids, block_starts, wanted_rows;
     Ints window_block_ids, state_ids;
+    Ints num_drafted; /* may be empty */
     Span pools[KINDS];
     Span logits; /* stands in for the last operation's output: [wanted rows][its stride] */
 } Step;
@@ -166,7 +178,9 @@ typedef struct {
     int num_ops, num_buffers, num_caches;
     Buffer buffers[MAX_BUFFERS];
     Cache caches[MAX_CACHES];
-    int vocab_size;            /* the smallest embedding's */
+    int vocab_size;    /* the smallest embedding's */
+    size_t max_tokens; /* in a step */
+    size_t journal_rows;
     size_t block_bytes[KINDS]; /* over all layers of the kind */
     Scratch thread_memory;
     Scratch scratch[OP_SCRATCHES]; /* for whichever operation is running */
@@ -176,7 +190,7 @@ typedef struct {
 Plan *plan_create(const Kernels *kernels, int threads);
 void plan_destroy(Plan *plan);
 const char *plan_add_buffer(Plan *plan, int width, bool wanted_only);
-const char *plan_add_cache(Plan *plan, int kv_heads, int head_size, int window);
+const char *plan_add_cache(Plan *plan, int kv_heads, int head_size, int window, int element_bytes);
 const char *plan_add(Plan *plan, Op op);
 /* 0 if the sizes are out of range. */
 size_t packed_bytes(int outputs, int inputs, int bits);
@@ -186,3 +200,7 @@ const char *check_op(const Plan *plan, const Op *op);
 
 /* step.c */
 const char *plan_run(Plan *plan, const Step *step);
+/* Takes the recurrent states through some of the last step's drafted tokens. In this step,
+ * `token_ids` are their indices among all that were drafted, and only `token_starts`, `state_ids`
+ * and `pools` are read besides. */
+const char *plan_accept(Plan *plan, const Step *step);

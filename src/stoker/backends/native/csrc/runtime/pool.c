@@ -1,12 +1,13 @@
-/* A job ends when its tasks are done, not when every thread has arrived, and any thread may take
- * any task. So a thread that has no core delays at most the one task that it holds. */
+/* A job ends when its tasks are done, not when every thread has arrived, and the caller may take
+ * any task. So a thread that has no core delays at most the one task that it holds, and one on a
+ * slow core takes fewer. */
+#define _GNU_SOURCE
 #include "pool.h"
 
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
-#include <stdbool.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -43,8 +44,12 @@ struct Pool {
     pthread_mutex_t mutex;
     Signal posted, finished; /* each counts jobs */
     _Alignas(128) atomic_int unfinished;
+    _Alignas(128) int num_jobs;
+    int job_sizes[MAX_LISTED_JOBS];
     Seat seats[];
 };
+
+static _Atomic(const Pool *) latest_pool; /* to post a job; only ever compared */
 
 static inline void relax(void) {
 #if defined(__x86_64__)
@@ -60,11 +65,22 @@ static int64_t now_ns(void) {
     return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
 }
 
+static bool changes_soon(Signal *signal, unsigned seen) {
+    for (int spin = 0; spin < SPINS_PER_YIELD; spin++, relax())
+        if (atomic_load_explicit(&signal->value, memory_order_acquire) != seen) return true;
+    return false;
+}
+
+static bool may_spin(const Pool *pool, int thread) {
+    return !atomic_load_explicit(&pool->resting, memory_order_relaxed) ||
+           (thread < pool->size - 1 &&
+            atomic_load_explicit(&latest_pool, memory_order_relaxed) == pool);
+}
+
 /* Spins, offering the core to other threads now and then, and at last sleeps. */
-static void await_change(Pool *pool, Signal *signal, unsigned seen) {
-    for (int64_t deadline = 0; !atomic_load_explicit(&pool->resting, memory_order_relaxed);) {
-        for (int spin = 0; spin < SPINS_PER_YIELD; spin++, relax())
-            if (atomic_load_explicit(&signal->value, memory_order_acquire) != seen) return;
+static void await_change(Pool *pool, int thread, Signal *signal, unsigned seen) {
+    for (int64_t deadline = 0; may_spin(pool, thread);) {
+        if (changes_soon(signal, seen)) return;
         if (!deadline)
             deadline = now_ns() + SLEEP_AFTER_NS;
         else if (now_ns() > deadline)
@@ -99,8 +115,11 @@ static int claim(Seat *seat, bool from_front) {
     return -1;
 }
 
-static void work(Pool *pool, int thread) {
-    for (int turn = 0; turn < pool->size; turn++) {
+/* Its own seat, and then those 1, 2, 4 and so on away, or else all. If every thread looked at
+ * every seat, a job would move a number of cache lines that grows with the square of the threads.
+ */
+static void work(Pool *pool, int thread, bool at_every_seat) {
+    for (int turn = 0; turn < pool->size; turn += at_every_seat || !turn ? 1 : turn) {
         Seat *seat = &pool->seats[(thread + turn) % pool->size];
         int done = 0;
         for (int task; (task = claim(seat, turn == 0)) >= 0; done++)
@@ -115,15 +134,17 @@ static void work(Pool *pool, int thread) {
 static void *serve(void *argument) {
     Seat *seat = argument;
     Pool *pool = seat->pool;
+    int thread = (int)(seat - pool->seats);
     for (;;) {
         unsigned seen = pool->posted.value;
         if (pool->stopping) return NULL;
-        work(pool, (int)(seat - pool->seats));
-        await_change(pool, &pool->posted, seen);
+        work(pool, thread, false);
+        await_change(pool, thread, &pool->posted, seen);
     }
 }
 
 void pool_run(Pool *pool, Task *task, void *context, int count) {
+    if (pool->num_jobs < MAX_LISTED_JOBS) pool->job_sizes[pool->num_jobs++] = count;
     if (count <= 1 || pool->size == 1) {
         for (int index = 0; index < count; index++) task(context, index, 0);
         return;
@@ -131,7 +152,10 @@ void pool_run(Pool *pool, Task *task, void *context, int count) {
     unsigned seen = pool->finished.value;
     pool->task = task;
     pool->context = context;
-    atomic_store_explicit(&pool->resting, false, memory_order_relaxed);
+    if (pool->resting) {
+        latest_pool = pool;
+        pool->resting = false;
+    }
     atomic_store_explicit(&pool->unfinished, count, memory_order_relaxed);
     for (int thread = 0; thread < pool->size; thread++) {
         uint64_t next = (uint64_t)count * thread / pool->size;
@@ -139,11 +163,33 @@ void pool_run(Pool *pool, Task *task, void *context, int count) {
         atomic_store_explicit(&pool->seats[thread].range, end << 32 | next, memory_order_release);
     }
     announce(pool, &pool->posted);
-    work(pool, 0);
-    await_change(pool, &pool->finished, seen);
+    work(pool, 0, false);
+    if (changes_soon(&pool->finished, seen)) return;
+    work(pool, 0, true);
+    await_change(pool, 0, &pool->finished, seen);
 }
 
 void pool_rest(Pool *pool) { pool->resting = true; }
+
+bool pool_bind(Pool *pool, int thread, const int *cpus, size_t count) {
+#if defined(__linux__)
+    cpu_set_t set;
+    CPU_ZERO(&set);
+    for (size_t i = 0; i < count; i++) CPU_SET(cpus[i], &set); /* which ignores one out of range */
+    return thread > 0 && thread < pool->size &&
+           !pthread_setaffinity_np(pool->seats[thread].handle, sizeof set, &set);
+#else
+    (void)pool, (void)thread, (void)cpus, (void)count;
+    return false;
+#endif
+}
+
+int pool_list_jobs(const Pool *pool, const int **sizes) {
+    *sizes = pool->job_sizes;
+    return pool->num_jobs;
+}
+
+void pool_forget_jobs(Pool *pool) { pool->num_jobs = 0; }
 
 int pool_size(const Pool *pool) { return pool->size; }
 

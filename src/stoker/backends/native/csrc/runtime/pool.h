@@ -1,6 +1,9 @@
 /* A persistent pool of threads that share the tasks of one job at a time. */
 #pragma once
 
+#include <stdbool.h>
+#include <stddef.h>
+
 typedef struct Pool Pool;
 
 /* `thread` is below pool_size, and no two running tasks have the same. */
@@ -16,5 +19,14 @@ int pool_size(const Pool *pool);
 /* Returns when every task is done. One thread calls it at a time. */
 void pool_run(Pool *pool, Task *task, void *context, int count);
 
-/* No job follows soon: the threads sleep now, and leave their cores to others. */
+/* A step has ended. One thread sleeps now, and leaves its core to the rest of the program. The
+ * others stay awake for a while, unless another pool starts a job, since waking many is slow. */
 void pool_rest(Pool *pool);
+
+/* Keeps a thread other than the caller on those CPUs. False if the system refuses. */
+bool pool_bind(Pool *pool, int thread, const int *cpus, size_t count);
+
+/* The number of tasks in each job since `pool_forget_jobs`, for the first MAX_LISTED_JOBS. */
+enum { MAX_LISTED_JOBS = 4096 };
+int pool_list_jobs(const Pool *pool, const int **sizes);
+void pool_forget_jobs(Pool *pool);

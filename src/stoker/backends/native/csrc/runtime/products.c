@@ -1,104 +1,186 @@
-/* Matrix products, divided among the threads by panel. */
+/* Matrix products, divided among the threads by panel and by block of rows. Where that leaves
+ * threads idle, few rows are divided by groups of inputs too. */
 #include "products.h"
+
+#include <stdatomic.h>
+
+enum {
+    LEAST_QUANTIZED = 16, /* groups, over all of a task's rows: less is not worth handing over */
+    LEAST_GROUPS = 4,     /* of a panel, in one task */
+    LEAST_ROWS = 8,       /* in a block that was made smaller for the sake of more tasks */
+    TASKS_PER_THREAD = 2
+};
 
 typedef struct {
     const Run *run;
-    int block_rows;
     Matrix matrix;
     Codes input;
-    Codes gated; /* for a gated MLP: what its second matrix multiplies */
+    const Codes *gated; /* where an MLP's first matrix leaves its result; NULL for the output */
+    int rows, block_rows;
+    int columns, column_panels; /* a column is the panels that are finished together */
+    int parts;                  /* that the groups are divided into */
+    Term *terms;                /* [panels][groups][rows] */
+    atomic_int *unfinished;     /* [columns] */
 } Product;
 
 Matrix unpacked(const PackedMatrix *packed, int inputs) {
-    return (Matrix){packed->tiles.data, packed->bias.data, ceil_div(packed->outputs, PANEL),
+    return (Matrix){packed->tiles.data,      packed->bias.data,
+                    packed->balance.data,    ceil_div(packed->outputs, PANEL),
                     ceil_div(inputs, GROUP), packed->bits};
 }
 
-bool reserve_codes(Scratch *scratch, int rows, const Matrix *matrix, Codes *codes) {
+bool reserve_codes(Scratch *scratch, int rows, const PackedMatrix *packed, int groups,
+                   Codes *codes) {
     /* Tasks that quantise write whole cache lines, and groups fall in different cache sets. */
     int stride = (ceil_div(rows, QUANTIZE_ROWS) | 1) * QUANTIZE_ROWS;
-    size_t count = (size_t)stride * matrix->groups;
-    if (!scratch_reserve(scratch, count * (GROUP + sizeof(GroupScale)))) return false;
+    size_t count = (size_t)stride * groups;
+    if (!scratch_reserve(scratch, count * (GROUP + sizeof(GroupScale)) + SPARE_ROWS * GROUP))
+        return false;
     int8_t *memory = scratch->data;
-    *codes = (Codes){memory, (GroupScale *)(memory + count * GROUP), stride, matrix->bits};
+    *codes = (Codes){memory,
+                     (GroupScale *)(memory + count * GROUP),
+                     stride,
+                     packed->bits,
+                     packed->balance.data,
+                     packed->squares.data};
     return true;
 }
 
-void quantize_input(const Run *run, int row, Codes *codes, int code_row) {
+void quantize_input(const Run *run, int row, Range groups, const Codes *codes, int code_row) {
     const NormWeights *norm = &run->op->inputs[0].norm;
     run->plan->kernels->quantize_row(row_at(&run->inputs[0], row), run->inputs[0].width,
-                                     norm->weight.data, norm->eps, codes, code_row);
+                                     norm->weight.data, norm->eps, groups, codes, code_row);
 }
 
 static void quantize_rows(void *context, int task, int thread) {
     (void)thread;
-    Product *product = context;
-    const Run *run = product->run;
-    for (int row = task * QUANTIZE_ROWS;
-         row < min_int((task + 1) * QUANTIZE_ROWS, run->inputs[0].count); row++)
-        quantize_input(run, row, &product->input, row);
+    const Product *p = context;
+    Range groups = share_of(p->matrix.groups, task % p->parts, p->parts);
+    int first = task / p->parts * p->block_rows;
+    for (int row = first; row < min_int(first + p->block_rows, p->rows); row++)
+        quantize_input(p->run, row, groups, &p->input, row);
+}
+
+static void quantize(Product *p) {
+    Pool *pool = p->run->plan->pool;
+    /* A sum of squares has one task, which takes the rows in order. */
+    p->block_rows = p->input.squares ? p->rows : min_int(p->rows, QUANTIZE_ROWS);
+    int blocks = ceil_div(p->rows, p->block_rows);
+    int most = min_int(p->matrix.groups, p->matrix.groups * p->block_rows / LEAST_QUANTIZED);
+    p->parts = max_int(min_int(pool_size(pool) / blocks, most), 1);
+    pool_run(pool, quantize_rows, p, blocks * p->parts);
+}
+
+void compute_hidden_group(const Run *run, const Matrix *matrix, int group, const Codes *input,
+                          int first_row, int rows, const Codes *gated) {
+    const Kernels *kernels = run->plan->kernels;
+    _Alignas(64) float sums[GATE_PANELS * ROW_BLOCK * PANEL];
+    kernels->multiply_panels(matrix, (Range){group * GATE_PANELS, (group + 1) * GATE_PANELS}, input,
+                             (Range){first_row, first_row + rows}, sums, (Destination){0});
+    kernels->gate_group(&run->op->gating, sums, first_row, rows, group, gated);
+}
+
+static Destination output_at(const Run *run, int row, int panel) {
+    return (Destination){row_at(&run->output, row) + panel * PANEL, run->output.stride};
 }
 
 /* Tasks go by block of rows first. A thread's tasks are consecutive, so in prefill it keeps to the
  * same rows from one operation to the next, and they stay in its cache. */
-typedef struct {
-    int column, first_row, rows;
-} Share;
-
-static Share share_of(const Product *product, int task, int columns) {
-    int first_row = task / columns * product->block_rows;
-    return (Share){task % columns, first_row,
-                   min_int(product->block_rows, product->run->inputs[0].count - first_row)};
-}
-
-static void multiply_to_output(void *context, int task, int thread) {
+static void multiply_column(void *context, int task, int thread) {
     (void)thread;
-    const Product *product = context;
-    const Run *run = product->run;
-    const Kernels *kernels = run->plan->kernels;
-    Share share = share_of(product, task, product->matrix.panels);
+    const Product *p = context;
+    const Run *run = p->run;
+    int column = task % p->columns, first = task / p->columns * p->block_rows;
+    int rows = min_int(p->block_rows, p->rows - first);
+    if (p->gated) {
+        compute_hidden_group(run, &p->matrix, column, &p->input, first, rows, p->gated);
+        return;
+    }
     _Alignas(64) float sums[ROW_BLOCK * PANEL];
-    Destination out = {row_at(&run->output, share.first_row) + share.column * PANEL,
-                       run->output.stride};
-    kernels->multiply_panel(&product->matrix, share.column, &product->input, share.first_row,
-                            share.rows, sums, out);
-    kernels->store_panel(sums, share.rows, run->op->scale, run->op->accumulate, out);
+    int panel = column * p->column_panels,
+        end = min_int(panel + p->column_panels, p->matrix.panels);
+    run->plan->kernels->multiply_panels(&p->matrix, (Range){panel, end}, &p->input,
+                                        (Range){first, first + rows}, sums,
+                                        output_at(run, first, panel));
+    for (const float *own = sums; panel < end; panel++, own += rows * PANEL)
+        run->plan->kernels->store_panel(own, rows, run->op->scale, run->op->accumulate,
+                                        output_at(run, first, panel));
 }
 
-void compute_hidden_group(const Run *run, const Matrix *matrix, int group, const Codes *input,
-                          int first_row, int rows, Codes *gated) {
-    enum { PANELS = 2 * GROUP / PANEL };
-    const Kernels *kernels = run->plan->kernels;
-    _Alignas(64) float sums[PANELS * ROW_BLOCK * PANEL];
-    for (int i = 0; i < PANELS; i++)
-        kernels->multiply_panel(matrix, group * PANELS + i, input, first_row, rows,
-                                sums + i * rows * PANEL, (Destination){0});
-    kernels->gate_group(&run->op->gating, sums, first_row, rows, group, gated);
+static Term *terms_of(const Product *p, int panel) {
+    return p->terms + (size_t)panel * p->matrix.groups * p->rows;
 }
 
-static void multiply_and_gate(void *context, int task, int thread) {
+/* Whichever part of a column ends last adds up all of its terms, in order. */
+static void multiply_part(void *context, int task, int thread) {
     (void)thread;
-    Product *product = context;
-    Share share = share_of(product, task, product->run->op->matrix.outputs / (2 * GROUP));
-    compute_hidden_group(product->run, &product->matrix, share.column, &product->input,
-                         share.first_row, share.rows, &product->gated);
+    const Product *p = context;
+    const Op *op = p->run->op;
+    const Kernels *kernels = p->run->plan->kernels;
+    int panel = task / p->parts, column = panel / p->column_panels;
+    kernels->list_terms(&p->matrix, panel, share_of(p->matrix.groups, task % p->parts, p->parts),
+                        &p->input, p->rows, terms_of(p, panel));
+    if (atomic_fetch_sub(&p->unfinished[column], 1) > 1) return;
+    _Alignas(64) float sums[GATE_PANELS * MAX_TERM_ROWS * PANEL];
+    for (int i = 0; i < p->column_panels; i++) {
+        panel = column * p->column_panels + i;
+        kernels->add_terms(&p->matrix, panel, terms_of(p, panel), p->rows,
+                           sums + i * p->rows * PANEL);
+    }
+    if (p->gated)
+        kernels->gate_group(&op->gating, sums, 0, p->rows, column, p->gated);
+    else
+        kernels->store_panel(sums, p->rows, op->scale, op->accumulate,
+                             output_at(p->run, 0, column));
+}
+
+static bool multiply_in_parts(Product *p) {
+    Plan *plan = p->run->plan;
+    size_t term_bytes = sizeof(Term) * p->matrix.panels * p->matrix.groups * p->rows;
+    if (!scratch_reserve(&plan->scratch[2], term_bytes + p->columns * sizeof(atomic_int)))
+        return false;
+    p->terms = plan->scratch[2].data;
+    p->unfinished = (atomic_int *)((uint8_t *)p->terms + term_bytes);
+    for (int column = 0; column < p->columns; column++)
+        atomic_init(&p->unfinished[column], p->column_panels * p->parts);
+    pool_run(plan->pool, multiply_part, p, p->matrix.panels * p->parts);
+    return true;
+}
+
+static bool multiply(Product *p) {
+    Pool *pool = p->run->plan->pool;
+    int wanted = pool_size(pool) > 1 ? TASKS_PER_THREAD * pool_size(pool) : 1;
+    bool is_paired = p->rows <= PAIRED_ROWS && p->matrix.panels >= 2 * wanted;
+    p->column_panels = p->gated ? GATE_PANELS : is_paired ? 2 : 1;
+    p->columns = ceil_div(p->matrix.panels, p->column_panels);
+    if (p->rows <= MAX_TERM_ROWS && p->columns < wanted) {
+        p->parts =
+            min_int(ceil_div(wanted, p->matrix.panels), ceil_div(p->matrix.groups, LEAST_GROUPS));
+        if (p->parts * p->column_panels > 1) return multiply_in_parts(p);
+    }
+    int blocks = ceil_div(p->rows, ROW_BLOCK);
+    if (!(p->gated && p->gated->squares))
+        blocks = max_int(blocks, min_int(ceil_div(wanted, p->columns), p->rows / LEAST_ROWS));
+    p->block_rows = ceil_div(p->rows, blocks);
+    pool_run(pool, multiply_column, p, ceil_div(p->rows, p->block_rows) * p->columns);
+    return true;
 }
 
 bool run_product(const Run *run) {
-    Plan *plan = run->plan;
-    int rows = run->inputs[0].count, blocks = ceil_div(rows, ROW_BLOCK);
-    Product product = {.run = run,
-                       .block_rows = ceil_div(rows, blocks),
-                       .matrix = unpacked(&run->op->matrix, run->inputs[0].width)};
-    if (!reserve_codes(&plan->scratch[0], rows, &product.matrix, &product.input)) return false;
-    pool_run(plan->pool, quantize_rows, &product, ceil_div(rows, QUANTIZE_ROWS));
-    if (run->op->kind == GATED_MLP) {
-        Matrix down = unpacked(&run->op->down, run->op->matrix.outputs / 2);
-        if (!reserve_codes(&plan->scratch[1], rows, &down, &product.gated)) return false;
-        pool_run(plan->pool, multiply_and_gate, &product, blocks * down.groups);
-        product.matrix = down;
-        product.input = product.gated;
+    const Op *op = run->op;
+    Scratch *scratch = run->plan->scratch;
+    Product p = {.run = run,
+                 .matrix = unpacked(&op->matrix, run->inputs[0].width),
+                 .rows = run->inputs[0].count};
+    if (!reserve_codes(&scratch[0], p.rows, &op->matrix, p.matrix.groups, &p.input)) return false;
+    quantize(&p);
+    if (op->kind == GATED_MLP) {
+        Matrix down = unpacked(&op->down, op->matrix.outputs / 2);
+        Codes gated;
+        p.gated = &gated;
+        if (!reserve_codes(&scratch[1], p.rows, &op->down, down.groups, &gated) || !multiply(&p))
+            return false;
+        p = (Product){.run = run, .matrix = down, .input = gated, .rows = p.rows};
     }
-    pool_run(plan->pool, multiply_to_output, &product, blocks * product.matrix.panels);
-    return true;
+    return multiply(&p);
 }

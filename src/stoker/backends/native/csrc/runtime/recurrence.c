@@ -1,5 +1,8 @@
 /* Gated DeltaNet, in two jobs: the convolution by sequence and head, and then the recurrence by
- * sequence, value head and strip. Each token takes the same steps wherever a chunk begins. */
+ * sequence, value head and strip. Each token takes the same steps wherever a chunk begins.
+ *
+ * Drafted tokens run on a copy of the state. Their inputs go into a journal, from which those that
+ * turn out right are run again, on the state itself. */
 #include <string.h>
 
 #include "run.h"
@@ -15,7 +18,7 @@ typedef struct {
 
 /* A sequence's share of the step, and its state in this layer. */
 typedef struct {
-    int first_token, count;
+    int first_token, count, num_kept; /* the state is left as it is after those that are kept */
     bool is_new;
     float *state;
 } Chunk;
@@ -25,7 +28,10 @@ static Chunk chunk_of(const Recurrence *r, int sequence) {
     const int32_t *starts = step->token_starts.data + sequence;
     uint8_t *block = (uint8_t *)step->pools[STATE].data +
                      step->state_ids.data[sequence] * r->run->plan->block_bytes[STATE];
-    return (Chunk){starts[0], starts[1] - starts[0], step->past_lens.data[sequence] == 0,
+    int count = starts[1] - starts[0];
+    int num_drafted = step->num_drafted.count ? step->num_drafted.data[sequence] : 0;
+    bool is_new = step->past_lens.count && step->past_lens.data[sequence] == 0;
+    return (Chunk){starts[0], count, count - num_drafted, is_new,
                    (float *)(block + r->rule->offset)};
 }
 
@@ -72,7 +78,7 @@ static void convolve_head(void *context, int task, int thread) {
                    : head < 2 * rule->key_heads ? 1
                                                 : 0;
     float *history = chunk.state + delta_matrix_floats(rule) + channel;
-    const float *inputs[MAX_TAPS]; /* the oldest first */
+    const float *inputs[MAX_TAPS], *last_kept[MAX_TAPS]; /* the oldest first */
     for (int tap = 0; tap < kept; tap++) {
         if (chunk.is_new) memset(history + tap * channels, 0, sizeof(float) * size);
         inputs[tap] = history + tap * channels;
@@ -84,9 +90,11 @@ static void convolve_head(void *context, int task, int thread) {
                                         channels, rule->taps, size, length,
                                         convolved_at(r, head, token));
         for (int tap = 0; tap < kept; tap++) inputs[tap] = inputs[tap + 1];
+        if (token == chunk.first_token + chunk.num_kept - 1)
+            memcpy(last_kept, inputs, sizeof *inputs * kept);
     }
     for (int tap = 0; tap < kept; tap++)
-        memcpy(history + tap * channels, inputs[tap], sizeof(float) * size);
+        memcpy(history + tap * channels, last_kept[tap], sizeof(float) * size);
     if (head >= 2 * rule->key_heads) write_gates(r, &chunk, head - 2 * rule->key_heads);
 }
 
@@ -106,13 +114,52 @@ static void advance_strip(void *context, int task, int thread) {
         .keys = convolved_at(r, rule->key_heads + key_head, chunk.first_token),
         .values = convolved_at(r, 2 * rule->key_heads + head, chunk.first_token) + column,
         .gates = r->gates + (size_t)head * out->count + chunk.first_token,
-        .count = chunk.count,
+        .count = chunk.num_kept,
         .key_size = rule->key_size,
         .value_stride = padded_head(rule->value_size),
         .columns = min_int(STRIP, rule->value_size - column),
     };
     float *first_row = row_at(out, chunk.first_token) + head * rule->value_size + column;
     r->run->plan->kernels->update_strip(&tokens, state, (Destination){first_row, out->stride});
+    if (chunk.num_kept == chunk.count) return;
+
+    _Alignas(64) float copy[MAX_HEAD * STRIP];
+    memcpy(copy, state, sizeof(float) * rule->key_size * STRIP);
+    tokens.queries += (size_t)chunk.num_kept * padded_head(rule->key_size);
+    tokens.keys += (size_t)chunk.num_kept * padded_head(rule->key_size);
+    tokens.values += (size_t)chunk.num_kept * tokens.value_stride;
+    tokens.gates += chunk.num_kept;
+    tokens.count = chunk.count - chunk.num_kept;
+    first_row += chunk.num_kept * out->stride;
+    r->run->plan->kernels->update_strip(&tokens, copy, (Destination){first_row, out->stride});
+}
+
+static size_t journal_width(const Run *run) {
+    return (size_t)run->inputs[0].width + run->inputs[1].width + run->inputs[2].width;
+}
+
+static bool write_journal(const Run *run) {
+    const Step *step = run->step;
+    Scratch *journal = &run->op->rule.journal;
+    if (!scratch_reserve(journal, sizeof(float) * count_drafted(step) * journal_width(run)))
+        return false;
+    float *to = journal->data;
+    for (size_t i = 0; i < step->num_drafted.count; i++) {
+        int end = step->token_starts.data[i + 1];
+        for (int token = end - step->num_drafted.data[i]; token < end; token++)
+            for (const Rows *x = run->inputs; x < run->inputs + MAX_INPUTS; to += x++->width)
+                memcpy(to, row_at(x, token), sizeof(float) * x->width);
+    }
+    return true;
+}
+
+void read_journal(const Run *run) {
+    for (int token = 0; token < run->output.count; token++) {
+        const float *from = run->op->rule.journal.data;
+        from += run->step->token_ids.data[token] * journal_width(run);
+        for (const Rows *x = run->inputs; x < run->inputs + MAX_INPUTS; from += x++->width)
+            memcpy(row_at(x, token), from, sizeof(float) * x->width);
+    }
 }
 
 bool run_delta(const Run *run) {
@@ -122,9 +169,9 @@ bool run_delta(const Run *run) {
                     .rule = rule,
                     .heads = 2 * rule->key_heads + rule->value_heads,
                     .strips = ceil_div(rule->value_size, STRIP)};
-    size_t sequences = run->step->past_lens.count,
+    size_t sequences = run->step->state_ids.count,
            strips = sequences * rule->value_heads * r.strips;
-    if (strips > INT32_MAX ||
+    if (strips > INT32_MAX || !write_journal(run) ||
         !scratch_reserve(&plan->scratch[0], sizeof(float) * floats_before(&r, r.heads)) ||
         !scratch_reserve(&plan->scratch[1],
                          sizeof(DeltaGates) * rule->value_heads * run->output.count))

@@ -22,11 +22,17 @@ static inline void prefetch_floats(const float *base, size_t offset, int count) 
 typedef struct {
     Plan *plan;
     const Step *step;
-    const Op *op;
+    Op *op;
     Rows inputs[MAX_INPUTS], output;
 } Run;
 
 Rows buffer_rows(const Plan *plan, const Step *step, int buffer);
+
+static inline size_t count_drafted(const Step *step) {
+    size_t count = 0;
+    for (size_t i = 0; i < step->num_drafted.count; i++) count += step->num_drafted.data[i];
+    return count;
+}
 
 /* What is to be done to the heads of one of the operation's inputs. */
 typedef struct {
@@ -47,3 +53,6 @@ bool run_product(const Run *run);   /* products.c: LINEAR and GATED_MLP */
 bool run_experts(const Run *run);   /* experts.c */
 bool run_attention(const Run *run); /* attending.c */
 bool run_delta(const Run *run);     /* recurrence.c */
+
+/* Puts the step's rows of a DELTA's journal back among its inputs. */
+void read_journal(const Run *run);

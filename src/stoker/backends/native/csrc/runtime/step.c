@@ -25,10 +25,10 @@ static bool are_blocks(const Plan *plan, const Step *step, BlockKind kind, Ints 
 
 static const char *check_step(const Plan *plan, const Step *step) {
     const Op *last = plan->num_ops ? &plan->ops[plan->num_ops - 1] : NULL;
-    if (!last || !plan->buffers[last->output].wanted_only)
+    if (!last || last->kind == EXPORT || !plan->buffers[last->output].wanted_only)
         return "the plan does not end in the wanted rows";
     size_t tokens = step->token_ids.count, sequences = step->past_lens.count;
-    if (tokens < 1 || tokens > MAX_STEP_TOKENS) return "the number of tokens is out of range";
+    if (tokens < 1 || tokens > plan->max_tokens) return "the number of tokens is out of range";
     if (!all_below(step->token_ids, plan->vocab_size)) return "a token id is out of range";
     if (step->positions.count != tokens) return "there must be a position for each token";
     if (!all_below(step->positions, MAX_POSITION) || !all_below(step->past_lens, MAX_POSITION))
@@ -43,9 +43,13 @@ static const char *check_step(const Plan *plan, const Step *step) {
         return "a window block id is missing or out of range";
     if (!are_blocks(plan, step, STATE, step->state_ids, sequences))
         return "a state id is missing or out of range";
+    if (step->num_drafted.count && step->num_drafted.count != sequences)
+        return "num_drafted must have a number for each sequence";
     for (size_t i = 0; i < sequences; i++) {
-        int length =
-            step->past_lens.data[i] + (step->token_starts.data[i + 1] - step->token_starts.data[i]);
+        int count = step->token_starts.data[i + 1] - step->token_starts.data[i];
+        int length = step->past_lens.data[i] + count;
+        if (step->num_drafted.count && !all_below((Ints){step->num_drafted.data + i, 1}, count))
+            return "a sequence must have a token before its draft";
         if (ceil_div(length, BLOCK) > step->block_starts.data[i + 1] - step->block_starts.data[i])
             return "a sequence has too few blocks";
     }
@@ -81,6 +85,7 @@ static void embed_token(void *context, int row, int thread) {
     const Run *run = context;
     const PackedMatrix *packed = &run->op->matrix;
     Matrix table = {.tiles = packed->tiles.data,
+                    .balance = packed->balance.data,
                     .groups = ceil_div(run->output.width, GROUP),
                     .bits = packed->bits};
     run->plan->kernels->unpack_row(&table, run->step->token_ids.data[row], run->op->scale,
@@ -108,14 +113,28 @@ static void gather_rows(const Run *run) {
                sizeof(float) * run->output.width);
 }
 
-static bool run_op(Plan *plan, const Step *step, const Op *op) {
+static void copy_rows(Rows to, Rows from) {
+    for (int row = 0; row < to.count; row++)
+        memcpy(row_at(&to, row), row_at(&from, row), sizeof(float) * to.width);
+}
+
+static Rows array_like(const Op *op, Rows rows) {
+    return (Rows){op->array.data, rows.width, rows.count, rows.width};
+}
+
+static Run start_run(Plan *plan, const Step *step, Op *op) {
     Run run = {plan, step, op, .output = buffer_rows(plan, step, op->output)};
-    if (!run.output.count) return true;
     for (int i = 0; i < op->num_inputs; i++) {
         run.inputs[i] = buffer_rows(plan, step, op->inputs[i].buffer);
         run.inputs[i].data += op->inputs[i].start;
         run.inputs[i].width = op->inputs[i].width;
     }
+    return run;
+}
+
+static bool run_op(Plan *plan, const Step *step, Op *op) {
+    Run run = start_run(plan, step, op);
+    if (!run.output.count) return true;
     switch (op->kind) {
     case EMBED: pool_run(plan->pool, embed_token, &run, run.output.count); break;
     case ANGLES: pool_run(plan->pool, write_angles, &run, run.output.count); break;
@@ -128,6 +147,8 @@ static bool run_op(Plan *plan, const Step *step, const Op *op) {
     case ACTIVATE:
     case MULTIPLY: run_elementwise(&run); break;
     case GATHER: gather_rows(&run); break;
+    case IMPORT: copy_rows(run.output, array_like(op, run.output)); break;
+    case EXPORT: copy_rows(array_like(op, run.inputs[0]), run.inputs[0]); break;
     }
     return true;
 }
@@ -135,14 +156,42 @@ static bool run_op(Plan *plan, const Step *step, const Op *op) {
 const char *plan_run(Plan *plan, const Step *step) {
     const char *problem = check_step(plan, step);
     if (problem) return problem;
+    plan->journal_rows = 0;
     for (int i = 0; i < plan->num_buffers; i++) {
         Rows rows = buffer_rows(plan, step, i);
         if (i != plan->ops[plan->num_ops - 1].output &&
             !scratch_reserve(&plan->buffers[i].memory, sizeof(float) * rows.count * rows.stride))
             return OUT_OF_MEMORY;
     }
+    pool_forget_jobs(plan->pool);
     for (int i = 0; i < plan->num_ops && !problem; i++)
         if (!run_op(plan, step, &plan->ops[i])) problem = OUT_OF_MEMORY;
+    plan->journal_rows = problem ? 0 : count_drafted(step);
     pool_rest(plan->pool);
     return problem;
+}
+
+const char *plan_accept(Plan *plan, const Step *given) {
+    size_t tokens = given->token_ids.count, sequences = given->state_ids.count;
+    if (!tokens || tokens > plan->journal_rows || !all_below(given->token_ids, plan->journal_rows))
+        return "the last step did not draft those tokens";
+    if (!is_partition(given->token_starts, sequences, tokens))
+        return "token_starts does not divide the tokens among the sequences";
+    if (!are_blocks(plan, given, STATE, given->state_ids, sequences))
+        return "a state id is out of range";
+    Step step = {.token_ids = given->token_ids,
+                 .token_starts = given->token_starts,
+                 .state_ids = given->state_ids,
+                 .pools[STATE] = given->pools[STATE]};
+    /* The buffers have room, since the last step had more rows. */
+    bool has_memory = true;
+    for (Op *op = plan->ops; op < plan->ops + plan->num_ops && has_memory; op++)
+        if (op->kind == DELTA) {
+            Run run = start_run(plan, &step, op);
+            read_journal(&run);
+            has_memory = run_delta(&run);
+        }
+    plan->journal_rows = 0;
+    pool_rest(plan->pool);
+    return has_memory ? NULL : OUT_OF_MEMORY;
 }

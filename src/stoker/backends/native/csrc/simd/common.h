@@ -27,6 +27,12 @@
         ROW_CASE(8, __VA_ARGS__)      \
     }
 
+#if !defined(HAS_WIDE_PAIR_SUMS)
+/* What `dot16` adds onto. */
+typedef vi PairSums;
+INLINE vi total_of(PairSums sums) { return sums; }
+#endif
+
 typedef vi unaligned_vi __attribute__((aligned(1), may_alias));
 typedef int32_t unaligned_i32 __attribute__((aligned(1), may_alias));
 
@@ -36,7 +42,9 @@ INLINE void store_i(void *p, vi v) { *(unaligned_vi *)p = v; }
 INLINE void store_f(float *p, vf v) { store_i(p, (vi)v); }
 INLINE vi splat_i(int32_t x) { return (vi){0} + x; }
 INLINE vf splat_f(float x) { return x - (vf){0}; }
+#if !defined(HAS_BROADCAST)
 INLINE vi broadcast4(const void *p) { return splat_i(*(const unaligned_i32 *)p); }
+#endif
 
 /* The first `count` lanes, or all if it is more, for rows that have no padding. The rest read 0. */
 INLINE vf load_some(const float *p, int count) {
@@ -133,13 +141,17 @@ INLINE vf times_sigmoid(vf x, vf exponent) {
     return x / (1 + vexp2(-vmax(exponent, splat_f(-60))));
 }
 
-/* The Hadamard transform of one group, not normalised: applied twice it multiplies by GROUP. */
-INLINE void hadamard(vf x[GROUP_VECS]) {
+INLINE vf hadamard_lanes(vf x) {
     UNROLLED_FOR (int stride = 1; stride < LANES; stride *= 2) {
         vf sign = select_f((lane_index() & stride) != 0, splat_f(-1), splat_f(1));
-        UNROLLED_FOR (int v = 0; v < GROUP_VECS; v++)
-            x[v] = vfma(x[v], sign, swap_lanes(x[v], stride));
+        x = vfma(x, sign, swap_lanes(x, stride));
     }
+    return x;
+}
+
+/* The Hadamard transform of one group, not normalised: applied twice it multiplies by GROUP. */
+INLINE void hadamard(vf x[GROUP_VECS]) {
+    UNROLLED_FOR (int v = 0; v < GROUP_VECS; v++) x[v] = hadamard_lanes(x[v]);
     UNROLLED_FOR (int stride = 1; stride < GROUP_VECS; stride *= 2)
         UNROLLED_FOR (int v = 0; v < GROUP_VECS; v++)
             if (!(v & stride)) {
@@ -153,4 +165,16 @@ INLINE void hadamard(vf x[GROUP_VECS]) {
 INLINE void prefetch_bytes(const void *base, size_t offset, size_t count) {
     UNROLLED_FOR (size_t i = 0; i < count; i += 64)
         __builtin_prefetch((const void *)((uintptr_t)base + offset + i));
+}
+
+/* Into the L2 cache, for what is too far ahead to stay in the L1. */
+INLINE void prefetch_far(const void *base, size_t offset, size_t count) {
+    UNROLLED_FOR (size_t i = 0; i < count; i += 64)
+        __builtin_prefetch((const void *)((uintptr_t)base + offset + i), 0, 2);
+}
+
+/* The same pointer, but the compiler cannot lift its loads out of a loop and then spill them. */
+INLINE const void *opaque(const void *pointer) {
+    __asm__ volatile("" : "+r"(pointer));
+    return pointer;
 }

@@ -23,6 +23,11 @@ INLINE vu widen16(const void *p) {
     for (int i = 0; i < LANES; i++) lanes[i] = ((const uint16_t *)p)[i];
     return lanes;
 }
+INLINE vi widen_pairs(const void *p) {
+    vs pairs = {0};
+    for (int i = 0; i < 2 * LANES; i++) pairs[i] = ((const int8_t *)p)[i];
+    return (vi)pairs;
+}
 INLINE void narrow16(void *p, vi v) {
     for (int i = 0; i < LANES; i++) ((int16_t *)p)[i] = (int16_t)v[i];
 }

@@ -2,7 +2,9 @@
 #define LANES 4
 #define TILE_ROWS 2
 #define PRODUCT_ROWS 2
+#define DIRECT_ROWS 4
 #define TILE_VECS 2
+#define KEY_VECS 2
 #include "types.h"
 
 #include "lanewise.h"
@@ -11,14 +13,12 @@
 #error "the kernels need a little-endian CPU"
 #endif
 
-typedef uint16_t vus __attribute__((vector_size(4 * LANES)));
-
 INLINE vi low_halves(vi v) { return (vi)((vu)v << 16) >> 16; }
 
 INLINE vi dot8(vi sum, vb codes, vi x) {
     vus even = ((vus)codes & 0xFF) * (vus)((vs)((vus)x << 8) >> 8);
     vus odd = ((vus)codes >> 8) * (vus)((vs)x >> 8);
-    vi pairs = (vi)(even + odd); /* one side has 7 bits, so two products fit in 16 */
+    vi pairs = (vi)(even + odd); /* two products fit in 16 bits: see narrow_lines */
     return sum + low_halves(pairs) + (pairs >> 16);
 }
 INLINE vi dot16(vi sum, vi a, vi b) {

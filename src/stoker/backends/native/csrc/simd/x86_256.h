@@ -2,11 +2,13 @@
 #define LANES 8
 #define TILE_VECS 2
 #if defined(USE_AVX_VNNI)
-#define TILE_ROWS 6
+#define PRODUCT_ROWS 6
 #else
-#define TILE_ROWS 4
+#define PRODUCT_ROWS 4
 #endif
-#define PRODUCT_ROWS TILE_ROWS
+#define TILE_ROWS 6
+#define DIRECT_ROWS 6
+#define KEY_VECS 2
 #include "types.h"
 
 #if defined(USE_AVX_VNNI) && (defined(__clang__) || defined(STOKER_SIMDE))
@@ -27,30 +29,11 @@ INLINE vi dot16(vi sum, vi a, vi b) {
     return sum;
 }
 #else
-/* Without it, the compiler reorders a chain of integer sums and runs out of registers. */
-INLINE vi in_order(vi sum) {
-#if !defined(STOKER_SIMDE)
-    __asm__("" : "+x"(sum));
-#endif
-    return sum;
+INLINE vi pair_products(vb codes, vi x) {
+    return (vi)_mm256_maddubs_epi16((__m256i)codes, (__m256i)x);
 }
-/* Unsigned, so that it wraps as VNNI does: a NaN quantises to the most negative value. */
-INLINE vi dot16(vi sum, vi a, vi b) {
-    return in_order((vi)((vu)sum + (vu)_mm256_madd_epi16((__m256i)a, (__m256i)b)));
-}
-/* A pair of products saturates at 16 bits, which 7 bits on either side stay below. */
-INLINE vi dot8(vi sum, vb codes, vi x) {
-    return dot16(sum, (vi)_mm256_maddubs_epi16((__m256i)codes, (__m256i)x),
-                 (vi)_mm256_set1_epi16(1));
-}
-
-/* With 4-bit codes a whole group's sums fit in 16 bits, which spares one multiply in two. */
-#define HAS_NARROW_SUMS 1
-INLINE vi narrow_dot8(vi sums, vb codes, vi x) {
-    __m256i pairs = _mm256_maddubs_epi16((__m256i)codes, (__m256i)x);
-    return in_order((vi)_mm256_add_epi16((__m256i)sums, pairs));
-}
-INLINE vi widen_sums(vi sums) { return (vi)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)); }
+INLINE vi pair_sums(vi a, vi b) { return (vi)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+#include "x86_pairs.h"
 #endif
 
 INLINE vb halve_sum(vb a, vb b) { return (vb)_mm256_avg_epu8((__m256i)a, (__m256i)b); }
@@ -60,7 +43,11 @@ INLINE vf vmax(vf a, vf b) { return (vf)_mm256_max_ps((__m256)a, (__m256)b); }
 #include "lanewise.h"
 #else
 INLINE vf vfma(vf a, vf b, vf c) { return (vf)_mm256_fmadd_ps((__m256)a, (__m256)b, (__m256)c); }
+/* As a float: on Zen, the integer form takes an arithmetic unit as well as the load. */
+#define HAS_BROADCAST 1
+INLINE vi broadcast4(const void *p) { return (vi)_mm256_broadcast_ss(p); }
 INLINE vu widen16(const void *p) { return (vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(p)); }
+INLINE vi widen_pairs(const void *p) { return (vi)_mm256_cvtepi8_epi16(_mm_loadu_si128(p)); }
 INLINE __m128i packed16(vi v) {
     return _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v),
                            _mm256_extracti128_si256((__m256i)v, 1));

@@ -1,0 +1,80 @@
+"""How many bits each matrix gets. Decoding reads them all for each token, so they go where they
+lower the KL divergence most (benchmarks/accuracy.py)."""
+
+import math
+from collections.abc import Mapping
+
+from stoker.backends.native.packing import Stack
+from stoker.checkpoint.weights import Role, Weight
+from stoker.config.engine import WeightFormat
+
+_MAX_NARROW_OUTPUTS = 64  # gates and decays: few bytes, and each output scales a whole head or MLP
+_NARROW_BITS = 7  # at least
+_PROJECTIONS = (Role.QKV, Role.OUTPUT, Role.OTHER)
+# Calibrated 7-bit matrices are as accurate as uncalibrated 8-bit ones, and faster without VNNI.
+_MAX_MEAN_BITS = 7.25
+# The variance of a calibrated product's error over that of the product, for normal values.
+_NOISE = {4: 98e-4, 5: 25.5e-4, 6: 6.9e-4, 7: 1.85e-4, 8: 0.96e-4}
+
+
+def default_bits(
+    weight_format: WeightFormat, matrix: Weight, num_layers: int, follows_experts: bool
+) -> int:
+    """By its place in the model alone."""
+    role, layer = matrix.role, matrix.layer
+    if weight_format == "int8":
+        return 8 if _is_narrow(matrix) or role in (Role.QKV, Role.GATE_UP) else 7
+    if _is_narrow(matrix) or (role in _PROJECTIONS and follows_experts):
+        return 7
+    if weight_format != "int4":
+        return int(weight_format[3:]) + (role in (Role.QKV, Role.EMBEDDING))
+    is_sensitive = (
+        role is Role.EMBEDDING
+        or (role is Role.QKV and layer < num_layers / 2)
+        or (role is Role.DOWN and layer < num_layers / 8)
+    )
+    return 7 if is_sensitive else 4
+
+
+def share_bits(defaults: Mapping[Stack, int], errors: Mapping[Stack, float]) -> dict[Stack, int]:
+    """Shares out the bits that those with an error have by default. The others keep their own.
+
+    An error is how much the output suffers from a given noise in that product. Experts share among
+    themselves, since a token reads only a few of them.
+    """
+    bits = dict(defaults)
+    for is_expert in (False, True):
+        stacks = [stack for stack in errors if stack.first_weight.is_expert == is_expert]
+        budget = min(
+            sum(stack.size * defaults[stack] for stack in stacks),
+            _MAX_MEAN_BITS * sum(stack.size for stack in stacks),
+        )
+        bits |= _spend({stack: errors[stack] for stack in stacks}, budget)
+    return bits
+
+
+def _spend(errors: Mapping[Stack, float], budget: float) -> dict[Stack, int]:
+    """One bit at a time, where it removes the most error for each weight."""
+    bits = {stack: _least_bits(stack) for stack in errors}
+    budget -= sum(stack.size * bits[stack] for stack in errors)
+    # An error is only an estimate. Its root lies halfway to taking all weights for equal, which
+    # came closer to the divergence's true gradients than either did.
+    gains = [
+        (math.sqrt(error / stack.size) * (_NOISE[count] - _NOISE[count + 1]), stack, count)
+        for stack, error in errors.items()
+        for count in range(bits[stack], max(_NOISE))
+    ]
+    for _, stack, count in sorted(gains, key=lambda gain: -gain[0]):
+        if bits[stack] == count and stack.size <= budget:
+            bits[stack] += 1
+            budget -= stack.size
+    return bits
+
+
+def _least_bits(stack: Stack) -> int:
+    is_narrow = any(_is_narrow(part.weight) for part in stack.matrices[0].parts)
+    return _NARROW_BITS if is_narrow else min(_NOISE)
+
+
+def _is_narrow(matrix: Weight) -> bool:
+    return matrix.role in _PROJECTIONS and matrix.shape[0] <= _MAX_NARROW_OUTPUTS

@@ -1,0 +1,103 @@
+"""A model's packed matrices: mapped from the weight cache, or else calibrated, packed and kept."""
+
+import logging
+from collections.abc import Mapping
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+
+from stoker.backends.memory import zeroed_pages
+from stoker.backends.native.bits import share_bits
+from stoker.backends.native.calibration import Calibration, calibrate, calibration_prompts
+from stoker.backends.native.numa import Node, place_pages
+from stoker.backends.native.packing import (
+    PackedMatrix,
+    Packer,
+    Precision,
+    Precisions,
+    Stack,
+    lay_out,
+    packed_bytes,
+)
+from stoker.backends.native.weight_cache import WeightCache
+from stoker.checkpoint.base import Checkpoint
+from stoker.config.engine import EngineConfig
+from stoker.models.ops import Model
+from stoker.protocol.arrays import Bytes
+from stoker.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+Matrices = dict[Stack, PackedMatrix]
+
+
+def load_matrices(
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    model: Model,
+    default_bits: Mapping[Stack, int],
+    packer: Packer,
+    nodes: list[Node],
+) -> Matrices:
+    kept = _open_cache(config, checkpoint, default_bits)
+    if kept and (found := kept.load()):
+        logger.info("Mapping the packed weights in %s", kept.path)
+        precisions, mapped = dict(zip(default_bits, found[0], strict=True)), found[1]
+        if not nodes:
+            return lay_out(precisions, mapped, packer.tensors)
+        memory, matrices = allocate(precisions, packer, nodes)
+        memory[:] = mapped
+        return matrices
+
+    balances, errors = _calibration(config, checkpoint, model, packer)
+    bits = share_bits(default_bits, errors)
+    precisions = {stack: Precision(bits[stack], stack in balances) for stack in default_bits}
+    memory, matrices = allocate(precisions, packer, nodes)
+    for stack, matrix in matrices.items():
+        if matrix.balance is not None:
+            matrix.balance[:] = balances[stack]
+    packer.pack(matrices)
+    if kept:
+        kept.save(list(precisions.values()), memory)
+    return matrices
+
+
+def allocate(precisions: Precisions, packer: Packer, nodes: list[Node]) -> tuple[Bytes, Matrices]:
+    memory = zeroed_pages(packed_bytes(precisions))
+    matrices = lay_out(precisions, memory, packer.tensors)
+    place_pages(nodes, (matrix.tiles for matrix in matrices.values()))
+    return memory, matrices
+
+
+def _calibration(
+    config: EngineConfig, checkpoint: Checkpoint, model: Model, packer: Packer
+) -> Calibration:
+    if not config.calibration:
+        return Calibration({}, {})
+    if not (checkpoint.tokenizer_folder / "tokenizer.json").exists():
+        logger.warning("The weights are not calibrated, since the model has no tokenizer.json")
+        return Calibration({}, {})
+    prompts = calibration_prompts(Tokenizer.read(checkpoint.tokenizer_folder), model.vocab_size)
+    logger.info("Calibrating the weights on %d built-in tokens", sum(map(len, prompts)))
+    return calibrate(model, config.weights or "int8", packer, prompts)
+
+
+def _open_cache(
+    config: EngineConfig, checkpoint: Checkpoint, default_bits: Mapping[Stack, int]
+) -> WeightCache | None:
+    if not config.weight_cache_size:
+        return None
+    settings = config.weights or "int8", config.calibration, list(default_bits.items())
+    key = sha256(f"{_code_digest()} {checkpoint.quick_digest()} {settings}".encode()).hexdigest()
+    return WeightCache(config.cache_folder, int(config.weight_cache_size * 2**30), key[:32])
+
+
+@cache
+def _code_digest() -> str:
+    """Of all that turns a checkpoint into packed weights, so that another version packs its own."""
+    package, digest = Path(__file__).parents[2], sha256()
+    for folder in ("backends/native", "checkpoint", "checkpoint/prequantized", "models"):
+        for path in sorted((package / folder).iterdir()):
+            if path.suffix in (".py", ".so", ".txt"):
+                digest.update(path.read_bytes())
+    return digest.hexdigest()
