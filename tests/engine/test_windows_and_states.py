@@ -61,7 +61,7 @@ def test_a_preempted_hybrid_goes_on_from_its_latest_state():
     assert counters.computed_tokens <= 2 * 92 + 16
 
 
-def test_a_hybrid_does_not_speculate():
+def test_a_hybrid_does_not_speculate_on_a_back_end_that_cannot_roll_back():
     engine, _ = fake_engine(speculate=True, num_states=2)
     run_to_end(engine, make_sequence([0, 1, 2] * 9, 30, temperature=0))
     assert engine.scheduler.counters.drafts == 0

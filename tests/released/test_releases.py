@@ -34,12 +34,27 @@ def test_its_disk_cache_is_hit_and_gives_its_answer(release, monkeypatch):
     monkeypatch.setattr(_kernels, "instruction_sets", lambda: ["portable"])
     answer = json.loads((release / "answer.json").read_text())
     cache = {"kv_cache_tokens": 256, "kv_disk_cache": str(release / "kv-cache")}
-    llm = LLM(release / "model", backend="native", threads=1, **cache)
+    llm = LLM(release / "model", backend="native", threads=1, calibration=False, **cache)
     params = SamplingParams(max_tokens=8, temperature=0, logprobs=0)
     (result,) = llm.generate([{"prompt_token_ids": answer["prompt"]}], params, use_tqdm=False)
     assert result.num_cached_tokens == 64
     assert result.outputs[0].token_ids == answer["token_ids"]
     assert result.outputs[0].cumulative_logprob == pytest.approx(answer["cumulative_logprob"])
+
+
+@pytest.mark.parametrize(
+    ("now", "then"), [("amx", "avx512-vnni"), ("avx512", "avx2"), ("arm-i8mm", "arm-dot")]
+)
+def test_a_cpu_with_new_kernels_keeps_the_identity_of_its_disk_cache(
+    release, monkeypatch, now, then
+):
+    plan, pack = _kernels.Plan, _kernels.pack
+    monkeypatch.setattr(_kernels, "instruction_sets", lambda: [now])
+    monkeypatch.setattr(_kernels, "Plan", lambda _, threads: plan("portable", threads))
+    monkeypatch.setattr(_kernels, "pack", lambda _, *rest: pack("portable", *rest))
+    backend = LLM(release / "model", calibration=False)._engine.engine.backend
+    assert backend.cache_identity == f"native kernels ({then}), int8 weights, 16-bit KV cache"
+    assert now in backend.description
 
 
 def test_its_bucket_file_opens(release):

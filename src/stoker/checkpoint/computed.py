@@ -43,3 +43,13 @@ def alternate_runs(source: Weight, run: int, phase: int) -> Weight:
     shape = (source.shape[0] // 2, *source.shape[1:])
     name, role, layer = f"{source.name} (half {phase})", source.role, source.layer
     return Computed(name, shape, role=role, layer=layer, compute=compute, copied_from=source)
+
+
+def columns(source: Weight, start: int, stop: int) -> Weight:
+    return Computed(
+        f"{source.name} (columns from {start})",
+        (source.shape[0], stop - start),
+        role=source.role,
+        compute=lambda read, first, count: read(source.rows(first, count))[:, start:stop],
+        copied_from=source,
+    )

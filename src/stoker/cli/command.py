@@ -1,6 +1,8 @@
 """What Stoker changes in Typer's commands: the help, the variables, and vLLM's spellings."""
 
+import json
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from typer.core import TyperCommand, TyperGroup
@@ -10,6 +12,7 @@ from stoker.cli.options import VARIABLE
 from stoker.cli.vllm_options import UNUSED_FLAGS
 
 _MODEL, _NAMES, _KEYS = "--model", "--served-model-name", "--api-key"
+_DRAFTS = "--speculative-config"
 
 
 class _Base:
@@ -47,7 +50,8 @@ def _respelled(words: Sequence[str], parameters: Sequence[Any]) -> list[str]:
     flags: list[str] = []
     arguments: list[tuple[str, str | None]] = []  # each with the flag that it follows
     has_model_flag = False
-    last, num_name_flags, rest = None, 0, iter(words)
+    last, num_name_flags = None, 0
+    rest = iter(_joined_keys(words) if _DRAFTS in takes_value else words)
     for word in rest:
         if word == "--":
             arguments += [(each, None) for each in rest]
@@ -78,6 +82,28 @@ def _respelled(words: Sequence[str], parameters: Sequence[Any]) -> list[str]:
     if num_name_flags == 1 and len(arguments) > 1:
         take_as_values(_NAMES)
     return [*flags, "--", *(word for word, _ in arguments)] if arguments else flags
+
+
+def _joined_keys(words: Sequence[str]) -> list[str]:
+    """vLLM also takes `--speculative-config.method mtp`. All such keys become one JSON object."""
+    kept: list[str] = []
+    keys: dict[str, Any] = {}
+    place, rest = 0, iter(words)
+    for word in rest:
+        typed, equals, text = word.partition("=")
+        stem, _, key = typed.partition(".")
+        if word == "--":
+            kept += [word, *rest]
+        elif not key or stem.replace("_", "-") != _DRAFTS:
+            kept.append(word)
+        elif (value := text if equals else next(rest, None)) is None:
+            return [*kept, _DRAFTS]  # for the parser to say what is missing
+        else:
+            place, key = len(kept), key.replace("-", "_")
+            keys[key] = value
+            with suppress(ValueError, RecursionError):
+                keys[key] = json.loads(value)
+    return [*kept[:place], _DRAFTS, json.dumps(keys), *kept[place:]] if keys else kept
 
 
 def _usual_spelling(flag: str) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -107,16 +108,22 @@ def _known_cache_dtype(name: str) -> str:
     return name
 
 
-def _engine_config(kv_cache_dtype: Any, **values: Any) -> EngineConfig:
-    """vLLM's names for a cache's type must not move a model to OpenVINO, as our own do."""
+def _engine_config(
+    kv_cache_dtype: Any, speculative_config: str | None, **values: Any
+) -> EngineConfig:
+    """vLLM's names for a cache's type must not change the back end or its accuracy."""
     if kv_cache_dtype in _VLLM_CACHE_DTYPES:
         logger.warning(
             "--kv-cache-dtype %s is ignored: the KV cache keeps the back end's own type. "
-            "OpenVINO has u8, f16, bf16 and f32",
+            "Native has u8, and OpenVINO u8, f16, bf16 and f32",
             kv_cache_dtype,
         )
         kv_cache_dtype = "auto"
-    return EngineConfig(kv_cache_dtype=kv_cache_dtype, **values)
+    try:
+        drafting = json.loads(speculative_config) if speculative_config else None
+    except (ValueError, RecursionError) as error:
+        raise StokerError(f"--speculative-config is not valid JSON: {error}") from None
+    return EngineConfig(kv_cache_dtype=kv_cache_dtype, speculative_config=drafting, **values)
 
 
 _model = functools.partial(option, Group.MODEL)
@@ -142,11 +149,21 @@ _OPTIONS = {
         "cpu; GPU or GPU.1 for OpenVINO; cuda, cuda:1, xpu or hpu for PyTorch.", "NAME"
     ),
     "weights": _backend(
-        "How weights are held in memory. On native, int8 keeps some matrices at 7 bits. "
-        "Default: int8, or float on PyTorch."
+        "How weights are held in memory. On native, each matrix gets 4 to 8 bits, and int6 and "
+        "int5 exist too. Default: int8, or float on PyTorch."
+    ),
+    "calibration": _backend(
+        "On native, fit the weights to a built-in text at the first start, which more than halves "
+        "their error. Without it, they have the bits of release 0.1."
+    ),
+    "cache_dir": _backend(
+        "Where packed weights and compiled graphs are kept. Default: ~/.cache/stoker.", "DIR"
+    ),
+    "weight_cache_size": _backend(
+        "The most packed weights that are kept there for the next start. 0 keeps none.", "GIB"
     ),
     "kv_cache_dtype": _backend(
-        "u8, f16, bf16 or f32: how OpenVINO holds keys and values.",
+        "u8 halves the KV cache. f16, bf16 and f32 select OpenVINO.",
         "TYPE",
         callback=_known_cache_dtype,
     ),
@@ -155,7 +172,14 @@ _OPTIONS = {
     "max_num_batched_tokens": _scheduling(
         "Most tokens in one step. Longer prompts are split.", "N", parser=_count
     ),
-    "speculation": _scheduling("Draft tokens by n-gram lookup. Not on OpenVINO, nor for hybrids."),
+    "speculation": _scheduling("Draft tokens by n-gram lookup. Not on OpenVINO."),
+    "draft_model": _scheduling(
+        "A much smaller model with the same tokenizer, which drafts too. The output is the same.",
+        "MODEL",
+    ),
+    "speculative_config": _scheduling(
+        "As vLLM's. The method is ngram, draft_model, or mtp for a model's own head.", "JSON"
+    ),
     "kv_cache_tokens": _cache(
         "The KV cache's size, taken at start. Default: up to half of the free memory, taken as "
         "the cache fills.",
@@ -193,8 +217,10 @@ _OPTIONS = {
     "bucket_strategy": _torch("How buckets are spaced. Default: compact, or Gaudi's variables."),
     "bucket_file": _torch("A file that lists the buckets.", "FILE"),
     "skip_warmup": _torch("Compile each bucket when it is first used."),
-    "cache_dir": _torch("Where compiled graphs are kept. Default: ~/.cache/stoker.", "DIR"),
 }
 with_engine_options = with_config(
-    EngineConfig, _OPTIONS, _engine_config, {"kv_cache_dtype": (str, "auto")}
+    EngineConfig,
+    _OPTIONS,
+    _engine_config,
+    {"kv_cache_dtype": (str, "auto"), "speculative_config": (str | None, None)},
 )

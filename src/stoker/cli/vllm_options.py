@@ -39,7 +39,7 @@ IGNORED_VALUES = """
     cpu-offload-gb distributed-executor-backend guided-decoding-backend limit-mm-per-prompt
     mamba-cache-mode max-cudagraph-capture-size max-log-len max-logprobs max-lora-rank max-loras
     max-seq-len-to-capture mm-encoder-tp-mode mm-processor-cache-gb mm-processor-cache-type
-    num-scheduler-steps prefix-caching-hash-algo speculative-config swap-space uvicorn-log-level
+    num-scheduler-steps prefix-caching-hash-algo swap-space uvicorn-log-level
 """
 _ONE_DEVICE = _Unsupported(
     "a model runs on one device; put several servers behind `stoker route`", ("1",)

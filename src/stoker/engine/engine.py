@@ -5,12 +5,12 @@ place of sampling.
 """
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from stoker.backends.base import Backend, BackendCounters, Chunk, StepBatch
+from stoker.backends.base import Backend, BackendCounters, Chunk, StateRollback, StepBatch
 from stoker.engine.kv_cache.changes import BlockChange
 from stoker.engine.kv_cache.connectors.base import ConnectorStats, KVConnector
 from stoker.engine.limits import SchedulerLimits
@@ -18,7 +18,7 @@ from stoker.engine.pacing import FULL_STEPS, Pacer
 from stoker.engine.sampler import EngineOutput, NextToken, prompt_logprobs, sample
 from stoker.engine.scheduler import Scheduled, Scheduler, SchedulerCounters
 from stoker.engine.sequence import Sequence
-from stoker.engine.speculation.proposer import Proposer, StepCosts
+from stoker.engine.speculation.proposer import Computed, Proposer, StepCosts
 from stoker.protocol.arrays import Floats
 
 _POLL_SECONDS = 0.0005  # while every sequence waits for its grammar or its blocks
@@ -47,8 +47,9 @@ class Engine:
         self.limits = limits
         self.connector = connector
         self.pacer: Pacer | None = None  # set by a server, where requests can arrive during a step
-        # A recurrent state cannot be rolled back to before a wrong draft.
-        self._proposer = None if limits.num_blocks.state else proposer
+        has_state = bool(limits.num_blocks.state)
+        self._rollback = backend if has_state and isinstance(backend, StateRollback) else None
+        self._proposer = None if has_state and self._rollback is None else proposer
         self._costs = StepCosts()
         self.scheduler = self._new_scheduler()
 
@@ -99,9 +100,10 @@ class Engine:
         if not (scheduled := self.scheduler.schedule(pace)):
             time.sleep(_POLL_SECONDS)
             return []
-        started_at = time.perf_counter()
+        drafting_at = time.perf_counter()
         is_decoding = all(each.sequence.num_pending == 1 for each in scheduled)
         drafts = self._draft(scheduled, pace != FULL_STEPS) if is_decoding else {}
+        started_at = time.perf_counter()
         chunks = [self._chunk(each, drafts.get(each.sequence, [])) for each in scheduled]
         batch = StepBatch.from_chunks(chunks)
         logits = self.backend.forward(batch)
@@ -122,14 +124,18 @@ class Engine:
                 due.append(NextToken(sequence, rows.stop - 1 - len(draft), draft))
         if due:
             outputs += sample(logits, due)
+        if drafts:
+            self._accept_drafts(scheduled, outputs)
+        ended_at = time.perf_counter()
+        if self._proposer:
+            self._proposer.observe(_computed(scheduled, chunks))
         for output in outputs:
-            self.scheduler.accept_draft(output.sequence, len(output.token_ids) - 1 + output.failed)
             if output.finish_reason or output.failed:
                 self.scheduler.remove(output.sequence)
 
         num_generated = sum(len(output.token_ids) for output in outputs) if is_decoding else None
-        seconds = time.perf_counter() - started_at
-        self._costs.record(seconds, len(batch.token_ids), num_generated)
+        seconds = ended_at - started_at
+        self._costs.record(seconds, len(batch.token_ids), num_generated, started_at - drafting_at)
         if self.pacer:
             self.pacer.record(seconds, batch.positions)
         return outputs
@@ -139,12 +145,15 @@ class Engine:
         return Scheduler(self.limits, self.backend, self.connector, on_release)
 
     def _draft(self, scheduled: list[Scheduled], is_paced: bool) -> dict[Sequence, list[int]]:
-        if self._proposer is None or (min_chance := self._costs.min_chance(len(scheduled))) >= 1:
+        most = self.limits.max_drafting_seqs
+        if self._proposer is None or (most is not None and len(scheduled) > most):
+            return {}
+        if not (costs := self._costs.for_drafts(len(scheduled), self.limits.max_draft_tokens)):
             return {}
         sequences = [each for each, _ in scheduled if each.group.is_short or not is_paced]
         budget = self.limits.max_num_batched_tokens - len(scheduled)
         drafts = {}
-        proposals = self._proposer.propose(sequences, min_chance)
+        proposals = self._proposer.propose(sequences, costs)
         for sequence, draft in zip(sequences, proposals, strict=True):
             if draft and sequence.grammar is not None:
                 draft = sequence.grammar.allowed_prefix(draft)
@@ -154,17 +163,35 @@ class Engine:
                 budget -= count
         return drafts
 
+    def _accept_drafts(self, scheduled: list[Scheduled], outputs: list[EngineOutput]) -> None:
+        counts = {each.sequence: max(len(each.token_ids) - 1 + each.failed, 0) for each in outputs}
+        if self._rollback:
+            self._rollback.accept_drafts([counts[sequence] for sequence, _ in scheduled])
+        for sequence, count in counts.items():
+            self.scheduler.accept_draft(sequence, count)
+
     def _chunk(self, scheduled: Scheduled, draft: list[int]) -> Chunk:
         sequence = scheduled.sequence
         start, end = sequence.num_computed, sequence.num_computed + scheduled.num_tokens
         first = max(start, sequence.first_wanted)
         token_ids = sequence.token_ids[start:end] + draft
         if (pooling := sequence.pooling) is None:
-            return self.scheduler.cache.chunk(sequence, token_ids, max(end - first, 0) + len(draft))
+            chunk = self.scheduler.cache.chunk(
+                sequence, token_ids, max(end - first, 0) + len(draft)
+            )
+            return chunk._replace(num_drafted=len(draft)) if draft and self._rollback else chunk
         num_wanted = max(min(end, pooling.positions.stop) - first, 0)
         segments = None if pooling.segment_ids is None else pooling.segment_ids[start:end].tolist()
         chunk = self.scheduler.cache.chunk(sequence, token_ids, num_wanted)
         return chunk._replace(first_wanted=first - start, segment_ids=segments)
+
+
+def _computed(scheduled: list[Scheduled], chunks: list[Chunk]) -> Iterator[Computed]:
+    row = 0
+    for (sequence, _), chunk in zip(scheduled, chunks, strict=True):
+        count = sequence.num_computed - chunk.past_len
+        yield Computed(sequence, chunk.past_len, range(row, row + count))
+        row += len(chunk.token_ids)
 
 
 def _pooled(sequence: Sequence, hidden_states: Floats) -> list[EngineOutput]:

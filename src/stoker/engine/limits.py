@@ -17,6 +17,8 @@ class SchedulerLimits:
     window: int = 0  # the model's longest sliding window, if it has any
     checkpoint_interval: int = 256  # tokens between copies of a recurrent state
     is_priority_strict: bool = False  # a lower priority waits, and is preempted, without limit
+    max_draft_tokens: int = 12
+    max_drafting_seqs: int | None = None  # a step with more has no drafts
     turn_tokens: int = 256  # generated, after which a sequence may have to make way for a short one
 
     @property

@@ -119,16 +119,16 @@ class Scheduler:
     def make_room(self, sequence: Sequence, num_drafted: int) -> int:
         """Gives it free blocks for a draft, preempting no one. Returns the tokens that fit."""
         length = len(sequence.token_ids)
-        granted = min(num_drafted, self.cache.extend(sequence, length + num_drafted) - length)
+        end = self.cache.draft_end(sequence, length + num_drafted)
+        granted = min(end, self.cache.extend(sequence, end)) - length
         self.counters.drafts += granted > 0
         self.counters.drafted_tokens += granted
         return granted
 
     def accept_draft(self, sequence: Sequence, num_tokens: int) -> None:
         """Records that drafted tokens were right, and so have been computed."""
-        for _ in range(num_tokens):
-            self.advance(sequence, 1)
-            self.counters.accepted_tokens += 1
+        self.advance(sequence, num_tokens)
+        self.counters.accepted_tokens += num_tokens
 
     def _register(self, first: Sequence) -> None:
         group, level = first.group, self._policy.level

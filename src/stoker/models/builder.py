@@ -53,8 +53,8 @@ class DecoderBuilder:
         self.rope = read_rope(config, self.head_size, rope_aliases)
         self.eps = config.number("rms_norm_eps", 1e-6)
         self._norms_add_one = norms_add_one
-        self._mapper = WeightsMapper((*_PREFIXES, *renames), unstack)
-        self._weights: list[Weight] = []
+        self.mapper = WeightsMapper((*_PREFIXES, *renames), unstack)
+        self.weights: list[Weight] = []
         if self.num_layers > _MAX_LAYERS:
             raise StokerError(f"config.json: more than {_MAX_LAYERS} layers are not supported")
         if self.num_heads % self.num_kv_heads:
@@ -67,12 +67,12 @@ class DecoderBuilder:
     def variant(self, config: Config) -> "DecoderBuilder":
         """For the layers of the same model that have other settings."""
         other = DecoderBuilder(config, norms_add_one=self._norms_add_one)
-        other._weights = self._weights
+        other.weights = self.weights
         return other
 
     def weight(self, name: str, *shape: int, role: Role = Role.OTHER) -> Weight:
-        self._weights.append(Weight(name, shape, role=role))
-        return self._weights[-1]
+        self.weights.append(Weight(name, shape, role=role))
+        return self.weights[-1]
 
     def linear(
         self,
@@ -87,7 +87,7 @@ class DecoderBuilder:
         """`name` is within the layer. `inputs` is the hidden size by default."""
         name, shape = f"model.layers.{layer}.{name}", (outputs, inputs or self.hidden_size)
         matrix = Weight(f"{name}.weight", shape, role=role, layer=layer, is_expert=is_expert)
-        self._weights.append(matrix)
+        self.weights.append(matrix)
         return Linear(matrix, self.weight(f"{name}.bias", outputs) if bias else None)
 
     def fused_linears(self, layer: int, name: str, role: Role, *outputs: int) -> list[Linear]:
@@ -201,8 +201,8 @@ class DecoderBuilder:
             layers=[layer(number) for number in range(self.num_layers)],
             final_norm=self.norm("model.norm"),
             head=embedding if tied else self.weight(HEAD, *table_shape, role=Role.EMBEDDING),
-            weights=self._weights,
-            weights_mapper=replace(self._mapper, ties_head=tied),
+            weights=self.weights,
+            weights_mapper=replace(self.mapper, ties_head=tied),
             max_len=self.rope.max_len,
             default_len=min(self.rope.short_len or self.rope.max_len, self.rope.max_len),
         )

@@ -1,12 +1,12 @@
 """The pre-norm decoder that the families share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, cast
 
 from stoker.checkpoint.weights import Weight
 from stoker.models.cache_specs import CacheSpec, StateSpec
-from stoker.models.ops import Linear, Model, Norm, Ops, Value
+from stoker.models.ops import HiddenStateOps, Linear, Model, Norm, Ops, Value
 from stoker.models.rope import Rope
 
 # What a layer leaves for later ones, under the object that describes it.
@@ -103,6 +103,8 @@ class Decoder(Model):
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
     logit_cap: float | None = None
+    describe_mtp: Callable[["Decoder"], "Decoder"] | None = None  # from the model to its MTP head
+    feeds_mtp: bool = False  # every token's hidden state is an output too
 
     @property
     def vocab_size(self) -> int:
@@ -123,13 +125,19 @@ class Decoder(Model):
         return [each for each in caches if isinstance(each, StateSpec)]
 
     def __call__(self, ops: Ops[Value]) -> Value:
-        x = ops.embed(self.embedding, self.embedding_scale)
+        x = self.run_layers(ops, ops.embed(self.embedding, self.embedding_scale), self.feeds_mtp)
+        if self.feeds_mtp:
+            cast(HiddenStateOps[Value], ops).output_hidden(ops.rms_norm(x, self.final_norm))
+            x = ops.wanted_rows(x)
+        x = ops.rms_norm(x, self.final_norm)
+        return ops.logits(x, self.head, self.logit_scale, self.logit_cap) if self.head else x
+
+    def run_layers(self, ops: Ops[Value], x: Value, keeps_all_rows: bool) -> Value:
         kept: Kept[Value] = {}
         for layer in self.layers:
             mixed = layer.mix(ops, x, kept)
-            if layer is self.layers[-1]:
+            if layer is self.layers[-1] and not keeps_all_rows:
                 # Once the last keys and values are cached, other rows affect nothing.
                 x, *mixed = map(ops.wanted_rows, [x, *mixed])
             x = layer.finish(ops, x, mixed)
-        x = ops.rms_norm(x, self.final_norm)
-        return ops.logits(x, self.head, self.logit_scale, self.logit_cap) if self.head else x
+        return x

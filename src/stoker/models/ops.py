@@ -172,6 +172,16 @@ class Ops(Protocol[Value]):
         """Each token sees all of its own sequence. Scores are divided by `sqrt(head_size)`."""
 
 
+class HiddenStateOps(Ops[Value], Protocol[Value]):
+    """What a model and its MTP head need besides, to pass hidden states from one to the other."""
+
+    def input_hidden(self, width: int) -> Value:
+        """A row for each token, from the back end's `hidden_inputs`."""
+
+    def output_hidden(self, x: Value) -> None:
+        """Into its `hidden_outputs`."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Model(ABC):
     """A decoder or an encoder, described from its config. It holds no weights, only their names."""

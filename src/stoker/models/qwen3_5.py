@@ -2,20 +2,24 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
-from stoker.checkpoint.computed import alternate_runs, mapped, squeezed
+from stoker.checkpoint.computed import alternate_runs, columns, mapped, squeezed
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.weights import Role
 from stoker.models.builder import FULL, GATE_IS_ROUTER, DecoderBuilder
 from stoker.models.cache_specs import StateSpec
 from stoker.models.decoder import Attention, Decoder, Kept, Mlp, WithSharedExpert
+from stoker.models.mtp import MtpHead
 from stoker.models.ops import DeltaRule, Linear, Norm, Ops, Value
 from stoker.protocol.arrays import Floats
 from stoker.protocol.errors import StokerError
 
 _LINEAR = "linear_attention"
+
+_DescribeMlp = Callable[[DecoderBuilder, int], Mlp]
 
 
 @dataclass(frozen=True)
@@ -36,35 +40,61 @@ class GatedDeltaNet:
 
 
 def qwen3_5(config: Config) -> Decoder:
-    build = _builder(config)
-    return _decoder(build, build.mlp)
+    return _decoder(config, DecoderBuilder.mlp)
 
 
 def qwen3_5_moe(config: Config) -> Decoder:
-    build = _builder(config)
-
-    def mlp(layer: int) -> Mlp:
-        width = config.count("shared_expert_intermediate_size")
-        return WithSharedExpert(
-            build.experts(layer, "moe_intermediate_size"),
-            build.named_mlp(layer, "mlp.shared_expert", width),
-            build.linear(layer, "mlp.shared_expert_gate", Role.OTHER, 1),
-        )
-
-    return _decoder(build, mlp)
+    return _decoder(config, _experts)
 
 
-def _builder(config: Config) -> DecoderBuilder:
+def _experts(build: DecoderBuilder, layer: int) -> Mlp:
+    width = build.config.count("shared_expert_intermediate_size")
+    return WithSharedExpert(
+        build.experts(layer, "moe_intermediate_size"),
+        build.named_mlp(layer, "mlp.shared_expert", width),
+        build.linear(layer, "mlp.shared_expert_gate", Role.OTHER, 1),
+    )
+
+
+def _builder(config: Config, *renames: tuple[str, str]) -> DecoderBuilder:
     # Its rope has three axes, which are equal for text.
     config = config.with_defaults(head_dim=256, partial_rotary_factor=0.25)
-    return DecoderBuilder(config, norms_add_one=True, renames=(GATE_IS_ROUTER,))
+    return DecoderBuilder(config, norms_add_one=True, renames=(GATE_IS_ROUTER, *renames))
 
 
-def _decoder(build: DecoderBuilder, mlp: Callable[[int], Mlp]) -> Decoder:
+def _decoder(config: Config, mlp: _DescribeMlp) -> Decoder:
+    build = _builder(config)
     period = build.config.count("full_attention_interval", 4)
     kinds = build.layer_types(lambda layer: _LINEAR if (layer + 1) % period else FULL, _LINEAR)
-    return build.decoder(
-        lambda layer: (_attention if kinds[layer] == FULL else _delta_net)(build, layer), mlp
+    decoder = build.decoder(
+        lambda layer: (_attention if kinds[layer] == FULL else _delta_net)(build, layer),
+        partial(mlp, build),
+    )
+    return replace(decoder, describe_mtp=partial(_mtp_head, config, mlp))
+
+
+def _mtp_head(config: Config, mlp: _DescribeMlp, model: Decoder) -> Decoder:
+    if config.get("mtp_num_hidden_layers", 1) != 1 or config.flag("mtp_use_dedicated_embeddings"):
+        raise StokerError("only a head of one layer, with the model's embedding, is supported")
+    number = model.num_layers
+    build = _builder(
+        config, (r"^(model\.)?mtp\.", "mtp."), (r"^mtp\.layers\.0\.", f"model.layers.{number}.")
+    )
+    size = build.hidden_size
+    both = build.weight("mtp.fc.weight", size, 2 * size)
+    return MtpHead(
+        embedding=model.embedding,
+        head=model.head,
+        token_norm=build.norm("mtp.pre_fc_norm_embedding"),
+        token_projection=Linear(columns(both, 0, size)),
+        hidden_norm=build.norm("mtp.pre_fc_norm_hidden"),
+        hidden_projection=Linear(columns(both, size, 2 * size)),
+        layers=[build.layer(number, _attention(build, number), mlp(build, number))],
+        final_norm=build.norm("mtp.norm"),
+        weights=build.weights,
+        weights_mapper=build.mapper,
+        max_len=model.max_len,
+        default_len=model.default_len,
     )
 
 

@@ -3,6 +3,8 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from stoker.backends.base import Backend
 from stoker.backends.choice import load_backend
@@ -10,6 +12,7 @@ from stoker.backends.sizing import CacheSize, cache_bytes, longest_window, size_
 from stoker.checkpoint.loader import locate
 from stoker.config.engine import EngineConfig
 from stoker.protocol.errors import StokerError
+from stoker.runtime.generation.drafting import Draft, draft_share, load_draft
 from stoker.runtime.generation.llm_engine import LLMEngine
 from stoker.runtime.generation.loader import start_llm_engine
 from stoker.runtime.model_plan import LLMPlan, ModelPlan, PoolingPlan, errors_naming, plan_llm
@@ -20,33 +23,45 @@ from stoker.utils import host
 logger = logging.getLogger(__name__)
 
 
+class _Weights(NamedTuple):
+    """A language model before it has a cache."""
+
+    plan: LLMPlan
+    backend: Backend
+    draft: Draft | None
+
+
 def load_models(plans: Sequence[ModelPlan]) -> list[LLMEngine | PoolingModel]:
     """Loads all weights, and then shares what is left of each memory equally among its caches.
 
     A pooling model keeps nothing cached, so it takes only the little that it needs, first.
     """
     loaded: dict[int, LLMEngine | PoolingModel] = {}
-    llms: dict[int, tuple[LLMPlan, Backend]] = {}
+    llms: dict[int, _Weights] = {}
     for at, plan in enumerate(plans):
         with errors_naming(plan.config.model):
-            backend = _load_weights(plan)
             if isinstance(plan, PoolingPlan):
-                loaded[at] = start_pooling_model(plan, backend)
+                loaded[at] = start_pooling_model(plan, _load_weights(plan))
             elif isinstance(plan, LLMPlan):
-                llms[at] = plan, backend
+                llms[at] = _load_llm(plan)
 
     # All are sized before any is allocated, or a device would give the first the largest share.
-    caches: dict[int, CacheSize] = {}
-    num_caches = Counter(backend.accelerator for _, backend in llms.values())
+    caches: dict[int, tuple[CacheSize, Draft | None]] = {}
+    num_caches = Counter(each.backend.accelerator for each in llms.values())
     promised_bytes = dict.fromkeys(num_caches, 0)
-    for at, (plan, backend) in llms.items():
-        memory = backend.accelerator
+    for at, each in llms.items():
+        memory = each.backend.accelerator
+        with errors_naming(each.plan.config.model):
+            caches[at] = cache, draft = _size_caches(
+                each, 1 / num_caches[memory], promised_bytes[memory]
+            )
+        promised_bytes[memory] += cache_bytes(cache.num_blocks, each.backend)
+        if draft and draft.cache:
+            promised_bytes[memory] += cache_bytes(draft.cache.num_blocks, draft.backend)
+    for at, (plan, backend, _) in llms.items():
         with errors_naming(plan.config.model):
-            caches[at] = _size_cache(plan, backend, 1 / num_caches[memory], promised_bytes[memory])
-        promised_bytes[memory] += cache_bytes(caches[at].num_blocks, backend)
-    for at, (plan, backend) in llms.items():
-        with errors_naming(plan.config.model):
-            loaded[at] = start_llm_engine(plan, backend, caches[at], 1 / len(llms))
+            cache, draft = caches[at]
+            loaded[at] = start_llm_engine(plan, backend, cache, 1 / len(llms), draft)
     return [loaded[at] for at in range(len(plans))]
 
 
@@ -56,8 +71,14 @@ def load_llm_engine(config: EngineConfig) -> LLMEngine:
         raise StokerError("embedders and rerankers run only in `stoker serve`")
     plan = plan_llm(config, locate(config.model, config.revision))
     plan.fetch_weights()
-    backend = _load_weights(plan)
-    return start_llm_engine(plan, backend, _size_cache(plan, backend))
+    cache, draft = _size_caches(weights := _load_llm(plan))
+    return start_llm_engine(plan, weights.backend, cache, draft=draft)
+
+
+def _load_llm(plan: LLMPlan) -> _Weights:
+    backend, threads = _load_weights(plan), plan.config.threads or host.usable_cores()
+    draft = load_draft(plan.draft, backend, plan.max_model_len, threads) if plan.draft else None
+    return _Weights(plan, backend, draft)
 
 
 def _load_weights(plan: ModelPlan) -> Backend:
@@ -68,8 +89,20 @@ def _load_weights(plan: ModelPlan) -> Backend:
     return load_backend(config, plan.checkpoint, plan.model, plan.max_model_len, threads)
 
 
-def _size_cache(
-    plan: LLMPlan, backend: Backend, share: float = 1, promised_bytes: int = 0
-) -> CacheSize:
+def _size_caches(
+    weights: _Weights, share: float = 1, promised_bytes: int = 0
+) -> tuple[CacheSize, Draft | None]:
+    """The model's cache, and its draft with one."""
+    plan, backend, draft = weights
+    drafts = share * draft_share(backend, draft)
     window = longest_window(plan.model)
-    return size_cache(plan.config, backend, plan.max_model_len, share, window, promised_bytes)
+    cache = size_cache(
+        plan.config, backend, plan.max_model_len, share - drafts, window, promised_bytes
+    )
+    if draft is None:
+        return cache, None
+    promised_bytes += cache_bytes(cache.num_blocks, backend)
+    max_len, window = min(draft.max_len, cache.max_model_len), longest_window(draft.plan.model)
+    config = replace(draft.plan.config, max_model_len=max_len)
+    own = size_cache(config, draft.backend, max_len, drafts, window, promised_bytes)
+    return cache, replace(draft, cache=own)

@@ -14,12 +14,15 @@ from stoker.checkpoint.loader import locate
 from stoker.checkpoint.prequantized.scheme import read_scheme
 from stoker.checkpoint.sentence_files import Recipe, read_recipe
 from stoker.config.engine import EngineConfig
+from stoker.config.speculative import SpeculativeConfig
 from stoker.models import describe_model
+from stoker.models.decoder import Decoder
 from stoker.models.loader import check_weights
 from stoker.models.ops import Model
 from stoker.models.pooling import describe_pooled_model, resolve_task
 from stoker.protocol.errors import StokerError
 from stoker.protocol.generator import Task
+from stoker.runtime.generation.drafting import DraftPlan, plan_draft
 from stoker.text.renderer import PromptOptions, Renderer
 
 logger = logging.getLogger(__name__)
@@ -45,13 +48,23 @@ class ModelPlan:
     def describe_weights(self) -> str:
         """Differs between workers whose answers would."""
         config = self.config
-        held_as = config.weights or ("float" if config.backend == "torch" else "int8")
+        held_as: str = config.weights or ("float" if config.backend == "torch" else "int8")
+        if config.backend == "native":
+            held_as = "calibrated " * config.calibration + held_as
+            held_as += " with a u8 KV cache" * (config.kv_cache_dtype == "u8")
         return f"{self.checkpoint.sample_digest()} as {held_as} on {config.backend}"
 
 
 @dataclass(frozen=True)
 class LLMPlan(ModelPlan):
     defaults: GenerationDefaults
+    speculation: SpeculativeConfig | None = None
+    draft: DraftPlan | None = None
+
+    def fetch_weights(self) -> None:
+        super().fetch_weights()
+        if self.draft:
+            self.draft.fetch_weights()
 
 
 @dataclass(frozen=True)
@@ -88,7 +101,14 @@ def plan_llm(config: EngineConfig, checkpoint: Checkpoint) -> LLMPlan:
         checkpoint, model.vocab_size, renderer.tokenizer.eos_token_id
     ).with_choices(config.generation_config, config.override_generation_config or {})
     config = _settle(config, checkpoint, model)
-    return LLMPlan(config, checkpoint, "generate", model, renderer, max_model_len, defaults)
+    draft = None
+    if speculation := SpeculativeConfig.of(config):
+        draft = plan_draft(speculation, config, checkpoint, model, renderer.tokenizer)
+    if draft and draft.is_head and isinstance(model, Decoder):
+        model = replace(model, feeds_mtp=True)
+    return LLMPlan(
+        config, checkpoint, "generate", model, renderer, max_model_len, defaults, speculation, draft
+    )
 
 
 @contextmanager

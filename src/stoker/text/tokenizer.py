@@ -101,6 +101,11 @@ class Tokenizer:
         """In characters: an upper bound on the text that one token stands for."""
         return max(map(len, self._inner.get_vocab()))
 
+    def share_unlike(self, other: "Tokenizer") -> float:
+        """Of its tokens, those that the other lacks or gives another id."""
+        own, others = self._inner.get_vocab(), other._inner.get_vocab()
+        return len(own.items() - others.items()) / len(own)
+
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return encode_text(self._inner, text, add_special_tokens)
 

@@ -157,6 +157,15 @@ class KVCacheManager:
         is_due = boundary > start and boundary >= sequence.checkpointed_at + interval
         return boundary if is_due and end < len(sequence.token_ids) else end
 
+    def draft_end(self, sequence: Sequence, end: int) -> int:
+        """As `chunk_end`, for a decoding sequence: a draft does not pass where a copy is due."""
+        if not (self._states and sequence.resume_points):
+            return end
+        due = max(
+            sequence.checkpointed_at + self._limits.checkpoint_interval, len(sequence.token_ids)
+        )
+        return min(end, self._limits.blocks_for(due) * self._limits.block_size)
+
     def chunk(self, sequence: Sequence, token_ids: list[int], num_wanted: int) -> Chunk:
         """Its share of a step, given the tokens that follow those that are computed."""
         start, held = sequence.num_computed, sequence.window_block_ids

@@ -1,6 +1,7 @@
 """Builds a language model's engine around its loaded weights, with a proposer and a connector."""
 
 import logging
+from dataclasses import replace
 from hashlib import sha256
 from pathlib import Path
 
@@ -12,9 +13,8 @@ from stoker.engine.kv_cache.connectors.base import KVConnector
 from stoker.engine.kv_cache.connectors.disk.connector import DiskConnector
 from stoker.engine.kv_cache.connectors.disk.entries import EntryFolder
 from stoker.engine.limits import SchedulerLimits
-from stoker.engine.speculation.ngram import NgramProposer
-from stoker.engine.speculation.proposer import Proposer
 from stoker.protocol.kv_events.events import CacheGroup
+from stoker.runtime.generation.drafting import Draft, make_proposer
 from stoker.runtime.generation.input_processor import InputProcessor
 from stoker.runtime.generation.llm_engine import LLMEngine
 from stoker.runtime.model_plan import LLMPlan
@@ -24,7 +24,11 @@ logger = logging.getLogger(__name__)
 
 
 def start_llm_engine(
-    plan: LLMPlan, backend: Backend, cache: CacheSize, disk_share: float = 1
+    plan: LLMPlan,
+    backend: Backend,
+    cache: CacheSize,
+    disk_share: float = 1,
+    draft: Draft | None = None,
 ) -> LLMEngine:
     """`disk_share` is this model's part of `--kv-disk-cache-size`."""
     config = plan.config
@@ -32,7 +36,15 @@ def start_llm_engine(
     limits = _scheduler_limits(plan, backend, cache)
     if plan.defaults.sampling:
         logger.info("Default sampling: %s", plan.defaults.sampling)
-    proposer, connector = _make_proposer(plan, backend), _open_connector(plan, backend, disk_share)
+    proposer, connector = None, _open_connector(plan, backend, disk_share)
+    if drafting := plan.speculation:
+        busy = drafting.disable_by_batch_size
+        limits = replace(
+            limits,
+            max_draft_tokens=drafting.num_speculative_tokens,
+            max_drafting_seqs=busy and busy - 1,
+        )
+        proposer = make_proposer(drafting, backend, limits, plan.model.vocab_size, draft)
     inputs = InputProcessor(plan.renderer, plan.defaults, cache.max_model_len, config.seed)
     return LLMEngine(Engine(backend, limits, proposer, connector), inputs)
 
@@ -71,10 +83,6 @@ def _scheduler_limits(plan: LLMPlan, backend: Backend, cache: CacheSize) -> Sche
     )
 
 
-def _make_proposer(plan: LLMPlan, backend: Backend) -> Proposer | None:
-    return NgramProposer() if plan.config.speculation and backend.suits_speculation else None
-
-
 def _open_connector(plan: LLMPlan, backend: Backend, share: float) -> KVConnector | None:
     config = plan.config
     if config.kv_disk_cache is None:
@@ -95,7 +103,8 @@ def _open_connector(plan: LLMPlan, backend: Backend, share: float) -> KVConnecto
 def _kv_identity(plan: LLMPlan, backend: Backend) -> bytes:
     """A digest of exactly what computes the blocks. It writes to one, so it precedes any step."""
     context_len = plan.max_model_len  # which LongRoPE depends on
-    identity = sha256(f"{backend.description}, context {context_len}".encode())
+    name = getattr(backend, "cache_identity", backend.description)
+    identity = sha256(f"{name}, context {context_len}".encode())
     identity.update(plan.checkpoint.content_digest())
     # A block's own bytes stand for what no setting shows: kernels, layouts and libraries' versions.
     length = min(backend.block_size, context_len, plan.config.max_num_batched_tokens)
