@@ -29,9 +29,9 @@ def test_auto_prefers_native(choose):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"weights": "float"}, "int8 or int4"),
+        ({"weights": "float"}, "int5 or int4"),
         ({"device": "GPU"}, "GPU"),
-        ({"kv_cache_dtype": "u8"}, "u8"),
+        ({"kv_cache_dtype": "f16"}, "f16"),
     ],
 )
 def test_what_native_cannot_do_goes_to_openvino_or_is_refused(choose, caplog, options, cause):
@@ -39,6 +39,24 @@ def test_what_native_cannot_do_goes_to_openvino_or_is_refused(choose, caplog, op
     assert cause in caplog.text
     with pytest.raises(StokerError, match=cause):
         choose(backend="native", **options)
+
+
+def test_an_8_bit_cache_stays_native(choose):
+    assert choose(kv_cache_dtype="u8") == "native"
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"backend": "openvino"}, "OpenVINO has float, int8 and int4 weights, not int6"),
+        ({"backend": "torch"}, "not int6"),
+        ({"device": "GPU"}, "--weights int6 cannot be used: the native kernels run on the CPU"),
+    ],
+)
+def test_only_native_has_6_bits(choose, options, cause):
+    assert choose(weights="int6") == "native"
+    with pytest.raises(StokerError, match=cause):
+        choose(weights="int6", **options)
 
 
 def test_auto_is_native_on_a_cpu_with_amx_too(choose, monkeypatch):

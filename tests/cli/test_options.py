@@ -43,7 +43,7 @@ def test_help_groups_flags_by_what_they_are_for(capsys):
     app(["serve", "--help"], standalone_mode=False)
     groups = {each.partition(":")[0]: each for each in capsys.readouterr().out.split("\n\n")}
     assert "--no-enable-prefix-caching" in groups["KV cache"]
-    assert "--weights {int8,int4,float}" in groups["Back end and precision"]
+    assert "--weights {int8,int6,int5,int4,float}" in groups["Back end and precision"]
     assert "Options" not in groups
 
 

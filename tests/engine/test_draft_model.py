@@ -99,15 +99,17 @@ def draft_tokens(monkeypatch):
 
 
 @pytest.fixture
-def fixed_costs(monkeypatch):
+def fixed_costs(monkeypatch, request):
     """Those of a model whose step takes 50 ms, or else 10 ms a token, with a draft of 5 ms."""
-    record = StepCosts.record
+    record, record_time = StepCosts.record, DraftModelProposer._record_time
+    stalls = iter(getattr(request, "param", ()))  # factors on the draft's first steps
 
     def fixed(costs, _, num_computed, num_generated, drafting):
         record(costs, max(0.05, 0.01 * num_computed), num_computed, num_generated)
 
-    def fixed_draft(proposer, *_):
-        proposer._step_seconds, proposer._token_seconds = 0.005, 0.001
+    def fixed_draft(proposer, _, num_tokens):
+        stall = next(stalls, 1)
+        record_time(proposer, stall * max(0.005, 0.001 * num_tokens), num_tokens)
 
     monkeypatch.setattr(StepCosts, "record", fixed)
     monkeypatch.setattr(DraftModelProposer, "_record_time", fixed_draft)
@@ -145,23 +147,38 @@ def test_a_long_prompt_is_caught_up_in_pieces_and_only_once(tiny_llama, draft_to
     assert sum(draft_tokens) < 120
 
 
-def test_a_draft_with_another_tokenizer_is_refused(tiny_llama, tmp_path, caplog):
+@pytest.mark.usefixtures("fixed_costs")
+def test_choices_share_the_draft_s_prompt_too(tiny_llama, draft_tokens, monkeypatch):
+    monkeypatch.setattr(StepCosts, "min_chance", lambda *_: 0)
+    llm = LLM(tiny_llama, draft_model=tiny_llama, speculative_config=FOUR)
+    outputs(llm, [random_tokens(321)], replace(SAMPLED, n=4, max_tokens=150))
+    assert counters(llm).accepted_tokens and sum(draft_tokens) < 321 + 4 * 2 * 150
+
+
+@pytest.mark.parametrize("fixed_costs", [(40, 40, 40)], indirect=True)
+@pytest.mark.parametrize("length", [16, 200])
+def test_a_stall_does_not_end_drafting(tiny_llama, fixed_costs, length):
+    llm = LLM(tiny_llama, draft_model=tiny_llama)
+    for number in range(8):
+        before = counters(llm).accepted_tokens
+        outputs(llm, [random_tokens(length, number)], GREEDY)
+    assert counters(llm).accepted_tokens - before > 30
+
+
+def test_a_draft_with_another_tokenizer_is_refused(tiny_llama, tmp_path):
     draft = shutil.copytree(tiny_llama, tmp_path / "draft")
     tokenizer = json.loads((draft / "tokenizer.json").read_text())
     vocab = tokenizer["model"]["vocab"]
     vocab |= {token: 402 - number for token, number in vocab.items() if number > 2}
     (draft / "tokenizer.json").write_text(json.dumps(tokenizer))
-    with pytest.raises(StokerError, match=f"draft model {draft}: its tokenizer is not"):
+    with pytest.raises(StokerError, match=f"draft with {draft}: its tokenizer is not"):
         LLM(tiny_llama, draft_model=draft)
-    with caplog.at_level(logging.WARNING):
-        LLM(tiny_llama, speculative_config={"model": str(draft)})
-    assert "its tokenizer is not" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"draft_model": "/no/such"}, "cannot use the draft model /no/such: there is no folder"),
+        ({"draft_model": "/no/such"}, "cannot draft with /no/such: there is no folder"),
         ({"draft_model": " "}, "must be a name"),
         ({"draft_model": "x", "backend": "openvino"}, "does not check drafts"),
         ({"draft_model": "x", "speculation": False}, "contradict"),

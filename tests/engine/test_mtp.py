@@ -83,13 +83,13 @@ def test_the_head_s_logits_are_right_in_a_batch_and_after_a_cached_prefix(oracle
 
     monkeypatch.setattr(MtpRunner, "_forward", recorded)
     llm = LLM(oracle.folder, speculative_config=MTP, max_num_batched_tokens=50, max_num_seqs=4)
-    params = replace(PARAMS, max_tokens=8)
+    params = replace(PARAMS, max_tokens=16)
     outputs(llm, [random_tokens(150), random_tokens(9, 1)], params)
     outputs(llm, [random_tokens(150) + random_tokens(20, 2)], params)
     assert counters(llm).hit_tokens == 128
     for length in (9, 150, 170):
         for is_drafted in (False, True):
-            own = [x for x in seen if 0 < len(x[0]) - length < 9 and bool(x[1]) == is_drafted]
+            own = [x for x in seen if 0 < len(x[0]) - length < 17 and bool(x[1]) == is_drafted]
             expected = np.stack([oracle.logits(tokens, drafted) for tokens, drafted, _ in own])
             assert np.median(relative_error(np.stack([x[2] for x in own]), expected)) < 0.15
 
@@ -100,7 +100,7 @@ def test_the_head_changes_no_bit(oracle, monkeypatch, temperature):
     prompts = [random_tokens(40 * number + 3, number) for number in range(4)]
     params = replace(PARAMS, temperature=temperature, seed=1, max_tokens=90)
     llm = LLM(oracle.folder, speculative_config=MTP, kv_cache_tokens=384, max_num_batched_tokens=70)
-    plain = LLM(oracle.folder, speculation=False)
+    plain = LLM(oracle.folder, speculation=False, weight_cache_size=0)
     assert outputs(llm, prompts, params) == outputs(plain, prompts, params)
     assert counters(llm).drafted_tokens > 100 and counters(llm).preemptions
     assert counters(llm).accepted_tokens > 30 or not temperature  # the random numbers are shared

@@ -15,12 +15,18 @@ from stoker.checkpoint.loader import locate
 pytestmark = pytest.mark.slow
 
 NUM_TOKENS, CHUNK_SIZES = 192, [96, 1, 63, 32]
+NATIVE = {"backend": "native"}
 OPENVINO, TORCH = {"backend": "openvino"}, {"backend": "torch", "device": "cpu"}
 IN_FLOAT32 = {"kv_cache_dtype": "f16"}  # as OpenVINO computes on a CPU without bf16
 # With the limit on the mean KL divergence in nats a token, and in a comment what was measured.
 VARIANTS = {
-    "native-int8": ({"backend": "native"}, 0.01),  # 0.0077
-    "native-int4": ({"backend": "native", "weights": "int4"}, 0.4),  # 0.335
+    "native-int8": (NATIVE, 0.0052),  # 0.0041
+    "native-int8-u8": (NATIVE | {"kv_cache_dtype": "u8"}, 0.006),  # 0.0047
+    "native-int6": (NATIVE | {"weights": "int6"}, 0.02),  # 0.0156
+    "native-int5": (NATIVE | {"weights": "int5"}, 0.065),  # 0.050
+    "native-int4": (NATIVE | {"weights": "int4"}, 0.13),  # 0.103
+    "native-int8-uncalibrated": (NATIVE | {"calibration": False}, 0.01),  # 0.0077
+    "native-int4-uncalibrated": (NATIVE | {"calibration": False, "weights": "int4"}, 0.4),  # 0.335
     "openvino-float": (OPENVINO | {"weights": "float"}, 1e-5),  # 7e-7
     "openvino-int8": (OPENVINO, 0.007),  # 0.0049
     "openvino-int8-f32": (OPENVINO | IN_FLOAT32, 0.007),  # 0.0043

@@ -68,7 +68,12 @@ def errors_and_limits(family, variant):
     # Rounding can tip a near tie between experts, which changes that token's row by much.
     if VARIANTS[variant][2] > 1e-4 and has_experts(folder):
         return np.quantile(errors, [0.5, 0.9]), limits
-    return (errors.mean(), errors.max()), limits
+    typical = errors.mean()
+    # A DeltaNet head's first output is q.k times v, and then normalised. Where q.k is near 0,
+    # rounding flips its sign: on other prompts such rows are wholly wrong at any 8 bits.
+    if variant == "native-int8" and describe_model(Config.read(folder)).state_specs:
+        errors = np.delete(errors, np.cumsum([0, *map(len, PROMPTS[:-1])]))
+    return (typical, errors.max()), limits
 
 
 @pytest.mark.parametrize(

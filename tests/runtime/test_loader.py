@@ -10,8 +10,15 @@ from stoker.runtime.model_plan import plan_model
 from stoker.utils import host
 
 
+@pytest.fixture(autouse=True)
+def _no_other_test_s_maps(monkeypatch):
+    monkeypatch.setattr("stoker.backends.memory._file_maps", ())
+
+
 def load(folder, count, **options):
-    config = EngineConfig(model=str(folder), backend="native", threads=1, **options)
+    config = EngineConfig(
+        model=str(folder), backend="native", threads=1, weight_cache_size=0, **options
+    )
     return [each.engine for each in load_models([plan_model(config) for _ in range(count)])]
 
 

@@ -7,11 +7,11 @@ from typing import NamedTuple, Protocol, Self, runtime_checkable
 import numpy as np
 
 from stoker.backends.logits import Logits
+from stoker.backends.memory import free_host_memory
 from stoker.models.ops import Model
 from stoker.protocol.arrays import Bytes, Floats, Ints
 from stoker.protocol.errors import StokerError, last_line
 from stoker.protocol.kv_events.events import CacheGroup
-from stoker.utils import host
 
 # Of the memory free after loading. The rest is for activations, requests and other programs.
 HOST_CACHE_SHARE = 0.5
@@ -238,7 +238,7 @@ class DynamicBackend:
     suits_speculation = False
 
     def free_memory(self) -> int:
-        return host.free_memory()
+        return free_host_memory()
 
     def forward(self, batch: StepBatch) -> Logits:
         raise NotImplementedError

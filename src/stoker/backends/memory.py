@@ -2,6 +2,8 @@
 
 import mmap
 from contextlib import suppress
+from pathlib import Path
+from weakref import WeakSet
 
 import numpy as np
 
@@ -13,9 +15,17 @@ from stoker.utils.units import format_bytes
 _SMALLER = {"float": "; try --weights int8", "int4": ""}
 
 
+_file_maps: WeakSet[mmap.mmap] = WeakSet()
+
+
+def free_host_memory() -> int:
+    """Less the weights that this process maps, whose pages the system counts as free."""
+    return max(host.free_memory() - sum(map(len, list(_file_maps))), 0)
+
+
 def check_weights_fit(num_bytes: int, weight_format: str, free: int | None = None) -> None:
     """Before loading: running out later would end in the kernel's silent kill."""
-    free = host.free_memory() if free is None else free
+    free = free_host_memory() if free is None else free
     if num_bytes > free:
         raise StokerError(
             f"the model needs {format_bytes(num_bytes)} of memory with {weight_format} weights, "
@@ -29,9 +39,8 @@ def zeroed_pages(num_bytes: int, commit: bool = False, huge: bool = True) -> Byt
         pages = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as error:
         raise MemoryError(error.strerror) from None
-    if huge and hasattr(mmap, "MADV_HUGEPAGE"):
-        with suppress(OSError):  # the kernel may be built without them
-            pages.madvise(mmap.MADV_HUGEPAGE)
+    if huge:
+        _ask_for_huge_pages(pages)
     zeros = np.frombuffer(pages, np.uint8)
     if commit:
         zeros[:: mmap.PAGESIZE] = 0
@@ -40,3 +49,18 @@ def zeroed_pages(num_bytes: int, commit: bool = False, huge: bool = True) -> Byt
 
 def zeroed_floats(rows: int, width: int) -> Floats:
     return zeroed_pages(4 * rows * width).view(np.float32).reshape(rows, width)
+
+
+def mapped_file(path: Path) -> Bytes:
+    """Read-only. Raises ValueError if it is empty."""
+    with path.open("rb") as file:
+        pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    _ask_for_huge_pages(pages)
+    _file_maps.add(pages)
+    return np.frombuffer(pages, np.uint8)
+
+
+def _ask_for_huge_pages(pages: mmap.mmap) -> None:
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        with suppress(OSError):  # the kernel may be built without them
+            pages.madvise(mmap.MADV_HUGEPAGE)

@@ -57,7 +57,7 @@ class Computed(Weight):
 
     # Given a reader, the first row and the number of rows.
     compute: Callable[[Callable[[Weight], Floats], int, int], Floats] = field(
-        compare=False, kw_only=True
+        compare=False, repr=False, kw_only=True
     )
     copied_from: Weight | None = field(default=None, kw_only=True)  # so it fits that one's dtype
 

@@ -82,7 +82,10 @@ class EngineConfig:
         """Holds what is slow to make at a start: packed weights and compiled graphs."""
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "stoker"
         given = self.cache_dir or os.environ.get("STOKER_CACHE_DIR")
-        return Path(given or default).expanduser().absolute()
+        try:
+            return Path(given or default).expanduser().absolute()
+        except RuntimeError:
+            raise StokerError("there is no home folder for a cache; set STOKER_CACHE_DIR") from None
 
     def __post_init__(self) -> None:
         if self.backend not in BUILT_IN_BACKENDS:

@@ -29,8 +29,6 @@ class SpeculativeConfig:
     prompt_lookup_min: int = 2
     prompt_lookup_max: int = 5
     disable_by_batch_size: int | None = None  # no drafts beside so many sequences or more
-    # A draft cannot change an answer, so one of vLLM's that cannot run here only gets a warning.
-    is_required: bool = False
 
     @classmethod
     def of(cls, config: EngineConfig) -> Self | None:
@@ -67,8 +65,7 @@ class SpeculativeConfig:
         if given:
             idle = ", ".join(map(repr, given))
             logger.info("These keys of --speculative-config have no effect here: %s", idle)
-        is_required = config.draft_model is not None
-        return cls(method=method, model=model, revision=revision, is_required=is_required, **counts)
+        return cls(method=method, model=model, revision=revision, **counts)
 
 
 # With the most that each can use.

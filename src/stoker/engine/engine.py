@@ -71,7 +71,7 @@ class Engine:
             self.scheduler.remove(sequence)
 
     def reset(self) -> None:
-        """Forgets every sequence and all that is cached in memory."""
+        """Forgets every sequence and all that the model has cached in memory."""
         if self._proposer is not None:
             for sequence in self.scheduler.running:
                 self._proposer.release(sequence)
@@ -126,7 +126,6 @@ class Engine:
             outputs += sample(logits, due)
         if drafts:
             self._accept_drafts(scheduled, outputs)
-        ended_at = time.perf_counter()
         if self._proposer:
             self._proposer.observe(_computed(scheduled, chunks))
         for output in outputs:
@@ -134,7 +133,7 @@ class Engine:
                 self.scheduler.remove(output.sequence)
 
         num_generated = sum(len(output.token_ids) for output in outputs) if is_decoding else None
-        seconds = ended_at - started_at
+        seconds = time.perf_counter() - started_at
         self._costs.record(seconds, len(batch.token_ids), num_generated, started_at - drafting_at)
         if self.pacer:
             self.pacer.record(seconds, batch.positions)

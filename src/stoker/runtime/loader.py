@@ -12,7 +12,7 @@ from stoker.backends.sizing import CacheSize, cache_bytes, longest_window, size_
 from stoker.checkpoint.loader import locate
 from stoker.config.engine import EngineConfig
 from stoker.protocol.errors import StokerError
-from stoker.runtime.generation.drafting import Draft, draft_share, load_draft
+from stoker.runtime.generation.drafting import Draft, draft_share, errors_naming_draft, load_draft
 from stoker.runtime.generation.llm_engine import LLMEngine
 from stoker.runtime.generation.loader import start_llm_engine
 from stoker.runtime.model_plan import LLMPlan, ModelPlan, PoolingPlan, errors_naming, plan_llm
@@ -104,5 +104,6 @@ def _size_caches(
     promised_bytes += cache_bytes(cache.num_blocks, backend)
     max_len, window = min(draft.max_len, cache.max_model_len), longest_window(draft.plan.model)
     config = replace(draft.plan.config, max_model_len=max_len)
-    own = size_cache(config, draft.backend, max_len, drafts, window, promised_bytes)
+    with errors_naming_draft(config.model):
+        own = size_cache(config, draft.backend, max_len, drafts, window, promised_bytes)
     return cache, replace(draft, cache=own)

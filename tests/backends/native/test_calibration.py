@@ -1,8 +1,10 @@
 """Calibration on tiny models. tests/models/test_accuracy.py has its effect on trained weights."""
 
+import gc
 import json
 import logging
 import shutil
+import weakref
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from support.families import FAMILIES
 from support.steps import open_backend, relative_error, run_together
 from support.tiny import random_tokens, reference_logits, save_tiny_checkpoint
 
+from stoker.backends.memory import zeroed_pages
 from stoker.backends.native import _kernels
 
 PROMPT = random_tokens(100)
@@ -85,6 +88,24 @@ def test_every_machine_and_context_length_gets_the_same_weights(tmp_path, monkey
     for number, name in enumerate(_kernels.instruction_sets()):
         monkeypatch.setattr(_kernels, "instruction_sets", lambda name=name: [name])
         assert np.array_equal(logits(folder, threads=9 - number, max_model_len=128), expected)
+
+
+def test_the_rough_weights_are_freed_before_the_real_ones_are_made(tiny_llama, monkeypatch):
+    made, alive = [], []
+
+    def tracked(num_bytes):
+        alive.append([each() is not None for each in made])
+        made.append(weakref.ref(memory := zeroed_pages(num_bytes)))
+        return memory
+
+    for module in ("calibration", "weights"):
+        monkeypatch.setattr(f"stoker.backends.native.{module}.zeroed_pages", tracked)
+    gc.disable()
+    try:
+        logits(tiny_llama)
+    finally:
+        gc.enable()
+    assert alive == [[], [False]]
 
 
 def test_a_model_that_overflows_on_the_text_is_left_uncalibrated(tiny_llama, tmp_path):

@@ -1,12 +1,16 @@
+import gc
 import logging
 import os
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from support.families import FAMILIES
 from support.steps import open_backend, run_together
-from support.tiny import random_tokens
+from support.tiny import random_tokens, save_tiny_checkpoint
 
 from stoker.backends.native.packing import Packer
 
@@ -42,6 +46,33 @@ def test_a_second_start_maps_the_same_weights(tiny_llama, cache, packings):
     assert entries(cache)[0].parent.stat().st_mode & 0o077 == 0
     assert np.array_equal(logits(tiny_llama, cache / "none", weight_cache_size=0), first)
     assert not (cache / "none").exists()
+
+
+@pytest.mark.parametrize("family", ["qwen3.5-moe", "gemma4-edge", "gpt-oss", "phi4-longrope"])
+def test_another_process_finds_the_entry(tmp_path, cache, packings, family):
+    folder = save_tiny_checkpoint(tmp_path / "model", **FAMILIES[family])
+    program = (  # which writes in the background, and exits at once
+        "import sys, stoker.backends.native.weight_cache as cache; cache._QUICK_BYTES = 0;"
+        "import stoker; stoker.LLM(sys.argv[1], cache_dir=sys.argv[2])"
+    )
+    subprocess.run([sys.executable, "-c", program, folder, cache], check=True)
+    logits(folder, cache)
+    assert len(entries(cache)) == 1 and not packings
+
+
+def test_mapped_weights_do_not_count_as_free_memory(tiny_llama, cache, monkeypatch):
+    monkeypatch.setattr("stoker.utils.host.free_memory", lambda: 2**34)
+    first = open_backend(tiny_llama, backend="native", cache_dir=str(cache))
+    gc.collect()
+    before = first.free_memory()
+    second = open_backend(tiny_llama, backend="native", cache_dir=str(cache))
+    assert before - first.free_memory() >= second.weight_bytes
+
+
+def test_a_process_with_no_home_keeps_none(tiny_llama, caplog):
+    with caplog.at_level(logging.WARNING):
+        assert logits(tiny_llama, "~no-such-user/cache").any()
+    assert "there is no home folder" in caplog.text
 
 
 def test_each_format_has_its_own_entry(tiny_llama, cache):

@@ -75,10 +75,6 @@ class NativeBackend(DynamicBackend):
         self.weight_bytes = (
             sum(len(each.tiles) for each in matrices.values()) + recorder.router_bytes
         )
-        # The system counts a mapped file's pages as free.
-        self._mapped_bytes = sum(
-            len(m.tiles) for m in matrices.values() if not m.tiles.flags.writeable
-        )
         self.hidden_inputs, self.hidden_outputs = (
             _NO_FLOATS if array is None else array
             for array in (recorder.hidden_inputs, recorder.hidden_outputs)
@@ -103,9 +99,6 @@ class NativeBackend(DynamicBackend):
             return NativeBackend(config, checkpoint, head, *self._settings, self._matrices)
         finally:
             checkpoint.release_tensors()
-
-    def free_memory(self) -> int:
-        return max(super().free_memory() - self._mapped_bytes, 0)
 
     def allocate_cache(self, num_blocks: PerGroup, commit: bool = False) -> None:
         self._pools = tuple(

@@ -9,7 +9,6 @@ from stoker.checkpoint.weights import Role, Weight
 from stoker.config.engine import WeightFormat
 
 _MAX_NARROW_OUTPUTS = 64  # gates and decays: few bytes, and each output scales a whole head or MLP
-_NARROW_BITS = 7  # at least
 _PROJECTIONS = (Role.QKV, Role.OUTPUT, Role.OTHER)
 # Calibrated 7-bit matrices are as accurate as uncalibrated 8-bit ones, and faster without VNNI.
 _MAX_MEAN_BITS = 7.25
@@ -49,19 +48,23 @@ def share_bits(defaults: Mapping[Stack, int], errors: Mapping[Stack, float]) -> 
             sum(stack.size * defaults[stack] for stack in stacks),
             _MAX_MEAN_BITS * sum(stack.size for stack in stacks),
         )
-        bits |= _spend({stack: errors[stack] for stack in stacks}, budget)
+        mean = int(budget / max(sum(stack.size for stack in stacks), 1))
+        least = {stack: _least_bits(stack, defaults[stack], mean) for stack in stacks}
+        bits |= _spend(least, errors, budget)
     return bits
 
 
-def _spend(errors: Mapping[Stack, float], budget: float) -> dict[Stack, int]:
+def _spend(
+    least: Mapping[Stack, int], errors: Mapping[Stack, float], budget: float
+) -> dict[Stack, int]:
     """One bit at a time, where it removes the most error for each weight."""
-    bits = {stack: _least_bits(stack) for stack in errors}
-    budget -= sum(stack.size * bits[stack] for stack in errors)
+    bits = dict(least)
+    budget -= sum(stack.size * bits[stack] for stack in least)
     # An error is only an estimate. Its root lies halfway to taking all weights for equal, which
     # came closer to the divergence's true gradients than either did.
     gains = [
-        (math.sqrt(error / stack.size) * (_NOISE[count] - _NOISE[count + 1]), stack, count)
-        for stack, error in errors.items()
+        (math.sqrt(errors[stack] / stack.size) * (_NOISE[count] - _NOISE[count + 1]), stack, count)
+        for stack in least
         for count in range(bits[stack], max(_NOISE))
     ]
     for _, stack, count in sorted(gains, key=lambda gain: -gain[0]):
@@ -71,9 +74,13 @@ def _spend(errors: Mapping[Stack, float], budget: float) -> dict[Stack, int]:
     return bits
 
 
-def _least_bits(stack: Stack) -> int:
-    is_narrow = any(_is_narrow(part.weight) for part in stack.matrices[0].parts)
-    return _NARROW_BITS if is_narrow else min(_NOISE)
+def _least_bits(stack: Stack, default: int, mean: int) -> int:
+    """A short text shows neither a rare token's row nor a gate's effect on a long context."""
+    if any(_is_narrow(part.weight) for part in stack.matrices[0].parts):
+        return default
+    if stack.first_weight.role is Role.EMBEDDING:
+        return default if default <= mean else default - 1
+    return min(_NOISE)
 
 
 def _is_narrow(matrix: Weight) -> bool:

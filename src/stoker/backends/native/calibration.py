@@ -30,12 +30,13 @@ Doubles = NDArray[np.float64]
 
 _MAX_TEXT_TOKENS = 288
 _STEP_TOKENS = 64
+_MAX_BITS = 6  # of the rough model: enough to see sizes, and faster than more without VNNI
 # Of the median, added to each input's squares: one that was quiet here may be loud elsewhere.
 _FLOOR = 0.3
 # From the noise that a matrix adds to its branch, to the divergence that it causes. Fitted to the
 # gradients of SmolLM2-360M and Granite 4.0 350M.
 _GAINS = {Role.QKV: 3.0, Role.GATE_UP: 2.5}
-_OTHER_GAIN, _LOGIT_GAIN = 1.5, 0.25
+_OTHER_GAIN, _LOGIT_GAIN, _LOOKUP_GAIN = 1.5, 0.25, 0.3
 
 
 class Calibration(NamedTuple):
@@ -94,7 +95,7 @@ def calibrate(
         plan, packer.tensors, weight_format, model.num_layers, _MAX_TEXT_TOKENS, _STEP_TOKENS
     )
     observer.finish(result := model(observer))
-    precisions = {stack: Precision(bits) for stack, bits in observer.stacks.items()}
+    precisions = {stack: Precision(min(bits, _MAX_BITS)) for stack, bits in observer.stacks.items()}
     matrices = lay_out(precisions, zeroed_pages(packed_bytes(precisions)), packer.tensors)
     weight_squares = packer.pack_roughly(matrices)
     squares = {stack: np.zeros(stack.input_shape, np.float32) for stack in matrices}
@@ -121,6 +122,8 @@ def calibrate(
             if observer.head and stack == observer.head[0]:
                 scale = observer.head[1]
                 error = _LOGIT_GAIN * scale * scale * noise / stack.matrices[0].outputs
+                if stack.first_weight == model.embedding:
+                    error += _LOOKUP_GAIN * sum(map(len, prompts))
             else:
                 error = gains.get(stack, np.nan) * noise / (inputs * weights).sum()
             if 0 < error < np.inf:

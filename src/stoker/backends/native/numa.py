@@ -8,8 +8,8 @@ where Linux then puts its pages.
 import logging
 import mmap
 import os
-from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -51,20 +51,16 @@ def bind_threads(plan: _kernels.Plan, nodes: list[Node]) -> None:
         logger.warning("The system did not bind the threads to their NUMA nodes")
 
 
-def place_pages(nodes: list[Node], matrices: Iterable[Bytes]) -> None:
+def place_pages(nodes: list[Node], matrices: list[Bytes]) -> None:
     """For tiles that have not been written to yet."""
-    tiles = list(matrices)
+    threads = nodes[-1].threads.stop
 
     def touch(node: Node) -> None:
-        os.sched_setaffinity(0, node.cpus)  # of this thread, which ends with the pool
-        for each in tiles:
-            each[node_share(nodes, node, len(each))][:: mmap.PAGESIZE] = 0
+        with suppress(OSError):  # `bind_threads` has warned of it
+            os.sched_setaffinity(0, node.cpus)  # of this thread, which ends with the pool
+        first, end = node.threads.start, node.threads.stop
+        for tiles in matrices:
+            tiles[len(tiles) * first // threads : len(tiles) * end // threads : mmap.PAGESIZE] = 0
 
-    if nodes:
-        with ThreadPoolExecutor(len(nodes)) as pool:
-            list(pool.map(touch, nodes))
-
-
-def node_share(nodes: list[Node], node: Node, count: int) -> slice:
-    threads = nodes[-1].threads.stop
-    return slice(count * node.threads.start // threads, count * node.threads.stop // threads)
+    with ThreadPoolExecutor(len(nodes)) as pool:
+        list(pool.map(touch, nodes))

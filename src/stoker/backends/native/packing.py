@@ -16,6 +16,9 @@ from stoker.protocol.arrays import Bytes, Floats
 from stoker.protocol.errors import StokerError
 
 
+_RUN_ROWS = 2 * _kernels.GROUP  # a group of gates and one of ups
+
+
 class PackedMatrix(NamedTuple):
     """As in csrc/runtime/plan.h."""
 
@@ -136,15 +139,15 @@ class Packer:
     def pack_roughly(self, matrices: Mapping[Stack, PackedMatrix]) -> dict[Stack, Floats]:
         """Much faster. Returns the sum of squares of the weights that each input meets."""
         squares = {stack: np.zeros(stack.input_shape, np.float32) for stack in matrices}
-        for slab, own in self._each_slab(matrices, is_rough=True):
-            assert own is not None
-            squares[slab.stack][slab.input, : len(own)] += own
+        for slab, sums in self._each_slab(matrices, is_rough=True):
+            for own in sums:
+                squares[slab.stack][slab.input, : len(own)] += own
         return squares
 
     def _each_slab(
         self, matrices: Mapping[Stack, PackedMatrix], is_rough: bool
-    ) -> Iterator[tuple["_Slab", Floats | None]]:
-        def pack_slab(slab: _Slab) -> tuple[_Slab, Floats | None]:
+    ) -> Iterator[tuple["_Slab", list[Floats]]]:
+        def pack_slab(slab: _Slab) -> tuple[_Slab, list[Floats]]:
             source, matrix = slab.source, matrices[slab.stack]
             start, (rows, width) = slab.rows.first_row, slab.rows.shape
             values = np.ascontiguousarray(_read_rows(source, self.tensors, start, start + rows))
@@ -157,8 +160,10 @@ class Packer:
             except ValueError as error:
                 names = " or ".join(dict.fromkeys(part.weight.name for part in source.parts))
                 raise StokerError(f"cannot load {names}: {error}") from None
+            # By runs of rows, so that no sum depends on the size of a slab.
+            starts = range(0, rows if is_rough else 0, _RUN_ROWS)
             with np.errstate(over="ignore"):
-                return slab, np.square(values).sum(0) if is_rough else None
+                return slab, [np.square(values[at : at + _RUN_ROWS]).sum(0) for at in starts]
 
         jobs = [slab for stack, matrix in matrices.items() for slab in _slabs_of(stack, matrix)]
         with ThreadPoolExecutor(self.threads) as pool:
@@ -176,7 +181,7 @@ class _Slab(NamedTuple):
 def _slabs_of(stack: Stack, matrix: PackedMatrix) -> Iterator[_Slab]:
     tiles = matrix.tiles
     for number, source in enumerate(stack.matrices):
-        for rows in slabs(Weight("", (source.outputs, source.inputs)), 2 * _kernels.GROUP):
+        for rows in slabs(Weight("", (source.outputs, source.inputs)), _RUN_ROWS):
             size = _kernels.packed_size(rows.shape[0], source.inputs, matrix.bits)
             yield _Slab(stack, source, number % stack.input_shape[0], rows, tiles[:size])
             tiles = tiles[size:]

@@ -48,14 +48,9 @@ class Tape:
         self._sections[-1].append((method, arguments))
 
     def play(self, matrices: Mapping[Stack, PackedMatrix]) -> None:
-        def filled(argument: Any) -> Any:
-            if isinstance(argument, Stack):
-                return matrices[argument]
-            return tuple(map(filled, argument)) if isinstance(argument, tuple) else argument
-
         for section in self._sections:
             for method, arguments in section:
-                method(*filled(arguments))
+                method(*_filled(arguments, matrices))
 
     def new_buffer(self, width: int, wanted_only: bool) -> Buffer:
         """Reused as soon as the model function holds no value that refers to it."""
@@ -86,3 +81,12 @@ class Tape:
         buffer = Buffer(index, width, wanted_only)
         self._releases[index] = finalize(buffer, self._spare[width, wanted_only].append, index)
         return buffer
+
+
+def _filled(argument: Any, matrices: Mapping[Stack, PackedMatrix]) -> Any:
+    """Not a closure: one that calls itself is a cycle, and would keep the matrices alive."""
+    if isinstance(argument, Stack):
+        return matrices[argument]
+    if isinstance(argument, tuple):
+        return tuple(_filled(each, matrices) for each in argument)
+    return argument

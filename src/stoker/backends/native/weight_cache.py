@@ -5,18 +5,19 @@ written under another name and renamed, and never changed after that, so process
 """
 
 import logging
-import mmap
 import os
 import shutil
 import tempfile
+import threading
 import time
 from contextlib import suppress
+from itertools import accumulate
 from pathlib import Path
 
 import msgspec
-import numpy as np
 from xxhash import xxh3_128
 
+from stoker.backends.memory import mapped_file
 from stoker.backends.native.packing import Precision
 from stoker.protocol.arrays import Bytes
 from stoker.utils.units import format_bytes
@@ -27,6 +28,7 @@ _VERSION = 1
 _LENGTH_BYTES = 4
 _MAX_TRAILER_BYTES = 2**20
 _SPARE_DISK_BYTES = 2**30  # are left for others
+_QUICK_BYTES = 2**27
 _ABANDONED_SECONDS = 3600  # since a partial file was last written to
 
 
@@ -59,6 +61,15 @@ class WeightCache:
         return found
 
     def save(self, precisions: list[Precision], memory: Bytes) -> None:
+        """A large entry is written while the model serves. Python waits for it as it exits."""
+        writer = threading.Thread(
+            target=self._write, args=(precisions, memory), name="weight-cache", daemon=False
+        )
+        writer.start()
+        if len(memory) <= _QUICK_BYTES:
+            writer.join()
+
+    def _write(self, precisions: list[Precision], memory: Bytes) -> None:
         trailer = msgspec.json.encode(_Trailer(_VERSION, precisions, self._sum(precisions, memory)))
         try:
             self._make_room(len(memory) + len(trailer) + _LENGTH_BYTES)
@@ -77,19 +88,15 @@ class WeightCache:
             )
 
     def _read(self) -> tuple[list[Precision], Bytes]:
-        with self.path.open("rb") as file:
-            pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        if hasattr(mmap, "MADV_HUGEPAGE"):
-            with suppress(OSError):  # the kernel may be built without them
-                pages.madvise(mmap.MADV_HUGEPAGE)
-        length = int.from_bytes(pages[-_LENGTH_BYTES:], "little")
+        pages = mapped_file(self.path)
+        length = int.from_bytes(pages[-_LENGTH_BYTES:].data, "little")
         size = len(pages) - length - _LENGTH_BYTES
         if size <= 0 or length > _MAX_TRAILER_BYTES:
             raise ValueError("it is cut short")
-        trailer = msgspec.json.decode(pages[size:-_LENGTH_BYTES], type=_Trailer)
+        trailer = msgspec.json.decode(pages[size:-_LENGTH_BYTES].data, type=_Trailer)
         if trailer.version != _VERSION:
             raise ValueError(f"it is of version {trailer.version}")
-        memory = np.frombuffer(pages, np.uint8, size)
+        memory = pages[:size]
         if trailer.checksum != self._sum(trailer.precisions, memory):
             raise ValueError("its checksum is wrong")
         return trailer.precisions, memory
@@ -100,7 +107,7 @@ class WeightCache:
         return digest.hexdigest()
 
     def _make_room(self, size: int) -> None:
-        """Removes the entries that were loaded longest ago. A process that maps one keeps it."""
+        """Removes the entries that were loaded longest ago. Their maps on this host stay valid."""
         if size > self._max_bytes:
             raise OSError(0, f"their {format_bytes(size)} are more than --weight-cache-size")
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -114,9 +121,15 @@ class WeightCache:
                     paths = [Path(entry), *Path(entry).iterdir()]
                     if time.time() - max(p.stat().st_mtime for p in paths) > _ABANDONED_SECONDS:
                         shutil.rmtree(entry.path)
-        total = size
-        for _, own, path in sorted(entries, reverse=True):
-            if (total := total + own) > self._max_bytes:
-                Path(path).unlink(missing_ok=True)
-        if shutil.disk_usage(self._folder).free < size + _SPARE_DISK_BYTES:
+        entries.sort(reverse=True)
+        totals = accumulate(own for _, own, _ in entries)
+        surplus = [
+            entry
+            for entry, total in zip(entries, totals, strict=True)
+            if size + total > self._max_bytes
+        ]
+        free = shutil.disk_usage(self._folder).free + sum(own for _, own, _ in surplus)
+        if free < size + _SPARE_DISK_BYTES:
             raise OSError(0, f"the disk has no room for {format_bytes(size)}")
+        for *_, path in surplus:
+            Path(path).unlink(missing_ok=True)

@@ -4,7 +4,10 @@ import logging
 from collections.abc import Mapping
 from functools import cache
 from hashlib import sha256
+from itertools import chain
 from pathlib import Path
+
+import numpy as np
 
 from stoker.backends.memory import zeroed_pages
 from stoker.backends.native.bits import share_bits
@@ -24,6 +27,7 @@ from stoker.checkpoint.base import Checkpoint
 from stoker.config.engine import EngineConfig
 from stoker.models.ops import Model
 from stoker.protocol.arrays import Bytes
+from stoker.protocol.errors import StokerError
 from stoker.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -65,7 +69,9 @@ def load_matrices(
 def allocate(precisions: Precisions, packer: Packer, nodes: list[Node]) -> tuple[Bytes, Matrices]:
     memory = zeroed_pages(packed_bytes(precisions))
     matrices = lay_out(precisions, memory, packer.tensors)
-    place_pages(nodes, (matrix.tiles for matrix in matrices.values()))
+    if nodes:
+        each = (np.split(matrix.tiles, len(s.matrices)) for s, matrix in matrices.items())
+        place_pages(nodes, list(chain.from_iterable(each)))
     return memory, matrices
 
 
@@ -89,7 +95,11 @@ def _open_cache(
         return None
     settings = config.weights or "int8", config.calibration, list(default_bits.items())
     key = sha256(f"{_code_digest()} {checkpoint.quick_digest()} {settings}".encode()).hexdigest()
-    return WeightCache(config.cache_folder, int(config.weight_cache_size * 2**30), key[:32])
+    try:
+        return WeightCache(config.cache_folder, int(config.weight_cache_size * 2**30), key[:32])
+    except StokerError as error:
+        logger.warning("The packed weights are not kept: %s", error)
+        return None
 
 
 @cache

@@ -6,7 +6,7 @@ import numpy as np
 
 from stoker.backends.base import DynamicBackend, PerGroup, StepBatch
 from stoker.backends.logits import HostLogits, fastest_sampler
-from stoker.backends.memory import check_weights_fit
+from stoker.backends.memory import check_weights_fit, free_host_memory
 from stoker.backends.openvino import gated_delta, paged_attention, weights
 from stoker.backends.openvino.cache import Pools
 from stoker.backends.openvino.exported import read_exported
@@ -142,7 +142,7 @@ class OpenVINOBackend(DynamicBackend):
 
     def free_memory(self) -> int:
         if self._is_cpu:
-            return host.free_memory()
+            return free_host_memory()
         total = self._core.get_property(self._device, "GPU_DEVICE_TOTAL_MEM_SIZE")
         used = self._core.get_property(self._device, "GPU_MEMORY_STATISTICS")
         return int(total - sum(used.values()))

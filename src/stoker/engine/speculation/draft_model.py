@@ -37,6 +37,27 @@ class _Record:
     chance: float = 1  # that all the guesses are right
 
 
+class _Timing:
+    """Seconds that are measured only when the work is done. So that one stall cannot end all
+    drafting, they count for a little less each time that they have been a reason not to draft."""
+
+    def __init__(self) -> None:
+        self._average: float | None = None
+        self._trust = 1.0
+
+    @property
+    def seconds(self) -> float:
+        return self._trust * (self._average or 0)
+
+    def record(self, seconds: float) -> None:
+        if self._average is None or seconds < self._average / 2:
+            self._average = seconds
+        self._average, self._trust = blend(self._average, min(seconds, 2 * self._average)), 1
+
+    def doubt(self) -> None:
+        self._trust *= 1 - _SLOW_RATE
+
+
 class DraftModelProposer:
     def __init__(self, runner: DraftRunner, lookup: NgramProposer, vocab_size: int) -> None:
         """`vocab_size` is the checking model's."""
@@ -48,8 +69,8 @@ class DraftModelProposer:
         self._accuracy = [
             (level + 1.5) / (_CONFIDENCE_LEVELS + 1) for level in range(_CONFIDENCE_LEVELS)
         ]
-        self._step_seconds: float | None = None  # of the draft model, with few tokens
-        self._token_seconds: float | None = None  # with many
+        self._step_time = _Timing()  # of the draft model, with few tokens
+        self._token_time = _Timing()  # with many
 
     def propose(self, sequences: list[Sequence], costs: DraftCosts) -> list[list[int]]:
         sure = [max(chance, _SURE_LOOKUP) for chance in costs.min_chances]
@@ -92,7 +113,7 @@ class DraftModelProposer:
     def _worth_a_guess(self, sequences: list[Sequence], costs: DraftCosts) -> list[Sequence]:
         """Those for which one more is likely to save more than it takes to make and to check."""
         saving = costs.token_seconds * len(sequences)  # they share the draft model's step
-        making = (self._step_seconds or 0) / saving if saving else 0
+        making = self._step_time.seconds / saving if saving else 0
         worth = []
         for sequence in sequences:
             record = self._records[sequence]
@@ -104,11 +125,12 @@ class DraftModelProposer:
                 worth.append(sequence)
             elif not count:  # the text may change, and only a guess would show it
                 record.acceptance = blend(record.acceptance, 1, _SLOW_RATE / 3)
+                self._step_time.doubt()
         return worth
 
     def _plan_catch_up(self, sequences: list[Sequence], costs: DraftCosts) -> dict[Sequence, int]:
         """A long prompt is taken in over several steps, each of which it at most doubles."""
-        room, each = self._runner.max_step_tokens, self._token_seconds or 0
+        room, each = self._runner.max_step_tokens, self._token_time.seconds
         spare = int(costs.step_seconds / each) if each else 2 * _FEW_TOKENS
         counts = {}
         for sequence in sequences:
@@ -116,8 +138,9 @@ class DraftModelProposer:
                 continue
             remaining = (sequence.max_tokens - sequence.num_generated) * costs.token_seconds
             if lag > _FEW_TOKENS and lag * each > _LEAST_SAVING * remaining:
+                self._token_time.doubt()
                 continue
-            if count := min(lag, max(spare, _FEW_TOKENS), room):
+            if count := min(lag, max(spare, _FEW_TOKENS + 1), room):
                 counts[sequence] = count
                 spare, room = spare - count, room - count
         return counts
@@ -158,13 +181,7 @@ class DraftModelProposer:
         self._records[sequence] = _Record(record.acceptance, len(sequence.token_ids))
 
     def _record_time(self, seconds: float, num_tokens: int) -> None:
-        # One stall must not end all drafting, after which nothing would be measured again.
         if num_tokens > _FEW_TOKENS:
-            each = seconds / num_tokens
-            self._token_seconds = blend(
-                self._token_seconds, min(each, 2 * (self._token_seconds or each))
-            )
+            self._token_time.record(seconds / num_tokens)
         else:
-            self._step_seconds = blend(
-                self._step_seconds, min(seconds, 2 * (self._step_seconds or seconds))
-            )
+            self._step_time.record(seconds)

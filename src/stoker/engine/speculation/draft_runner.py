@@ -1,7 +1,8 @@
 """Runs a draft model, or an MTP head, on a KV cache of its own.
 
-Each sequence has a shadow there, which shares its tokens and is computed only when drafts are
-wanted. So a busy server pays nothing for its draft model, and shadows share prefixes as usual.
+Each sequence has a shadow there, which shares its tokens, and prefixes with other shadows. A draft
+model computes it only when drafts are wanted, so it costs a busy server nothing. An MTP head has
+to follow every sequence, since the hidden states that it reads are not kept.
 """
 
 from collections.abc import Iterable
@@ -12,6 +13,7 @@ import numpy as np
 from stoker.backends.base import Backend, Chunk, HiddenStateBackend, StepBatch
 from stoker.backends.logits import Logits
 from stoker.engine.kv_cache.manager import KVCacheManager
+from stoker.engine.kv_cache.prefix_cache import CacheHit
 from stoker.engine.limits import SchedulerLimits
 from stoker.engine.sequence import Sequence
 from stoker.engine.speculation.proposer import Computed
@@ -35,7 +37,7 @@ class DraftRunner:
         self._spare_states: dict[Sequence, int] = {}  # copies, which drafted tokens may spoil
 
     def lag(self, sequence: Sequence) -> int | None:
-        """Its tokens that are not computed here. None if it has no room."""
+        """Its tokens that are not computed here. None if it has no room, or has to wait."""
         shadow = self._shadow(sequence) if len(sequence.token_ids) < self._max_len else None
         return None if shadow is None else shadow.num_pending
 
@@ -88,11 +90,21 @@ class DraftRunner:
         if sequence not in self._shadows:
             shadow = Sequence(sequence.prompt)
             shadow.token_ids = sequence.token_ids
-            if not self._cache.fits(shadow, hit := self._cache.prefix_cache.find(shadow)):
+            hit = self._cache.prefix_cache.find(shadow)
+            if self._is_being_computed(hit) or not self._cache.fits(shadow, hit):
                 return None
             self._cache.admit(shadow, hit)
             self._shadows[sequence] = shadow
         return self._shadows[sequence]
+
+    def _is_being_computed(self, hit: CacheHit) -> bool:
+        """Whether another shadow has yet to compute the next block, which can then be shared."""
+        size, index = self._backend.block_size, hit.num_matched
+        return hit.first_miss is not None and any(
+            each.num_computed < (index + 1) * size < len(each.token_ids)
+            and each.block_hash(index, size) == hit.first_miss
+            for each in self._shadows.values()
+        )
 
     def _spare_state(self, shadow: Sequence) -> int | None:
         if self._states is None:

@@ -1,6 +1,8 @@
 """Plans and loads what drafts for a language model: n-gram lookup, a draft model or an MTP head."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from stoker.backends.base import Backend, HiddenStateBackend
@@ -40,8 +42,9 @@ class DraftPlan:
     is_head: bool = False
 
     def fetch_weights(self) -> None:
-        self.checkpoint.fetch_weights()
-        check_weights(self.model, self.checkpoint)
+        with errors_naming_draft(self.config.model):
+            self.checkpoint.fetch_weights()
+            check_weights(self.model, self.checkpoint)
 
 
 @dataclass(frozen=True)
@@ -62,22 +65,31 @@ def plan_draft(
     tokenizer: Tokenizer,
 ) -> DraftPlan | None:
     """`config` names the served model's back end. None if only n-gram lookup is to draft."""
-    if settings.method == "ngram":
-        return None
-    try:
-        if config.backend not in ("native", "torch"):
-            raise StokerError(f"the {config.backend} back end does not check drafts")
-        if model.state_specs and config.backend != "native":
-            raise StokerError("only the native back end checks drafts for a hybrid model")
-        if settings.method == "mtp":
+    if settings.method == "draft_model":
+        with errors_naming_draft(settings.model):
+            _check_backend(config, model)
+            return _plan_model(settings, config, tokenizer)
+    if settings.method == "mtp":
+        try:
             return _plan_head(config, checkpoint, model)
-        return _plan_model(settings, config, tokenizer)
+        except StokerError as error:  # model cards ask for it, and it cannot change an answer
+            logger.warning("Not using the MTP head: %s", error)
+    return None
+
+
+@contextmanager
+def errors_naming_draft(name: str | None) -> Iterator[None]:
+    try:
+        yield
     except StokerError as error:
-        what = "the MTP head" if settings.method == "mtp" else f"the draft model {settings.model}"
-        if settings.is_required:
-            raise StokerError(f"cannot use {what}: {error}") from None
-        logger.warning("Not using %s: %s", what, error)
-        return None
+        raise StokerError(f"cannot draft with {name}: {error}") from None
+
+
+def _check_backend(config: EngineConfig, model: Model) -> None:
+    if config.backend not in ("native", "torch"):
+        raise StokerError(f"the {config.backend} back end does not check drafts")
+    if model.state_specs and config.backend != "native":
+        raise StokerError("only the native back end checks drafts for a hybrid model")
 
 
 def _plan_head(config: EngineConfig, checkpoint: Checkpoint, model: Model) -> DraftPlan:
@@ -116,7 +128,8 @@ def load_draft(plan: DraftPlan, target: Backend, max_model_len: int, threads: in
         return Draft(plan, target.load_head(plan.model), max_model_len)
     logger.info("Loading the draft model %s", plan.config.model)
     max_len = min(max_model_len, plan.model.max_len)
-    backend = load_backend(plan.config, plan.checkpoint, plan.model, max_len, threads)
+    with errors_naming_draft(plan.config.model):
+        backend = load_backend(plan.config, plan.checkpoint, plan.model, max_len, threads)
     return Draft(plan, backend, max_len)
 
 

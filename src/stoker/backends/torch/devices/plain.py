@@ -8,9 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from stoker.backends.memory import zeroed_pages
+from stoker.backends.memory import free_host_memory, zeroed_pages
 from stoker.backends.torch.devices.base import Device
-from stoker.utils import host
 
 # M_TRIM_THRESHOLD, M_TOP_PAD and M_MMAP_THRESHOLD, in bytes.
 _MALLOC_SETTINGS = {-1: 2**27, -2: 2**26, -3: 2**25}
@@ -34,7 +33,7 @@ class CpuDevice(Device):
         return torch.from_numpy(pages).view(dtype).view(*shape)
 
     def free_memory(self) -> int:
-        return host.free_memory()
+        return free_host_memory()
 
 
 def _keep_freed_memory() -> None:
