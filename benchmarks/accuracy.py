@@ -1,16 +1,18 @@
 """Mean KL divergence from transformers in float32, per token, for each back end and weight format.
 
-python benchmarks/accuracy.py [MODEL] [--backend NAME] [--gguf FILE ...]
+python benchmarks/accuracy.py [MODEL] [--variants NAME ...] [--output accuracy.json]
 """
 
 import argparse
-import inspect
+import json
+import subprocess
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import numpy as np
 import torch
 import transformers
+from held_out import NUM_TOKENS, held_out_prompts
+from peers import Peers
 
 from stoker.backends.base import Chunk, PerGroup, StepBatch
 from stoker.backends.choice import load_backend
@@ -19,34 +21,31 @@ from stoker.config.engine import EngineConfig
 from stoker.models import describe_model
 from stoker.utils import host
 
-NUM_TOKENS = 384
 CHUNK = 128  # so that most tokens attend to cached keys and values
-VARIANTS = [
-    ("openvino", "float"),
-    ("openvino", "int8"),
-    ("openvino", "int4"),
-    ("native", "int8"),
-    ("native", "int4"),
-]
+# Named as compare.py names its contenders.
+VARIANTS = """
+    native-int8 native-int8-u8 native-int6 native-int5 native-int4
+    native-int8-uncalibrated native-int4-uncalibrated openvino-float openvino-int8 openvino-int4
+    llama-q8_0 llama-q6_k llama-q5_k_m llama-q4_k_m llama-q4_0
+""".split()  # noqa: SIM905
 
 
-def texts():
-    """Legal prose, technical prose and code, all at hand in any checkout."""
-    licence = (Path(__file__).parents[1] / "LICENSE").read_text()[600:]
-    prose = [" ".join(text.split()) for text in (licence, topics["objects"])]
-    return [*prose, inspect.getsource(argparse.HelpFormatter)]
-
-
-def transformers_logprobs(folder, prompts, **options):
+def transformers_logits(checkpoint, prompts):
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, **options
+        checkpoint.folder, dtype=torch.float32
     )
     with torch.no_grad():
-        return model(torch.tensor(prompts), use_cache=False).logits.log_softmax(-1)
+        return [model(torch.tensor([ids]), use_cache=False).logits[0] for ids in prompts]
 
 
-def stoker_logprobs(checkpoint, prompts, backend_name, weights):
-    config = EngineConfig(model=checkpoint.name, backend=backend_name, weights=weights)
+def stoker_logits(checkpoint, prompts, backend_name, weights, *options):
+    config = EngineConfig(
+        model=checkpoint.name,
+        backend=backend_name,
+        weights=weights,
+        calibration="uncalibrated" not in options,
+        kv_cache_dtype="u8" if "u8" in options else "auto",
+    )
     model = describe_model(checkpoint.config)
     backend = load_backend(config, checkpoint, model, model.default_len, host.usable_cores())
     count = NUM_TOKENS // backend.block_size
@@ -57,36 +56,58 @@ def stoker_logprobs(checkpoint, prompts, backend_name, weights):
         chunk = Chunk(prompt[start : start + CHUNK], start, blocks, CHUNK)
         return backend.forward(StepBatch.from_chunks([chunk])).to_array().copy()
 
-    starts = range(0, NUM_TOKENS, CHUNK)
-    logits = [np.concatenate([chunk_logits(ids, start) for start in starts]) for ids in prompts]
-    return torch.from_numpy(np.stack(logits)).log_softmax(-1)
+    for ids in prompts:
+        yield np.concatenate([chunk_logits(ids, start) for start in range(0, len(ids), CHUNK)])
+
+
+def llama_logits(peers, checkpoint, prompts, quantization):
+    """From llama.cpp's own kernels, which round activations too."""
+    model, threads = peers.gguf(checkpoint, quantization.upper()), str(host.usable_cores())
+    command = [peers.logits_program(), model, threads, str(NUM_TOKENS)]
+    tokens = np.array(prompts, np.int32).tobytes()
+    output = subprocess.run(command, input=tokens, check=True, capture_output=True).stdout
+    return np.frombuffer(output, np.float32).reshape(len(prompts), NUM_TOKENS, -1)
+
+
+def divergences(expected, actual):
+    """`[prompts, tokens]`, from logits."""
+    pairs = (
+        (wanted.log_softmax(-1), torch.tensor(given).log_softmax(-1))
+        for wanted, given in zip(expected, actual, strict=True)
+    )
+    return np.stack([(p.exp() * (p - q)).sum(-1).numpy() for p, q in pairs])
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--backend", choices=sorted(dict(VARIANTS)), help="score only this one")
-    parser.add_argument("--gguf", type=Path, nargs="*", default=[], help="llama.cpp files to score")
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)
+    parser.add_argument("--peers", type=Path, default=Path.home() / ".cache/stoker-peers")
+    parser.add_argument("--output", type=Path, help="write the means to this JSON file")
     arguments = parser.parse_args()
 
     transformers.logging.disable_progress_bar()
     checkpoint = locate(arguments.model)
     checkpoint.fetch_weights()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.folder)
-    prompts = [tokenizer(text).input_ids[:NUM_TOKENS] for text in texts()]
-    expected = transformers_logprobs(checkpoint.folder, prompts)
+    kinds = held_out_prompts(transformers.AutoTokenizer.from_pretrained(checkpoint.folder))
+    prompts = [ids for each in kinds.values() for ids in each]
+    expected = transformers_logits(checkpoint, prompts)
 
-    def report(label, actual):
-        divergence = (expected.exp() * (expected - actual)).sum(-1).mean()
-        print(f"| {label} | {divergence:.5f} |", flush=True)
-
-    print(f"| {arguments.model} | Mean KL |\n|---|---|")
-    for backend, weights in VARIANTS:
-        if arguments.backend in (None, backend):
-            report(f"{backend}, {weights}", stoker_logprobs(checkpoint, prompts, backend, weights))
-    for path in arguments.gguf:
-        # Its weights alone, widened to float32. llama.cpp rounds activations too, and does worse.
-        report(path.name, transformers_logprobs(path.parent, prompts, gguf_file=path.name))
+    means = {}
+    columns = ["Mean KL", "Without first tokens", *map(str.title, kinds)]
+    print(f"| {arguments.model} | {' | '.join(columns)} |\n|---|{'---|' * len(columns)}")
+    for name in arguments.variants:
+        program, *settings = name.split("-")
+        if program == "llama":
+            actual = llama_logits(Peers(arguments.peers), checkpoint, prompts, *settings)
+        else:
+            actual = stoker_logits(checkpoint, prompts, program, *settings)
+        each = divergences(expected, actual)
+        cells = [each.mean(), each[:, 1:].mean(), *each.reshape(len(kinds), -1).mean(1)]
+        means[name] = float(cells[0])
+        print(f"| {name} | {' | '.join(f'{cell:.5f}' for cell in cells)} |", flush=True)
+    if arguments.output:
+        arguments.output.write_text(json.dumps({"version": 1, "divergences": means}, indent=1))
 
 
 if __name__ == "__main__":

@@ -1,11 +1,12 @@
-"""Stoker beside llama.cpp and OpenVINO GenAI, taking turns in one run.
+"""Stoker beside llama.cpp, OpenVINO GenAI and any running server, taking turns in one run.
 
-python benchmarks/compare.py [MODEL] [--chart docs/images/speed.svg]
+python benchmarks/compare.py [MODEL] [--contenders NAME ...] [--peer NAME=URL ...] [--output FILE]
 """
 
 import argparse
 import json
 import platform
+import random
 import statistics
 import sys
 from collections import defaultdict
@@ -21,35 +22,36 @@ from stoker.utils import host
 
 # streams, tokens in, tokens out
 WORKLOADS = {
+    "prefill": (1, 1024, 1),  # first, since some servers slow down once their slots hold tokens
     "single-stream": (1, 16, 128),
     "16-streams": (16, 128, 128),
-    "prefill": (1, 1024, 1),
-    "long": (1, 4096, 64),
 }
-CONTENDERS = {
-    "native-int8": "Stoker native, int8",
-    "openvino-int8": "Stoker OpenVINO, int8",
-    "genai": "OpenVINO GenAI, int8",
-    "llama-q8": "llama.cpp, Q8_0",
-    "native-int4": "Stoker native, int4",
-    "llama-q4": "llama.cpp, Q4_0",
-    "limit": "Hardware limit, 8-bit",
-}
+# Each has one prompt, which is timed once. The rounds then decode after it, from the prefix cache.
+LONG_WORKLOADS = {"4k": (1, 4096, 64), "shared-4k": (16, 4096, 64), "16k": (1, 16_000, 64)}
+# A program, its weights, and options.
+CONTENDERS = [
+    *("native-int8", "native-int6", "native-int5", "native-int4", "openvino-int8", "genai-int8"),
+    *("llama-q8_0", "llama-q5_k_m", "llama-q4_0", "limit"),
+]
+MORE_CONTENDERS = ["native-int8-u8", "native-int8-uncalibrated", "llama-q6_k", "llama-q4_k_m"]
 
 
-def start(name, workload, checkpoint, peers, threads):
+def start(name, workloads, checkpoint, peers, threads):
+    longest = max((WORKLOADS | LONG_WORKLOADS)[workload][1] for workload in workloads)
     match name.split("-"):
-        case ["genai"]:
+        case ["genai", _]:
             return contenders.openvino_genai(peers, checkpoint, threads)
-        case ["llama", bits]:
+        case ["llama", quantization]:
             # Its context is divided among its slots, so a long prompt needs fewer of them.
-            slots, context = (1, 8192) if workload == "long" else (16, 16 * 2048)
-            quantization = f"{bits.upper()}_0"
-            return contenders.llama_cpp(peers, checkpoint, quantization, threads, slots, context)
-        case [backend, weights]:
+            slots = 16 if {"16-streams", "shared-4k"} & set(workloads) else 1
+            flags = ["-np", slots, "-c", slots * (longest + 1024)]
+            return contenders.llama_cpp(peers, checkpoint, quantization.upper(), threads, *flags)
+        case [backend, weights, *options]:
             flags = ["--backend", backend, "--weights", weights, "--threads", str(threads)]
             # Like the peers, it takes its cache at the start.
-            flags += ["--kv-cache-tokens", "8192", "--no-speculation"]
+            flags += ["--kv-cache-tokens", str(max(longest + 1024, 8192)), "--no-speculation"]
+            flags += ["--kv-cache-dtype", "u8"] * ("u8" in options)
+            flags += ["--no-calibration"] * ("uncalibrated" in options)
             return contenders.stoker(checkpoint.name, *flags)
     return nullcontext(HardwareLimit(checkpoint, peers.folder, threads))
 
@@ -57,74 +59,103 @@ def start(name, workload, checkpoint, peers, threads):
 def speeds(workload, timing):
     """Tokens a second."""
     streams, input_len, output_len = WORKLOADS[workload]
-    if workload == "prefill":
-        return {"prefill": input_len / timing["seconds"]}
-    if workload == "long":
-        decode = (output_len - 1) / (timing["seconds"] - timing["ttft"])
-        return {"prefill 4k": input_len / timing["ttft"], "decode 4k": decode}
-    return {workload: streams * output_len / timing["seconds"]}
+    counted = input_len if workload == "prefill" else streams * output_len
+    return {workload: counted / timing["seconds"]}
 
 
-def run_rounds(running, workloads, rounds, samples):
+def take_turns(running, rounds):
+    for number in range(rounds):
+        yield from list(running.items())[:: -1 if number % 2 else 1]
+
+
+def measure_short(running, workload, rounds):
+    for name, contender in take_turns(running, rounds):
+        yield name, speeds(workload, contender.measure(*WORKLOADS[workload]))
+
+
+def measure_long(running, workload, rounds, seed, is_new):
+    streams, input_len, output_len = LONG_WORKLOADS[workload]
+    servers = {name: each for name, each in running.items() if isinstance(each, contenders.Server)}
+    for name, server in servers.items() if is_new else ():
+        seconds = server.measure(1, input_len, 1, seed)["seconds"]
+        yield name, {f"prefill {workload.removeprefix('shared-')}": input_len / seconds}
+    for name, server in take_turns(servers, rounds):
+        seconds = server.time_decoding(streams, input_len, output_len, seed)
+        yield name, {f"decode {workload}": streams * (output_len - 1) / seconds}
+
+
+def measure(running, workloads, rounds):
+    """Yields a contender's name, and its speed by column."""
     for contender in running.values():
         contender.measure(2, 64, 8)  # warms it
+    seed, lengths = random.getrandbits(32), set()
     for workload in workloads:
-        for number in range(rounds):
-            for name in list(running)[:: -1 if number % 2 else 1]:
-                measured = speeds(workload, running[name].measure(*WORKLOADS[workload]))
-                for column, speed in measured.items():
-                    samples[CONTENDERS[name]][column].append(speed)
-                    print(f"{column}, {name}: {speed:.1f}", file=sys.stderr)
+        if workload in WORKLOADS:
+            yield from measure_short(running, workload, rounds)
+        else:
+            length = LONG_WORKLOADS[workload][1]
+            yield from measure_long(running, workload, rounds, seed + length, length not in lengths)
+            lengths.add(length)
 
 
 def print_table(model, samples):
-    columns = list(next(iter(samples.values())))
+    columns = list(dict.fromkeys(column for row in samples.values() for column in row))
     print(f"| {model} | {' | '.join(columns)} |\n|---|{'---|' * len(columns)}")
-    for label, row in samples.items():
-        cells = [f"{statistics.median(v):.{0 if min(v) >= 100 else 1}f}" for v in row.values()]
-        print(f"| {label} | {' | '.join(cells)} |")
+    for name, row in samples.items():
+        medians = [statistics.median(row[column]) if column in row else None for column in columns]
+        cells = [f"{each:.{0 if each >= 100 else 1}f}" if each else "" for each in medians]
+        print(f"| {name} | {' | '.join(cells)} |")
+
+
+def peer(text):
+    name, _, url = text.partition("=")
+    if not name or not url.startswith(("http://", "https://")):
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=URL")
+    return name, contenders.Server(url.rstrip("/").removesuffix("/v1"))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument(
+        "--contenders", nargs="*", choices=CONTENDERS + MORE_CONTENDERS, default=CONTENDERS
+    )
+    parser.add_argument(
+        "--peer",
+        type=peer,
+        action="append",
+        default=[],
+        metavar="NAME=URL",
+        help="a running server of the same model, whose /v1/completions takes token ids",
+    )
+    parser.add_argument(
+        "--workloads", nargs="+", choices=WORKLOADS | LONG_WORKLOADS, default=list(WORKLOADS)
+    )
     parser.add_argument("--rounds", type=int, default=3, help="the median is reported")
     parser.add_argument("--threads", type=int, default=host.usable_cores())
     parser.add_argument("--peers", type=Path, default=Path.home() / ".cache/stoker-peers")
-    parser.add_argument("--chart", type=Path, help="draw the results into this SVG or PNG file")
     parser.add_argument("--output", type=Path, help="write every sample to this JSON file")
     arguments = parser.parse_args()
 
     checkpoint = locate(arguments.model)
     checkpoint.fetch_weights()
-    peers = Peers(arguments.peers)
+    settings = arguments.workloads, checkpoint, Peers(arguments.peers), arguments.threads
     names = [n for n in arguments.contenders if n != "limit" or platform.machine() == "x86_64"]
-    samples = {CONTENDERS[name]: defaultdict(list) for name in names}
-    short = [workload for workload in arguments.workloads if workload != "long"]
-    for workloads in filter(None, [short, ["long"] * ("long" in arguments.workloads)]):
-        with ExitStack() as stack:
-            running = {
-                name: stack.enter_context(
-                    start(name, workloads[0], checkpoint, peers, arguments.threads)
-                )
-                for name in names
-            }
-            run_rounds(running, workloads, arguments.rounds, samples)
-            if "limit" in running:
-                read, work = map(statistics.median, zip(*running["limit"].rates, strict=True))
-                print(f"{read / 1e9:.1f} GB/s read, {work / 1e9:.0f} G multiply-adds/s")
+    samples = defaultdict(lambda: defaultdict(list))
+    with ExitStack() as stack:
+        running = {name: stack.enter_context(start(name, *settings)) for name in names}
+        running |= arguments.peer
+        for name, measured in measure(running, arguments.workloads, arguments.rounds):
+            for column, speed in measured.items():
+                samples[name][column].append(speed)
+                print(f"{column}, {name}: {speed:.1f}", file=sys.stderr)
+    if "limit" in running:
+        read, work = map(statistics.median, zip(*running["limit"].rates, strict=True))
+        print(f"{read / 1e9:.1f} GB/s read, {work / 1e9:.0f} G multiply-adds/s")
 
     print_table(arguments.model, samples)
     if arguments.output:
         arguments.output.write_text(json.dumps({"version": 1, "samples": samples}, indent=1))
-    if arguments.chart:
-        from chart import draw_chart
-
-        samples.pop(CONTENDERS["limit"], None)
-        title = f"{Path(arguments.model).name} on {arguments.threads} cores, tokens a second"
-        draw_chart(samples, title, arguments.chart)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -24,7 +25,7 @@ START_SECONDS = 900
 @dataclass
 class Server:
     url: str
-    process: subprocess.Popen
+    process: subprocess.Popen | None = None
 
     def measure(self, num_prompts, input_len, output_len, seed=None):
         workload = Workload(num_prompts, num_prompts, input_len, output_len, seed=seed)
@@ -34,9 +35,27 @@ class Server:
                 input_len,
                 output_len,
             ):
-                raise RuntimeError(f"{self.process.args[0]} did not do the work: {timing}")
+                raise RuntimeError(f"{self.url} did not do the work: {timing}")
         first = run.timings[0]
         return {"seconds": run.seconds, "ttft": first.chunk_times[0] - first.sent_at}
+
+    def time_decoding(self, streams, input_len, output_len, seed):
+        """Seconds from the first tokens to the last, of so many choices of one prompt."""
+        model = json.load(urllib.request.urlopen(f"{self.url}/v1/models"))["data"][0]["id"]
+        body = Workload(1, 1, input_len, output_len).body(model, random.Random(seed))
+        data, headers = (
+            json.dumps(body | {"n": streams}).encode(),
+            {"Content-Type": "application/json"},
+        )
+        request = urllib.request.Request(f"{self.url}/v1/completions", data, headers)
+        with urllib.request.urlopen(request) as response:
+            events = [
+                (time.perf_counter(), line) for line in response if line.startswith(b"data: {")
+            ]
+        usage = json.loads(events[-1][1].removeprefix(b"data:"))["usage"]
+        if usage["completion_tokens"] != streams * output_len:
+            raise RuntimeError(f"{self.url} did not do the work: {usage}")
+        return events[-1][0] - events[0][0]
 
     def time_first_token(self, **body):
         """Also waits for the last."""
@@ -79,18 +98,18 @@ def _free_port():
 
 
 @contextmanager
-def _server(*command, health_path="/health"):
+def server(*command, health_path="/health"):
     port = _free_port()
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]
     with tempfile.TemporaryFile("w+") as log, running(command, stdout=log, stderr=log) as process:
-        server = Server(f"http://127.0.0.1:{port}", process)
+        started = Server(f"http://127.0.0.1:{port}", process)
         deadline = time.monotonic() + START_SECONDS
-        while not _is_healthy(server.url + health_path):
+        while not _is_healthy(started.url + health_path):
             if process.poll() is not None or time.monotonic() > deadline:
                 log.seek(0)
                 raise RuntimeError(f"{command} did not start:\n{log.read()}")
             time.sleep(0.05)
-        yield server
+        yield started
 
 
 def _is_healthy(url):
@@ -100,16 +119,16 @@ def _is_healthy(url):
 
 
 def stoker(model, *flags):
-    return _server(sys.executable, "-m", "stoker", "serve", model, *flags)
+    return server(sys.executable, "-m", "stoker", "serve", model, *flags)
 
 
 def stoker_router(workers, *flags):
     listed = [part for worker in workers for part in ("--worker", worker.url)]
-    return _server(sys.executable, "-m", "stoker", "route", *listed, *flags)
+    return server(sys.executable, "-m", "stoker", "route", *listed, *flags)
 
 
 def sglang_router(workers):
-    return _server(
+    return server(
         *(sys.executable, "-m", "sglang_router.launch_router", "--policy", "cache_aware"),
         *("--prometheus-host", "127.0.0.1", "--prometheus-port", str(_free_port())),
         *("--worker-urls", *(worker.url for worker in workers)),
@@ -117,9 +136,9 @@ def sglang_router(workers):
     )
 
 
-def llama_cpp(peers, checkpoint, quantization, threads, slots, context):
+def llama_cpp(peers, checkpoint, quantization, threads, *flags):
     program, model = peers.llama_program("llama-server"), peers.gguf(checkpoint, quantization)
-    return _server(program, "-m", model, "-t", str(threads), "-np", str(slots), "-c", str(context))
+    return server(program, "-m", model, "-t", str(threads), *map(str, flags))
 
 
 @contextmanager

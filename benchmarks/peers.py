@@ -55,15 +55,24 @@ class Peers:
             run("cmake", "--build", build, f"-j{os.cpu_count()}", "--target", name)
         return build / "bin" / name
 
+    def logits_program(self):
+        libraries, source = self.llama_program("llama-quantize").parent, self._llama_source()
+        flags = [f"-I{source}/include", f"-I{source}/ggml/include", f"-L{libraries}", "-lllama"]
+        target, own = self.folder / "llama_logits", Path(__file__).with_name("llama_logits.c")
+        run("cc", "-O2", own, *flags, f"-Wl,-rpath,{libraries}", "-o", target)
+        return target
+
     def gguf(self, checkpoint, quantization):
         target = self.folder / f"{Path(checkpoint.name).name}-{quantization}.gguf"
-        if not target.exists():
-            wide = target.with_suffix(".bf16")
+        if target.exists():
+            return target
+        if quantization == "BF16":
             converter = self._llama_source() / "convert_hf_to_gguf.py"
-            options = ["--outtype", "bf16", "--outfile", wide]
+            options = ["--outtype", "bf16", "--outfile", target]
             run(self.genai_python(), converter, checkpoint.folder, *options)
+        else:
+            wide = self.gguf(checkpoint, "BF16")
             run(self.llama_program("llama-quantize"), wide, target, quantization)
-            wide.unlink()
         return target
 
     def _llama_source(self):

@@ -60,7 +60,7 @@ def start(name, model, arguments, scratch):
         command += [programs / "python", "-m", "vllm.entrypoints.openai.api_server"]
         command += ["--model", model, "--dtype", name.removeprefix("stock-")]
         command += ["--enforce-eager"] * arguments.eager
-    return contenders._server(*command)
+    return contenders.server(*command)
 
 
 def main():

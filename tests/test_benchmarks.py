@@ -8,16 +8,18 @@ from pathlib import Path
 
 import pytest
 from support.families import FAMILIES
-from support.server import environment
+from support.server import Server, environment
 from support.tiny import save_tiny_checkpoint
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 # A command line, and words from the end of its report. It runs in the folder of `workplace`.
 RUNS = {
-    "accuracy.py toy --backend native": "| native, int4 | 0.",
+    "accuracy.py toy --variants native-int8 native-int4": "| native-int4 | 0.",
     "behaviour.py toy --only python_share": "HTTP threads' CPU time",
-    "compare.py toy --contenders native-int8 limit --workloads single-stream prefill "
-    "--rounds 1 --threads 1 --peers peers --chart speed.svg": "| Stoker native, int8 |",
+    "chart.py speed.json accuracy.json speed.svg": "Wrote speed.svg",
+    "compare.py toy --contenders native-int8-u8 limit --workloads prefill 4k shared-4k "
+    "--rounds 1 --threads 1 --peers peers": "| decode shared-4k |",
+    "drafts.py toy toy --no-llama --rounds 1 --batch-rounds 0 --max-tokens 8": "code at 0.7: ",
     "embeddings.py --task embed --rounds 1 --requests 1": "cosine: least",
     "experts.py --backend native --folder .": "peak memory",
     "index.py --entries 5000": "on two tiers",
@@ -28,6 +30,7 @@ RUNS = {
     "routing.py toy --rounds 1 --only overhead": "more through the router",
     "schema_coverage.py schemas --count 1": "'accepted': 1",
     "soak.py toy --minutes 0.1": "ok: no block leaked",
+    "start_up.py toy --no-llama --rounds 1": "| Stoker, second start |",
     "static_shapes.py fit trace.jsonl": "Chunks of 2048",
     "structure.py toy --schemas 2": "1 queued at once",
     "tensors.py memory --rounds 1": "Python model  grpc",
@@ -64,6 +67,10 @@ def workplace(tmp_path_factory):
     (folder / "schemas" / "flag.json").write_text('{"type": "boolean"}')
     requests = (json.dumps({"input_length": 300 * number}) for number in range(1, 41))
     (folder / "trace.jsonl").write_text("\n".join(requests))
+    names = ("native-int8", "native-int4", "llama-q8_0")
+    speeds = {name: {"prefill": [90, 100]} for name in names}
+    (folder / "speed.json").write_text(json.dumps({"samples": speeds}))
+    (folder / "accuracy.json").write_text(json.dumps({"divergences": dict.fromkeys(names, 0.1)}))
     return folder
 
 
@@ -81,3 +88,13 @@ def test_it_runs_to_its_report(workplace, command):
     log = result.stdout + result.stderr
     assert RUNS[command] in result.stdout and "Traceback" not in log, log
     assert result.returncode == 0 or script in JUDGE_SPEED, log
+
+
+@pytest.mark.slow
+def test_any_running_server_is_a_peer(workplace):
+    arguments = ["toy", "--contenders", "--workloads", "single-stream", "--rounds", "1"]
+    with Server(workplace / "toy") as server:
+        command = [sys.executable, BENCHMARKS / "compare.py", *arguments, "--peers", "peers"]
+        command += ["--peer", f"another={server.url}/v1"]
+        report = subprocess.run(command, cwd=workplace, check=True, capture_output=True, text=True)
+    assert re.search(r"\| another \| \d", report.stdout)

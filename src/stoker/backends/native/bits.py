@@ -9,6 +9,7 @@ from stoker.checkpoint.weights import Role, Weight
 from stoker.config.engine import WeightFormat
 
 _MAX_NARROW_OUTPUTS = 64  # gates and decays: few bytes, and each output scales a whole head or MLP
+_LEAST_EMBEDDING_BITS = 5
 _PROJECTIONS = (Role.QKV, Role.OUTPUT, Role.OTHER)
 # Calibrated 7-bit matrices are as accurate as uncalibrated 8-bit ones, and faster without VNNI.
 _MAX_MEAN_BITS = 7.25
@@ -79,7 +80,7 @@ def _least_bits(stack: Stack, default: int, mean: int) -> int:
     if any(_is_narrow(part.weight) for part in stack.matrices[0].parts):
         return default
     if stack.first_weight.role is Role.EMBEDDING:
-        return default if default <= mean else default - 1
+        return min(default, max(mean, _LEAST_EMBEDDING_BITS))
     return min(_NOISE)
 
 
