@@ -8,11 +8,18 @@
 
 enum { BLOCK_VECS = BLOCK / LANES, KEY_LANES = KEY_VECS * LANES, PAIR_RUN = 4 };
 
+/* A core reads two streams faster than one. So while a page is read, halves of two are fetched. */
+typedef struct {
+    const uint8_t *first; /* NULL for none */
+    ptrdiff_t apart;
+} Fetch;
+
 /* A tile of keys, as up to TILE_ROWS query rows see it. */
 typedef struct {
     const Page *const *pages;
-    const Page *upcoming[TILE_BLOCKS]; /* each is fetched while its page is read; or NULL */
-    int first_block, end_block;        /* those that any of the rows sees */
+    const Page *upcoming[TILE_BLOCKS];              /* or NULL */
+    Fetch fetches[TILE_BLOCKS];                     /* for those pages' keys */
+    int first_block, end_block;                     /* those that any of the rows sees */
     int first_key[TILE_ROWS], last_key[TILE_ROWS];  /* that each row sees, from the tile's start */
     _Alignas(64) float scores[TILE_ROWS][KEY_TILE]; /* then, their weights */
     _Alignas(64) int16_t weights[TILE_ROWS][KEY_TILE];
@@ -28,15 +35,23 @@ INLINE float power_of_two(float n) {
     return power.value;
 }
 
+INLINE Fetch moved(Fetch fetch, int bytes) {
+    return (Fetch){fetch.first ? fetch.first + bytes : NULL, fetch.apart};
+}
+
 /* Fetches as many bytes of `upcoming` as it reads of `right`, which keeps the memory busy. */
 INLINE void add_pair_products(int rows, int element_bytes, PairSums sums[TILE_ROWS][KEY_VECS],
                               const int16_t *left, size_t left_stride, const uint8_t *right,
-                              size_t right_stride, size_t pairs, const uint8_t *upcoming) {
+                              size_t right_stride, size_t pairs, Fetch upcoming) {
     size_t vec_bytes = 2 * LANES * element_bytes, run_bytes = PAIR_RUN * KEY_VECS * vec_bytes;
     UNROLL_BY(1)
     for (const int16_t *end = left + 2 * pairs; left < end; left += 2 * PAIR_RUN) {
         left = opaque(left), right = opaque(right);
-        if (upcoming) prefetch_far(upcoming, 0, run_bytes), upcoming += run_bytes;
+        if (upcoming.first) {
+            prefetch_far(upcoming.first, 0, run_bytes / 2);
+            prefetch_far(upcoming.first, upcoming.apart, run_bytes / 2);
+            upcoming.first += run_bytes / 2;
+        }
         UNROLLED_FOR (size_t pair = 0; pair < PAIR_RUN;
                       pair++, right += right_stride * element_bytes) {
             vi columns[KEY_VECS];
@@ -63,7 +78,7 @@ INLINE void score_block(int rows, int element_bytes, KeyTile *tile, int block,
             UNROLLED_FOR (int v = 0; v < KEY_VECS; v++) sums[r][v] = (PairSums){0};
         add_pair_products(rows, element_bytes, sums, queries, padded,
                           page->data + 2 * key * element_bytes, 2 * BLOCK, padded / 2,
-                          upcoming ? upcoming->data + key * padded * element_bytes : NULL);
+                          moved(tile->fetches[block], key * padded * element_bytes / 2));
         UNROLLED_FOR (int r = 0; r < rows; r++)
             UNROLLED_FOR (int v = 0; v < KEY_VECS; v++) {
                 vf scales = load_f(page->key_scales + key + v * LANES) * query_scales[r];
@@ -131,12 +146,10 @@ INLINE void add_values(int rows, int element_bytes, const KeyTile *tile, int ele
     UNROLLED_FOR (int r = 0; r < rows; r++)
         UNROLLED_FOR (int v = 0; v < KEY_VECS; v++) sums[r][v] = (PairSums){0};
     for (int block = tile->first_block; block < tile->end_block; block++) {
-        const Page *upcoming = tile->upcoming[block];
-        add_pair_products(rows, element_bytes, sums, tile->weights[0] + block * BLOCK, KEY_TILE,
-                          tile->pages[block]->data + (BLOCK * padded + 2 * element) * element_bytes,
-                          2 * padded, BLOCK / 2,
-                          upcoming ? upcoming->data + BLOCK * (padded + element) * element_bytes
-                                   : NULL);
+        add_pair_products(
+            rows, element_bytes, sums, tile->weights[0] + block * BLOCK, KEY_TILE,
+            tile->pages[block]->data + (BLOCK * padded + 2 * element) * element_bytes, 2 * padded,
+            BLOCK / 2, moved(tile->fetches[block], BLOCK * (padded + element / 2) * element_bytes));
     }
     UNROLLED_FOR (int r = 0; r < rows; r++)
         UNROLLED_FOR (int v = 0; v < KEY_VECS; v++) {
@@ -144,6 +157,13 @@ INLINE void add_values(int rows, int element_bytes, const KeyTile *tile, int ele
             vf added = to_float(total_of(sums[r][v])) * tile->weight_scales[r];
             store_f(at, vfma(load_f(at), splat_f(tile->decay[r]), added));
         }
+}
+
+/* Two blocks share their two pages, or else one takes both halves of its own. */
+INLINE Fetch plan_fetch(const Page *const upcoming[TILE_BLOCKS], int block, int key_bytes) {
+    const Page *even = upcoming[block & ~1], *odd = upcoming[block | 1];
+    if (even && odd) return (Fetch){even->data + block % 2 * key_bytes / 2, odd->data - even->data};
+    return (Fetch){upcoming[block] ? upcoming[block]->data : NULL, key_bytes / 2};
 }
 
 INLINE void attend_rows(int element_bytes, const QueryRows *q, int first_row, int rows,
@@ -165,12 +185,12 @@ INLINE void attend_rows(int element_bytes, const QueryRows *q, int first_row, in
 
     /* Many rows take several passes, which each fetch some of the upcoming pages. */
     int pass = first_row / TILE_ROWS, passes = ceil_div(q->rows, TILE_ROWS);
-    for (int block = 0; block < TILE_BLOCKS; block++) {
+    for (int block = 0; block < TILE_BLOCKS; block++)
         tile.upcoming[block] = block * passes / TILE_BLOCKS == pass ? q->upcoming[block] : NULL;
-        if (block >= tile.first_block && block < tile.end_block) {
-            WITH_CONSTANT_ROWS(rows, TILE_ROWS, score_block, element_bytes, &tile, block,
-                               q->queries + first_row * padded, q->query_scales + first_row, padded)
-        }
+    for (int block = tile.first_block; block < tile.end_block; block++) {
+        tile.fetches[block] = plan_fetch(tile.upcoming, block, BLOCK * padded * element_bytes);
+        WITH_CONSTANT_ROWS(rows, TILE_ROWS, score_block, element_bytes, &tile, block,
+                           q->queries + first_row * padded, q->query_scales + first_row, padded)
     }
     if (is_masked)
         weigh_keys(true, rows, &tile, partials, padded);
