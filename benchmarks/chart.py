@@ -56,7 +56,7 @@ def main():
         panel.xaxis.set(major_formatter=FormatStrFormatter("%g"), minor_formatter=NullFormatter())
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel("Tokens a second")
-    panels[0].legend(frameon=False, loc="upper left")
+    panels[0].legend(frameon=False, loc="lower left")
     figure.supxlabel("KL divergence from float32: further left is more accurate", size=10)
     figure.suptitle(arguments.title)
     figure.savefig(arguments.chart, metadata={"Date": None})

@@ -15,7 +15,6 @@ from stoker.models.ops import Linear
 from stoker.protocol.arrays import Bytes, Floats
 from stoker.protocol.errors import StokerError
 
-
 _RUN_ROWS = 2 * _kernels.GROUP  # a group of gates and one of ups
 
 
