@@ -83,7 +83,7 @@ spec:
             - {name: home, mountPath: /home/stoker}
             - {name: tmp, mountPath: /tmp}
       volumes:
-        - name: home # holds the downloaded model
+        - name: home # holds the downloaded model and its packed weights
           emptyDir: {}
         - name: tmp
           emptyDir: {}
