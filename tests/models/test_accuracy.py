@@ -24,7 +24,7 @@ VARIANTS = {
     "native-int8-u8": (NATIVE | {"kv_cache_dtype": "u8"}, 0.006),  # 0.0047
     "native-int6": (NATIVE | {"weights": "int6"}, 0.02),  # 0.0156
     "native-int5": (NATIVE | {"weights": "int5"}, 0.065),  # 0.050
-    "native-int4": (NATIVE | {"weights": "int4"}, 0.13),  # 0.103
+    "native-int4": (NATIVE | {"weights": "int4"}, 0.1),  # 0.077
     "native-int8-uncalibrated": (NATIVE | {"calibration": False}, 0.01),  # 0.0077
     "native-int4-uncalibrated": (NATIVE | {"calibration": False, "weights": "int4"}, 0.4),  # 0.335
     "openvino-float": (OPENVINO | {"weights": "float"}, 1e-5),  # 7e-7
