@@ -1,7 +1,6 @@
 """Loads a model into a plan, and runs steps and sampling on it."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -46,22 +45,22 @@ class NativeBackend(DynamicBackend):
         instruction_set = instruction_set or _kernels.instruction_sets()[0]
         self._source = config, checkpoint
         self._settings = max_model_len, threads, instruction_set
-        weight_format, kv_bytes = (
-            config.weights or "int8",
-            1 if config.kv_cache_dtype == "u8" else 2,
-        )
+        weight_format = config.weights or "int8"
+        kv_bytes = 1 if config.kv_cache_dtype == "u8" else 2
         self.step_tokens = config.max_num_batched_tokens
         packer = Packer(open_tensors(model, checkpoint), instruction_set, threads)
-        with _as_refusal():
+        try:
             self._plan = _kernels.Plan(instruction_set, threads)
             bind_threads(self._plan, nodes := divide_threads(threads))
-            sizes = (
+            recorder = Recorder(
+                self._plan,
+                packer.tensors,
+                weight_format,
                 model.num_layers,
                 max_model_len,
-                max(self.step_tokens, self.block_size),
-                kv_bytes,
+                max_tokens=max(self.step_tokens, self.block_size),
+                kv_bytes=kv_bytes,
             )
-            recorder = Recorder(self._plan, packer.tensors, weight_format, *sizes)
             recorder.finish(model(recorder))
             own = {s: Precision(n) for s, n in recorder.stacks.items() if s not in (borrowed or ())}
             check_weights_fit(packed_bytes(own) + recorder.router_bytes, weight_format)
@@ -70,6 +69,8 @@ class NativeBackend(DynamicBackend):
             else:
                 packer.pack(matrices := allocate(own, packer, nodes)[1])
             recorder.tape.play(matrices | (borrowed or {}))
+        except ValueError as error:
+            raise StokerError(f"the native back end cannot run this model: {error}") from None
 
         self._matrices = matrices
         self.weight_bytes = (
@@ -139,11 +140,3 @@ class NativeBackend(DynamicBackend):
         return self._plan.sample(
             self._logits, self._logits.shape[1], self._output_size, tuple(inputs)
         )
-
-
-@contextmanager
-def _as_refusal() -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise StokerError(f"the native back end cannot run this model: {error}") from None
