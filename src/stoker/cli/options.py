@@ -80,6 +80,14 @@ def with_config(
     return decorate
 
 
+def parse_json(flag: str, text: str | None) -> Any:
+    """None if the flag is absent or empty."""
+    try:
+        return json.loads(text) if text else None
+    except (ValueError, RecursionError) as error:
+        raise StokerError(f"{flag} is not valid JSON: {error}") from None
+
+
 def _known_backend(name: str) -> str:
     """Checked as it is parsed, like other choices, so that a config file's error has its line."""
     try:
@@ -119,10 +127,7 @@ def _engine_config(
             kv_cache_dtype,
         )
         kv_cache_dtype = "auto"
-    try:
-        drafting = json.loads(speculative_config) if speculative_config else None
-    except (ValueError, RecursionError) as error:
-        raise StokerError(f"--speculative-config is not valid JSON: {error}") from None
+    drafting = parse_json("--speculative-config", speculative_config)
     return EngineConfig(kv_cache_dtype=kv_cache_dtype, speculative_config=drafting, **values)
 
 
@@ -153,7 +158,7 @@ _OPTIONS = {
         "int5 exist too. Default: int8, or float on PyTorch."
     ),
     "calibration": _backend(
-        "On native, fit the weights to a built-in text at the first start, which more than halves "
+        "On native, fit the weights to a built-in text at the first start, which lowers "
         "their error. Without it, they have the bits of release 0.1."
     ),
     "cache_dir": _backend(

@@ -4,7 +4,6 @@ Each is followed, or cannot change an answer, or is refused by name.
 """
 
 import inspect
-import json
 import logging
 import os
 from dataclasses import replace
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 from stoker.cli.help import Group
-from stoker.cli.options import Handler, option, parameter, with_flags
+from stoker.cli.options import Handler, option, parameter, parse_json, with_flags
 from stoker.config.engine import EngineConfig, Runner, SchedulingPolicy
 from stoker.protocol.errors import StokerError
 
@@ -153,10 +152,7 @@ def _followed(
         engine = replace(engine, static_shapes=False)
     if download_dir is not None:  # the hub's library reads it when it is imported, which is later
         os.environ["HF_HUB_CACHE"] = str(download_dir)
-    try:
-        overrides = json.loads(override_generation_config or "{}")
-    except (ValueError, RecursionError) as error:
-        raise StokerError(f"--override-generation-config is not valid JSON: {error}") from None
+    overrides = parse_json("--override-generation-config", override_generation_config or "{}")
     return replace(
         engine,
         seed=seed,

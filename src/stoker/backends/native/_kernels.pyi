@@ -9,7 +9,6 @@ from stoker.protocol.arrays import Bytes, Floats, Ints
 GROUP: int  # inputs that share a scale; buffers and norms are padded to a multiple
 PANEL: int  # outputs that are packed together; biases are padded to a multiple
 BLOCK: int  # tokens in a KV block
-ROW_BLOCK: int  # the most tokens in a step that sums squares
 ROUTER_PANEL: int  # experts that are scored together; routers are padded to a multiple
 
 # Tiles, bias, outputs, bits, balance, squares. The last two may be left out.
