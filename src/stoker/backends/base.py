@@ -8,6 +8,7 @@ import numpy as np
 
 from stoker.backends.logits import Logits
 from stoker.backends.memory import free_host_memory
+from stoker.checkpoint.weights import LowRanks
 from stoker.models.ops import Model
 from stoker.protocol.arrays import Bytes, Floats, Ints
 from stoker.protocol.errors import StokerError, last_line
@@ -37,6 +38,7 @@ class Chunk(NamedTuple):
     first_wanted: int | None = None  # the index in `token_ids` at which the wanted tokens begin
     segment_ids: Sequence[int] | None = None  # for each token; either all chunks have them or none
     num_drafted: int = 0  # its last tokens, which may turn out wrong
+    adapter_slot: int = 0  # as `AdapterSlots` numbers them; 0 is the base model
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class StepBatch:
     segment_ids: Ints | None = None  # [tokens]: 1 in the second text of a pair. None: all 0
     # [sequences]. A `StateRollback` leaves a state as it is before so many last tokens. None: all 0
     num_drafted: Ints | None = None
+    adapter_slots: Ints | None = None  # [sequences]. None: all 0
 
     def segments(self) -> Ints:
         return np.zeros_like(self.token_ids) if self.segment_ids is None else self.segment_ids
@@ -92,8 +95,9 @@ class StepBatch:
         segments: list[int] = []
         token_starts, block_starts = [0], [0]
         drafted: list[int] = []
+        slots: list[int] = []
         for chunk in chunks:
-            token_ids, past_len, block_ids, num_wanted, windows, state, first, own, _ = chunk
+            token_ids, past_len, block_ids, num_wanted, windows, state, first, own, *_ = chunk
             first = len(tokens) + (len(token_ids) - num_wanted if first is None else first)
             wanted += range(first, first + num_wanted)
             tokens += token_ids
@@ -106,6 +110,7 @@ class StepBatch:
             block_starts.append(len(blocks))
             segments += own or ()
             drafted.append(chunk.num_drafted)
+            slots.append(chunk.adapter_slot)
         return cls(
             token_ids=_ints(tokens),
             positions=_ints(positions),
@@ -118,6 +123,7 @@ class StepBatch:
             state_ids=_ints(states),
             segment_ids=_ints(segments) if segments else None,
             num_drafted=_ints(drafted) if any(drafted) else None,
+            adapter_slots=_ints(slots) if any(slots) else None,
         )
 
 
@@ -201,6 +207,17 @@ class StateRollback(Protocol):
 
     def accept_drafts(self, num_accepted: Sequence[int]) -> None:
         """Takes each state of the last step through so many of its sequence's drafted tokens."""
+
+
+@runtime_checkable
+class AdapterSlots(Protocol):
+    """A back end that takes LoRA adapters. Its config's `adapter_limits` say how many."""
+
+    def check_adapter(self, changes: LowRanks) -> None:
+        """Raises StokerError, naming a tensor, unless it can apply them. Any thread may ask."""
+
+    def set_adapter(self, slot: int, changes: LowRanks) -> None:
+        """Between steps. Slots count from 1. Whatever the slot held is gone."""
 
 
 @runtime_checkable

@@ -1,7 +1,7 @@
 """A tensor as something to read rows from, whether or not a file holds it in that form."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import ml_dtypes
@@ -31,6 +31,7 @@ class View:
     dtype: str  # a key of DTYPES; a view that decodes may return wider values
     shape: tuple[int, ...]
     read: Callable[[Index], NDArray[Any]]  # the caller may overwrite the result
+    bits: float | None = None  # for each value, scales included, if it is stored quantised
 
     def read_all(self) -> NDArray[Any]:
         return self.read(())
@@ -38,7 +39,9 @@ class View:
     def member(self, number: int) -> "View":
         """The tensor at `number` along the first axis, such as one expert of a stack."""
         at = slice(number, number + 1)
-        return View(self.dtype, self.shape[1:], lambda index: self.read((at, *index))[0, ...])
+        return replace(
+            self, shape=self.shape[1:], read=lambda index: self.read((at, *index))[0, ...]
+        )
 
 
 Views = dict[str, View]  # by tensor name

@@ -1,11 +1,11 @@
 """How a model names its weights, and how a back end reads them, a few rows at a time."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -62,6 +62,16 @@ class Computed(Weight):
     copied_from: Weight | None = field(default=None, kw_only=True)  # so it fits that one's dtype
 
 
+class LowRank(NamedTuple):
+    """A LoRA adapter's change to one matrix: `b @ a` is added to it."""
+
+    a: Floats  # [rank, in]
+    b: Floats  # [out, rank]; it includes the adapter's scale
+
+
+LowRanks = Mapping[str, LowRank]  # by the model's name for the stored tensor
+
+
 class Tensors:
     """A checkpoint's tensors, under a model's names for them. Safe to read from several threads."""
 
@@ -100,6 +110,12 @@ class Tensors:
         if isinstance(weight, Computed):
             return self.dtype(weight.copied_from) if weight.copied_from else DTYPES["F32"]
         return DTYPES[self._stored[weight.name].dtype]
+
+    def bits(self, weight: Weight) -> float | None:
+        """What the file spends on each of its values, if it is quantised there."""
+        if isinstance(weight, Computed):
+            return self.bits(weight.copied_from) if weight.copied_from else None
+        return self._stored[weight.name].bits
 
     def read_stored(self, weight: Weight) -> NDArray[Any]:
         """In `dtype(weight)`, which for a quantised matrix is that of the model's floats."""

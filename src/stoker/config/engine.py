@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 from stoker.protocol.errors import StokerError
 
@@ -30,6 +30,12 @@ _CHOICES = {
 }
 _OPTIONAL = ("weights", "bucket_strategy")
 _COUNTS = ("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens")
+_MAX_LORAS, _MAX_LORA_RANK = 4, 16
+
+
+class AdapterLimits(NamedTuple):
+    slots: int  # 0: no adapters
+    rank: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +75,9 @@ class EngineConfig:
     draft_model: str | None = None
     speculative_config: Mapping[str, Any] | None = None  # vLLM's
     cache_dir: str | None = None
+    enable_lora: bool = False
+    max_loras: int | None = None  # adapters in one step
+    max_lora_rank: int | None = None
     # The rest are for PyTorch.
     dtype: Dtype = "auto"
     gpu_memory_utilization: float = 0.9
@@ -76,6 +85,12 @@ class EngineConfig:
     bucket_strategy: BucketStrategy | None = None
     bucket_file: str | None = None
     skip_warmup: bool = False
+
+    @property
+    def adapter_limits(self) -> AdapterLimits:
+        if not self.enable_lora:
+            return AdapterLimits(0, 0)
+        return AdapterLimits(self.max_loras or _MAX_LORAS, self.max_lora_rank or _MAX_LORA_RANK)
 
     @property
     def cache_folder(self) -> Path:

@@ -44,4 +44,4 @@ def alternating_parts(view: View, expert: int, part: int, num_parts: int) -> Vie
         stored = view.read((slice(expert, expert + 1), *(slice(0, n) for n in inputs), outputs))
         return np.ascontiguousarray(stored[0].T)
 
-    return View(view.dtype, (view.shape[-1] // num_parts, *inputs), read)
+    return View(view.dtype, (view.shape[-1] // num_parts, *inputs), read, view.bits)

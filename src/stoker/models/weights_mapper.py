@@ -28,7 +28,7 @@ def consecutive_parts(view: View, expert: int, part: int, num_parts: int) -> Vie
         values: NDArray[Any] = view.read((slice(expert, expert + 1), rows))[0]
         return values
 
-    return View(view.dtype, (size, *view.shape[2:]), read)
+    return View(view.dtype, (size, *view.shape[2:]), read, view.bits)
 
 
 @dataclass(frozen=True)
