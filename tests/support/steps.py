@@ -26,10 +26,11 @@ def open_backend(folder, max_model_len=None, threads=2, **options):
     return backend
 
 
-def run_together(backend, prompts, chunk_sizes, seed=0):
+def run_together(backend, prompts, chunk_sizes, seed=0, slots=None):
     """Logits for every token of each prompt, computed in shared steps on scattered blocks.
 
-    Prompt `i` takes its chunk sizes from the cycle `chunk_sizes`, starting at `i`.
+    Prompt `i` takes its chunk sizes from the cycle `chunk_sizes`, starting at `i`. `slots` has each
+    one's adapter.
     """
     rng, size = np.random.default_rng(seed), backend.block_size
     free, free_windows, states = (rng.permutation(count).tolist() for count in COUNTS)
@@ -48,7 +49,8 @@ def run_together(backend, prompts, chunk_sizes, seed=0):
             gone = max(start - backend.window + 1, 0) // size if backend.window else 0
             windows = [window_tables[i][max(at, gone)] for at in range(num_blocks)]
             state = states[i % len(states)]
-            chunks.append(Chunk(tokens, start, tables[i][:num_blocks], len(tokens), windows, state))
+            chunk = Chunk(tokens, start, tables[i][:num_blocks], len(tokens), windows, state)
+            chunks.append(chunk._replace(adapter_slot=slots[i] if slots else 0))
         logits = iter(backend.forward(StepBatch.from_chunks(chunks)).to_array().copy())
         for i, chunk in zip(active, chunks, strict=True):
             rows[i] += [next(logits) for _ in chunk.token_ids]

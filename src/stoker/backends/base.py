@@ -66,6 +66,12 @@ class StepBatch:
     def segments(self) -> Ints:
         return np.zeros_like(self.token_ids) if self.segment_ids is None else self.segment_ids
 
+    def token_slots(self) -> Ints:
+        """Each token's adapter slot."""
+        if self.adapter_slots is None:
+            return np.zeros_like(self.token_ids)
+        return self.adapter_slots.repeat(np.diff(self.token_starts))
+
     def within_window(self, window: int | None, block_size: int) -> Self:
         """The step as a layer sees it: each sequence begins at the first block that it can reach.
 

@@ -3,9 +3,12 @@
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from stoker.checkpoint.weights import Computed, Weight
 from stoker.protocol.arrays import Floats
+
+_SHORT_GAP = 16  # rows: fewer are quicker to read than to skip
 
 
 def ones(size: int) -> Weight:
@@ -30,19 +33,33 @@ def squeezed(source: Weight) -> Weight:
     )
 
 
-def alternate_runs(source: Weight, run: int, phase: int) -> Weight:
-    """The even (phase 0) or the odd runs of `run` rows."""
+def selected_rows(source: Weight, label: str, rows: NDArray[np.intp]) -> Weight:
+    """Some of its rows, in any order. `label` stands for them in the name."""
 
     def compute(read: Callable[[Weight], Floats], start: int, count: int) -> Floats:
-        own = np.arange(start, start + count)
-        rows = own + (own // run + phase) * run
-        covering = read(source.rows(int(rows[0]), int(rows[-1] - rows[0]) + 1))
-        values: Floats = covering[rows - rows[0]]
-        return values
+        ascending, places = np.unique(rows[start : start + count], return_inverse=True)
+        runs = np.split(ascending, np.flatnonzero(np.diff(ascending) > _SHORT_GAP) + 1)
+        values = [
+            read(source.rows(int(run[0]), int(run[-1] - run[0]) + 1))[run - run[0]] for run in runs
+        ]
+        selected: Floats = np.concatenate(values)[places]
+        return selected
 
-    shape = (source.shape[0] // 2, *source.shape[1:])
-    name, role, layer = f"{source.name} (half {phase})", source.role, source.layer
-    return Computed(name, shape, role=role, layer=layer, compute=compute, copied_from=source)
+    return Computed(
+        f"{source.name} ({label})",
+        (len(rows), *source.shape[1:]),
+        role=source.role,
+        layer=source.layer,
+        compute=compute,
+        copied_from=source,
+        takes_rows=True,
+    )
+
+
+def alternate_runs(source: Weight, run: int, phase: int) -> Weight:
+    """The even (phase 0) or the odd runs of `run` rows."""
+    rows = np.arange(source.shape[0]).reshape(-1, 2, run)[:, phase]
+    return selected_rows(source, f"half {phase}", rows.ravel())
 
 
 def columns(source: Weight, start: int, stop: int) -> Weight:

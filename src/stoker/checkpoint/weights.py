@@ -60,6 +60,8 @@ class Computed(Weight):
         compare=False, repr=False, kw_only=True
     )
     copied_from: Weight | None = field(default=None, kw_only=True)  # so it fits that one's dtype
+    # Each row is a multiple of one of `copied_from`'s, so `compute` suits an adapter's rows too.
+    takes_rows: bool = field(default=False, kw_only=True)
 
 
 class LowRank(NamedTuple):

@@ -9,6 +9,7 @@ from stoker.protocol.arrays import Bytes, Floats, Ints
 GROUP: int  # inputs that share a scale; buffers and norms are padded to a multiple
 PANEL: int  # outputs that are packed together; biases are padded to a multiple
 BLOCK: int  # tokens in a KV block
+THIN: int  # outputs of an adapter's matrix that are stored together
 ROUTER_PANEL: int  # experts that are scored together; routers are padded to a multiple
 
 # Tiles, bias, outputs, bits, balance, squares. The last two may be left out.
@@ -19,6 +20,8 @@ _Target = tuple[int, float, bool]  # buffer, scale, whether to add onto it
 _Mlp = tuple[_Matrix, _Matrix, tuple[float, float, float, float]]  # gates and ups, down, Gating
 # Weights, bias, scales, experts, top k, normalizes.
 _Router = tuple[Floats, Floats | None, Floats | None, int, int, bool]
+# The changed matrix's tiles, a, b, firsts, rank, span. None of them may change while it is set.
+_LowRank = tuple[Bytes, Bytes, Bytes, Ints, int, int]
 # StateSpec, convolution as [taps, channels], decay rates, decay biases.
 _Rule = tuple[tuple[int, int, int, int, int], Floats, Floats, Floats]
 
@@ -77,6 +80,7 @@ class Plan:
     def add_gather(self, x: _Operand, output: int, /) -> None: ...
     def add_import(self, array: Floats, output: int, /) -> None: ...
     def add_export(self, x: _Operand, array: Floats, /) -> None: ...
+    def set_adapter(self, slot: int, changes: tuple[_LowRank, ...], /) -> None: ...
     def block_bytes(self) -> tuple[int, int, int]:
         """For each `CacheGroup`."""
 

@@ -4,16 +4,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from stoker.backends.adapters import check_changes, is_adaptable
 from stoker.backends.base import DynamicBackend, PerGroup, StepBatch
 from stoker.backends.logits import HostLogits
 from stoker.backends.memory import check_weights_fit, zeroed_floats, zeroed_pages
 from stoker.backends.native import _kernels
+from stoker.backends.native.low_rank import pack_changes
 from stoker.backends.native.numa import bind_threads, divide_threads
 from stoker.backends.native.packing import Packer, Precision, packed_bytes, round_up
 from stoker.backends.native.recorder import Recorder
 from stoker.backends.native.weights import Matrices, allocate, load_matrices
 from stoker.backends.sampling import SamplingInput
 from stoker.checkpoint.base import Checkpoint
+from stoker.checkpoint.weights import LowRanks
 from stoker.config.engine import EngineConfig
 from stoker.models.loader import open_tensors
 from stoker.models.ops import Model
@@ -72,7 +75,7 @@ class NativeBackend(DynamicBackend):
         except ValueError as error:
             raise StokerError(f"the native back end cannot run this model: {error}") from None
 
-        self._matrices = matrices
+        self._model, self._matrices = model, matrices
         self.weight_bytes = (
             sum(len(each.tiles) for each in matrices.values()) + recorder.router_bytes
         )
@@ -100,6 +103,14 @@ class NativeBackend(DynamicBackend):
             return NativeBackend(config, checkpoint, head, *self._settings, self._matrices)
         finally:
             checkpoint.release_tensors()
+
+    def check_adapter(self, changes: LowRanks) -> None:
+        parts = (part.weight for stack in self._matrices for part in stack.matrices[0].parts)
+        limits = self._source[0].adapter_limits
+        check_changes(changes, self._model, filter(is_adaptable, parts), limits)
+
+    def set_adapter(self, slot: int, changes: LowRanks) -> None:
+        self._plan.set_adapter(slot, pack_changes(self._matrices, changes))
 
     def allocate_cache(self, num_blocks: PerGroup, commit: bool = False) -> None:
         self._pools = tuple(

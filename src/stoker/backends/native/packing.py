@@ -199,7 +199,7 @@ def _read_rows(source: MatrixSource, tensors: Tensors, start: int, stop: int) ->
         if low < high:
             pieces.append(tensors.read(part.weight.rows(low, high - low)))
         first += size
-    return _join(source, pieces)
+    return join_rows(source, pieces)
 
 
 def _biases(stack: Stack, tensors: Tensors) -> Floats | None:
@@ -213,10 +213,11 @@ def _bias(source: MatrixSource, tensors: Tensors) -> Floats:
         tensors.read(part.bias) if part.bias else np.zeros(part.weight.shape[0], np.float32)
         for part in source.parts
     ]
-    return padded(_join(source, pieces), _kernels.PANEL)
+    return padded(join_rows(source, pieces), _kernels.PANEL)
 
 
-def _join(source: MatrixSource, pieces: list[Floats]) -> Floats:
+def join_rows(source: MatrixSource, pieces: list[Floats]) -> Floats:
+    """From the same rows of each part, to the matrix's."""
     if not source.interleaved:
         return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
     row_shape = pieces[0].shape[1:]

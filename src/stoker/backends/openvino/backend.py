@@ -4,16 +4,19 @@ from typing import Any
 
 import numpy as np
 
+from stoker.backends.adapters import check_changes, slot_values
 from stoker.backends.base import DynamicBackend, PerGroup, StepBatch
 from stoker.backends.logits import HostLogits, fastest_sampler
 from stoker.backends.memory import check_weights_fit, free_host_memory
 from stoker.backends.openvino import gated_delta, paged_attention, weights
+from stoker.backends.openvino.adapters import Slots
 from stoker.backends.openvino.cache import Pools
 from stoker.backends.openvino.exported import read_exported
 from stoker.backends.openvino.graph import Graph, build_graph
 from stoker.backends.openvino.runtime import ov, shared_core
 from stoker.backends.sizing import longest_window
 from stoker.checkpoint.base import Checkpoint
+from stoker.checkpoint.weights import LowRanks
 from stoker.config.engine import EngineConfig
 from stoker.models.loader import open_tensors
 from stoker.models.ops import Model
@@ -50,11 +53,14 @@ class OpenVINOBackend(DynamicBackend):
             raise StokerError("--kv-disk-cache does not work with OpenVINO on a GPU")
         if model.state_specs and not self._is_cpu:
             raise StokerError("recurrent layers do not work with OpenVINO on a GPU")
+        self._model, self._adapter_limits = model, config.adapter_limits
+        self._slots = Slots(config.adapter_limits)
         graph, weight_format = self._load_graph(config, checkpoint, model, max_model_len, threads)
         self._token_inputs = graph.token_inputs
         properties = self._properties(config, model, graph, threads)
         self.compiled = _compile(self._core, graph.model, self._device, properties)
         self._request = self.compiled.create_infer_request()
+        self._slots.bind(self._request)
         self._pools = Pools(self.compiled, graph.cache_inputs, on_host=self._is_cpu)
         self._window = longest_window(model)
         self._draw_tokens = fastest_sampler()
@@ -101,8 +107,11 @@ class OpenVINOBackend(DynamicBackend):
             weight_format = config.weights or "int8"
             size = sum(weights.served_bytes(each, weight_format, tensors) for each in model.weights)
             size *= _COPIES_OF_WEIGHTS if self._is_cpu else 1
+        size += slot_values(model.weights, config.adapter_limits) * np.float32().itemsize
         check_weights_fit(size, weight_format)
-        return build_graph(model, tensors, weight_format, max_model_len, threads), weight_format
+        slots = self._slots if config.adapter_limits.slots else None
+        graph = build_graph(model, tensors, weight_format, max_model_len, threads, slots)
+        return graph, weight_format
 
     def _properties(
         self, config: EngineConfig, model: Model, graph: Graph, threads: int
@@ -158,6 +167,12 @@ class OpenVINOBackend(DynamicBackend):
 
     def copy_state(self, source: int, target: int) -> None:
         self._pools.copy_state(source, target)
+
+    def check_adapter(self, changes: LowRanks) -> None:
+        check_changes(changes, self._model, self._slots.arrays, self._adapter_limits)
+
+    def set_adapter(self, slot: int, changes: LowRanks) -> None:
+        self._slots.set(slot, changes)
 
     def forward(self, batch: StepBatch) -> HostLogits:
         num_wanted = len(batch.wanted_rows)

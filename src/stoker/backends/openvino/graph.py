@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from stoker.backends.adapters import is_adaptable
 from stoker.backends.base import StepBatch
 from stoker.backends.openvino import weights
+from stoker.backends.openvino.adapters import Slots, slot_inputs
 from stoker.backends.openvino.full_attention import FullAttention, grid_inputs
 from stoker.backends.openvino.gated_delta import GatedDelta
 from stoker.backends.openvino.mlp import Routing, gated
@@ -65,15 +67,22 @@ def cache_inputs(attention: PagedAttention, states: Sequence[Node] = ()) -> dict
 
 
 def build_graph(
-    model: Model, tensors: Tensors, weight_format: WeightFormat, max_model_len: int, threads: int
+    model: Model,
+    tensors: Tensors,
+    weight_format: WeightFormat,
+    max_model_len: int,
+    threads: int,
+    slots: Slots | None,
 ) -> Graph:
     with ThreadPoolExecutor(threads) as pool, threadpool_limits(1, "blas"):
-        ops = GraphOps(tensors, weight_format, pool)
+        ops = GraphOps(tensors, weight_format, pool, slots)
         output = model(ops)
     rotations = [(rope.frequencies(max_model_len), np.float32(rope.gain)) for rope in ops.ropes]
 
     def token_inputs(batch: StepBatch) -> dict[str, Any]:
         inputs: dict[str, Any] = {"input_ids": batch.token_ids}
+        if slots:
+            inputs |= slot_inputs(batch)
         if model.is_encoder:
             inputs["positions"] = model.position_ids(batch.token_ids, batch.positions)
             inputs["segment_ids"] = batch.segments()
@@ -98,7 +107,9 @@ def build_graph(
 
 
 class GraphOps:
-    def __init__(self, tensors: Tensors, weight_format: WeightFormat, pool: Executor) -> None:
+    def __init__(
+        self, tensors: Tensors, weight_format: WeightFormat, pool: Executor, slots: Slots | None
+    ) -> None:
         self._tensors = tensors
         self._format = weight_format
         self._pool = pool
@@ -110,13 +121,16 @@ class GraphOps:
         self._encoder_ids: list[Node] = []  # positions and segments
         self._tables: dict[Weight, Node] = {}
         self.ropes: dict[Rope, tuple[Node, Node]] = {}  # the cosine and sine inputs
+        self._slots = slots
+        self._slot_mask = slots and slots.mask(slots.token_slots)
 
     @property
     def parameters(self) -> list[Node]:
         angles = [node for pair in self.ropes.values() for node in pair]
         caches = [*self.attention.parameters, *self.delta.parameters]
         encoder = [*self._encoder_ids, *self._full_attention.parameters]
-        return [self._token_ids, self._wanted_rows, *angles, *caches, *encoder]
+        adapters = self._slots.parameters if self._slots else []
+        return [self._token_ids, self._wanted_rows, *angles, *caches, *encoder, *adapters]
 
     def embed(self, table: Weight, scale: float) -> Node:
         return _scaled(self._rotated(opset.gather(self._table(table), self._token_ids, 0)), scale)
@@ -208,6 +222,8 @@ class GraphOps:
         return opset.add(residual, _scaled(x, scale))
 
     def wanted_rows(self, x: Node) -> Node:
+        if slots := self._slots:  # every later product is of wanted rows
+            self._slot_mask = slots.mask(opset.gather(slots.token_slots, self._wanted_rows, 0))
         return opset.gather(x, self._wanted_rows, 0)
 
     def logits(self, x: Node, head: Weight, scale: float, cap: float | None) -> Node:
@@ -244,7 +260,11 @@ class GraphOps:
     def _product(self, x: Node, layers: Sequence[Linear]) -> Node:
         parts = [layer.weight for layer in layers]
         matrix = weights.matrix(parts, self._format, self._tensors, self._pool)
-        return self._biased(opset.matmul(self._rotated(x), matrix, False, True), layers)
+        product = self._biased(opset.matmul(self._rotated(x), matrix, False, True), layers)
+        if not self._slots or not any(map(is_adaptable, parts)):
+            return product
+        changes = [self._slots.change(x, self._slot_mask, part) for part in parts]
+        return opset.add(product, opset.concat(changes, 1))
 
     def _biased(self, product: Node, layers: Sequence[Linear]) -> Node:
         biases = self._biases(layers)

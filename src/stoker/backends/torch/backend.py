@@ -8,12 +8,14 @@ from threading import Lock
 import numpy as np
 import torch
 
+from stoker.backends.adapters import check_changes, slot_values
 from stoker.backends.base import HOST_CACHE_SHARE, BackendCounters, PerGroup, StepBatch
 from stoker.backends.bucketing.shapes import Bucket, Buckets, ExactShapes, Limits
 from stoker.backends.bucketing.strategies import BucketSettings, skips_warmup
 from stoker.backends.logits import HostLogits, Logits, fastest_sampler
 from stoker.backends.memory import check_weights_fit
 from stoker.backends.torch import warm_up
+from stoker.backends.torch.adapters import Slots
 from stoker.backends.torch.device_logits import DeviceLogits
 from stoker.backends.torch.devices import open_device
 from stoker.backends.torch.devices.base import Device
@@ -24,6 +26,7 @@ from stoker.backends.torch.runner import Runner
 from stoker.backends.torch.warm_up import Piece
 from stoker.backends.torch.weights import Weights
 from stoker.checkpoint.base import Checkpoint
+from stoker.checkpoint.weights import LowRanks
 from stoker.config.engine import EngineConfig
 from stoker.models.loader import open_tensors
 from stoker.models.ops import Model
@@ -81,6 +84,8 @@ class TorchBackend:
             tensors, device.handle, self._dtype, weight_format == "int8", max_model_len
         )
         num_bytes = sum(map(weights.num_bytes, model.weights))
+        self._model, self._adapter_limits = model, config.adapter_limits
+        num_bytes += slot_values(model.weights, config.adapter_limits) * self._dtype.itemsize
         check_weights_fit(num_bytes, weight_format, device.free_memory())
         self.step_tokens = config.max_num_batched_tokens
         self._step_bytes = 0
@@ -90,7 +95,9 @@ class TorchBackend:
             self.step_tokens = self._encoder.step_tokens
         else:
             with device.computing():
-                self._program = record(model, weights, device)
+                self._slots = Slots(config.adapter_limits, device.handle, self._dtype)
+                slots = self._slots if config.adapter_limits.slots else None
+                self._program = record(model, weights, device, slots)
             self._step_bytes = 0 if device.is_host else self._profile()
         self._output_size = model.output_size
         self._sampler = fastest_sampler()
@@ -170,6 +177,13 @@ class TorchBackend:
     def copy_state(self, source: int, target: int) -> None:
         with self._device.computing():
             self._runner.pools.copy_state(source, target)
+
+    def check_adapter(self, changes: LowRanks) -> None:
+        check_changes(changes, self._model, self._slots.matrices, self._adapter_limits)
+
+    def set_adapter(self, slot: int, changes: LowRanks) -> None:
+        with self._device.computing():
+            self._slots.set(slot, changes)
 
     def counters(self) -> BackendCounters:
         runner = self._encoder or self._runner

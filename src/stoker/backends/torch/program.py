@@ -18,7 +18,7 @@ class Value:
     width: int
 
 
-TOKEN_IDS, POSITIONS = Value(0), Value(0)
+TOKEN_IDS, POSITIONS, ADAPTER_SLOTS = Value(0), Value(0), Value(0)
 SEGMENT_IDS, MASK = Value(0), Value(0)  # an encoder's other inputs
 
 
@@ -57,6 +57,9 @@ class Program:
     body: list[Stage]  # on all of a step's tokens
     selected: dict[Value, Value]  # the head's inputs: the wanted rows of the body's values
     head: Dense  # on those rows; its one output is the model's
+
+    def reads(self, value: Value) -> bool:
+        return any(value in stage.inputs for stage in self.body)
 
 
 class Op(NamedTuple):

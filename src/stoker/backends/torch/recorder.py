@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from stoker.backends.adapters import is_adaptable
 from stoker.backends.torch import experts as mixture
 from stoker.backends.torch import functions
+from stoker.backends.torch.adapters import Slots, adapted, slot_mask
 from stoker.backends.torch.devices.base import Device, Function
 from stoker.backends.torch.program import (
+    ADAPTER_SLOTS,
     MASK,
     POSITIONS,
     SEGMENT_IDS,
@@ -40,8 +43,8 @@ from stoker.models.ops import (
 from stoker.models.rope import Rope
 
 
-def record(model: Model, weights: Weights, device: Device) -> Program:
-    recorder = Recorder(weights, device)
+def record(model: Model, weights: Weights, device: Device, slots: Slots | None) -> Program:
+    recorder = Recorder(weights, device, slots=slots)
     output = model(recorder)
     shared: dict[str, Function] = {}
     head = to_dense(recorder.stretch, {output}, shared)
@@ -68,7 +71,13 @@ def _ways_on(device: Device) -> _Ways:
 
 
 class Recorder:
-    def __init__(self, weights: Weights, device: Device, keeps_all_rows: bool = False) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        device: Device,
+        keeps_all_rows: bool = False,
+        slots: Slots | None = None,
+    ) -> None:
         """With `keeps_all_rows`, the caller picks the wanted rows out of the model's output."""
         self._keeps_all_rows = keeps_all_rows
         self._weights = weights
@@ -79,6 +88,9 @@ class Recorder:
         self.stages: list[Stretch | Attend | Recur] = []
         self.stretch = Stretch()
         self.selected: dict[Value, Value] = {}
+        self._slots = slots
+        if slots:
+            self._slot_mask = self._call(len(slots.owners), slot_mask, ADAPTER_SLOTS, slots.owners)
 
     def embed(self, table: Weight, scale: float) -> Value:
         matrix = self._weights.matrix([table])
@@ -177,8 +189,9 @@ class Recorder:
         if self._keeps_all_rows:
             return x
         self.end_stretch()
-        self.selected[rows := Value(x.width)] = x
-        return rows
+        if self._slots and not self.selected:  # every later product is of wanted rows
+            self._slot_mask = self._select(self._slot_mask)
+        return self._select(x)
 
     def logits(self, x: Value, head: Weight, scale: float, cap: float | None) -> Value:
         product = self.linear(x, Linear(head))
@@ -201,9 +214,17 @@ class Recorder:
         self.end_stretch()  # so that the layers share one compiled function
         return attended
 
+    def _select(self, x: Value) -> Value:
+        self.selected[rows := Value(x.width)] = x
+        return rows
+
     def _product(self, x: Value, layers: Sequence[Linear]) -> Value:
         values, scales, bias = self._joined(layers)
-        return self._call(len(values), functions.linear, x, values, scales, bias)
+        product = self._call(len(values), functions.linear, x, values, scales, bias)
+        if not self._slots or not any(is_adaptable(layer.weight) for layer in layers):
+            return product
+        halves = [half for layer in layers for half in self._slots.of(layer.weight)]
+        return self._call(product.width, adapted, product, x, self._slot_mask, *halves)
 
     def _stack(self, layers: Sequence[Linear], count: int) -> list[Tensor | None]:
         values, *rest = self._joined(layers)

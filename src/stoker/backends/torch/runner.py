@@ -17,6 +17,7 @@ from stoker.backends.torch.gather_attention import GatherAttention
 from stoker.backends.torch.launches import Indices, LayerCache, LayerState, Planner, padded
 from stoker.backends.torch.pools import Pools
 from stoker.backends.torch.program import (
+    ADAPTER_SLOTS,
     POSITIONS,
     TOKEN_IDS,
     Attend,
@@ -62,6 +63,7 @@ class Runner:
         self._attentions: dict[Hashable, Planner[LayerCache]] = {}
         self._delta: Planner[LayerState] | None = None
         self._stages = [self._stage(stage) for stage in program.body]
+        self._has_adapters = program.reads(ADAPTER_SLOTS)
         self._kinds = sorted({spec.kind for spec in self._caches})
         self._planners: list[Planner[Any]] = [*self._attentions.values()]
         self._planners += [self._delta] if self._delta else []
@@ -86,6 +88,8 @@ class Runner:
         def body(token_ids: Tensor, positions: Tensor, *rest: Tensor) -> None:
             places, remaining = positions % self._limits.block_size, iter(rest)
             step = _Step({TOKEN_IDS: token_ids, POSITIONS: positions}, {}, {})
+            if self._has_adapters:
+                step.values[ADAPTER_SLOTS] = next(remaining)
             for kind in self._kinds:
                 step.slots[kind] = next(remaining), places
             for planner, plan in plans.items():
@@ -103,6 +107,8 @@ class Runner:
                 buffer[:num_tokens] = step.values[value]
 
         arrays = [padded(batch.token_ids, num_tokens, 0), padded(batch.positions, num_tokens, 0)]
+        if self._has_adapters:
+            arrays.append(padded(batch.token_slots(), num_tokens, 0))
         arrays += (self._written_blocks(batch, kind, num_tokens) for kind in self._kinds)
         arrays += (array for launch in launches for array in launch.arrays)
         self._device.run(("body", num_tokens), body, arrays)

@@ -89,6 +89,17 @@ typedef struct {
     float linear, cubic, limit, up_offset;
 } Gating;
 
+/* A LoRA adapter's change to a matrix. Each half is strips of THIN outputs, and a strip is
+ * [inputs / 2][THIN] pairs of bfloat16, the earlier input in the low bits. */
+enum { THIN = 16, THIN_ROWS = 2 };
+
+typedef struct {
+    const uint32_t *a;     /* `rank` outputs. It takes the matrix's own rotated inputs */
+    const uint32_t *b;     /* the matrix's outputs; a strip reads `span` of `a`'s, */
+    const int32_t *firsts; /* from this one on */
+    int rank, span;        /* a rank of 0 is no change */
+} LowRank;
+
 /* A router's weights stay floats: [experts / ROUTER_PANEL][inputs][ROUTER_PANEL]. */
 enum { ROUTER_PANEL = 16 };
 

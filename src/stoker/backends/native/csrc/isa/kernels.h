@@ -43,6 +43,13 @@ typedef struct {
     void (*gate_group)(const Gating *gating, const float *sums, int first_row, int rows, int group,
                        const Codes *out);
 
+    /* Some strips of `a`, times up to THIN_ROWS of the rows of `x`. */
+    void (*shrink)(const LowRank *change, Range strips, const Codes *x, int groups, const int *rows,
+                   int count, Destination out);
+    /* Adds one panel of `b`, times `count` rows of `x`, onto those `rows` of the panel's sums. */
+    void (*expand)(const LowRank *change, int panel, const float *x, size_t stride, const int *rows,
+                   int count, int first_row, float *sums);
+
     /* One panel of a router, and of its `bias` if any, times `rows` rows of floats. */
     void (*score_experts)(const float *panel, const float *bias, const float *x, size_t stride,
                           int width, int rows, Destination scores);

@@ -7,6 +7,7 @@
 #include "../kernels/elements.h"
 #include "../kernels/heads.h"
 #include "../kernels/logits.h"
+#include "../kernels/low_rank.h"
 #include "../kernels/matmul.h"
 #include "../kernels/pack.h"
 #include "../kernels/routing.h"
@@ -21,6 +22,8 @@ const Kernels KERNEL_TABLE = {
     .add_terms = add_terms,
     .store_panel = store_panel,
     .gate_group = gate_group,
+    .shrink = shrink,
+    .expand = expand,
     .score_experts = score_experts,
     .add_visits = add_visits,
     .copy_head = copy_head,

@@ -224,3 +224,37 @@ PyObject *add_export(PlanObject *self, PyObject *args) {
     op.output = op.inputs[0].buffer;
     return add(self, is_parsed, &op);
 }
+
+static bool to_change(Held **held, PyObject *tuple, PackedLowRank *change) {
+    PyObject *tiles, *a, *b, *firsts;
+    return is_tuple(tuple) &&
+           PyArg_ParseTuple(tuple, "OOOOii", &tiles, &a, &b, &firsts, &change->rank,
+                            &change->span) &&
+           hold_array(held, tiles, BYTES, READ, &change->tiles) &&
+           hold_array(held, a, BYTES, READ, &change->a) &&
+           hold_array(held, b, BYTES, READ, &change->b) &&
+           hold_array(held, firsts, INTS, READ, &change->firsts);
+}
+
+PyObject *set_adapter(PlanObject *self, PyObject *args) {
+    int slot;
+    PyObject *tuple, *result = NULL;
+    if (!PyArg_ParseTuple(args, "iO!", &slot, &PyTuple_Type, &tuple)) return NULL;
+    Py_ssize_t count = PyTuple_Size(tuple);
+    PackedLowRank *changes = PyMem_Calloc(count, sizeof(PackedLowRank));
+    if (!changes) return PyErr_NoMemory();
+    Held *held = NULL;
+    bool is_parsed = true;
+    for (Py_ssize_t i = 0; i < count && is_parsed; i++)
+        is_parsed = to_change(&held, PyTuple_GetItem(tuple, i), &changes[i]);
+    if (is_parsed && is_free(self))
+        result = none_or_raise(plan_set_adapter(self->plan, slot, changes, count));
+    if (result) {
+        Held *earlier = self->adapters[slot];
+        self->adapters[slot] = held;
+        held = earlier;
+    }
+    release_arrays(&held);
+    PyMem_Free(changes);
+    return result;
+}

@@ -85,7 +85,8 @@ PyMODINIT_FUNC PyInit__kernels(void) {
     if (module &&
         (!plan || PyModule_AddObjectRef(module, "Plan", plan) < 0 ||
          PyModule_AddIntMacro(module, GROUP) < 0 || PyModule_AddIntMacro(module, PANEL) < 0 ||
-         PyModule_AddIntMacro(module, BLOCK) < 0 || PyModule_AddIntMacro(module, ROUTER_PANEL) < 0))
+         PyModule_AddIntMacro(module, BLOCK) < 0 || PyModule_AddIntMacro(module, THIN) < 0 ||
+         PyModule_AddIntMacro(module, ROUTER_PANEL) < 0))
         Py_CLEAR(module);
     Py_XDECREF(plan);
     return module;

@@ -25,6 +25,7 @@ static void plan_dealloc(PlanObject *self) {
     PyTypeObject *type = Py_TYPE((PyObject *)self);
     plan_destroy(self->plan);
     release_arrays(&self->weights);
+    for (int slot = 1; slot <= MAX_SLOTS; slot++) release_arrays(&self->adapters[slot]);
     PyObject_Free(self);
     Py_DECREF(type);
 }
@@ -66,15 +67,16 @@ static PyObject *run_released(PlanObject *self, const char *(*function)(Plan *, 
 }
 
 static PyObject *run(PlanObject *self, PyObject *args) {
-    enum { FIELDS = 10 };
-    static const char *const names[FIELDS] = {
-        "token_ids",    "positions",   "past_lens",        "token_starts", "block_ids",
-        "block_starts", "wanted_rows", "window_block_ids", "state_ids",    "num_drafted"};
+    enum { FIELDS = 11 };
+    static const char *const names[FIELDS] = {"token_ids",    "positions",        "past_lens",
+                                              "token_starts", "block_ids",        "block_starts",
+                                              "wanted_rows",  "window_block_ids", "state_ids",
+                                              "num_drafted",  "adapter_slots"};
     Step step = {0};
     Ints *fields[FIELDS] = {&step.token_ids,    &step.positions,        &step.past_lens,
                             &step.token_starts, &step.block_ids,        &step.block_starts,
                             &step.wanted_rows,  &step.window_block_ids, &step.state_ids,
-                            &step.num_drafted};
+                            &step.num_drafted,  &step.adapter_slots};
     PyObject *batch, *pools, *logits;
     Held *held = NULL;
     bool is_parsed = PyArg_ParseTuple(args, "OO!O", &batch, &PyTuple_Type, &pools, &logits) &&
@@ -187,12 +189,12 @@ static PyObject *sample(PlanObject *self, PyObject *args) {
 
 #define METHOD(name) {#name, (PyCFunction)name, METH_VARARGS, NULL}
 static PyMethodDef methods[] = {
-    METHOD(add_buffer),  METHOD(add_cache),     METHOD(add_embed),      METHOD(add_angles),
-    METHOD(add_linear),  METHOD(add_mlp),       METHOD(add_experts),    METHOD(add_attention),
-    METHOD(add_delta),   METHOD(add_copy),      METHOD(add_activation), METHOD(add_multiply),
-    METHOD(add_gather),  METHOD(add_import),    METHOD(add_export),     METHOD(accept_drafts),
-    METHOD(bind_thread), METHOD(job_sizes),     METHOD(block_bytes),    METHOD(run),
-    METHOD(sample),      {NULL, NULL, 0, NULL},
+    METHOD(add_buffer),  METHOD(add_cache),   METHOD(add_embed),      METHOD(add_angles),
+    METHOD(add_linear),  METHOD(add_mlp),     METHOD(add_experts),    METHOD(add_attention),
+    METHOD(add_delta),   METHOD(add_copy),    METHOD(add_activation), METHOD(add_multiply),
+    METHOD(add_gather),  METHOD(add_import),  METHOD(add_export),     METHOD(accept_drafts),
+    METHOD(bind_thread), METHOD(job_sizes),   METHOD(block_bytes),    METHOD(run),
+    METHOD(sample),      METHOD(set_adapter), {NULL, NULL, 0, NULL},
 };
 
 static PyType_Slot slots[] = {

@@ -32,7 +32,13 @@ void plan_destroy(Plan *plan) {
     pool_destroy(plan->pool);
     for (int i = 0; i < plan->num_buffers; i++) free(plan->buffers[i].memory.data);
     for (int i = 0; i < OP_SCRATCHES; i++) free(plan->scratch[i].data);
-    for (int i = 0; i < plan->num_ops; i++) free(plan->ops[i].rule.journal.data);
+    for (int i = 0; i < plan->num_ops; i++) {
+        free(plan->ops[i].rule.journal.data);
+        free(plan->ops[i].matrix.changes);
+        free(plan->ops[i].down.changes);
+    }
+    for (int i = 0; i < 2; i++) free(plan->adapted_rows[i].memory.data);
+    free(plan->shrunk.data);
     free(plan->thread_memory.data);
     free(plan->ops);
     free(plan);

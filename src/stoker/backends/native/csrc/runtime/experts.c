@@ -135,7 +135,7 @@ static void compute_hidden(void *context, int task, int thread) {
     if (gated.balance) gated.balance += own;
     if (gated.squares) gated.squares += own;
     compute_hidden_group(m->run, &matrix, task % m->down.groups, &m->input, party->first,
-                         party->count, &gated);
+                         party->count, NULL, &gated);
 }
 
 /* A task has some columns of the output to itself, and takes every expert in turn. */

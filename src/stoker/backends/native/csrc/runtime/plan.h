@@ -15,6 +15,8 @@ enum {
     MAX_EXPERTS = 1024,
     MAX_BUFFERS = 1024,
     MAX_CACHES = 1024,
+    MAX_SLOTS = 256,  /* for adapters */
+    MAX_RANK = 16384, /* of all the changes to one matrix's parts */
     MAX_INPUTS = 3,
     OP_SCRATCHES = 3,
     ROW_BLOCK = 132, /* rows that share one pass over a panel; whole register tiles */
@@ -51,9 +53,17 @@ static inline size_t buffer_stride(const Buffer *buffer) { return round_up(buffe
 typedef struct {
     Span tiles, bias;
     int outputs, bits;
-    Span balance; /* as in Matrix */
-    Span squares; /* as in Codes. A step may then have ROW_BLOCK tokens at most */
+    Span balance;     /* as in Matrix */
+    Span squares;     /* as in Codes. A step may then have ROW_BLOCK tokens at most */
+    LowRank *changes; /* by slot, once an adapter has changed it. The plan owns them */
 } PackedMatrix;
+
+/* A LowRank as Python gives it. */
+typedef struct {
+    Span tiles; /* tell which matrix it changes */
+    Span a, b, firsts;
+    int rank, span;
+} PackedLowRank;
 
 typedef struct {
     Span weight; /* padded to whole groups */
@@ -166,10 +176,24 @@ typedef struct {
 typedef struct {
     Ints token_ids, positions, past_lens, token_starts, block_ids, block_starts, wanted_rows;
     Ints window_block_ids, state_ids;
-    Ints num_drafted; /* may be empty */
+    Ints num_drafted, adapter_slots; /* may be empty */
     Span pools[KINDS];
     Span logits; /* stands in for the last operation's output: [wanted rows][its stride] */
 } Step;
+
+/* Some of `AdaptedRows.rows`, which have one adapter. */
+typedef struct {
+    int slot, first, end;
+} SlotRun;
+
+/* The rows of a step that have an adapter. */
+typedef struct {
+    int *rows; /* by slot, and then in order */
+    SlotRun runs[MAX_SLOTS];
+    SlotRun *tiles; /* the same runs, cut to THIN_ROWS */
+    int num_runs, num_tiles;
+    Scratch memory;
+} AdaptedRows;
 
 typedef struct {
     const Kernels *kernels;
@@ -184,6 +208,8 @@ typedef struct {
     size_t block_bytes[KINDS]; /* over all layers of the kind */
     Scratch thread_memory;
     Scratch scratch[OP_SCRATCHES]; /* for whichever operation is running */
+    AdaptedRows adapted_rows[2];   /* of all rows, and of the wanted ones */
+    Scratch shrunk;
 } Plan;
 
 /* building.c */
@@ -194,6 +220,9 @@ const char *plan_add_cache(Plan *plan, int kv_heads, int head_size, int window, 
 const char *plan_add(Plan *plan, Op op);
 /* 0 if the sizes are out of range. */
 size_t packed_bytes(int outputs, int inputs, int bits);
+
+/* adapting.c. The slot's earlier changes are forgotten, even if these are refused. */
+const char *plan_set_adapter(Plan *plan, int slot, const PackedLowRank *changes, size_t count);
 
 /* checking.c */
 const char *check_op(const Plan *plan, const Op *op);

@@ -15,6 +15,7 @@ typedef struct {
     const Run *run;
     Matrix matrix;
     Codes input;
+    Adaptation adaptation;
     const Codes *gated; /* where an MLP's first matrix leaves its result; NULL for the output */
     int rows, block_rows;
     int columns, column_panels; /* a column is the panels that are finished together */
@@ -72,11 +73,14 @@ static void quantize(Product *p) {
 }
 
 void compute_hidden_group(const Run *run, const Matrix *matrix, int group, const Codes *input,
-                          int first_row, int rows, const Codes *gated) {
+                          int first_row, int rows, const Adaptation *adaptation,
+                          const Codes *gated) {
     const Kernels *kernels = run->plan->kernels;
     _Alignas(64) float sums[GATE_PANELS * ROW_BLOCK * PANEL];
-    kernels->multiply_panels(matrix, (Range){group * GATE_PANELS, (group + 1) * GATE_PANELS}, input,
-                             (Range){first_row, first_row + rows}, sums, (Destination){0});
+    Range panels = {group * GATE_PANELS, (group + 1) * GATE_PANELS},
+          own = {first_row, first_row + rows};
+    kernels->multiply_panels(matrix, panels, input, own, sums, (Destination){0});
+    add_changes(adaptation, panels, own, sums);
     kernels->gate_group(&run->op->gating, sums, first_row, rows, group, gated);
 }
 
@@ -93,7 +97,8 @@ static void multiply_column(void *context, int task, int thread) {
     int column = task % p->columns, first = task / p->columns * p->block_rows;
     int rows = min_int(p->block_rows, p->rows - first);
     if (p->gated) {
-        compute_hidden_group(run, &p->matrix, column, &p->input, first, rows, p->gated);
+        compute_hidden_group(run, &p->matrix, column, &p->input, first, rows, &p->adaptation,
+                             p->gated);
         return;
     }
     _Alignas(64) float sums[ROW_BLOCK * PANEL];
@@ -102,6 +107,7 @@ static void multiply_column(void *context, int task, int thread) {
     run->plan->kernels->multiply_panels(&p->matrix, (Range){panel, end}, &p->input,
                                         (Range){first, first + rows}, sums,
                                         output_at(run, first, panel));
+    add_changes(&p->adaptation, (Range){panel, end}, (Range){first, first + rows}, sums);
     for (const float *own = sums; panel < end; panel++, own += rows * PANEL)
         run->plan->kernels->store_panel(own, rows, run->op->scale, run->op->accumulate,
                                         output_at(run, first, panel));
@@ -127,6 +133,8 @@ static void multiply_part(void *context, int task, int thread) {
         kernels->add_terms(&p->matrix, panel, terms_of(p, panel), p->rows,
                            sums + i * p->rows * PANEL);
     }
+    add_changes(&p->adaptation, (Range){column * p->column_panels, panel + 1}, (Range){0, p->rows},
+                sums);
     if (p->gated)
         kernels->gate_group(&op->gating, sums, 0, p->rows, column, p->gated);
     else
@@ -147,7 +155,8 @@ static bool multiply_in_parts(Product *p) {
     return true;
 }
 
-static bool multiply(Product *p) {
+static bool multiply(Product *p, const PackedMatrix *packed) {
+    if (!shrink_inputs(p->run, packed, &p->input, p->matrix.groups, &p->adaptation)) return false;
     Pool *pool = p->run->plan->pool;
     int wanted = pool_size(pool) > 1 ? TASKS_PER_THREAD * pool_size(pool) : 1;
     bool is_paired = p->rows <= PAIRED_ROWS && p->matrix.panels >= 2 * wanted;
@@ -178,9 +187,10 @@ bool run_product(const Run *run) {
         Matrix down = unpacked(&op->down, op->matrix.outputs / 2);
         Codes gated;
         p.gated = &gated;
-        if (!reserve_codes(&scratch[1], p.rows, &op->down, down.groups, &gated) || !multiply(&p))
+        if (!reserve_codes(&scratch[1], p.rows, &op->down, down.groups, &gated) ||
+            !multiply(&p, &op->matrix))
             return false;
         p = (Product){.run = run, .matrix = down, .input = gated, .rows = p.rows};
     }
-    return multiply(&p);
+    return multiply(&p, op->kind == GATED_MLP ? &op->down : &op->matrix);
 }

@@ -1,7 +1,7 @@
 /* The parts of a product that experts use too. */
 #pragma once
 
-#include "run.h"
+#include "adapting.h"
 
 enum {
     QUANTIZE_ROWS = 8,              /* in one task; their scales fill a cache line */
@@ -20,4 +20,5 @@ void quantize_input(const Run *run, int row, Range groups, const Codes *codes, i
 
 /* One group of an MLP's hidden layer, which is never stored as floats, for up to ROW_BLOCK rows. */
 void compute_hidden_group(const Run *run, const Matrix *matrix, int group, const Codes *input,
-                          int first_row, int rows, const Codes *gated);
+                          int first_row, int rows, const Adaptation *adaptation,
+                          const Codes *gated);

@@ -2,7 +2,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "run.h"
+#include "adapting.h"
 
 static bool all_below(Ints values, size_t limit) {
     for (size_t i = 0; i < values.count; i++)
@@ -45,6 +45,9 @@ static const char *check_step(const Plan *plan, const Step *step) {
         return "a state id is missing or out of range";
     if (step->num_drafted.count && step->num_drafted.count != sequences)
         return "num_drafted must have a number for each sequence";
+    if ((step->adapter_slots.count && step->adapter_slots.count != sequences) ||
+        !all_below(step->adapter_slots, MAX_SLOTS + 1))
+        return "an adapter's slot is missing or out of range";
     for (size_t i = 0; i < sequences; i++) {
         int count = step->token_starts.data[i + 1] - step->token_starts.data[i];
         int length = step->past_lens.data[i] + count;
@@ -163,6 +166,7 @@ const char *plan_run(Plan *plan, const Step *step) {
             !scratch_reserve(&plan->buffers[i].memory, sizeof(float) * rows.count * rows.stride))
             return OUT_OF_MEMORY;
     }
+    if (!list_adapted_rows(plan, step)) return OUT_OF_MEMORY;
     pool_forget_jobs(plan->pool);
     for (int i = 0; i < plan->num_ops && !problem; i++)
         if (!run_op(plan, step, &plan->ops[i])) problem = OUT_OF_MEMORY;
