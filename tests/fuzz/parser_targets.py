@@ -111,6 +111,7 @@ def bucket_seeds():
 
 FORMATS = [each for each in vars(formats).values() if isinstance(each, formats.CallFormat)]
 THOUGHTS = {formats.HARMONY: formats.HARMONY_CHANNELS, formats.GEMMA4: formats.THOUGHT_CHANNEL}
+THOUGHTS[formats.MISTRAL_ARGS] = formats.MISTRAL_THINK
 KINDS = {"s": {"type": "string"}, "n": {"type": "integer"}, "u": {"type": ["string", "null"]}}
 TOOLS = [Tool("f", {"properties": KINDS}, False), Tool("g.h", {}, True)]
 
@@ -132,6 +133,7 @@ def tool_calls(data):
 def tool_call_seeds():
     call = '{"name": "f", "arguments": {"s": "\\"}", "n": 1}}'
     values = "".join(f"<parameter={key}>\n1\n</parameter>\n" for key in KINDS)
+    glm_values = "".join(f"<arg_key>{key}</arg_key>\n<arg_value>1</arg_value>" for key in KINDS)
     texts = {
         "hermes": f"<tool_call>\n{call}\n</tool_call>",
         "qwen-xml": f"<tool_call>\n<function=f>\n{values}</function>\n</tool_call>",
@@ -143,6 +145,12 @@ def tool_call_seeds():
         "harmony": "<|channel|>commentary<|message|>a<|end|><|start|>assistant to=functions.f"
         '<|channel|>commentary <|constrain|>json<|message|>{"n": 1}',
         "plain": call,
+        "lfm2": r"""<|tool_call_start|>[f(s='it's \'\xe9\d', u={"a": [None, 1.5]}), g.h()]""",
+        "olmo3": r'<function_calls>f(s="\u00e9\U0001f600", n=1)' "\ng.h()</function_calls>",
+        "deepseek-v3.1": "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>f<｜tool▁sep｜>{}",
+        "deepseek-v3": "<｜tool▁call▁begin｜>function<｜tool▁sep｜>f\n```json\n{}\n```",
+        "glm45": f"<tool_call>f\n{glm_values}</tool_call>",
+        "glm4": 'f\n{"n": 1}<|assistant|>g.h\n{}',
     }
     for which, calls in enumerate(FORMATS):
         yield bytes([which, 1, 2]) + texts[calls.name].encode()
@@ -157,7 +165,7 @@ def gemma_schemas(data):
     except ValueError:
         return
     for is_strict in (False, True) if isinstance(schema, dict) else ():
-        for syntax in ("json", "gemma", "xml"):
+        for syntax in ("json", "gemma", "xml", "glm", "python"):
             builder = ToolGrammarBuilder(str, lambda _: (True, 0), binds_lenient=True)
             builder.finish(builder.arguments(Tool("f", schema, is_strict), syntax)).encode()
 

@@ -27,6 +27,7 @@ NO_TOOLS = "ignores tools"  # as the signs of a template, which then leaves them
 # As in real tokenizers, some of the markup is special tokens.
 _SPECIAL = [
     *("[TOOL_CALLS]", "<|tool_call|>", "</think>"),
+    *("[/THINK]", "<|tool_call_start|>", "<|assistant|>", "<｜tool▁calls▁begin｜>"),
     *("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "<|tool_response>"),
     *(
         "<|start|>",
@@ -41,7 +42,7 @@ _SPECIAL = [
 
 
 def save_markup_checkpoint(folder):
-    save_tiny_checkpoint(folder, vocab_size=421, max_position_embeddings=1024)
+    save_tiny_checkpoint(folder, vocab_size=425, max_position_embeddings=1024)
     tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_special_tokens(_SPECIAL)
     tokenizer.save(str(folder / "tokenizer.json"))

@@ -181,15 +181,102 @@ def test_tools_reach_a_template_that_ignores_them_after_the_system_prompt():
 
 def test_a_schema_that_the_template_cannot_print():
     source = (
-        "{% for t in tools or [] %}{{ t.function.description + '' }}"
+        "{% for t in tools or [] %}{{ t.function.name + t.function.description }}"
         "{% for p in t.function.parameters.properties.values() %}{{ p.type + ':' }}"
         "{% if p.enum %}{{ 'default ' + p.default }}{% endif %}{% endfor %}{% endfor %}"
     ) + CHAT_TEMPLATE
     choice = tool("f", {"v": {"type": "integer", "enum": [1, 2], "default": 1}})
-    assert render(source, user(1), tools=[choice]).startswith("integer:default 1<|im_start|>user")
+    assert render(source, user(1), tools=[choice]).startswith("finteger:default 1<|im_start|>user")
     unforeseen = tool("f", {"v": {"type": ["integer", "null"]}})
     schema = json.dumps(unforeseen["function"]["parameters"])
     assert schema in render(source, user(1), tools=[unforeseen])
+
+
+def test_tools_that_a_message_makes_the_template_leave_out_are_shown_as_text():
+    source = "{% if messages[0].content != 'bare' %}{{ tools | tojson }}{% endif %}" + CHAT_TEMPLATE
+    assert "You can call" not in render(source, system(0), user(1), tools=TOOLS)
+    messages = [said("system", "bare"), user(1), calling(2), result(2)]
+    tools = [tool("weather", {}, description="The forecast.")]
+    assert "- weather: The forecast." in render(source, *messages, tools=tools)
+
+
+def test_tools_reach_a_template_that_calls_them_xml_tools():
+    text = render("{{ xml_tools | tojson if xml_tools }}" + CHAT_TEMPLATE, user(1), tools=TOOLS)
+    assert text.startswith(json.dumps(TOOLS))
+
+
+def test_tools_and_results_reach_a_template_under_olmos_names():
+    source = (
+        "{# <function_calls> <functions> #}"
+        + each(
+            "messages if m.role != 'tool'", "m.content ~ m.get('functions', '')", "[]"
+        ).partition("{% endif %}")[2]
+    )
+    assert render(source, user(1), calling(2, 3), result(2), result(3), tools=TOOLS) == (
+        "[system To call a function, answer with only:\n"
+        f'<function_calls>function_name(argument_name="value")</function_calls>{json.dumps(TOOLS)}]'
+        "[user Piece1z]"
+        '[assistant <function_calls>weather(city="Piece2z")\nweather(city="Piece3z")'
+        "</function_calls>][environment Piece2002z][environment Piece2003z]"
+    )
+
+
+def test_calls_and_results_reach_a_template_under_glm4s_names():
+    source = "{# <|assistant|> <|observation|> #}" + each(
+        "messages if m.role != 'tool'", "m.metadata ~ '|' ~ m.content", "[]"
+    )
+    assert render(source, user(1), calling(2, 3, content="So."), result(2), result(3)) == (
+        '[user |Piece1z][assistant |So.][assistant weather|{"city": "Piece2z"}]'
+        '[assistant weather|{"city": "Piece3z"}][observation |Piece2002z][observation |Piece2003z]'
+    )
+
+
+def test_arguments_are_text_for_a_template_that_cannot_print_an_object():
+    source = each().replace("c.function.arguments | tojson", "'' + c.function.arguments")
+    assert render(source, user(1), calling(2)) == f"[user Piece1z][assistant {CALL}]"
+
+
+CHUNKS = (
+    "{% for m in messages %}[{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for p in m.content %}{{ '<' + p.thinking + '>' if p.type == 'thinking' else p.text }}"
+    "{% endfor %}{% endif %}]{% endfor %}"
+)
+
+
+def chunk(thinking, **fields):
+    return {"type": "thinking", "thinking": thinking, **fields}
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        said("assistant", "So.", reasoning="Hm"),
+        said("assistant", [chunk("Hm"), {"type": "text", "text": "So."}]),
+        said("assistant", [chunk([{"type": "text", "text": "Hm"}], closed=True), "So."]),
+    ],
+)
+def test_reasoning_reaches_a_template_as_a_chunk_or_as_a_field(answer):
+    assert render(CHUNKS, user(1), answer) == "[Piece1z][<Hm>So.]"
+    assert "[assistant HmSo.]" in render(each(content="m.thinking ~ m.content"), user(1), answer)
+
+
+def test_a_thinking_chunk_in_the_system_prompt_stays_where_it_is():
+    prompt = said("system", ["Do so:", chunk("Hm"), "Answer.", "More."])
+    assert "\nDo so:[THINK]Hm[/THINK]Answer.\nMore.<" in render("text only", prompt, user(1))
+
+
+@pytest.mark.parametrize(
+    ("message", "words"),
+    [
+        (said("user", [chunk("a")]), "only text"),
+        (said("assistant", [chunk(5)]), "thinking must be a string"),
+        (said("assistant", [chunk("a", closed=False)]), "not closed"),
+        (said("assistant", [chunk("a")], reasoning="b"), "both reasoning and thinking chunks"),
+    ],
+)
+def test_a_thinking_chunk_that_cannot_be_shown_is_refused(message, words):
+    with pytest.raises(RequestError, match=words):
+        render(CHUNKS, user(1), message)
 
 
 def test_text_beside_a_call_joins_the_reasoning_where_both_are_refused():
@@ -248,6 +335,13 @@ def test_thinking_is_turned_down_where_it_cannot_be_turned_off():
     assert render("{{ reasoning_effort }}", user(1), template_kwargs=off) == "low"
     source = "{{ reasoning_effort }}{{ enable_thinking }}"
     assert render(source, user(1), template_kwargs=off) == "False"
+
+
+@pytest.mark.parametrize(("ending", "expected"), [("<think>", "<think>"), ("Think hard.", "")])
+def test_the_switch_is_thinking_where_that_opens_the_reasoning(ending, expected):
+    source = f"{{{{ '{ending}' if thinking }}}}"
+    assert render(source, user(1), template_kwargs={"enable_thinking": True}) == expected
+    assert render(source, user(1), template_kwargs={"enable_thinking": False}) == ""
 
 
 def test_an_effort_that_no_client_has_is_left_to_the_template():

@@ -1,8 +1,9 @@
 """Finding a model's chat template and rendering a conversation with it."""
 
 import os.path
+import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -25,13 +26,15 @@ from stoker.text.sandbox import (
     render_template,
     template_environment,
 )
-from stoker.text.tool_parsers.formats import CallFormat, detect_dialect
+from stoker.text.tool_parsers.dialect import detect_dialect
+from stoker.text.tool_parsers.formats import CallFormat
 from stoker.utils.files import read_text
 
 _STANDARD_ROLES = {"system", "developer", "user", "assistant", "tool"}
 _MAX_CUSTOM_ROLES = 64  # each costs a search through the prompt
 # Shows where the final message ends. The space reveals whether the template trims messages.
 _END_MARK = "STOKER_END_OF_FINAL_MESSAGE "
+_WORD, _DESCRIPTION_START = re.compile("[A-Za-z]+"), 200  # characters
 _GREETING = [{"role": "user", "content": "Hi"}]
 
 
@@ -53,6 +56,9 @@ class _Template:
             raise StokerError("the chat template nests too deeply") from None
         self.literals = {c.value for c in tree.find_all(nodes.Const) if isinstance(c.value, str)}
         self._reads_parts = any(_loops_over_content(tree))
+        # SmolLM3's first templates know tools only by another name.
+        names = {name.name for name in tree.find_all(nodes.Name)}
+        self._reads_xml_tools = "xml_tools" in names and "tools" not in names
         self._tool_format = tool_format
         self._special_tokens = special_tokens
         self._probing_seconds = 0.0  # of CPU time; all probes together get that of one render
@@ -73,7 +79,9 @@ class _Template:
         refusal = None
         for form, given in self._forms(conversation, variables, adapts):
             try:
-                return self._render(form, given)
+                text = self._render(form, given)
+                if not adapts or not _leaves_out_tools(form, text):
+                    return text
             except RequestError:  # past the sandbox's limit of time or length
                 raise
             except Exception as error:  # a template can fail in any way that Python can
@@ -103,6 +111,8 @@ class _Template:
 
     def _render(self, conversation: Conversation, variables: Mapping[str, Any]) -> str:
         given = {**self._special_tokens, **variables, **conversation._asdict()}
+        if self._reads_xml_tools and conversation.tools:
+            given["xml_tools"] = conversation.tools
         return render_template(self._compiled, given)
 
     def _try(self, conversation: Conversation, variables: Mapping[str, Any] = {}) -> str | None:
@@ -124,10 +134,13 @@ class ChatTemplate:
         special_tokens: Mapping[str, str],
         tool_call_parser: str | None = None,
         reasoning_parser: str | None = None,
+        is_token: Callable[[str], bool] | None = None,
     ) -> None:
         """`sources` are by name; "default" is used, or "tool_use" when there are tools."""
         self.sources = {name: sources[name] for name in ("default", "tool_use") if name in sources}
-        self.dialect = detect_dialect(self.sources.values(), tool_call_parser, reasoning_parser)
+        self.dialect = detect_dialect(
+            self.sources.values(), tool_call_parser, reasoning_parser, is_token
+        )
         self._templates = {
             name: _Template(source, special_tokens, self.dialect.calls)
             for name, source in self.sources.items()
@@ -208,6 +221,16 @@ def _loops_over_content(tree: nodes.Template) -> Iterator[bool]:
                 yield True
             case nodes.Getitem(arg=nodes.Const(value="content")):
                 yield True
+
+
+def _leaves_out_tools(conversation: Conversation, text: str) -> bool:
+    """A message can make a template do so, as `/system_override` does SmolLM3's."""
+    function = conversation.tools[0].get("function") if conversation.tools else None
+    if not isinstance(function, Mapping):
+        return False
+    # Earlier calls show the name too. A single word passes through any quoting unchanged.
+    words = _WORD.findall(str(function.get("description") or ""), 0, _DESCRIPTION_START)
+    return (max(words, key=len) if words else str(function.get("name", ""))) not in text
 
 
 def _check_roles(messages: list[Message], template: _Template, text: str) -> None:

@@ -9,10 +9,12 @@ import pydantic_core
 
 from stoker.protocol.client_json import LIMITS, parse_client_json
 from stoker.protocol.errors import RequestError, TooLargeError
+from stoker.protocol.request import SYSTEM_ROLES
+from stoker.text.tool_parsers.formats import MISTRAL_THINK
 
 Message = dict[str, Any]
 
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _RAW_ARGUMENTS = "raw_arguments"  # the one argument of a call whose arguments were no object
 
 
@@ -30,13 +32,16 @@ def normalize_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
         if "content" not in message and message["role"] not in ("assistant", "tool"):
             raise RequestError(f"{where} has no content", f"{where}.content")
         content = message.get("content", message.get("refusal", ""))
-        message["content"] = _content(content, f"{where}.content")
+        message["content"], thoughts = _content(content, message["role"], f"{where}.content")
         if calls := message.pop("tool_calls", None):
             message["tool_calls"] = _tool_calls(calls, f"{where}.tool_calls", reader)
         if "tool_call_id" in message:
             message["tool_call_id"] = str(message["tool_call_id"])
         # Clients and templates each know the model's reasoning under one of several names.
-        if reasoning := [message[key] for key in _REASONING_KEYS if key in message]:
+        reasoning = [message[key] for key in REASONING_KEYS if key in message]
+        if thoughts and any(reasoning):
+            raise RequestError(f"{where} has both reasoning and thinking chunks; send one", where)
+        if reasoning := [thoughts] if thoughts else reasoning:
             message["reasoning_content"] = reasoning[0]
             message.setdefault("thinking", reasoning[0])
         normalized.append(message)
@@ -51,19 +56,44 @@ def text_of(message: Message) -> str:
 def joined(messages: Sequence[Message]) -> Message:
     """One message in the first one's role, with the text and the reasoning of all."""
     message = messages[0] | {"content": "\n\n".join(filter(None, map(text_of, messages)))}
-    for key in _REASONING_KEYS:
+    for key in REASONING_KEYS:
         if texts := [str(each[key]) for each in messages if each.get(key)]:
             message[key] = "\n\n".join(texts)
     return message
 
 
-def _content(content: object, where: str) -> str | list[Message]:
+def _content(content: object, role: str, where: str) -> tuple[str | list[Message], str]:
+    """Also returns the reasoning that an assistant's message has in Mistral's thinking chunks."""
     if isinstance(content, str):
-        return content
+        return content, ""
     if not isinstance(content, list):
         raise RequestError(f"{where} must be a string or a list of parts", where)
-    texts = [_part_text(part, f"{where}[{index}]") for index, part in enumerate(content)]
-    return [{"type": "text", "text": text} for text in texts] or ""
+    runs: list[list[str]] = []  # each is to be one part
+    thoughts, follows_chunk = [], False
+    for index, part in enumerate(content):
+        is_chunk = isinstance(part, dict) and part.get("type") == "thinking"
+        if is_chunk and role == "assistant":
+            thoughts.append(_thinking_text(part, f"{where}[{index}]"))
+            continue
+        is_chunk &= role in SYSTEM_ROLES  # there it is an example, in the middle of the text
+        if not runs or not (is_chunk or follows_chunk):
+            runs.append([])
+        if follows_chunk := is_chunk:
+            example = _thinking_text(part, f"{where}[{index}]")
+            runs[-1] += (MISTRAL_THINK.begin, example, MISTRAL_THINK.end)
+        else:
+            runs[-1].append(_part_text(part, f"{where}[{index}]"))
+    return [{"type": "text", "text": "".join(run)} for run in runs] or "", "\n".join(thoughts)
+
+
+def _thinking_text(chunk: Message, where: str) -> str:
+    if chunk.get("closed") is False:
+        raise RequestError(f"{where} is not closed; reasoning cannot be continued", where)
+    given = chunk.get("thinking")
+    if not isinstance(given, str | list):
+        raise RequestError(f"{where}.thinking must be a string or a list of text parts", where)
+    parts = [given] if isinstance(given, str) else given
+    return "".join(_part_text(part, f"{where}.thinking[{at}]") for at, part in enumerate(parts))
 
 
 def _part_text(part: object, where: str) -> str:

@@ -95,8 +95,9 @@ class Renderer:
     ) -> None:
         """`templates` are Jinja sources, by name."""
         self.tokenizer = tokenizer
+        parsers = options.tool_call_parser, options.reasoning_parser
         self.template = template = ChatTemplate(
-            templates, tokenizer.special_tokens, options.tool_call_parser, options.reasoning_parser
+            templates, tokenizer.special_tokens, *parsers, tokenizer.is_token
         )
         self.dialect = template.dialect
         self.vocab_size = vocab_size
@@ -106,7 +107,7 @@ class Renderer:
         self._controls = tokenizer.control_tokens(
             lambda tag: tag in markup or any(tag in source for source in template.sources.values())
         )
-        self._escape = ChatEscaper(self._controls, template, markup)
+        self._escape = ChatEscaper(self._controls, template, self.dialect.markup_within_turns)
 
     @classmethod
     def load(

@@ -91,6 +91,14 @@ class Tokenizer:
         except (AttributeError, KeyError, TypeError, ValueError):
             raise StokerError("tokenizer_config.json: added_tokens_decoder is malformed") from None
 
+    def token_id(self, token: str) -> int | None:
+        """`token` is spelled as in the vocabulary."""
+        token_id: int | None = self._inner.token_to_id(token)
+        return token_id
+
+    def is_token(self, token: str) -> bool:
+        return self.token_id(token) is not None
+
     @property
     def eos_token_id(self) -> int | None:
         eos = self.special_tokens.get("eos_token")

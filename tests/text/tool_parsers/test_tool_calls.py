@@ -12,6 +12,7 @@ from stoker.protocol.request import Progress
 from stoker.protocol.structured_outputs import ToolUse, callable_tools
 from stoker.text.tool_parsers import formats
 from stoker.text.tool_parsers.parser import OutputSpec
+from stoker.text.tool_parsers.writer import WRITTEN_FORMATS, write_calls
 
 FIRST, SECOND = (
     f'{{"name": "get.weather", "arguments": {ARGUMENTS}}}',
@@ -43,6 +44,36 @@ SAMPLES = {
         '<|tool_call> <|"|>',
         '<|tool_call>call:get.weather{city:<|"|>Kö"ln}<|"|>,days:[1,2]}<tool_call|>'
         "<|tool_call>call:now{}<tool_call|>",
+    ),
+    formats.LFM2: (
+        "<|tool_call_start|>",
+        "<|tool_call_start|>[get.weather(city='Kö\"ln}', days=[1, 2]), now()]<|tool_call_end|>",
+    ),
+    formats.OLMO3: (
+        "<function_calls> <functions>",
+        '<function_calls>get.weather(city="Kö\\"ln}", days=[1, 2])\nnow()</function_calls>',
+    ),
+    formats.DEEPSEEK_V3: (
+        "<｜tool▁calls▁begin｜> ```json",
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>get.weather\n"
+        f"```json\n{ARGUMENTS}\n```<｜tool▁call▁end｜>\n<｜tool▁call▁begin｜>function"
+        "<｜tool▁sep｜>now\n```json\n{}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    ),
+    formats.DEEPSEEK_V31: (
+        "<｜tool▁calls▁begin｜>",
+        f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>get.weather<｜tool▁sep｜>{ARGUMENTS}"
+        "<｜tool▁call▁end｜><｜tool▁call▁begin｜>now<｜tool▁sep｜>{}<｜tool▁call▁end｜>"
+        "<｜tool▁calls▁end｜>",
+    ),
+    formats.GLM45: (
+        "<tool_call><arg_key><arg_value>",
+        '<tool_call>get.weather\n<arg_key>city</arg_key>\n<arg_value>Kö"ln}</arg_value>'
+        "<arg_key>days</arg_key><arg_value>[1, 2]</arg_value>\n</tool_call>\n"
+        "<tool_call>now</tool_call>",
+    ),
+    formats.GLM4: (
+        "<|assistant|> <|observation|> metadata",
+        f"get.weather\n{ARGUMENTS}<|assistant|>now\n{{}}",
     ),
 }
 HERMES_CALLS = SAMPLES[formats.HERMES][1]
@@ -152,6 +183,32 @@ def test_arguments_go_by_either_name(ask, calls, key):
 def test_a_call_ends_reasoning_that_is_still_open(ask):
     deltas = ask("<tool_call></think>", f"<think>Hm\n{HERMES_CALLS}\n</think>")
     assert summary(deltas) == ("Hm", "", CALLS, "tool_calls")
+
+
+def test_mistral_thinks_between_tags_of_its_own(ask):
+    signs, said = SAMPLES[formats.MISTRAL_ARGS]
+    signs += "[THINK]"
+    assert summary(ask(signs, "[THINK]Hm[/THINK]So.", use=None)) == ("Hm", "So.", [], "stop")
+    for thought in ("[THINK]Hm[/THINK]", "[THINK]Hm"):
+        assert summary(ask(signs, thought + said)) == ("Hm", "", CALLS, "tool_calls")
+
+
+def test_glm4_calls_only_in_a_turn_that_begins_with_a_tools_name(ask):
+    signs, said = SAMPLES[formats.GLM4]
+    assert summary(ask(signs, f"\nWait.<|assistant|>{said}")) == (
+        "",
+        "\nWait.",
+        CALLS,
+        "tool_calls",
+    )
+    for text in ("\nnow {}", "now", "no\nw{}", "later\n{}", "See:\nnow\n{}"):
+        assert summary(ask(signs, text)) == ("", text, [], "stop")
+
+
+@pytest.mark.parametrize("calls", WRITTEN_FORMATS, ids=lambda calls: calls.name)
+def test_calls_that_stoker_writes_into_a_prompt_are_in_the_models_format(ask, calls):
+    said = write_calls([{"name": name, "arguments": each} for name, each in CALLS], calls)
+    assert summary(ask(SAMPLES[calls][0], said)) == ("", "", CALLS, "tool_calls")
 
 
 def test_arguments_may_escape_any_character(ask):

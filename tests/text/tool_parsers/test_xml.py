@@ -1,4 +1,4 @@
-"""The `<function=...>` calls of Qwen's coders, as the models really write them."""
+"""The XML calls of Qwen's coders and of GLM, as the models really write them."""
 
 import jsonschema
 import pytest
@@ -7,10 +7,11 @@ from support.schemas import random_schema
 
 from stoker.protocol.outputs import join_deltas
 from stoker.protocol.structured_outputs import ToolUse, callable_tools
-from stoker.text.tool_parsers.formats import QWEN_XML
+from stoker.text.tool_parsers.formats import GLM45, QWEN_XML
 from stoker.text.tool_parsers.parser import OutputSpec
 
 SIGNS = "<tool_call><function= </think>"
+GLM_SIGNS = "<tool_call><arg_key><arg_value> </think>"
 TEXT, INTEGER = {"type": "string"}, {"type": "integer"}
 CALL = "<function=f>\n<parameter=v>\n1\n</parameter>\n</function>"
 WRAPPED = f"<tool_call>\n{CALL}\n</tool_call>"
@@ -99,13 +100,38 @@ def test_a_strict_string_is_not_taken_for_an_invalid_value(ask, schema, said):
     assert answer.tool_calls[0].arguments != f'{{"v": {said}}}'
 
 
-@pytest.mark.parametrize("seed", range(25))
-def test_a_random_model_follows_a_random_schema(ask, seed):
+@pytest.mark.parametrize(
+    ("schema", "said", "expected"),
+    [
+        (TEXT, "", ""),
+        (TEXT, "\n a </arg_key></tool_call>\n", "\n a </arg_key></tool_call>\n"),
+        (TEXT, "12", "12"),
+        (TEXT | {"maxLength": 2}, "\n1", "\n1"),
+        ({"type": ["string", "integer"]}, "12", 12),
+        ({"type": "boolean"}, "true", True),
+        ({"type": "object"}, '{"a": ["é"]}', {"a": ["é"]}),
+    ],
+)
+def test_glms_value_is_all_that_lies_between_its_tags(ask, schema, said, expected):
+    tools = tool({"properties": {"v": schema}}, False)
+    script = f"\n<tool_call>f<arg_key>v</arg_key><arg_value>{said}</arg_value></tool_call>"
+    spec = OutputSpec("no", GLM45, callable_tools(tools, ToolUse()))
+    assert parse_under_every_split(spec, script) == ("", "", [{"v": expected}])
+    for is_required in (False, True):
+        deltas = ask(GLM_SIGNS, script, ToolUse(is_required), "</think>", tools=tools)
+        assert summary(deltas) == ("", "", [("f", {"v": expected})], "tool_calls")
+
+
+@pytest.mark.parametrize(
+    ("signs", "seed"),
+    [*((SIGNS, seed) for seed in range(25)), *((GLM_SIGNS, seed) for seed in range(10))],
+)
+def test_a_random_model_follows_a_random_schema(ask, signs, seed):
     inner = random_schema(seed)
     schema = {"$defs": inner.pop("$defs"), "properties": {"v": inner}, "required": ["v"]}
     _, _, [(_, arguments)], reason = summary(
         ask(
-            SIGNS,
+            signs,
             use=ToolUse(True, "f"),
             ending="</think>",
             tools=tool(schema),

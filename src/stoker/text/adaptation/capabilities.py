@@ -8,6 +8,11 @@ from typing import Literal
 #   before:    in a message of its own, which keeps the reasoning.
 #   own turn:  likewise, with a user's turn after it, for templates that count turns.
 TextWithCalls = Literal["beside", "before", "own turn"]
+# How a template reads a call.
+#   object:    from `tool_calls`, with its arguments as an object.
+#   text:      likewise, with its arguments as JSON text.
+#   metadata:  as an assistant's message with the name in `metadata` and the arguments as content.
+CallForm = Literal["object", "text", "metadata"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +22,7 @@ class Capabilities:
     # Content.
     text_content: bool = True  # else it reads only lists of parts
     roles_with_parts: frozenset[str] = frozenset()  # the others' parts are joined
+    thinking_chunks: bool = False  # it reads reasoning only from a part of the content
     # Turns.
     repeated_user: bool = False
     repeated_assistant: bool = False
@@ -31,12 +37,15 @@ class Capabilities:
     late_system: bool = False
     # Tools and documents.
     tools: bool = False
+    functions_field: bool = False  # it reads tools only from `functions` in the first message
     bare_tools: bool = False  # without a description or parameters
     typed_defaults: bool = False  # in a schema, a `default` that is not a string
     documents: bool = False
     # Calls and results.
     calls: bool = False
+    call_form: CallForm = "object"
     results: bool = False
+    result_role: str = "tool"
     any_call_id: bool = False  # else nine letters and digits
     parallel_calls: bool = False
     text_with_open_calls: TextWithCalls = "before"  # the assistant has not answered since

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 from stoker.text.adaptation.capabilities import Capabilities
 from stoker.text.adaptation.rewrite import Conversation, rewrite
 from stoker.text.messages import Message
-from stoker.text.tool_parsers.formats import CallFormat
+from stoker.text.tool_parsers.formats import GLM4, OLMO3, CallFormat
 
 Render = Callable[[Conversation], str | None]  # None: the template refuses it
 
 # Every piece of text in a probe is a mark. Turns must keep their order; the rest may go anywhere.
 _MARK = re.compile(r"(?:TURN|ANY)\d+X")
-_LEAKED_PART = re.compile(r"""['"]type['"]: ?['"]text['"]""")
+_LEAKED_PART = re.compile(r"""['"]type['"]: ?['"](?:text|thinking)['"]""")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _ID, _OTHER_ID = "abcdefghi", "jklmnopqr"
 
@@ -38,7 +38,7 @@ def probe_capabilities(render: Render, tool_format: CallFormat | None) -> Capabi
         ]
         return tuple(map(sum, zip(*found, strict=True)))
 
-    for choices, conversations in _probes():
+    for choices, conversations in _probes(tool_format):
         can = replace(can, **max(choices, key=lambda choice: fidelity(choice, conversations)))
     for role in _ROLES:
         in_parts = [_in_parts(role)]
@@ -57,7 +57,7 @@ def _fidelity(conversation: Conversation, text: str | None) -> tuple[int, int, i
     return 1, len(shown), places == sorted(places)
 
 
-def _probes() -> Iterator[_Probe]:
+def _probes(tool_format: CallFormat | None) -> Iterator[_Probe]:
     def flag(name: str, *conversations: Conversation) -> _Probe:
         return _Probe([{name: True}, {name: False}], conversations)
 
@@ -69,6 +69,8 @@ def _probes() -> Iterator[_Probe]:
     yield flag("system", Conversation([system, user]), Conversation([system, user, answer, last]))
     yield flag("developer", Conversation([system | {"role": "developer"}, user]))
     yield flag("tools", Conversation([user], tools), Conversation([system, user], tools))
+    if tool_format is OLMO3:
+        yield flag("functions_field", Conversation([system, user], tools))
     yield flag("without_user", Conversation([system]), Conversation([system], tools))
     yield flag("bare_tools", Conversation([user], [_tool()]))
     choice = _parameters({"type": "integer", "enum": [1, 2], "default": 1})
@@ -78,8 +80,15 @@ def _probes() -> Iterator[_Probe]:
     def with_tools(*messages: Message) -> Conversation:
         return Conversation(messages, tools)
 
+    # Many templates print any field or role, so only those of the model's own format are tried.
+    forms = ("object", "text", "metadata") if tool_format is GLM4 else ("object", "text")
+    roles = dict.fromkeys(("tool", tool_format.result_role if tool_format else "tool"))
     yield _Probe(
-        [{"calls": a, "results": b} for a in (True, False) for b in (True, False)],
+        [
+            {"calls": calls, "call_form": form, "results": results, "result_role": role}
+            for calls, form in [*((True, each) for each in forms), (False, "object")]
+            for results, role in [*((True, each) for each in roles), (False, "tool")]
+        ],
         [with_tools(user, call, result), with_tools(user, call, result, answer, last)],
     )
     yield flag("system_at_any_end", with_tools(system, user, call, result))
@@ -98,6 +107,9 @@ def _probes() -> Iterator[_Probe]:
         yield _Probe(placements, [with_tools(user, spoken, result, *again, *rest)])
     with_reasoning = spoken | {"reasoning_content": "Hm.", "thinking": "Hm."}
     yield flag("reasoning_with_text_and_calls", with_tools(user, with_reasoning, result))
+    thoughtful = call | {"reasoning_content": "ANY2X", "thinking": "ANY2X"}
+    chunks = [{"thinking_chunks": False}, {"thinking_chunks": True}]
+    yield _Probe(chunks, [with_tools(user, thoughtful, result)])
     yield flag(
         "unanswered_calls", with_tools(user, call, last), with_tools(user, both, result, last)
     )

@@ -1,15 +1,16 @@
 """Rewrites what a template cannot show into what it can. Nothing is changed in place."""
 
-import json
 from collections.abc import Mapping, Sequence
 from itertools import groupby, takewhile
 from typing import Any, NamedTuple
 
 from stoker.protocol.request import SYSTEM_ROLES
 from stoker.text.adaptation.capabilities import Capabilities
-from stoker.text.adaptation.tool_turns import fit_tool_turns, fit_tools, tools_as_text
+from stoker.text.adaptation.spelling import respell
+from stoker.text.adaptation.tool_turns import fit_tool_turns, fit_tools, how_to_call, tools_as_text
 from stoker.text.messages import Message, joined, text_of
 from stoker.text.tool_parsers.formats import CallFormat
+from stoker.text.tool_parsers.writer import to_json
 
 _OPENING = "Hello."  # a user's turn to insert, where the assistant would speak first
 
@@ -25,17 +26,23 @@ class Conversation(NamedTuple):
 def rewrite(given: Conversation, can: Capabilities, tool_format: CallFormat | None) -> Conversation:
     """`tool_format` is how the model writes tool calls, if its template teaches a format."""
     messages, tools, documents = list(given.messages), given.tools, given.documents
-    notes = []
+    notes, functions = [], None
     if tools and not can.tools:
-        notes.append(tools_as_text(tools, tool_format))
+        if can.functions_field:
+            notes.append(how_to_call(tool_format))
+            functions = to_json(tools)
+        else:
+            notes.append(tools_as_text(tools, tool_format))
         tools = None
     if documents and not can.documents:
-        listed = (json.dumps(each, ensure_ascii=False) for each in documents)
-        notes.append("\n".join(["Use these documents:", *listed]))
+        notes.append("\n".join(["Use these documents:", *map(to_json, documents)]))
         documents = None
     messages = fit_tool_turns(messages, can, tool_format)
     messages = _fit_system(messages, can, notes)
     messages = [_fit_content(message, can) for message in _fit_turns(messages, can)]
+    messages = [each for message in messages for each in respell(message, can)]
+    if functions:
+        messages[0] = messages[0] | {"functions": functions}
     return Conversation(messages, tools and fit_tools(tools, can), documents)
 
 

@@ -1,6 +1,5 @@
 """Rewrites tools, calls and results for a template."""
 
-import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +11,8 @@ from stoker.text.adaptation.capabilities import Capabilities
 from stoker.text.control_tokens import unescape
 from stoker.text.messages import Message, text_of
 from stoker.text.structured_outputs.json_schema.variants import required_keys
-from stoker.text.tool_parsers.formats import GRANITE3, HERMES, MISTRAL, CallFormat
+from stoker.text.tool_parsers.formats import CallFormat
+from stoker.text.tool_parsers.writer import WRITTEN_FORMATS, to_json, write_calls
 
 # Turns that no one wrote, for templates that insist on one.
 _GO_ON, _ACKNOWLEDGEMENT, _NO_RESULT = "Go on.", "OK.", "(no result)"
@@ -74,20 +74,20 @@ def tools_as_text(tools: Sequence[Mapping[str, Any]], tool_format: CallFormat | 
         name, description = rest.pop("name", ""), rest.pop("description", "")
         parameters = rest.pop("parameters", {})
         rest.pop("strict", None)  # the grammar's concern
-        lines += [f"- {name}: {description}", f"  Arguments: {_dumped(parameters)}"]
-        lines += (f"  {key}: {_dumped(value)}" for key, value in rest.items())
+        lines += [f"- {name}: {description}", f"  Arguments: {to_json(parameters)}"]
+        lines += (f"  {key}: {to_json(value)}" for key, value in rest.items())
         if tool_format is None:
             keys = required_keys(parameters) if isinstance(parameters, Mapping) else []
-            blanks = ", ".join(f"{_dumped(key)}: ..." for key in keys)
-            lines.append(f'  Call: {{"name": {_dumped(name)}, "arguments": {{{blanks}}}}}')
-    if tool_format in (None, HERMES, GRANITE3, MISTRAL):  # a model knows others from its training
-        example = '{"name": "function_name", "arguments": {"argument_name": "value"}}'
-        lines += ["", "To call a function, answer with only:", _with_markup([example], tool_format)]
+            blanks = ", ".join(f"{to_json(key)}: ..." for key in keys)
+            lines.append(f'  Call: {{"name": {to_json(name)}, "arguments": {{{blanks}}}}}')
+    if tool_format in (None, *WRITTEN_FORMATS):  # a model knows others from its training
+        lines += ["", how_to_call(tool_format)]
     return "\n".join(lines)
 
 
-def _dumped(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def how_to_call(tool_format: CallFormat | None) -> str:
+    example = {"name": "function_name", "arguments": {"argument_name": "value"}}
+    return f"To call a function, answer with only:\n{write_calls([example], tool_format)}"
 
 
 def _role(item: Message | _Exchange) -> str | None:
@@ -154,7 +154,7 @@ def _fit_exchange(
     text = text_of(message)
     without_calls = {key: value for key, value in message.items() if key != "tool_calls"}
     if not can.calls:
-        written = _with_markup([_as_json(call) for call in calls], tool_format)
+        written = write_calls([call["function"] for call in calls], tool_format)
         yield without_calls | {"content": f"{text}\n{written}" if text else written}
         yield from results.values()
         return
@@ -178,20 +178,6 @@ def _fit_exchange(
         message = {"role": message["role"], "content": ""}
         if position in results:
             yield results[position]
-
-
-def _as_json(call: Message) -> str:
-    function = call["function"]
-    return _dumped({key: function[key] for key in ("name", "arguments")})
-
-
-def _with_markup(calls: list[str], tool_format: CallFormat | None) -> str:
-    """Wraps calls, each given as JSON, in the markup that the model would have written."""
-    if tool_format is HERMES:
-        return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)
-    if tool_format in (GRANITE3, MISTRAL):
-        return f"{tool_format.marker}[{', '.join(calls)}]"
-    return "\n".join(calls)
 
 
 def _as_user(result: Message, call: Message | None) -> Message:
@@ -230,5 +216,5 @@ def _text_defaults(schema: Any) -> Any:
     fitted = {key: _text_defaults(value) for key, value in schema.items()}
     is_choice = isinstance(schema.get("enum") or schema.get("oneOf"), list)
     if is_choice and not isinstance(schema.get("default", ""), str):
-        fitted["default"] = _dumped(schema["default"])
+        fitted["default"] = to_json(schema["default"])
     return fitted

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import string
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,13 +19,18 @@ from stoker.text.structured_outputs.json_schema.variants import (
     kind_of,
 )
 from stoker.text.tool_parsers.argument_grammars import parameter_variants
-from stoker.text.tool_parsers.formats import GEMMA_QUOTE, VALUE_ENDS
+from stoker.text.tool_parsers.formats import END_ARG_VALUE, GEMMA_QUOTE, VALUE_ENDS
 
 _JSON_SIGNS = re.compile(r'[{}"\\]')
-_NEXT_PARAMETER = re.compile(r"<parameter=([^>]*)>|</function>")
-_VALUE_END = re.compile("|".join(map(re.escape, VALUE_ENDS)))
 _GEMMA_KEY_END = re.compile(r"[:}]|" + re.escape(GEMMA_QUOTE))
 _GEMMA_SIGN = re.compile(r"[{}\[\],]|" + re.escape(GEMMA_QUOTE))
+_KEYWORD_END = re.compile(r"[=)]")
+_PYTHON_SIGN = re.compile(r"""[{}\[\],:)"']""")
+_QUOTE_OR_ESCAPE = re.compile(r"""["'\\]""")
+_HEX = "[0-9A-Fa-f]"
+_ESCAPE = re.compile(rf"""\\(?:["'\\bfnrt]|x{_HEX}{{2}}|(?:u|U000{_HEX}|U0010){_HEX}{{4}})""")
+# Only the next character can show what these are.
+_UNDECIDED = re.compile(rf"""["']|\\(?:x{_HEX}?|u{_HEX}{{0,3}}|U{_HEX}{{0,7}})?""")
 
 
 class JsonParser:
@@ -59,8 +65,13 @@ class JsonParser:
 class XmlParser:
     """`<parameter=KEY>` and a value, which is a bare string unless the schema says otherwise."""
 
+    next_tag = re.compile(r"<parameter=([^>]*)>|</function>")  # a key as group 1, or the end
+    value_ends: tuple[str, ...] = VALUE_ENDS
+    padding = "\n"  # may come between the opening tag and the value
+
     def __init__(self, schema: Mapping[str, Any]) -> None:
         self.is_done = False
+        self._value_end = re.compile("|".join(map(re.escape, self.value_ends)))
         self._schema = schema
         self._separator = "{"
         self._key: str | None = None  # of the value being read
@@ -71,26 +82,27 @@ class XmlParser:
         out = ""
         while not self.is_done:
             if self._key is None:
-                if not (tag := _NEXT_PARAMETER.search(text)):
+                if not (tag := self.next_tag.search(text)):
                     break
                 self._key, text = tag[1], text[tag.end() :]
                 out += self._begin_value(self._key) if self._key is not None else self._end()
                 continue
             is_string = _is_text(self._variants)
-            if found := _VALUE_END.search(text):
+            if found := self._value_end.search(text):
                 value, text = self._unwrapped(text[: found.start()]), text[found.start() :]
                 out += _escaped(value) + '"' if is_string else _as_json(value, self._variants)
                 self._key = None
                 continue
-            safe = min(partial_match_start(text, end) for end in VALUE_ENDS) if is_string else 0
+            ends = self.value_ends
+            safe = min(partial_match_start(text, end) for end in ends) if is_string else 0
             return out + _escaped(self._unwrapped(text[:safe])), text[safe:]
         return out, text
 
     def _unwrapped(self, piece: str) -> str:
-        """A piece of a value, without the newline that follows the opening tag."""
+        """A piece of a value, without the padding that follows the opening tag."""
         if piece and self._is_at_start:
             self._is_at_start = False
-            return piece.removeprefix("\n")
+            return piece.removeprefix(self.padding)
         return piece
 
     def _begin_value(self, key: str) -> str:
@@ -102,6 +114,14 @@ class XmlParser:
     def _end(self) -> str:
         self.is_done = True
         return "{}" if self._separator == "{" else "}"
+
+
+class GlmParser(XmlParser):
+    """`<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>`, with values as in `XmlParser`."""
+
+    next_tag = re.compile(r"<arg_key>([^<>]*)</arg_key>\n?<arg_value>|</tool_call>")
+    value_ends = (END_ARG_VALUE,)
+    padding = ""
 
 
 class GemmaParser:
@@ -144,7 +164,76 @@ class GemmaParser:
         return f"{sign} " if sign in ":," else sign
 
 
-ArgumentsParser = JsonParser | XmlParser | GemmaParser
+class PythonParser:
+    """`KEY=VALUE, ...)`, with Python's literals or JSON's. It only respells: nothing is evaluated.
+
+    As in Python, a backslash that begins no escape stands for itself. A quote before a letter is an
+    apostrophe, since some templates teach their models to escape nothing.
+    """
+
+    def __init__(self) -> None:
+        self.is_done = False
+        self._separator = "{"
+        self._depth = 0  # of brackets within a value
+        self._in_keyword = True
+        self._quote = ""  # that will end the string being read
+
+    def read(self, text: str) -> tuple[str, str]:
+        out = ""
+        while not self.is_done:
+            if self._quote:
+                piece, text = self._read_string(text)
+                out += piece
+                if self._quote:
+                    break
+            elif sign := (_KEYWORD_END if self._in_keyword else _PYTHON_SIGN).search(text):
+                word, text = text[: sign.start()].lstrip(" "), text[sign.end() :]
+                if sign[0] == "=":
+                    out += f'{self._separator}"{_escaped(word)}": '
+                    self._separator, self._in_keyword = ", ", False
+                else:
+                    out += (word and _as_json(word, ())) + self._follow(sign[0])
+            else:
+                break
+        return out, text
+
+    def _follow(self, sign: str) -> str:
+        """Updates the state for one bracket, quote or separator, and returns it as JSON has it."""
+        if sign == ")":
+            self.is_done = True
+            return "{}" if self._separator == "{" else "}"
+        if sign in "\"'":
+            self._quote = sign
+            return '"'
+        if sign == "," and not self._depth:
+            self._in_keyword = True
+            return ""
+        self._depth += (sign in "{[") - (sign in "}]")
+        return f"{sign} " if sign in ":," else sign
+
+    def _read_string(self, text: str) -> tuple[str, str]:
+        out, at = "", 0
+        while sign := _QUOTE_OR_ESCAPE.search(text, at):
+            out, at = out + _escaped(text[at : sign.start()]), sign.end()
+            if _UNDECIDED.fullmatch(text, sign.start()):
+                return out, text[sign.start() :]
+            if sign[0] == self._quote and text[at] not in string.ascii_letters:
+                self._quote = ""
+                return out + '"', text[at:]
+            if escape := _ESCAPE.match(text, sign.start()):
+                out, at = out + _as_json_escape(escape[0]), escape.end()
+            else:
+                out += _escaped(sign[0])
+        return out + _escaped(text[at:]), ""
+
+
+ArgumentsParser = JsonParser | XmlParser | GemmaParser | PythonParser
+
+
+def _as_json_escape(escape: str) -> str:
+    if escape[1] in "xU":
+        return json.dumps(chr(int(escape[2:], 16)))[1:-1]
+    return "'" if escape[1] == "'" else escape
 
 
 def _is_text(variants: Sequence[Variant]) -> bool:

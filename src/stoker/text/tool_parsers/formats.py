@@ -1,20 +1,16 @@
-"""The formats of tool calls and reasoning, by vLLM's parser names or from a chat template."""
+"""The formats in which models write tool calls and reasoning."""
 
 import re
 import secrets
 import string
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import Literal, TypeVar
-
-from stoker.protocol.errors import StokerError
-
-_Format = TypeVar("_Format")
+from dataclasses import dataclass, replace
+from typing import Literal
 
 GEMMA_QUOTE = '<|"|>'
 END_PARAMETER = "</parameter>"
 # That tag ends an XML value where it begins a line, ends one or meets a tag. Elsewhere it is text.
 VALUE_ENDS = tuple(each.format(END_PARAMETER) for each in ("\n{}", "{}\n", "{}<", "{} <"))
+END_ARG_VALUE = "</arg_value>"  # GLM's, which ends a value anywhere
 # Harmony, which is gpt-oss's format.
 START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
 
@@ -39,11 +35,13 @@ class CallFormat:
     fences: tuple[str, ...] = ()  # literal; one may come before a head that starts the answer
     separator: str = ""
     end: str = ""
-    syntax: Literal["json", "xml", "gemma"] = "json"  # of the arguments
+    syntax: Literal["json", "xml", "glm", "gemma", "python"] = "json"  # of the arguments
     markup: tuple[str, ...] = ()  # other text of the format that may be a special token
     end_tokens: tuple[str, ...] = ()  # they end an answer, though a checkpoint may not list them
     # Inside unclosed reasoning, the marker begins a call only if this text follows. None: never.
     ends_reasoning: str | None = None
+    turn_tokens: tuple[str, ...] = ()  # markup that also begins a turn, so no message may spell it
+    result_role: str = "tool"  # what the format's templates call the messages that hold results
 
     @property
     def tags(self) -> tuple[str, ...]:
@@ -73,7 +71,7 @@ class CallFormat:
     def find_head(self) -> re.Pattern[str]:
         """Matches the head of a call of any tool, whose name is group 1."""
         is_open = self.head.endswith("NAME")  # then only the arguments show where it ends
-        head = self.head.replace("NAME", r"([A-Za-z0-9_.:-]+)") + r"(?=\{)" * is_open
+        head = self.head.replace("NAME", r"([A-Za-z0-9_.:-]+)") + r"(?=[{< \n])" * is_open
         return re.compile(re.escape(self.opener) + head)
 
     def new_call_id(self) -> str:
@@ -121,6 +119,7 @@ MISTRAL_ARGS = CallFormat(
     tail="",
     separator=r"\[TOOL_CALLS\]",
     markup=("[CALL_ID]", "[ARGS]"),
+    ends_reasoning="",
 )
 # Granite 3.1 is told to write the marker, and writes the alias.
 GRANITE3 = CallFormat(
@@ -136,6 +135,75 @@ GEMMA4 = CallFormat(
     markup=("<tool_call|>", GEMMA_QUOTE),
     end_tokens=("<|tool_response>",),
     ends_reasoning="",
+)
+LFM2 = CallFormat(
+    "lfm2",
+    "<|tool_call_start|>",
+    head=r"NAME\(",
+    tail="",
+    lead=rf"{GAP}\[",
+    separator=", ?",
+    end=r"\]<\|tool_call_end\|>",
+    syntax="python",
+    markup=("<|tool_call_end|>",),
+    ends_reasoning="",
+)
+OLMO3 = CallFormat(
+    "olmo3",
+    "<function_calls>",
+    head=r"NAME\(",
+    tail="",
+    lead=GAP,
+    separator=r"\n",
+    end=r"\n?</function_calls>",
+    syntax="python",
+    markup=("</function_calls>",),
+    result_role="environment",
+)
+DEEPSEEK_SEPARATOR, DEEPSEEK_CALL_END = "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
+DEEPSEEK_END = "<｜tool▁calls▁end｜>"
+DEEPSEEK_V31 = CallFormat(
+    "deepseek-v3.1",
+    "<｜tool▁calls▁begin｜>",
+    opener="<｜tool▁call▁begin｜>",
+    head=f"NAME{DEEPSEEK_SEPARATOR}",
+    tail=DEEPSEEK_CALL_END,
+    separator=GAP,
+    end=GAP + DEEPSEEK_END,
+    markup=("<｜tool▁call▁begin｜>", DEEPSEEK_SEPARATOR, DEEPSEEK_CALL_END, DEEPSEEK_END),
+    ends_reasoning="",
+)
+# Also R1.
+DEEPSEEK_V3 = replace(
+    DEEPSEEK_V31,
+    name="deepseek-v3",
+    head=rf"function{DEEPSEEK_SEPARATOR}NAME\n```json\n",
+    tail=rf"\n```{DEEPSEEK_CALL_END}",
+)
+# GLM-4.5 and 4.6 put each tag on a line of its own, and 4.7 does not.
+GLM45 = CallFormat(
+    "glm45",
+    "<tool_call>",
+    head="NAME",
+    tail="",
+    lead=GAP,
+    separator=f"{GAP}<tool_call>{GAP}",
+    syntax="glm",
+    markup=("</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", END_ARG_VALUE),
+    end_tokens=("<|observation|>",),
+    ends_reasoning="",
+)
+# GLM-4-0414. Each call is a turn of the assistant's whose first line is the tool's name.
+GLM4 = CallFormat(
+    "glm4",
+    "",
+    head=r"NAME ?\n",
+    tail="",
+    separator=rf"{GAP}<\|assistant\|>",
+    markup=("<|assistant|>",),
+    end_tokens=("<|observation|>",),
+    turn_tokens=("<|assistant|>",),
+    result_role="observation",
 )
 _TO, _ASIDE = r" to=functions\.NAME", r"<\|channel\|>(?:commentary|analysis)"
 HARMONY = CallFormat(
@@ -156,19 +224,6 @@ PLAIN = CallFormat(
     end=rf"(?:\n```)?{GAP}",
 )
 
-# A template teaches the first of these formats whose strings it all contains.
-_DETECTION = [
-    (HARMONY, [START, CHANNEL, MESSAGE]),
-    (GEMMA4, ["<|tool_call>", GEMMA_QUOTE]),
-    (QWEN_XML, ["<tool_call>", "<function="]),
-    (GRANITE3, ["<|tool_call|>"]),
-    (HERMES, ["<tool_call>"]),
-    (MISTRAL_ARGS, ["[TOOL_CALLS]", "[ARGS]"]),
-    (MISTRAL, ["[TOOL_CALLS]"]),
-    (LLAMA3, ["<|python_tag|>"]),
-    (LLAMA3, ["<|start_header_id|>", '"parameters"']),
-]
-
 
 @dataclass(frozen=True)
 class ReasoningFormat:
@@ -178,78 +233,10 @@ class ReasoningFormat:
 
 
 THINK_TAGS = ReasoningFormat("<think>", "</think>", ("<think>", "</think>"))
+MISTRAL_THINK = ReasoningFormat("[THINK]", "[/THINK]", ("[THINK]", "[/THINK]"))
 THOUGHT_CHANNEL = ReasoningFormat("<|channel>thought", "<channel|>", ("<|channel>", "<channel|>"))
 HARMONY_CHANNELS = ReasoningFormat(
     f"{CHANNEL}analysis{MESSAGE}",
     f"{CHANNEL}final{MESSAGE}",
     (START, CHANNEL, MESSAGE, END, "<|constrain|>"),
 )
-
-
-@dataclass(frozen=True)
-class Dialect:
-    """The formats that a model's tool parser and reasoning parser read. None: it has none."""
-
-    calls: CallFormat | None
-    reasoning: ReasoningFormat | None
-
-    @property
-    def markup(self) -> set[str]:
-        """What must reach the parser as text, even if the tokenizer calls it special."""
-        own = (*self.calls.tags, *self.calls.markup) if self.calls else ()
-        return {*own, *(self.reasoning.markup if self.reasoning else ())}
-
-
-# By vLLM's names for `--tool-call-parser` and `--reasoning-parser`.
-_TOOL_PARSERS = {
-    **dict.fromkeys(("hermes", "granite4"), HERMES),
-    **dict.fromkeys(("qwen3_coder", "qwen3_xml", "mimo"), QWEN_XML),
-    **dict.fromkeys(("llama3_json", "llama4_json"), LLAMA3),
-    "mistral": MISTRAL,
-    "granite": GRANITE3,
-    "gemma4": GEMMA4,
-    "openai": HARMONY,
-}
-_REASONING_PARSERS = {
-    **dict.fromkeys(
-        ("deepseek_r1", "deepseek_v3", "qwen3", "mimo", "glm45", "nemotron_v3", "olmo3"), THINK_TAGS
-    ),
-    "gemma4": THOUGHT_CHANNEL,
-    "openai_gptoss": HARMONY_CHANNELS,
-}
-
-
-def detect_dialect(
-    templates: Iterable[str],
-    tool_call_parser: str | None = None,
-    reasoning_parser: str | None = None,
-) -> Dialect:
-    """The formats that the templates teach, unless one of vLLM's parser names overrides them."""
-    source = "\n".join(templates).replace('\\"', '"')
-    taught = (each for each, signs in _DETECTION if all(sign in source for sign in signs))
-    tool_format = next(taught, None)
-    if tool_call_parser:
-        tool_format = _named(_TOOL_PARSERS, tool_call_parser, "--tool-call-parser")
-        if tool_format is MISTRAL and "[ARGS]" in source:  # vLLM has one name for both generations
-            tool_format = MISTRAL_ARGS
-    found = (each for each in (THOUGHT_CHANNEL, THINK_TAGS) if any(map(source.count, each.markup)))
-    reasoning_format = HARMONY_CHANNELS if tool_format is HARMONY else next(found, None)
-    if reasoning_parser:
-        reasoning_format = _named(_REASONING_PARSERS, reasoning_parser, "--reasoning-parser")
-    if reasoning_format is HARMONY_CHANNELS and tool_format is None:
-        tool_format = HARMONY
-    if (tool_format is HARMONY) != (reasoning_format is HARMONY_CHANNELS):
-        raise StokerError(
-            f"--reasoning-parser {reasoning_parser} does not go with this model's tool calls: "
-            "gpt-oss's format has both, as the parsers openai and openai_gptoss"
-        )
-    return Dialect(tool_format, reasoning_format)
-
-
-def _named(known: Mapping[str, _Format], name: str, flag: str) -> _Format:
-    if name not in known:
-        raise StokerError(
-            f"{flag} {name} is not supported: choose one of {', '.join(sorted(known))}, "
-            "or leave it out to detect the format from the chat template"
-        )
-    return known[name]

@@ -19,7 +19,12 @@ from stoker.text.structured_outputs.json_schema.rules import (
     regex,
 )
 from stoker.text.structured_outputs.json_schema.variants import required_keys
-from stoker.text.tool_parsers.argument_grammars import GemmaGrammar, XmlGrammar
+from stoker.text.tool_parsers.argument_grammars import (
+    GemmaGrammar,
+    GlmGrammar,
+    PythonGrammar,
+    XmlGrammar,
+)
 from stoker.text.tool_parsers.formats import (
     CHANNEL,
     END,
@@ -34,7 +39,13 @@ from stoker.text.tool_parsers.parser import OutputSpec
 _NEWLINE = r'"\n"'
 _HEAD_PIECE = re.compile(r'\\\{|"[^"]*"|[:,] \?|\(\?:|\)\?')
 _FINAL_HEAD = r"<\|channel\|>final(?: ?<\|constrain\|> ?[A-Za-z_]{1,32}| json)?<\|message\|>"
-_WRITERS = {"json": JsonGrammar, "gemma": GemmaGrammar, "xml": XmlGrammar}
+_WRITERS = {
+    "json": JsonGrammar,
+    "gemma": GemmaGrammar,
+    "xml": XmlGrammar,
+    "glm": GlmGrammar,
+    "python": PythonGrammar,
+}
 
 
 def build_grammar(
@@ -131,7 +142,8 @@ class ToolGrammarBuilder(GrammarBuilder):
     def _calls(self, spec: OutputSpec, fmt: CallFormat, call: str, ending: str) -> list[str]:
         """The alternatives after the reasoning: free text, if allowed, and each start of a call."""
         if spec.must_call:
-            tag = f"(?:{'|'.join(map(re.escape, fmt.tags))})" if fmt.marker else ""
+            # GLM-4.5 begins every answer on a new line.
+            tag = rf"\n?(?:{'|'.join(map(re.escape, fmt.tags))})" if fmt.marker else ""
             start = f"(?:{tag}{fmt.lead}){'?' * bool(fmt.opener)}{re.escape(fmt.opener)}"
             return [f"{regex(start) if tag or fmt.lead else ''} {call} {ending}"]
 
@@ -163,6 +175,8 @@ class ToolGrammarBuilder(GrammarBuilder):
     def _bare_head(self, fmt: CallFormat, name: str, is_structured: bool) -> str:
         """A call's head at the start of the output, in a format that has no marker."""
         head = fmt.head_for(name)
+        if fmt.head.startswith("NAME"):
+            return self.lazy(r"[ \n]*" * (not is_structured) + head)
         if not is_structured:
             return self.lazy(r"[ \n]*" + fmt.any_fence + head.removesuffix(" ?")) + ' " "?'
         # The lexer never backs up, so a piece longer than JSON's own would rule out the schema.

@@ -12,7 +12,14 @@ from typing import Literal
 from stoker.protocol.outputs import CallDelta
 from stoker.protocol.structured_outputs import Tool
 from stoker.text.stop_strings import partial_match_start
-from stoker.text.tool_parsers.arguments import ArgumentsParser, GemmaParser, JsonParser, XmlParser
+from stoker.text.tool_parsers.arguments import (
+    ArgumentsParser,
+    GemmaParser,
+    GlmParser,
+    JsonParser,
+    PythonParser,
+    XmlParser,
+)
 from stoker.text.tool_parsers.formats import ARGUMENT_KEYS, THINK_TAGS, CallFormat, ReasoningFormat
 
 # "may": the output has reasoning if it begins with the tag. "is": the prompt has opened the tag.
@@ -124,7 +131,9 @@ class OutputParser:
                     text = text.removeprefix(fence)
             start = re.sub(f"[{_SPACE}]", "", text)
             # With other whitespace than the format's, no grammar holds it, so it stays text.
-            is_exact = text.startswith(spec.calls.starts) or self._head.match(text)
+            head = self._head.match(text)
+            is_listed = head and any(tool.name == head[1] for tool in spec.tools)
+            is_exact = text.startswith(spec.calls.starts) or is_listed
             if is_exact and start.startswith(openers):
                 self._state = self._tool_call
             elif not is_last and any(opener.startswith(start) for opener in openers):
@@ -182,8 +191,11 @@ class OutputParser:
 
 
 def _arguments_parser(fmt: CallFormat, tools: Sequence[Tool], name: str) -> ArgumentsParser:
-    if fmt.syntax == "xml":
-        return XmlParser(next((tool.parameters for tool in tools if tool.name == name), {}))
+    if fmt.syntax in ("xml", "glm"):
+        schema = next((tool.parameters for tool in tools if tool.name == name), {})
+        return XmlParser(schema) if fmt.syntax == "xml" else GlmParser(schema)
+    if fmt.syntax == "python":
+        return PythonParser()
     return GemmaParser() if fmt.syntax == "gemma" else JsonParser()
 
 
@@ -191,6 +203,8 @@ def _openers(fmt: CallFormat, tools: Sequence[Tool]) -> tuple[str, ...]:
     """The ways in which a tool call can begin, with all whitespace removed."""
     if fmt.marker:
         return fmt.starts
+    if fmt.head.startswith("NAME"):
+        return (*fmt.tags, *(tool.name + "{" for tool in tools))
     kinds = ("", '"type":"function",')
     heads = (
         f'{{{kind}"name":"{tool.name}","{key}":'

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 
 from stoker.text.structured_outputs.json_schema.limits import Deadline, UnenforceableError
@@ -21,13 +21,8 @@ from stoker.text.structured_outputs.json_schema.rules import Rules, any_of, lite
 from stoker.text.structured_outputs.json_schema.variants import Strings
 
 _NOTHING = '""'
-_SHORT_ESCAPES = {
-    '"': '"',
-    "\\": r"\\",
-    "/": "\\/",
-    **dict(zip("\b\f\n\r\t", "bfnrt", strict=True)),
-}
-_ONLY_ESCAPED = ((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C))
+# By character, a pattern for what follows the backslash. JSON and Python share these.
+SHORT_ESCAPES = {'"': '"', "\\": r"\\", **dict(zip("\b\f\n\r\t", "bfnrt", strict=True))}
 # No writer of JSON escapes these. In keys and constants they must be raw, so that the grammar
 # dictates whole tokens there, and so that a listed key cannot pass for another.
 _PLAIN = ((32, 32), (45, 46), (48, 57), (65, 90), (95, 95), (97, 122))
@@ -119,6 +114,9 @@ class RawText:
 class JsonText(RawText):
     """Writes terminals for JSON strings: each character is raw or escaped, as the model likes."""
 
+    short_escapes: Mapping[str, str] = SHORT_ESCAPES | {"/": "\\/"}
+    only_escaped: Ranges = ((0, 0x1F), (0x22, 0x22), (0x5C, 0x5C))
+
     def constant(self, text: str) -> str:
         self._deadline.check()
         pieces = (
@@ -134,10 +132,10 @@ class JsonText(RawText):
 
     def _character_pattern(self, ranges: Ranges) -> str:
         self._deadline.check()
-        options = [_class(without(ranges, _ONLY_ESCAPED))]
+        options = [_class(without(ranges, self.only_escaped))]
         options += (
             rf"\\{letter}"
-            for each, letter in _SHORT_ESCAPES.items()
+            for each, letter in self.short_escapes.items()
             if any(low <= ord(each) <= high for low, high in ranges)
         )
         if escapes := [each for low, high in ranges for each in _escapes(low, high)]:
