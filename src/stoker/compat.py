@@ -120,7 +120,15 @@ def load_adapted(load: Any, config: Any, checkpoint: Any, model: Any, *rest: int
             compute=lambda _, start, count: import_module("numpy").eye(count, size, start, "f4"),
         )
         model = replace(model, head=identity, logit_scale=1, logit_cap=None)
-    return _AdaptedBackend(load(config, checkpoint, model, *rest), config.max_num_batched_tokens)
+    try:
+        backend = load(config, checkpoint, model, *rest)
+    except AttributeError as error:
+        if error.name not in vars(_module("models.ops").Ops):
+            raise
+        raise _module("protocol.errors").StokerError(
+            f"the back end {config.backend} lacks the op {error.name}, which this model needs"
+        ) from None
+    return _AdaptedBackend(backend, config.max_num_batched_tokens)
 
 
 class _AdaptedBackend:

@@ -101,14 +101,14 @@ def test_older_spelling_means_the_same(family, tmp_path):
     _, folder, expected = family
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     config = json.loads((folder / "config.json").read_text())
-    rope = config.pop("rope_parameters")
+    rope = config.get("text_config", config).pop("rope_parameters")
     if config["model_type"].startswith("gemma4"):
         (wide, *_) = config.pop("per_layer_config").values()
         config["global_head_dim"] = wide["head_dim"]
         config["num_global_key_value_heads"] = wide.get("num_key_value_heads")
         config["rope_parameters"] = rope
     else:
-        spell_rope_as_transformers_4(config, rope)
+        spell_rope_as_transformers_4(config.get("text_config", config), rope)
     config["torch_dtype"] = config.pop("dtype")
     if config["model_type"] in ("qwen2", "qwen3"):
         del config["layer_types"]

@@ -40,6 +40,26 @@ QWEN3_5 = {
     "linear_key_head_dim": 32,
     "linear_value_head_dim": 48,
 }
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
+MINISTRAL3 = {
+    "model_type": "ministral3",
+    "head_dim": 32,
+    "rope_parameters": YARN
+    | {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.4},
+}
+SIGMOID_EXPERTS = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 64,
+    "routed_scaling_factor": 1.5,
+}
+LATENT = SIGMOID_EXPERTS | {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 96,
+    "qk_rope_head_dim": 32,
+    "qk_nope_head_dim": 64,
+    "v_head_dim": 48,
+}
 FAMILIES = {
     "llama2": {"num_key_value_heads": 4, "dtype": "float16", "shard_size": "200KB"},
     "llama3": {
@@ -155,5 +175,92 @@ FAMILIES = {
         "num_experts_per_tok": 2,
         "moe_intermediate_size": 64,
         "shared_expert_intermediate_size": 96,
+    },
+    "qwen3-next": QWEN3_5
+    | {
+        "model_type": "qwen3_next",
+        "layer_types": [LINEAR, FULL],
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 64,
+        "shared_expert_intermediate_size": 96,
+    },
+    "ministral": {
+        "model_type": "ministral",
+        "head_dim": 32,
+        "sliding_window": 40,
+        "layer_types": [FULL, SLIDING],
+    },
+    "ministral3": MINISTRAL3,
+    "mistral3": {
+        "model_type": "mistral3",
+        "text_config": MINISTRAL3 | {"tie_word_embeddings": True},
+        "vision_config": {
+            "model_type": "pixtral",
+            "hidden_size": 32,
+            "intermediate_size": 32,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+            "image_size": 28,
+            "patch_size": 14,
+        },
+    },
+    "smollm3": {"model_type": "smollm3", "num_hidden_layers": 4, "gain": 1.1},
+    "olmo2": {"model_type": "olmo2"},
+    "olmo3": {
+        "model_type": "olmo3",
+        "sliding_window": 40,
+        "layer_types": [SLIDING, FULL],
+        "rope_parameters": {
+            SLIDING: {"rope_type": "default", "rope_theta": 500_000.0},
+            FULL: YARN | {"rope_theta": 500_000.0},
+        },
+    },
+    "lfm2": {
+        "model_type": "lfm2",
+        "num_hidden_layers": 3,
+        "layer_types": ["conv", FULL, "conv"],
+        "block_multiple_of": 96,
+    },
+    "lfm2-moe": {
+        "model_type": "lfm2_moe",
+        "layer_types": ["conv", FULL],
+        "num_dense_layers": 1,
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 64,
+    },
+    "granite4-mamba": GRANITE4
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["mamba", "attention", "mamba"],
+        "position_embedding_type": "nope",
+        "residual_multiplier": 3.0,
+        "gain": 1.0,
+        "mamba_n_heads": 8,
+        "mamba_n_groups": 2,
+        "mamba_d_state": 48,
+        "mamba_chunk_size": 32,
+    },
+    "deepseek-v3": LATENT
+    | {
+        "model_type": "deepseek_v3",
+        "gain": 1.1,
+        "q_lora_rank": 64,
+        "first_k_dense_replace": 1,
+        "n_group": 4,
+        "topk_group": 2,
+        "rope_parameters": YARN | {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+    "glm4": {"model_type": "glm4", "head_dim": 64},
+    "glm4-moe": SIGMOID_EXPERTS
+    | {"model_type": "glm4_moe", "head_dim": 64, "attention_bias": True, "use_qk_norm": True},
+    # Its head is as large as the published ones'.
+    "glm4-moe-lite": LATENT
+    | {
+        "model_type": "glm4_moe_lite",
+        "q_lora_rank": None,
+        "kv_lora_rank": 512,
+        "qk_rope_head_dim": 64,
     },
 }

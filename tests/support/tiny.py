@@ -11,8 +11,9 @@ CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n"
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-ADD_ONE = ("gemma3", "qwen3_5")  # to their norms' weights
+ADD_ONE = ("gemma3", "qwen3_5", "qwen3_next", "qwen4")  # to their norms' weights
 
+_BUFFERS = ("layer_scalar", "e_score_correction_bias", "expert_bias")
 _SHARED = {
     "vocab_size": VOCAB_SIZE,
     "hidden_size": 128,
@@ -27,28 +28,39 @@ _SHARED = {
 }
 
 
-def save_tiny_checkpoint(folder, model_type="llama", dtype="float32", shard_size="1GB", **config):
-    """Weights are large enough that a wrong rope or a missing norm or bias shows in the logits."""
+def save_tiny_checkpoint(
+    folder, model_type="llama", dtype="float32", shard_size="1GB", gain=1.3, **config
+):
+    """Weights are large enough that a wrong rope or a missing norm or bias shows in the logits.
+
+    A lower `gain` keeps a deeper model from amplifying rounding more than the others do.
+    """
     import torch
     import transformers
 
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
-    settings = transformers.AutoConfig.for_model(model_type, **{**_SHARED, **config})
-    model = transformers.AutoModelForCausalLM.from_config(settings)
+    if "text_config" in config:
+        config = config | {"text_config": _SHARED | config["text_config"]}
+    else:
+        config = _SHARED | config
+    settings = transformers.AutoConfig.for_model(model_type, **config)
+    model = _auto_class(settings).from_config(settings)
     with torch.no_grad():
-        scalars = [each for each in model.named_buffers() if each[0].endswith("layer_scalar")]
+        scalars = [each for each in model.named_buffers() if each[0].endswith(_BUFFERS)]
         for name, values in [*model.named_parameters(), *scalars]:
             if "norm" in name and name.endswith("weight") and model_type.startswith(ADD_ONE):
                 values.uniform_(-0.5, 0.5).add_("linear_attn" in name)
             elif "norm" in name or name.endswith(("scale", "scalar")):
                 values.uniform_(0.5, 1.5)
+            elif name.endswith(_BUFFERS):
+                values.normal_(0, 0.15)
             elif name.endswith("A_log"):
                 values.uniform_(-4, 0)  # some heads remember further back than a chunk
             elif values.ndim == 1 or name.endswith("bias"):
                 values.normal_(0, 0.5)
             else:
-                values.normal_(0, 1.3 * values.shape[-1] ** -0.5)
+                values.normal_(0, gain * values.shape[-1] ** -0.5)
             # As in trained models, where rounding would otherwise be amplified far more.
             if "q_norm" in name and model_type.startswith("gemma4"):  # it has no other scale
                 values *= len(values) ** -0.5
@@ -57,6 +69,15 @@ def save_tiny_checkpoint(folder, model_type="llama", dtype="float32", shard_size
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
     save_tiny_tokenizer(folder)
     return folder
+
+
+def _auto_class(settings):
+    import transformers
+
+    has_vision = settings.model_type == "mistral3"
+    return getattr(
+        transformers, "AutoModelForImageTextToText" if has_vision else "AutoModelForCausalLM"
+    )
 
 
 def save_tiny_tokenizer(folder):
@@ -81,7 +102,8 @@ def reference_logits(folder, prompts):
     import torch
     import transformers
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    auto = _auto_class(transformers.AutoConfig.from_pretrained(folder))
+    model = auto.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
         return [model(torch.tensor([ids]), use_cache=False).logits[0].numpy() for ids in prompts]
 

@@ -11,8 +11,10 @@ from stoker.protocol.arrays import Floats
 _SHORT_GAP = 16  # rows: fewer are quicker to read than to skip
 
 
-def ones(size: int) -> Weight:
-    return Computed("ones", (size,), compute=lambda _, __, count: np.ones(count, np.float32))
+def constant(size: int, value: float) -> Weight:
+    return Computed(
+        f"all {value}", (size,), compute=lambda _, __, count: np.full(count, value, np.float32)
+    )
 
 
 def mapped(source: Weight, label: str, function: Callable[[Floats], Floats]) -> Weight:
@@ -22,6 +24,11 @@ def mapped(source: Weight, label: str, function: Callable[[Floats], Floats]) -> 
         source.shape,
         compute=lambda read, start, count: function(read(source.rows(start, count))),
     )
+
+
+def exponential(source: Weight) -> Weight:
+    """In doubles, since the last bit of NumPy's float32 routine varies with the CPU."""
+    return mapped(source, "exp", lambda values: np.exp(values, dtype=float).astype(np.float32))
 
 
 def squeezed(source: Weight) -> Weight:

@@ -7,15 +7,21 @@ from stoker.checkpoint.config import Config
 from stoker.checkpoint.prequantized.scheme import read_scheme
 from stoker.models import (
     bert,
+    deepseek,
     gemma3,
     gemma4,
+    glm,
     gpt_oss,
     granite,
+    lfm2,
     llama,
     mistral,
+    olmo,
     phi3,
     qwen,
     qwen3_5,
+    qwen3_next,
+    smollm3,
 )
 from stoker.models.decoder import Decoder
 from stoker.models.encoder import Encoder
@@ -30,22 +36,34 @@ class Family(NamedTuple):
 
 
 LANGUAGE_FAMILIES = [
+    Family("DeepSeek V3 and R1", deepseek.deepseek_v3, ("deepseek_v3",)),
     Family("Gemma 3", gemma3.gemma3, ("gemma3_text", "gemma3")),
     Family("Gemma 4", gemma4.gemma4, ("gemma4_text", "gemma4")),
     Family("Gemma 4 12B", gemma4.gemma4_unified, ("gemma4_unified_text", "gemma4_unified")),
+    Family("GLM-4", glm.glm4, ("glm4",)),
+    Family("GLM-4.5 to 4.7", glm.glm4_moe, ("glm4_moe",)),
+    Family("GLM-4.7-Flash", glm.glm4_moe_lite, ("glm4_moe_lite",)),
     Family("gpt-oss", gpt_oss.gpt_oss, ("gpt_oss",)),
     Family("Granite 3", granite.granite, ("granite",)),
     Family("Granite 3 MoE", granite.granite_moe, ("granitemoe",)),
-    Family("Granite 4 without Mamba", granite.granite4, ("granitemoehybrid",)),
+    Family("Granite 4", granite.granite4, ("granitemoehybrid",)),
+    Family("LFM2", lfm2.lfm2, ("lfm2",)),
+    Family("LFM2 MoE", lfm2.lfm2_moe, ("lfm2_moe",)),
     Family("Llama 2 and 3, SmolLM2", llama.llama, ("llama",)),
-    Family("Mistral", mistral.mistral, ("mistral",)),
+    Family("Ministral 3", mistral.ministral3, ("ministral3",)),
+    Family("Mistral, Ministral", mistral.mistral, ("mistral", "ministral")),
+    Family("Mistral 3", mistral.mistral3, ("mistral3",)),
     Family("Mixtral", mistral.mixtral, ("mixtral",)),
+    Family("OLMo 2", olmo.olmo2, ("olmo2",)),
+    Family("OLMo 3", olmo.olmo3, ("olmo3",)),
     Family("Phi-3 and 4", phi3.phi3, ("phi3",)),
     Family("Qwen2 and 2.5", qwen.qwen2, ("qwen2",)),
     Family("Qwen3", qwen.qwen3, ("qwen3",)),
     Family("Qwen3 MoE", qwen.qwen3_moe, ("qwen3_moe",)),
+    Family("Qwen3-Next", qwen3_next.qwen3_next, ("qwen3_next",)),
     Family("Qwen3.5", qwen3_5.qwen3_5, ("qwen3_5_text", "qwen3_5")),
     Family("Qwen3.5 MoE", qwen3_5.qwen3_5_moe, ("qwen3_5_moe_text", "qwen3_5_moe")),
+    Family("SmolLM3", smollm3.smollm3, ("smollm3",)),
 ]
 FAMILIES = {name: family for family in LANGUAGE_FAMILIES for name in family.model_types}
 ENCODERS: dict[str, Callable[[Config], Encoder]] = {

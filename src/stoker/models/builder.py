@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from stoker.checkpoint.computed import mapped
+from stoker.checkpoint.computed import constant, mapped
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.weights import Role, Weight
 from stoker.models.cache_specs import CacheSpec
 from stoker.models.decoder import Attention, Decoder, Layer, Mixer, Mlp
-from stoker.models.ops import GELU_TANH, SILU, Experts, GatedMlp, Linear, Norm
+from stoker.models.ops import GELU_TANH, SILU, Experts, GatedMlp, Linear, Norm, SigmoidChoice
 from stoker.models.rope import read_rope
 from stoker.models.weights_mapper import (
     EMBEDDING,
@@ -30,6 +30,11 @@ _PREFIXES = (
 )
 
 GATE_IS_ROUTER = (r"\.mlp\.gate\.", ".mlp.router.")  # a rename that most families with experts need
+NUMBERED_PROJECTIONS = (
+    (r"\.w1\.", ".gate_proj."),
+    (r"\.w3\.", ".up_proj."),
+    (r"\.w2\.", ".down_proj."),
+)
 FULL, SLIDING = "full_attention", "sliding_attention"
 
 
@@ -165,9 +170,8 @@ class DecoderBuilder:
     def experts(self, layer: int, width_key: str, bias: bool = False) -> Experts:
         """The family's `renames` must lead to `mlp.experts.N` and `mlp.router`."""
         config = self.config
-        count = config.count(
-            "num_local_experts" if config.get("num_local_experts") else "num_experts"
-        )
+        keys = "n_routed_experts", "num_local_experts"
+        count = config.count(next(filter(config.get, keys), "num_experts"))
         top_k = config.count(
             "top_k_experts" if config.get("top_k_experts") else "num_experts_per_tok"
         )
@@ -183,6 +187,33 @@ class DecoderBuilder:
         )
         router = self.linear(layer, "mlp.router", Role.OTHER, count, bias=bias)
         return Experts(router, tuple(mlps), top_k)
+
+    def sigmoid_experts(self, layer: int, bias_name: str | None, eps: float) -> Experts:
+        """`bias_name` is within the layer."""
+        config, experts = self.config, self.experts(layer, "moe_intermediate_size")
+        count, groups, top = (
+            len(experts.mlps),
+            *(config.count(k, 1) for k in ("n_group", "topk_group")),
+        )
+        size = count // groups
+        if (
+            count % groups
+            or top > groups
+            or top * size < experts.top_k
+            or (groups > 1 and size < 2)
+        ):
+            raise StokerError(
+                f"config.json: cannot choose {experts.top_k} of {count} experts from {top} of "
+                f"{groups} groups"
+            )
+        name = f"model.layers.{layer}.{bias_name}"
+        bias = self.weight(name, count) if bias_name else constant(count, 0)
+        return replace(
+            experts,
+            normalizes=config.flag("norm_topk_prob", True),
+            scales=constant(count, config.number("routed_scaling_factor", 1)),
+            choice=SigmoidChoice(bias, eps, groups, top),
+        )
 
     def layer(self, layer: int, mixer: Mixer, mlp: Mlp) -> Layer:
         name = f"model.layers.{layer}"

@@ -32,6 +32,11 @@ class StateSpec:
     value_size: int
     taps: int
 
+    @classmethod
+    def of_convolution(cls, channels: int, taps: int) -> "StateSpec":
+        """For a layer that has no matrices."""
+        return cls(0, 1, 0, channels, taps)
+
     @property
     def channels(self) -> int:
         """Of the convolution: queries, keys and values, side by side."""

@@ -6,7 +6,7 @@ from typing import Protocol, cast
 
 from stoker.checkpoint.weights import Weight
 from stoker.models.cache_specs import CacheSpec, StateSpec
-from stoker.models.ops import HiddenStateOps, Linear, Model, Norm, Ops, Value
+from stoker.models.ops import Experts, HiddenStateOps, Linear, Model, Norm, Ops, Value
 from stoker.models.rope import Rope
 
 # What a layer leaves for later ones, under the object that describes it.
@@ -43,10 +43,13 @@ class Attention:
     sinks: Weight | None = None
     gate: Linear | None = None  # its sigmoid multiplies the result
     lends_cache: bool = False
+    query_gain: tuple[float, int] | None = None  # the arguments of `Ops.position_gain`
 
     def __call__(self, ops: Ops[Value], x: Value, kept: Kept[Value]) -> Value:
         q, *kv = ops.linears(x, [*self.projections, *([self.gate] if self.gate else [])])
         gate = kv.pop() if self.gate else None
+        if self.query_gain:
+            q = ops.multiply(q, ops.position_gain(*self.query_gain))
         q = self._prepared(ops, q, self.query_norm)
         if kv:
             kv[0] = self._prepared(ops, kv[0], self.key_norm)
@@ -63,10 +66,28 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class GroupNorm:
+    """An RMS norm of each of some equal runs of columns, which have weights of their own."""
+
+    norm: Norm  # as wide as all of them
+    num_groups: int
+
+    def __call__(self, ops: Ops[Value], x: Value) -> Value:
+        if self.num_groups == 1:
+            return ops.rms_norm(x, self.norm)
+        weight, size = self.norm.weight, self.norm.weight.size // self.num_groups
+        groups = [
+            ops.rms_norm(ops.columns(x, at, at + size), Norm(weight.rows(at, size), self.norm.eps))
+            for at in range(0, weight.size, size)
+        ]
+        return ops.join(groups, 1)
+
+
+@dataclass(frozen=True)
 class WithSharedExpert:
     """Experts, plus an MLP that every token takes."""
 
-    experts: Mlp
+    experts: Experts
     shared: Mlp
     gate: Linear | None = None  # one output, whose sigmoid weighs the shared MLP
 

@@ -4,7 +4,7 @@ layer, and experts beside the MLP."""
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stoker.checkpoint.computed import mapped, ones
+from stoker.checkpoint.computed import constant, mapped
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.weights import Role, Weight
 from stoker.models.builder import FULL, SLIDING, DecoderBuilder
@@ -154,7 +154,7 @@ def _attentions(build: DecoderBuilder, config: Config, kinds: list[str]) -> list
                 attention,
                 cache=attentions[lenders[kind]].cache if parts == "q" else attention.cache,
                 scale=1,
-                value_norm=Norm(ones(own.head_size), own.eps),
+                value_norm=Norm(constant(own.head_size, 1), own.eps),
                 lends_cache=layer == lenders[kind] and kind in kinds[num_owning:],
             )
         )

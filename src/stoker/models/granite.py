@@ -1,13 +1,15 @@
-"""Granite: Llama with four multipliers, dense or with experts."""
+"""Granite: Llama with four multipliers, dense or with experts. Granite 4 adds Mamba-2."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 
 from stoker.checkpoint.config import Config
 from stoker.models.builder import GATE_IS_ROUTER, DecoderBuilder
 from stoker.models.decoder import Attention, Decoder, Layer, Mlp, WithSharedExpert
+from stoker.models.mamba2 import mamba2
 from stoker.protocol.errors import StokerError
 
+_MAMBA = ("mamba", "linear_attention")  # as transformers 4 and 5 call such a layer
 _EXPERT_RENAMES = (
     (r"\.block_sparse_moe\.input_linear\.weight", ".mlp.experts.gate_up_proj"),
     (r"\.block_sparse_moe\.output_linear\.weight", ".mlp.experts.down_proj"),
@@ -28,13 +30,13 @@ def granite_moe(config: Config) -> Decoder:
 
 
 def granite4(config: Config) -> Decoder:
-    """The checkpoints of the hybrid model type whose layers are all attention."""
     config = config.with_defaults(num_local_experts=8)
     build = DecoderBuilder(config, renames=_EXPERT_RENAMES)
     key = "layer_types" if config.get("layer_types") else "layers_block_type"
-    kinds = config.items(key, build.num_layers, (str,)) if config.get(key) else ["mamba"]
-    if set(kinds) - {"attention", "full_attention"}:
-        raise StokerError("Granite models with Mamba layers are not supported")
+    kinds = config.items(key, build.num_layers, (str,))
+    if unknown := set(kinds) - {"attention", "full_attention", *_MAMBA}:
+        raise StokerError(f"layers of type {min(unknown)} are not supported")
+    recurrent = [layer for layer, kind in enumerate(kinds) if kind in _MAMBA]
 
     def mlp(layer: int) -> Mlp:
         width = config.count("shared_intermediate_size")
@@ -45,10 +47,12 @@ def granite4(config: Config) -> Decoder:
             return shared
         return WithSharedExpert(build.experts(layer, "intermediate_size"), shared)
 
-    return _decoder(build, mlp, has_rope=config.get("position_embedding_type") == "rope")
+    return _decoder(build, mlp, config.get("position_embedding_type") == "rope", recurrent)
 
 
-def _decoder(build: DecoderBuilder, mlp: Callable[[int], Mlp], has_rope: bool) -> Decoder:
+def _decoder(
+    build: DecoderBuilder, mlp: Callable[[int], Mlp], has_rope: bool, recurrent: Container[int] = ()
+) -> Decoder:
     config = build.config
     bias = config.flag("attention_bias")
 
@@ -60,7 +64,8 @@ def _decoder(build: DecoderBuilder, mlp: Callable[[int], Mlp], has_rope: bool) -
         )
 
     def layer(number: int) -> Layer:
-        plain = build.layer(number, attention(number), mlp(number))
+        mixer = mamba2(build, number) if number in recurrent else attention(number)
+        plain = build.layer(number, mixer, mlp(number))
         return replace(plain, residual_scale=config.number("residual_multiplier", 1))
 
     return replace(

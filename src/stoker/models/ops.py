@@ -10,6 +10,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal, Protocol, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
+from stoker.checkpoint.computed import selected_rows
 from stoker.checkpoint.weights import Weight
 from stoker.models.cache_specs import CacheSpec, StateSpec
 from stoker.models.rope import Rope
@@ -24,6 +28,11 @@ Activation = Literal["gelu", "gelu_tanh", "relu", "silu", "sigmoid"]
 class Linear:
     weight: Weight
     bias: Weight | None = None
+
+    def rows(self, label: str, rows: NDArray[np.intp]) -> "Linear":
+        """Some of its outputs, in any order. `label` tells them from any other choice."""
+        bias = selected_rows(self.bias, label, rows) if self.bias else None
+        return Linear(selected_rows(self.weight, label, rows), bias)
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,19 @@ class GatedMlp:
         return ops.gated_mlp(x, self)
 
 
+@dataclass(frozen=True)
+class SigmoidChoice:
+    """An expert's weight is its score's sigmoid, and it is ranked by that plus its `bias`.
+
+    Experts are divided into runs, of which only those whose best two rank highest may be chosen.
+    """
+
+    bias: Weight  # [experts]
+    eps: float  # is added to the sum that `Experts.normalizes` divides by
+    num_groups: int = 1
+    top_groups: int = 1
+
+
 @dataclass(frozen=True, eq=False)
 class Experts:
     """Each token takes a weighted sum of the `top_k` MLPs that the router scores highest."""
@@ -78,9 +100,10 @@ class Experts:
     top_k: int
     normalizes: bool = True  # the weights are a softmax over the chosen; else over all
     scales: Weight | None = None  # [experts]: multiplies each one's weight
+    choice: SigmoidChoice | None = None  # in place of the softmax
 
     def __call__(self, ops: "Ops[Value]", x: Value) -> Value:
-        return ops.experts(x, x, self)
+        return ops.sigmoid_experts(x, self) if self.choice else ops.experts(x, x, self)
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,6 +114,25 @@ class DeltaRule:
     convolution: Weight  # [channels, taps]; the last tap multiplies the newest token
     decay_rate: Weight  # [value heads]; positive
     decay_bias: Weight  # [value heads]
+
+
+@dataclass(frozen=True, eq=False)
+class SelectiveScan:
+    """Mamba-2's recurrence, as `Ops.selective_scan` states it."""
+
+    state: StateSpec
+    convolution: Weight  # as in `DeltaRule`
+    convolution_bias: Weight  # [channels]
+    decay_rate: Weight  # [value heads]; positive
+    step_bias: Weight  # [value heads]
+    skip: Weight  # [value heads]
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution:
+    state: StateSpec
+    weight: Weight  # as `DeltaRule.convolution`
+    bias: Weight | None = None
 
 
 class Ops(Protocol[Value]):
@@ -161,6 +203,31 @@ class Ops(Protocol[Value]):
     def logits(self, x: Value, head: Weight, scale: float, cap: float | None) -> Value:
         """The projection onto the vocabulary, times `scale`; then `cap * tanh(that / cap)`."""
 
+    # Release 0.1 had none of the rest. A back end that lacks one cannot run the models that use it.
+
+    def sigmoid_experts(self, x: Value, experts: Experts) -> Value:
+        """As `experts`, for those that have a `choice`."""
+
+    def selective_scan(self, qkv: Value, step: Value, scan: SelectiveScan) -> Value:
+        """As `gated_delta`, but the convolution has a bias, no head is normalised, and each does:
+
+        dt = softplus(step[h] + step_bias[h])
+        S = S * exp(-decay_rate[h] * dt) + outer(k, dt * v)
+        output = q @ S + skip[h] * v
+        """
+
+    def convolve(self, x: Value, convolution: Convolution) -> Value:
+        """Causally, each channel over its own sequence's tokens, with no activation."""
+
+    def head_linear(self, x: Value, weight: Weight, num_heads: int) -> Value:
+        """Each head times a matrix of its own. `weight` has their rows end to end."""
+
+    def join(self, parts: Sequence[Value], num_heads: int) -> Value:
+        """Each head of the result is that head of every part, side by side."""
+
+    def position_gain(self, growth: float, period: int) -> Value:
+        """One column: `1 + growth * log(1 + position // period)`."""
+
     # Only encoders use the rest, so a back end for language models may refuse them.
 
     def embed_inputs(self, tokens: Weight, positions: Weight, segments: Weight) -> Value:
@@ -213,7 +280,7 @@ class Model(ABC):
 
     @property
     def state_specs(self) -> list[StateSpec]:
-        """One for each `gated_delta` call, in order."""
+        """One for each recurrence or convolution, in order."""
         return []
 
     @property

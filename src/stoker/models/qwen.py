@@ -25,17 +25,22 @@ def qwen3(config: Config) -> Decoder:
 
 def qwen3_moe(config: Config) -> Decoder:
     build = DecoderBuilder(config.with_values(max_window_layers=0), renames=(GATE_IS_ROUTER,))
-    period, dense = config.count("decoder_sparse_step", 1), config.get("mlp_only_layers", [])
-    if not isinstance(dense, list):
-        raise StokerError("config.json: mlp_only_layers must be a list")
 
     def mlp(layer: int) -> Mlp:
-        if layer in dense or (layer + 1) % period:
+        if is_dense(config, layer):
             return build.mlp(layer)
         experts = build.experts(layer, "moe_intermediate_size")
         return replace(experts, normalizes=config.flag("norm_topk_prob"))
 
     return _qwen3(build, mlp)
+
+
+def is_dense(config: Config, layer: int) -> bool:
+    """Whether that layer of a model with experts has none."""
+    dense = config.get("mlp_only_layers", [])
+    if not isinstance(dense, list):
+        raise StokerError("config.json: mlp_only_layers must be a list")
+    return layer in dense or (layer + 1) % config.count("decoder_sparse_step", 1) > 0
 
 
 def _qwen3(build: DecoderBuilder, mlp: Callable[[int], Mlp]) -> Decoder:

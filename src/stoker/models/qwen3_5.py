@@ -4,22 +4,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-import numpy as np
-
-from stoker.checkpoint.computed import alternate_runs, columns, mapped, squeezed
+from stoker.checkpoint.computed import alternate_runs, columns, exponential, squeezed
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.weights import Role
 from stoker.models.builder import FULL, GATE_IS_ROUTER, DecoderBuilder
 from stoker.models.cache_specs import StateSpec
-from stoker.models.decoder import Attention, Decoder, Kept, Mlp, WithSharedExpert
+from stoker.models.decoder import Attention, Decoder, Kept, Mixer, Mlp, WithSharedExpert
 from stoker.models.mtp import MtpHead
 from stoker.models.ops import DeltaRule, Linear, Norm, Ops, Value
-from stoker.protocol.arrays import Floats
 from stoker.protocol.errors import StokerError
 
 _LINEAR = "linear_attention"
 
 _DescribeMlp = Callable[[DecoderBuilder, int], Mlp]
+_DescribeProjections = Callable[[DecoderBuilder, int, StateSpec], tuple[Linear, ...]]
 
 
 @dataclass(frozen=True)
@@ -40,14 +38,14 @@ class GatedDeltaNet:
 
 
 def qwen3_5(config: Config) -> Decoder:
-    return _decoder(config, DecoderBuilder.mlp)
+    return hybrid_decoder(config, DecoderBuilder.mlp, separate_projections)
 
 
 def qwen3_5_moe(config: Config) -> Decoder:
-    return _decoder(config, _experts)
+    return hybrid_decoder(config, experts_with_shared, separate_projections)
 
 
-def _experts(build: DecoderBuilder, layer: int) -> Mlp:
+def experts_with_shared(build: DecoderBuilder, layer: int) -> WithSharedExpert:
     width = build.config.count("shared_expert_intermediate_size")
     return WithSharedExpert(
         build.experts(layer, "moe_intermediate_size"),
@@ -62,14 +60,17 @@ def _builder(config: Config, *renames: tuple[str, str]) -> DecoderBuilder:
     return DecoderBuilder(config, norms_add_one=True, renames=(GATE_IS_ROUTER, *renames))
 
 
-def _decoder(config: Config, mlp: _DescribeMlp) -> Decoder:
+def hybrid_decoder(config: Config, mlp: _DescribeMlp, projections: _DescribeProjections) -> Decoder:
     build = _builder(config)
     period = build.config.count("full_attention_interval", 4)
     kinds = build.layer_types(lambda layer: _LINEAR if (layer + 1) % period else FULL, _LINEAR)
-    decoder = build.decoder(
-        lambda layer: (_attention if kinds[layer] == FULL else _delta_net)(build, layer),
-        partial(mlp, build),
-    )
+
+    def mixer(layer: int) -> Mixer:
+        if kinds[layer] == FULL:
+            return _attention(build, layer)
+        return delta_net(build, layer, projections)
+
+    decoder = build.decoder(mixer, partial(mlp, build))
     return replace(decoder, describe_mtp=partial(_mtp_head, config, mlp))
 
 
@@ -98,11 +99,6 @@ def _mtp_head(config: Config, mlp: _DescribeMlp, model: Decoder) -> Decoder:
     )
 
 
-def _exp(values: Floats) -> Floats:
-    """In doubles, since the last bit of NumPy's float32 routine varies with the CPU."""
-    return np.exp(values, dtype=np.float64).astype(np.float32)
-
-
 def _attention(build: DecoderBuilder, layer: int) -> Attention:
     bias, size = build.config.flag("attention_bias"), build.head_size
     both = build.linear(layer, "self_attn.q_proj", Role.QKV, 2 * build.query_size, bias=bias)
@@ -117,23 +113,30 @@ def _attention(build: DecoderBuilder, layer: int) -> Attention:
     return replace(build.attention(layer, qkv=qkv, output_bias=bias, head_norms=True), gate=gate)
 
 
-def _delta_net(build: DecoderBuilder, layer: int) -> GatedDeltaNet:
+def separate_projections(build: DecoderBuilder, layer: int, state: StateSpec) -> tuple[Linear, ...]:
+    heads = state.num_value_heads
+    sizes = {"qkv": state.channels, "z": heads * state.value_size, "a": heads, "b": heads}
+    return tuple(
+        build.linear(layer, f"linear_attn.in_proj_{part}", Role.QKV, size)
+        for part, size in sizes.items()
+    )
+
+
+def delta_net(
+    build: DecoderBuilder, layer: int, projections: _DescribeProjections
+) -> GatedDeltaNet:
     name = f"model.layers.{layer}.linear_attn"
     keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
     state = StateSpec(*(build.config.count(f"linear_{key}") for key in keys))
     heads, width = state.num_value_heads, state.num_value_heads * state.value_size
     if heads % state.num_key_heads:
         raise StokerError("config.json: linear_num_key_heads must divide linear_num_value_heads")
-    sizes = {"qkv": state.channels, "z": width, "a": heads, "b": heads}
     return GatedDeltaNet(
-        tuple(
-            build.linear(layer, f"linear_attn.in_proj_{part}", Role.QKV, size)
-            for part, size in sizes.items()
-        ),
+        projections(build, layer, state),
         DeltaRule(
             state,
             squeezed(build.weight(f"{name}.conv1d.weight", state.channels, 1, state.taps)),
-            mapped(build.weight(f"{name}.A_log", heads), "exp", _exp),
+            exponential(build.weight(f"{name}.A_log", heads)),
             build.weight(f"{name}.dt_bias", heads),
         ),
         Norm(build.weight(f"{name}.norm.weight", state.value_size), build.eps),  # stored whole

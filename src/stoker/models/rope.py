@@ -35,14 +35,24 @@ class Rope:
         return self.short_frequencies.astype(np.float32)
 
 
-def read_rope(config: Config, head_size: int, aliases: dict[str, str] | None = None) -> Rope:
-    """Reads transformers 4's `rope_theta` and `rope_scaling`, or 5's `rope_parameters`."""
-    max_len = config.count("max_position_embeddings")
+def halves_order(head_size: int, interleaved: int) -> NDArray[np.intp]:
+    """A head's elements as `Rope` pairs them, if the first so many are stored pair by pair."""
+    pairs = np.arange(interleaved).reshape(-1, 2)
+    return np.concatenate([*pairs.T, np.arange(interleaved, head_size)])
+
+
+def rope_settings(config: Config) -> Config:
+    """From transformers 4's `rope_theta` and `rope_scaling`, or 5's `rope_parameters`."""
     section = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
-    params = section.with_defaults(
+    return section.with_defaults(
         rope_theta=config.get("rope_theta", 10_000),
         partial_rotary_factor=config.get("partial_rotary_factor"),
     )
+
+
+def read_rope(config: Config, head_size: int, aliases: dict[str, str] | None = None) -> Rope:
+    max_len = config.count("max_position_embeddings")
+    params = rope_settings(config)
     kind = str(params.get("rope_type", params.get("type", "default")))
     kind = (aliases or {}).get(kind, kind)
     theta = params.number("rope_theta")

@@ -18,12 +18,13 @@ _Norm = tuple[Floats, float] | None  # weight, eps
 _Operand = tuple[int, int, int, int, _Norm, int]  # buffer, start, width, head size, norm, angles
 _Target = tuple[int, float, bool]  # buffer, scale, whether to add onto it
 _Mlp = tuple[_Matrix, _Matrix, tuple[float, float, float, float]]  # gates and ups, down, Gating
-# Weights, bias, scales, experts, top k, normalizes.
-_Router = tuple[Floats, Floats | None, Floats | None, int, int, bool]
+# Weights, bias, scales, experts, top k, normalizes; and then perhaps SigmoidChoice's fields.
+_Router = tuple[Floats, Floats | None, Floats | None, int, int, bool, *tuple[Floats | float, ...]]
 # The changed matrix's tiles, a, b, firsts, rank, span. None of them may change while it is set.
 _LowRank = tuple[Bytes, Bytes, Bytes, Ints, int, int]
-# StateSpec, convolution as [taps, channels], decay rates, decay biases.
-_Rule = tuple[tuple[int, int, int, int, int], Floats, Floats, Floats]
+# StateSpec, convolution as [taps, channels], decay rates, decay biases; and then perhaps the
+# convolution's bias and the skips.
+_Rule = tuple[tuple[int, int, int, int, int], Floats, *tuple[Floats | None, ...]]
 
 def instruction_sets() -> list[str]:
     """Those that this CPU can run, fastest first."""
@@ -70,13 +71,22 @@ class Plan:
         /,
     ) -> None: ...
     def add_delta(
-        self, qkv: _Operand, decay: _Operand, strength: _Operand, rule: _Rule, output: int, /
+        self,
+        qkv: _Operand,
+        decay: _Operand | None,
+        strength: _Operand | None,
+        rule: _Rule,
+        output: int,
+        /,
     ) -> None: ...
     def add_copy(self, x: _Operand, target: _Target, /) -> None: ...
     def add_activation(self, x: _Operand, name: str, cap: float, output: int, /) -> None:
         """One of `stoker.models.ops.Activation`, or "soft_cap", which alone reads `cap`."""
 
     def add_multiply(self, x: _Operand, y: _Operand, output: int, /) -> None: ...
+    def add_head_linear(self, x: _Operand, matrices: _Matrix, output: int, /) -> None: ...
+    def add_join(self, x: _Operand, y: _Operand, z: _Operand | None, output: int, /) -> None: ...
+    def add_position_gain(self, growth: float, period: int, output: int, /) -> None: ...
     def add_gather(self, x: _Operand, output: int, /) -> None: ...
     def add_import(self, array: Floats, output: int, /) -> None: ...
     def add_export(self, x: _Operand, array: Floats, /) -> None: ...

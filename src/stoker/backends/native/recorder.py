@@ -5,6 +5,7 @@ to be done to it, and the op that consumes the value does that on its way. Where
 does that first.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
 from itertools import groupby
@@ -19,10 +20,21 @@ from stoker.backends.native.packing import MatrixSource, Stack, padded, router_p
 from stoker.backends.native.tape import NO_BUFFER, Buffer, Operand, Tape
 from stoker.checkpoint.weights import Tensors, Weight
 from stoker.config.engine import WeightFormat
-from stoker.models.cache_specs import CacheSpec
-from stoker.models.ops import Activation, DeltaRule, Experts, GatedMlp, Linear, Norm
+from stoker.models.cache_specs import CacheSpec, StateSpec
+from stoker.models.ops import (
+    Activation,
+    Convolution,
+    DeltaRule,
+    Experts,
+    GatedMlp,
+    Linear,
+    Norm,
+    SelectiveScan,
+)
 from stoker.models.rope import Rope
 from stoker.protocol.arrays import Floats
+
+_CONVOLVED_CHANNELS = 256  # in one task
 
 
 @dataclass(frozen=True)
@@ -146,14 +158,39 @@ class Recorder:
         return _whole(output)
 
     def gated_delta(self, qkv: Value, decay: Value, strength: Value, rule: DeltaRule) -> Value:
-        weights = (
-            astuple(rule.state),
-            np.ascontiguousarray(self._tensors.read(rule.convolution).T),
-            self._read(rule.decay_rate),
-            self._read(rule.decay_bias),
-        )
-        width = rule.state.num_value_heads * rule.state.value_size
-        return self._apply(self._plan.add_delta, [qkv, decay, strength], weights, width=width)
+        weights = rule.decay_rate, rule.decay_bias
+        return self._recur([qkv, decay, strength], rule.state, rule.convolution, weights)
+
+    def selective_scan(self, qkv: Value, step: Value, scan: SelectiveScan) -> Value:
+        weights = scan.decay_rate, scan.step_bias, scan.convolution_bias, scan.skip
+        return self._recur([qkv, step], scan.state, scan.convolution, weights)
+
+    def convolve(self, x: Value, convolution: Convolution) -> Value:
+        size = math.gcd(x.width, _CONVOLVED_CHANNELS)
+        state = replace(convolution.state, num_value_heads=x.width // size, value_size=size)
+        return self._recur([x], state, convolution.weight, (None, None, convolution.bias))
+
+    def head_linear(self, x: Value, weight: Weight, num_heads: int) -> Value:
+        heads = weight.split(*[weight.shape[0] // num_heads] * num_heads)
+        plain, stack = self._plain(x), self._stack(*([Linear(head)] for head in heads))
+        output = self.tape.new_buffer(weight.shape[0], plain.buffer.wanted_only)
+        operand = self._operand(plain)._replace(head_size=weight.shape[1])
+        self.tape.record(self._plan.add_head_linear, operand, stack, output.index)
+        return _whole(output)
+
+    def join(self, parts: Sequence[Value], num_heads: int) -> Value:
+        if len(parts) > 3:
+            return self.join([self.join(parts[:3], num_heads), *parts[3:]], num_heads)
+        inputs = [self._plain(part) for part in parts]
+        output = self.tape.new_buffer(sum(x.width for x in inputs), inputs[0].buffer.wanted_only)
+        operands = [self._operand(x)._replace(head_size=x.width // num_heads) for x in inputs]
+        self.tape.record(self._plan.add_join, *[*operands, None][:3], output.index)
+        return _whole(output)
+
+    def position_gain(self, growth: float, period: int) -> Value:
+        output = self.tape.new_buffer(1, wanted_only=False)
+        self.tape.record(self._plan.add_position_gain, growth, period, output.index)
+        return _whole(output)
 
     def gated_mlp(self, x: Value, mlp: GatedMlp) -> Value:
         inputs, width = (self._normed(x),), mlp.down.weight.shape[0]
@@ -163,13 +200,18 @@ class Recorder:
         self._follows_experts = True
         panels, bias = router_panels(experts.router, self._tensors)
         self.router_bytes += panels.nbytes
-        choice = len(experts.mlps), experts.top_k, experts.normalizes
+        choice: tuple[Any, ...] = len(experts.mlps), experts.top_k, experts.normalizes
+        if sigmoid := experts.choice:
+            choice += self._read(sigmoid.bias), sigmoid.eps, sigmoid.num_groups, sigmoid.top_groups
         return Product(
             self._plan.add_experts,
             (self._normed(x), self._plain(routed)),
             ((panels, bias, self._read(experts.scales), *choice), self._mlps(experts.mlps)),
             experts.mlps[0].down.weight.shape[0],
         )
+
+    def sigmoid_experts(self, x: Value, experts: Experts) -> Value:
+        return self.experts(x, x, experts)
 
     def activate(self, x: Value, activation: Activation) -> Value:
         return self._apply(self._plan.add_activation, [x], activation, 0)
@@ -226,6 +268,17 @@ class Recorder:
         """Takes the model's result. Logits are already in the output; hidden states are not."""
         if result is not self._output:
             self._write_output(result, 1)
+
+    def _recur(
+        self, values: list[Value], state: StateSpec, taps: Weight, weights: Sequence[Weight | None]
+    ) -> Stored:
+        inputs = [self._plain(x) for x in values]
+        output = self.tape.new_buffer(state.num_value_heads * state.value_size, wanted_only=False)
+        by_tap = np.ascontiguousarray(self._tensors.read(taps).T)
+        rule = astuple(state), by_tap, *map(self._read, weights)
+        operands = [*map(self._operand, inputs), None, None][:3]
+        self.tape.record(self._plan.add_delta, *operands, rule, output.index)
+        return _whole(output)
 
     def _export(self, x: Value) -> Floats:
         """An array whose first rows are `x` after each step."""
@@ -294,12 +347,10 @@ class Recorder:
             return x.method, [*map(self._operand, x.inputs), *x.weights]
         return self._plan.add_copy, [self._operand(self._stored(x))]
 
-    def _apply(
-        self, method: Callable[..., None], values: list[Value], *settings: Any, width: int = 0
-    ) -> Stored:
-        """A method of the plan that takes plain inputs. By default the first gives the width."""
+    def _apply(self, method: Callable[..., None], values: list[Value], *settings: Any) -> Stored:
+        """A method of the plan that takes plain inputs. The first gives the width."""
         inputs = [self._plain(x) for x in values]
-        output = self.tape.new_buffer(width or inputs[0].width, inputs[0].buffer.wanted_only)
+        output = self.tape.new_buffer(inputs[0].width, inputs[0].buffer.wanted_only)
         self.tape.record(method, *map(self._operand, inputs), *settings, output.index)
         return _whole(output)
 

@@ -8,7 +8,7 @@ from stoker.backends.adapters import check_changes, slot_values
 from stoker.backends.base import DynamicBackend, PerGroup, StepBatch
 from stoker.backends.logits import HostLogits, fastest_sampler
 from stoker.backends.memory import check_weights_fit, free_host_memory
-from stoker.backends.openvino import gated_delta, paged_attention, weights
+from stoker.backends.openvino import paged_attention, recurrence, weights
 from stoker.backends.openvino.adapters import Slots
 from stoker.backends.openvino.cache import Pools
 from stoker.backends.openvino.exported import read_exported
@@ -184,7 +184,7 @@ class OpenVINOBackend(DynamicBackend):
             in_reach = batch.within_window(self._window, self.block_size)
             inputs |= paged_attention.index_inputs(CacheGroup.WINDOW, in_reach)
         if self.block_bytes.state:
-            inputs |= gated_delta.index_inputs(batch)
+            inputs |= recurrence.index_inputs(batch)
             self._pools.clear_states(batch.state_ids[batch.past_lens == 0].tolist())
         for name, values in inputs.items():
             self._request.set_tensor(name, ov.Tensor(values, shared_memory=True))

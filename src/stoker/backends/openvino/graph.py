@@ -17,17 +17,18 @@ from stoker.backends.base import StepBatch
 from stoker.backends.openvino import weights
 from stoker.backends.openvino.adapters import Slots, slot_inputs
 from stoker.backends.openvino.full_attention import FullAttention, grid_inputs
-from stoker.backends.openvino.gated_delta import GatedDelta
 from stoker.backends.openvino.mlp import Routing, gated
 from stoker.backends.openvino.nodes import Node, parameter, reshaped, split_columns, width_of
 from stoker.backends.openvino.paged_attention import PagedAttention
-from stoker.backends.openvino.runtime import opset, ov
+from stoker.backends.openvino.recurrence import Recurrence
+from stoker.backends.openvino.runtime import grouped_matmul, opset, ov
 from stoker.checkpoint.quantize import hadamard
 from stoker.checkpoint.weights import Tensors, Weight
 from stoker.config.engine import WeightFormat
 from stoker.models.cache_specs import CacheSpec
 from stoker.models.ops import (
     Activation,
+    Convolution,
     DeltaRule,
     Experts,
     GatedMlp,
@@ -35,6 +36,7 @@ from stoker.models.ops import (
     Linear,
     Model,
     Norm,
+    SelectiveScan,
 )
 from stoker.models.rope import Rope
 from stoker.protocol.kv_events.events import CacheGroup
@@ -78,6 +80,7 @@ def build_graph(
         ops = GraphOps(tensors, weight_format, pool, slots)
         output = model(ops)
     rotations = [(rope.frequencies(max_model_len), np.float32(rope.gain)) for rope in ops.ropes]
+    gains = list(ops.gains)
 
     def token_inputs(batch: StepBatch) -> dict[str, Any]:
         inputs: dict[str, Any] = {"input_ids": batch.token_ids}
@@ -92,16 +95,20 @@ def build_graph(
             angles = batch.positions.astype(np.float32)[:, None, None, None] * frequencies
             inputs[f"cos.{index}"] = np.tile(np.cos(angles) * gain, 2)
             inputs[f"sin.{index}"] = np.tile(np.sin(angles) * gain, 2)
+        for index, (growth, period) in enumerate(gains):
+            periods = batch.positions[:, None] // period
+            inputs[f"gain.{index}"] = 1 + np.float32(growth) * np.log1p(periods, dtype=np.float32)
         return inputs
 
     properties: dict[str, Any] = {}
     if weight_format == "float" or model.is_encoder:
         properties["INFERENCE_PRECISION_HINT"] = "f32"
     if weight_format != "float":
-        properties[_INPUT_GROUP] = weights.input_group_size(model.weights, weight_format)
+        matrices = [*model.weights, *ops.head_matrices]
+        properties[_INPUT_GROUP] = weights.input_group_size(matrices, weight_format)
     elif model.is_encoder:
         properties[_INPUT_GROUP] = 0
-    caches = cache_inputs(ops.attention, ops.delta.tables)
+    caches = cache_inputs(ops.attention, ops.recurrence.tables)
     built = ov.Model([output], ops.parameters)
     return Graph(built, token_inputs, caches, properties, model.has_experts)
 
@@ -116,18 +123,21 @@ class GraphOps:
         self._token_ids = parameter("input_ids", [-1], ov.Type.i32)
         self._wanted_rows = parameter("wanted_rows", [-1], ov.Type.i32)
         self.attention = PagedAttention()
-        self.delta = GatedDelta()
+        self.recurrence = Recurrence()
         self._full_attention = FullAttention()
         self._encoder_ids: list[Node] = []  # positions and segments
         self._tables: dict[Weight, Node] = {}
         self.ropes: dict[Rope, tuple[Node, Node]] = {}  # the cosine and sine inputs
+        self.gains: dict[tuple[float, int], Node] = {}  # the inputs for `position_gain`
+        self.head_matrices: list[Weight] = []
         self._slots = slots
         self._slot_mask = slots and slots.mask(slots.token_slots)
 
     @property
     def parameters(self) -> list[Node]:
         angles = [node for pair in self.ropes.values() for node in pair]
-        caches = [*self.attention.parameters, *self.delta.parameters]
+        angles += self.gains.values()
+        caches = [*self.attention.parameters, *self.recurrence.parameters]
         encoder = [*self._encoder_ids, *self._full_attention.parameters]
         adapters = self._slots.parameters if self._slots else []
         return [self._token_ids, self._wanted_rows, *angles, *caches, *encoder, *adapters]
@@ -180,8 +190,41 @@ class GraphOps:
     def gated_delta(self, qkv: Node, decay: Node, strength: Node, rule: DeltaRule) -> Node:
         steps = opset.softplus(opset.add(decay, self._constant(rule.decay_bias, 1, -1)))
         log_decay = opset.multiply(steps, -self._tensors.read(rule.decay_rate)[None])
-        taps = self._constant(rule.convolution, -1, 1, rule.state.taps)
-        return self.delta(qkv, log_decay, opset.sigmoid(strength), taps, rule.state)
+        qkv = self.recurrence.convolve(qkv, self._tensors.read(rule.convolution), None)
+        return self.recurrence.delta(qkv, log_decay, opset.sigmoid(strength), rule.state)
+
+    def selective_scan(self, qkv: Node, step: Node, scan: SelectiveScan) -> Node:
+        read = self._tensors.read
+        steps = opset.softplus(opset.add(step, self._constant(scan.step_bias, 1, -1)))
+        qkv = self.recurrence.convolve(qkv, read(scan.convolution), read(scan.convolution_bias))
+        return self.recurrence.scan(qkv, steps, read(scan.decay_rate), read(scan.skip), scan.state)
+
+    def convolve(self, x: Node, convolution: Convolution) -> Node:
+        bias = self._tensors.read(convolution.bias) if convolution.bias else None
+        return self.recurrence.convolve(x, self._tensors.read(convolution.weight), bias)
+
+    def head_linear(self, x: Node, weight: Weight, num_heads: int) -> Node:
+        """As experts, each of which every token has chosen."""
+        size = weight.shape[1]
+        self.head_matrices.append(weight)
+        matrices = weights.expert_matrices(
+            [weight], num_heads, self._format, self._tensors, self._pool
+        )
+        by_head = reshaped(opset.transpose(reshaped(x, num_heads, size), [1, 0, 2]), size)
+        count = opset.gather(opset.shape_of(x, "i32"), [0], 0)
+        ends = opset.multiply(count, np.arange(1, num_heads + 1, dtype=np.int32))
+        products = grouped_matmul(self._rotated(by_head), matrices, ends)
+        products = opset.reshape(products, [num_heads, -1, weight.shape[0] // num_heads], False)
+        return reshaped(opset.transpose(products, [1, 0, 2]), weight.shape[0])
+
+    def join(self, parts: Sequence[Node], num_heads: int) -> Node:
+        heads = [reshaped(part, num_heads, width_of(part) // num_heads) for part in parts]
+        return reshaped(opset.concat(heads, 2), sum(map(width_of, parts)))
+
+    def position_gain(self, growth: float, period: int) -> Node:
+        if (growth, period) not in self.gains:
+            self.gains[growth, period] = parameter(f"gain.{len(self.gains)}", [-1, 1], ov.Type.f32)
+        return self.gains[growth, period]
 
     def gated_mlp(self, x: Node, mlp: GatedMlp) -> Node:
         gates, ups = self.linears(x, [mlp.gate, mlp.up])
@@ -191,7 +234,8 @@ class GraphOps:
         router = weights.matrix([experts.router.weight], "float", self._tensors, self._pool)
         scores = self._biased(opset.matmul(routed, router, False, True), [experts.router])
         scales = self._constant(experts.scales, -1) if experts.scales else None
-        routing, mlps = Routing(scores, experts, scales), experts.mlps
+        bias = self._constant(experts.choice.bias, 1, -1) if experts.choice else None
+        routing, mlps = Routing(scores, experts, scales, bias), experts.mlps
 
         def product(pairs: Node, layers: Sequence[Linear]) -> Node:
             parts = [layer.weight for layer in layers]
@@ -205,6 +249,9 @@ class GraphOps:
         gates, ups = split_columns(both, [width_of(both) // 2] * 2)
         hidden = self._rotated(gated(gates, ups, mlps[0].gating))
         return routing.combine(product(hidden, [mlp.down for mlp in mlps]))
+
+    def sigmoid_experts(self, x: Node, experts: Experts) -> Node:
+        return self.experts(x, x, experts)
 
     def activate(self, x: Node, activation: Activation) -> Node:
         return _ACTIVATIONS[activation](x)

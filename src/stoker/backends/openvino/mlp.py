@@ -6,7 +6,7 @@ import numpy as np
 
 from stoker.backends.openvino.nodes import Node, reshaped
 from stoker.backends.openvino.runtime import grouped_matmul, opset
-from stoker.models.ops import Experts, Gating
+from stoker.models.ops import Experts, Gating, SigmoidChoice
 
 
 def gated(gates: Node, ups: Node, gating: Gating) -> Node:
@@ -24,13 +24,43 @@ def gated(gates: Node, ups: Node, gating: Gating) -> Node:
     return opset.multiply(opened, ups)
 
 
+def _highest(x: Node, count: int) -> list[Node]:
+    """Of each row: the values, and their places."""
+    return list(opset.topk(x, np.int32(count), 1, "max", "value").outputs())
+
+
+def _choose_by_sigmoid(
+    scores: Node, experts: Experts, choice: SigmoidChoice, bias: Node
+) -> tuple[Node, Node]:
+    weights, count = opset.sigmoid(scores), len(experts.mlps)
+    ranks, size = opset.add(weights, bias), count // choice.num_groups
+    if choice.top_groups < choice.num_groups:
+        totals = opset.reduce_sum(_highest(reshaped(ranks, size), 2)[0], [1], False)
+        groups = _highest(reshaped(totals, choice.num_groups), choice.top_groups)[1]
+        owners = opset.constant(np.arange(count, dtype=np.int32)[None, None] // size)
+        is_kept = opset.reduce_logical_or(opset.equal(opset.unsqueeze(groups, 2), owners), [1])
+        ranks = opset.select(is_kept, ranks, np.finfo(np.float16).min.astype(np.float32))
+    chosen = _highest(ranks, experts.top_k)[1]
+    shares = opset.gather_elements(weights, chosen, 1)
+    if experts.normalizes:
+        total = opset.add(opset.reduce_sum(shares, [1], True), np.float32(choice.eps))
+        shares = opset.divide(shares, total)
+    return shares, chosen
+
+
 class Routing:
     """One layer's choices. Each pair of a token and an expert gets a row, sorted by expert."""
 
-    def __init__(self, scores: Node, experts: Experts, scales: Node | None) -> None:
-        ranked = scores if experts.normalizes else opset.softmax(scores, 1)
-        shares, chosen = opset.topk(ranked, np.int32(experts.top_k), 1, "max", "value").outputs()
-        shares = opset.softmax(shares, 1) if experts.normalizes else shares
+    def __init__(
+        self, scores: Node, experts: Experts, scales: Node | None, bias: Node | None
+    ) -> None:
+        """`bias` is that of `experts.choice`."""
+        if experts.choice:
+            shares, chosen = _choose_by_sigmoid(scores, experts, experts.choice, bias)
+        else:
+            ranked = scores if experts.normalizes else opset.softmax(scores, 1)
+            shares, chosen = _highest(ranked, experts.top_k)
+            shares = opset.softmax(shares, 1) if experts.normalizes else shares
         if scales is not None:
             shares = opset.multiply(shares, opset.gather(scales, chosen, 0))
         self._shares = reshaped(shares, experts.top_k, 1)

@@ -1,9 +1,12 @@
 """Small pieces of graph that the other modules share."""
 
 from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
 from typing import Any
 
-from stoker.backends.openvino.runtime import opset
+from stoker.backends.openvino.runtime import NodeFactory, opset, ov
+from stoker.protocol.errors import StokerError, last_line
 
 Node = Any  # OpenVINO's graph types carry no usable annotations
 
@@ -27,3 +30,26 @@ def reshaped(x: Node, *row_shape: int) -> Node:
 def split_columns(x: Node, sizes: Sequence[int]) -> list[Node]:
     parts = opset.variadic_split(x, 1, list(sizes)).outputs()
     return [reshaped(part, size) for part, size in zip(parts, sizes, strict=True)]
+
+
+def private_op(name: str, inputs: list[Node], attributes: dict[str, Any] | None = None) -> Node:
+    """One that Python has no constructor for, but the CPU plugin offers as an extension."""
+    try:
+        return _factory().create(name, inputs, attributes or {})
+    except RuntimeError as error:
+        raise StokerError(
+            f"this release of OpenVINO cannot make a {name} ({last_line(error)}); upgrade it, or "
+            "use another --backend"
+        ) from None
+
+
+@cache
+def _factory() -> Any:
+    library = next(Path(ov.__file__).parent.glob("libs/*openvino_intel_cpu_plugin.*"), None)
+    if library is None:
+        raise StokerError(
+            "recurrent layers need OpenVINO as pip installs it; use that, or another --backend"
+        )
+    factory = NodeFactory()
+    factory.add_extension(library)
+    return factory

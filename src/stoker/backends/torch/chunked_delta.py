@@ -1,7 +1,7 @@
-"""The gated delta rule in plain PyTorch, many tokens at a time.
+"""Recurrent layers in plain PyTorch, many tokens at a time.
 
-Within a chunk, the updates to the state depend on each other through a triangular system. Solving
-it turns the recurrence into a few matrix products for each chunk.
+Within a chunk, the delta rule's updates depend on each other through a triangular system. Solving
+it turns the recurrence into a few matrix products for each chunk. A selective scan has no system.
 """
 
 import numpy as np
@@ -61,12 +61,14 @@ def _advance(
     matrices: Tensor,
     histories: Tensor,
     inputs: Tensor,
-    decays: Tensor,
-    strengths: Tensor,
+    decays: Tensor | None,
+    strengths: Tensor | None,
     outputs: Tensor,
     convolution: Tensor,
+    convolution_bias: Tensor | None,
     decay_rate: Tensor,
     decay_bias: Tensor,
+    skip: Tensor | None,
     rows: Tensor,  # [batch, query]
     states: Tensor,  # [batch]
     past_lens: Tensor,  # likewise
@@ -76,46 +78,66 @@ def _advance(
     history = histories.index_select(0, states).masked_fill_(is_new, 0)
     mixed, history = _convolve(history, inputs[rows].float(), convolution, is_real.sum(1))
     histories.index_copy_(0, states, history)
+    if convolution_bias is not None:
+        mixed = mixed + convolution_bias
+    if decays is None:
+        outputs[rows] = mixed.to(outputs.dtype)
+        return
+    mixed, is_delta = functional.silu(mixed), strengths is not None
 
-    def unit_heads(x: Tensor) -> Tensor:
+    def key_heads(x: Tensor, length: float) -> Tensor:
         heads = torch.unflatten(x, 2, (-1, 1, key_size))
-        heads = heads * torch.rsqrt(heads.square().sum(4, keepdim=True) + 1e-6)
+        if is_delta:
+            heads = heads * torch.rsqrt(heads.square().sum(4, keepdim=True) + 1e-6) * length
         return heads.expand(-1, -1, -1, num_heads // heads.shape[2], -1).flatten(2, 3)
 
     key_width = (mixed.shape[2] - num_heads * value_size) // 2
     q, k, v = torch.split(mixed, [key_width, key_width, num_heads * value_size], dim=2)
     # Padding neither decays the state nor writes to it.
-    log_decays = -decay_rate * functional.softplus(decays[rows].float() + decay_bias)
-    gates = (log_decays, strengths[rows].float().sigmoid())
+    steps = functional.softplus(decays[rows].float() + decay_bias)
+    gates = -decay_rate * steps, steps if strengths is None else strengths[rows].float().sigmoid()
     by_token = [
-        unit_heads(q) * key_size**-0.5,
-        unit_heads(k),
+        key_heads(q, key_size**-0.5),
+        key_heads(k, 1),
         torch.unflatten(v, 2, (num_heads, value_size)),
         *(torch.where(is_real[:, :, None], gate, 0)[..., None] for gate in gates),
     ]
     by_head = [each.transpose(1, 2).flatten(0, 1) for each in by_token]
     state = matrices.index_select(0, states).masked_fill_(is_new[..., None], 0)
     results = [
-        _chunk(state.flatten(0, 1), *(each[:, start : start + _CHUNK_TOKENS] for each in by_head))
+        _chunk(
+            is_delta,
+            state.flatten(0, 1),
+            *(each[:, start : start + _CHUNK_TOKENS] for each in by_head),
+        )
         for start in range(0, rows.shape[1], _CHUNK_TOKENS)
     ]
     matrices.index_copy_(0, states, state)
     result = torch.unflatten(torch.cat(results, 1), 0, (-1, num_heads))
-    outputs[rows] = result.transpose(1, 2).flatten(2).to(outputs.dtype)
+    result = result.transpose(1, 2)
+    if skip is not None:
+        result = result + by_token[2] * skip[:, None]
+    outputs[rows] = result.flatten(2).to(outputs.dtype)
 
 
 def _convolve(history: Tensor, x: Tensor, taps: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
-    """The activated result, and the history that each sequence's last real token leaves."""
+    """The result, and the history that each sequence's last real token leaves."""
     joined, count = torch.cat([history, x], 1), x.shape[1]
     total = joined[:, :count] * taps[0]
     for tap in range(1, len(taps)):
         total.addcmul_(joined[:, tap : tap + count], taps[tap])
     latest = lengths[:, None] + torch.arange(len(taps) - 1, device=x.device)
-    return functional.silu(total), joined.gather(1, latest[..., None].expand_as(history))
+    return total, joined.gather(1, latest[..., None].expand_as(history))
 
 
 def _chunk(
-    state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decays: Tensor, strengths: Tensor
+    is_delta: bool,
+    state: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_decays: Tensor,
+    strengths: Tensor,
 ) -> Tensor:
     """Advances `state` in place. The others are `[heads of all sequences, tokens, width]`."""
 
@@ -125,9 +147,12 @@ def _chunk(
     since_start = log_decays.clamp(min=LEAST_LOG_DECAY).cumsum(1)
     between = kept(since_start - since_start.mT).tril()  # [later token, earlier token]
     from_start, to_end = kept(since_start), kept(since_start[:, -1:] - since_start)
-    recalled, answered = (torch.cat([k, q], 1) @ state).chunk(2, dim=1)
-    updates = strengths * (v - from_start * recalled)
-    if q.shape[1] > 1:
+    if is_delta:
+        recalled, answered = (torch.cat([k, q], 1) @ state).chunk(2, dim=1)
+        updates = strengths * (v - from_start * recalled)
+    else:
+        answered, updates = q @ state, strengths * v
+    if is_delta and q.shape[1] > 1:
         overlaps = strengths * between * (k @ k.mT)
         updates = torch.linalg.solve_triangular(overlaps, updates, upper=False, unitriangular=True)
     state.mul_(from_start[:, -1:]).baddbmm_((to_end * k).mT, updates)

@@ -51,12 +51,31 @@ def choose(scores: Tensor, top_k: int) -> Tensor:
     return scores.topk(top_k, sorted=False).indices
 
 
-def combine(
-    results: Tensor, scores: Tensor, chosen: Tensor, normalizes: bool, scales: Tensor | None
+def choose_by_sigmoid(
+    scores: Tensor, top_k: int, bias: Tensor, num_groups: int, top_groups: int
 ) -> Tensor:
-    shares = (
+    ranks = scores.sigmoid() + bias
+    if top_groups < num_groups:
+        groups = torch.unflatten(ranks, 1, (num_groups, -1))
+        totals = groups.topk(2).values.sum(2)
+        floors = torch.full_like(totals, -torch.inf).scatter(1, choose(totals, top_groups), 0.0)
+        ranks = (groups + floors[:, :, None]).flatten(1)
+    return choose(ranks, top_k)
+
+
+def softmax_shares(scores: Tensor, chosen: Tensor, normalizes: bool) -> Tensor:
+    return (
         scores.gather(1, chosen).softmax(1) if normalizes else scores.softmax(1).gather(1, chosen)
     )
+
+
+def sigmoid_shares(scores: Tensor, chosen: Tensor, eps: float | None) -> Tensor:
+    """They are normalised unless `eps` is None."""
+    shares = scores.gather(1, chosen).sigmoid()
+    return shares if eps is None else shares / (shares.sum(1, keepdim=True) + eps)
+
+
+def combine(results: Tensor, shares: Tensor, chosen: Tensor, scales: Tensor | None) -> Tensor:
     if scales is not None:
         shares = shares * scales[chosen]
     return (results * shares.to(results.dtype)[:, :, None]).sum(1)

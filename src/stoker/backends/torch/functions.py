@@ -37,6 +37,21 @@ def linear(x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None
     return functional.linear(x, weight, bias)
 
 
+def head_linear(x: Tensor, weight: Tensor, scales: Tensor | None, num_heads: int) -> Tensor:
+    if scales is not None:
+        weight = weight * scales[:, None]
+    heads = torch.unflatten(x, 1, (num_heads, -1)).transpose(0, 1)
+    return (heads @ torch.unflatten(weight, 0, (num_heads, -1)).mT).transpose(0, 1).flatten(1)
+
+
+def join(num_heads: int, *parts: Tensor) -> Tensor:
+    return torch.cat([torch.unflatten(part, 1, (num_heads, -1)) for part in parts], 2).flatten(1)
+
+
+def position_gain(positions: Tensor, growth: float, period: int, like: Tensor) -> Tensor:
+    return (1 + growth * torch.log1p((positions[:, None] // period).float())).to(like.dtype)
+
+
 def columns(x: Tensor, start: int, end: int) -> Tensor:
     return x[:, start:end]
 

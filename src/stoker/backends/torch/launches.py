@@ -36,12 +36,14 @@ class LayerState(NamedTuple):
     matrices: Tensor  # [states + 1, value heads, key size, value size], in float32
     histories: Tensor  # [states + 1, taps - 1, channels]: the convolution's inputs, in float32
     inputs: Tensor  # [most tokens + 1, channels], shared by the layers
-    decays: Tensor  # [most tokens + 1, value heads], likewise
-    strengths: Tensor  # the same shape
+    decays: Tensor | None  # [most tokens + 1, value heads], likewise; None for a convolution alone
+    strengths: Tensor | None  # the same shape; None for a selective scan too
     outputs: Tensor  # [most tokens + 1, value heads * value size]
-    convolution: Tensor  # [taps, channels]; it and the next two are in float32
-    decay_rate: Tensor
-    decay_bias: Tensor
+    convolution: Tensor  # [taps, channels]; it and the rest are in float32
+    convolution_bias: Tensor | None
+    decay_rate: Tensor | None
+    decay_bias: Tensor | None
+    skip: Tensor | None
 
 
 class Launch(NamedTuple):

@@ -43,10 +43,10 @@ class Attend:
 
 @dataclass
 class Recur:
-    inputs: list[Value]  # qkv, decay and strength
+    inputs: list[Value]  # qkv, decay and strength; a scan has two, and a convolution one
     output: Value
     state: StateSpec
-    weights: tuple[Tensor, Tensor, Tensor]  # the convolution, the decay's rate and its bias
+    weights: list[Tensor | None]  # as in `LayerState`
 
 
 Stage = Dense | Attend | Recur

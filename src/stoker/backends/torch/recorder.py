@@ -28,10 +28,12 @@ from stoker.backends.torch.program import (
     to_dense,
 )
 from stoker.backends.torch.weights import Weights
+from stoker.checkpoint.computed import constant
 from stoker.checkpoint.weights import Weight
-from stoker.models.cache_specs import CacheSpec
+from stoker.models.cache_specs import CacheSpec, StateSpec
 from stoker.models.ops import (
     Activation,
+    Convolution,
     DeltaRule,
     Experts,
     GatedMlp,
@@ -39,6 +41,7 @@ from stoker.models.ops import (
     Linear,
     Model,
     Norm,
+    SelectiveScan,
 )
 from stoker.models.rope import Rope
 
@@ -141,13 +144,27 @@ class Recorder:
         return stage.output
 
     def gated_delta(self, qkv: Value, decay: Value, strength: Value, rule: DeltaRule) -> Value:
-        self.end_stretch()
-        exact, state = self._weights.exact, rule.state
-        by_tap = exact(rule.convolution).T.contiguous()
-        weights = by_tap, exact(rule.decay_rate), exact(rule.decay_bias)
-        output = Value(state.num_value_heads * state.value_size)
-        self.stages.append(Recur([qkv, decay, strength], output, state, weights))
-        return output
+        weights = None, rule.decay_rate, rule.decay_bias, None
+        return self._recur([qkv, decay, strength], rule.state, rule.convolution, weights)
+
+    def selective_scan(self, qkv: Value, step: Value, scan: SelectiveScan) -> Value:
+        weights = scan.convolution_bias, scan.decay_rate, scan.step_bias, scan.skip
+        return self._recur([qkv, step], scan.state, scan.convolution, weights)
+
+    def convolve(self, x: Value, convolution: Convolution) -> Value:
+        weights = convolution.bias, None, None, None
+        return self._recur([x], convolution.state, convolution.weight, weights)
+
+    def head_linear(self, x: Value, weight: Weight, num_heads: int) -> Value:
+        matrix = self._weights.matrix([weight])
+        return self._call(weight.shape[0], functions.head_linear, x, *matrix, num_heads)
+
+    def join(self, parts: Sequence[Value], num_heads: int) -> Value:
+        return self._call(sum(part.width for part in parts), functions.join, num_heads, *parts)
+
+    def position_gain(self, growth: float, period: int) -> Value:
+        one = self._weights.vector([constant(1, 1)])
+        return self._call(1, functions.position_gain, POSITIONS, growth, period, one)
 
     def gated_mlp(self, x: Value, mlp: GatedMlp) -> Value:
         both = self._product(x, [mlp.gate, mlp.up])
@@ -158,15 +175,25 @@ class Recorder:
         mlps, top_k = experts.mlps, experts.top_k
         router = self._exact(experts.router.weight), self._exact(experts.router.bias)
         scores = self._call(len(mlps), mixture.score, routed, *router)
-        chosen = self._call(top_k, mixture.choose, scores, top_k)
+        if choice := experts.choice:
+            ranking = self._exact(choice.bias), choice.num_groups, choice.top_groups
+            chosen = self._call(top_k, mixture.choose_by_sigmoid, scores, top_k, *ranking)
+            eps = choice.eps if experts.normalizes else None
+            shares = self._call(top_k, mixture.sigmoid_shares, scores, chosen, eps)
+        else:
+            chosen = self._call(top_k, mixture.choose, scores, top_k)
+            shares = self._call(top_k, mixture.softmax_shares, scores, chosen, experts.normalizes)
         stacks = (
             *self._stack([each for mlp in mlps for each in (mlp.gate, mlp.up)], len(mlps)),
             *self._stack([mlp.down for mlp in mlps], len(mlps)),
         )
         width, gating = mlps[0].down.weight.shape[0], astuple(mlps[0].gating)
         results = self._call(top_k * width, self._ways.experts, x, chosen, gating, *stacks)
-        weighing = scores, chosen, experts.normalizes, self._exact(experts.scales)
-        return self._call(width, mixture.combine, results, *weighing)
+        scales = self._exact(experts.scales)
+        return self._call(width, mixture.combine, results, shares, chosen, scales)
+
+    def sigmoid_experts(self, x: Value, experts: Experts) -> Value:
+        return self.experts(x, x, experts)
 
     def activate(self, x: Value, activation: Activation) -> Value:
         return self._call(x.width, functions.activate, x, activation)
@@ -213,6 +240,15 @@ class Recorder:
         attended = self._call(q.width, functions.masked_attention, q, k, v, MASK, head_size)
         self.end_stretch()  # so that the layers share one compiled function
         return attended
+
+    def _recur(
+        self, inputs: list[Value], state: StateSpec, taps: Weight, weights: Sequence[Weight | None]
+    ) -> Value:
+        self.end_stretch()
+        by_tap = self._weights.exact(taps).T.contiguous()
+        output = Value(state.num_value_heads * state.value_size)
+        self.stages.append(Recur(inputs, output, state, [by_tap, *map(self._exact, weights)]))
+        return output
 
     def _select(self, x: Value) -> Value:
         self.selected[rows := Value(x.width)] = x

@@ -173,17 +173,18 @@ class Runner:
         return run
 
     def _recur(self, stage: Recur) -> _RunStage:
-        inputs, decays, strengths, outputs = (
+        *inputs, outputs = (
             self._buffer(("delta", number), value.width)
             for number, value in enumerate([*stage.inputs, stage.output])
         )
         state = self.pools.add_state(stage.state)
         self._delta = delta = self._delta or self._new_delta()
-        advance = delta.bind(LayerState(*state, inputs, decays, strengths, outputs, *stage.weights))
+        fields = [*state, *[*inputs, None, None][:3], outputs, *stage.weights]
+        advance = delta.bind(LayerState._make(fields))
 
         def run(step: _Step) -> None:
             count = len(step.values[stage.inputs[0]])
-            for buffer, value in zip((inputs, decays, strengths), stage.inputs, strict=True):
+            for buffer, value in zip(inputs, stage.inputs, strict=True):
                 buffer[:count] = step.values[value]
             for key, arrays in step.launches[delta]:
                 advance(key, arrays)

@@ -114,7 +114,7 @@ enum {
     KEY_TILE = 128, /* keys whose products are summed as integers */
     TILE_BLOCKS = KEY_TILE / BLOCK,
     KEY_SPAN = 512,    /* keys that one thread attends to alone */
-    MAX_HEAD = 512,    /* elements */
+    MAX_HEAD = 640,    /* elements */
     PARTIAL_EXTRA = 32 /* floats after a partial result's values: see Partial */
 };
 
@@ -172,6 +172,15 @@ static inline Partial *partial_at(float *partials, size_t row, int padded) {
  * updated as strips of [key size][STRIP] floats, each of which fits the L1 cache. */
 enum { STRIP = 32, MAX_TAPS = 16 };
 
+/* One head's part of a convolution. */
+typedef struct {
+    const float *weights, *bias; /* [taps][stride]; and [size], or NULL */
+    size_t stride;
+    int taps, size;
+    bool has_silu;
+    float length; /* that the result is brought to, unless it is 0 */
+} HeadFilter;
+
 typedef struct {
     float decay, strength;
 } DeltaGates;
@@ -182,5 +191,7 @@ typedef struct {
     const float *values;         /* [count][value_stride], from the strip's first column */
     const DeltaGates *gates;     /* [count] */
     int count, key_size, value_stride;
-    int columns; /* of the strip, without its padding */
+    int columns;  /* of the strip, without its padding */
+    bool is_scan; /* the state takes each value as it is, and not its error */
+    float skip;   /* of the value, which a scan adds to its output */
 } DeltaTokens;

@@ -31,8 +31,10 @@ class KernelAttention:
     def __init__(self, device: Device, limits: Limits, spec: CacheSpec, num_heads: int) -> None:
         self._limits = limits
         self._window = spec.window
-        self._group = num_heads // spec.num_kv_heads
         self._padded_size = max(triton.next_power_of_2(spec.head_size), 16)
+        self._group = group = num_heads // spec.num_kv_heads
+        if self._padded_size * _LEAST_TILE_ROWS > _TILE_VALUES:  # latent attention's one large head
+            self._group = max(n for n in range(1, _LEAST_TILE_ROWS + 1) if group % n == 0)
         # It stays in place, so that a step sends only the entries that it has.
         most_entries = limits.max_batch * limits.sequence_blocks
         self._tables = torch.zeros(most_entries, dtype=torch.int32, device=device.handle)
@@ -60,23 +62,25 @@ class KernelAttention:
     def bind(self, layer: LayerCache) -> RunLaunch:
         num_kv_heads, _, block_size, head_size = layer.values.shape
         _, num_heads, _ = layer.queries.shape
+        num_groups = num_heads // self._group
         block_bytes = 2 * block_size * self._padded_size * layer.values.itemsize
         sizes = {"NUM_HEADS": num_heads, "HEAD_SIZE": head_size, "PADDED_SIZE": self._padded_size}
 
         def run(num_tokens: Hashable, arrays: Sequence[Tensor]) -> None:
             (tiles,) = arrays
             assert isinstance(num_tokens, int)
-            num_parts = self._count_parts(num_tokens, len(tiles) * num_kv_heads)
+            num_parts = self._count_parts(num_tokens, len(tiles) * num_groups)
             results, log_totals = layer.outputs, None
             if num_parts > 1:
                 shape = num_tokens, num_heads, num_parts
                 results = results.new_empty((*shape, head_size), dtype=torch.float32)
                 log_totals = results.new_empty(shape)
-            _attend[len(tiles), num_kv_heads, num_parts](
+            _attend[len(tiles), num_groups, num_parts](
                 *(layer.keys, layer.values, layer.queries, layer.sinks, results, log_totals, tiles),
                 *(self._tables, layer.keys.stride(0), layer.scale, self._window or _NO_WINDOW),
                 **sizes,
                 GROUP=self._group,
+                KV_HEAD_GROUPS=num_groups // num_kv_heads,
                 BLOCK_SIZE=block_size,
                 ROWS=self._tile_rows(num_tokens),
                 PARTS=num_parts,
@@ -118,6 +122,7 @@ def _attend(  # type: ignore[no-untyped-def]
     HEAD_SIZE: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
     GROUP: tl.constexpr,
+    KV_HEAD_GROUPS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     PARTS: tl.constexpr,
@@ -125,10 +130,11 @@ def _attend(  # type: ignore[no-untyped-def]
     tile = tiles + 4 * tl.program_id(0)
     first_token, num_tokens = tl.load(tile), tl.load(tile + 1).to(tl.int32)  # none in padding
     first_position, table = tl.load(tile + 2).to(tl.int32), tables + tl.load(tile + 3)
-    kv_head, part = tl.program_id(1).to(tl.int64), tl.program_id(2)
+    group, part = tl.program_id(1).to(tl.int64), tl.program_id(2)
+    kv_head = group // KV_HEAD_GROUPS
 
     rows, columns, slots = tl.arange(0, ROWS), tl.arange(0, PADDED_SIZE), tl.arange(0, BLOCK_SIZE)
-    tokens, heads = rows // GROUP, kv_head * GROUP + rows % GROUP
+    tokens, heads = rows // GROUP, group * GROUP + rows % GROUP
     places = (first_token + tokens) * NUM_HEADS + heads
     in_head = columns[None, :] < HEAD_SIZE
     is_real = (tokens[:, None] < num_tokens) & in_head

@@ -1,4 +1,4 @@
-"""The gated delta rule as two kernels: the convolution, and then the recurrence.
+"""A recurrent layer as two kernels: the convolution, and then any recurrence.
 
 A program of the second keeps a few columns of one head's state in registers, and advances it a
 chunk of tokens at a time, as `chunked_delta` does.
@@ -37,18 +37,24 @@ class KernelDelta:
         def run(num_tokens: Hashable, arrays: Sequence[Tensor]) -> None:
             (sequences,) = arrays
             assert isinstance(num_tokens, int)
-            mixed = layer.inputs.new_empty((num_tokens, channels), dtype=torch.float32)
+            mixed = layer.outputs
+            if key_size:
+                mixed = mixed.new_empty((num_tokens, channels), dtype=torch.float32)
             _convolve[len(sequences), triton.cdiv(channels, _CONVOLVED_CHANNELS)](
-                *(layer.histories, layer.inputs, layer.convolution, mixed, sequences),
+                *(layer.histories, layer.inputs, layer.convolution, layer.convolution_bias),
+                *(mixed, sequences),
+                HAS_SILU=key_size > 0,
                 CHANNELS=channels,
                 TAPS=taps,
                 PADDED_TAPS=triton.next_power_of_2(taps),
                 ROWS=_CONVOLVED_TOKENS,
                 COLUMNS=_CONVOLVED_CHANNELS,
             )
+            if not key_size:
+                return
             _recur[triton.cdiv(value_size, _STATE_COLUMNS), num_heads, len(sequences)](
                 *(layer.matrices, mixed, layer.decays, layer.strengths, layer.outputs),
-                *(layer.decay_rate, layer.decay_bias, sequences),
+                *(layer.decay_rate, layer.decay_bias, layer.skip, sequences),
                 NUM_KEY_HEADS=(channels - num_heads * value_size) // (2 * key_size),
                 NUM_HEADS=num_heads,
                 KEY_SIZE=key_size,
@@ -79,8 +85,10 @@ def _convolve(  # type: ignore[no-untyped-def]
     histories,
     inputs,
     convolution,
+    bias,
     mixed,
     sequences,
+    HAS_SILU: tl.constexpr,
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
     PADDED_TAPS: tl.constexpr,
@@ -102,8 +110,16 @@ def _convolve(  # type: ignore[no-untyped-def]
                 earlier = tokens + (tap + 1 - TAPS)
                 x = _inputs_at(earlier, history, own, is_column, length, past_len, CHANNELS, TAPS)
                 total += x * tl.load(convolution + tap * CHANNELS + columns, mask=is_column)
+            if bias is not None:
+                total += tl.load(bias + columns, mask=is_column)
+            if HAS_SILU:
+                total *= tl.sigmoid(total)
             places = mixed + (first_token + tokens[:, None]) * CHANNELS + columns
-            tl.store(places, total * tl.sigmoid(total), mask=is_column & (tokens[:, None] < length))
+            tl.store(
+                places,
+                total.to(mixed.dtype.element_ty),
+                mask=is_column & (tokens[:, None] < length),
+            )
 
         slots = tl.arange(0, PADDED_TAPS)
         latest = length + slots + (1 - TAPS)
@@ -118,10 +134,11 @@ def _recur(  # type: ignore[no-untyped-def]
     matrices,
     mixed,
     decays,
-    strengths,
+    strengths,  # None for a selective scan
     outputs,
     decay_rate,
     decay_bias,
+    skip,
     sequences,
     NUM_KEY_HEADS: tl.constexpr,
     NUM_HEADS: tl.constexpr,
@@ -159,10 +176,7 @@ def _recur(  # type: ignore[no-untyped-def]
         v = tl.load(
             own + 2 * key_width + value_columns, mask=is_real[:, None] & in_value, other=0.0
         )
-        q *= tl.rsqrt((tl.sum(q * q, 1) + 1e-6) * KEY_SIZE)[:, None]
-        k *= tl.rsqrt(tl.sum(k * k, 1) + 1e-6)[:, None]
         gates = tokens * NUM_HEADS + head
-        strength = tl.sigmoid(tl.load(strengths + gates, mask=is_real, other=0.0).to(tl.float32))
         decay = tl.load(decays + gates, mask=is_real, other=0.0).to(tl.float32) + bias
         softplus = tl.maximum(decay, 0.0) + tl.log(1 + tl.exp(-tl.abs(decay)))
         log_decay = tl.where(is_real, tl.maximum(-rate * softplus, _LEAST_LOG_DECAY), 0.0)
@@ -172,13 +186,22 @@ def _recur(  # type: ignore[no-untyped-def]
         gaps = since_start[:, None] - since_start[None, :]
         between = tl.exp(tl.where(later >= earlier, gaps, float("-inf")))
 
-        overlaps = strength[:, None] * between * tl.dot(k, tl.trans(k), input_precision=PRECISION)
-        inverse = _invert(overlaps, later, earlier, LOG_TOKENS, PRECISION)
-        errors = v - from_start * tl.dot(k, state, input_precision=PRECISION)
-        updates = tl.dot(inverse, strength[:, None] * errors, input_precision=PRECISION)
+        if strengths is not None:
+            q *= tl.rsqrt((tl.sum(q * q, 1) + 1e-6) * KEY_SIZE)[:, None]
+            k *= tl.rsqrt(tl.sum(k * k, 1) + 1e-6)[:, None]
+            strength = tl.load(strengths + gates, mask=is_real, other=0.0).to(tl.float32)
+            strength = tl.sigmoid(strength)[:, None]
+            overlaps = strength * between * tl.dot(k, tl.trans(k), input_precision=PRECISION)
+            inverse = _invert(overlaps, later, earlier, LOG_TOKENS, PRECISION)
+            errors = v - from_start * tl.dot(k, state, input_precision=PRECISION)
+            updates = tl.dot(inverse, strength * errors, input_precision=PRECISION)
+        else:
+            updates = softplus[:, None] * v
         reach = between * tl.dot(q, tl.trans(k), input_precision=PRECISION)
         result = from_start * tl.dot(q, state, input_precision=PRECISION)
         result = tl.dot(reach, updates, result, input_precision=PRECISION)
+        if skip is not None:
+            result += tl.load(skip + head) * v
         tl.store(
             outputs + tokens[:, None] * (NUM_HEADS * VALUE_SIZE) + value_columns,
             result.to(outputs.dtype.element_ty),

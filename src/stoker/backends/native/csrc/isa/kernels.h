@@ -64,12 +64,10 @@ typedef struct {
     /* `y` has `count` values, or else one. */
     void (*multiply)(const float *x, const float *y, bool is_single, int count, float *out);
 
-    /* One token's head: silu of the sum of `inputs[tap] * weights[tap * stride]`, brought to
-     * `length` unless that is 0. `out` is padded as heads are. */
-    void (*convolve)(const float *const *inputs, const float *weights, size_t stride, int taps,
-                     int size, float length, float *out);
-    /* exp(-rate * softplus(decay)) and sigmoid(strength). */
-    DeltaGates (*delta_gates)(float rate, float decay, float strength);
+    /* One token's head, from an input for each tap. `out` is padded as heads are. */
+    void (*convolve)(const HeadFilter *filter, const float *const *inputs, float *out);
+    /* exp(-rate * softplus(decay)); and sigmoid(*strength), or that softplus if it is NULL. */
+    DeltaGates (*delta_gates)(float rate, float decay, const float *strength);
     /* Takes the strip through all the tokens. */
     void (*update_strip)(const DeltaTokens *tokens, float *strip, Destination out);
 

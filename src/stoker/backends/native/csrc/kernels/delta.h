@@ -1,19 +1,19 @@
-/* Gated DeltaNet. A lane holds one column of the state, and sums it in the order of the keys. */
+/* Gated DeltaNet and Mamba-2. A lane holds one column of the state, and sums it in the order of
+ * the keys. */
 #pragma once
 
-static void convolve(const float *const *inputs, const float *weights, size_t stride, int taps,
-                     int size, float length, float *out) {
-    int padded = padded_head(size), i = 0;
+static void convolve(const HeadFilter *filter, const float *const *inputs, float *out) {
+    int size = filter->size, padded = padded_head(size), i = 0;
     for (; i < size; i += LANES) {
-        vf sum = {0};
-        for (int tap = 0; tap < taps; tap++)
+        vf sum = filter->bias ? load_some(filter->bias + i, size - i) : (vf){0};
+        for (int tap = 0; tap < filter->taps; tap++)
             sum = vfma(load_some(inputs[tap] + i, size - i),
-                       load_some(weights + tap * stride + i, size - i), sum);
-        store_f(out + i, times_sigmoid(sum, sum * LOG2_E));
+                       load_some(filter->weights + tap * filter->stride + i, size - i), sum);
+        store_f(out + i, filter->has_silu ? times_sigmoid(sum, sum * LOG2_E) : sum);
     }
     for (; i < padded; i += LANES) store_f(out + i, (vf){0});
-    if (length == 0) return;
-    float gain = length / __builtin_sqrtf(sum_of_squares(out, padded) + 1e-6f);
+    if (filter->length == 0) return;
+    float gain = filter->length / __builtin_sqrtf(sum_of_squares(out, padded) + 1e-6f);
     for (i = 0; i < padded; i += LANES) store_f(out + i, load_f(out + i) * gain);
 }
 
@@ -22,22 +22,24 @@ INLINE float decay_of(float exponent) {
     return vexp2(splat_f(exponent * -LOG2_E))[0] / vexp2((vf){0})[0];
 }
 
-static DeltaGates delta_gates(float rate, float decay, float strength) {
+static DeltaGates delta_gates(float rate, float decay, const float *strength) {
     /* softplus(x) = max(x, 0) + log(1 + y) for y = exp(-|x|), and that log is 2 atanh(y / (2 + y)).
      */
     float y = decay_of(__builtin_fabsf(decay)), z = y / (2 + y), series = 0;
     UNROLLED_FOR (int odd = 13; odd > 0; odd -= 2) series = series * (z * z) + 2.0f / (float)odd;
     float softplus = (decay > 0 ? decay : 0) + series * z;
     return (DeltaGates){decay_of(rate * softplus),
-                        times_sigmoid(splat_f(1), splat_f(strength * LOG2_E))[0]};
+                        strength ? times_sigmoid(splat_f(1), splat_f(*strength * LOG2_E))[0]
+                                 : softplus};
 }
 
 /* One pass over TILE_VECS vectors of columns does a token's update and its output, and also
  * recalls what the state holds for the next token's key. */
-INLINE void update_columns(const DeltaTokens *t, int column, float *state, Destination out) {
+INLINE void update_columns(bool is_scan, const DeltaTokens *t, int column, float *state,
+                           Destination out) {
     int size = t->key_size, padded = padded_head(size);
     vf recalled[TILE_VECS] = {{0}};
-    for (int i = 0; i < size; i++)
+    for (int i = 0; i < size && !is_scan; i++)
         UNROLLED_FOR (int v = 0; v < TILE_VECS; v++)
             recalled[v] =
                 vfma(load_f(state + i * STRIP + v * LANES), splat_f(t->keys[i]), recalled[v]);
@@ -53,8 +55,10 @@ INLINE void update_columns(const DeltaTokens *t, int column, float *state, Desti
         DeltaGates gates = t->gates[token];
         vf change[TILE_VECS], answer[TILE_VECS];
         UNROLLED_FOR (int v = 0; v < TILE_VECS; v++) {
-            change[v] = (load_f(value + v * LANES) - recalled[v] * gates.decay) * gates.strength;
-            recalled[v] = answer[v] = (vf){0};
+            vf given = load_f(value + v * LANES);
+            change[v] = (is_scan ? given : given - recalled[v] * gates.decay) * gates.strength;
+            answer[v] = is_scan ? given * t->skip : (vf){0};
+            recalled[v] = (vf){0};
         }
         for (int i = 0; i < size; i++) {
             float *row = state + i * STRIP;
@@ -65,7 +69,7 @@ INLINE void update_columns(const DeltaTokens *t, int column, float *state, Desti
                 vf updated = vfma(own, change[v], load_f(row + v * LANES) * gates.decay);
                 store_f(row + v * LANES, updated);
                 answer[v] = vfma(updated, asked, answer[v]);
-                recalled[v] = vfma(updated, next, recalled[v]);
+                if (!is_scan) recalled[v] = vfma(updated, next, recalled[v]);
             }
         }
         UNROLLED_FOR (int v = 0; v < TILE_VECS; v++)
@@ -76,5 +80,8 @@ INLINE void update_columns(const DeltaTokens *t, int column, float *state, Desti
 
 static void update_strip(const DeltaTokens *tokens, float *strip, Destination out) {
     for (int column = 0; column < tokens->columns; column += TILE_VECS * LANES)
-        update_columns(tokens, column, strip + column, out);
+        if (tokens->is_scan)
+            update_columns(true, tokens, column, strip + column, out);
+        else
+            update_columns(false, tokens, column, strip + column, out);
 }

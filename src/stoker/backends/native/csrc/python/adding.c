@@ -34,6 +34,12 @@ static bool to_next_input(PlanObject *self, PyObject *tuple, Op *op) {
            to_norm(self, norm, &x->norm);
 }
 
+/* The last of them may be None, or both. */
+static bool to_later_inputs(PlanObject *self, PyObject *y, PyObject *z, Op *op) {
+    if (y == Py_None && z == Py_None) return true;
+    return to_next_input(self, y, op) && (z == Py_None || to_next_input(self, z, op));
+}
+
 static bool to_target(PyObject *tuple, Op *op) {
     int accumulate;
     if (!is_tuple(tuple) || !PyArg_ParseTuple(tuple, "ifp", &op->output, &op->scale, &accumulate))
@@ -52,26 +58,31 @@ static bool to_mlp(PlanObject *self, PyObject *tuple, Op *op) {
 }
 
 static bool to_router(PlanObject *self, PyObject *tuple, Router *router) {
-    PyObject *weights, *bias, *scales;
+    PyObject *weights, *bias, *scales, *choice_bias = Py_None;
     int normalizes;
-    if (!is_tuple(tuple) || !PyArg_ParseTuple(tuple, "OOOiip", &weights, &bias, &scales,
-                                              &router->experts, &router->top_k, &normalizes))
+    if (!is_tuple(tuple) ||
+        !PyArg_ParseTuple(tuple, "OOOiip|Ofii", &weights, &bias, &scales, &router->experts,
+                          &router->top_k, &normalizes, &choice_bias, &router->eps, &router->groups,
+                          &router->top_groups))
         return false;
     router->normalizes = normalizes;
     return to_floats(self, weights, READ, &router->weights) &&
            to_floats(self, bias, OPTIONAL, &router->bias) &&
+           to_floats(self, choice_bias, OPTIONAL, &router->choice_bias) &&
            to_floats(self, scales, OPTIONAL, &router->scales);
 }
 
 static bool to_rule(PlanObject *self, PyObject *tuple, DeltaRule *rule) {
-    PyObject *convolution, *rates, *biases;
+    PyObject *convolution, *rates, *biases, *convolution_bias = Py_None, *skips = Py_None;
     return is_tuple(tuple) &&
-           PyArg_ParseTuple(tuple, "(iiiii)OOO", &rule->key_heads, &rule->value_heads,
+           PyArg_ParseTuple(tuple, "(iiiii)OOO|OO", &rule->key_heads, &rule->value_heads,
                             &rule->key_size, &rule->value_size, &rule->taps, &convolution, &rates,
-                            &biases) &&
+                            &biases, &convolution_bias, &skips) &&
+           to_floats(self, convolution_bias, OPTIONAL, &rule->convolution_bias) &&
+           to_floats(self, skips, OPTIONAL, &rule->skips) &&
            to_floats(self, convolution, READ, &rule->convolution) &&
-           to_floats(self, rates, READ, &rule->decay_rates) &&
-           to_floats(self, biases, READ, &rule->decay_biases);
+           to_floats(self, rates, OPTIONAL, &rule->decay_rates) &&
+           to_floats(self, biases, OPTIONAL, &rule->decay_biases);
 }
 
 /* ACTIVATIONS if there is no such name. */
@@ -156,9 +167,7 @@ PyObject *add_attention(PlanObject *self, PyObject *args) {
     return add(
         self,
         PyArg_ParseTuple(args, "OOOiOfi", &q, &k, &v, &op.cache, &sinks, &op.scale, &op.output) &&
-            to_next_input(self, q, &op) &&
-            ((k == Py_None && v == Py_None) ||
-             (to_next_input(self, k, &op) && to_next_input(self, v, &op))) &&
+            to_next_input(self, q, &op) && to_later_inputs(self, k, v, &op) &&
             to_floats(self, sinks, OPTIONAL, &op.sinks),
         &op);
 }
@@ -168,8 +177,8 @@ PyObject *add_delta(PlanObject *self, PyObject *args) {
     PyObject *qkv, *decay, *strength, *rule;
     return add(self,
                PyArg_ParseTuple(args, "OOOOi", &qkv, &decay, &strength, &rule, &op.output) &&
-                   to_next_input(self, qkv, &op) && to_next_input(self, decay, &op) &&
-                   to_next_input(self, strength, &op) && to_rule(self, rule, &op.rule),
+                   to_next_input(self, qkv, &op) && to_later_inputs(self, decay, strength, &op) &&
+                   to_rule(self, rule, &op.rule),
                &op);
 }
 
@@ -198,6 +207,29 @@ PyObject *add_multiply(PlanObject *self, PyObject *args) {
                PyArg_ParseTuple(args, "OOi", &x, &y, &op.output) && to_next_input(self, x, &op) &&
                    to_next_input(self, y, &op),
                &op);
+}
+
+PyObject *add_head_linear(PlanObject *self, PyObject *args) {
+    Op op = {.kind = HEAD_LINEAR};
+    PyObject *x, *matrices;
+    return add(self,
+               PyArg_ParseTuple(args, "OOi", &x, &matrices, &op.output) &&
+                   to_next_input(self, x, &op) && to_matrix(self, matrices, &op.matrix),
+               &op);
+}
+
+PyObject *add_join(PlanObject *self, PyObject *args) {
+    Op op = {.kind = JOIN};
+    PyObject *x, *y, *z;
+    return add(self,
+               PyArg_ParseTuple(args, "OOOi", &x, &y, &z, &op.output) &&
+                   to_next_input(self, x, &op) && to_later_inputs(self, y, z, &op),
+               &op);
+}
+
+PyObject *add_position_gain(PlanObject *self, PyObject *args) {
+    Op op = {.kind = POSITION_GAIN};
+    return add(self, PyArg_ParseTuple(args, "fii", &op.scale, &op.period, &op.output), &op);
 }
 
 PyObject *add_gather(PlanObject *self, PyObject *args) {

@@ -189,12 +189,32 @@ static PyObject *sample(PlanObject *self, PyObject *args) {
 
 #define METHOD(name) {#name, (PyCFunction)name, METH_VARARGS, NULL}
 static PyMethodDef methods[] = {
-    METHOD(add_buffer),  METHOD(add_cache),   METHOD(add_embed),      METHOD(add_angles),
-    METHOD(add_linear),  METHOD(add_mlp),     METHOD(add_experts),    METHOD(add_attention),
-    METHOD(add_delta),   METHOD(add_copy),    METHOD(add_activation), METHOD(add_multiply),
-    METHOD(add_gather),  METHOD(add_import),  METHOD(add_export),     METHOD(accept_drafts),
-    METHOD(bind_thread), METHOD(job_sizes),   METHOD(block_bytes),    METHOD(run),
-    METHOD(sample),      METHOD(set_adapter), {NULL, NULL, 0, NULL},
+    METHOD(add_buffer),
+    METHOD(add_cache),
+    METHOD(add_embed),
+    METHOD(add_angles),
+    METHOD(add_linear),
+    METHOD(add_mlp),
+    METHOD(add_experts),
+    METHOD(add_attention),
+    METHOD(add_delta),
+    METHOD(add_copy),
+    METHOD(add_activation),
+    METHOD(add_multiply),
+    METHOD(add_gather),
+    METHOD(add_import),
+    METHOD(add_export),
+    METHOD(accept_drafts),
+    METHOD(bind_thread),
+    METHOD(job_sizes),
+    METHOD(block_bytes),
+    METHOD(run),
+    METHOD(sample),
+    METHOD(set_adapter),
+    METHOD(add_head_linear),
+    METHOD(add_join),
+    METHOD(add_position_gain),
+    {NULL, NULL, 0, NULL},
 };
 
 static PyType_Slot slots[] = {

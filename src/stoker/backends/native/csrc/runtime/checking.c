@@ -30,11 +30,13 @@ static bool has_its_inputs(const Op *op) {
     switch (op->kind) {
     case EMBED:
     case IMPORT:
+    case POSITION_GAIN:
     case ANGLES: return op->num_inputs == 0;
     case EXPERTS:
     case MULTIPLY: return op->num_inputs == 2;
     case ATTENTION: return op->num_inputs == 1 || op->num_inputs == 3;
-    case DELTA: return op->num_inputs == 3;
+    case DELTA: return is_within(op->num_inputs, 1, 3);
+    case JOIN: return is_within(op->num_inputs, 2, 3);
     default: return op->num_inputs == 1;
     }
 }
@@ -96,7 +98,29 @@ static const char *check_experts(const Op *op, const Buffer *out) {
         !is_absent_or_holds(router->bias, padded) ||
         !is_absent_or_holds(router->scales, router->experts))
         return "the router does not fit its input and its experts";
+    if (router->choice_bias.data &&
+        (!holds_floats(router->choice_bias, router->experts) ||
+         !is_within(router->groups, 1, max_int(router->experts / 2, 1)) ||
+         router->experts % router->groups || !is_within(router->top_groups, 1, router->groups)))
+        return "the groups do not fit the experts";
     return check_product(op, out, router->experts);
+}
+
+static const char *check_head_product(const Op *op, const Buffer *out) {
+    int size = op->inputs[0].head_size, heads = op->inputs[0].width / size;
+    if (heads > MAX_HEADS || !are_matrices(&op->matrix, size, heads, heads))
+        return "the matrices do not fit the heads";
+    return (int64_t)heads * op->matrix.outputs == out->width
+               ? NULL
+               : "the matrices do not fit their output";
+}
+
+static const char *check_join(const Op *op, const Buffer *out) {
+    int width = 0;
+    for (const Operand *x = op->inputs; x < op->inputs + op->num_inputs; width += x++->width)
+        if (x->width / x->head_size != op->inputs->width / op->inputs->head_size)
+            return "the parts differ in their numbers of heads";
+    return width == out->width ? NULL : "the parts do not fill their output";
 }
 
 static const char *check_attention(const Plan *plan, const Op *op, const Buffer *out) {
@@ -116,19 +140,24 @@ static const char *check_attention(const Plan *plan, const Op *op, const Buffer 
 static const char *check_delta(const Op *op, const Buffer *out) {
     const DeltaRule *rule = &op->rule;
     if (out->wanted_only) return "a recurrence needs every row";
-    if (!is_within(rule->key_size, 1, MAX_HEAD) || !is_within(rule->value_size, 1, MAX_HEAD))
+    bool has_keys = op->num_inputs > 1;
+    if (!is_within(rule->key_size, has_keys, has_keys * MAX_HEAD) ||
+        !is_within(rule->value_size, 1, MAX_HEAD))
         return "the head size is out of range";
-    if (rule->key_heads < 1 || !is_within(rule->value_heads, 1, MAX_HEADS) ||
-        rule->value_heads % rule->key_heads)
+    if (!is_within(rule->value_heads, 1, MAX_HEADS) ||
+        (has_keys ? rule->key_heads < 1 || rule->value_heads % rule->key_heads
+                  : rule->key_heads != 0))
         return "the numbers of heads are out of range";
     if (!is_within(rule->taps, 1, MAX_TAPS)) return "the convolution's length is out of range";
-    if (op->inputs[0].width != delta_channels(rule) || op->inputs[1].width != rule->value_heads ||
-        op->inputs[2].width != rule->value_heads ||
-        out->width != rule->value_heads * rule->value_size)
-        return "the heads do not fit the buffers";
+    for (int i = 0; i < op->num_inputs; i++)
+        if (op->inputs[i].width != (i ? rule->value_heads : delta_channels(rule)) ||
+            out->width != rule->value_heads * rule->value_size)
+            return "the heads do not fit the buffers";
     return holds_floats(rule->convolution, (size_t)rule->taps * delta_channels(rule)) &&
-                   holds_floats(rule->decay_rates, rule->value_heads) &&
-                   holds_floats(rule->decay_biases, rule->value_heads)
+                   is_absent_or_holds(rule->convolution_bias, delta_channels(rule)) &&
+                   is_absent_or_holds(rule->skips, rule->value_heads) &&
+                   (!has_keys || (holds_floats(rule->decay_rates, rule->value_heads) &&
+                                  holds_floats(rule->decay_biases, rule->value_heads)))
                ? NULL
                : "the recurrence's weights do not fit its heads";
 }
@@ -165,6 +194,12 @@ const char *check_op(const Plan *plan, const Op *op) {
     case EXPERTS: return check_experts(op, out);
     case ATTENTION: return check_attention(plan, op, out);
     case DELTA: return check_delta(op, out);
+    case HEAD_LINEAR: return check_head_product(op, out);
+    case JOIN: return check_join(op, out);
+    case POSITION_GAIN:
+        return !out->wanted_only && out->width == 1 && op->period > 0
+                   ? NULL
+                   : "a gain needs a period, and one column of every row";
     case IMPORT:
     case EXPORT: return op->array.data ? NULL : "there is no array";
     case COPY:

@@ -1,9 +1,19 @@
 /* The operations that no product or attention could absorb, divided among the threads by row. */
+#include <string.h>
+
 #include "run.h"
 
 enum { TASK_FLOATS = 16384 }; /* less work is not worth handing to another thread */
 
 static int task_rows(const Run *run) { return ceil_div(TASK_FLOATS, run->output.width); }
+
+static void join_heads(const Run *run, int row, float *out) {
+    const Operand *parts = run->op->inputs;
+    for (int head = 0; head < parts->width / parts->head_size; head++)
+        for (int i = 0; i < run->op->num_inputs; out += parts[i++].head_size)
+            memmove(out, row_at(&run->inputs[i], row) + head * parts[i].head_size,
+                    sizeof(float) * parts[i].head_size);
+}
 
 static void compute_rows(void *context, int task, int thread) {
     (void)thread;
@@ -17,6 +27,8 @@ static void compute_rows(void *context, int task, int thread) {
         float *out = row_at(&run->output, row);
         if (op->kind == ACTIVATE)
             kernels->activate(op->activation, op->scale, x, width, out);
+        else if (op->kind == JOIN)
+            join_heads(run, row, out);
         else if (op->kind == MULTIPLY)
             kernels->multiply(x, row_at(&run->inputs[1], row), run->inputs[1].width == 1, width,
                               out);

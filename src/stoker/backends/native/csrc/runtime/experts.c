@@ -2,6 +2,7 @@
  * and all of them share two jobs: one for the hidden layers, and one for the outputs.
  *
  * A row's experts are added onto its output in the order of their numbers, whatever the batch. */
+#include <math.h>
 #include <string.h>
 
 #include "products.h"
@@ -34,14 +35,6 @@ typedef struct {
     Codes input, gated;   /* a row for each visit */
 } Mixture;
 
-/* For multiplying, which asks of the balance only whether there is one. */
-static Matrix matrix_of(const Matrix *first, int expert) {
-    Matrix matrix = *first;
-    matrix.tiles = panel_tiles(first, expert * first->panels);
-    if (matrix.bias) matrix.bias += (size_t)expert * first->panels * PANEL;
-    return matrix;
-}
-
 static void score_rows(void *context, int task, int thread) {
     (void)thread;
     const Mixture *m = context;
@@ -65,20 +58,57 @@ static void find_highest(const float *scores, int experts, int top_k, Choice *ch
     }
 }
 
+/* These two leave each expert's share in `scores`, and return what shares are divided by. */
+static float choose_by_softmax(const Mixture *m, float *scores, Choice *chosen) {
+    const Router *router = m->router;
+    float total = 0;
+    find_highest(scores, router->experts, router->top_k, chosen);
+    m->run->plan->kernels->exponentiate(scores, router->experts, chosen[0].weight, 1);
+    if (router->normalizes)
+        for (int i = 0; i < router->top_k; i++) total += scores[chosen[i].expert];
+    else
+        for (int expert = 0; expert < router->experts; expert++) total += scores[expert];
+    return total;
+}
+
+static void keep_best_groups(const Router *router, float *ranks) {
+    int size = router->experts / router->groups;
+    float totals[MAX_EXPERTS / 2];
+    bool is_kept[MAX_EXPERTS / 2] = {false};
+    Choice best[MAX_EXPERTS / 2];
+    for (int group = 0; group < router->groups; group++) {
+        find_highest(ranks + group * size, size, 2, best);
+        totals[group] = best[0].weight + best[1].weight;
+    }
+    find_highest(totals, router->groups, router->top_groups, best);
+    for (int i = 0; i < router->top_groups; i++) is_kept[best[i].expert] = true;
+    for (int expert = 0; expert < router->experts; expert++)
+        if (!is_kept[expert / size]) ranks[expert] = -INFINITY;
+}
+
+static float choose_by_sigmoid(const Mixture *m, float *scores, Choice *chosen) {
+    const Router *router = m->router;
+    const float *bias = router->choice_bias.data;
+    float ranks[MAX_EXPERTS], total = 0;
+    m->run->plan->kernels->activate(SIGMOID, 0, scores, router->experts, scores);
+    for (int expert = 0; expert < router->experts; expert++)
+        ranks[expert] = scores[expert] + bias[expert];
+    if (router->top_groups < router->groups) keep_best_groups(router, ranks);
+    find_highest(ranks, router->experts, router->top_k, chosen);
+    for (int i = 0; i < router->top_k; i++) total += scores[chosen[i].expert];
+    return router->normalizes ? total + router->eps : 1;
+}
+
 static void choose_experts(void *context, int task, int thread) {
     (void)thread;
     const Mixture *m = context;
     const Router *router = m->router;
     const float *scales = router->scales.data;
     for (int row = task * ROUTE_ROWS; row < min_int((task + 1) * ROUTE_ROWS, m->rows); row++) {
-        float *scores = m->scores + (size_t)row * m->score_stride, total = 0;
+        float *scores = m->scores + (size_t)row * m->score_stride;
         Choice *chosen = m->choices + (size_t)row * router->top_k;
-        find_highest(scores, router->experts, router->top_k, chosen);
-        m->run->plan->kernels->exponentiate(scores, router->experts, chosen[0].weight, 1);
-        if (router->normalizes)
-            for (int i = 0; i < router->top_k; i++) total += scores[chosen[i].expert];
-        else
-            for (int expert = 0; expert < router->experts; expert++) total += scores[expert];
+        float total =
+            (router->choice_bias.data ? choose_by_sigmoid : choose_by_softmax)(m, scores, chosen);
         for (Choice *choice = chosen; choice < chosen + router->top_k; choice++)
             choice->weight = scores[choice->expert] / total * (scales ? scales[choice->expert] : 1);
     }
@@ -129,11 +159,8 @@ static void compute_hidden(void *context, int task, int thread) {
     (void)thread;
     Mixture *m = context;
     const Party *party = &m->parties[task / m->down.groups];
-    Matrix matrix = matrix_of(&m->gate_up, party->expert);
-    Codes gated = m->gated;
-    size_t own = (size_t)party->expert * m->down.groups * GROUP;
-    if (gated.balance) gated.balance += own;
-    if (gated.squares) gated.squares += own;
+    Matrix matrix = matrix_in_stack(&m->gate_up, party->expert);
+    Codes gated = codes_in_stack(&m->gated, m->down.groups, party->expert);
     compute_hidden_group(m->run, &matrix, task % m->down.groups, &m->input, party->first,
                          party->count, NULL, &gated);
 }
@@ -149,7 +176,7 @@ static void add_outputs(void *context, int task, int thread) {
         memset(row_at(out, row) + first * PANEL, 0, sizeof(float) * (end - first) * PANEL);
     _Alignas(64) float sums[ROW_BLOCK * PANEL];
     for (const Party *party = m->parties; party < m->parties + m->num_parties; party++) {
-        Matrix matrix = matrix_of(&m->down, party->expert);
+        Matrix matrix = matrix_in_stack(&m->down, party->expert);
         Range visits = {party->first, party->first + party->count};
         for (int panel = first; panel < end;) {
             Range panels = {panel, min_int(panel + (party->count <= PAIRED_ROWS ? 2 : 1), end)};

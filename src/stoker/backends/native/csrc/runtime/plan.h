@@ -47,9 +47,9 @@ typedef struct {
 
 static inline size_t buffer_stride(const Buffer *buffer) { return round_up(buffer->width, GROUP); }
 
-/* A matrix as Python gives it; its inputs are the width of what it multiplies. For experts, the
- * spans hold one such matrix for each, end to end, but their gates and ups have one input, and so
- * one `balance` and one `squares`. */
+/* A matrix as Python gives it; its inputs are the width of what it multiplies. For experts and
+ * heads, the spans hold one such matrix for each, end to end, but their gates and ups have one
+ * input, and so one `balance` and one `squares`. */
 typedef struct {
     Span tiles, bias;
     int outputs, bits;
@@ -94,13 +94,19 @@ typedef struct {
     Span scales;
     int experts, top_k;
     bool normalizes;
+    /* As stoker.models.ops.SigmoidChoice. Without `choice_bias`, weights come from a softmax. */
+    Span choice_bias;
+    float eps;
+    int groups, top_groups;
 } Router;
 
-/* A layer's state is each value head's strips, then the last [taps - 1][channels] inputs. */
+/* A layer's state is each value head's strips, then the last [taps - 1][channels] inputs. A
+ * convolution alone has no keys, and its value heads only divide the work. */
 typedef struct {
     int key_heads, value_heads, key_size, value_size, taps;
     Span convolution; /* [taps][channels] */
     Span decay_rates, decay_biases;
+    Span convolution_bias, skips;
     size_t offset;   /* within a state block; set by plan_add */
     Scratch journal; /* the inputs of the last step's drafted tokens, side by side in each row */
 } DeltaRule;
@@ -123,7 +129,11 @@ static inline size_t delta_matrix_floats(const DeltaRule *rule) {
  * EXPERTS    the same, summed over the experts that the router chooses from y
  * ATTENTION  x, y, z are queries, keys and values; `scale` is the softmax's. With x alone, it
  *            reads what an earlier operation cached
- * DELTA      x, y, z are qkv, decay and strength
+ * DELTA      x, y, z are qkv, decay and strength. With x and y alone it is a selective scan, and
+ *            with x alone a convolution
+ * HEAD_LINEAR  each head of the output = its own matrix(that head of x)
+ * JOIN       each head of the output = that head of x, of y, and of any z
+ * POSITION_GAIN  output = 1 + scale * log(1 + position / period)
  * COPY       output (+)= scale * x
  * ACTIVATE   output = activation(x); `scale` is SOFT_CAP's cap
  * MULTIPLY   output = x * y
@@ -147,6 +157,9 @@ typedef enum {
     GATHER,
     IMPORT,
     EXPORT,
+    HEAD_LINEAR,
+    JOIN,
+    POSITION_GAIN,
 } OpKind;
 
 typedef struct {
@@ -165,6 +178,7 @@ typedef struct {
     DeltaRule rule;
     Activation activation;
     Span array; /* rows of floats, without padding */
+    int period;
 } Op;
 
 typedef struct {

@@ -1,4 +1,4 @@
-/* The parts of a product that experts use too. */
+/* The parts of a product that experts and heads use too. */
 #pragma once
 
 #include "adapting.h"
@@ -10,6 +10,23 @@ enum {
 };
 
 Matrix unpacked(const PackedMatrix *packed, int inputs);
+
+/* One of an expert's or a head's. It is for multiplying, which asks of the balance only whether
+ * there is one. */
+static inline Matrix matrix_in_stack(const Matrix *first, int number) {
+    Matrix matrix = *first;
+    matrix.tiles = panel_tiles(first, number * first->panels);
+    if (matrix.bias) matrix.bias += (size_t)number * first->panels * PANEL;
+    return matrix;
+}
+
+/* The same memory, for the inputs of another matrix of the stack. */
+static inline Codes codes_in_stack(const Codes *first, int groups, int number) {
+    Codes codes = *first;
+    if (codes.balance) codes.balance += (size_t)number * groups * GROUP;
+    if (codes.squares) codes.squares += (size_t)number * groups * GROUP;
+    return codes;
+}
 
 /* Room for `rows` inputs of the matrix. False if memory ran out. */
 bool reserve_codes(Scratch *scratch, int rows, const PackedMatrix *packed, int groups,

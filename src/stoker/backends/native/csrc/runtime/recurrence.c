@@ -1,4 +1,4 @@
-/* Gated DeltaNet, in two jobs: the convolution by sequence and head, and then the recurrence by
+/* Recurrent layers, in two jobs: the convolution by sequence and head, and then any recurrence by
  * sequence, value head and strip. Each token takes the same steps wherever a chunk begins.
  *
  * Drafted tokens run on a copy of the state. Their inputs go into a journal, from which those that
@@ -12,6 +12,7 @@ typedef struct {
     const DeltaRule *rule;
     int heads; /* of the convolution: the queries', the keys', then the values' */
     int strips;
+    bool is_delta;     /* and not a selective scan, or a convolution alone */
     float *convolved;  /* [heads][tokens][the head's padded size] */
     DeltaGates *gates; /* [value heads][tokens] */
 } Recurrence;
@@ -61,9 +62,9 @@ static void write_gates(const Recurrence *r, const Chunk *chunk, int value_head)
     float bias = ((const float *)r->rule->decay_biases.data)[value_head];
     DeltaGates *gates = r->gates + (size_t)value_head * run->output.count;
     for (int token = chunk->first_token; token < chunk->first_token + chunk->count; token++)
-        gates[token] =
-            run->plan->kernels->delta_gates(rate, row_at(&run->inputs[1], token)[value_head] + bias,
-                                            row_at(&run->inputs[2], token)[value_head]);
+        gates[token] = run->plan->kernels->delta_gates(
+            rate, row_at(&run->inputs[1], token)[value_head] + bias,
+            r->is_delta ? row_at(&run->inputs[2], token) + value_head : NULL);
 }
 
 static void convolve_head(void *context, int task, int thread) {
@@ -74,9 +75,15 @@ static void convolve_head(void *context, int task, int thread) {
     Chunk chunk = chunk_of(r, task / r->heads);
     int head = task % r->heads, size = size_of(rule, head), kept = rule->taps - 1;
     size_t channel = start_of(rule, head, rule->key_size, rule->value_size), channels = qkv->width;
-    float length = head < rule->key_heads       ? 1 / __builtin_sqrtf((float)size)
-                   : head < 2 * rule->key_heads ? 1
-                                                : 0;
+    const float *bias = rule->convolution_bias.data;
+    HeadFilter filter = {.weights = (const float *)rule->convolution.data + channel,
+                         .bias = bias ? bias + channel : NULL,
+                         .stride = channels,
+                         .taps = rule->taps,
+                         .size = size,
+                         .has_silu = rule->key_heads > 0};
+    if (r->is_delta && head < 2 * rule->key_heads)
+        filter.length = head < rule->key_heads ? 1 / __builtin_sqrtf((float)size) : 1;
     float *history = chunk.state + delta_matrix_floats(rule) + channel;
     const float *inputs[MAX_TAPS], *last_kept[MAX_TAPS]; /* the oldest first */
     for (int tap = 0; tap < kept; tap++) {
@@ -86,16 +93,19 @@ static void convolve_head(void *context, int task, int thread) {
     for (int token = chunk.first_token; token < chunk.first_token + chunk.count; token++) {
         inputs[kept] = row_at(qkv, token) + channel;
         prefetch_floats(inputs[kept], 4 * qkv->stride, size);
-        r->run->plan->kernels->convolve(inputs, (const float *)rule->convolution.data + channel,
-                                        channels, rule->taps, size, length,
-                                        convolved_at(r, head, token));
+        r->run->plan->kernels->convolve(&filter, inputs, convolved_at(r, head, token));
         for (int tap = 0; tap < kept; tap++) inputs[tap] = inputs[tap + 1];
         if (token == chunk.first_token + chunk.num_kept - 1)
             memcpy(last_kept, inputs, sizeof *inputs * kept);
     }
     for (int tap = 0; tap < kept; tap++)
         memcpy(history + tap * channels, last_kept[tap], sizeof(float) * size);
-    if (head >= 2 * rule->key_heads) write_gates(r, &chunk, head - 2 * rule->key_heads);
+    if (!rule->key_heads)
+        for (int token = chunk.first_token; token < chunk.first_token + chunk.count; token++)
+            memcpy(row_at(&r->run->output, token) + channel, convolved_at(r, head, token),
+                   sizeof(float) * size);
+    else if (head >= 2 * rule->key_heads)
+        write_gates(r, &chunk, head - 2 * rule->key_heads);
 }
 
 static void advance_strip(void *context, int task, int thread) {
@@ -118,6 +128,8 @@ static void advance_strip(void *context, int task, int thread) {
         .key_size = rule->key_size,
         .value_stride = padded_head(rule->value_size),
         .columns = min_int(STRIP, rule->value_size - column),
+        .is_scan = !r->is_delta,
+        .skip = rule->skips.data ? ((const float *)rule->skips.data)[head] : 0,
     };
     float *first_row = row_at(out, chunk.first_token) + head * rule->value_size + column;
     r->run->plan->kernels->update_strip(&tokens, state, (Destination){first_row, out->stride});
@@ -147,7 +159,8 @@ static bool write_journal(const Run *run) {
     for (size_t i = 0; i < step->num_drafted.count; i++) {
         int end = step->token_starts.data[i + 1];
         for (int token = end - step->num_drafted.data[i]; token < end; token++)
-            for (const Rows *x = run->inputs; x < run->inputs + MAX_INPUTS; to += x++->width)
+            for (const Rows *x = run->inputs; x < run->inputs + run->op->num_inputs;
+                 to += x++->width)
                 memcpy(to, row_at(x, token), sizeof(float) * x->width);
     }
     return true;
@@ -157,7 +170,7 @@ void read_journal(const Run *run) {
     for (int token = 0; token < run->output.count; token++) {
         const float *from = run->op->rule.journal.data;
         from += run->step->token_ids.data[token] * journal_width(run);
-        for (const Rows *x = run->inputs; x < run->inputs + MAX_INPUTS; from += x++->width)
+        for (const Rows *x = run->inputs; x < run->inputs + run->op->num_inputs; from += x++->width)
             memcpy(row_at(x, token), from, sizeof(float) * x->width);
     }
 }
@@ -168,7 +181,8 @@ bool run_delta(const Run *run) {
     Recurrence r = {.run = run,
                     .rule = rule,
                     .heads = 2 * rule->key_heads + rule->value_heads,
-                    .strips = ceil_div(rule->value_size, STRIP)};
+                    .strips = ceil_div(rule->value_size, STRIP),
+                    .is_delta = run->op->num_inputs == 3};
     size_t sequences = run->step->state_ids.count,
            strips = sequences * rule->value_heads * r.strips;
     if (strips > INT32_MAX || !write_journal(run) ||
@@ -179,6 +193,6 @@ bool run_delta(const Run *run) {
     r.convolved = plan->scratch[0].data;
     r.gates = plan->scratch[1].data;
     pool_run(plan->pool, convolve_head, &r, (int)sequences * r.heads);
-    pool_run(plan->pool, advance_strip, &r, (int)strips);
+    if (rule->key_heads) pool_run(plan->pool, advance_strip, &r, (int)strips);
     return true;
 }

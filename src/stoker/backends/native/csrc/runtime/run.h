@@ -46,13 +46,14 @@ static inline const float *angles_at(const Heads *heads, int row) {
     return heads->recipe.rotary_half ? row_at(&heads->angles, row) : NULL;
 }
 
-void run_elementwise(const Run *run); /* elementwise.c: COPY, ACTIVATE and MULTIPLY */
+void run_elementwise(const Run *run); /* elementwise.c: COPY, ACTIVATE, MULTIPLY and JOIN */
 
 /* Each is false if memory ran out. */
-bool run_product(const Run *run);   /* products.c: LINEAR and GATED_MLP */
-bool run_experts(const Run *run);   /* experts.c */
-bool run_attention(const Run *run); /* attending.c */
-bool run_delta(const Run *run);     /* recurrence.c */
+bool run_product(const Run *run);       /* products.c: LINEAR and GATED_MLP */
+bool run_head_products(const Run *run); /* head_products.c */
+bool run_experts(const Run *run);       /* experts.c */
+bool run_attention(const Run *run);     /* attending.c */
+bool run_delta(const Run *run);         /* recurrence.c */
 
 /* Puts the step's rows of a DELTA's journal back among its inputs. */
 void read_journal(const Run *run);

@@ -110,6 +110,13 @@ static void write_angles(void *context, int row, int thread) {
     }
 }
 
+static void write_gains(const Run *run) {
+    for (int row = 0; row < run->output.count; row++) {
+        int periods = run->step->positions.data[row] / run->op->period;
+        *row_at(&run->output, row) = (float)(1 + run->op->scale * log(1.0 + periods));
+    }
+}
+
 static void gather_rows(const Run *run) {
     for (int row = 0; row < run->output.count; row++)
         memcpy(row_at(&run->output, row), row_at(&run->inputs[0], run->step->wanted_rows.data[row]),
@@ -143,12 +150,15 @@ static bool run_op(Plan *plan, const Step *step, Op *op) {
     case ANGLES: pool_run(plan->pool, write_angles, &run, run.output.count); break;
     case LINEAR:
     case GATED_MLP: return run_product(&run);
+    case HEAD_LINEAR: return run_head_products(&run);
     case EXPERTS: return run_experts(&run);
     case ATTENTION: return run_attention(&run);
     case DELTA: return run_delta(&run);
     case COPY:
     case ACTIVATE:
+    case JOIN:
     case MULTIPLY: run_elementwise(&run); break;
+    case POSITION_GAIN: write_gains(&run); break;
     case GATHER: gather_rows(&run); break;
     case IMPORT: copy_rows(run.output, array_like(op, run.output)); break;
     case EXPORT: copy_rows(array_like(op, run.inputs[0]), run.inputs[0]); break;
