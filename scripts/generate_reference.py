@@ -143,7 +143,9 @@ def python_api(old_text):
         parts.append(f"## {name}")
         if dataclasses.is_dataclass(value):
             rows = [[f"`{each.name}`", *default(each)] for each in dataclasses.fields(value)]
-            header = [*["Field", "Default"][: len(rows[0])], "Meaning"]
+            width = max(map(len, rows))
+            rows = [[*row, "required"][:width] for row in rows]
+            header = [*["Field", "Default"][:width], "Meaning"]
             old_section = old_sections.get(name, "")
             parts += [inspect.getdoc(value), annotated_table(header, rows, old_section)]
         elif inspect.isclass(value) and issubclass(value, Exception):
@@ -187,6 +189,7 @@ class Servers:
 
     def __init__(self):
         flags = ["--model-repository", ROOT / "examples/repository", "--kv-cache-tokens", 256]
+        flags.append("--allow-runtime-lora-updating")
         with (
             tempfile.TemporaryDirectory() as folder,
             running("serve", TINY_MODEL, *flags, "--kv-disk-cache", folder) as worker,

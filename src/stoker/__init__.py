@@ -9,7 +9,7 @@ from stoker.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from stoker.indexer import KVIndexer
-    from stoker.llm import LLM, CompletionOutput, RequestOutput
+    from stoker.llm import LLM, CompletionOutput, LoRARequest, RequestOutput
     from stoker.model_server import ModelServer
     from stoker.protocol.sampling_params import SamplingParams
     from stoker.tensor import register_model
@@ -18,6 +18,7 @@ __all__ = [
     "LLM",
     "CompletionOutput",
     "KVIndexer",
+    "LoRARequest",
     "ModelServer",
     "RequestError",
     "RequestOutput",
@@ -32,6 +33,7 @@ _LAZY = {
     "LLM": "stoker.llm",
     "CompletionOutput": "stoker.llm",
     "KVIndexer": "stoker.indexer",
+    "LoRARequest": "stoker.llm",
     "ModelServer": "stoker.model_server",
     "RequestOutput": "stoker.llm",
     "SamplingParams": "stoker.protocol.sampling_params",

@@ -10,11 +10,15 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from stoker.checkpoint.adapter.files import locate_adapter
 from stoker.config.engine import EngineConfig
+from stoker.config.lora import LoRAModule
+from stoker.engine.adapters import Adapter
 from stoker.protocol.errors import RequestError
 from stoker.protocol.outputs import Delta, FinishReason, Logprob, TokenLogprobs, join_deltas
 from stoker.protocol.request import ChatPrompt, GenerationRequest, Prompt, TextPrompt, TokenPrompt
 from stoker.protocol.sampling_params import SamplingParams
+from stoker.runtime.generation.adapters import errors_naming_adapter
 from stoker.runtime.loader import load_llm_engine
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -45,6 +49,16 @@ class RequestOutput:
     outputs: list[CompletionOutput]
 
 
+@dataclass(frozen=True)
+class LoRARequest:
+    """The LoRA adapter for a prompt, on an `LLM` that has `enable_lora=True`."""
+
+    lora_name: str
+    lora_int_id: int
+    lora_path: str | os.PathLike[str]
+    load_inplace: bool = False
+
+
 class LLM:
     """A loaded model. Calls from several threads take turns.
 
@@ -59,6 +73,8 @@ class LLM:
         }
         self._engine = load_llm_engine(EngineConfig(**settings))
         self._lock = threading.Lock()
+        self._enable_lora = bool(options.get("enable_lora"))
+        self._adapters: dict[LoRAModule, Adapter] = {}  # the least recently used first
 
     def generate(
         self,
@@ -68,13 +84,14 @@ class LLM:
         use_tqdm: bool = True,
         cache_salt: str | None = None,
         priority: int | Sequence[int] | None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
     ) -> list[RequestOutput]:
         """Continues each prompt: text, token ids, or `{"prompt_token_ids": [...]}`."""
         given = [prompts] if isinstance(prompts, str | Mapping) else _to_list(prompts, "prompts")
         if given and isinstance(given[0], Integral):
             given = [given]
         batch = [_to_prompt(prompt) for prompt in given]
-        return self._run(batch, sampling_params, use_tqdm, cache_salt, priority)
+        return self._run(batch, sampling_params, use_tqdm, cache_salt, priority, lora_request)
 
     def chat(
         self,
@@ -84,6 +101,7 @@ class LLM:
         use_tqdm: bool = True,
         cache_salt: str | None = None,
         priority: int | Sequence[int] | None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -102,7 +120,7 @@ class LLM:
             )
             for conversation in conversations
         ]
-        return self._run(batch, sampling_params, use_tqdm, cache_salt, priority)
+        return self._run(batch, sampling_params, use_tqdm, cache_salt, priority, lora_request)
 
     def _run(
         self,
@@ -111,6 +129,7 @@ class LLM:
         use_tqdm: bool,
         cache_salt: str | None,
         priority: int | Sequence[int] | None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None,
     ) -> list[RequestOutput]:
         if params is None or isinstance(params, SamplingParams):
             params = [params or SamplingParams()] * len(prompts)
@@ -124,17 +143,37 @@ class LLM:
             GenerationRequest([prompt], settings, cache_salt=cache_salt, priority=level)
             for prompt, settings, level in zip(prompts, params, levels, strict=True)
         ]
+        with self._lock:
+            adapters = self._read_adapters(_to_lora_requests(lora_request, len(prompts)))
         deltas: list[list[Delta]] = [[] for _ in requests]
         total = sum(settings.n for settings in params)
         with (
             self._lock,
             tqdm(total=total, desc="Generating", unit="answer", disable=not use_tqdm) as progress,
-            closing(self._engine.run(requests)) as stream,
+            closing(self._engine.run(requests, adapters)) as stream,
         ):
             for number, delta in stream:
                 deltas[number].append(delta)
                 progress.update(delta.finish_reason is not None)
         return [_to_output(*pair) for pair in zip(prompts, deltas, strict=True)]
+
+    def _read_adapters(self, requests: Mapping[int, LoRARequest]) -> dict[int, Adapter]:
+        if requests and not self._enable_lora:
+            raise RequestError("lora_request needs LLM(..., enable_lora=True)", "lora_request")
+        reader, kept = self._engine.adapter_reader, self._adapters
+        found: dict[LoRARequest, Adapter] = {}
+        for request in dict.fromkeys(requests.values()):
+            path = request.lora_path
+            path = os.fspath(path) if isinstance(path, os.PathLike) else path
+            module = LoRAModule(request.lora_name, path)
+            if (adapter := kept.pop(module, None)) is None or request.load_inplace:
+                with errors_naming_adapter(module.name):
+                    files = locate_adapter(module.path)
+                adapter = reader.read(module.name, files)
+            found[request] = kept[module] = adapter
+            if len(kept) > reader.config.max_cpu_loras:
+                del kept[next(iter(kept))]
+        return {number: found[request] for number, request in requests.items()}
 
 
 def _to_list(given: object, name: str) -> list[Any]:
@@ -150,6 +189,17 @@ def _to_priorities(given: object, count: int) -> list[int]:
     if len(levels := _to_list(given, "priority")) != count:
         raise RequestError(f"there are {count} prompts but {len(levels)} priorities")
     return [int(each) if isinstance(each, Integral) else each for each in levels]
+
+
+def _to_lora_requests(given: object, count: int) -> dict[int, LoRARequest]:
+    """By the number of each prompt that has one."""
+    if given is None or isinstance(given, LoRARequest):
+        given = [given] * count
+    if len(listed := _to_list(given, "lora_request")) != count:
+        raise RequestError(f"there are {count} prompts but {len(listed)} LoRARequests")
+    if not all(isinstance(each, LoRARequest | None) for each in listed):
+        raise RequestError("lora_request must be a LoRARequest, or a list of them")
+    return {number: each for number, each in enumerate(listed) if each is not None}
 
 
 def _to_prompt(given: Any) -> Prompt:

@@ -116,10 +116,7 @@ def test_a_config_that_does_not_describe_the_weights(folder):
 
 def test_an_adapter_is_not_left_out_silently(folder):
     (folder / "adapter_config.json").write_text('{"base_model_name_or_path": "acme/base"}')
-    with pytest.raises(StokerError, match=r"holds a PEFT adapter.*merge_and_unload"):
-        LLM(folder)
-    (folder / "config.json").unlink()
-    with pytest.raises(StokerError, match="is a PEFT adapter for acme/base"):
+    with pytest.raises(StokerError, match=r"holds a PEFT adapter.*--lora-modules"):
         LLM(folder)
 
 
@@ -138,7 +135,7 @@ def test_modelopts_own_file_is_read_before_weights_are_needed(folder):
     ("added", "removed", "words"),
     [
         ("adapter_config.json", None, "holds a PEFT adapter"),
-        ("adapter_config.json", "config.json", "is a PEFT adapter"),
+        ("adapter_config.json", "config.json", "lacks peft_type"),
         ("hf_quant_config.json", None, "modelopt"),
     ],
 )

@@ -99,7 +99,7 @@ def test_flags_that_are_followed_or_neutral(parse, flags, settings):
     [
         ("-tp 2", "--tensor-parallel-size other than 1 is not supported.*stoker route"),
         ("-dp 2 --rope-scaling.factor 4", "--data-parallel-size.*--rope-scaling"),
-        ("--enable-lora --lora-modules a=b c=d", "--lora-modules is not supported"),
+        ("--enable-lora --lora-target-modules o_proj", "--lora-target-modules is not supported"),
         ("--tokenizer other", "--tokenizer is not supported"),
         ("--task generate --runner pooling", "disagree"),
         ("--override-generation-config {", "not valid JSON"),

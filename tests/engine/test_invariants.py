@@ -14,6 +14,7 @@ from support.fake_backend import (
     BLOCK_SIZE,
     VOCAB_SIZE,
     FakeConnector,
+    fake_adapter,
     fake_engine,
     held_blocks,
     make_choices,
@@ -36,6 +37,7 @@ requests = st.fixed_dictionaries(
         "priority": st.sampled_from([0, 0, -1, 1]),
         "max_tokens": st.integers(0, 16),
         "salt": st.sampled_from([None, None, "a"]),
+        "adapter": st.sampled_from([*[None] * 4, fake_adapter(1), fake_adapter(2)]),
         "seed": st.integers(0, 3),
         "temperature": st.sampled_from([0, 1]),
         "frequency_penalty": st.sampled_from([0, 0.2]),
@@ -60,6 +62,8 @@ limits = st.fixed_dictionaries(
         "checkpoint_interval": st.integers(1, 12),
         "is_priority_strict": st.booleans(),
         "turn_tokens": st.integers(1, 16),
+        "max_loras": st.integers(1, 2),
+        "adapter_turn_steps": st.integers(1, 6),
     }
 )
 allowances = st.just(math.inf) | st.floats(1, 12)

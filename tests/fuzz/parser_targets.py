@@ -5,16 +5,21 @@ Each may refuse its input with a StokerError. Any other exception is a finding.
 
 import json
 import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 import atheris
 import msgspec
 import numpy as np
+import safetensors.numpy
 from google.protobuf.message import DecodeError
 
 with atheris.instrument_imports(include=["stoker"]):
     from stoker.backends.bucketing.files import format_buckets, parse_buckets
+    from stoker.checkpoint.adapter.files import locate_adapter
+    from stoker.checkpoint.adapter.tensors import changes_digest, read_changes
+    from stoker.checkpoint.weights import Weight
     from stoker.protocol.client_json import parse_client_json
     from stoker.protocol.errors import StokerError
     from stoker.protocol.kv_events.events import CacheId
@@ -180,7 +185,42 @@ def gemma_schema_seeds():
         yield json.dumps({"properties": {"a:": value}, "$defs": {"a": {"const": 1}}}).encode()
 
 
+MATRICES = [Weight("m.q_proj.weight", (3, 2)), Weight("m.v_proj.weight", (1, 2))]
+
+
+def adapters(data):
+    """The config ends at the first NUL, and the tensors' header at the second."""
+    config, header, values = [*data.split(b"\0", 2), b"", b""][:3]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "adapter_config.json").write_bytes(config)
+        weights = len(header).to_bytes(8, "little") + header + values
+        Path(folder, "adapter_model.safetensors").write_bytes(weights)
+        files = locate_adapter(folder)
+        changes_digest(read_changes(files.config, files.views(), MATRICES, dict, 4))
+
+
+def adapter_seeds():
+    shapes = {"m.q_proj": ((2, 2), (3, 2)), "m.v_proj": ((1, 2), (1, 1)), "visual.x": ((1,), (1,))}
+    saved = safetensors.numpy.save(
+        {
+            f"base_model.model.{module}.lora_{part}.weight": np.ones(shape, dtype)
+            for module, pair in shapes.items()
+            for part, shape, dtype in zip("AB", pair, ("f2", "f4"), strict=True)
+        }
+    )
+    end = 8 + int.from_bytes(saved[:8], "little")
+    config = {"peft_type": "LORA", "r": 2, "rank_pattern": {"^m.v_proj": 1}, "use_dora": False}
+    more = {
+        "alpha_pattern": {"(q|k)_\\w{1,4}": 0.5},
+        "use_rslora": True,
+        "init_lora_weights": "eva",
+    }
+    for each in (config, config | more):
+        yield b"\0".join([json.dumps(each).encode(), saved[8:end], saved[end:]])
+
+
 TARGETS = {
+    "adapters": (adapters, adapter_seeds),
     "kv_events": (kv_events, kv_event_seeds),
     "http_tensors": (http_tensors, http_tensor_seeds),
     "grpc_tensors": (grpc_tensors, grpc_tensor_seeds),

@@ -18,6 +18,7 @@ TARGETS = [
     "bucket_files",
     "tool_calls",
     "gemma_schemas",
+    "adapters",
 ]
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from stoker.backends.base import BackendCounters, PerGroup
 from stoker.backends.logits import HostLogits
+from stoker.engine.adapters import Adapter
 from stoker.engine.engine import Engine
 from stoker.engine.kv_cache.changes import ChangeLog
 from stoker.engine.kv_cache.connectors.base import ConnectorStats
@@ -29,6 +30,11 @@ def logits_after(context):
     return noise.astype(np.float32)
 
 
+def fake_adapter(number, name=None):
+    """It adds eight times its number to each token that is cached, and so changes the logits."""
+    return Adapter(name or f"adapter-{number}", "nowhere", f"digest-{number}", {"mark": 8 * number})
+
+
 class FakeBackend:
     """Caches the tokens themselves, and as its state their checksum. It checks that all agree."""
 
@@ -39,6 +45,14 @@ class FakeBackend:
         self.window = window
         self.memory = [np.full((count, 4), 255, np.uint8) for count in num_blocks]
         self.batches = []
+        self.marks, self.num_slot_changes = {0: 0}, 0
+
+    def check_adapter(self, changes):
+        pass
+
+    def set_adapter(self, slot, changes):
+        self.marks[slot] = changes["mark"]
+        self.num_slot_changes += 1
 
     def read_block(self, group, block):
         return self.memory[group][block].copy()
@@ -59,6 +73,8 @@ class FakeBackend:
         for index, past in enumerate(batch.past_lens):
             blocks = slice(*batch.block_starts[index : index + 2])
             tokens = batch.token_ids[slice(*batch.token_starts[index : index + 2])].tolist()
+            mark = self.marks[0 if batch.adapter_slots is None else batch.adapter_slots[index]]
+            tokens = [token + mark for token in tokens]
             context = _cached(full, batch.block_ids[blocks], past, tokens)
             contexts += (context[: end + 1] for end in range(past, len(context)))
             if self.window:
@@ -133,6 +149,7 @@ def fake_engine(
     counts = PerGroup(num_blocks, num_windows, num_states)
     backend = FakeBackend(counts, window)
     defaults = {"max_num_seqs": 8, "max_num_batched_tokens": 64, "max_logprob_tokens": 64}
+    defaults["max_loras"] = 2
     connector = DiskConnector(folder, disk_bytes, backend.block_bytes) if folder else connector
     limits = SchedulerLimits(BLOCK_SIZE, counts, window=window, **defaults | limits)
     return Engine(backend, limits, NgramProposer() if speculate else None, connector), backend
@@ -142,10 +159,10 @@ def held_blocks(engine):
     return [pool.num_blocks - pool.num_free for pool in engine.scheduler.cache.pools.values()]
 
 
-def make_choices(prompt, n, max_tokens=8, salt=None, seed=0, priority=0, **params):
+def make_choices(prompt, n, max_tokens=8, salt=None, seed=0, priority=0, adapter=None, **params):
     """One request's. Their seeds count up from `seed`."""
     params = SamplingParams(**params)
-    shared, group = SharedPrompt(list(prompt), salt), SequenceGroup(n, priority)
+    shared, group = SharedPrompt(list(prompt), salt, adapter), SequenceGroup(n, priority)
     scores = None if params.prompt_logprobs is None else []
     stops = frozenset(params.stop_token_ids)
     return [

@@ -14,7 +14,7 @@ _OUTER_KEYS = (
     "eos_token_id",
     "quantization_config",
 )
-_ADAPTER_FILE = "adapter_config.json"
+ADAPTER_CONFIG_FILE = "adapter_config.json"
 _MODELOPT_FILE = "hf_quant_config.json"
 
 
@@ -101,15 +101,12 @@ class Config:
 
 
 def _refuse_adapter(folder: Path) -> None:
-    if not (folder / _ADAPTER_FILE).exists():
+    if not (folder / ADAPTER_CONFIG_FILE).exists():
         return
-    merge = "merge it with PEFT's merge_and_unload() and serve the result"
+    advice = "give it to a language model, as in `stoker serve BASE --lora-modules NAME=ADAPTER`"
     if (folder / "config.json").exists():
         raise StokerError(
-            f"the checkpoint holds a PEFT adapter, which is not supported: {merge}, or serve a "
-            f"copy without {_ADAPTER_FILE} to get the other weights alone"
+            f"the checkpoint holds a PEFT adapter beside a model's files: {advice}, or serve a "
+            f"copy without {ADAPTER_CONFIG_FILE} to get the other weights alone"
         )
-    base = read_json(folder / _ADAPTER_FILE).get("base_model_name_or_path") or "another model"
-    raise StokerError(
-        f"the checkpoint is a PEFT adapter for {base}, which is not supported: {merge}"
-    )
+    raise StokerError(f"the checkpoint is a PEFT adapter, where a whole model is needed: {advice}")

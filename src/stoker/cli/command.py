@@ -1,7 +1,7 @@
 """What Stoker changes in Typer's commands: the help, the variables, and vLLM's spellings."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +12,7 @@ from stoker.cli.options import VARIABLE
 from stoker.cli.vllm_options import UNUSED_FLAGS
 
 _MODEL, _NAMES, _KEYS = "--model", "--served-model-name", "--api-key"
-_DRAFTS = "--speculative-config"
+_DRAFTS, _ADAPTERS = "--speculative-config", "--lora-modules"
 
 
 class _Base:
@@ -32,7 +32,7 @@ class CommandGroup(_Base, TyperGroup):
 
 
 class Command(_Base, TyperCommand):
-    """Takes underscores for dashes, `--model MODEL`, and several names or keys after one flag."""
+    """Takes underscores for dashes, `--model MODEL`, and several values after some flags."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         return super().parse_args(ctx, _respelled(args, self.get_params(ctx)))
@@ -72,10 +72,12 @@ def _respelled(words: Sequence[str], parameters: Sequence[Any]) -> list[str]:
                 flags += [last, given]
                 num_name_flags += last == _NAMES
 
-    def take_as_values(of: str) -> None:
-        flags.extend(part for word, flag in arguments if flag == of for part in (of, word))
-        arguments[:] = [each for each in arguments if each[1] != of]
+    def take_as_values(of: str, is_value: Callable[[str], bool] = lambda _: True) -> None:
+        taken = [(word, flag) for word, flag in arguments if flag == of and is_value(word)]
+        flags.extend(part for word, _ in taken for part in (of, word))
+        arguments[:] = [each for each in arguments if each not in taken]
 
+    take_as_values(_ADAPTERS, lambda word: "=" in word or word.startswith(("{", "[")))
     if has_model_flag:  # without it, `--api-key KEY MODEL` names a model
         take_as_values(_KEYS)
     # In `--served-model-name NAME MODEL`, and where the flag is repeated, what follows is a model.

@@ -72,14 +72,18 @@ def _as_on_command_line(node: yaml.Node, flag: Any) -> str | list[str]:
         items = node.value if isinstance(node, yaml.SequenceNode) else [node]
         if not items and flag.name == "api_key":  # which would open the server to everyone
             raise typer.BadParameter("the list is empty")
+        if flag.name == "lora_modules":
+            return [_json(x) if isinstance(x, yaml.MappingNode) else _text(x) for x in items]
         return list(map(_text, items))
     takes_json = flag.name.endswith("_config") or flag.metavar == "JSON"
-    if isinstance(node, yaml.MappingNode) and takes_json:
-        try:
-            return json.dumps(yaml.SafeLoader("").construct_document(node))
-        except (yaml.YAMLError, TypeError, ValueError):
-            raise typer.BadParameter("it holds a value that JSON lacks") from None
-    return _text(node)
+    return _json(node) if isinstance(node, yaml.MappingNode) and takes_json else _text(node)
+
+
+def _json(node: yaml.MappingNode) -> str:
+    try:
+        return json.dumps(yaml.SafeLoader("").construct_document(node))
+    except (yaml.YAMLError, TypeError, ValueError):
+        raise typer.BadParameter("it holds a value that JSON lacks") from None
 
 
 def _text(node: yaml.Node) -> str:

@@ -24,6 +24,7 @@ class Group(StrEnum):
     BACKEND = "Back end and precision"
     SCHEDULING = "Scheduling"
     KV_CACHE = "KV cache"
+    LORA = "LoRA adapters"
     REQUESTS = "Requests"
     TORCH = "PyTorch and buckets"
     TENSOR = "Tensor models"

@@ -8,10 +8,12 @@ from typing import Annotated, Literal
 import typer
 
 from stoker.cli.help import Group
+from stoker.cli.lora_options import with_lora_options
 from stoker.cli.options import option, with_engine_options
 from stoker.cli.server_options import with_serve_options
 from stoker.cli.vllm_options import with_vllm_options
 from stoker.config.engine import EngineConfig
+from stoker.config.lora import LoRAModule
 from stoker.config.server import ServerConfig
 from stoker.protocol.errors import StokerError
 from stoker.utils.signals import until_signalled
@@ -22,9 +24,11 @@ _MODELS_HELP = "Hugging Face names or folders. Also --model, or STOKER_MODEL."
 @with_engine_options
 @with_serve_options
 @with_vllm_options
+@with_lora_options
 def serve(
     engine: EngineConfig,
     server: ServerConfig,
+    adapters: tuple[LoRAModule, ...],
     model: Annotated[
         list[str] | None, typer.Argument(help=_MODELS_HELP, envvar="STOKER_MODEL")
     ] = None,
@@ -63,6 +67,8 @@ def serve(
         raise StokerError("--revision needs a single MODEL")
     if not models and model_repository is None:
         raise typer.BadParameter("give a MODEL, or --model-repository")
+    if not models and (adapters or engine.enable_lora):
+        raise StokerError("LoRA adapters need a MODEL")
     is_explicit = model_control_mode == "explicit"
     if load_model and not is_explicit:
         raise StokerError("--load-model needs --model-control-mode explicit")
@@ -77,7 +83,7 @@ def serve(
         publisher = None if kv_events_config is None else PublisherConfig.parse(kv_events_config)
         served = tuple(map(NamedModel, models, names))
         engine = replace(engine, auto_truncate=auto_truncate)
-        language = LanguageConfig(served, engine, share_kv_events, publisher)
+        language = LanguageConfig(served, engine, share_kv_events, publisher, adapters)
     if model_repository is not None:
         at_start = tuple(load_model or ()) if is_explicit else ("*",)
         repository = RepositoryConfig(model_repository, engine.threads, at_start, is_explicit)

@@ -29,14 +29,16 @@ IGNORED_SWITCHES = """
     async-scheduling calculate-kv-scales disable-cascade-attn disable-custom-all-reduce
     disable-fastapi-docs disable-frontend-multiprocessing disable-log-requests disable-log-stats
     disable-mm-preprocessor-cache disable-uvicorn-access-log enable-auto-tool-choice
-    enable-chunked-prefill enable-expert-parallel enable-log-requests enable-lora
+    enable-chunked-prefill enable-expert-parallel enable-log-requests
     enable-prompt-tokens-details enable-reasoning enable-request-id-headers enable-sleep-mode
+    fully-sharded-loras
     language-model-only skip-mm-profiling trust-remote-code use-tqdm-on-load use-v2-block-manager
 """
 IGNORED_VALUES = """
     api-server-count attention-backend block-size chat-template-content-format compilation-config
     cpu-offload-gb distributed-executor-backend guided-decoding-backend limit-mm-per-prompt
-    mamba-cache-mode max-cudagraph-capture-size max-log-len max-logprobs max-lora-rank max-loras
+    lora-dtype
+    mamba-cache-mode max-cudagraph-capture-size max-log-len max-logprobs
     max-seq-len-to-capture mm-encoder-tp-mode mm-processor-cache-gb mm-processor-cache-type
     num-scheduler-steps prefix-caching-hash-algo swap-space uvicorn-log-level
 """
@@ -64,7 +66,8 @@ UNSUPPORTED = {
     "rope-theta": _IN_CONFIG,
     "hf-token": _Unsupported("set HF_TOKEN"),
     "model-impl": _Unsupported("`stoker models` lists the families", ("auto", "vllm")),
-    "lora-modules": _Unsupported("merge the adapter into its base model"),
+    "default-mm-loras": _Unsupported("requests choose an adapter by `model`", ("{}",)),
+    "lora-target-modules": _Unsupported("an adapter is applied whole"),
     "pooler-config": _POOLING,
     "override-pooler-config": _POOLING,
     "default-chat-template-kwargs": _Unsupported("send chat_template_kwargs in requests", ("{}",)),

@@ -19,6 +19,7 @@ PolicyName = Literal["cache-aware", "round-robin", "least-loaded"]
 BUILT_IN_BACKENDS = ("auto", "native", "openvino", "torch")
 BACKEND_ENTRY_POINTS = "stoker.backends"
 DEFAULT_MAX_INDEX_ENTRIES = 10_000_000  # about 2 GB when full
+MAX_LORAS, MAX_LORA_RANK = 256, 512
 
 _CHOICES = {
     "weights": WeightFormat,
@@ -29,8 +30,11 @@ _CHOICES = {
     "bucket_strategy": BucketStrategy,
 }
 _OPTIONAL = ("weights", "bucket_strategy")
-_COUNTS = ("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens")
-_MAX_LORAS, _MAX_LORA_RANK = 4, 16
+_COUNTS = (
+    *("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_tokens"),
+    *("max_loras", "max_lora_rank", "max_cpu_loras"),
+)
+_DEFAULT_LORAS, _DEFAULT_LORA_RANK = 4, 16
 
 
 class AdapterLimits(NamedTuple):
@@ -78,6 +82,7 @@ class EngineConfig:
     enable_lora: bool = False
     max_loras: int | None = None  # adapters in one step
     max_lora_rank: int | None = None
+    max_cpu_loras: int = 64  # adapters in the host's memory
     # The rest are for PyTorch.
     dtype: Dtype = "auto"
     gpu_memory_utilization: float = 0.9
@@ -90,7 +95,9 @@ class EngineConfig:
     def adapter_limits(self) -> AdapterLimits:
         if not self.enable_lora:
             return AdapterLimits(0, 0)
-        return AdapterLimits(self.max_loras or _MAX_LORAS, self.max_lora_rank or _MAX_LORA_RANK)
+        return AdapterLimits(
+            self.max_loras or _DEFAULT_LORAS, self.max_lora_rank or _DEFAULT_LORA_RANK
+        )
 
     @property
     def cache_folder(self) -> Path:
@@ -119,6 +126,9 @@ class EngineConfig:
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int) or value < 1):
                 raise StokerError(f"{name} must be a positive integer, not {value!r}")
+        for name, most in (("max_loras", MAX_LORAS), ("max_lora_rank", MAX_LORA_RANK)):
+            if (value := getattr(self, name) or 0) > most:
+                raise StokerError(f"{name} must be at most {most}, not {value}")
         if self.seed is not None and type(self.seed) is not int:
             raise StokerError(f"seed must be an integer, not {self.seed!r}")
         if not isinstance(self.override_generation_config, Mapping | None):

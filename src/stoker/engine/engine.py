@@ -10,7 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stoker.backends.base import Backend, BackendCounters, Chunk, StateRollback, StepBatch
+from stoker.backends.base import (
+    AdapterSlots,
+    Backend,
+    BackendCounters,
+    Chunk,
+    StateRollback,
+    StepBatch,
+)
 from stoker.engine.kv_cache.changes import BlockChange
 from stoker.engine.kv_cache.connectors.base import ConnectorStats, KVConnector
 from stoker.engine.limits import SchedulerLimits
@@ -51,6 +58,7 @@ class Engine:
         self._rollback = backend if has_state and isinstance(backend, StateRollback) else None
         self._proposer = None if has_state and self._rollback is None else proposer
         self._costs = StepCosts()
+        self._in_slot: dict[int, str] = {}  # the digests of the adapters that the back end holds
         self.scheduler = self._new_scheduler()
 
     @property
@@ -100,6 +108,7 @@ class Engine:
         if not (scheduled := self.scheduler.schedule(pace)):
             time.sleep(_POLL_SECONDS)
             return []
+        self._fill_slots(scheduled)
         drafting_at = time.perf_counter()
         is_decoding = all(each.sequence.num_pending == 1 for each in scheduled)
         drafts = self._draft(scheduled, pace != FULL_STEPS) if is_decoding else {}
@@ -143,6 +152,15 @@ class Engine:
         on_release = self._proposer.release if self._proposer else None
         return Scheduler(self.limits, self.backend, self.connector, on_release)
 
+    def _fill_slots(self, scheduled: list[Scheduled]) -> None:
+        for adapter in filter(None, (sequence.adapter for sequence, _ in scheduled)):
+            slot = self.scheduler.slots.slot_of(adapter)
+            if self._in_slot.get(slot) != adapter.digest:
+                assert isinstance(self.backend, AdapterSlots)
+                self._in_slot.pop(slot, None)  # Ctrl-C may leave it with parts of both
+                self.backend.set_adapter(slot, adapter.changes)
+                self._in_slot[slot] = adapter.digest
+
     def _draft(self, scheduled: list[Scheduled], is_paced: bool) -> dict[Sequence, list[int]]:
         most = self.limits.max_drafting_seqs
         if self._proposer is None or (most is not None and len(scheduled) > most):
@@ -178,6 +196,8 @@ class Engine:
             chunk = self.scheduler.cache.chunk(
                 sequence, token_ids, max(end - first, 0) + len(draft)
             )
+            if adapter := sequence.adapter:
+                chunk = chunk._replace(adapter_slot=self.scheduler.slots.slot_of(adapter))
             return chunk._replace(num_drafted=len(draft)) if draft and self._rollback else chunk
         num_wanted = max(min(end, pooling.positions.stop) - first, 0)
         segments = None if pooling.segment_ids is None else pooling.segment_ids[start:end].tolist()

@@ -20,6 +20,8 @@ class SchedulerLimits:
     max_draft_tokens: int = 12
     max_drafting_seqs: int | None = None  # a step with more has no drafts
     turn_tokens: int = 256  # generated, after which a sequence may have to make way for a short one
+    max_loras: int = 0  # adapters in one step
+    adapter_turn_steps: int = 32  # after which an adapter gives its slot to one that waits
 
     @property
     def window_span(self) -> int:

@@ -38,6 +38,15 @@ class Policy:
         group = sequence.group
         return Claim(self.level(group), group.num_running - bool(sequence.block_ids))
 
+    def adapter_levels(self, running: Iterable[Sequence]) -> dict[str, int]:
+        """The best level among the sequences of each adapter, by its digest."""
+        levels: dict[str, int] = {}
+        for sequence in running:
+            if digest := sequence.adapter_digest:
+                level = self.level(sequence.group)
+                levels[digest] = min(level, levels.get(digest, level))
+        return levels
+
     def decode_order(self, decoding: list[Sequence]) -> list[Sequence]:
         """One of each request, then a second of each, and so on; the longest unserved first."""
         taken: dict[SequenceGroup, int] = {}

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stoker.backends.base import BlockStorage
+from stoker.engine.adapters import SlotScheduler
 from stoker.engine.kv_cache.connectors.base import KVConnector
 from stoker.engine.kv_cache.manager import KVCacheManager
 from stoker.engine.kv_cache.prefix_cache import CacheHit
@@ -63,6 +64,7 @@ class Scheduler:
         self.cache = KVCacheManager(limits, storage, connector)
         self._on_release = on_release
         self.counters = SchedulerCounters()
+        self.slots = SlotScheduler(limits.max_loras, limits.adapter_turn_steps)
         self._policy = Policy(limits)
         self.waiting = WaitingQueue(self._policy.orders)
         self.running: list[Sequence] = []  # in the order of admission
@@ -101,6 +103,8 @@ class Scheduler:
             return self._schedule_whole_prompts(plan)
         self._advance_load()
         self._grow_running(plan)
+        if limits.max_loras:
+            self.slots.begin_step(self._policy.adapter_levels(self.running))
         decoding = self._policy.decode_order([s for s in self.running if s.num_pending == 1])
         with plan.keeping_half():
             self._schedule_decodes(plan, decoding)
@@ -167,7 +171,7 @@ class Scheduler:
     def _schedule_decodes(self, plan: StepPlan, decoding: list[Sequence]) -> None:
         for sequence in decoding:
             is_due = sequence.block_ids and sequence not in plan.work
-            if is_due and plan.room_for(sequence) and sequence.is_ready:
+            if is_due and plan.room_for(sequence) and self._is_ready(sequence):
                 plan.add(sequence, 1)
 
     def _schedule_prompts(self, plan: StepPlan) -> None:
@@ -217,7 +221,7 @@ class Scheduler:
     def _schedule_chunk(self, plan: StepPlan, sequence: Sequence) -> None:
         if sequence in plan.work or not self._admit(plan, sequence):
             return
-        if not (room := plan.room_for(sequence)) or not sequence.is_ready:
+        if not (room := plan.room_for(sequence)) or not self._is_ready(sequence):
             return
         start = sequence.num_computed
         end = self.cache.chunk_end(sequence, start + min(sequence.num_pending, room))
@@ -227,6 +231,9 @@ class Scheduler:
                 sequence.block_hash(index, self.limits.block_size)
                 for index in self.cache.blocks_filled(sequence, num_tokens)
             )
+
+    def _is_ready(self, sequence: Sequence) -> bool:
+        return self.slots.claim(sequence.adapter) and sequence.is_ready
 
     def _admit(self, plan: StepPlan, sequence: Sequence) -> bool:
         """Returns whether it is running now."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from stoker.backends.logits import RowLogprobs
+from stoker.engine.adapters import Adapter
 from stoker.engine.kv_cache.changes import BlockContent
 from stoker.engine.tokens import SharedPrompt, TokenCounts, TokenIds
 from stoker.protocol.arrays import Floats, Ints
@@ -101,6 +102,14 @@ class Sequence:
         return self.prompt.cache_salt
 
     @property
+    def adapter(self) -> Adapter | None:
+        return self.prompt.adapter
+
+    @property
+    def adapter_digest(self) -> str:
+        return self.adapter.digest if self.adapter else ""
+
+    @property
     def num_generated(self) -> int:
         return len(self.token_ids.output)
 
@@ -130,11 +139,13 @@ class Sequence:
         return len(self.token_ids) - 1
 
     def block_hash(self, index: int, block_size: int) -> bytes:
-        """The cache key of a filled block: it covers the salt and all tokens to the block's end."""
+        """The cache key of a filled block: it covers the salt, the adapter and all its prefix."""
         shared, own = self.prompt.block_hashes, self._later_hashes
         while (count := len(shared) + len(own)) <= index:
             start, end = count * block_size, (count + 1) * block_size
-            parent = (own or shared)[-1] if count else root_hash(self.cache_salt)
+            parent = (
+                (own or shared)[-1] if count else root_hash(self.cache_salt, self.adapter_digest)
+            )
             hashes = shared if end <= self.num_prompt_tokens else own
             hashes.append(chain_hash(parent, self.token_ids[start:end]))
         return shared[index] if index < len(shared) else own[index - len(shared)]
@@ -146,4 +157,6 @@ class Sequence:
             pack_tokens(self.token_ids[index * block_size : (index + 1) * block_size]),
             self.cache_salt,
             group,
+            self.adapter_digest,
+            self.adapter.name if self.adapter else None,
         )

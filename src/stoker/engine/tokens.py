@@ -8,14 +8,21 @@ from typing import Self, overload
 
 import numpy as np
 
+from stoker.engine.adapters import Adapter
 from stoker.protocol.arrays import Ints
 
 
 class SharedPrompt:
-    def __init__(self, token_ids: Sequence[int], cache_salt: str | None = None) -> None:
+    def __init__(
+        self,
+        token_ids: Sequence[int],
+        cache_salt: str | None = None,
+        adapter: Adapter | None = None,
+    ) -> None:
         """`token_ids` is not copied, and must not change."""
         self.token_ids = token_ids
         self.cache_salt = cache_salt
+        self.adapter = adapter
         self.block_hashes: list[bytes] = []  # of its full blocks, as far as they have been needed
 
     @cached_property

@@ -14,7 +14,7 @@ from stoker.checkpoint.loader import locate
 from stoker.config.engine import DEFAULT_MAX_INDEX_ENTRIES, PolicyName
 from stoker.config.server import ServerConfig
 from stoker.entrypoints.server import Server
-from stoker.protocol.errors import StokerError
+from stoker.protocol.errors import StokerError, UnsupportedError
 from stoker.router.dispatch import Dispatcher
 from stoker.router.fleet.discovery.source import Watcher
 from stoker.router.fleet.fleet import Fleet, FleetConfig
@@ -27,6 +27,7 @@ from stoker.router.scoring.routes import scoring_routes
 from stoker.router.tensor_router import TensorRouter
 from stoker.server.anthropic.routes import anthropic_routes
 from stoker.server.http_responses import json_response
+from stoker.server.lora_routes import closed_lora_routes
 from stoker.server.openai.routes import openai_routes
 from stoker.server.pooling.routes import pooling_routes
 from stoker.tensor import KServe
@@ -79,6 +80,9 @@ def route(
     server.app.include_router(pooling_routes(router.pooling))
     server.app.include_router(scoring_routes(router, scoring.trust_request_chat_template))
     server.app.include_router(admin_routes(config, fleet.join, fleet.leave))
+    # A path is one worker's, and a worker that joined later would lack what was passed on.
+    advice = "a router holds no adapters; send this to each worker, and the router follows"
+    server.app.include_router(closed_lora_routes(partial(UnsupportedError, advice)))
     if config.grpc_port is not None:
         from stoker.router.scoring.grpc_service import scoring_service
 

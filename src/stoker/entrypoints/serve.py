@@ -6,18 +6,22 @@ import time
 from collections.abc import Callable, Coroutine
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from stoker.config.engine import EngineConfig
+from stoker.config.lora import LoRAModule
 from stoker.config.server import ServerConfig
 from stoker.entrypoints.membership import check_membership, joined
 from stoker.entrypoints.server import Server
-from stoker.protocol.errors import StokerError
+from stoker.protocol.errors import ForbiddenError, StokerError
 from stoker.protocol.kv_events.publisher import Publisher, PublisherConfig
+from stoker.runtime.lora_modules import plan_lora_modules
 from stoker.runtime.model_plan import ModelPlan, errors_naming, plan_model
 from stoker.runtime.registry import ModelRegistry
 from stoker.server.anthropic.routes import anthropic_routes
+from stoker.server.lora_routes import closed_lora_routes, lora_routes
 from stoker.server.openai.routes import openai_routes
 from stoker.server.pooling.routes import pooling_routes
 from stoker.server.worker_routes import generation_routes, status_route
@@ -34,9 +38,10 @@ class NamedModel(NamedTuple):
 @dataclass(frozen=True)
 class LanguageConfig:
     models: tuple[NamedModel, ...]
-    engine: EngineConfig  # for all of them
+    engine: EngineConfig  # for all of them; with `enable_lora`, clients may load adapters
     share_kv_events: bool = True  # with routers, over HTTP
     publisher: PublisherConfig | None = None
+    adapters: tuple[LoRAModule, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,7 @@ def serve(
     started_at = time.monotonic()
     server = Server(config)
     with ExitStack() as stack:
-        models = _add_models(server) if language else None
+        models = _add_models(server, language) if language else None
         publisher = None
         if language is not None and language.publisher is not None:
             publisher = _open_publisher(language.publisher, stack)
@@ -74,6 +79,8 @@ def serve(
             aliases = [model.names for model in language.models]
             models.load(plans, aliases, publisher, language.share_kv_events)
             names[:0] = (model.names[0] for model in language.models)
+            names += (adapter.name for adapter in language.adapters)
+            plans.clear()  # or they would keep an unloaded adapter in memory
         # What loading left lives for good; a collector that walked it would stall streams.
         gc.collect()
         gc.freeze()
@@ -83,12 +90,18 @@ def serve(
         http.wait()
 
 
-def _add_models(server: Server) -> ModelRegistry:
+def _add_models(server: Server, config: LanguageConfig) -> ModelRegistry:
     models = ModelRegistry(server.config, server.registry)
     server.app.include_router(openai_routes(models))
     server.app.include_router(anthropic_routes(models))
     server.app.include_router(pooling_routes(models))
     server.app.include_router(generation_routes(models))
+    if config.engine.enable_lora:
+        logger.warning("Every client may load LoRA adapters, from any folder or from the hub")
+        server.app.include_router(lora_routes(models))
+    else:
+        off = "loading and unloading adapters is off; --allow-runtime-lora-updating turns it on"
+        server.app.include_router(closed_lora_routes(partial(ForbiddenError, off)))
     server.health_checks.append(models.check_health)
     server.health.liveness_checks.append(models.check_alive)
     server.lifetimes.append(models.watched)
@@ -111,6 +124,7 @@ def _prepare_models(config: LanguageConfig) -> list[ModelPlan]:
         raise StokerError(f"--kv-events-config needs one language model, not {num_generators}")
     if config.engine.chat_template is not None and not num_generators:
         raise StokerError("--chat-template needs a language model")
+    plans = plan_lora_modules(plans, [model.names for model in config.models], config.adapters)
     for plan in plans:
         with errors_naming(plan.config.model):
             plan.fetch_weights()

@@ -13,9 +13,11 @@ from stoker.protocol.kv_events.events import TOKEN_BYTES, pack_tokens
 HASH_SCHEME = "stoker-sha256-1"
 
 
-def root_hash(cache_salt: str | None) -> bytes:
-    """The parent of a sequence's first block. Sequences with different salts share nothing."""
+def root_hash(cache_salt: str | None, adapter_digest: str = "") -> bytes:
+    """The parent of a sequence's first block. Other salts or LoRA adapters share nothing."""
     label = b"unsalted" if cache_salt is None else b"salt:" + cache_salt.encode()
+    if adapter_digest:  # in front, where no salt reaches
+        label = b"adapter:" + adapter_digest.encode() + b":" + label
     return sha256(b"root:" + label).digest()
 
 
@@ -32,9 +34,9 @@ def short_hash(block_hash: bytes) -> int:
     return int.from_bytes(block_hash[-8:])
 
 
-def short_hashes(cache_salt: str | None, tokens: bytes, block_size: int) -> list[int]:
+def short_hashes(root: bytes, tokens: bytes, block_size: int) -> list[int]:
     """The short hash of each full block in `tokens`, which are as `pack_tokens` gives them."""
-    parent, step = root_hash(cache_salt), block_size * TOKEN_BYTES
+    parent, step = root, block_size * TOKEN_BYTES
     return [
         short_hash(parent := _link(parent, tokens[at : at + step]))
         for at in range(0, len(tokens) - step + 1, step)

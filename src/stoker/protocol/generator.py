@@ -20,6 +20,7 @@ class ModelCard:
     parent: str | None = None  # the base model of a LoRA adapter
     task: Task | None = "generate"  # None: a server behind the router does not say
     weights: str = ""  # a digest, equal for workers that give the same answers; empty if unknown
+    adapter_digest: str = ""  # of a Stoker worker's adapter, whose block hashes cover it
 
 
 class Route(NamedTuple):

@@ -36,6 +36,7 @@ class PromptReport:
     num_cached_tokens: int
     logprobs: list[TokenLogprobs] | None  # from the second token on: the first has no context
     first_token: bytes  # which `logprobs` has no entry for
+    adapter_digest: str = ""  # of the LoRA adapter that answers, on a Stoker worker
 
 
 @dataclass(slots=True)

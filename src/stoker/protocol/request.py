@@ -101,6 +101,7 @@ class Progress(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     num_characters: int = 0  # of text delivered, which can lag behind the tokens
     is_finished: bool = False
     is_unparsed: bool = False  # it began on a server that leaves any reasoning in the text
+    adapter_digest: str = ""  # of the LoRA adapter that began it, with which alone it may go on
 
 
 class Encoded(_Message, frozen=True):

@@ -136,6 +136,8 @@ class Relay:
         is_foreign = placement.served.kind != "stoker"
         if (part := self._delivered.get(delta.index)) is None:
             part = self._delivered[delta.index] = Progress(is_unparsed=is_foreign)
+            # The worker's word, since it may have replaced the adapter after its last check.
+            part.adapter_digest = delta.prompt.adapter_digest if delta.prompt else ""
         part.token_ids += delta.token_ids
         part.num_characters += len(delta.text)
         part.is_finished = delta.finish_reason is not None

@@ -21,6 +21,7 @@ from stoker.router.relay import Relay
 from stoker.router.remotes.connection import WorkerError
 from stoker.router.scoring.scorer import (
     MAX_SCORED_TOKENS,
+    CachedAs,
     ScoreRequest,
     Scores,
     encode_for_scoring,
@@ -94,10 +95,13 @@ class Router:
     async def score(self, request: ScoreRequest) -> Scores:
         name = request.model or self._default_model()
         base = self._index.base_model(name)
-        models = {(base or name, base and name)}
+        models: dict[CachedAs, set[str] | None] = {CachedAs(base or name, base and name): None}
         for served in self._served_models(name):
-            lora_name = name if served.worker.models[name].parent else None
-            models |= {(t.feed.cache.model, lora_name) for t in served.targets if t.feed}
+            card = served.worker.models[name]
+            for cache in (target.feed.cache for target in served.targets if target.feed):
+                key = CachedAs(cache.model, name if card.parent else None, card.adapter_digest)
+                # A worker keeps the blocks of an adapter that it has unloaded or replaced.
+                models[key] = {*(models.get(key) or ()), cache.pod} if key.adapter_digest else None
 
         renderer = self._renderers.get(name) or self._renderers.get(base or name)
         tokenizer = self._tokenizer(name) if renderer is None else LocalTokenizer(renderer)

@@ -98,12 +98,14 @@ class GenerationSelector:
 
         tokenized = partial(self.tokenized, request)
         if request.progress:
-            capable = [s for s in capable if s.remote.can_continue(request, tokenized(s))]
+            capable = [s for s in capable if _can_continue(request, s, tokenized(s))]
         # A worker with too short a context is no stand-in for a full one: it would answer 400.
         capable = all_lowest(capable, lambda served: _excess_tokens(request, tokenized(served)))
         params = request.params
         info = RequestInfo(request.num_choices, params.max_tokens, params.prompt_logprobs is None)
-        return self._place(capable, shortlist, partial(self._prompt_keys, request), info)
+        return self._place(
+            capable, shortlist, lambda s: self._prompt_keys(request, s, _card(s, request)), info
+        )
 
     async def select_without_prompt(self, shortlist: Shortlist) -> GenerationPlacement | None:
         """For a gateway's request whose body the router cannot read."""
@@ -139,11 +141,15 @@ class GenerationSelector:
             return [served for served, param in unsupported.items() if param is None]
         return supporting(unsupported, " in such a request")
 
-    def _prompt_keys(self, request: GenerationRequest, served: ServedModel) -> list[PromptKeys]:
-        lora_name = request.model if _card(served, request).parent else None
-        if (key := (served.tokenizer.key, lora_name)) not in self._keys:
+    def _prompt_keys(
+        self, request: GenerationRequest, served: ServedModel, card: ModelCard
+    ) -> list[PromptKeys]:
+        lora_name, digest = card.name if card.parent else None, card.adapter_digest
+        if (key := (served.tokenizer.key, lora_name, digest)) not in self._keys:
             prompts = self._tokens[served.tokenizer.key] or ()
-            self._keys[key] = [PromptKeys(ids, lora_name, request.cache_salt) for ids in prompts]
+            self._keys[key] = [
+                PromptKeys(ids, lora_name, request.cache_salt, digest) for ids in prompts
+            ]
         return self._keys[key]
 
     async def _tokenize(self, request: GenerationRequest, missing: list[ServedModel]) -> None:
@@ -152,6 +158,7 @@ class GenerationSelector:
         alike = [served for served in missing if served.tokenizer.key == key]
         tokenizer = min(alike, key=lambda served: served.targets[0].load.num_requests).tokenizer
         limit = max(_card(served, request).max_model_len or 0 for served in alike) or None
+        card = _card(alike[0], request)  # now, since an adapter may be unloaded during the await
         encode = partial(tokenizer.encode, max_tokens=limit, truncation=request.truncation)
         try:
             self._tokens[key] = [
@@ -160,7 +167,7 @@ class GenerationSelector:
         except StokerError:  # the worker has the last word on what is wrong with a request
             self._tokens[key] = None
         if (size := sum(map(len, self._tokens[key] or ()))) > LARGE:
-            await _hash_off_loop(self._prompt_keys(request, alike[0]), alike, size)
+            await _hash_off_loop(self._prompt_keys(request, alike[0], card), alike, size)
 
 
 async def _hash_off_loop(prompts: list[PromptKeys], alike: list[ServedModel], size: int) -> None:
@@ -176,6 +183,14 @@ async def _hash_off_loop(prompts: list[PromptKeys], alike: list[ServedModel], si
 
 def _card(served: ServedModel, request: GenerationRequest) -> ModelCard:
     return served.worker.models[request.model or ""]
+
+
+def _can_continue(
+    request: GenerationRequest, served: ServedModel, tokenized: TokenizedPrompts
+) -> bool:
+    digest = _card(served, request).adapter_digest
+    is_same = all(part.adapter_digest == digest for part in request.progress.values())
+    return is_same and served.remote.can_continue(request, tokenized)
 
 
 def _excess_tokens(request: GenerationRequest, tokenized: TokenizedPrompts) -> int:

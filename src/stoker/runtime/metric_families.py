@@ -4,10 +4,12 @@ Names and labels are vLLM's, which dashboards and routers already read. Those th
 the prefix `stoker_`.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, cast
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.metrics import MetricWrapperBase
 
 from stoker.utils.units import SECONDS_BUCKETS
@@ -59,12 +61,32 @@ HISTOGRAMS = {
 }
 
 
+class LoRARequestsInfo:
+    """vLLM's gauge whose labels list the adapters in use, and whose value is the time.
+
+    vLLM keeps every series that there has been, and gateways take the newest. This has only that.
+    """
+
+    def __init__(self) -> None:
+        self.readers: list[Callable[[], dict[str, str]]] = []  # of each model's labels
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        text = "Its labels list the LoRA adapters that requests use. Its value is the time."
+        family = GaugeMetricFamily("vllm:lora_requests_info", text)
+        for read in self.readers:
+            family.add_sample(family.name, read(), time.time())
+        if family.samples:
+            yield family
+
+
 class MetricFamilies:
     """A registry takes each name once, so the first model to ask for one makes it."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
         self._registry = registry
         self._made: dict[str, MetricWrapperBase] = {}
+        self.lora_requests = LoRARequestsInfo()
+        registry.register(self.lora_requests)
 
     def get(
         self, kind: type[Family], name: str, text: str, labels: Iterable[str], **options: Any

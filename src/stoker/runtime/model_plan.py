@@ -1,12 +1,16 @@
 """Everything about a model that is settled before its weights load, so that faults show early."""
 
 import logging
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
 
 from stoker.backends.choice import settle_backend
 from stoker.backends.sizing import context_length
+from stoker.checkpoint.adapter.files import AdapterFiles, as_adapter
 from stoker.checkpoint.base import Checkpoint
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.generation import GenerationDefaults
@@ -15,6 +19,7 @@ from stoker.checkpoint.prequantized.scheme import read_scheme
 from stoker.checkpoint.sentence_files import Recipe, read_recipe
 from stoker.config.engine import EngineConfig
 from stoker.config.speculative import SpeculativeConfig
+from stoker.engine.adapters import Adapter
 from stoker.models import describe_model
 from stoker.models.decoder import Decoder
 from stoker.models.loader import check_weights
@@ -22,6 +27,7 @@ from stoker.models.ops import Model
 from stoker.models.pooling import describe_pooled_model, resolve_task
 from stoker.protocol.errors import StokerError
 from stoker.protocol.generator import Task
+from stoker.runtime.generation.adapters import AdapterReader, fit_adapter_limits, own_templates
 from stoker.runtime.generation.drafting import DraftPlan, plan_draft
 from stoker.text.renderer import PromptOptions, Renderer
 
@@ -60,6 +66,16 @@ class LLMPlan(ModelPlan):
     defaults: GenerationDefaults
     speculation: SpeculativeConfig | None = None
     draft: DraftPlan | None = None
+    own_adapter: Adapter | None = None  # it was given as the model; the rest is then its base's
+    adapters: tuple[Adapter, ...] = ()  # served beside the model, under their own names
+
+    def with_adapters(self, named: Mapping[str, AdapterFiles]) -> Self:
+        """Reads them, and settles the back end's slots. Every plan passes here before it loads."""
+        reader = AdapterReader(self.config, self.model, self.renderer)
+        adapters = tuple(reader.read(name, files) for name, files in named.items())
+        held = [*filter(None, [self.own_adapter]), *adapters]
+        config = fit_adapter_limits(self.config, self.checkpoint, held)
+        return replace(self, config=config, adapters=adapters)
 
     def fetch_weights(self) -> None:
         super().fetch_weights()
@@ -81,12 +97,42 @@ def plan_model(config: EngineConfig) -> ModelPlan:
     """For the task that its checkpoint is made for, unless `config.runner` says otherwise."""
     checkpoint = locate(config.model, config.revision)
     with errors_naming(config.model):
+        if config.runner != "pooling" and as_adapter(checkpoint):
+            return plan_llm(config, checkpoint)
         if (task := resolve_task(checkpoint, config.runner)) == "generate":
             return plan_llm(config, checkpoint)
-        return _plan_pooling_model(config, checkpoint, task)
+        return _plan_pooling_model(replace(config, enable_lora=False), checkpoint, task)
 
 
 def plan_llm(config: EngineConfig, checkpoint: Checkpoint) -> LLMPlan:
+    if files := as_adapter(checkpoint):
+        return _plan_adapter(config, files)
+    return _plan_base(config, checkpoint)
+
+
+def _plan_adapter(config: EngineConfig, files: AdapterFiles) -> LLMPlan:
+    """An adapter as the model: on the base that it names, with any tokenizer saved beside it."""
+    advice = "name a base yourself, as in `stoker serve BASE --lora-modules NAME=ADAPTER`"
+    if not (base := files.config.base_model_name_or_path) or not base.isprintable():
+        raise StokerError(f"the adapter has no usable base_model_name_or_path; {advice}")
+    has_tokenizer = (files.folder / "tokenizer.json").exists()
+    if config.chat_template is None and not has_tokenizer:
+        template = own_templates(files.folder).get("default", "")
+        if "{{" in template:  # other text would be taken for a path
+            config = replace(config, chat_template=template)
+    revision = None if os.path.exists(base) else files.config.revision  # noqa: PTH110
+    config = replace(config, model=base, revision=revision)
+    try:
+        plan = _plan_base(config, locate(base, revision), files.folder if has_tokenizer else None)
+    except StokerError as error:
+        raise StokerError(f"the adapter's base is {base}, but {error}; {advice}") from None
+    adapter = AdapterReader(plan.config, plan.model, plan.renderer).read(files.source, files)
+    return replace(plan, own_adapter=adapter)
+
+
+def _plan_base(
+    config: EngineConfig, checkpoint: Checkpoint, tokenizer_folder: Path | None = None
+) -> LLMPlan:
     model = describe_model(checkpoint.config)
     max_model_len = context_length(config, model)
     options = PromptOptions(
@@ -95,7 +141,10 @@ def plan_llm(config: EngineConfig, checkpoint: Checkpoint) -> LLMPlan:
         reasoning_parser=config.reasoning_parser,
     )
     renderer = Renderer.load(
-        checkpoint.tokenizer_folder, model.vocab_size, config.chat_template, options
+        tokenizer_folder or checkpoint.tokenizer_folder,
+        model.vocab_size,
+        config.chat_template,
+        options,
     )
     defaults = GenerationDefaults.read(
         checkpoint, model.vocab_size, renderer.tokenizer.eos_token_id

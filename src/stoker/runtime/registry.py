@@ -9,8 +9,9 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 import msgspec
 from prometheus_client import CollectorRegistry
 
+from stoker.config.lora import LoRAModule
 from stoker.config.server import ServerConfig
-from stoker.protocol.errors import UnavailableError, UnknownModelError
+from stoker.protocol.errors import RequestError, UnavailableError, UnknownModelError
 from stoker.protocol.generator import Generation, ModelCard, Task
 from stoker.protocol.kv_events.publisher import Publisher
 from stoker.protocol.pooling import Pooled, PoolingRequest
@@ -19,8 +20,9 @@ from stoker.protocol.tasks import check_task, default_model
 from stoker.protocol.worker_protocol import WorkerStatus
 from stoker.runtime.generation.worker import LLMWorker
 from stoker.runtime.loader import load_models
+from stoker.runtime.lora_modules import locate_module
 from stoker.runtime.metric_families import MetricFamilies
-from stoker.runtime.model_plan import ModelPlan
+from stoker.runtime.model_plan import LLMPlan, ModelPlan
 from stoker.runtime.model_thread import ModelThread
 from stoker.runtime.pooling.worker import PoolingModel, PoolingWorker
 from stoker.runtime.watchdog import Watchdog
@@ -37,6 +39,7 @@ class ModelRegistry:
         self._context = WorkerContext(thread, MetricFamilies(metrics), config.max_queued_requests)
         self._watchdog = Watchdog(thread, config.stuck_timeout)
         self._workers: Sequence[ModelWorker] = ()
+        self._reading = asyncio.Lock()  # one adapter at a time, which bounds threads and memory
 
     def load(
         self,
@@ -54,12 +57,46 @@ class ModelRegistry:
                 ModelCard(name, plan.config.model, max_len, now, task=plan.task, weights=weights)
                 for name in own_names
             ]
-            workers.append(
-                PoolingWorker(model, cards, self._context)
-                if isinstance(model, PoolingModel)
-                else LLMWorker(model, cards, self._context, publisher, shares_events)
-            )
+            if isinstance(model, PoolingModel):
+                workers.append(PoolingWorker(model, cards, self._context))
+                continue
+            assert isinstance(plan, LLMPlan)
+            workers.append(llm := LLMWorker(model, cards, self._context, publisher, shares_events))
+            for adapter in plan.adapters:
+                llm.add_adapter(adapter)
         self._workers = [*self._workers, *workers]
+
+    async def load_adapter(self, module: LoRAModule, replaces: bool) -> None:
+        """Reads it on another thread. If that fails, any adapter of its name stays as it was."""
+        name = module.name
+        async with self._reading:
+            bases = {each: each.base_names for each in self._language_models()}
+            holder = next((each for each in bases if name in each.adapters), None)
+            if holder is None and any(card.name == name for card in self.models()):
+                raise RequestError(f"{name!r} is the name of a model", "lora_name")
+            if holder is not None and not replaces:
+                raise RequestError(
+                    f"the adapter {name!r} is loaded already; load_inplace replaces it", "lora_name"
+                )
+            base, files = await asyncio.to_thread(locate_module, module, bases)
+            limit = base.adapter_reader.config.max_cpu_loras
+            if len(base.adapters.keys() - {name}) >= limit:
+                raise RequestError(
+                    f"the model holds its limit of {limit} adapters; unload one, or raise "
+                    "--max-cpu-loras"
+                )
+            adapter = await asyncio.to_thread(base.adapter_reader.read, name, files)
+            if holder is not None:
+                holder.remove_adapter(name)
+            base.add_adapter(adapter)
+
+    def unload_adapter(self, name: str) -> None:
+        """Its memory is freed when the last request that uses it has ended."""
+        holder = self._find(name, None)[0] if name else None
+        if not isinstance(holder, LLMWorker) or name not in holder.adapters:
+            raise RequestError(f"{name!r} is no adapter that can be unloaded", "lora_name")
+        holder.remove_adapter(name)
+        logger.info("Unloaded the LoRA adapter %r", name)
 
     @asynccontextmanager
     async def watched(self) -> AsyncIterator[None]:
@@ -117,7 +154,7 @@ class ModelRegistry:
 
     async def status(self) -> WorkerStatus:
         pooling = [card for card in self.models() if card.task != "generate"]
-        language = [await each.status() for each in self._workers if isinstance(each, LLMWorker)]
+        language = [await each.status() for each in self._language_models()]
         first, *others = language or [WorkerStatus([])]
         return msgspec.structs.replace(first, others=others, pooling=pooling)
 
@@ -132,6 +169,9 @@ class ModelRegistry:
                         check_task(card, task)
                     return worker, card
         raise UnknownModelError(name, (card.name for each in workers for card in each.cards))
+
+    def _language_models(self) -> list[LLMWorker]:
+        return [each for each in self._loaded() if isinstance(each, LLMWorker)]
 
     def _loaded(self) -> Sequence[ModelWorker]:
         if not self._workers:

@@ -23,6 +23,8 @@ class BlockContent(NamedTuple):
     tokens: bytes  # packed
     cache_salt: str | None
     group: CacheGroup
+    adapter_digest: str = ""
+    lora_name: str | None = None  # only for events: adapters with equal weights share their blocks
 
 
 class BlockChange(NamedTuple):
@@ -76,6 +78,8 @@ def as_events(
             or len(last.block_hashes) >= _MAX_BLOCKS_PER_EVENT
         ):
             last = BlocksStored([], parent, b"", block_size, tier, cache_salt=content.cache_salt)
+            # A block that was found on disk has no name, and must not pass for the base model's.
+            last.lora_name = content.lora_name or content.adapter_digest or None
             events.append(last)
         last.block_hashes.append(block_hash)
         last.tokens += content.tokens

@@ -81,7 +81,7 @@ def decode_batch(payload: bytes) -> Batch:
 
 
 def encode_batch(events: Iterable[KVEvent], *, reveals_prompts: bool = False) -> bytes:
-    """Without `reveals_prompts`, hashes go without tokens and salt. No adapter is written."""
+    """Without `reveals_prompts`, hashes go without tokens, salt and adapter."""
     return _encode([time.time(), [_fields(event, reveals_prompts) for event in events], 0])
 
 
@@ -190,8 +190,12 @@ def _fields(event: KVEvent, reveals_prompts: bool) -> dict[str, Any]:
         "parent_block_hash": event.parent_hash,
         "token_ids": unpack_tokens(event.tokens),
         "lora_id": None,
-        "lora_name": None,
+        "lora_name": event.lora_name,
     }
+    later = None if event.lora_name is None else [event.lora_name]
+    first = later
     if event.cache_salt is not None and event.parent_hash is None:
-        fields["extra_keys"] = [[event.cache_salt]] + [None] * (len(event.block_hashes) - 1)
+        first = [*(later or ()), event.cache_salt]
+    if first:
+        fields["extra_keys"] = [first] + [later] * (len(event.block_hashes) - 1)
     return fields

@@ -183,14 +183,14 @@ class Fleet:
             logger.info("Worker %s has left", url)
 
     def _warn_of_other_weights(self, worker: Worker) -> None:
-        """A stream that fails over goes on with the next worker's weights."""
+        """A stream that fails over goes on with the next worker's base weights, or ends."""
         for name, card in worker.models.items():
             peers = ((peer, peer.models.get(name)) for peer in self if peer.is_up)
             for peer, theirs in peers if card.weights else ():
                 if theirs and theirs.weights not in ("", card.weights):
                     logger.warning(
                         "Workers serve %r with different weights, so answers depend on the worker, "
-                        "and one that fails over may change: %s has %s, and %s has %s",
+                        "and one that fails over may change or end: %s has %s, and %s has %s",
                         *(name, worker.url, card.weights, peer.url, theirs.weights),
                     )
                     break

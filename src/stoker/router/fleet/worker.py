@@ -53,7 +53,7 @@ class FleetContext:
     check_interval: float  # seconds
     check_timeout: float
     tls: ssl.SSLContext | None  # for https workers; None trusts the system's authorities
-    on_admission: Callable[["Worker"], None]
+    on_new_models: Callable[["Worker"], None]
 
 
 @dataclass
@@ -210,11 +210,15 @@ class Worker:
             status = await remote.status()
             if _identity(status) == self._identity:
                 await self.tensors.refresh(status.tensor_models)
+                known = self._weights()
                 self._set_status(status)
                 for served, part, count in zip(
                     served_models, status.language_models, own, strict=False
                 ):
                     self._update_served(served, part, num_own=count + self.num_started)
+                if self._weights() != known:  # it has loaded or unloaded an adapter
+                    logger.info("Worker %s now serves %s", self.url, ", ".join(self.model_names()))
+                    self._context.on_new_models(self)
                 return
             self._withdraw()
         remote, status = await self._identify()
@@ -243,7 +247,10 @@ class Worker:
             has_events = all(each.feed and each.feed.is_connected for each in targets)
             names += f", {'with' if has_events else 'without'} KV events"
         logger.info("Worker %s is in: %s, serving %s", self.url, remote.kind, names)
-        self._context.on_admission(self)
+        self._context.on_new_models(self)
+
+    def _weights(self) -> dict[str, str]:
+        return {name: card.weights for name, card in self.models.items()}
 
     def _set_status(self, status: WorkerStatus) -> None:
         self.last_status = status

@@ -23,6 +23,14 @@ class ScoreRequest:
     chat_template: str | None = None  # Jinja, in place of the model's
 
 
+class CachedAs(NamedTuple):
+    """How some caches name the blocks of a model or an adapter."""
+
+    model: str
+    lora_name: str | None = None
+    adapter_digest: str = ""
+
+
 class Scores(NamedTuple):
     by_pod: dict[str, float] | None  # None if the prompt is shorter than a block
     rendered: str  # a conversation's text; empty if only a worker can render it
@@ -44,18 +52,18 @@ def encode_for_scoring(renderer: Renderer, request: ScoreRequest) -> tuple[list[
 def score_tokens(
     index: KVIndex,
     request: ScoreRequest,
-    models: set[tuple[str, str | None]],
+    models: Mapping[CachedAs, Collection[str] | None],
     encodings: list[list[int]],
     rendered: str,
 ) -> Scores:
-    """`models` has each name that caches of the model go by, with the adapter if it is one."""
-    if max(map(len, encodings)) < min(score_unit(index, model) for model, _ in models):
+    """`models` has each way to name the blocks, with the pods for which it holds, or None."""
+    if max(map(len, encodings)) < min(score_unit(index, model) for model, *_ in models):
         return Scores(None, rendered)
-    scores = best_scores(
-        pod_scores(index, model, token_ids, request.pods, lora_name, request.cache_salt)
-        for (model, lora_name), token_ids in product(models, encodings)
-    )
-    return Scores(scores, rendered)
+    several = []
+    for ((model, name, digest), pods), token_ids in product(models.items(), encodings):
+        scores = pod_scores(index, model, token_ids, request.pods, name, request.cache_salt, digest)
+        several.append({pod: n for pod, n in scores.items() if pods is None or pod in pods})
+    return Scores(best_scores(several), rendered)
 
 
 def score_unit(index: KVIndex, model: str) -> int:
@@ -70,9 +78,10 @@ def pod_scores(
     pods: Collection[str] = (),
     lora_name: str | None = None,
     cache_salt: str | None = None,
+    adapter_digest: str = "",
 ) -> dict[str, float]:
     """Cached blocks by pod, as in llm-d. No `pods` means all. A pod's best rank counts."""
-    matches = index.match(model, PromptKeys(token_ids, lora_name, cache_salt))
+    matches = index.match(model, PromptKeys(token_ids, lora_name, cache_salt, adapter_digest))
     unit = score_unit(index, model)
     wanted = set(pods)
     scores: dict[str, float] = {}

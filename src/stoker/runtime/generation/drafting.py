@@ -65,6 +65,7 @@ def plan_draft(
     tokenizer: Tokenizer,
 ) -> DraftPlan | None:
     """`config` names the served model's back end. None if only n-gram lookup is to draft."""
+    config = replace(config, enable_lora=False)  # drafts are checked with the request's adapter
     if settings.method == "draft_model":
         with errors_naming_draft(settings.model):
             _check_backend(config, model)

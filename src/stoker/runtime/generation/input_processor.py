@@ -5,10 +5,11 @@ from random import Random
 
 from stoker.backends.logits import RowLogprobs
 from stoker.checkpoint.generation import GenerationDefaults
+from stoker.engine.adapters import Adapter
 from stoker.engine.sampler import sampling_seed
 from stoker.engine.sequence import Sequence, SequenceGroup
 from stoker.engine.tokens import SharedPrompt
-from stoker.protocol.errors import RequestError
+from stoker.protocol.errors import RequestError, UnavailableError
 from stoker.protocol.request import (
     ChatPrompt,
     GenerationRequest,
@@ -45,7 +46,9 @@ class InputProcessor:
         self.output_formats = OutputFormats(renderer, defaults.eos_token_ids)
         self._random = None if seed is None else Random(seed)
 
-    def prepare(self, request: GenerationRequest) -> list[OutputProcessor]:
+    def prepare(
+        self, request: GenerationRequest, adapter: Adapter | None = None
+    ) -> list[OutputProcessor]:
         arrived_at = time.monotonic()
         params = self.defaults.fill(request.params)
         self.renderer.check_token_ids(params.logit_bias, "logit_bias")
@@ -75,7 +78,7 @@ class InputProcessor:
             num_repeated += (params.n - 1) * len(token_ids)
             _check_repeats(request, num_repeated)
             echo = self._prompt_text(request, prompt, token_ids) if request.echo else ""
-            shared = SharedPrompt(token_ids, request.cache_salt)
+            shared = SharedPrompt(token_ids, request.cache_salt, adapter)
             logprobs: list[RowLogprobs] | None = None if params.prompt_logprobs is None else []
             view = PromptView(self.renderer.tokenizer, token_ids, echo)
             output_format = self.output_formats.choose(request, prompt, token_ids, compiled)
@@ -120,6 +123,8 @@ class InputProcessor:
         return tuple(each for each in encoded if each and max(each) < self.renderer.vocab_size)
 
     def _check_progress(self, progress: Progress, sequence: Sequence) -> None:
+        if progress.adapter_digest != sequence.adapter_digest:  # another worker may still have it
+            raise UnavailableError("the answer is not known to have begun with this LoRA adapter")
         if len(progress.token_ids) > sequence.max_tokens or progress.num_characters < 0:
             raise RequestError(
                 f"a choice with room for {sequence.max_tokens} tokens cannot continue after "

@@ -1,13 +1,15 @@
 """The engine between its input processor and output processors: requests in, deltas out."""
 
 import logging
-from collections.abc import Collection, Generator, Iterable
+from collections.abc import Collection, Generator, Iterable, Mapping
 
+from stoker.engine.adapters import Adapter
 from stoker.engine.engine import Engine
 from stoker.engine.sequence import Sequence
 from stoker.protocol.errors import RequestError, StokerError
 from stoker.protocol.outputs import Delta
 from stoker.protocol.request import GenerationRequest
+from stoker.runtime.generation.adapters import AdapterReader
 from stoker.runtime.generation.input_processor import InputProcessor
 from stoker.runtime.generation.output_processor import OutputProcessor
 
@@ -19,9 +21,18 @@ Outcome = Delta | StokerError
 class LLMEngine:
     """One thread adds, aborts and steps; any thread may use `input_processor`."""
 
-    def __init__(self, engine: Engine, input_processor: InputProcessor) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        input_processor: InputProcessor,
+        adapter_reader: AdapterReader,
+        own_adapter: Adapter | None = None,
+    ) -> None:
+        """`own_adapter` was given as the model, so it answers whenever no other is asked for."""
         self.engine = engine
         self.input_processor = input_processor
+        self.adapter_reader = adapter_reader
+        self.own_adapter = own_adapter
         self._choices: dict[Sequence, OutputProcessor] = {}
 
     def add_request(self, choices: Collection[OutputProcessor]) -> None:
@@ -35,16 +46,18 @@ class LLMEngine:
         return unfinished
 
     def run(
-        self, requests: Collection[GenerationRequest]
+        self, requests: Collection[GenerationRequest], adapters: Mapping[int, Adapter] = {}
     ) -> Generator[tuple[int, Delta], None, None]:
         """Steps on the caller's thread, and yields each delta with its request's number.
 
-        Nothing starts unless every request is valid. Closing it aborts what is unfinished.
+        `adapters` are by that number too. Nothing starts unless every request is valid. Closing it
+        aborts what is unfinished.
         """
         numbers: dict[OutputProcessor, int] = {}
         for number, request in enumerate(requests):
+            adapter = adapters.get(number, self.own_adapter)
             try:
-                numbers |= dict.fromkeys(self.input_processor.prepare(request), number)
+                numbers |= dict.fromkeys(self.input_processor.prepare(request, adapter), number)
             except RequestError as error:
                 raise error.in_batch(number, len(requests)) from None
         try:

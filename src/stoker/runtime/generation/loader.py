@@ -14,6 +14,7 @@ from stoker.engine.kv_cache.connectors.disk.connector import DiskConnector
 from stoker.engine.kv_cache.connectors.disk.entries import EntryFolder
 from stoker.engine.limits import SchedulerLimits
 from stoker.protocol.kv_events.events import CacheGroup
+from stoker.runtime.generation.adapters import AdapterReader
 from stoker.runtime.generation.drafting import Draft, make_proposer
 from stoker.runtime.generation.input_processor import InputProcessor
 from stoker.runtime.generation.llm_engine import LLMEngine
@@ -32,6 +33,9 @@ def start_llm_engine(
 ) -> LLMEngine:
     """`disk_share` is this model's part of `--kv-disk-cache-size`."""
     config = plan.config
+    reader = AdapterReader(config, plan.model, plan.renderer, backend)
+    for adapter in filter(None, (plan.own_adapter, *plan.adapters)):
+        reader.check(adapter)
     allocate_and_warm_up(config, backend, cache.num_blocks, config.kv_cache_tokens is not None)
     limits = _scheduler_limits(plan, backend, cache)
     if plan.defaults.sampling:
@@ -46,7 +50,7 @@ def start_llm_engine(
         )
         proposer = make_proposer(drafting, backend, limits, plan.model.vocab_size, draft)
     inputs = InputProcessor(plan.renderer, plan.defaults, cache.max_model_len, config.seed)
-    return LLMEngine(Engine(backend, limits, proposer, connector), inputs)
+    return LLMEngine(Engine(backend, limits, proposer, connector), inputs, reader, plan.own_adapter)
 
 
 def _scheduler_limits(plan: LLMPlan, backend: Backend, cache: CacheSize) -> SchedulerLimits:
@@ -80,6 +84,7 @@ def _scheduler_limits(plan: LLMPlan, backend: Backend, cache: CacheSize) -> Sche
         enable_prefix_caching=config.enable_prefix_caching,
         window=longest_window(plan.model),
         is_priority_strict=config.scheduling_policy == "priority",
+        max_loras=config.adapter_limits.slots,
     )
 
 

@@ -37,6 +37,7 @@ class PromptView:
             num_cached_tokens=sequence.num_cached_tokens or 0,
             logprobs=None if rows is None else self.catch_up(rows),
             first_token=self._tokenizer.token_bytes(sequence.token_ids[0]),
+            adapter_digest=sequence.adapter_digest,
         )
 
 

@@ -1,15 +1,17 @@
 """A served language model: requests come from the event loop, and deltas go back to it."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from stoker.engine.adapters import Adapter
 from stoker.engine.pacing import Pacer
 from stoker.protocol.block_hash import HASH_SCHEME
-from stoker.protocol.errors import RequestError, UnavailableError
+from stoker.protocol.errors import RequestError, UnavailableError, UnknownModelError
 from stoker.protocol.generator import Generation, ModelCard
 from stoker.protocol.kv_events.publisher import Publisher
 from stoker.protocol.outputs import Delta
@@ -19,6 +21,7 @@ from stoker.runtime.generation.event_hub import EventHub
 from stoker.runtime.generation.llm_engine import LLMEngine, Outcome
 from stoker.runtime.generation.metrics import EngineMetrics
 from stoker.runtime.generation.output_processor import OutputProcessor
+from stoker.runtime.lora_modules import BaseNames
 from stoker.runtime.worker import ModelWorker, WorkerContext
 from stoker.utils.lanes import in_lane, prompt_size
 
@@ -33,7 +36,8 @@ class _Stream:
 
     choices: list[OutputProcessor]
     outcomes: asyncio.Queue[Outcome] = field(default_factory=asyncio.Queue)
-    is_paused: bool = False  # the event loop's
+    is_paused: bool = False  # the event loop's, as is the next
+    ended: set[OutputProcessor] = field(default_factory=set)
     set_aside: list[OutputProcessor] = field(default_factory=list)  # the model thread's, if paused
 
 
@@ -46,7 +50,17 @@ class LLMWorker(ModelWorker):
         publisher: Publisher | None = None,
         shares_events: bool = True,
     ) -> None:
+        """`cards` describe the base model, even if an adapter was given as the model."""
+        self._base = cards[0]
+        # By the names of the model itself.
+        self._own: dict[str, Adapter | None] = dict.fromkeys(card.name for card in cards)
+        if own := llm.own_adapter:
+            self._base = replace(self._base, name=self._base.source)
+            self._own = {name: replace(own, name=name) for name in self._own}
+            cards = [self._card(each) for each in self._own.values() if each]
         super().__init__(llm.engine, llm.input_processor.renderer, cards, context)
+        self.adapter_reader = llm.adapter_reader
+        self.adapters: dict[str, Adapter] = {}  # served beside it
         llm.engine.pacer = Pacer()
         llm.input_processor.output_formats.warm_up()
         self._llm = llm
@@ -60,6 +74,22 @@ class LLMWorker(ModelWorker):
         self._num_submitted = self._num_added = 0
         self._metrics = EngineMetrics(self._series, llm.engine, lambda: self._num_arriving)
         self._events = EventHub(llm.engine, publisher, self._between_steps, self._on_loop)
+        if llm.engine.limits.max_loras:
+            context.metrics.lora_requests.readers.append(self._lora_labels)
+
+    @property
+    def base_names(self) -> BaseNames:
+        return BaseNames(list(self._own), self._base.source)
+
+    def add_adapter(self, adapter: Adapter) -> None:
+        """It replaces any of its name, for new requests."""
+        self.remove_adapter(adapter.name)
+        self.adapters[adapter.name] = adapter
+        self.cards = [*self.cards, self._card(adapter)]
+
+    def remove_adapter(self, name: str) -> None:
+        if self.adapters.pop(name, None):
+            self.cards = [card for card in self.cards if card.name != name]
 
     @asynccontextmanager
     async def generate(self, request: GenerationRequest) -> AsyncIterator[Generation]:
@@ -135,6 +165,39 @@ class LLMWorker(ModelWorker):
         """Sequences that the engine has yet to be told of."""
         return self._num_submitted - self._num_added
 
+    def _card(self, adapter: Adapter) -> ModelCard:
+        return replace(
+            self._base,
+            name=adapter.name,
+            source=adapter.source,
+            created=int(time.time()),
+            parent=self._base.name,
+            weights=f"{self._base.weights} with the adapter {adapter.digest[:12]}",
+            adapter_digest=adapter.digest,
+        )
+
+    def _adapter_of(self, request: GenerationRequest) -> Adapter | None:
+        """An adapter that has just been unloaded must not be answered for by its base."""
+        if (name := request.model or self._name) in self._own:
+            return self._own[name]
+        if name not in self.adapters:
+            raise UnknownModelError(name, (card.name for card in self.cards))
+        return self.adapters[name]
+
+    def _lora_labels(self) -> dict[str, str]:
+        running: set[str] = set()
+        waiting: set[str] = set()
+        for choice, stream in self._streams.items():
+            sequence = choice.sequence
+            if sequence.adapter and choice not in stream.ended:
+                (running if sequence.block_ids else waiting).add(sequence.adapter.name)
+        return {
+            "model_name": self._name,
+            "max_lora": str(self._engine.limits.max_loras),
+            "running_lora_adapters": ",".join(sorted(running)),
+            "waiting_lora_adapters": ",".join(sorted(waiting)),
+        }
+
     def _check_room(self, request: GenerationRequest) -> None:
         """A request of any size fits while there is room at all, so that each can be served.
 
@@ -150,7 +213,7 @@ class LLMWorker(ModelWorker):
     async def _prepare(self, request: GenerationRequest) -> list[OutputProcessor]:
         self._num_preparing += request.num_choices
         try:
-            prepare = partial(self._llm.input_processor.prepare, request)
+            prepare = partial(self._llm.input_processor.prepare, request, self._adapter_of(request))
             has_grammar = bool(request.params.structured_outputs or request.tool_use)
             return await in_lane(prompt_size(*request.prompts), prepare, has_grammar=has_grammar)
         finally:
@@ -174,6 +237,8 @@ class LLMWorker(ModelWorker):
         for choice, outcome in outcomes:
             if stream := self._streams.get(choice):
                 stream.outcomes.put_nowait(outcome)
+                if not isinstance(outcome, Delta) or outcome.finish_reason:
+                    stream.ended.add(choice)
                 limit = _MAX_UNREAD + _MAX_UNREAD_PER_CHOICE * len(stream.choices)
                 if stream.outcomes.qsize() > limit and not stream.is_paused:
                     stream.is_paused = True

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from stoker.protocol.block_hash import short_hashes
+from stoker.protocol.block_hash import root_hash, short_hashes
 from stoker.protocol.errors import RequestError
 from stoker.protocol.kv_events.events import TOKEN_BYTES, pack_tokens
 
@@ -45,8 +45,13 @@ class PromptKeys:
     """A prompt's keys, computed once for each block size that is asked for."""
 
     def __init__(
-        self, token_ids: Sequence[int], lora_name: str | None = None, cache_salt: str | None = None
+        self,
+        token_ids: Sequence[int],
+        lora_name: str | None = None,
+        cache_salt: str | None = None,
+        adapter_digest: str = "",
     ) -> None:
+        """Other servers' events tell adapters by name, and a Stoker worker's hashes by digest."""
         try:
             self._tokens = pack_tokens(token_ids)
         except (ValueError, TypeError):
@@ -54,17 +59,19 @@ class PromptKeys:
         self.num_tokens = len(token_ids)
         self._root = root_key(lora_name, cache_salt)
         self._cache_salt = cache_salt
-        self._has_adapter = lora_name is not None
+        self._adapter_digest = adapter_digest
+        self._is_other_servers_adapter = lora_name is not None and not adapter_digest
         self._keys: dict[tuple[int, bool], list[int]] = {}
 
     def keys(self, block_size: int, is_hash_only: bool = False) -> list[int]:
         if (keys := self._keys.get((block_size, is_hash_only))) is None:
             if not is_hash_only:
                 keys = chain_keys(self._root, self._tokens, block_size)
-            elif self._has_adapter:  # such a worker has none
+            elif self._is_other_servers_adapter:
                 keys = []
             else:
-                keys = short_hashes(self._cache_salt, self._tokens, block_size)
+                root = root_hash(self._cache_salt, self._adapter_digest)
+                keys = short_hashes(root, self._tokens, block_size)
             self._keys[block_size, is_hash_only] = keys
         return keys
 

@@ -124,7 +124,11 @@ class EntryFolder:
         (self.path / name).unlink(missing_ok=True)
 
     def _header(self, content: BlockContent) -> bytes:
-        return msgspec.msgpack.encode(_Header(self._identity, content))
+        """Without an adapter's name. The base model's has only the fields of release 0.1."""
+        *fields, adapter_digest, _ = content
+        if adapter_digest:
+            fields.append(adapter_digest)
+        return msgspec.msgpack.encode({"identity": self._identity, "content": fields})
 
     def _content(self, path: Path) -> BlockContent | None:
         try:
@@ -134,7 +138,7 @@ class EntryFolder:
                     return None
                 header = msgspec.msgpack.decode(file.read(length), type=_Header)
             content = header.content
-            parent = content.parent_hash or root_hash(content.cache_salt)
+            parent = content.parent_hash or root_hash(content.cache_salt, content.adapter_digest)
             # Routers are told of it before its checksum is ever read.
             is_sound = content.block_hash == chain_hash(parent, unpack_tokens(content.tokens))
         except (OSError, ValueError, struct.error, msgspec.DecodeError):
