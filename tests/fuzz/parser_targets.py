@@ -30,10 +30,19 @@ with atheris.instrument_imports(include=["stoker"]):
     from stoker.protocol.worker_protocol import TensorQuery
     from stoker.router.placement.kv_index.index import KVIndex
     from stoker.tensor.kserve import grpc_messages, http_messages
+    from stoker.text.tekken.chat_template import chat_template
+    from stoker.text.tekken.file import Tekken, read_tekken
+    from stoker.text.tekken.tokenizer_json import convert, with_right_pattern
+    from stoker.text.tokenizer import Tokenizer
     from stoker.text.tool_parsers import formats, parser_for
+    from stoker.text.tool_parsers.arguments import PythonParser
     from stoker.text.tool_parsers.grammar import ToolGrammarBuilder
     from stoker.text.tool_parsers.parser import OutputSpec
 
+sys.path.append(str(Path(__file__).parents[1]))
+from support.tekken import tekken
+
+TEKKEN_BYTES = json.dumps(tekken(3)["vocab"][:256])[1:-1].encode()
 TENSORS = [
     np.arange(4, dtype=np.float32).reshape(2, 2),
     np.array([-1, 2], np.int8),
@@ -219,6 +228,36 @@ def adapter_seeds():
         yield b"\0".join([json.dumps(each).encode(), saved[8:end], saved[end:]])
 
 
+def pythonic_arguments(data):
+    """The result must not depend on how the text is split."""
+    text = data.decode(errors="replace")
+    whole, parser, out, held = PythonParser().read(text)[0], PythonParser(), "", ""
+    for letter in text:
+        piece, held = parser.read(held + letter)
+        out += piece
+    assert out == whole
+
+
+def pythonic_seeds():
+    yield rb"""a='it's \'\xe9\d\U0001f600', b={"\u00e9": [None, 1.5, true]})"""
+
+
+def tekken_files(data):
+    """The input is a file without the 256 bytes that begin its vocabulary, which are put in."""
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "tekken.json")).write_bytes(data.replace(b'"BYTES"', TEKKEN_BYTES, 1))
+        with_right_pattern(data.decode(errors="replace"))
+        file = read_tekken(path, Tekken)
+    chat_template(file)
+    Tokenizer(convert(file), {}, {}, path).encode("abc 12", add_special_tokens=True)
+
+
+def tekken_seeds():
+    for version in (3, 15):
+        file = tekken(version)
+        yield json.dumps(file | {"vocab": ["BYTES", *file["vocab"][256:]]}).encode()
+
+
 TARGETS = {
     "adapters": (adapters, adapter_seeds),
     "kv_events": (kv_events, kv_event_seeds),
@@ -228,6 +267,8 @@ TARGETS = {
     "bucket_files": (bucket_files, bucket_seeds),
     "tool_calls": (tool_calls, tool_call_seeds),
     "gemma_schemas": (gemma_schemas, gemma_schema_seeds),
+    "pythonic_arguments": (pythonic_arguments, pythonic_seeds),
+    "tekken_files": (tekken_files, tekken_seeds),
 }
 
 

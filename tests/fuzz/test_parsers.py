@@ -19,6 +19,8 @@ TARGETS = [
     "tool_calls",
     "gemma_schemas",
     "adapters",
+    "pythonic_arguments",
+    "tekken_files",
 ]
 
 

@@ -1,4 +1,4 @@
-"""Finding a model's chat template and rendering a conversation with it."""
+"""Choosing a model's chat template and rendering a conversation with it."""
 
 import os.path
 import re
@@ -26,6 +26,7 @@ from stoker.text.sandbox import (
     render_template,
     template_environment,
 )
+from stoker.text.template_files import checkpoint_sources
 from stoker.text.tool_parsers.dialect import detect_dialect
 from stoker.text.tool_parsers.formats import CallFormat
 from stoker.utils.files import read_text
@@ -186,28 +187,13 @@ def find_sources(
 ) -> dict[str, str]:
     """A checkpoint's templates by name. `override` is a file's path, or the template itself."""
     if override is None:
-        return _checkpoint_sources(folder, tokenizer_config)
+        return checkpoint_sources(folder, tokenizer_config)
     # os.path, because Path's methods raise on text too long to be a file name.
     is_inline = ("{{" in override or "{%" in override) and not os.path.exists(override)  # noqa: PTH110
     source = override if is_inline else read_text(Path(os.path.expanduser(override)))  # noqa: PTH111
     if "{{" not in source and "{%" not in source:
         raise StokerError(f"{override} is not a chat template: it has no Jinja in it")
     return {"default": source}
-
-
-def _checkpoint_sources(folder: Path, tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
-    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
-    if (folder / "chat_template.jinja").exists():
-        files["default"] = folder / "chat_template.jinja"
-    if files:
-        return {name: read_text(path) for name, path in files.items()}
-    configured = tokenizer_config.get("chat_template") or []
-    if isinstance(configured, str):
-        return {"default": configured}
-    try:
-        return {entry["name"]: str(entry["template"]) for entry in configured}
-    except (KeyError, TypeError):
-        raise StokerError("tokenizer_config.json: chat_template is malformed") from None
 
 
 def _loops_over_content(tree: nodes.Template) -> Iterator[bool]:

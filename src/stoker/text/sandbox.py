@@ -1,6 +1,7 @@
 """The Jinja dialect of Hugging Face chat templates, in a sandbox: templates are untrusted."""
 
 import json
+import re
 import time
 from collections.abc import Mapping
 from contextvars import ContextVar
@@ -21,6 +22,7 @@ MAX_RENDER_SECONDS = 2.0  # of CPU time, so that a busy machine refuses no more 
 MAX_RENDERED_LENGTH = 2**26
 
 _MAX_INTEGER_BITS = 2**16
+_TAG = re.compile(r"[<\[]/?[A-Za-z]\w*[>\]]")
 _REPEATABLE = (jinja2.nodes.For, jinja2.nodes.Macro, jinja2.nodes.CallBlock, jinja2.nodes.Block)
 
 _deadline: ContextVar[tuple[float, float]] = ContextVar("deadline")  # by the wall, and by the CPU
@@ -90,11 +92,23 @@ def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, 
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **layout)
 
 
+def _json_or_text(text: str) -> Any:
+    """The value that a text is the JSON of, or else the text."""
+    try:
+        value = json.loads(text)
+        # JSON's escapes could hide a control token from the escaping that messages have had.
+        revealed = {*_TAG.findall(_to_json(value))} - {*_TAG.findall(text)} if "\\" in text else ()
+    except (ValueError, RecursionError):
+        return text
+    return text if revealed else value
+
+
 def template_environment() -> jinja2.Environment:
     environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
     environment.filters["tojson"] = _to_json
+    environment.filters["json_or_text"] = _json_or_text  # for the template of tekken v3
     environment.globals["namespace"] = _Namespace
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)

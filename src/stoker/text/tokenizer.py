@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer.json, with the exact bytes of each token."""
+"""A checkpoint's tokenizer, with the exact bytes of each token."""
 
 import json
 import re
@@ -11,22 +11,15 @@ from typing import Any, Protocol, Self
 import tokenizers
 
 from stoker.protocol.errors import StokerError, first_line
+from stoker.text.byte_level import BYTE_OF_LETTER
 from stoker.text.control_tokens import ControlTokens, encode_text
+from stoker.text.tekken.file import TEKKEN_FILE, Tekken, read_tekken
+from stoker.text.tekken.tokenizer_json import convert, with_right_pattern
 from stoker.utils.files import read_json, read_text
 
+TOKENIZER_FILES = ("tokenizer.json", TEKKEN_FILE)  # the first that a checkpoint has is read
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE spells visible bytes as themselves, and the others from U+0100 on."""
-    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    hidden = [byte for byte in range(256) if byte not in visible]
-    return {chr(byte): byte for byte in visible} | {
-        chr(0x100 + rank): byte for rank, byte in enumerate(hidden)
-    }
-
-
-_BYTE_OF_LETTER = _byte_level_alphabet()
 
 
 class Encoding(Protocol):
@@ -67,14 +60,18 @@ class Tokenizer:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        path = folder / "tokenizer.json"
-        if not path.exists():
+        if (path := find_tokenizer(folder)) is None:
             raise StokerError(
-                f"{folder} has no tokenizer.json; saving the tokenizer with transformers writes one"
+                f"{folder} has no tokenizer.json or {TEKKEN_FILE}; saving the tokenizer with "
+                "transformers writes the first"
             )
         config = read_json(folder / "tokenizer_config.json", optional=True)
         named = _named_tokens(read_json(folder / "special_tokens_map.json", optional=True))
-        return cls(read_text(path), config, named | _named_tokens(config), path)
+        named |= _named_tokens(config)
+        if path.name == TEKKEN_FILE:
+            named = {"bos_token": "<s>", "eos_token": "</s>"} | named
+            return cls(convert(read_tekken(path, Tekken)), config, named, path)
+        return cls(with_right_pattern(read_text(path)), config, named, path)
 
     def source(self) -> str:
         return str(self._inner.to_str())
@@ -160,8 +157,8 @@ class Tokenizer:
         piece = piece or self._inner.id_to_token(token_id)
         if piece is None:
             return b""
-        if self._is_byte_level and all(letter in _BYTE_OF_LETTER for letter in piece):
-            return bytes(_BYTE_OF_LETTER[letter] for letter in piece)
+        if self._is_byte_level and all(letter in BYTE_OF_LETTER for letter in piece):
+            return bytes(BYTE_OF_LETTER[letter] for letter in piece)
         if self._has_byte_fallback and (byte := _BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(byte[1])
         decoder = self._inner.decoder
@@ -169,6 +166,10 @@ class Tokenizer:
             return f" {piece}".encode()
         # After another token, so that rules for the start of a text do not apply.
         return str(decoder.decode(["a", piece])).removeprefix("a").encode()
+
+
+def find_tokenizer(folder: Path) -> Path | None:
+    return next((folder / name for name in TOKENIZER_FILES if (folder / name).exists()), None)
 
 
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
