@@ -15,6 +15,7 @@ import msgspec
 from stoker.protocol.errors import RequestError, StokerError
 from stoker.protocol.request import ChatPrompt, Prompt, TokenPrompt
 from stoker.text.renderer import AS_IN_TRANSFORMERS, Renderer
+from stoker.text.tokenizer import TOKENIZER_FILES
 from stoker.utils.lanes import in_lane, prompt_size
 
 
@@ -121,6 +122,7 @@ def _folder_on_disk(source: str) -> Path:
     from huggingface_hub import try_to_load_from_cache
 
     with suppress(ValueError, OSError):  # it is not even a hub name
-        if isinstance(cached := try_to_load_from_cache(source, "tokenizer.json"), str):
-            return Path(cached).parent
+        for name in TOKENIZER_FILES:
+            if isinstance(cached := try_to_load_from_cache(source, name), str):
+                return Path(cached).parent
     raise StokerError(f"{source!r} is not on this machine; --model NAME=SOURCE would fetch it")

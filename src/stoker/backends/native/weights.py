@@ -28,7 +28,7 @@ from stoker.config.engine import EngineConfig
 from stoker.models.ops import Model
 from stoker.protocol.arrays import Bytes
 from stoker.protocol.errors import StokerError
-from stoker.text.tokenizer import Tokenizer
+from stoker.text.tokenizer import Tokenizer, find_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -80,8 +80,8 @@ def _calibration(
 ) -> Calibration:
     if not config.calibration:
         return Calibration({}, {})
-    if not (checkpoint.tokenizer_folder / "tokenizer.json").exists():
-        logger.warning("The weights are not calibrated, since the model has no tokenizer.json")
+    if find_tokenizer(checkpoint.tokenizer_folder) is None:
+        logger.warning("The weights are not calibrated, since the model has no tokenizer")
         return Calibration({}, {})
     prompts = calibration_prompts(Tokenizer.read(checkpoint.tokenizer_folder), model.vocab_size)
     logger.info("Calibrating the weights on %d built-in tokens", sum(map(len, prompts)))
