@@ -29,11 +29,11 @@ class Checkpoint(ABC):
     """A model's config, tokenizer and tensors. A hub model's weights wait for `fetch_weights`.
 
     A format supplies `weight_files` and `_read_views`. One that does not keep its config and
-    tokenizer in Hugging Face's files also overrides `config`, `tokenizer_folder` and
-    `content_digest`.
+    tokenizer in Hugging Face's files writes those, and gives their place as `folder`.
     """
 
     is_exported: ClassVar[bool] = False  # it holds an OpenVINO graph in place of tensors
+    is_gguf: ClassVar[bool] = False
 
     name: str  # as the user gave it
     folder: Path  # where its files are; other packages use the methods instead
@@ -58,10 +58,15 @@ class Checkpoint(ABC):
         """Holds the tokenizer and the chat templates, as transformers saves them."""
         return self.folder
 
+    @property
+    def origin(self) -> Path:
+        """What an error about its tensors names."""
+        return self.folder
+
     def tensors(self, map_names: MapNames = dict) -> Tensors:
         """Opens the weight files, unless an earlier call with the same `map_names` has."""
         if map_names not in self._tensors:
-            self._tensors[map_names] = Tensors(map_names(self._read_views()), self.folder)
+            self._tensors[map_names] = Tensors(map_names(self._read_views()), self.origin)
         return self._tensors[map_names]
 
     def release_tensors(self) -> None:

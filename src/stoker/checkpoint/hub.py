@@ -1,9 +1,11 @@
 """Downloads from the Hugging Face hub, with its failures put in the user's terms."""
 
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from stoker.protocol.errors import StokerError, first_line
 
@@ -25,6 +27,8 @@ _SMALL_FILES = (
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
 )
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_TIMEOUT_SECONDS = 10
 
 
 def download_small_files(model: str, revision: str | None, extra: Iterable[str]) -> Path:
@@ -74,6 +78,110 @@ def download_file(model: str, commit: str, name: str) -> None:
 
     with _hub_errors(model, commit, name):
         hf_hub_download(model, name, revision=commit)
+
+
+class NoListingError(StokerError):
+    """The hub answers, but not with a list of files, as a mirror that has only files does."""
+
+
+def list_files(model: str, revision: str | None) -> tuple[str, list[str]]:
+    """The revision's commit, and the paths of its files."""
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from huggingface_hub import errors, model_info
+
+    with _hub_errors(model, revision, "the list of files"):
+        try:
+            info = model_info(model, revision=revision, timeout=_TIMEOUT_SECONDS)
+        except errors.HfHubHTTPError as error:
+            is_plain = type(error) is errors.HfHubHTTPError  # it has none of the hub's codes
+            if not is_plain or _status(error) not in (403, 404, 405):
+                raise
+            raise NoListingError(
+                f"the hub does not list the files of {model} (status {_status(error)}); "
+                f"name one, as in {model}:FILE.gguf"
+            ) from None
+    names = (each.rfilename for each in info.siblings or [])
+    return _checked_commit(model, info.sha), [name for name in names if _is_inside(name)]
+
+
+def commit_of_file(model: str, revision: str | None, name: str) -> str:
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    if not _is_inside(name):
+        raise StokerError(f"{name!r} is not a path within {model}")
+    with _hub_errors(model, revision, name):
+        metadata = get_hf_file_metadata(hf_hub_url(model, name, revision=revision))
+    return _checked_commit(model, metadata.commit_hash)
+
+
+def _checked_commit(model: str, commit: str | None) -> str:
+    if commit is None or not _COMMIT.fullmatch(commit):
+        raise StokerError(f"the hub names no commit for {model}")
+    return commit
+
+
+def _is_inside(name: str) -> bool:
+    return not {"", ".."} & set(name.split("/"))
+
+
+def read_range(model: str, commit: str, name: str, offset: int, size: int) -> tuple[bytes, int]:
+    """Up to `size` bytes of a file, and the size of the whole. Nothing is cached."""
+    from huggingface_hub import get_session, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+
+    url = hf_hub_url(model, name, revision=commit)
+    wanted = {"Range": f"bytes={offset}-{offset + size - 1}", "Accept-Encoding": "identity"}
+    options: dict[str, Any] = {"headers": build_hf_headers() | wanted, "timeout": _TIMEOUT_SECONDS}
+    with _hub_errors(model, commit, name):
+        session: Any = get_session()
+        is_requests = isinstance(getattr(session, "stream", None), bool)  # before the hub's 1.0
+        with (
+            session.get(url, stream=True, **options)
+            if is_requests
+            else session.stream("GET", url, follow_redirects=True, **options)
+        ) as response:
+            hf_raise_for_status(response)
+            # A server that ignores the range sends the whole file, which is left once it is past.
+            is_range = response.status_code == 206
+            total = response.headers["Content-Range" if is_range else "Content-Length"]
+            data, to_skip = bytearray(), 0 if is_range else offset
+            for chunk in (response.iter_content if is_requests else response.iter_bytes)(2**16):
+                data += chunk[to_skip:]
+                to_skip = max(to_skip - len(chunk), 0)
+                if len(data) >= size:
+                    break
+            return bytes(data[:size]), int(total.rpartition("/")[2])
+
+
+def _cache_folder(model: str) -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}")
+
+
+def snapshot_folder(model: str, commit: str) -> Path:
+    return _cache_folder(model) / "snapshots" / commit
+
+
+def cached_snapshots(model: str, revision: str | None) -> list[Path]:
+    """The revision's. With none given, all of them, the latest first."""
+    with suppress(OSError, ValueError):
+        if revision is None:
+            snapshots = (_cache_folder(model) / "snapshots").iterdir()
+            return sorted(snapshots, key=lambda path: -path.stat().st_mtime)
+        if not _COMMIT.fullmatch(revision):
+            revision = (_cache_folder(model) / "refs" / revision).read_text().strip()
+        return [snapshot_folder(model, revision)]
+    return []
+
+
+def remember_revision(model: str, revision: str, commit: str) -> None:
+    """For use offline. The library does so only for a file that it is asked for by the branch."""
+    if revision != commit and _is_inside(revision):
+        with suppress(OSError):
+            path = _cache_folder(model) / "refs" / revision
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(commit)
 
 
 class _NoSuchFileError(StokerError):

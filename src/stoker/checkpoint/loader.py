@@ -4,25 +4,73 @@ import os
 from pathlib import Path
 
 from stoker.checkpoint.base import Checkpoint
+from stoker.checkpoint.gguf import finder
+from stoker.checkpoint.gguf.checkpoint import GgufCheckpoint
+from stoker.checkpoint.gguf.names import is_gguf_name
 from stoker.checkpoint.hub import download_small_files
 from stoker.checkpoint.openvino import GRAPH_FILE, OpenVINOCheckpoint
-from stoker.checkpoint.safetensors import INDEX_FILE, SafetensorsCheckpoint
+from stoker.checkpoint.safetensors import INDEX_FILE, SINGLE_FILE, SafetensorsCheckpoint
 from stoker.protocol.errors import StokerError
+
+# Any of these says that a folder is not to be searched for GGUF files.
+_OWN_FILES = (SINGLE_FILE, INDEX_FILE, GRAPH_FILE, "adapter_config.json")
 
 
 def locate(model: str, revision: str | None = None) -> Checkpoint:
-    """Downloads all but the weights."""
-    # os.path, because Path's methods raise on an unknown user or a name that is too long.
-    path = Path(os.path.expanduser(model))  # noqa: PTH111
-    if os.path.isdir(path):  # noqa: PTH112
+    """Downloads all but the weights. A folder or a hub name may end in a GGUF tag, as :Q8_0."""
+    place, tag = model, None
+    if ":" in model and not _exists(model):
+        place, _, tag = model.rpartition(":")
+    if _exists(place):
         if revision is not None:
-            raise StokerError(f"a revision applies to hub models, but {model} is a folder")
-        return _open(model, path)
-    if os.path.exists(path):  # noqa: PTH110
+            kind = "folder" if _expanded(place).is_dir() else "file"
+            raise StokerError(f"a revision applies to hub models, but {place} is a {kind}")
+        return _open_local(model, place, tag)
+    if is_gguf_name(place):
+        raise StokerError(f"there is no file {place}; one on the hub is ORG/REPO:FILE.gguf")
+    if place.startswith((".", "/", "~")) or place.count("/") > 1:
+        raise StokerError(f"there is no folder {place}")
+    return _open_on_hub(model, place, tag, revision)
+
+
+def _expanded(path: str) -> Path:
+    # os.path, because Path's methods raise on an unknown user or a name that is too long.
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def _exists(path: str | Path) -> bool:
+    return os.path.exists(_expanded(str(path)))  # noqa: PTH110
+
+
+def _has_own_files(folder: Path) -> bool:
+    return any(_exists(folder / name) for name in _OWN_FILES)
+
+
+def _open_local(model: str, place: str, tag: str | None) -> Checkpoint:
+    path = _expanded(place)
+    if not path.is_dir():
+        if tag is not None:
+            raise StokerError(f"{place} is a file, so it takes no tag such as :{tag}")
+        if source := finder.in_file(path):
+            return GgufCheckpoint.open(model, source)
         raise StokerError(f"{model} is a file; give the folder that holds config.json")
-    if model.startswith((".", "/", "~")) or model.count("/") > 1:
-        raise StokerError(f"there is no folder {model}")
-    folder = download_small_files(model, revision, [INDEX_FILE, GRAPH_FILE])
+    if (tag or not _has_own_files(path)) and (source := finder.in_folder(path, place, tag or None)):
+        return GgufCheckpoint.open(model, source)
+    return _open(model, path)
+
+
+def _open_on_hub(model: str, repository: str, tag: str | None, revision: str | None) -> Checkpoint:
+    if tag and (source := finder.on_hub(repository, tag, revision)):
+        return GgufCheckpoint.open(model, source, revision)
+    try:
+        folder = download_small_files(model, revision, [INDEX_FILE, GRAPH_FILE])
+    except StokerError:
+        if source := finder.on_hub(model, None, revision):
+            return GgufCheckpoint.open(model, source, revision)
+        raise
+    # Many repositories of GGUF files also have the config.json of the model that they came from.
+    if not _has_own_files(folder) and (source := finder.on_hub(model, None, revision)):
+        return GgufCheckpoint.open(model, source, revision)
     return _open(model, folder, commit=folder.name)
 
 

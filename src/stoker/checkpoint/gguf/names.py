@@ -1,0 +1,66 @@
+"""What the names of GGUF files say: which are parts of one model, and how each is quantised."""
+
+import re
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+
+from stoker.protocol.errors import StokerError
+
+DEFAULT_TAG = "Q4_K_M"
+
+_PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
+# A vision tower, a draft head, an importance matrix, or what macOS leaves on a foreign disk.
+_NOT_A_MODEL = re.compile(r".*mmproj.*|mtp-.*|(.*[-._])?imatrix(_\w+)?\.gguf|\..*", re.IGNORECASE)
+_TAG = re.compile(r"(?<![a-z0-9])(UD-)?([IT]?Q\d\w*|B?F16|FP16|F32|MXFP4\w*)(?![a-z0-9])", re.I)
+
+
+def is_gguf_name(name: str) -> bool:
+    return name.lower().endswith(".gguf")
+
+
+def part_names(name: str) -> list[str]:
+    """All files of the model that `name` is a file of, in order."""
+    if (match := _PART.fullmatch(name)) is None or not 0 < int(match[2]) <= int(match[3]):
+        return [name]
+    stem, _, count, suffix = match.groups()
+    return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
+
+
+def models_among(files: Iterable[str]) -> list[str]:
+    """The first file of each language model."""
+    candidates = (name for name in files if is_gguf_name(name))
+    own = (name for name in candidates if not _NOT_A_MODEL.fullmatch(PurePosixPath(name).name))
+    return sorted({part_names(name)[0] for name in own})
+
+
+def tagged(models: Iterable[str], tag: str) -> list[str]:
+    """`tag` is a quantisation such as Q4_K_M, or a file's name. Its case is ignored."""
+    if is_gguf_name(tag):
+        first = part_names(tag)[0].lower()
+        exact = [name for name in models if name.lower() == first]
+        return exact or [name for name in models if name.lower().endswith(f"/{first}")]
+    pattern = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}(?!\w)", re.IGNORECASE)
+    found = [name for name in models if pattern.search(name)]
+    # Q2_K is not UD-Q2_K, where a repository has both.
+    return [name for name in found if _tag_of(name).lower() == tag.lower()] or found
+
+
+def choose(models: list[str], tag: str | None, place: str) -> str:
+    """The only one of `models`, or the only one with the tag."""
+    found = models if tag is None else tagged(models, tag)
+    if len(found) == 1:
+        return found[0]
+    if not models:
+        raise StokerError(f"{place} has no GGUF file of a language model")
+    listed = found or models
+    tags = [_tag_of(name) for name in listed]
+    choices = tags if all(tags) and len({*map(str.lower, tags)}) == len(tags) else listed
+    problem = "several GGUF models" if found else f"no GGUF file for {tag}"
+    raise StokerError(
+        f"{place} has {problem}; choose as in {place}:{choices[0]} from {', '.join(choices)}"
+    )
+
+
+def _tag_of(name: str) -> str:
+    matches = list(_TAG.finditer(name))
+    return matches[-1][0] if matches else ""

@@ -1,0 +1,74 @@
+"""A file's tensors, as views that read and decode only the rows that are asked for."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
+
+from stoker.checkpoint.gguf.header import CutOffError, Entry
+from stoker.checkpoint.views import DTYPES, FLOATS, Index, View
+from stoker.protocol.errors import StokerError
+
+QUANTIZED_TYPES = (
+    *("Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "Q6_K", "Q5_K", "Q4_K", "Q3_K", "Q2_K"),
+    *("IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"),
+    *("MXFP4", "TQ2_0", "TQ1_0"),
+)
+# The library has no names for those that llama.cpp has dropped, or has added since.
+_TYPE_NAMES = {31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8", 42: "Q2_0", 43: "F8_E4M3"} | {
+    each.value: each.name for each in Type
+}
+
+ReadBytes = Callable[[int, int], NDArray[np.uint8]]  # from an offset and a size
+
+
+def stored_view(name: str, entry: Entry, file_name: str, file_size: int, read: ReadBytes) -> View:
+    type_name = _TYPE_NAMES.get(entry.type_id, f"{entry.type_id} (from a fork of llama.cpp?)")
+    if type_name not in (*FLOATS, *QUANTIZED_TYPES):
+        raise StokerError(
+            f"{file_name}: the tensor {name} has the type {type_name}, which is not supported; "
+            f"the supported types are {', '.join((*FLOATS, *QUANTIZED_TYPES))}"
+        )
+    kind = Type(entry.type_id)
+    block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    if entry.shape[-1] % block_size:
+        raise StokerError(f"{file_name} is damaged: the rows of {name} are not whole blocks")
+    if entry.offset + _num_bytes(kind, entry.shape) > file_size:
+        raise CutOffError(file_name, f"the tensor {name}")
+    read_values = partial(_read, read, kind, entry.offset, entry.shape)
+    if type_name in FLOATS:
+        return View(type_name, entry.shape, read_values)
+    # Only float32 holds each decoded value exactly.
+    return View("F32", entry.shape, read_values, 8 * block_bytes / block_size)
+
+
+def _num_bytes(kind: Type, shape: tuple[int, ...]) -> int:
+    block_size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    return math.prod(shape) // block_size * block_bytes
+
+
+def _read(
+    read: ReadBytes, kind: Type, offset: int, shape: tuple[int, ...], index: Index
+) -> NDArray[Any]:
+    if len(shape) == 1:  # a block is decoded whole
+        return _decode(read(offset, _num_bytes(kind, shape)), kind, shape)[index]
+    first, stop, step = (index[0] if index else slice(None)).indices(shape[0])
+    pitch = _num_bytes(kind, shape[1:])
+    if len(shape) > 2 and len(index) > 1:  # some rows of each expert
+        starts = (offset + member * pitch for member in range(first, stop, step))
+        return np.stack([_read(read, kind, start, shape[1:], index[1:]) for start in starts])
+    data = read(offset + first * pitch, (stop - first) * pitch)
+    return _decode(data, kind, (stop - first, *shape[1:]))[(slice(None, None, step), *index[1:])]
+
+
+def _decode(data: NDArray[np.uint8], kind: Type, shape: tuple[int, ...]) -> NDArray[Any]:
+    if kind.name in FLOATS:
+        return data.view(DTYPES[kind.name]).reshape(shape)
+    if not data.size:
+        return np.empty(shape, np.float32)
+    return gguf.dequantize(data.reshape(math.prod(shape[:-1]), -1), kind).reshape(shape)
