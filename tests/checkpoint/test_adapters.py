@@ -72,6 +72,7 @@ def test_pefts_variants_are_refused_by_name(tiny_llama, tmp_path, read, settings
         ({"use_next_years": True}, "'use_next_years' is not supported"),
         ({"use_rslora": "false"}, "use_rslora"),
         ({"lora_alpha": 10**400}, "lora_alpha"),
+        ({"lora_alpha": None}, "missing required field `lora_alpha`"),
         ({"r": 0}, r"\$\.r"),
         ({"r": 5}, r"shape \[4, 128\], but rank 5"),
         ({"rank": 9}, "rank is 9, but --max-lora-rank is 8"),

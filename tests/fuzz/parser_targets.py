@@ -218,7 +218,13 @@ def adapter_seeds():
         }
     )
     end = 8 + int.from_bytes(saved[:8], "little")
-    config = {"peft_type": "LORA", "r": 2, "rank_pattern": {"^m.v_proj": 1}, "use_dora": False}
+    config = {
+        "peft_type": "LORA",
+        "r": 2,
+        "lora_alpha": 4,
+        "rank_pattern": {"^m.v_proj": 1},
+        "use_dora": False,
+    }
     more = {
         "alpha_pattern": {"(q|k)_\\w{1,4}": 0.5},
         "use_rslora": True,

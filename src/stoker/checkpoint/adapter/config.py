@@ -50,14 +50,14 @@ _PLAIN_INITIALISATIONS = ("gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 class AdapterConfig(msgspec.Struct, frozen=True, kw_only=True):
-    """The fields of PEFT's `LoraConfig` that matter to a server, with its defaults."""
+    """The fields of PEFT's `LoraConfig` that matter to a server. A scale is never guessed."""
 
     peft_type: str
     task_type: str = "CAUSAL_LM"
     base_model_name_or_path: str = ""
     revision: str | None = None  # of the base
-    r: _Rank = 8
-    lora_alpha: _Alpha = 8
+    r: _Rank
+    lora_alpha: _Alpha
     use_rslora: bool = False
     rank_pattern: dict[str, _Rank] = {}
     alpha_pattern: dict[str, _Alpha] = {}
