@@ -1,10 +1,7 @@
 """The flags for adapters, and the plans that they lead to."""
 
 import json
-import os
-import shlex
 import shutil
-from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -13,7 +10,6 @@ from support.hub import MODEL, serve_hub
 from support.server import Server
 
 from stoker import StokerError
-from stoker.cli.main import app
 from stoker.config.engine import EngineConfig
 from stoker.config.lora import LoRAModule
 from stoker.entrypoints.serve import _prepare_models
@@ -21,18 +17,6 @@ from stoker.runtime.model_plan import plan_model
 
 VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 BOTH = (LoRAModule("a", "x"), LoRAModule("b", "y=z"))
-
-
-@pytest.fixture
-def parse(monkeypatch):
-    """From a command line to what would be served."""
-    for name in [name for name in os.environ if name.startswith("STOKER_") or name == VARIABLE]:
-        monkeypatch.delenv(name)
-    served = []
-    monkeypatch.setattr("stoker.entrypoints.serve.serve", lambda *given: served.append(given[0]))
-    monkeypatch.setattr("stoker.cli.serve.until_signalled", lambda **_: nullcontext())
-    monkeypatch.setattr("stoker.cli.server_options.set_up_logging", lambda *_: None)
-    return lambda line: app(["serve", *shlex.split(line)], standalone_mode=False) or served.pop()
 
 
 @pytest.mark.parametrize(

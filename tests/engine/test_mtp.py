@@ -6,12 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.adapters import save_peft_adapter
 from support.drafts import always_draft, counters, outputs, without_lookup
 from support.families import FAMILIES
 from support.steps import relative_error
 from support.tiny import random_tokens, save_tiny_checkpoint
 
-from stoker import LLM, SamplingParams
+from stoker import LLM, LoRARequest, SamplingParams
 from stoker.engine.speculation.draft_runner import MtpRunner
 
 MTP = {"method": "mtp", "num_speculative_tokens": 2}
@@ -104,6 +105,18 @@ def test_the_head_changes_no_bit(oracle, monkeypatch, temperature):
     assert outputs(llm, prompts, params) == outputs(plain, prompts, params)
     assert counters(llm).drafted_tokens > 100 and counters(llm).preemptions
     assert counters(llm).accepted_tokens > 30 or not temperature  # the random numbers are shared
+
+
+def test_nor_with_an_adapter(oracle, monkeypatch, tmp_path):
+    always_draft(monkeypatch)
+    save_peft_adapter(oracle.folder, tmp_path, target_modules=r".*_attn\.\w*proj\w*")
+    options = {"enable_lora": True, "threads": 1, "kv_cache_tokens": 384, "calibration": False}
+    llm = LLM(oracle.folder, speculative_config=MTP, **options)
+    plain = LLM(oracle.folder, speculation=False, **options)
+    asked = {"lora_request": [LoRARequest("a", 1, tmp_path), None], "use_tqdm": False}
+    params = replace(PARAMS, temperature=3, seed=1)
+    actual, expected = (each.generate([[5, 6]] * 2, params, **asked) for each in (llm, plain))
+    assert actual == expected and actual[0] != actual[1] and counters(llm).accepted_tokens
 
 
 def test_the_embedding_and_the_lm_head_are_held_once(oracle):

@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 from support.adapters import CONFIG, WEIGHTS, peft_logprobs, save_adapter, save_peft_adapter
+from support.drafts import always_draft
 from support.families import FAMILIES
+from support.quantized import gptq, save_twins
 from support.tiny import random_tokens, save_tiny_checkpoint
 
 from stoker import LLM, LoRARequest, RequestError, SamplingParams
@@ -96,7 +98,7 @@ def test_adapters_match_peft_alone_and_mixed(case, backend, tmp_path, monkeypatc
 
 
 def test_slots_caching_preemption_speculation_and_n_do_not_matter(case, monkeypatch):
-    monkeypatch.setattr("stoker.engine.speculation.proposer.StepCosts.min_chance", lambda *_: 0.01)
+    always_draft(monkeypatch)
     bias = dict.fromkeys(PROMPT[:3], 8)  # so that the text repeats, and some drafts are right
     params = SamplingParams(
         n=2, max_tokens=50, temperature=0.25, seed=1, logprobs=2, logit_bias=bias, ignore_eos=True
@@ -125,6 +127,14 @@ def test_initialisations_that_are_taken_leave_the_base_alone(tiny_llama, tmp_pat
     assert (
         np.abs(logprobs(llm, [tmp_path]) - peft_logprobs(tiny_llama, tmp_path, PROMPT)).max() < 1e-4
     )
+
+
+def test_a_quantised_base_takes_adapters(tiny_llama, tmp_path):
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 32}
+    quantized, floats = save_twins(tiny_llama, tmp_path, gptq, settings)
+    adapter = save_peft_adapter(floats, tmp_path / "adapter", target_modules="all-linear")
+    llm = LLM(quantized, enable_lora=True, **SIZES, **BACKENDS["openvino"])
+    assert np.abs(logprobs(llm, [adapter]) - peft_logprobs(floats, adapter, PROMPT)).mean() < 1e-4
 
 
 def test_an_adapter_as_the_model_finds_its_base_and_keeps_its_template(tiny_llama, tmp_path):
@@ -156,7 +166,7 @@ def test_llm_rereads_an_adapter_only_when_asked_or_once_it_has_made_room(tiny_ll
 
 
 def test_a_draft_model_does_not_change_an_adapters_answer(tiny_llama, tmp_path, monkeypatch):
-    monkeypatch.setattr("stoker.engine.speculation.proposer.StepCosts.min_chance", lambda *_: 0.01)
+    always_draft(monkeypatch)
     options = SIZES | BACKENDS["native"] | {"enable_lora": True}
     request = LoRARequest("a", 1, save_adapter(tmp_path, lora_alpha=1))
     params = SamplingParams(max_tokens=40, temperature=0, logprobs=0, ignore_eos=True)
