@@ -66,6 +66,9 @@ def test_several_keys_after_one_flag_are_not_taken_for_models(parse, monkeypatch
         ("--scheduling-policy priority", {"scheduling_policy": "priority"}),
         ("--task embed", {"runner": "pooling"}),
         ("--runner pooling --convert embed", {"runner": "pooling"}),
+        ("--task score", {"runner": "pooling", "convert": "classify"}),
+        ("""--hf_overrides '{"a": 1}'""", {"runner": "pooling", "hf_overrides": {"a": 1}}),
+        ("--hf-overrides {}", {}),
         ("--tool-call-parser llama3_json", {"tool_call_parser": "llama3_json"}),
     ],
 )
@@ -81,6 +84,7 @@ def test_flags_that_are_followed_or_neutral(parse, flags, settings):
         ("--enable-lora --lora-target-modules o_proj", "--lora-target-modules is not supported"),
         ("--tokenizer other", "--tokenizer is not supported"),
         ("--task generate --runner pooling", "disagree"),
+        ("--runner generate --convert classify", "disagree"),
         ("--override-generation-config {", "not valid JSON"),
         ("--override-generation-config []", "must be a JSON object"),
         ("--max-model-len 0k", "positive integer"),

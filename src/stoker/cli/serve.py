@@ -65,6 +65,8 @@ def serve(
     names = _served_names(models, served_model_name or [])
     if len(models) > 1 and engine.revision is not None:
         raise StokerError("--revision needs a single MODEL")
+    if len(models) > 1 and engine.hf_overrides:
+        raise StokerError("--hf-overrides needs a single MODEL; config.json takes the same keys")
     if not models and model_repository is None:
         raise typer.BadParameter("give a MODEL, or --model-repository")
     if not models and (adapters or engine.enable_lora):

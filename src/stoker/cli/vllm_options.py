@@ -61,7 +61,6 @@ UNSUPPORTED = {
     "config-format": _Unsupported(_OWN_FILES, ("auto", "hf")),
     "tokenizer-mode": _Unsupported(_OWN_FILES, ("auto", "hf", "slow")),
     "tokenizer": _Unsupported("put the tokenizer's files in a copy of the checkpoint"),
-    "hf-overrides": _IN_CONFIG,
     "rope-scaling": _IN_CONFIG,
     "rope-theta": _IN_CONFIG,
     "hf-token": _Unsupported("set HF_TOKEN"),
@@ -116,8 +115,13 @@ def _followed(
         option(Group.VLLM, "The older form of --runner."),
     ] = "auto",
     convert: Annotated[
-        Literal["auto", "none", "embed"], option(Group.VLLM, "embed is --runner pooling.")
+        Literal["auto", "none", "embed", "classify"],
+        option(Group.VLLM, "embed is --runner pooling. classify makes Qwen3 a reranker."),
     ] = "auto",
+    hf_overrides: Annotated[
+        str | None,
+        option(Group.VLLM, "Only the keys that make a language model a reranker.", "JSON"),
+    ] = None,
     download_dir: Annotated[
         Path | None, option(Group.MODEL, "Where downloads are cached, as HF_HUB_CACHE.", "DIR")
     ] = None,
@@ -146,10 +150,12 @@ def _followed(
         bool, option(Group.VLLM, "Makes --no-static-shapes the default.")
     ] = False,
 ) -> EngineConfig:
-    if task != "auto" or convert == "embed":
+    changes = parse_json("--hf-overrides", hf_overrides or "{}")
+    is_converted = convert in ("embed", "classify") or changes != {}
+    if task != "auto" or is_converted:
         implied: Runner = "generate" if task == "generate" else "pooling"
-        if runner not in ("auto", implied) or (task, convert) == ("generate", "embed"):
-            raise StokerError("--runner, --task and --convert disagree")
+        if runner not in ("auto", implied) or (task == "generate" and is_converted):
+            raise StokerError("--runner, --task, --convert and --hf-overrides disagree")
         runner = implied
     if enforce_eager and engine.static_shapes is None:
         engine = replace(engine, static_shapes=False)
@@ -163,6 +169,8 @@ def _followed(
         generation_config=generation_config,
         override_generation_config=overrides,
         runner=runner,
+        convert="classify" if convert == "classify" or task == "score" else "auto",
+        hf_overrides=None if changes == {} else changes,
         scheduling_policy=scheduling_policy,
     )
 

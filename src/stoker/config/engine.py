@@ -54,6 +54,9 @@ class EngineConfig:
     reasoning_parser: str | None = None
     parse_special_tokens: bool = False  # a control token's text in a message becomes that token
     runner: Runner = "auto"
+    # These two make a reranker of a language model, as in vLLM.
+    convert: Literal["auto", "classify"] = "auto"
+    hf_overrides: Mapping[str, Any] | None = None
     auto_truncate: bool = False  # embedders and rerankers cut inputs that are too long
     seed: int | None = None  # for the requests that have none
     generation_config: str = "auto"  # the checkpoint's; "vllm" for no defaults; or a folder
@@ -133,6 +136,12 @@ class EngineConfig:
             raise StokerError(f"seed must be an integer, not {self.seed!r}")
         if not isinstance(self.override_generation_config, Mapping | None):
             raise StokerError("--override-generation-config must be a JSON object")
+        if not isinstance(self.hf_overrides, Mapping | None):
+            raise StokerError("--hf-overrides must be a JSON object")
+        if (self.hf_overrides or self.convert != "auto") and self.runner != "pooling":
+            raise StokerError(
+                "hf_overrides and convert make a reranker, which needs runner pooling"
+            )
         if not isinstance(self.speculative_config, Mapping | None):
             raise StokerError("--speculative-config must be a JSON object")
         if (slots := self.state_cache_slots) is not None and (type(slots) is not int or slots < 2):

@@ -17,6 +17,7 @@ class PoolingRequest:
 
     inputs: Sequence[str] | Sequence[Sequence[int]]
     query: str | None = None
+    instruction: str | None = None  # for a reranker whose prompt has a place for one
     model: str | None = None  # None: the only one for the task
     prompt_name: str | None = None
     dimensions: int | None = None
@@ -48,8 +49,9 @@ class PoolingRequest:
 
     @property
     def size(self) -> int:
-        """Characters or token ids in all, with the query counted once for each input."""
-        return sum(map(len, self.inputs)) + len(self.query or "") * len(self.inputs)
+        """Characters or token ids in all, with the query and instruction once for each input."""
+        shared = len(self.query or "") + len(self.instruction or "")
+        return sum(map(len, self.inputs)) + shared * len(self.inputs)
 
     @property
     def task(self) -> Literal["embed", "rerank"]:

@@ -53,6 +53,7 @@ def too_new(request: GenerationRequest | PoolingRequest, version: str) -> list[s
     if isinstance(request, PoolingRequest):
         added = {
             "max_tokens_per_doc": request.max_tokens_per_doc is not None,
+            "instruction": request.instruction,
             "auto_truncate": not request.auto_truncate,
         }
     else:

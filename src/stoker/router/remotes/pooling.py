@@ -24,6 +24,7 @@ _OPTIONS = {
     "truncation_side": ("truncation_side", {"stoker", "vllm"}),
     "add_special_tokens": ("add_special_tokens", {"stoker", "vllm"}),
     "use_activation": ("use_activation", {"stoker", "vllm"}),
+    "instruction": ("instruction", {"stoker", "vllm"}),
     "prompt_name": ("prompt_name", {"stoker"}),
     "max_tokens_per_doc": ("max_tokens_per_doc", {"stoker"}),
     "auto_truncate": ("auto_truncate", {"stoker"}),
