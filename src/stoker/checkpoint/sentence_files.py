@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,6 +43,14 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "module_output_name": ("sentence_embedding", "token_embeddings", "scores"),
     "model_type": ("SentenceTransformer", "CrossEncoder"),
 }
+# A reranker that is built on a decoder may also have these.
+_OF_DECODER_RERANKERS = {
+    "transformer_task": ("text-generation", "any-to-any"),
+    "module_input_name": ("causal_logits",),
+    "module_output_name": ("causal_logits",),
+}
+# Arguments of transformers' `apply_chat_template` that are not variables, and change the tokens.
+_NOT_VARIABLES = {"max_length", "continue_final_message", "add_special_tokens"}
 
 
 class DenseModule(NamedTuple):
@@ -70,18 +79,32 @@ class Recipe:
     prompts: dict[str, str] = field(default_factory=dict)
     default_prompt: str = ""
     dimensions: int | None = None
+    # The rest are for rerankers that are built on decoders.
+    score_token_ids: tuple[int, ...] = ()  # LogitScore's true token, and any false one
+    reads_messages: bool | None = None  # through a chat template; None if the files do not say
+    template_name: str = "default"
+    template_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
 def has_sentence_modules(checkpoint: Checkpoint) -> bool:
     return (checkpoint.folder / _MODULES_FILE).exists()
 
 
-def read_recipe(checkpoint: Checkpoint) -> Recipe:
+def has_logit_score(checkpoint: Checkpoint) -> bool:
+    """Whether it is a language model that sentence-transformers uses as a reranker."""
+    return any(kind == "LogitScore" for kind, _ in _modules(checkpoint.folder / _MODULES_FILE))
+
+
+def read_recipe(checkpoint: Checkpoint, is_decoder_reranker: bool = False) -> Recipe:
     config = checkpoint.config
     model = _settings(checkpoint.folder / _MODEL_FILE, optional=True)
-    transformer = _settings(checkpoint.folder / _TRANSFORMER_FILE, optional=True)
-    if other := set(transformer.section("modality_config").values) - {"text"}:
-        raise StokerError(f"{_TRANSFORMER_FILE}: the modality {min(other)} is not supported")
+    path = checkpoint.folder / _TRANSFORMER_FILE
+    if is_decoder_reranker:
+        transformer, recipe = _decoder_reranker_settings(path)
+    else:
+        transformer, recipe = _settings(path, optional=True), Recipe()
+        if other := set(transformer.section("modality_config").values) - {"text"}:
+            raise StokerError(f"{_TRANSFORMER_FILE}: the modality {min(other)} is not supported")
     prompts = {name: text or "" for name, text in model.section("prompts").values.items()}
     if not all(isinstance(text, str) for text in prompts.values()):
         raise StokerError(f"{_MODEL_FILE}: prompts must be strings")
@@ -92,7 +115,12 @@ def read_recipe(checkpoint: Checkpoint) -> Recipe:
         or config.section("sentence_transformers").get("activation_fn")
         or config.get("sbert_ce_default_activation_function", "torch.nn.Sigmoid")
     )
-    recipe = Recipe(
+    if (
+        config.get("classifier_from_token") is not None
+    ):  # vLLM's way, whose scores are probabilities
+        activation = "torch.nn.Sigmoid"
+    recipe = replace(
+        recipe,
         score_activation=_activation(activation),
         max_len=transformer.nullable("max_seq_length"),
         lowercases=transformer.flag("do_lower_case"),
@@ -100,9 +128,29 @@ def read_recipe(checkpoint: Checkpoint) -> Recipe:
         default_prompt=prompts.get(str(default), ""),
         dimensions=model.nullable("truncate_dim"),
     )
-    for kind, path in _modules(checkpoint.folder / _MODULES_FILE):
-        recipe = _with_module(recipe, kind, path, checkpoint)
+    for kind, folder in _modules(checkpoint.folder / _MODULES_FILE):
+        if kind == "LogitScore" and not is_decoder_reranker:
+            raise StokerError(f"{_MODULES_FILE}: LogitScore is supported only after a decoder")
+        recipe = _with_module(recipe, kind, folder, checkpoint)
     return recipe
+
+
+def _decoder_reranker_settings(path: Path) -> tuple[Config, Recipe]:
+    """The Transformer module's settings, and a recipe with what they say of the chat template."""
+    given = Config(read_json(path, optional=True), str(path))
+    processing = dict(given.section("processing_kwargs").values)
+    variables = dict(Config(processing, str(path)).section("chat_template").values)
+    if barred := sorted(variables.keys() & _NOT_VARIABLES):
+        raise StokerError(f"{path}: {barred[0]} in processing_kwargs is not supported")
+    processing.pop("chat_template", None)
+    modalities = given.section("modality_config").values
+    recipe = Recipe(
+        reads_messages="message" in modalities if modalities else None,
+        template_name=str(variables.pop("chat_template", None) or "default"),
+        template_kwargs=variables,
+    )
+    rest = given.with_values(processing_kwargs=processing)
+    return _checked(rest, path, _OF_DECODER_RERANKERS), recipe
 
 
 def _modules(path: Path) -> list[tuple[str, str]]:
@@ -116,10 +164,10 @@ def _modules(path: Path) -> list[tuple[str, str]]:
     # Releases have moved the classes from one Python module to another.
     modules = [(re.sub(r"^sentence_transformers\.(\w+\.)*", "", kind), at) for kind, at in listed]
     kinds = ", ".join(kind for kind, _ in modules)
-    if not re.fullmatch(r"Transformer(, Pooling(, Dense)*(, Normalize)?)?", kinds):
+    if not re.fullmatch(r"Transformer(, Pooling(, Dense)*(, Normalize)?|, LogitScore)?", kinds):
         raise StokerError(
             f"{_MODULES_FILE} lists {kinds or 'nothing'}; only a Transformer, followed by Pooling, "
-            "any Dense modules and Normalize, is supported"
+            "any Dense modules and Normalize, or by LogitScore, is supported"
         )
     if modules[0][1]:
         raise StokerError(f"{_MODULES_FILE}: a Transformer in a folder of its own is not supported")
@@ -132,7 +180,15 @@ def _modules(path: Path) -> list[tuple[str, str]]:
 def _with_module(recipe: Recipe, kind: str, path: str, checkpoint: Checkpoint) -> Recipe:
     if kind == "Normalize":
         return replace(recipe, normalizes=True)
-    settings = _settings(checkpoint.fetch(f"{path}/config.json"))
+    file = checkpoint.fetch(f"{path}/config.json")
+    if kind == "LogitScore":
+        settings = _checked(Config(read_json(file), str(file)), file, _OF_DECODER_RERANKERS)
+        true, false = settings.get("true_token_id"), settings.get("false_token_id")
+        token_ids = (true,) if false is None else (true, false)
+        if set(map(type, token_ids)) != {int}:
+            raise StokerError(f"{file}: true_token_id, and any false_token_id, must be integers")
+        return replace(recipe, score_token_ids=token_ids)
+    settings = _settings(file)
     if kind == "Pooling":
         pools_prompt = settings.flag("include_prompt", True)
         return replace(recipe, pooling=_pooling_modes(settings), pools_prompt=pools_prompt)
@@ -164,8 +220,11 @@ def _activation(path: object) -> str:
 
 
 def _settings(path: Path, optional: bool = False) -> Config:
-    settings = Config(read_json(path, optional=optional), str(path))
+    return _checked(Config(read_json(path, optional=optional), str(path)), path, {})
+
+
+def _checked(settings: Config, path: Path, also: Mapping[str, tuple[str, ...]]) -> Config:
     for key, harmless in _UNSUPPORTED.items():
-        if (value := settings.get(key)) is not None and value not in harmless:
+        if (value := settings.get(key)) is not None and value not in harmless + also.get(key, ()):
             raise StokerError(f"{path}: {key} {value!r} is not supported")
     return settings

@@ -6,7 +6,8 @@ from dataclasses import replace
 from stoker.checkpoint.base import Checkpoint
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.prequantized.scheme import read_scheme
-from stoker.checkpoint.sentence_files import has_sentence_modules
+from stoker.checkpoint.sentence_files import has_logit_score, has_sentence_modules
+from stoker.checkpoint.weights import Weight
 from stoker.config.engine import Runner
 from stoker.models import ENCODERS, architecture, describe_decoder
 from stoker.models.decoder import Decoder
@@ -16,6 +17,7 @@ from stoker.protocol.errors import StokerError
 from stoker.protocol.generator import Task
 
 _EMBEDDING_ENDINGS = ("Model", "ForMaskedLM", "ForPreTraining", "ForCausalLM")
+_CLASSIFIER = "ForSequenceClassification"
 
 
 def resolve_task(checkpoint: Checkpoint, runner: Runner = "auto") -> Task:
@@ -24,7 +26,9 @@ def resolve_task(checkpoint: Checkpoint, runner: Runner = "auto") -> Task:
     if runner == "generate":
         return "generate"
     if str(config.get("model_type")) in ENCODERS:
-        return "rerank" if name.endswith("ForSequenceClassification") else "embed"
+        return "rerank" if name.endswith(_CLASSIFIER) else "embed"
+    if name.endswith(_CLASSIFIER) or _scores_with_tokens(config) or has_logit_score(checkpoint):
+        return "rerank"
     is_bare = name.endswith("Model") and not name.endswith("LMHeadModel")
     is_embedder = runner == "pooling" or is_bare or has_sentence_modules(checkpoint)
     return "embed" if is_embedder else "generate"
@@ -35,28 +39,40 @@ def describe_pooled_model(config: Config, task: Task) -> Encoder | Decoder:
     name = architecture(config)
     if task == "embed" and name and not name.endswith(_EMBEDDING_ENDINGS):
         raise StokerError(
-            f"the architecture {name} is not supported; rerankers must be BERT or XLM-RoBERTa "
-            "sequence classifiers"
+            f"the architecture {name} is not supported; a reranker must be a sequence classifier "
+            "or a language model"
         )
     if "AutoModel" in config.section("auto_map").values:
         raise StokerError(f"{name or 'the model'} is defined by its own code, which is not run")
     read_scheme(config)  # refuses one that we lack
     describe: Callable[[Config], Encoder] | None = ENCODERS.get(str(config.get("model_type")))
-    if describe is None:
-        return _without_head(config)
+    model = describe(config) if describe else _without_head(config, task)
+    if not name.endswith(_CLASSIFIER) or _scores_with_tokens(config):
+        return model
     num_labels = len(config.section("id2label").values) or config.count("num_labels", 2)
-    if task == "rerank" and num_labels != 1:
+    if num_labels != 1:
         raise StokerError(f"{name} has {num_labels} labels, but a reranker must have one")
-    return describe(config)
+    if isinstance(model, Encoder):
+        return model
+    return replace(model, weights=[*model.weights, score_matrix(model)])
 
 
-def _without_head(config: Config) -> Decoder:
+def score_matrix(decoder: Decoder) -> Weight:
+    """What a decoder that classifies sequences has in place of an LM head."""
+    return Weight("score.weight", (1, decoder.output_size))
+
+
+def _scores_with_tokens(config: Config) -> bool:
+    return config.language_model().get("classifier_from_token") is not None
+
+
+def _without_head(config: Config, task: Task) -> Decoder:
     text = config.language_model()
     # Gemma 4's "vision" leaves text causal.
     if not text.flag("is_causal", True) or text.get("use_bidirectional_attention") in (True, "all"):
         raise StokerError("decoders with bidirectional attention are not supported")
     decoder = describe_decoder(config)
-    if decoder.state_specs:
+    if decoder.state_specs and task == "embed":
         raise StokerError("embedders with recurrent layers are not supported")
     weights = [each for each in decoder.weights if each.name != HEAD]
     return replace(decoder, head=None, weights=weights)

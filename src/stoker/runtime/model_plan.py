@@ -29,6 +29,7 @@ from stoker.protocol.errors import StokerError
 from stoker.protocol.generator import Task
 from stoker.runtime.generation.adapters import AdapterReader, fit_adapter_limits, own_templates
 from stoker.runtime.generation.drafting import DraftPlan, plan_draft
+from stoker.runtime.pooling.scorer import Scorer, override_config, plan_scorer
 from stoker.text.renderer import PromptOptions, Renderer
 
 logger = logging.getLogger(__name__)
@@ -86,6 +87,7 @@ class LLMPlan(ModelPlan):
 @dataclass(frozen=True)
 class PoolingPlan(ModelPlan):
     recipe: Recipe
+    scorer: Scorer | None = None  # of a reranker that is built on a decoder
 
     def fetch_weights(self) -> None:
         for dense in self.recipe.dense:
@@ -99,6 +101,7 @@ def plan_model(config: EngineConfig) -> ModelPlan:
     with errors_naming(config.model):
         if config.runner != "pooling" and as_adapter(checkpoint):
             return plan_llm(config, checkpoint)
+        override_config(checkpoint, config)
         if (task := resolve_task(checkpoint, config.runner)) == "generate":
             return plan_llm(config, checkpoint)
         return _plan_pooling_model(replace(config, enable_lora=False), checkpoint, task)
@@ -175,21 +178,23 @@ def _plan_pooling_model(config: EngineConfig, checkpoint: Checkpoint, task: Task
     if checkpoint.is_exported:
         raise StokerError(f"{config.model}: embedders and rerankers are read from safetensors only")
     model = describe_pooled_model(checkpoint.config, task)
-    recipe = _with_default_pooling(read_recipe(checkpoint), model, task)
+    has_scorer = task == "rerank" and not model.is_encoder
+    recipe = _with_default_pooling(read_recipe(checkpoint, has_scorer), model, task)
     renderer = Renderer.load(checkpoint.tokenizer_folder, model.vocab_size)
+    scorer = plan_scorer(config, checkpoint, recipe, renderer) if has_scorer else None
     # Files that state no limit have a huge number here.
     stated = recipe.max_len or renderer.tokenizer.config.get("model_max_length")
     limits = (stated, model.max_len, config.max_model_len)
     max_len = min(limit for limit in limits if type(limit) is int and limit > 0)
     config = _settle(config, checkpoint, model)
-    return PoolingPlan(config, checkpoint, task, model, renderer, max_len, recipe)
+    return PoolingPlan(config, checkpoint, task, model, renderer, max_len, recipe, scorer)
 
 
 def _with_default_pooling(recipe: Recipe, model: Model, task: Task) -> Recipe:
     if task == "rerank":
         if recipe.pooling:
             raise StokerError("a sequence classifier with a Pooling module is not supported")
-        return replace(recipe, pooling=("cls",))
+        return replace(recipe, pooling=("cls",) if model.is_encoder else ("lasttoken",))
     if recipe.pooling:
         return recipe
     if model.is_encoder:

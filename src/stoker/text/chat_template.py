@@ -9,7 +9,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import jinja2
 from jinja2 import nodes
 
 from stoker.protocol.errors import RequestError, StokerError, first_line
@@ -23,8 +22,8 @@ from stoker.text.messages import Message, normalize_messages, text_of
 from stoker.text.sandbox import (
     MAX_RENDER_SECONDS,
     compile_template,
+    parse_template,
     render_template,
-    template_environment,
 )
 from stoker.text.template_files import checkpoint_sources
 from stoker.text.tool_parsers.dialect import detect_dialect
@@ -45,16 +44,7 @@ class _Template:
     def __init__(
         self, source: str, special_tokens: Mapping[str, str], tool_format: CallFormat | None
     ) -> None:
-        environment = template_environment()
-        try:
-            tree = environment.parse(source)
-            self._compiled = compile_template(environment, source)
-        except jinja2.TemplateSyntaxError as error:
-            raise StokerError(
-                f"the chat template is not valid Jinja: line {error.lineno}: {error.message}"
-            ) from None
-        except (RecursionError, SyntaxError):  # the latter is Python's, about Jinja's output
-            raise StokerError("the chat template nests too deeply") from None
+        tree, self._compiled = parse_template(source), compile_template(source)
         self.literals = {c.value for c in tree.find_all(nodes.Const) if isinstance(c.value, str)}
         self._reads_parts = any(_loops_over_content(tree))
         # SmolLM3's first templates know tools only by another name.

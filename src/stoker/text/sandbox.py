@@ -3,7 +3,8 @@
 import json
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, NoReturn
@@ -16,7 +17,7 @@ import jinja2.utils
 from jinja2.exceptions import SecurityError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from stoker.protocol.errors import RequestError
+from stoker.protocol.errors import RequestError, StokerError
 
 MAX_RENDER_SECONDS = 2.0  # of CPU time, so that a busy machine refuses no more than an idle one
 MAX_RENDERED_LENGTH = 2**26
@@ -103,7 +104,7 @@ def _json_or_text(text: str) -> Any:
     return text if revealed else value
 
 
-def template_environment() -> jinja2.Environment:
+def _environment() -> jinja2.Environment:
     environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
@@ -115,16 +116,35 @@ def template_environment() -> jinja2.Environment:
     return environment
 
 
-def compile_template(environment: jinja2.Environment, source: str) -> jinja2.Template:
+def parse_template(source: str) -> jinja2.nodes.Template:
+    with _syntax_errors():
+        return _environment().parse(source)
+
+
+def compile_template(source: str) -> jinja2.Template:
     """Inserts a check of the time limit into every loop, macro and block."""
-    tree = environment.parse(source)
-    for node in list(tree.find_all(_REPEATABLE)):
-        check = jinja2.nodes.Call(
-            jinja2.nodes.EnvironmentAttribute("check_time"), [], [], None, None
-        )
-        statement = jinja2.nodes.ExprStmt(check).set_lineno(node.lineno)
-        node.body.insert(0, statement.set_environment(environment))  # type: ignore[attr-defined]
-    return environment.from_string(tree)
+    environment = _environment()
+    with _syntax_errors():
+        tree = environment.parse(source)
+        for node in list(tree.find_all(_REPEATABLE)):
+            check = jinja2.nodes.Call(
+                jinja2.nodes.EnvironmentAttribute("check_time"), [], [], None, None
+            )
+            statement = jinja2.nodes.ExprStmt(check).set_lineno(node.lineno)
+            node.body.insert(0, statement.set_environment(environment))  # type: ignore[attr-defined]
+        return environment.from_string(tree)
+
+
+@contextmanager
+def _syntax_errors() -> Iterator[None]:
+    try:
+        yield
+    except jinja2.TemplateSyntaxError as error:
+        raise StokerError(
+            f"the chat template is not valid Jinja: line {error.lineno}: {error.message}"
+        ) from None
+    except (RecursionError, SyntaxError):  # the latter is Python's, about Jinja's output
+        raise StokerError("the chat template nests too deeply") from None
 
 
 def render_template(template: jinja2.Template, variables: Mapping[str, Any]) -> str:

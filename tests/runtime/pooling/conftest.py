@@ -23,7 +23,10 @@ def reranker(tmp_path_factory):
 
 @pytest.fixture
 def load(monkeypatch, tmp_path):
-    """Gives a function from a request's fields to its values, whose `engine` is the model's."""
+    """Gives a function from a request's fields to its values, whose `engine` is the model's.
+
+    Its `read` gives the token ids that the model would get.
+    """
     for name in ("STOKER_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
         monkeypatch.setenv(name, str(tmp_path / "cache"))
     registries = ExitStack()
@@ -37,7 +40,11 @@ def load(monkeypatch, tmp_path):
         def pool(inputs, **fields):
             return asyncio.run(worker.pool(PoolingRequest(inputs=inputs, **fields))).values
 
-        pool.engine = worker._engine
+        def read(inputs, **fields):
+            made = worker._model.input_processor.read(PoolingRequest(inputs=inputs, **fields))
+            return [each.token_ids.tolist() for each in made]
+
+        pool.engine, pool.read = worker._engine, read
         return pool
 
     with registries:

@@ -105,6 +105,7 @@ BAD = [
     ("rerank", {"query": "a", "documents": [{"image": "b"}]}, "documents[0] must be"),
     ("rerank", {"query": "a" * 5000, "documents": ["b"] * 2000}, "the limit is 8388608"),
     ("rerank", {"query": "a", "documents": ["b"], "top_n": -1}, "top_n"),
+    ("rerank", {"query": "a", "documents": ["b"], "instruction": "c"}, "no place for an instr"),
     ("chat/completions", {"messages": MESSAGES, "model": "embed"}, "it serves /v1/embeddings"),
     ("chat/completions", {"messages": MESSAGES}, "model is required: one of chat, other-chat"),
 ]

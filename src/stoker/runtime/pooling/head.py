@@ -43,6 +43,15 @@ class PoolerHead:
         self._layers.append(_Dense(tensors.read(layer.weight), bias, activation))
         self._size = layer.weight.shape[0]
 
+    def add_logit_score(self, rows: Floats, scale: float, cap: float | None) -> None:
+        """The logit of the first of these rows of an LM head, less that of any second."""
+        signs = np.array([[1, -1][: len(rows)]], np.float32)
+        self._layers += [
+            _Dense(rows * (scale / (cap or 1)), 0.0, "Tanh" if cap else "Identity"),
+            _Dense(signs * (cap or 1), 0.0, "Identity"),
+        ]
+        self._size = 1
+
     def check(self, request: PoolingRequest) -> None:
         if request.dimensions is not None and not 0 < request.dimensions <= self._size:
             raise RequestError(

@@ -1,8 +1,10 @@
 """From a pooling request's texts or token ids to the sequences that a model reads."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +13,10 @@ from stoker.checkpoint.sentence_files import Recipe
 from stoker.protocol.arrays import Ints
 from stoker.protocol.errors import RequestError
 from stoker.protocol.pooling import PoolingRequest
+from stoker.runtime.pooling.scorer import Scorer
 from stoker.text.long_text import PIECE_LENGTH, count_past, kept_end
 from stoker.text.renderer import Renderer
+from stoker.text.score_template import ScoreTemplate
 from stoker.text.tokenizer import Encoding
 
 logger = logging.getLogger(__name__)
@@ -40,12 +44,15 @@ class PoolingInputProcessor:
         max_len: int,
         has_segments: bool,
         auto_truncate: bool = False,
+        scorer: Scorer | None = None,
     ) -> None:
         self.renderer = renderer
         self.max_model_len = max_len
         self._recipe = recipe
         self._has_segments = has_segments
         self._auto_truncate = auto_truncate
+        self._template = scorer.template if scorer else None
+        self._pad_id = scorer.pad_id if scorer else None
         self._id_checker = _IdChecker(renderer)
 
     def read(self, request: PoolingRequest) -> list[PoolingInput]:
@@ -59,10 +66,14 @@ class PoolingInputProcessor:
                 "truncate_prompt_tokens",
             )
         texts = [each for each in request.inputs if isinstance(each, str)]
+        if request.instruction and not (self._template and self._template.takes_instruction):
+            raise RequestError("this model's prompt has no place for an instruction", "instruction")
+        if self._template:
+            made = self._of_template(self._template, request, texts, limit)
+        else:
+            made = self._of_texts(request, texts, limit) if texts else self._of_ids(request, limit)
         inputs: list[PoolingInput] = []
-        for each in (
-            self._of_texts(request, texts, limit) if texts else self._of_ids(request, limit)
-        ):
+        for each in made:
             name = f"{request.param}[{len(inputs)}]"
             if not (length := len(each.token_ids)):
                 raise RequestError(f"{name} has no tokens", request.param)
@@ -70,6 +81,9 @@ class PoolingInputProcessor:
                 raise _too_long(request, len(inputs), limit, str(length))
             # A tokenizer may know added tokens for which the model has no row.
             self.renderer.check_token_ids([int(each.token_ids.max())], request.param)
+            if each.token_ids[-1] == self._pad_id:
+                end = np.flatnonzero(each.token_ids != self._pad_id).max(initial=0) + 1
+                each = PoolingInput(each.token_ids[:end], each.segment_ids[:end])
             inputs.append(each)
         return inputs
 
@@ -103,6 +117,52 @@ class PoolingInputProcessor:
                     kept = _kept(encoding.sequence_ids, limit, request)
                     ids, segments = ids[kept], segments[kept]
                 yield PoolingInput(ids, segments, min(num_skipped, len(ids) - 1))
+
+    def _of_template(
+        self, template: ScoreTemplate, request: PoolingRequest, texts: list[str], limit: int
+    ) -> Iterator[PoolingInput]:
+        if request.instruction and request.prompt_name is not None:
+            raise RequestError("give either instruction or prompt_name", "instruction")
+        instruction = request.instruction or self._prompt(request.prompt_name)
+        if fewest := count_past(limit, instruction, self._piece_tokens):  # it is never cut
+            raise RequestError(
+                f"this model's maximum context length is {limit} tokens, but the instruction has "
+                f"at least {fewest}",
+                "instruction",
+                "context_length_exceeded",
+            )
+        template.check_query(query := request.query or "")
+        encode = partial(template.encode, instruction=instruction)
+        for index, text in enumerate(texts):
+            pair = self._shortened(request, index, (query, text), limit)
+            ids = encode(*pair)
+            most = min(limit, request.max_tokens_per_doc or limit)
+            if request.truncate_to is not None and len(ids) > most:
+                ids = self._cut_to_fit(encode, pair, request, limit)
+            yield PoolingInput(np.array(ids, np.int32), np.zeros(len(ids), np.int32))
+
+    def _cut_to_fit(
+        self, encode: Callable[..., list[int]], pair: _Item, request: PoolingRequest, limit: int
+    ) -> list[int]:
+        """Cuts the texts, and not the prompt, whose end asks the question that is scored."""
+        tokenizer = self.renderer.tokenizer
+        query, document = wholes = list(map(tokenizer.encode_literal, pair))
+        room = len(query) + min(len(document), request.max_tokens_per_doc or len(document))
+        while room > 0:  # tokens can join or part where a text meets the template
+            parts = zip(pair, wholes, _cut_pair(query, document, room, request), strict=True)
+            # A cut may fall within a character.
+            texts = (
+                text if kept == whole else tokenizer.decode(kept).strip("\ufffd")
+                for text, whole, kept in parts
+            )
+            if len(ids := encode(*texts)) <= limit:
+                return ids
+            room -= len(ids) - limit
+        raise RequestError(
+            f"{limit} tokens leave no room for the query and a document in this model's prompt",
+            "truncate_prompt_tokens",
+            "context_length_exceeded",
+        )
 
     def _shortened(self, request: PoolingRequest, index: int, item: _Item, limit: int) -> _Item:
         """Drops most of what truncation will cut off. With no truncation, refuses a long item."""
@@ -212,12 +272,19 @@ def _kept(owners: list[int | None], limit: int, request: PoolingRequest) -> list
             f"truncate_prompt_tokens must be more than the {len(added)} special tokens",
             "truncate_prompt_tokens",
         )
+    return sorted(chain(added, *_cut_pair(first, second, room, request)))
+
+
+def _cut_pair(
+    first: list[int], second: list[int], room: int, request: PoolingRequest
+) -> tuple[list[int], list[int]]:
+    """What is left of each within `room` in all, when the longer is cut first."""
 
     def cut(part: list[int], count: int) -> list[int]:
         is_right = request.truncation_side == "right"
         return part[:count] if is_right else part[max(len(part) - count, 0) :]
 
     second = cut(second, request.max_tokens_per_doc or len(second))
-    shorter, longer = sorted((first, second), key=len)
-    num_short = min(len(shorter), room // 2)
-    return sorted(added + cut(shorter, num_short) + cut(longer, room - num_short))
+    num_short = min(len(first), len(second), room // 2)
+    num_first = num_short if len(first) <= len(second) else room - num_short
+    return cut(first, num_first), cut(second, room - num_first)

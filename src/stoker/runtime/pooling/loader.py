@@ -3,18 +3,29 @@
 import logging
 from dataclasses import replace
 
+import numpy as np
+
 from stoker.backends.base import Backend, PerGroup
 from stoker.backends.sizing import allocate_and_warm_up, longest_window, size_cache
+from stoker.checkpoint.weights import Weight
 from stoker.engine.engine import Engine
 from stoker.engine.limits import SchedulerLimits
+from stoker.models import describe_decoder
+from stoker.models.decoder import Decoder
 from stoker.models.encoder import Encoder
-from stoker.models.loader import open_tensors
+from stoker.models.loader import open_tensors, with_stored_head
+from stoker.models.ops import Linear
+from stoker.models.pooling import score_matrix
 from stoker.runtime.model_plan import PoolingPlan
 from stoker.runtime.pooling.head import PoolerHead
 from stoker.runtime.pooling.inputs import PoolingInputProcessor
 from stoker.runtime.pooling.worker import PoolingModel
 
 logger = logging.getLogger(__name__)
+
+_NUM_STATES = (
+    16  # of a reranker with recurrent layers. Each is megabytes, and half of them may run.
+)
 
 
 def start_pooling_model(plan: PoolingPlan, backend: Backend) -> PoolingModel:
@@ -29,13 +40,33 @@ def start_pooling_model(plan: PoolingPlan, backend: Backend) -> PoolingModel:
             plan.checkpoint.release_tensors()
         names = plan.renderer.tokenizer.config.get("model_input_names") or ["token_type_ids"]
         has_segments = model.segments.shape[0] > 1 and "token_type_ids" in names
+    elif plan.scorer and isinstance(model, Decoder):
+        _add_decoder_score(head, plan, model, plan.scorer.token_ids)
+        plan.checkpoint.release_tensors()
     limits, max_len = (_encoder_limits if model.is_encoder else _decoder_limits)(plan, backend)
     allocate_and_warm_up(plan.config, backend, limits.num_blocks)
     pooling = "+".join(recipe.pooling)
     logger.info("Task: %s, with %s pooling, up to %d tokens", plan.task, pooling, max_len)
-    auto_truncate = plan.config.auto_truncate
-    inputs = PoolingInputProcessor(plan.renderer, recipe, max_len, has_segments, auto_truncate)
+    inputs = PoolingInputProcessor(
+        plan.renderer, recipe, max_len, has_segments, plan.config.auto_truncate, plan.scorer
+    )
     return PoolingModel(Engine(backend, limits), inputs, head)
+
+
+def _add_decoder_score(
+    head: PoolerHead, plan: PoolingPlan, model: Decoder, token_ids: tuple[int, ...]
+) -> None:
+    """Only the rows of the LM head that make the score are read, and they are never quantised."""
+    tensors = open_tensors(model, plan.checkpoint)
+    if not token_ids:
+        bias = Weight("score.bias", (1,)) if "score.bias" in tensors else None
+        head.add_layer(tensors, Linear(score_matrix(model), bias), "Identity")
+        return
+    whole = with_stored_head(describe_decoder(plan.checkpoint.config), plan.checkpoint)
+    assert isinstance(whole, Decoder) and whole.head is not None
+    tensors.check([whole.head])
+    rows = np.concatenate([tensors.read(whole.head.rows(each, 1)) for each in token_ids])
+    head.add_logit_score(rows, model.logit_scale, model.logit_cap)
 
 
 def _encoder_limits(plan: PoolingPlan, backend: Backend) -> tuple[SchedulerLimits, int]:
@@ -54,17 +85,20 @@ def _encoder_limits(plan: PoolingPlan, backend: Backend) -> tuple[SchedulerLimit
 def _decoder_limits(plan: PoolingPlan, backend: Backend) -> tuple[SchedulerLimits, int]:
     """Also returns the longest input that fits in the cache."""
     config, size = plan.config, backend.block_size
-    automatic = replace(config, kv_cache_tokens=None, max_model_len=None)
+    slots = config.state_cache_slots or _NUM_STATES
+    automatic = replace(config, kv_cache_tokens=None, max_model_len=None, state_cache_slots=slots)
     affordable = size_cache(automatic, backend, plan.max_model_len)
-    # Nothing stays cached, so it needs room for the longest input and a step of short ones.
+    # No request reads another's blocks, so it needs only the longest input and a step of others.
     enough = plan.max_model_len + config.max_num_batched_tokens + config.max_num_seqs * size
     num_blocks = min(affordable.num_blocks.full, -(-enough // size))
+    states = affordable.num_blocks.state
     limits = SchedulerLimits(
         block_size=size,
-        num_blocks=PerGroup(num_blocks, num_blocks * bool(backend.block_bytes.window)),
-        max_num_seqs=config.max_num_seqs,
+        num_blocks=PerGroup(num_blocks, num_blocks * bool(backend.block_bytes.window), states),
+        max_num_seqs=min(config.max_num_seqs, states // 2) if states else config.max_num_seqs,
         max_num_batched_tokens=config.max_num_batched_tokens,
-        enable_prefix_caching=False,
+        # A reranker's inputs all begin with its prompt and the query.
+        enable_prefix_caching=config.enable_prefix_caching and plan.task == "rerank",
         window=longest_window(plan.model),
     )
     return limits, affordable.max_model_len

@@ -1,6 +1,7 @@
 """A served embedder or reranker. Each input is a sequence in the engine, as a choice would be."""
 
 import asyncio
+import secrets
 import time
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -97,10 +98,12 @@ class PoolingWorker(ModelWorker):
         self.check_health()  # so that a shutdown does not wait for all that is queued
         inputs = self._model.input_processor.read(request)
         group, sequences = SequenceGroup(len(inputs)), {}
+        # These routes take no salt, so no request may learn from its timing what another asked.
+        salt = secrets.token_hex(16)
         for index in sorted(range(len(inputs)), key=lambda at: len(inputs[at].token_ids))[::-1]:
             each = inputs[index]
             pooling = PoolingState(self._model.head.wanted(each), each.segment_ids)
-            prompt = SharedPrompt(each.token_ids.data)  # a list would take ten times the memory
+            prompt = SharedPrompt(each.token_ids.data, salt)  # a list takes ten times the memory
             sequences[Sequence(prompt, group=group, pooling=pooling)] = index
         return _Job(inputs, sequences)
 

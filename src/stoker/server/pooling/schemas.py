@@ -73,6 +73,7 @@ class RerankBody(_PoolingBody):
 
     query: str
     documents: Any
+    instruction: str | None = None
     top_n: Annotated[int, Field(ge=0)] = 0  # 0: all
     return_documents: bool = True
     max_tokens_per_doc: Annotated[int, Field(ge=0)] = 0  # 0: no limit
@@ -81,6 +82,7 @@ class RerankBody(_PoolingBody):
         request = self._request(
             inputs=self._texts(),
             query=self.query,
+            instruction=self.instruction or None,
             max_tokens_per_doc=self.max_tokens_per_doc or None,
         )
         # Cohere's clients ask for thousands of tokens, and mean "cut what does not fit".
