@@ -23,6 +23,8 @@ CASES = [
     ("gpt-oss", "int4"),
     ("gemma4-edge", "int8"),
     ("qwen3.5-moe", "int8"),
+    ("qwen4-moe", "int8"),
+    ("deepseek-v3", "int8-u8"),
 ]
 
 
@@ -40,6 +42,7 @@ def logits_of(request, tmp_path_factory):
             kv_cache_dtype=cache or "auto",
             threads=threads,
             weight_cache_size=0,
+            max_num_batched_tokens=4096,
         )
         return run_together(backend, [*neighbours, PROMPT], chunk_sizes, seed=threads)[-1]
 

@@ -29,7 +29,9 @@ def _drafts_keep_all_their_bits(monkeypatch):
     monkeypatch.setattr(drafting, "_NATIVE_WEIGHTS", "int8")
 
 
-@pytest.fixture(scope="module", params=["llama3", "mistral-window", "qwen3.5", "qwen3.5-moe"])
+@pytest.fixture(
+    scope="module", params=["llama3", "mistral-window", "qwen3.5", "qwen4-moe", "granite4-mamba"]
+)
 def model(request, tmp_path_factory):
     return save_tiny_checkpoint(tmp_path_factory.mktemp("model"), **FAMILIES[request.param])
 

@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from support.families import FAMILIES
+from support.families import FAMILIES, MINISTRAL3
 from support.mistakes import MISTAKES
 from support.quantised_errors import COLUMNS, measured_limits
 from support.steps import open_backend, relative_error, run_together
@@ -37,8 +37,9 @@ PROMPTS = [random_tokens(length, seed=length) for length in (150, 70, 33, 1)]
 CHUNK_SIZES = [45, 1, 1, 7, 32, 1]
 
 
-def has_experts(folder):
-    return any(".experts." in each.name for each in describe_model(Config.read(folder)).weights)
+def makes_choices(folder):
+    model = describe_model(Config.read(folder))
+    return model.has_experts or any(spec.index_size for spec in model.cache_specs)
 
 
 def with_reference(name, folder):
@@ -65,8 +66,8 @@ def errors_and_limits(family, variant):
         limits = np.minimum(limits, measured_limits(name, variant))
     actual = run_together(open_backend(folder, **options), PROMPTS, CHUNK_SIZES)
     errors = relative_error(np.concatenate(actual), expected)
-    # Rounding can tip a near tie between experts, which changes that token's row by much.
-    if VARIANTS[variant][2] > 1e-4 and has_experts(folder):
+    # Rounding can tip a near tie between experts or keys, which changes that token's row by much.
+    if VARIANTS[variant][2] > 1e-4 and makes_choices(folder):
         return np.quantile(errors, [0.5, 0.9]), limits
     typical = errors.mean()
     # A DeltaNet head's first output is q.k times v, and then normalised. Where q.k is near 0,
@@ -95,6 +96,34 @@ def test_a_mistake_exceeds_the_quantised_limit(sample_family, variant, mistake, 
     mistake(monkeypatch)
     (typical, _), (limit, _) = errors_and_limits(sample_family, variant)
     assert typical > limit
+
+
+# Each switches off a part that is particular to the family. The others get wrong norms.
+WRONG_SETTINGS = {
+    "ministral": {"layer_types": ["full_attention"] * 2},
+    "ministral3": {"rope_parameters": MINISTRAL3["rope_parameters"] | {"llama_4_scaling_beta": 0}},
+    "smollm3": {"no_rope_layers": [1] * 4},
+    "olmo3": {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}},
+    "lfm2-moe": {"use_expert_bias": False, "norm_topk_prob": False},
+    "deepseek-v3": {"n_group": 1, "topk_group": 1},
+    "glm4": {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 1}},
+    "glm4-moe": {"routed_scaling_factor": 1},
+    "glm4-moe-lite": {"rope_interleave": False},
+    "qwen3-next": {"norm_topk_prob": False},
+    "qwen4": {"indexer_budget": 512},
+    "qwen4-moe": {"ple_layer_ids": []},
+}
+
+
+def test_a_wrong_model_exceeds_the_quantised_limits(family, tmp_path):
+    name, folder, expected = family
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    config = json.loads((folder / "config.json").read_text())
+    eps = {"rms_norm_eps": 0.5, "norm_eps": 0.5}
+    config.get("text_config", config).update(WRONG_SETTINGS.get(name, eps))
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    errors, limits = errors_and_limits((name, tmp_path, expected), "native-int8")
+    assert np.greater(errors, limits).any(), (errors, limits)
 
 
 def test_older_spelling_means_the_same(family, tmp_path):

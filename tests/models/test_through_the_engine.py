@@ -13,7 +13,7 @@ from support.tiny import random_tokens, reference_logits, save_tiny_checkpoint
 from stoker import LLM, SamplingParams
 
 NAMES = [name for name in FAMILIES if name.startswith(("gemma", "qwen3.5")) or "moe" in name]
-NAMES += ["mixtral", "gpt-oss", "mistral-window"]
+NAMES += ["mixtral", "gpt-oss", "mistral-window", "granite4-mamba"]
 # With the error that a logprob may have: at the median, and at worst.
 BACKENDS = {
     "native": ({"backend": "native"}, None, None),
@@ -35,6 +35,11 @@ NATIVE_ERRORS = {
     "mixtral": (0.0653, 0.637),
     "gpt-oss": (0.0367, 0.242),
     "mistral-window": (0.0500, 0.351),
+    "qwen4-moe": (0.0107, 0.072),
+    "lfm2-moe": (0.0353, 0.19),
+    "glm4-moe": (0.0333, 0.281),
+    "glm4-moe-lite": (0.0576, 0.418),
+    "granite4-mamba": (0.006, 0.065),
 }
 NATIVE_MARGINS = 1.5, 2
 LIMITS = {"max_num_batched_tokens": 45, "max_num_seqs": 3, "kv_cache_tokens": 1024, "threads": 1}
@@ -82,7 +87,10 @@ def test_logprobs_match_transformers_when_cached_too(checkpoint, backend, tmp_pa
     hits = [[result.num_cached_tokens for result in results] for results in rounds]
     assert hits == [[0, 0, 0], [192, 96, 0], [192, 96, 0]]
     errors = logprob_errors(checkpoint, [result for results in rounds for result in results])
-    assert np.median(errors) < median_limit and max(errors) < worst_limit
+    assert np.median(errors) < median_limit and max(errors) < worst_limit, (
+        np.median(errors),
+        max(errors),
+    )
     if backend == "native":
         first, *later = ([result.outputs for result in results] for results in rounds)
         assert later == [first, first]

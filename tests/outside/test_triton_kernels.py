@@ -19,6 +19,17 @@ pytestmark = pytest.mark.outside
 
 PROMPTS = [random_tokens(length, seed=length) for length in (80, 9, 1)]
 CONFIGS = {
+    "scan": FAMILIES["granite4-mamba"]
+    | {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"], "mamba_n_heads": 4},
+    "convolution": FAMILIES["lfm2"] | {"conv_bias": True},
+    # More heads than one program takes.
+    "latent": FAMILIES["glm4-moe-lite"]
+    | {
+        "num_hidden_layers": 1,
+        "num_attention_heads": 20,
+        "num_key_value_heads": 20,
+        "hidden_size": 120,
+    },
     # Neither 3 heads nor 20 is a power of two.
     "odd-heads": {"num_attention_heads": 6, "hidden_size": 120},
     "sinks-window-experts": FAMILIES["gpt-oss"] | {"intermediate_size": 40},

@@ -40,6 +40,16 @@ QWEN3_5 = {
     "linear_key_head_dim": 32,
     "linear_value_head_dim": 48,
 }
+# Attention sees 32 of the earlier tokens, which is far fewer than the prompts have.
+QWEN4 = QWEN3_5 | {
+    "layer_types": [LINEAR, "indexed_attention"],
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25},
+    "hc_count": 4,
+    "hc_lowrank": 96,
+    "indexer_n_heads": 18,
+    "indexer_head_dim": 32,
+    "indexer_budget": 32,
+}
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
 MINISTRAL3 = {
     "model_type": "ministral3",
@@ -185,6 +195,21 @@ FAMILIES = {
         "moe_intermediate_size": 64,
         "shared_expert_intermediate_size": 96,
     },
+    "qwen4": QWEN4 | {"model_type": "qwen4_text", "output_gate_type": "sigmoid"},
+    "qwen4-moe": QWEN4
+    | {
+        "model_type": "qwen4_moe_text",
+        "num_experts": 6,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 64,
+        "shared_expert_intermediate_size": 96,
+        "ple_layer_ids": [1],
+        "ple_embed_dim": 128,
+        "heads_per_ngram": 2,
+        "ngram_vocab_size_base": 500,
+        "split_ngram_parts": 4,
+        "eos_token_id": 127,  # which the prompts have
+    },
     "ministral": {
         "model_type": "ministral",
         "head_dim": 32,
@@ -235,11 +260,11 @@ FAMILIES = {
         "num_hidden_layers": 3,
         "layer_types": ["mamba", "attention", "mamba"],
         "position_embedding_type": "nope",
-        "residual_multiplier": 3.0,
+        "residual_multiplier": 1.5,
         "gain": 1.0,
         "mamba_n_heads": 8,
         "mamba_n_groups": 2,
-        "mamba_d_state": 48,
+        "mamba_d_state": 32,
         "mamba_chunk_size": 32,
     },
     "deepseek-v3": LATENT

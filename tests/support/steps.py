@@ -50,7 +50,8 @@ def run_together(backend, prompts, chunk_sizes, seed=0, slots=None):
             windows = [window_tables[i][max(at, gone)] for at in range(num_blocks)]
             state = states[i % len(states)]
             chunk = Chunk(tokens, start, tables[i][:num_blocks], len(tokens), windows, state)
-            chunks.append(chunk._replace(adapter_slot=slots[i] if slots else 0))
+            slot = slots[i] if slots else 0
+            chunks.append(chunk._replace(adapter_slot=slot, earlier_ids=prompts[i][:start][-7:]))
         logits = iter(backend.forward(StepBatch.from_chunks(chunks)).to_array().copy())
         for i, chunk in zip(active, chunks, strict=True):
             rows[i] += [next(logits) for _ in chunk.token_ids]

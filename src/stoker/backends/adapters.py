@@ -27,9 +27,9 @@ def check_changes(
     for name, (a, b) in changes.items():
         if name not in names:
             raise StokerError(
-                f"the adapter changes {name}, which is not supported: only the projections of "
-                "attention, of recurrent layers and of MLPs that are not routed experts can be "
-                "changed; merge it with PEFT's merge_and_unload() and serve the result"
+                f"the adapter changes {name}, which is not supported: an embedding, a router, a "
+                "routed expert or a kv_b_proj cannot be changed, nor a tensor that the model "
+                "lacks; merge it with PEFT's merge_and_unload() and serve the result"
             )
         if (len(b), a.shape[1]) != stored[name].shape or len(a) != b.shape[1]:
             raise StokerError(

@@ -9,7 +9,7 @@ import numpy as np
 from stoker.backends.logits import Logits
 from stoker.backends.memory import free_host_memory
 from stoker.checkpoint.weights import LowRanks
-from stoker.models.ops import Model
+from stoker.models.ops import MAX_NGRAM, Model
 from stoker.protocol.arrays import Bytes, Floats, Ints
 from stoker.protocol.errors import StokerError, last_line
 from stoker.protocol.kv_events.events import CacheGroup
@@ -39,6 +39,7 @@ class Chunk(NamedTuple):
     segment_ids: Sequence[int] | None = None  # for each token; either all chunks have them or none
     num_drafted: int = 0  # its last tokens, which may turn out wrong
     adapter_slot: int = 0  # as `AdapterSlots` numbers them; 0 is the base model
+    earlier_ids: Sequence[int] = ()  # the past tokens, or at least the last `MAX_NGRAM - 1`
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class StepBatch:
     # [sequences]. A `StateRollback` leaves a state as it is before so many last tokens. None: all 0
     num_drafted: Ints | None = None
     adapter_slots: Ints | None = None  # [sequences]. None: all 0
+    earlier_ids: Sequence[Sequence[int]] = ()  # each `Chunk`'s
 
     def segments(self) -> Ints:
         return np.zeros_like(self.token_ids) if self.segment_ids is None else self.segment_ids
@@ -102,6 +104,7 @@ class StepBatch:
         token_starts, block_starts = [0], [0]
         drafted: list[int] = []
         slots: list[int] = []
+        earlier: list[Sequence[int]] = []
         for chunk in chunks:
             token_ids, past_len, block_ids, num_wanted, windows, state, first, own, *_ = chunk
             first = len(tokens) + (len(token_ids) - num_wanted if first is None else first)
@@ -117,6 +120,7 @@ class StepBatch:
             segments += own or ()
             drafted.append(chunk.num_drafted)
             slots.append(chunk.adapter_slot)
+            earlier.append(chunk.earlier_ids)
         return cls(
             token_ids=_ints(tokens),
             positions=_ints(positions),
@@ -130,6 +134,7 @@ class StepBatch:
             segment_ids=_ints(segments) if segments else None,
             num_drafted=_ints(drafted) if any(drafted) else None,
             adapter_slots=_ints(slots) if any(slots) else None,
+            earlier_ids=earlier,
         )
 
 
@@ -269,7 +274,10 @@ class DynamicBackend:
     def warm_up(self) -> None:
         """One prompt step and, if there is a cache, one decoding step."""
         length = self.block_size - 1
-        chunks = [Chunk([0] * length, 0, [0], 1), Chunk([0], length, [0], 1)]
+        chunks = [
+            Chunk([0] * length, 0, [0], 1),
+            Chunk([0], length, [0], 1, earlier_ids=[0] * (MAX_NGRAM - 1)),
+        ]
         try:
             for chunk in chunks if any(self.block_bytes) else [Chunk([0, 0], 0, [0], 1)]:
                 self.forward(StepBatch.from_chunks([chunk]))

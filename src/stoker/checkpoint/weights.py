@@ -126,6 +126,16 @@ class Tensors:
     def read(self, weight: Weight) -> Floats:
         return self._read(weight).astype(np.float32, copy=False)
 
+    def num_rows(self, name: str) -> int:
+        """Of a tensor whose size the config does not state; 0 if there is none."""
+        return [*self._stored[name].shape, 0][0] if name in self else 0
+
+    def read_integers(self, name: str, count: int) -> NDArray[np.int64]:
+        stored = self._stored.get(name)
+        if stored is None or (stored.dtype, stored.shape) != ("I64", (count,)):
+            raise StokerError(f"{self._origin} lacks {name} as {count} 64-bit integers")
+        return stored.read_all()
+
     def _read(self, weight: Weight) -> NDArray[Any]:
         if isinstance(weight, Computed):
             return weight.compute(self.read, weight.first_row, weight.shape[0])

@@ -21,6 +21,7 @@ from stoker.models import (
     qwen,
     qwen3_5,
     qwen3_next,
+    qwen4,
     smollm3,
 )
 from stoker.models.decoder import Decoder
@@ -63,6 +64,10 @@ LANGUAGE_FAMILIES = [
     Family("Qwen3-Next", qwen3_next.qwen3_next, ("qwen3_next",)),
     Family("Qwen3.5", qwen3_5.qwen3_5, ("qwen3_5_text", "qwen3_5")),
     Family("Qwen3.5 MoE", qwen3_5.qwen3_5_moe, ("qwen3_5_moe_text", "qwen3_5_moe")),
+    Family("Qwen4", qwen4.qwen4, ("qwen4_text", "qwen4")),
+    Family(
+        "Qwen4 MoE", qwen4.qwen4_moe, ("qwen4_moe_text", "qwen4_exp_text", "qwen4_exp", "qwen4_moe")
+    ),
     Family("SmolLM3", smollm3.smollm3, ("smollm3",)),
 ]
 FAMILIES = {name: family for family in LANGUAGE_FAMILIES for name in family.model_types}

@@ -9,7 +9,7 @@ from stoker.checkpoint.weights import Role, Weight
 from stoker.models.cache_specs import CacheSpec
 from stoker.models.decoder import Attention, Decoder, Layer, Mixer, Mlp
 from stoker.models.ops import GELU_TANH, SILU, Experts, GatedMlp, Linear, Norm, SigmoidChoice
-from stoker.models.rope import read_rope
+from stoker.models.rope import Rope, read_rope
 from stoker.models.weights_mapper import (
     EMBEDDING,
     HEAD,
@@ -56,6 +56,7 @@ class DecoderBuilder:
         self.query_size = self.num_heads * self.head_size
         self.kv_size = self.num_kv_heads * self.head_size
         self.rope = read_rope(config, self.head_size, rope_aliases)
+        self._ropes = {self.head_size: self.rope}  # shared, so that a step rotates by each once
         self.eps = config.number("rms_norm_eps", 1e-6)
         self._norms_add_one = norms_add_one
         self.mapper = WeightsMapper((*_PREFIXES, *renames), unstack)
@@ -74,6 +75,10 @@ class DecoderBuilder:
         other = DecoderBuilder(config, norms_add_one=self._norms_add_one)
         other.weights = self.weights
         return other
+
+    def rope_of(self, head_size: int) -> Rope:
+        """The same rotation of a head's first elements, for heads of another size."""
+        return self._ropes.setdefault(head_size, replace(self.rope, head_size=head_size))
 
     def weight(self, name: str, *shape: int, role: Role = Role.OTHER) -> Weight:
         self.weights.append(Weight(name, shape, role=role))
@@ -223,14 +228,14 @@ class DecoderBuilder:
     def decoder(self, attention: Callable[[int], Mixer], mlp: Callable[[int], Mlp]) -> Decoder:
         return self.stack(lambda layer: self.layer(layer, attention(layer), mlp(layer)))
 
-    def stack(self, layer: Callable[[int], Layer]) -> Decoder:
+    def stack(self, layer: Callable[[int], Layer], final_norm: Norm | None = None) -> Decoder:
         table_shape = (self.config.count("vocab_size"), self.hidden_size)
         embedding = self.weight(EMBEDDING, *table_shape, role=Role.EMBEDDING)
         tied = self.config.flag("tie_word_embeddings")
         return Decoder(
             embedding=embedding,
             layers=[layer(number) for number in range(self.num_layers)],
-            final_norm=self.norm("model.norm"),
+            final_norm=final_norm or self.norm("model.norm"),
             head=embedding if tied else self.weight(HEAD, *table_shape, role=Role.EMBEDDING),
             weights=self.weights,
             weights_mapper=replace(self.mapper, ties_head=tied),

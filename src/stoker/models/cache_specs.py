@@ -12,6 +12,7 @@ class CacheSpec:
     num_kv_heads: int
     head_size: int
     window: int | None = None  # a token sees this many tokens, itself included; None: all
+    index_size: int = 0  # of the one key that an `Indexer` keeps for each token too
 
     @property
     def kind(self) -> CacheGroup:

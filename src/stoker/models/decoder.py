@@ -6,7 +6,7 @@ from typing import Protocol, cast
 
 from stoker.checkpoint.weights import Weight
 from stoker.models.cache_specs import CacheSpec, StateSpec
-from stoker.models.ops import Experts, HiddenStateOps, Linear, Model, Norm, Ops, Value
+from stoker.models.ops import HiddenStateOps, Indexer, Linear, Model, Norm, Ops, Value
 from stoker.models.rope import Rope
 
 # What a layer leaves for later ones, under the object that describes it.
@@ -44,9 +44,12 @@ class Attention:
     gate: Linear | None = None  # its sigmoid multiplies the result
     lends_cache: bool = False
     query_gain: tuple[float, int] | None = None  # the arguments of `Ops.position_gain`
+    indexer: Indexer | None = None
 
     def __call__(self, ops: Ops[Value], x: Value, kept: Kept[Value]) -> Value:
-        q, *kv = ops.linears(x, [*self.projections, *([self.gate] if self.gate else [])])
+        indexing = [self.indexer.query, self.indexer.key] if self.indexer else []
+        q, *kv = ops.linears(x, [*self.projections, *([self.gate] if self.gate else []), *indexing])
+        index = [kv.pop() for _ in indexing][::-1]
         gate = kv.pop() if self.gate else None
         if self.query_gain:
             q = ops.multiply(q, ops.position_gain(*self.query_gain))
@@ -57,7 +60,10 @@ class Attention:
         if self.lends_cache:
             kept[self.cache] = kv
         k, v = kv or kept[self.cache]
-        attended = ops.paged_attention(q, k, v, self.cache, self.scale, self.sinks)
+        if self.indexer:
+            attended = ops.sparse_attention([q, k, v], index, self.cache, self.scale, self.indexer)
+        else:
+            attended = ops.paged_attention(q, k, v, self.cache, self.scale, self.sinks)
         return attended if gate is None else ops.multiply(attended, ops.activate(gate, "sigmoid"))
 
     def _prepared(self, ops: Ops[Value], heads: Value, norm: Norm | None) -> Value:
@@ -87,7 +93,7 @@ class GroupNorm:
 class WithSharedExpert:
     """Experts, plus an MLP that every token takes."""
 
-    experts: Experts
+    experts: Mlp
     shared: Mlp
     gate: Linear | None = None  # one output, whose sigmoid weighs the shared MLP
 

@@ -6,7 +6,7 @@ space, attends there, and the result is taken back out: the heads' own keys are 
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -56,7 +56,7 @@ def describe_latent_attention(build: DecoderBuilder) -> Callable[[int], LatentAt
     query_rank, bias = config.nullable("q_lora_rank"), config.flag("attention_bias")
     pairs = halves_order(rotary, rotary if config.flag("rope_interleave", True) else 0)
     query_rows = np.arange(heads * (rest + rotary)).reshape(heads, -1)
-    rope = replace(build.rope, head_size=rotary + latent)
+    rope = build.rope_of(rotary + latent)
     scale = (rest + rotary) ** -0.5
     if (settings := rope_settings(config)).get("mscale_all_dim"):
         growth = 0.1 * math.log(max(settings.number("factor", 1), 1))

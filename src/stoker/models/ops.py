@@ -22,6 +22,7 @@ from stoker.protocol.arrays import Ints
 
 Value = TypeVar("Value")
 Activation = Literal["gelu", "gelu_tanh", "relu", "silu", "sigmoid"]
+MAX_NGRAM = 8  # tokens
 
 
 @dataclass(frozen=True)
@@ -135,6 +136,39 @@ class Convolution:
     bias: Weight | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class Indexer:
+    """Chooses the keys that a token attends to, in groups of consecutive tokens.
+
+    A group's key is the mean of its tokens', normalised, and rotated as its first token. Its score
+    is the sum, over the query's heads, of `relu(query . key)`. A token sees its `top_groups` best
+    whole groups, and the tokens after the last whole one.
+    """
+
+    query: Linear
+    key: Linear
+    query_norm: Norm
+    key_norm: Norm
+    rope: Rope
+    group_size: int
+    top_groups: int
+
+
+@dataclass(frozen=True)
+class NgramTable:
+    """Each head hashes the last 2, or more up to `order`, tokens to a row of its own part."""
+
+    name: str  # of the module that holds the table, and the hashes' constants
+    order: int
+    num_heads: int  # the same number for each length
+    head_size: int
+    end_token: int  # stands for all tokens before the start, or before an earlier one of it
+
+    @property
+    def width(self) -> int:
+        return self.num_heads * self.head_size
+
+
 class Ops(Protocol[Value]):
     def embed(self, table: Weight, scale: float) -> Value:
         """The step's tokens, looked up and multiplied by `scale`."""
@@ -228,6 +262,22 @@ class Ops(Protocol[Value]):
     def position_gain(self, growth: float, period: int) -> Value:
         """One column: `1 + growth * log(1 + position // period)`."""
 
+    def sparse_attention(
+        self,
+        qkv: Sequence[Value],
+        index: Sequence[Value],
+        cache: CacheSpec,
+        scale: float,
+        indexer: Indexer,
+    ) -> Value:
+        """As `paged_attention`. `index` is the indexer's query and key, as they were projected."""
+
+    def embed_ngrams(self, table: NgramTable) -> Value:
+        """Each head's row for each token, side by side."""
+
+    def match_heads(self, x: Value, y: Value, num_heads: int) -> Value:
+        """For each head, `sigmoid(sign(s) * sqrt(max(|s|, 1e-6)))`, of `s = x . y / sqrt(size)`."""
+
     # Only encoders use the rest, so a back end for language models may refuse them.
 
     def embed_inputs(self, tokens: Weight, positions: Weight, segments: Weight) -> Value:
@@ -280,7 +330,7 @@ class Model(ABC):
 
     @property
     def state_specs(self) -> list[StateSpec]:
-        """One for each recurrence or convolution, in order."""
+        """One for each recurrence or convolution."""
         return []
 
     @property

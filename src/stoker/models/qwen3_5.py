@@ -11,10 +11,10 @@ from stoker.models.builder import FULL, GATE_IS_ROUTER, DecoderBuilder
 from stoker.models.cache_specs import StateSpec
 from stoker.models.decoder import Attention, Decoder, Kept, Mixer, Mlp, WithSharedExpert
 from stoker.models.mtp import MtpHead
-from stoker.models.ops import DeltaRule, Linear, Norm, Ops, Value
+from stoker.models.ops import Activation, DeltaRule, Linear, Norm, Ops, Value
 from stoker.protocol.errors import StokerError
 
-_LINEAR = "linear_attention"
+LINEAR = "linear_attention"
 
 _DescribeMlp = Callable[[DecoderBuilder, int], Mlp]
 _DescribeProjections = Callable[[DecoderBuilder, int, StateSpec], tuple[Linear, ...]]
@@ -26,6 +26,7 @@ class GatedDeltaNet:
     rule: DeltaRule
     norm: Norm
     output: Linear
+    gating: Activation = "silu"
 
     @property
     def cache(self) -> StateSpec:
@@ -34,7 +35,7 @@ class GatedDeltaNet:
     def __call__(self, ops: Ops[Value], x: Value, kept: Kept[Value]) -> Value:
         qkv, gate, decay, strength = ops.linears(x, self.projections)
         mixed = ops.head_norm(ops.gated_delta(qkv, decay, strength, self.rule), self.norm)
-        return ops.multiply(mixed, ops.activate(gate, "silu"))
+        return ops.multiply(mixed, ops.activate(gate, self.gating))
 
 
 def qwen3_5(config: Config) -> Decoder:
@@ -45,29 +46,31 @@ def qwen3_5_moe(config: Config) -> Decoder:
     return hybrid_decoder(config, experts_with_shared, separate_projections)
 
 
-def experts_with_shared(build: DecoderBuilder, layer: int) -> WithSharedExpert:
+def experts_with_shared(
+    build: DecoderBuilder, layer: int, normalizes: bool = True
+) -> WithSharedExpert:
     width = build.config.count("shared_expert_intermediate_size")
     return WithSharedExpert(
-        build.experts(layer, "moe_intermediate_size"),
+        replace(build.experts(layer, "moe_intermediate_size"), normalizes=normalizes),
         build.named_mlp(layer, "mlp.shared_expert", width),
         build.linear(layer, "mlp.shared_expert_gate", Role.OTHER, 1),
     )
 
 
-def _builder(config: Config, *renames: tuple[str, str]) -> DecoderBuilder:
+def hybrid_builder(config: Config, *renames: tuple[str, str]) -> DecoderBuilder:
     # Its rope has three axes, which are equal for text.
     config = config.with_defaults(head_dim=256, partial_rotary_factor=0.25)
     return DecoderBuilder(config, norms_add_one=True, renames=(GATE_IS_ROUTER, *renames))
 
 
 def hybrid_decoder(config: Config, mlp: _DescribeMlp, projections: _DescribeProjections) -> Decoder:
-    build = _builder(config)
+    build = hybrid_builder(config)
     period = build.config.count("full_attention_interval", 4)
-    kinds = build.layer_types(lambda layer: _LINEAR if (layer + 1) % period else FULL, _LINEAR)
+    kinds = build.layer_types(lambda layer: LINEAR if (layer + 1) % period else FULL, LINEAR)
 
     def mixer(layer: int) -> Mixer:
         if kinds[layer] == FULL:
-            return _attention(build, layer)
+            return gated_attention(build, layer)
         return delta_net(build, layer, projections)
 
     decoder = build.decoder(mixer, partial(mlp, build))
@@ -78,7 +81,7 @@ def _mtp_head(config: Config, mlp: _DescribeMlp, model: Decoder) -> Decoder:
     if config.get("mtp_num_hidden_layers", 1) != 1 or config.flag("mtp_use_dedicated_embeddings"):
         raise StokerError("only a head of one layer, with the model's embedding, is supported")
     number = model.num_layers
-    build = _builder(
+    build = hybrid_builder(
         config, (r"^(model\.)?mtp\.", "mtp."), (r"^mtp\.layers\.0\.", f"model.layers.{number}.")
     )
     size = build.hidden_size
@@ -90,7 +93,7 @@ def _mtp_head(config: Config, mlp: _DescribeMlp, model: Decoder) -> Decoder:
         token_projection=Linear(columns(both, 0, size)),
         hidden_norm=build.norm("mtp.pre_fc_norm_hidden"),
         hidden_projection=Linear(columns(both, size, 2 * size)),
-        layers=[build.layer(number, _attention(build, number), mlp(build, number))],
+        layers=[build.layer(number, gated_attention(build, number), mlp(build, number))],
         final_norm=build.norm("mtp.norm"),
         weights=build.weights,
         weights_mapper=build.mapper,
@@ -99,7 +102,7 @@ def _mtp_head(config: Config, mlp: _DescribeMlp, model: Decoder) -> Decoder:
     )
 
 
-def _attention(build: DecoderBuilder, layer: int) -> Attention:
+def gated_attention(build: DecoderBuilder, layer: int) -> Attention:
     bias, size = build.config.flag("attention_bias"), build.head_size
     both = build.linear(layer, "self_attn.q_proj", Role.QKV, 2 * build.query_size, bias=bias)
     query, gate = (

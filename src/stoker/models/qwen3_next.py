@@ -1,7 +1,5 @@
 """Qwen3-Next: Qwen3.5's layers, with DeltaNet's projections stored together by key head."""
 
-from dataclasses import replace
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -22,9 +20,7 @@ def qwen3_next(config: Config) -> Decoder:
 def _mlp(build: DecoderBuilder, layer: int) -> Mlp:
     if is_dense(build.config, layer):
         return build.mlp(layer)
-    both = experts_with_shared(build, layer)
-    normalizes = build.config.flag("norm_topk_prob", True)
-    return replace(both, experts=replace(both.experts, normalizes=normalizes))
+    return experts_with_shared(build, layer, build.config.flag("norm_topk_prob", True))
 
 
 def _projections(build: DecoderBuilder, layer: int, state: StateSpec) -> tuple[Linear, ...]:

@@ -20,7 +20,7 @@ from stoker.checkpoint.loader import locate
 from stoker.config.engine import EngineConfig
 from stoker.models import describe_model
 from stoker.models.loader import check_weights
-from stoker.models.ops import Model
+from stoker.models.ops import MAX_NGRAM, Model
 from stoker.protocol.errors import StokerError
 from stoker.utils import host
 from stoker.utils.units import format_bytes
@@ -95,6 +95,7 @@ class Runner:
             num_pages = (cache_bytes - self.num_states * self.state_bytes) // self.page_bytes
             config = replace(config, kv_cache_tokens=max(num_pages, 1) * page_size)
         self._config = config
+        self._latest_ids: dict[int, list[int]] = {}  # by state, which sees every token in order
 
     def _count_states(self, config: EngineConfig, cache_bytes: int | None) -> int:
         budget = cache_bytes or int(self._backend.free_memory() * self._backend.cache_share)
@@ -142,4 +143,7 @@ class Runner:
         if each > 1:
             blocks = [page * each + part for page in blocks for part in range(each)]
         needed = -(-(chunk.past_len + len(chunk.token_ids)) // self._backend.block_size)
-        return chunk._replace(block_ids=blocks[:needed])
+        earlier = self._latest_ids.get(chunk.state_id, []) if chunk.past_len else []
+        if self.num_states:
+            self._latest_ids[chunk.state_id] = [*earlier, *chunk.token_ids][-MAX_NGRAM:]
+        return chunk._replace(block_ids=blocks[:needed], earlier_ids=earlier)

@@ -38,6 +38,13 @@ static Span random_floats(int count, float scale) {
     return span;
 }
 
+/* Of bfloat16s. */
+static Span random_pairs(int count) {
+    Span span = random_floats(count, 0.05f);
+    for (uint32_t *pair = span.data; count--; pair++) *pair = (*pair & 0xFFFF0000) | *pair >> 16;
+    return span;
+}
+
 /* `count` matrices, end to end. */
 static PackedMatrix matrices(const Kernels *kernels, int count, int outputs, int inputs, int bits) {
     int rows = count * round_up(outputs, PANEL);
@@ -92,6 +99,14 @@ static void add_attention(Plan *plan, int window) {
     op.inputs[2] =
         normed(columns(QKV, (HEADS + KV_HEADS) * HEAD, KV_HEADS * HEAD), HEAD, NO_BUFFER);
     if (window) op.sinks = random_floats(HEADS, 4);
+    if (!window) {
+        Op index = {INDEX, 2,          {columns(QKV, 0, 3 * HEAD), columns(QKV, 3 * HEAD, HEAD)},
+                    QKV,   .scale = 1, .indexer = {.group = 4, .top = 90}};
+        index.indexer.norm = (NormWeights){random_floats(GROUP, 2), 1e-5f};
+        index.indexer.frequencies = random_floats(4, 1);
+        check(plan_add(plan, index));
+        op.is_sparse = true;
+    }
     check(plan_add(plan, op));
 }
 
@@ -108,6 +123,14 @@ static void add_recurrence(Plan *plan) {
                                columns(QKV, channels + HEADS, HEADS)},
                               ATTENDED,
                               .rule = rule}));
+    rule.convolution_bias = random_floats(channels, 1);
+    rule.skips = random_floats(HEADS, 1);
+    check(plan_add(plan, (Op){DELTA,
+                              2,
+                              {columns(QKV, 0, channels), columns(QKV, channels, HEADS)},
+                              GATE,
+                              .rule = rule}));
+    check(plan_add(plan, (Op){COPY, 1, {whole(GATE)}, ATTENDED, 0.01f, .accumulate = true}));
 }
 
 static void add_elementwise(Plan *plan) {
@@ -161,6 +184,11 @@ static Plan *build(const Kernels *k) {
     }
     check(plan_add(plan, (Op){GATHER, 1, {whole(X)}, .output = WANTED}));
     add_linear(plan, normed(whole(WANTED), HIDDEN, NO_BUFFER), 7, LOGITS);
+    PackedLowRank change = {plan->ops[2].matrix.tiles, .rank = THIN, .span = THIN};
+    change.a = random_pairs(THIN * round_up(HIDDEN, GROUP) / 2);
+    change.b = random_pairs(THIN * round_up(WIDTHS[QKV], PANEL) / 2);
+    change.firsts = allocate(sizeof(int32_t) * round_up(WIDTHS[QKV], PANEL) / THIN);
+    check(plan_set_adapter(plan, 1, &change, 1));
     return plan;
 }
 
@@ -178,7 +206,7 @@ static uint32_t checksum(const Kernels *kernels) {
     const int sizes[] = {1, 2, 3, 200, 13, 253, 1, 4, 5, 6, 7, 12, 16, 17};
     for (int32_t past = 0, step = 0; past < TOKENS; past += sizes[step++]) {
         int32_t count = sizes[step], starts[] = {0, count}, block_starts[] = {0, BLOCKS},
-                last = count - 1;
+                last = count - 1, slot = step % 2;
         Step batch = {{tokens + past, count},
                       {positions + past, count},
                       {&past, 1},
@@ -189,6 +217,7 @@ static uint32_t checksum(const Kernels *kernels) {
                       {blocks, BLOCKS},
                       {blocks + 1, 1},
                       {NULL, 0},
+                      {&slot, 1},
                       {pools[FULL], pools[WINDOW], pools[STATE]},
                       logits};
         check(plan_run(plan, &batch));

@@ -16,7 +16,9 @@ from stoker.backends.base import Chunk, StepBatch
 from stoker.backends.native import _kernels
 
 BEST = _kernels.instruction_sets()[0]
-BATCH = StepBatch.from_chunks([Chunk([1, 2, 3], 30, [0, 1], 1), Chunk([4], 0, [3], 1, [2], 1)])
+BATCH = StepBatch.from_chunks(
+    [Chunk([1, 2, 3], 30, [0, 1], 1), Chunk([4], 0, [3], 1, [2], 1, adapter_slot=1)]
+)
 ODD_INTS = st.sampled_from([-(2**31), -1, 0, 1, 2, 3, 4, 31, 32, 64, 96, 513, 2**28, 2**31 - 1])
 
 
@@ -33,24 +35,38 @@ def calls():
     mlps = stacked([mlp[0]] * 2), stacked([mlp[1]] * 2), SILU
     router = normal(64, 16), normal(16), ones, 2, 1, True
     rule = (1, 2, 8, 16, 3), normal(3, 48), ones, ones
+    grouped = normal(64, 16), None, None, 4, 1, True, normal(4), 1e-6, 2, 1
+    four = stacked([mlp[0]] * 4), stacked([mlp[1]] * 4), SILU
+    scan, convolution = (*rule, normal(48), ones), ((0, 2, 0, 16, 3), normal(3, 32), None, None)
+    head, thin = matrix(10, 32), (np.full(2 * 16 * size, 60, "B") for size in (64, 32))
     return [
         *(["add_buffer", width, False] for width in (64, 96, 32, 32)),
         *(["add_buffer", width, True] for width in (32, 10)),
+        ["add_buffer", 1, False],
         ["add_cache", 1, 32, 0, 2],
         ["add_cache", 1, 32, 5, 1],
         ["add_embed", matrix(10, 64), 1, 0],
         ["add_mlp", operand(0, 64, norm=np.ones(64, "f")), mlp, (0, 0.01, True)],
         ["add_experts", x, x, router, mlps, (0, 0.01, True)],
+        ["add_experts", x, x, grouped, four, (0, 0.01, True)],
         ["add_linear", x, (*matrix(96, 64), np.ones(64, "f"), None), (1, 1, False)],
         ["add_angles", np.ones(16, "f"), 1, 2],
         ["add_delta", operand(1, 48), operand(1, 2, 48), operand(1, 2, 94), rule, 3],
-        ["add_attention", q, k, heads, 0, np.ones(1, "f"), 1, 3],
+        ["add_delta", heads, None, None, convolution, 3],
+        ["add_delta", operand(1, 48), operand(1, 2, 48), None, scan, 3],
+        ["add_join", operand(1, 8, head_size=4), operand(3, 24, head_size=12), None, 3],
+        ["add_head_linear", operand(1, 96, head_size=48), stacked([matrix(16, 48)] * 2), 3],
+        ["add_position_gain", 0.1, 16, 6],
+        ["add_match", heads, v, 6],
+        ["add_index", operand(1, 64), v, (np.ones(64, "f"), 1e-5), ones, 1, 4, 2],
+        ["add_attention", q, k, heads, 0, np.ones(1, "f"), 1, 3, True],
         ["add_attention", heads, k, v, 1, None, 1, 3],
         ["add_attention", heads, None, None, 1, None, 1, 3],
         ["add_copy", operand(1, 32, 7, head_size=8, norm=norm[:8]), (3, 1, True)],
         ["add_multiply", heads, operand(1, 1, 95), 3],
         ["add_gather", heads, 4],
-        ["add_linear", operand(4, 32), matrix(10, 32), (5, 1, False)],
+        ["add_linear", operand(4, 32), head, (5, 1, False)],
+        ["set_adapter", 1, ((head[0], *thin, np.zeros(2, "i"), 16, 16),)],
         ["add_activation", operand(5, 10), "soft_cap", 300, 5],
     ]
 
@@ -94,6 +110,8 @@ def ints(*values):
         ({"num_drafted": ints(1)}, "number for each"),
         ({"num_drafted": ints(3, 0)}, "token before its draft"),
         ({"num_drafted": ints(0, -1)}, "token before its draft"),
+        ({"adapter_slots": ints(1)}, "slot is missing"),
+        ({"adapter_slots": ints(0, 257)}, "out of range"),
         ({"wanted_rows": ints(4)}, "wanted row"),
         ({"wanted_rows": ints(0, 1, 2)}, "logits do not fit"),
     ],
@@ -160,7 +178,7 @@ def test_arrays_of_the_wrong_kind_are_refused(token_ids):
 @settings(max_examples=300)
 @given(st.data())
 def test_any_step_runs_or_is_refused(data):
-    given_fields = [name for name, value in vars(BATCH).items() if value is not None]
+    given_fields = [name for name, value in vars(BATCH).items() if isinstance(value, np.ndarray)]
     field = data.draw(st.sampled_from(given_fields))
     values = getattr(BATCH, field).tolist()
     start = data.draw(st.integers(0, len(values)))

@@ -68,8 +68,21 @@ class Plan:
         sinks: Floats | None,
         scale: float,
         output: int,
+        is_sparse: bool = False,
         /,
     ) -> None: ...
+    def add_index(
+        self,
+        q: _Operand,
+        k: _Operand,
+        norm: _Norm,
+        frequencies: Floats,
+        gain: float,
+        group: int,
+        top: int,
+        /,
+    ) -> None: ...
+    def add_match(self, x: _Operand, y: _Operand, output: int, /) -> None: ...
     def add_delta(
         self,
         qkv: _Operand,

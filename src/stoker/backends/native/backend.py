@@ -9,7 +9,7 @@ from stoker.backends.base import DynamicBackend, PerGroup, StepBatch
 from stoker.backends.logits import HostLogits
 from stoker.backends.memory import check_weights_fit, zeroed_floats, zeroed_pages
 from stoker.backends.native import _kernels
-from stoker.backends.native.low_rank import pack_changes
+from stoker.backends.native.low_rank import PackedAdapters
 from stoker.backends.native.numa import bind_threads, divide_threads
 from stoker.backends.native.packing import Packer, Precision, packed_bytes, round_up
 from stoker.backends.native.recorder import Recorder
@@ -83,6 +83,8 @@ class NativeBackend(DynamicBackend):
             _NO_FLOATS if array is None else array
             for array in (recorder.hidden_inputs, recorder.hidden_outputs)
         )
+        self._adapters = PackedAdapters(matrices)
+        self._lookups = recorder.lookups
         self.block_bytes = PerGroup(*self._plan.block_bytes())
         is_calibrated = any(matrix.balance is not None for matrix in matrices.values())
         held = (
@@ -108,9 +110,10 @@ class NativeBackend(DynamicBackend):
         parts = (part.weight for stack in self._matrices for part in stack.matrices[0].parts)
         limits = self._source[0].adapter_limits
         check_changes(changes, self._model, filter(is_adaptable, parts), limits)
+        self._adapters.of(changes)  # now, and not between steps
 
     def set_adapter(self, slot: int, changes: LowRanks) -> None:
-        self._plan.set_adapter(slot, pack_changes(self._matrices, changes))
+        self._plan.set_adapter(slot, self._adapters.of(changes))
 
     def allocate_cache(self, num_blocks: PerGroup, commit: bool = False) -> None:
         self._pools = tuple(
@@ -131,6 +134,7 @@ class NativeBackend(DynamicBackend):
         rows = len(batch.wanted_rows)
         if rows > len(self._logits) or not len(self._logits):
             self._logits = zeroed_floats(max(rows, 1), round_up(self._output_size, _kernels.GROUP))
+        self._lookups.fill(batch)
         self._plan.run(batch, self._pools, self._logits)
         self._last_batch = batch
         return HostLogits(self._logits[:rows, : self._output_size], self._sample)

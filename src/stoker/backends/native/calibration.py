@@ -20,6 +20,7 @@ from stoker.backends.memory import zeroed_floats, zeroed_pages
 from stoker.backends.native import _kernels
 from stoker.backends.native.packing import Packer, Precision, Stack, lay_out, packed_bytes, round_up
 from stoker.backends.native.recorder import Recorder, Value
+from stoker.backends.native.tape import Lookups
 from stoker.checkpoint.weights import Role, Weight
 from stoker.config.engine import WeightFormat
 from stoker.models.ops import Linear, Model
@@ -103,7 +104,7 @@ def calibrate(
 
     shares = np.zeros(len(observer.branches))  # of the residual's energy, summed over the tokens
     with np.errstate(all="ignore"):  # a model may overflow; its matrices are then left as they are
-        for outputs in _steps(plan, prompts, result.width):
+        for outputs in _steps(plan, observer.lookups, prompts, result.width):
             if observer.head:
                 squares[observer.head[0]] += np.square(outputs).sum(0)
             for at, (_, before, after) in enumerate(observer.branches):
@@ -131,7 +132,9 @@ def calibrate(
     return found
 
 
-def _steps(plan: _kernels.Plan, prompts: list[list[int]], width: int) -> Iterator[Floats]:
+def _steps(
+    plan: _kernels.Plan, lookups: Lookups, prompts: list[list[int]], width: int
+) -> Iterator[Floats]:
     """Runs them one after another, and yields each step's output."""
     blocks = range(_MAX_TEXT_TOKENS // _kernels.BLOCK)
     counts = len(blocks), len(blocks), 1
@@ -143,9 +146,9 @@ def _steps(plan: _kernels.Plan, prompts: list[list[int]], width: int) -> Iterato
     for prompt in prompts:
         for start in range(0, len(prompt), _STEP_TOKENS):
             tokens = prompt[start : start + _STEP_TOKENS]
-            plan.run(
-                StepBatch.from_chunks([Chunk(tokens, start, blocks, len(tokens))]), pools, outputs
-            )
+            chunk = Chunk(tokens, start, blocks, len(tokens), earlier_ids=prompt[:start])
+            lookups.fill(batch := StepBatch.from_chunks([chunk]))
+            plan.run(batch, pools, outputs)
             yield outputs[: len(tokens)]
 
 

@@ -1,7 +1,9 @@
 """A LoRA adapter's changes in the layout that the kernels read: `LowRank` in csrc/layout.h."""
 
 from collections.abc import Mapping
+from itertools import chain
 from typing import NamedTuple
+from weakref import finalize
 
 import ml_dtypes
 import numpy as np
@@ -25,11 +27,21 @@ class PackedLowRank(NamedTuple):
     span: int
 
 
-def pack_changes(
-    matrices: Mapping[Stack, PackedMatrix], changes: LowRanks
-) -> tuple[PackedLowRank, ...]:
-    found = (_pack(stack.matrices[0], matrix, changes) for stack, matrix in matrices.items())
-    return tuple(each for each in found if each)
+class PackedAdapters:
+    """Keeps each adapter's packed form for as long as its arrays live, so a slot fills at once."""
+
+    def __init__(self, matrices: Mapping[Stack, PackedMatrix]) -> None:
+        self._matrices = matrices
+        self._packed: dict[tuple[object, ...], tuple[PackedLowRank, ...]] = {}
+
+    def of(self, changes: LowRanks) -> tuple[PackedLowRank, ...]:
+        arrays = list(chain.from_iterable(changes.values()))
+        if (key := (*changes, *map(id, arrays))) not in self._packed:
+            found = (_pack(s.matrices[0], matrix, changes) for s, matrix in self._matrices.items())
+            self._packed[key] = tuple(filter(None, found))
+            for array in arrays:
+                finalize(array, self._packed.pop, key, None)
+        return self._packed[key]
 
 
 def _pack(source: MatrixSource, matrix: PackedMatrix, changes: LowRanks) -> PackedLowRank | None:
@@ -40,7 +52,7 @@ def _pack(source: MatrixSource, matrix: PackedMatrix, changes: LowRanks) -> Pack
     b = padded(padded(join_rows(source, joined[1]), _kernels.PANEL).T, _kernels.THIN).T
     # A strip's rows mostly belong to one projection, and so meet only that one's ranks.
     strips = b.reshape(-1, _kernels.THIN, len(a))
-    is_used = strips.any(1)
+    is_used = np.asarray(strips.any(1))
     firsts, ends = is_used.argmax(1), len(a) - is_used[:, ::-1].argmax(1)
     span = int(np.where(is_used.any(1), ends - firsts, 1).max() + 1) // 2 * 2
     firsts = np.minimum(firsts, len(a) - span).astype(np.int32)
@@ -56,7 +68,7 @@ def _for_codes(a: Floats, matrix: PackedMatrix) -> Floats:
         columns /= matrix.balance
     signs = np.sign(hadamard(_kernels.GROUP)).astype(float)
     rotated = columns.reshape(-1, _kernels.GROUP) @ signs / _kernels.GROUP
-    return rotated.reshape(columns.shape).astype(np.float32)
+    return np.asarray(rotated, np.float32).reshape(columns.shape)
 
 
 def _strips(rows: Floats) -> Bytes:

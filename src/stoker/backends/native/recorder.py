@@ -17,7 +17,8 @@ from stoker.backends.memory import zeroed_floats
 from stoker.backends.native import _kernels
 from stoker.backends.native.bits import default_bits
 from stoker.backends.native.packing import MatrixSource, Stack, padded, router_panels
-from stoker.backends.native.tape import NO_BUFFER, Buffer, Operand, Tape
+from stoker.backends.native.tape import NO_BUFFER, Buffer, Lookups, Operand, Tape
+from stoker.backends.ngrams import NgramLookup
 from stoker.checkpoint.weights import Tensors, Weight
 from stoker.config.engine import WeightFormat
 from stoker.models.cache_specs import CacheSpec, StateSpec
@@ -27,7 +28,9 @@ from stoker.models.ops import (
     DeltaRule,
     Experts,
     GatedMlp,
+    Indexer,
     Linear,
+    NgramTable,
     Norm,
     SelectiveScan,
 )
@@ -84,7 +87,7 @@ class Recorder:
         max_tokens: int = 1,
         kv_bytes: int = 2,
     ) -> None:
-        """`max_tokens` bounds a step only if hidden states go in or out on the way."""
+        """`max_tokens` bounds a step only if arrays go in or out on the way."""
         self._plan = plan
         self._tensors = tensors
         self._format = weight_format
@@ -100,6 +103,7 @@ class Recorder:
         self.stacks: dict[Stack, int] = {}  # their default bits, in the order of their last use
         self.hidden_inputs: Floats | None = None
         self.hidden_outputs: Floats | None = None
+        self.lookups = Lookups()
         self.router_bytes = 0
 
     def embed(self, table: Weight, scale: float) -> Value:
@@ -137,6 +141,7 @@ class Recorder:
         cache: CacheSpec,
         scale: float,
         sinks: Weight | None = None,
+        is_sparse: bool = False,
     ) -> Value:
         size = cache.head_size
         inputs = [self._heads(q, size, takes_rope=True)]
@@ -154,8 +159,38 @@ class Recorder:
             self._read(sinks),
             scale,
             output.index,
+            is_sparse,
         )
         return _whole(output)
+
+    def sparse_attention(
+        self,
+        qkv: Sequence[Value],
+        index: Sequence[Value],
+        cache: CacheSpec,
+        scale: float,
+        indexer: Indexer,
+    ) -> Value:
+        rope = indexer.rope
+        query = self.rope(self.head_norm(index[0], indexer.query_norm), rope)
+        inputs = [self._plain(query), self._plain(index[1])]
+        self.tape.record(
+            self._plan.add_index,
+            *map(self._operand, inputs),
+            self._norm_weights(indexer.key_norm),
+            *(rope.frequencies(self._max_model_len), rope.gain),
+            *(indexer.group_size, indexer.top_groups),
+        )
+        q, k, v = qkv
+        return self.paged_attention(q, k, v, cache, scale, is_sparse=True)
+
+    def embed_ngrams(self, table: NgramTable) -> Value:
+        array, value = self._import(table.width)
+        self.lookups.append((array, NgramLookup(self._tensors, table)))
+        return value
+
+    def match_heads(self, x: Value, y: Value, num_heads: int) -> Value:
+        return self._apply(self._plan.add_match, [x, y], width=num_heads)
 
     def gated_delta(self, qkv: Value, decay: Value, strength: Value, rule: DeltaRule) -> Value:
         weights = rule.decay_rate, rule.decay_bias
@@ -251,10 +286,8 @@ class Recorder:
         return logits
 
     def input_hidden(self, width: int) -> Value:
-        self.hidden_inputs = zeroed_floats(self._max_tokens, width)
-        output = self.tape.new_buffer(width, wanted_only=False)
-        self.tape.record(self._plan.add_import, self.hidden_inputs, output.index)
-        return _whole(output)
+        self.hidden_inputs, value = self._import(width)
+        return value
 
     def output_hidden(self, x: Value) -> None:
         self.hidden_outputs = self._export(x)
@@ -279,6 +312,13 @@ class Recorder:
         operands = [*map(self._operand, inputs), None, None][:3]
         self.tape.record(self._plan.add_delta, *operands, rule, output.index)
         return _whole(output)
+
+    def _import(self, width: int) -> tuple[Floats, Stored]:
+        """An array, and the value that its first rows are in each step."""
+        array = zeroed_floats(self._max_tokens, width)
+        output = self.tape.new_buffer(width, wanted_only=False)
+        self.tape.record(self._plan.add_import, array, output.index)
+        return array, _whole(output)
 
     def _export(self, x: Value) -> Floats:
         """An array whose first rows are `x` after each step."""
@@ -347,17 +387,17 @@ class Recorder:
             return x.method, [*map(self._operand, x.inputs), *x.weights]
         return self._plan.add_copy, [self._operand(self._stored(x))]
 
-    def _apply(self, method: Callable[..., None], values: list[Value], *settings: Any) -> Stored:
-        """A method of the plan that takes plain inputs. The first gives the width."""
+    def _apply(
+        self, method: Callable[..., None], values: list[Value], *settings: Any, width: int = 0
+    ) -> Stored:
+        """A method of the plan that takes plain inputs. By default the first gives the width."""
         inputs = [self._plain(x) for x in values]
-        output = self.tape.new_buffer(inputs[0].width, inputs[0].buffer.wanted_only)
+        output = self.tape.new_buffer(width or inputs[0].width, inputs[0].buffer.wanted_only)
         self.tape.record(method, *map(self._operand, inputs), *settings, output.index)
         return _whole(output)
 
     def _operand(self, x: Stored) -> Operand:
-        norm = None
-        if x.norm:
-            norm = padded(self._tensors.read(x.norm.weight), _kernels.GROUP), x.norm.eps
+        norm = self._norm_weights(x.norm) if x.norm else None
         angles = self._angles_of(x.rope, x.buffer.wanted_only) if x.rope else None
         return Operand(
             self.tape.locate(x.buffer),
@@ -367,6 +407,9 @@ class Recorder:
             norm,
             angles.buffer.index if angles else NO_BUFFER,
         )
+
+    def _norm_weights(self, norm: Norm) -> tuple[Floats, float]:
+        return padded(self._tensors.read(norm.weight), _kernels.GROUP), norm.eps
 
     def _angles_of(self, rope: Rope, wanted_only: bool) -> Stored:
         if (rope, wanted_only) not in self._angles:

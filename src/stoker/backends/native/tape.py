@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import finalize
 
+from stoker.backends.base import StepBatch
 from stoker.backends.native import _kernels
 from stoker.backends.native.packing import PackedMatrix, Stack
 from stoker.protocol.arrays import Floats
@@ -34,6 +35,14 @@ class Buffer:
     width: int
     wanted_only: bool
     before_overwrite: list[Call] | None = None  # the last calls during which it is intact
+
+
+class Lookups(list[tuple[Floats, Callable[[StepBatch], Floats]]]):
+    """Arrays that a plan imports, each with what gives its rows."""
+
+    def fill(self, batch: StepBatch) -> None:
+        for array, look_up in self:
+            array[: len(batch.token_ids)] = look_up(batch)
 
 
 class Tape:

@@ -4,7 +4,7 @@ The shapes and orders below are those that OpenVINO fuses. A pattern that misses
 only slow, so the tests look for the fused nodes in the compiled graph.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +14,7 @@ from threadpoolctl import threadpool_limits
 
 from stoker.backends.adapters import is_adaptable
 from stoker.backends.base import StepBatch
+from stoker.backends.ngrams import NgramLookup
 from stoker.backends.openvino import weights
 from stoker.backends.openvino.adapters import Slots, slot_inputs
 from stoker.backends.openvino.full_attention import FullAttention, grid_inputs
@@ -32,14 +33,19 @@ from stoker.models.ops import (
     DeltaRule,
     Experts,
     GatedMlp,
+    Indexer,
     LayerNorm,
     Linear,
     Model,
+    NgramTable,
     Norm,
     SelectiveScan,
 )
 from stoker.models.rope import Rope
+from stoker.protocol.arrays import Floats
 from stoker.protocol.kv_events.events import CacheGroup
+
+HostInput = Callable[[StepBatch], Floats]  # gives a row for each token
 
 _INPUT_GROUP = "DYNAMIC_QUANTIZATION_GROUP_SIZE"
 _ACTIVATIONS: dict[Activation, Callable[[Node], Node]] = {
@@ -80,7 +86,7 @@ def build_graph(
         ops = GraphOps(tensors, weight_format, pool, slots)
         output = model(ops)
     rotations = [(rope.frequencies(max_model_len), np.float32(rope.gain)) for rope in ops.ropes]
-    gains = list(ops.gains)
+    host_inputs = {node.output(0).any_name: compute for node, compute in ops.host_inputs.values()}
 
     def token_inputs(batch: StepBatch) -> dict[str, Any]:
         inputs: dict[str, Any] = {"input_ids": batch.token_ids}
@@ -95,10 +101,7 @@ def build_graph(
             angles = batch.positions.astype(np.float32)[:, None, None, None] * frequencies
             inputs[f"cos.{index}"] = np.tile(np.cos(angles) * gain, 2)
             inputs[f"sin.{index}"] = np.tile(np.sin(angles) * gain, 2)
-        for index, (growth, period) in enumerate(gains):
-            periods = batch.positions[:, None] // period
-            inputs[f"gain.{index}"] = 1 + np.float32(growth) * np.log1p(periods, dtype=np.float32)
-        return inputs
+        return inputs | {name: compute(batch) for name, compute in host_inputs.items()}
 
     properties: dict[str, Any] = {}
     if weight_format == "float" or model.is_encoder:
@@ -128,7 +131,7 @@ class GraphOps:
         self._encoder_ids: list[Node] = []  # positions and segments
         self._tables: dict[Weight, Node] = {}
         self.ropes: dict[Rope, tuple[Node, Node]] = {}  # the cosine and sine inputs
-        self.gains: dict[tuple[float, int], Node] = {}  # the inputs for `position_gain`
+        self.host_inputs: dict[Hashable, tuple[Node, HostInput]] = {}
         self.head_matrices: list[Weight] = []
         self._slots = slots
         self._slot_mask = slots and slots.mask(slots.token_slots)
@@ -136,7 +139,7 @@ class GraphOps:
     @property
     def parameters(self) -> list[Node]:
         angles = [node for pair in self.ropes.values() for node in pair]
-        angles += self.gains.values()
+        angles += (node for node, _ in self.host_inputs.values())
         caches = [*self.attention.parameters, *self.recurrence.parameters]
         encoder = [*self._encoder_ids, *self._full_attention.parameters]
         adapters = self._slots.parameters if self._slots else []
@@ -165,13 +168,7 @@ class GraphOps:
 
     def rope(self, x: Node, rope: Rope) -> Node:
         size, half = rope.rotary_size, rope.rotary_size // 2
-        if rope not in self.ropes:
-            cos, sin = (
-                parameter(f"{name}.{len(self.ropes)}", [-1, 1, 1, size], ov.Type.f32)
-                for name in ("cos", "sin")
-            )
-            self.ropes[rope] = cos, sin
-        cos, sin = self.ropes[rope]
+        cos, sin = self._angles(rope)
         heads = reshaped(x, width_of(x) // rope.head_size, 1, rope.head_size)
         turning = heads if size == rope.head_size else _slice(heads, 0, size)
         negated = opset.multiply(_slice(turning, half, _TO_END), np.float32(-1))
@@ -222,9 +219,32 @@ class GraphOps:
         return reshaped(opset.concat(heads, 2), sum(map(width_of, parts)))
 
     def position_gain(self, growth: float, period: int) -> Node:
-        if (growth, period) not in self.gains:
-            self.gains[growth, period] = parameter(f"gain.{len(self.gains)}", [-1, 1], ov.Type.f32)
-        return self.gains[growth, period]
+        def gains(batch: StepBatch) -> Floats:
+            periods = (batch.positions[:, None] // period).astype(np.float32)
+            return 1 + np.float32(growth) * np.log1p(periods)
+
+        return self._host_input((growth, period), 1, gains)
+
+    def sparse_attention(
+        self,
+        qkv: Sequence[Node],
+        index: Sequence[Node],
+        cache: CacheSpec,
+        scale: float,
+        indexer: Indexer,
+    ) -> Node:
+        angles = (reshaped(each, indexer.rope.rotary_size) for each in self._angles(indexer.rope))
+        norms = (self._constant(norm.weight, -1) for norm in (indexer.query_norm, indexer.key_norm))
+        return self.attention.sparse(qkv, [*index, *angles, *norms], cache, scale, indexer)
+
+    def embed_ngrams(self, table: NgramTable) -> Node:
+        return self._host_input(table, table.width, NgramLookup(self._tensors, table))
+
+    def match_heads(self, x: Node, y: Node, num_heads: int) -> Node:
+        size = width_of(x) // num_heads
+        scores = opset.reduce_sum(reshaped(opset.multiply(x, y), num_heads, size), [2], False)
+        root = opset.sqrt(opset.maximum(opset.abs(_scaled(scores, size**-0.5)), np.float32(1e-6)))
+        return opset.sigmoid(opset.multiply(root, opset.sign(scores)))
 
     def gated_mlp(self, x: Node, mlp: GatedMlp) -> Node:
         gates, ups = self.linears(x, [mlp.gate, mlp.up])
@@ -294,6 +314,21 @@ class GraphOps:
 
     def full_attention(self, q: Node, k: Node, v: Node, head_size: int) -> Node:
         return self._full_attention(q, k, v, head_size)
+
+    def _angles(self, rope: Rope) -> tuple[Node, Node]:
+        if rope not in self.ropes:
+            cos, sin = (
+                parameter(f"{name}.{len(self.ropes)}", [-1, 1, 1, rope.rotary_size], ov.Type.f32)
+                for name in ("cos", "sin")
+            )
+            self.ropes[rope] = cos, sin
+        return self.ropes[rope]
+
+    def _host_input(self, key: Hashable, width: int, compute: HostInput) -> Node:
+        if key not in self.host_inputs:
+            node = parameter(f"host.{len(self.host_inputs)}", [-1, width], ov.Type.f32)
+            self.host_inputs[key] = node, compute
+        return self.host_inputs[key][0]
 
     def _rotated(self, x: Node) -> Node:
         """Into, or back out of, the basis that quantised matrices are stored in."""

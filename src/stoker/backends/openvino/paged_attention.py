@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from stoker.backends.base import StepBatch
-from stoker.backends.openvino.nodes import Node, parameter, reshaped, width_of
+from stoker.backends.openvino.nodes import Node, parameter, private_op, reshaped, width_of
 from stoker.backends.openvino.runtime import PagedAttentionOp, opset, ov
 from stoker.models.cache_specs import CacheSpec
+from stoker.models.ops import Indexer
 from stoker.protocol.errors import StokerError
 from stoker.protocol.kv_events.events import CacheGroup
 
@@ -41,7 +42,7 @@ class PagedAttention:
 
     def __init__(self) -> None:
         self._indices: dict[CacheGroup, dict[int, Node]] = {}
-        self.caches: dict[CacheSpec, list[Node]] = {}  # the inputs for keys and for values
+        self.caches: dict[CacheSpec, list[Node]] = {}  # the inputs for keys, values and any indexer
 
     @property
     def parameters(self) -> list[Node]:
@@ -54,11 +55,7 @@ class PagedAttention:
         """`sinks` is `[1, heads, 1, 1]`."""
         is_borrowed = cache in self.caches
         if not is_borrowed:
-            # The device's compiler chooses the caches' type and layout.
-            self.caches[cache] = [
-                parameter(f"{part}_cache.{len(self.caches)}", [-1] * 4, ov.Type.dynamic)
-                for part in ("key", "value")
-            ]
+            self._add_cache(cache)
         settings = _OPTIONAL_INPUTS | {_SCALE: np.float32(scale), _WINDOW: _window(cache)}
         inputs = {number: opset.constant(value) for number, value in settings.items()}
         inputs |= dict(enumerate([q, k, v, *self.caches[cache]])) | self._indices_of(cache.kind)
@@ -67,10 +64,39 @@ class PagedAttention:
         node = PagedAttentionOp([inputs[number].output(0) for number in sorted(inputs)])
         if is_borrowed:
             node.set_attribute("write_kv_cache", False)
-        info = node.get_rt_info()
-        info["num_k_heads"] = info["num_v_heads"] = cache.num_kv_heads
-        info["k_head_size"] = info["v_head_size"] = cache.head_size
-        return reshaped(node.output(0), width_of(q))
+        return _described(node, cache, width_of(q))
+
+    def sparse(
+        self,
+        qkv: Sequence[Node],
+        index: Sequence[Node],
+        cache: CacheSpec,
+        scale: float,
+        indexer: Indexer,
+    ) -> Node:
+        """`index` is the indexer's query, key, cosines, sines, and its two norms' weights."""
+        size, rotary, group = cache.index_size, indexer.rope.rotary_size, indexer.group_size
+        tokens = block_size("CPU")
+        shapes = [1, tokens, size], [tokens // group, 2 * rotary], [1, tokens // group, size]
+        own = [
+            parameter(f"index.{len(self.caches)}.{number}", [-1, *shape], ov.Type.f32)
+            for number, shape in enumerate(shapes)
+        ]
+        tables = list(self._indices_of(cache.kind).values())[:4]
+        settings = {
+            "key_block_size": group,
+            "block_topk": indexer.top_groups,
+            "num_selection_heads": 1,
+            "indexer_rotary_dim": rotary,
+            "indexer_head_dim": size,
+            "epsilon": indexer.key_norm.eps,
+        }
+        chosen = private_op("PagedQSAIndexer", [*index, *tables, *own], settings).outputs()
+        constants = map(opset.constant, (np.float32(scale), _EMPTY_F32))
+        inputs = [*qkv, *self._add_cache(cache), *tables, *chosen, *constants]
+        node = private_op("PagedSparseAttention", inputs, {"key_block_size": group})
+        self.caches[cache] += own
+        return _described(node, cache, width_of(qkv[0]))
 
     def adopt(self, model: Any, specs: Sequence[CacheSpec]) -> None:
         """Gives the nodes that `paged_attention_transformation` made our windows and indices."""
@@ -93,6 +119,14 @@ class PagedAttention:
                 model.remove_parameter(old)
         model.add_parameters([new for each in self._indices.values() for new in each.values()])
 
+    def _add_cache(self, cache: CacheSpec) -> list[Node]:
+        # The device's compiler chooses the caches' type and layout.
+        self.caches[cache] = [
+            parameter(f"{part}_cache.{len(self.caches)}", [-1] * 4, ov.Type.dynamic)
+            for part in ("key", "value")
+        ]
+        return self.caches[cache]
+
     def _indices_of(self, kind: CacheGroup) -> dict[int, Node]:
         if kind not in self._indices:
             self._indices[kind] = {
@@ -102,6 +136,14 @@ class PagedAttention:
                 for number, name in _INDEX_INPUTS.items()
             }
         return self._indices[kind]
+
+
+def _described(node: Node, cache: CacheSpec, width: int) -> Node:
+    """Its output, once the compiler has been told the cache's shape."""
+    info = node.get_rt_info()
+    info["num_k_heads"] = info["num_v_heads"] = cache.num_kv_heads
+    info["k_head_size"] = info["v_head_size"] = cache.head_size
+    return reshaped(node.output(0), width)
 
 
 def block_size(device: str) -> int:

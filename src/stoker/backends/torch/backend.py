@@ -55,7 +55,8 @@ class TorchBackend:
         max_model_len: int,
         threads: int,
     ) -> None:
-        self._device = device = open_device(config, threads)
+        has_indexer = any(spec.index_size for spec in model.cache_specs)
+        self._device = device = open_device(config, threads, has_indexer)
         self.accelerator = None if device.is_host else device.name
         self._settings = None
         if device.is_static and not model.is_encoder:

@@ -52,6 +52,16 @@ def position_gain(positions: Tensor, growth: float, period: int, like: Tensor) -
     return (1 + growth * torch.log1p((positions[:, None] // period).float())).to(like.dtype)
 
 
+def cast(x: Tensor, like: Tensor) -> Tensor:
+    return x.to(like.dtype)
+
+
+def match_heads(x: Tensor, y: Tensor, num_heads: int) -> Tensor:
+    products = torch.unflatten(x.float() * y.float(), 1, (num_heads, -1))
+    scores = products.sum(2) / math.sqrt(products.shape[2])
+    return torch.sigmoid(scores.abs().clamp(min=1e-6).sqrt() * scores.sign()).to(x.dtype)
+
+
 def columns(x: Tensor, start: int, end: int) -> Tensor:
     return x[:, start:end]
 

@@ -50,7 +50,8 @@ class GatherAttention:
     def bind(self, layer: LayerCache) -> RunLaunch:
         fixed = [layer.keys, layer.values, layer.queries, layer.outputs, layer.scale, layer.sinks]
         decode, prompt = (
-            self._device.bind(each, [*fixed, self._window]) for each in (_decode, _prompt)
+            self._device.bind(each, [*fixed, self._window])
+            for each in (attend_decode, attend_prompt)
         )
         return lambda key, arrays: (decode if key == "decode" else prompt)(*arrays)
 
@@ -87,7 +88,7 @@ def _visible(distances: Tensor, window: int | None) -> Tensor:
     return distances >= 0 if window is None else (distances >= 0) & (distances < window)
 
 
-def _prompt(
+def attend_prompt(
     keys: Tensor,
     values: Tensor,
     queries: Tensor,
@@ -98,12 +99,15 @@ def _prompt(
     rows: Tensor,  # [batch, query]
     positions: Tensor,  # likewise
     tables: Tensor,  # [batch, blocks]
+    chosen: Tensor | None = None,  # [batch, query, keys]
 ) -> None:
     blocks, shape = tables.flatten(), (len(keys), len(tables), -1, queries.shape[2])
     k = keys.index_select(1, blocks).transpose(2, 3).reshape(shape).transpose(0, 1)
     v = values.index_select(1, blocks).reshape(shape).transpose(0, 1)
     distances = positions[:, None, :, None] - torch.arange(k.shape[2], device=k.device)
     q, mask = queries[rows].transpose(1, 2), _visible(distances, window)
+    if chosen is not None:
+        mask = mask & chosen[:, None]
     if sinks is not None:
         q, k, v, mask = _with_sink(q, k, v, mask, sinks / scale)
     attended = functional.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
@@ -121,7 +125,7 @@ def _with_sink(
     return q, k, v, functional.pad(mask, (0, 1), value=True)
 
 
-def _decode(
+def attend_decode(
     keys: Tensor,
     values: Tensor,
     queries: Tensor,
@@ -133,13 +137,15 @@ def _decode(
     blocks: Tensor,  # of all sequences, end to end, so a short one is not padded to a long one
     owners: Tensor,  # of each block
     distances: Tensor,  # from the start of each block to its owner's new token
+    chosen: Tensor | None = None,  # [blocks, block size]
 ) -> None:
     num_kv_heads, _, block_size, head_size = values.shape
     q = torch.unflatten(queries[rows], 1, (num_kv_heads, -1)).transpose(0, 1) * scale
     # [KV heads, blocks, heads in a group, block size]
     scores = (q.index_select(1, owners) @ keys.index_select(1, blocks)).float()
     offsets = torch.arange(block_size, device=keys.device)
-    scores = torch.where(_visible(distances[:, None, None] - offsets, window), scores, -torch.inf)
+    mask = _visible(distances[:, None] - offsets, window)
+    scores = torch.where((mask if chosen is None else mask & chosen)[:, None], scores, -torch.inf)
 
     # A softmax over all the blocks that have one owner.
     block_peaks = scores.amax(3)

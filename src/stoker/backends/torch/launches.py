@@ -18,6 +18,23 @@ _Layer = TypeVar("_Layer", contravariant=True)
 LEAST_LOG_DECAY = -30.0  # anything less is lost in rounding, and slow once it is subnormal
 
 
+class IndexWeights(NamedTuple):
+    """An `Indexer`'s, in float32."""
+
+    norm: Tensor
+    eps: float
+    frequencies: Tensor
+    gain: float
+    group: int
+    top: int
+
+
+class LayerIndex(NamedTuple):
+    keys: Tensor  # [blocks + 1, block size, size], as they were projected
+    queries: Tensor  # [most tokens + 1, heads, size], shared by the layers
+    weights: IndexWeights
+
+
 @dataclass(frozen=True)
 class LayerCache:
     """The last block of a cache and the last row of a buffer are for padding to write to."""
@@ -28,6 +45,7 @@ class LayerCache:
     outputs: Tensor  # likewise
     scale: float
     sinks: Tensor | None  # [heads], in float32
+    index: LayerIndex | None = None
 
 
 class LayerState(NamedTuple):

@@ -16,7 +16,8 @@ from stoker.protocol.kv_events.events import CacheGroup
 def block_bytes(model: Model, block_size: int, dtype: torch.dtype) -> PerGroup:
     sizes = dict.fromkeys(CacheGroup, 0)
     for spec in model.cache_specs:
-        sizes[spec.kind] += 2 * spec.num_kv_heads * spec.head_size * block_size * dtype.itemsize
+        width = 2 * spec.num_kv_heads * spec.head_size + spec.index_size
+        sizes[spec.kind] += width * block_size * dtype.itemsize
     for state in model.state_specs:
         sizes[CacheGroup.STATE] += (
             sum(map(math.prod, _state_shapes(state))) * torch.float32.itemsize
@@ -46,6 +47,12 @@ class Pools:
         values = self._device.allocate((*outer, size, spec.head_size), self._dtype)
         self._parts[spec.kind] += keys.transpose(0, 1), values.transpose(0, 1)
         return keys, values
+
+    def add_index(self, spec: CacheSpec) -> Tensor:
+        """The keys of a layer's indexer."""
+        shape = self.spare_blocks[spec.kind] + 1, self._device.block_size, spec.index_size
+        self._parts[spec.kind].append(keys := self._device.allocate(shape, self._dtype))
+        return keys
 
     def add_state(self, spec: StateSpec) -> tuple[Tensor, Tensor]:
         """A layer's matrices, and its convolution's latest inputs."""

@@ -4,12 +4,16 @@ Stretches that differ only in their weights become one function. It is compiled 
 shape, and not once for each layer.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from numpy.typing import NDArray
 from torch import Tensor, fx, nn
 
+from stoker.backends.base import StepBatch
 from stoker.backends.torch.devices.base import Function
+from stoker.backends.torch.launches import IndexWeights
 from stoker.models.cache_specs import CacheSpec, StateSpec
 
 
@@ -18,7 +22,7 @@ class Value:
     width: int
 
 
-TOKEN_IDS, POSITIONS, ADAPTER_SLOTS = Value(0), Value(0), Value(0)
+TOKEN_IDS, POSITIONS = Value(0), Value(0)
 SEGMENT_IDS, MASK = Value(0), Value(0)  # an encoder's other inputs
 
 
@@ -39,6 +43,7 @@ class Attend:
     cache: CacheSpec
     scale: float
     sinks: Tensor | None
+    index: IndexWeights | None = None  # with it, the inputs end in an indexer's query and key
 
 
 @dataclass
@@ -50,6 +55,7 @@ class Recur:
 
 
 Stage = Dense | Attend | Recur
+HostInput = Callable[[StepBatch], NDArray[Any]]  # gives a row for each token
 
 
 @dataclass
@@ -57,9 +63,7 @@ class Program:
     body: list[Stage]  # on all of a step's tokens
     selected: dict[Value, Value]  # the head's inputs: the wanted rows of the body's values
     head: Dense  # on those rows; its one output is the model's
-
-    def reads(self, value: Value) -> bool:
-        return any(value in stage.inputs for stage in self.body)
+    host_inputs: dict[Value, HostInput]  # the body's, besides the tokens and their positions
 
 
 class Op(NamedTuple):

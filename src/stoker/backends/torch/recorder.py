@@ -8,17 +8,20 @@ import torch
 from torch import Tensor
 
 from stoker.backends.adapters import is_adaptable
+from stoker.backends.base import StepBatch
+from stoker.backends.ngrams import NgramLookup
 from stoker.backends.torch import experts as mixture
 from stoker.backends.torch import functions
 from stoker.backends.torch.adapters import Slots, adapted, slot_mask
 from stoker.backends.torch.devices.base import Device, Function
+from stoker.backends.torch.launches import IndexWeights
 from stoker.backends.torch.program import (
-    ADAPTER_SLOTS,
     MASK,
     POSITIONS,
     SEGMENT_IDS,
     TOKEN_IDS,
     Attend,
+    HostInput,
     Op,
     Program,
     Recur,
@@ -37,9 +40,11 @@ from stoker.models.ops import (
     DeltaRule,
     Experts,
     GatedMlp,
+    Indexer,
     LayerNorm,
     Linear,
     Model,
+    NgramTable,
     Norm,
     SelectiveScan,
 )
@@ -52,7 +57,7 @@ def record(model: Model, weights: Weights, device: Device, slots: Slots | None) 
     shared: dict[str, Function] = {}
     head = to_dense(recorder.stretch, {output}, shared)
     body = link(recorder.stages, set(recorder.selected.values()), shared)
-    return Program(body, recorder.selected, head)
+    return Program(body, recorder.selected, head, recorder.host_inputs)
 
 
 class _Ways(NamedTuple):
@@ -92,8 +97,10 @@ class Recorder:
         self.stretch = Stretch()
         self.selected: dict[Value, Value] = {}
         self._slots = slots
+        self.host_inputs: dict[Value, HostInput] = {}
         if slots:
-            self._slot_mask = self._call(len(slots.owners), slot_mask, ADAPTER_SLOTS, slots.owners)
+            self.host_inputs[owners := Value(0)] = StepBatch.token_slots
+            self._slot_mask = self._call(len(slots.owners), slot_mask, owners, slots.owners)
 
     def embed(self, table: Weight, scale: float) -> Value:
         matrix = self._weights.matrix([table])
@@ -142,6 +149,33 @@ class Recorder:
         stage = Attend(inputs, Value(q.width), cache, scale, self._exact(sinks))
         self.stages.append(stage)
         return stage.output
+
+    def sparse_attention(
+        self,
+        qkv: Sequence[Value],
+        index: Sequence[Value],
+        cache: CacheSpec,
+        scale: float,
+        indexer: Indexer,
+    ) -> Value:
+        rope, norm = indexer.rope, indexer.key_norm
+        query = self.rope(self.head_norm(index[0], indexer.query_norm), rope)
+        self.end_stretch()
+        weights = IndexWeights(
+            *(self._weights.exact(norm.weight), norm.eps),
+            *(self._weights.frequencies(rope), rope.gain),
+            *(indexer.group_size, indexer.top_groups),
+        )
+        stage = Attend([*qkv, query, index[1]], Value(qkv[0].width), cache, scale, None, weights)
+        self.stages.append(stage)
+        return stage.output
+
+    def embed_ngrams(self, table: NgramTable) -> Value:
+        self.host_inputs[rows := Value(table.width)] = NgramLookup(self._weights.tensors, table)
+        return self._call(table.width, functions.cast, rows, self._weights.vector([constant(1, 1)]))
+
+    def match_heads(self, x: Value, y: Value, num_heads: int) -> Value:
+        return self._call(num_heads, functions.match_heads, x, y, num_heads)
 
     def gated_delta(self, qkv: Value, decay: Value, strength: Value, rule: DeltaRule) -> Value:
         weights = None, rule.decay_rate, rule.decay_bias, None

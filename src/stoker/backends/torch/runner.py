@@ -14,10 +14,16 @@ from stoker.backends.bucketing.shapes import Bucket, Limits
 from stoker.backends.torch.chunked_delta import ChunkedDelta
 from stoker.backends.torch.devices.base import Device
 from stoker.backends.torch.gather_attention import GatherAttention
-from stoker.backends.torch.launches import Indices, LayerCache, LayerState, Planner, padded
+from stoker.backends.torch.launches import (
+    Indices,
+    LayerCache,
+    LayerIndex,
+    LayerState,
+    Planner,
+    padded,
+)
 from stoker.backends.torch.pools import Pools
 from stoker.backends.torch.program import (
-    ADAPTER_SLOTS,
     POSITIONS,
     TOKEN_IDS,
     Attend,
@@ -27,6 +33,7 @@ from stoker.backends.torch.program import (
     Stage,
     Value,
 )
+from stoker.backends.torch.sparse_attention import SparseAttention
 from stoker.models.cache_specs import CacheSpec
 from stoker.protocol.kv_events.events import CacheGroup
 
@@ -63,7 +70,7 @@ class Runner:
         self._attentions: dict[Hashable, Planner[LayerCache]] = {}
         self._delta: Planner[LayerState] | None = None
         self._stages = [self._stage(stage) for stage in program.body]
-        self._has_adapters = program.reads(ADAPTER_SLOTS)
+        self._host_inputs = program.host_inputs
         self._kinds = sorted({spec.kind for spec in self._caches})
         self._planners: list[Planner[Any]] = [*self._attentions.values()]
         self._planners += [self._delta] if self._delta else []
@@ -88,8 +95,7 @@ class Runner:
         def body(token_ids: Tensor, positions: Tensor, *rest: Tensor) -> None:
             places, remaining = positions % self._limits.block_size, iter(rest)
             step = _Step({TOKEN_IDS: token_ids, POSITIONS: positions}, {}, {})
-            if self._has_adapters:
-                step.values[ADAPTER_SLOTS] = next(remaining)
+            step.values.update(zip(self._host_inputs, remaining, strict=False))
             for kind in self._kinds:
                 step.slots[kind] = next(remaining), places
             for planner, plan in plans.items():
@@ -107,8 +113,8 @@ class Runner:
                 buffer[:num_tokens] = step.values[value]
 
         arrays = [padded(batch.token_ids, num_tokens, 0), padded(batch.positions, num_tokens, 0)]
-        if self._has_adapters:
-            arrays.append(padded(batch.token_slots(), num_tokens, 0))
+        for rows in (compute(batch) for compute in self._host_inputs.values()):
+            arrays.append(np.pad(rows, [(0, num_tokens - len(rows)), (0, 0)][: rows.ndim]))
         arrays += (self._written_blocks(batch, kind, num_tokens) for kind in self._kinds)
         arrays += (array for launch in launches for array in launch.arrays)
         self._device.run(("body", num_tokens), body, arrays)
@@ -152,16 +158,24 @@ class Runner:
         keys, values = self._caches[spec]
         queries, outputs = self._buffer("queries", *heads), self._buffer("attended", *heads)
         attention = self._attention(spec, heads[0])
+        index = None
+        if stage.index:
+            row = stage.inputs[3].width // spec.index_size, spec.index_size
+            index = LayerIndex(self.pools.add_index(spec), self._buffer("index", *row), stage.index)
         attend = attention.bind(
-            LayerCache(keys, values, queries, outputs, stage.scale, stage.sinks)
+            LayerCache(keys, values, queries, outputs, stage.scale, stage.sinks, index)
         )
         by_slot = [keys.permute(1, 3, 0, 2), values.permute(1, 2, 0, 3)]
 
         def run(step: _Step) -> None:
             q, *kv = (
                 torch.unflatten(step.values[value], 1, (-1, spec.head_size))
-                for value in stage.inputs
+                for value in stage.inputs[:3]
             )
+            if index:
+                asked, key_rows = (step.values[value] for value in stage.inputs[3:])
+                index.queries[: len(q)] = torch.unflatten(asked, 1, (-1, spec.index_size))
+                index.keys[step.slots[spec.kind]] = key_rows.nan_to_num(0, 0, 0)
             for cache, new in zip(by_slot, kv, strict=False):
                 # A mask only multiplies by zero, so a NaN would reach the block's next holder.
                 cache[step.slots[spec.kind]] = new.nan_to_num(0, 0, 0)
@@ -198,7 +212,7 @@ class Runner:
         return self._buffers[role, row]
 
     def _attention(self, spec: CacheSpec, num_heads: int) -> Planner[LayerCache]:
-        key = num_heads, spec.num_kv_heads, spec.head_size, spec.window
+        key = num_heads, spec.num_kv_heads, spec.head_size, spec.window, spec.index_size
         if key not in self._attentions:
             self._attentions[key] = self._new_attention(spec, num_heads)
         return self._attentions[key]
@@ -209,7 +223,8 @@ class Runner:
 
             return KernelAttention(self._device, self._limits, spec, num_heads)
         spare = self.pools.spare_blocks[spec.kind]
-        return GatherAttention(self._device, self.shapes, self._limits, spec.window, spare)
+        kind = SparseAttention if spec.index_size else GatherAttention
+        return kind(self._device, self.shapes, self._limits, spec.window, spare)
 
     def _new_delta(self) -> Planner[LayerState]:
         if self._device.has_kernels:

@@ -27,7 +27,7 @@ class Weights:
         is_int8: bool,
         max_len: int,
     ) -> None:
-        self._tensors = tensors
+        self.tensors = tensors
         self._device = device
         self._dtype = dtype
         self._is_int8 = is_int8
@@ -40,12 +40,12 @@ class Weights:
         )
 
     def vector(self, parts: Sequence[Weight]) -> Tensor:
-        joined = np.concatenate([self._tensors.read(part) for part in parts])
+        joined = np.concatenate([self.tensors.read(part) for part in parts])
         return torch.tensor(joined, dtype=self._dtype, device=self._device)
 
     def exact(self, weight: Weight) -> Tensor:
         """In float32, whatever the rest are."""
-        return torch.tensor(self._tensors.read(weight), device=self._device)
+        return torch.tensor(self.tensors.read(weight), device=self._device)
 
     def matrix(self, parts: Sequence[Weight]) -> Matrix:
         """The parts' rows, stacked."""
@@ -75,7 +75,7 @@ class Weights:
         return Matrix(values, scales if self._is_int8 else None)
 
     def _stored(self, weight: Weight) -> Tensor:
-        values = self._tensors.read_stored(weight)
+        values = self.tensors.read_stored(weight)
         if values.dtype == ml_dtypes.bfloat16:  # which PyTorch does not know as NumPy's type
             return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(values)

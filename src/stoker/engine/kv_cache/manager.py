@@ -18,6 +18,7 @@ from stoker.engine.kv_cache.connectors.block_load import BlockLoad, EmptyBlock
 from stoker.engine.kv_cache.prefix_cache import CacheHit, PrefixCache
 from stoker.engine.limits import SchedulerLimits
 from stoker.engine.sequence import Sequence
+from stoker.models.ops import MAX_NGRAM
 from stoker.protocol.kv_events.events import CacheGroup
 
 logger = logging.getLogger(__name__)
@@ -172,7 +173,10 @@ class KVCacheManager:
         count = self._limits.blocks_for(start + len(token_ids))
         windows = (held[:1] * sequence.first_window_block + held)[:count] if held else None
         blocks = sequence.block_ids[:count]
-        return Chunk(token_ids, start, blocks, num_wanted, windows, sequence.state_id)
+        earlier = sequence.token_ids[max(start - MAX_NGRAM, 0) : start]
+        return Chunk(
+            token_ids, start, blocks, num_wanted, windows, sequence.state_id, earlier_ids=earlier
+        )
 
     def advance(self, sequence: Sequence, num_tokens: int) -> None:
         """Caches the blocks that these tokens filled, and frees those that they left behind."""

@@ -70,7 +70,10 @@ class DraftRunner:
             if (state := self._spare_state(shadow)) is not None:
                 whole = self._cache.chunk(shadow, draft, 1)
                 chunks[sequence] = whole._replace(
-                    token_ids=draft[-1:], past_len=end - 1, state_id=state
+                    token_ids=draft[-1:],
+                    past_len=end - 1,
+                    state_id=state,
+                    earlier_ids=[*whole.earlier_ids, *draft[:-1]],
                 )
         return list(chunks), self._forward(chunks, is_drafted=True)
 

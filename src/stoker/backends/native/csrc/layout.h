@@ -147,9 +147,10 @@ static inline int first_visible(int position, int window) {
 
 /* Query rows, of one sequence or several, and a tile of keys that they share. */
 typedef struct {
-    const int16_t *queries;    /* [rows][padded] */
-    const float *query_scales; /* [rows]; they include the softmax scale, in base 2 */
-    const int *positions;      /* [rows] */
+    const int16_t *queries;        /* [rows][padded] */
+    const float *query_scales;     /* [rows]; they include the softmax scale, in base 2 */
+    const int *positions;          /* [rows] */
+    const uint32_t *const *chosen; /* [rows][blocks]: a bit for each key. NULL: all are chosen */
     int rows, padded, element_bytes, window;
     int first_key;
     const Page *pages[TILE_BLOCKS];    /* NULL where no row reaches */

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from stoker.backends.bucketing.strategies import bucketing_switch
 from stoker.backends.torch.devices.base import Device
-from stoker.backends.torch.devices.cuda import CudaDevice
+from stoker.backends.torch.devices.cuda import CudaDevice, PlainCudaDevice
 from stoker.backends.torch.devices.gaudi import GaudiDevice
 from stoker.backends.torch.devices.plain import CpuDevice, XpuDevice
 from stoker.config.engine import EngineConfig
@@ -25,7 +25,7 @@ def visible_accelerator() -> str | None:
     return next((name for name, kind in DEVICES.items() if not kind.is_host and kind.count()), None)
 
 
-def open_device(config: EngineConfig, threads: int) -> Device:
+def open_device(config: EngineConfig, threads: int, has_indexer: bool = False) -> Device:
     name = config.device.lower()
     name = visible_accelerator() or "cpu" if name == "auto" else name
     if not (match := re.fullmatch(r"([a-z]+)(?::(\d{1,2}))?", name)) or match[1] not in DEVICES:
@@ -36,6 +36,8 @@ def open_device(config: EngineConfig, threads: int) -> Device:
             f"the device {config.device} is not available: this PyTorch can see "
             f"{count or 'no'} {match[1]} device{'s' * (count != 1)}"
         )
+    if kind.has_kernels and has_indexer:
+        kind = PlainCudaDevice
     is_static = config.static_shapes
     if is_static is None:
         has_buckets = config.bucket_strategy is not None or config.bucket_file is not None

@@ -18,8 +18,18 @@ class _Captured(NamedTuple):
     output: Any
 
 
-class CudaDevice(Device):
+class PlainCudaDevice(Device):
+    """For a model that the kernels cannot run."""
+
     kind = "cuda"
+
+    def default_dtype(self) -> torch.dtype:
+        with self.computing():
+            has_bf16 = self.module().is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if has_bf16 else torch.float16
+
+
+class CudaDevice(PlainCudaDevice):
     prefers_static = True
     has_kernels = True
 
@@ -31,11 +41,6 @@ class CudaDevice(Device):
         super().__init__(index, threads, is_static)
         self._graphs: dict[Hashable, _Captured] = {}
         self._pool = None  # of memory; graphs can share it, since only one runs at a time
-
-    def default_dtype(self) -> torch.dtype:
-        with self.computing():
-            has_bf16 = self.module().is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if has_bf16 else torch.float16
 
     def bind(self, function: Function, fixed: Sequence[Any]) -> Function:
         return partial(function, *fixed)

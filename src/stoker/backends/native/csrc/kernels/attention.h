@@ -17,10 +17,11 @@ typedef struct {
 /* A tile of keys, as up to TILE_ROWS query rows see it. */
 typedef struct {
     const Page *const *pages;
-    const Page *upcoming[TILE_BLOCKS];              /* or NULL */
-    Fetch fetches[TILE_BLOCKS];                     /* for those pages' keys */
-    int first_block, end_block;                     /* those that any of the rows sees */
-    int first_key[TILE_ROWS], last_key[TILE_ROWS];  /* that each row sees, from the tile's start */
+    const Page *upcoming[TILE_BLOCKS];             /* or NULL */
+    Fetch fetches[TILE_BLOCKS];                    /* for those pages' keys */
+    int first_block, end_block;                    /* those that any of the rows sees */
+    int first_key[TILE_ROWS], last_key[TILE_ROWS]; /* that each row sees, from the tile's start */
+    uint32_t chosen[TILE_ROWS][TILE_BLOCKS];
     _Alignas(64) float scores[TILE_ROWS][KEY_TILE]; /* then, their weights */
     _Alignas(64) int16_t weights[TILE_ROWS][KEY_TILE];
     float decay[TILE_ROWS], weight_scales[TILE_ROWS];
@@ -90,7 +91,9 @@ INLINE void score_block(int rows, int element_bytes, KeyTile *tile, int block,
 
 INLINE vi is_visible(const KeyTile *tile, int row, int key) {
     vi keys = lane_index() + key;
-    return (keys >= tile->first_key[row]) & (keys <= tile->last_key[row]);
+    vi is_chosen =
+        (splat_i((int32_t)tile->chosen[row][key / BLOCK]) >> (keys & (BLOCK - 1)) & 1) != 0;
+    return (keys >= tile->first_key[row]) & (keys <= tile->last_key[row]) & is_chosen;
 }
 
 /* From scores to integer weights, which carry the values' scales. Three loops over the rows, so
@@ -170,7 +173,7 @@ INLINE void attend_rows(int element_bytes, const QueryRows *q, int first_row, in
                         float *partials) {
     KeyTile tile;
     int padded = q->padded, earliest = KEY_TILE, latest = -1;
-    bool is_masked = false;
+    bool is_masked = q->chosen != NULL;
     for (int r = 0; r < rows; r++) {
         int position = q->positions[first_row + r];
         tile.first_key[r] = first_visible(position, q->window) - q->first_key;
@@ -179,6 +182,10 @@ INLINE void attend_rows(int element_bytes, const QueryRows *q, int first_row, in
         is_masked |= tile.first_key[r] > 0 || tile.last_key[r] < KEY_TILE - 1;
     }
     if (latest < 0 || earliest >= KEY_TILE) return;
+    for (int r = 0; r < rows && is_masked; r++)
+        for (int block = 0; block < TILE_BLOCKS; block++)
+            tile.chosen[r][block] =
+                q->chosen ? q->chosen[first_row + r][q->first_key / BLOCK + block] : ~0u;
     tile.pages = q->pages;
     tile.first_block = max_int(earliest, 0) / BLOCK;
     tile.end_block = min_int(latest / BLOCK + 1, TILE_BLOCKS);

@@ -164,12 +164,27 @@ PyObject *add_experts(PlanObject *self, PyObject *args) {
 PyObject *add_attention(PlanObject *self, PyObject *args) {
     Op op = {.kind = ATTENTION};
     PyObject *q, *k, *v, *sinks;
-    return add(
-        self,
-        PyArg_ParseTuple(args, "OOOiOfi", &q, &k, &v, &op.cache, &sinks, &op.scale, &op.output) &&
-            to_next_input(self, q, &op) && to_later_inputs(self, k, v, &op) &&
-            to_floats(self, sinks, OPTIONAL, &op.sinks),
-        &op);
+    int is_sparse = false;
+    bool is_parsed = PyArg_ParseTuple(args, "OOOiOfi|p", &q, &k, &v, &op.cache, &sinks, &op.scale,
+                                      &op.output, &is_sparse);
+    op.is_sparse = is_sparse;
+    return add(self,
+               is_parsed && to_next_input(self, q, &op) && to_later_inputs(self, k, v, &op) &&
+                   to_floats(self, sinks, OPTIONAL, &op.sinks),
+               &op);
+}
+
+PyObject *add_index(PlanObject *self, PyObject *args) {
+    Op op = {.kind = INDEX};
+    Indexer *indexer = &op.indexer;
+    PyObject *q, *k, *norm, *frequencies;
+    bool is_parsed = PyArg_ParseTuple(args, "OOOOfii", &q, &k, &norm, &frequencies, &op.scale,
+                                      &indexer->group, &indexer->top) &&
+                     to_next_input(self, q, &op) && to_next_input(self, k, &op) &&
+                     to_norm(self, norm, &indexer->norm) &&
+                     to_floats(self, frequencies, READ, &indexer->frequencies);
+    op.output = op.inputs[0].buffer;
+    return add(self, is_parsed, &op);
 }
 
 PyObject *add_delta(PlanObject *self, PyObject *args) {
@@ -200,14 +215,20 @@ PyObject *add_activation(PlanObject *self, PyObject *args) {
     return add(self, to_next_input(self, x, &op), &op);
 }
 
-PyObject *add_multiply(PlanObject *self, PyObject *args) {
-    Op op = {.kind = MULTIPLY};
+static PyObject *add_of_two(PlanObject *self, PyObject *args, OpKind kind) {
+    Op op = {.kind = kind};
     PyObject *x, *y;
     return add(self,
                PyArg_ParseTuple(args, "OOi", &x, &y, &op.output) && to_next_input(self, x, &op) &&
                    to_next_input(self, y, &op),
                &op);
 }
+
+PyObject *add_multiply(PlanObject *self, PyObject *args) {
+    return add_of_two(self, args, MULTIPLY);
+}
+
+PyObject *add_match(PlanObject *self, PyObject *args) { return add_of_two(self, args, MATCH); }
 
 PyObject *add_head_linear(PlanObject *self, PyObject *args) {
     Op op = {.kind = HEAD_LINEAR};

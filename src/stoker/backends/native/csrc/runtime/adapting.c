@@ -3,12 +3,7 @@
 #include <stdlib.h>
 
 static int slot_of(const Step *step, int token) {
-    int low = 0, high = (int)step->adapter_slots.count;
-    while (high - low > 1) {
-        int middle = (low + high) / 2;
-        *(step->token_starts.data[middle] <= token ? &low : &high) = middle;
-    }
-    return step->adapter_slots.data[low];
+    return step->adapter_slots.data[sequence_of(step, token)];
 }
 
 /* `tokens` gives each row's token; NULL if they are the same. */

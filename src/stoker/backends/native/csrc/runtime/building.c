@@ -39,6 +39,7 @@ void plan_destroy(Plan *plan) {
     }
     for (int i = 0; i < 2; i++) free(plan->adapted_rows[i].memory.data);
     free(plan->shrunk.data);
+    free(plan->chosen_keys.data);
     free(plan->thread_memory.data);
     free(plan->ops);
     free(plan);
@@ -85,6 +86,12 @@ const char *plan_add(Plan *plan, Op op) {
     if (op.kind == IMPORT || op.kind == EXPORT) {
         int width = op.kind == IMPORT ? plan->buffers[op.output].width : op.inputs[0].width;
         limit_tokens(plan, op.array.bytes / sizeof(float) / width);
+    }
+    if (op.kind == INDEX) {
+        int element_bytes =
+            (int)(sizeof(uint16_t) * BLOCK + sizeof(float) * BLOCK / op.indexer.group);
+        op.indexer.offset = plan->block_bytes[FULL];
+        plan->block_bytes[FULL] += round_up(element_bytes * op.inputs[1].width, 64);
     }
     if (op.kind == DELTA) {
         plan->journal_rows = 0;

@@ -33,6 +33,8 @@ static bool has_its_inputs(const Op *op) {
     case POSITION_GAIN:
     case ANGLES: return op->num_inputs == 0;
     case EXPERTS:
+    case INDEX:
+    case MATCH:
     case MULTIPLY: return op->num_inputs == 2;
     case ATTENTION: return op->num_inputs == 1 || op->num_inputs == 3;
     case DELTA: return is_within(op->num_inputs, 1, 3);
@@ -137,6 +139,20 @@ static const char *check_attention(const Plan *plan, const Op *op, const Buffer 
     return is_absent_or_holds(op->sinks, heads) ? NULL : "there must be a sink for each head";
 }
 
+static const char *check_indexer(const Op *op, const Buffer *out) {
+    const Indexer *indexer = &op->indexer;
+    int size = op->inputs[1].width;
+    if (out->wanted_only) return "an indexer needs every row";
+    if (size > MAX_HEAD || op->inputs[0].width % size || op->inputs[0].width / size > MAX_HEADS)
+        return "the indexer's heads are out of range";
+    if (indexer->group < 1 || BLOCK % indexer->group || indexer->top < 1)
+        return "the indexer's groups are out of range";
+    return holds_floats(indexer->norm.weight, round_up(size, GROUP)) &&
+                   indexer->frequencies.bytes <= sizeof(float) * (size / 2)
+               ? NULL
+               : "the indexer's weights do not fit its heads";
+}
+
 static const char *check_delta(const Op *op, const Buffer *out) {
     const DeltaRule *rule = &op->rule;
     if (out->wanted_only) return "a recurrence needs every row";
@@ -195,6 +211,11 @@ const char *check_op(const Plan *plan, const Op *op) {
     case ATTENTION: return check_attention(plan, op, out);
     case DELTA: return check_delta(op, out);
     case HEAD_LINEAR: return check_head_product(op, out);
+    case INDEX: return check_indexer(op, out);
+    case MATCH:
+        return op->inputs[0].width == op->inputs[1].width && op->inputs[0].width % out->width == 0
+                   ? NULL
+                   : "the heads do not fit the buffers";
     case JOIN: return check_join(op, out);
     case POSITION_GAIN:
         return !out->wanted_only && out->width == 1 && op->period > 0

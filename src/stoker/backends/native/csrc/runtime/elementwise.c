@@ -1,4 +1,5 @@
 /* The operations that no product or attention could absorb, divided among the threads by row. */
+#include <math.h>
 #include <string.h>
 
 #include "run.h"
@@ -15,6 +16,18 @@ static void join_heads(const Run *run, int row, float *out) {
                     sizeof(float) * parts[i].head_size);
 }
 
+static void match_heads(const Run *run, int row, float *out) {
+    const float *x = row_at(&run->inputs[0], row), *y = row_at(&run->inputs[1], row);
+    int heads = run->output.width, size = run->inputs[0].width / heads;
+    for (int head = 0; head < heads; head++) {
+        double sum = 0;
+        for (int i = 0; i < size; i++) sum += (double)*x++ * *y++;
+        double magnitude = fabs(sum) / sqrt(size);
+        out[head] = (float)(sqrt(magnitude < 1e-6 ? 1e-6 : magnitude) * ((sum > 0) - (sum < 0)));
+    }
+    run->plan->kernels->activate(SIGMOID, 0, out, heads, out);
+}
+
 static void compute_rows(void *context, int task, int thread) {
     (void)thread;
     const Run *run = context;
@@ -29,6 +42,8 @@ static void compute_rows(void *context, int task, int thread) {
             kernels->activate(op->activation, op->scale, x, width, out);
         else if (op->kind == JOIN)
             join_heads(run, row, out);
+        else if (op->kind == MATCH)
+            match_heads(run, row, out);
         else if (op->kind == MULTIPLY)
             kernels->multiply(x, row_at(&run->inputs[1], row), run->inputs[1].width == 1, width,
                               out);

@@ -119,6 +119,15 @@ static inline size_t delta_matrix_floats(const DeltaRule *rule) {
     return (size_t)rule->value_heads * rule->key_size * round_up(rule->value_size, STRIP);
 }
 
+/* As stoker.models.ops.Indexer. A block has its tokens' keys as bfloat16, then its groups' as
+ * floats. */
+typedef struct {
+    NormWeights norm; /* of the keys */
+    Span frequencies;
+    int group, top;
+    size_t offset; /* within a full block; set by plan_add */
+} Indexer;
+
 /* With x, y and z for the inputs, and otherwise as in stoker.models.ops:
  *
  * EMBED      output = scale * matrix[token]
@@ -133,6 +142,9 @@ static inline size_t delta_matrix_floats(const DeltaRule *rule) {
  *            with x alone a convolution
  * HEAD_LINEAR  each head of the output = its own matrix(that head of x)
  * JOIN       each head of the output = that head of x, of y, and of any z
+ * INDEX      chooses, by the queries x and the keys y, what a sparse ATTENTION after it sees;
+ *            `scale` is the rope's gain, and `output` is as in EXPORT
+ * MATCH      output = for each head, the gate that x and y give
  * POSITION_GAIN  output = 1 + scale * log(1 + position / period)
  * COPY       output (+)= scale * x
  * ACTIVATE   output = activation(x); `scale` is SOFT_CAP's cap
@@ -160,6 +172,8 @@ typedef enum {
     HEAD_LINEAR,
     JOIN,
     POSITION_GAIN,
+    INDEX,
+    MATCH,
 } OpKind;
 
 typedef struct {
@@ -179,6 +193,8 @@ typedef struct {
     Activation activation;
     Span array; /* rows of floats, without padding */
     int period;
+    Indexer indexer;
+    bool is_sparse;
 } Op;
 
 typedef struct {
@@ -224,6 +240,8 @@ typedef struct {
     Scratch scratch[OP_SCRATCHES]; /* for whichever operation is running */
     AdaptedRows adapted_rows[2];   /* of all rows, and of the wanted ones */
     Scratch shrunk;
+    Scratch chosen_keys;  /* the last INDEX's: [tokens][chosen_stride], as QueryRows.chosen */
+    size_t chosen_stride; /* 0: every key is chosen */
 } Plan;
 
 /* building.c */

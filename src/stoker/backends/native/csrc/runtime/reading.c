@@ -13,7 +13,8 @@ typedef struct {
     const AttentionTask *task;
     const Member *members[TASK_ROWS];
     int positions[TASK_ROWS], heads[TASK_ROWS];
-    int member_ends[TASK_ROWS]; /* the row after the last of the same member */
+    int member_ends[TASK_ROWS];        /* the row after the last of the same member */
+    const uint32_t *chosen[TASK_ROWS]; /* if attention is sparse */
     Range keys;
 } Readers;
 
@@ -22,6 +23,12 @@ typedef struct {
     int first_key;
     Range rows, blocks;
 } Reading;
+
+static int token_of(const Readers *r, int row) {
+    return r->members[row]->first_token + r->positions[row] - r->members[row]->past;
+}
+
+static bool is_sparse(const Run *run) { return run->op->is_sparse && run->plan->chosen_stride; }
 
 static void list_readers(Readers *r) {
     const AttentionTask *task = r->task;
@@ -35,13 +42,13 @@ static void list_readers(Readers *r) {
             r->heads[row] = task->kv_head * group_size + own % group_size;
         }
     }
+    const Plan *plan = r->a->run->plan;
+    for (int row = 0; row < task->rows && is_sparse(r->a->run); row++)
+        r->chosen[row] =
+            (uint32_t *)plan->chosen_keys.data + token_of(r, row) * plan->chosen_stride;
     int first_span = task->first_span + task->span;
     r->keys = (Range){first_span * KEY_SPAN,
                       (first_span + (task->is_divided ? 1 : task->spans)) * KEY_SPAN};
-}
-
-static int token_of(const Readers *r, int row) {
-    return r->members[row]->first_token + r->positions[row] - r->members[row]->past;
 }
 
 /* Where a row's head is, among the queries and in the output alike. */
@@ -120,6 +127,7 @@ static void read_tile(const Readers *r, const Reading *reading, Lookahead *ahead
     QueryRows queries = {.queries = codes + first * a->padded,
                          .query_scales = scales + first,
                          .positions = r->positions + first,
+                         .chosen = is_sparse(a->run) ? r->chosen + first : NULL,
                          .rows = reading->rows.end - first,
                          .padded = a->padded,
                          .element_bytes = a->cache->element_bytes,

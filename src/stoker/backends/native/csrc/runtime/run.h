@@ -28,6 +28,18 @@ typedef struct {
 
 Rows buffer_rows(const Plan *plan, const Step *step, int buffer);
 
+static inline int sequence_of(const Step *step, int token) {
+    int low = 0, high = (int)step->past_lens.count;
+    while (high - low > 1) {
+        int middle = (low + high) / 2;
+        *(step->token_starts.data[middle] <= token ? &low : &high) = middle;
+    }
+    return low;
+}
+
+/* `half` cosines, and then the sines. */
+void compute_angles(int position, const float *frequencies, int half, float gain, float *out);
+
 static inline size_t count_drafted(const Step *step) {
     size_t count = 0;
     for (size_t i = 0; i < step->num_drafted.count; i++) count += step->num_drafted.data[i];
@@ -46,13 +58,14 @@ static inline const float *angles_at(const Heads *heads, int row) {
     return heads->recipe.rotary_half ? row_at(&heads->angles, row) : NULL;
 }
 
-void run_elementwise(const Run *run); /* elementwise.c: COPY, ACTIVATE, MULTIPLY and JOIN */
+void run_elementwise(const Run *run); /* elementwise.c: COPY, ACTIVATE, MULTIPLY, JOIN, MATCH */
 
 /* Each is false if memory ran out. */
 bool run_product(const Run *run);       /* products.c: LINEAR and GATED_MLP */
 bool run_head_products(const Run *run); /* head_products.c */
 bool run_experts(const Run *run);       /* experts.c */
 bool run_attention(const Run *run);     /* attending.c */
+bool run_indexer(const Run *run);       /* indexing.c */
 bool run_delta(const Run *run);         /* recurrence.c */
 
 /* Puts the step's rows of a DELTA's journal back among its inputs. */

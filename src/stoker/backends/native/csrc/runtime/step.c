@@ -95,19 +95,21 @@ static void embed_token(void *context, int row, int thread) {
                                    row_at(&run->output, row));
 }
 
-static void write_angles(void *context, int row, int thread) {
-    (void)thread;
-    const Run *run = context;
-    const float *frequencies = run->op->frequencies.data;
-    float *out = row_at(&run->output, row);
-    int half = run->output.width / 2;
+void compute_angles(int position, const float *frequencies, int half, float gain, float *out) {
     for (int i = 0; i < half; i++) {
         /* The angle is rounded to a float, as it was in training. The rest is in doubles, so that
          * maths libraries that differ in their last bit give the same floats. */
-        float angle = (float)run->step->positions.data[row] * frequencies[i];
-        out[i] = (float)(cos(angle) * run->op->scale);
-        out[half + i] = (float)(sin(angle) * run->op->scale);
+        float angle = (float)position * frequencies[i];
+        out[i] = (float)(cos(angle) * gain);
+        out[half + i] = (float)(sin(angle) * gain);
     }
+}
+
+static void write_angles(void *context, int row, int thread) {
+    (void)thread;
+    const Run *run = context;
+    compute_angles(run->step->positions.data[row], run->op->frequencies.data, run->output.width / 2,
+                   run->op->scale, row_at(&run->output, row));
 }
 
 static void write_gains(const Run *run) {
@@ -153,10 +155,12 @@ static bool run_op(Plan *plan, const Step *step, Op *op) {
     case HEAD_LINEAR: return run_head_products(&run);
     case EXPERTS: return run_experts(&run);
     case ATTENTION: return run_attention(&run);
+    case INDEX: return run_indexer(&run);
     case DELTA: return run_delta(&run);
     case COPY:
     case ACTIVATE:
     case JOIN:
+    case MATCH:
     case MULTIPLY: run_elementwise(&run); break;
     case POSITION_GAIN: write_gains(&run); break;
     case GATHER: gather_rows(&run); break;
@@ -169,7 +173,7 @@ static bool run_op(Plan *plan, const Step *step, Op *op) {
 const char *plan_run(Plan *plan, const Step *step) {
     const char *problem = check_step(plan, step);
     if (problem) return problem;
-    plan->journal_rows = 0;
+    plan->journal_rows = plan->chosen_stride = 0;
     for (int i = 0; i < plan->num_buffers; i++) {
         Rows rows = buffer_rows(plan, step, i);
         if (i != plan->ops[plan->num_ops - 1].output &&
