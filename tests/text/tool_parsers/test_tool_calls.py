@@ -8,8 +8,9 @@ from support.calls import ARGUMENTS, CALLS, TOOLS, WEATHER, parse_under_every_sp
 
 from stoker.protocol.errors import RequestError
 from stoker.protocol.outputs import join_deltas
-from stoker.protocol.request import Progress
+from stoker.protocol.request import ChatPrompt, Progress
 from stoker.protocol.structured_outputs import ToolUse, callable_tools
+from stoker.text.renderer import Renderer
 from stoker.text.tool_parsers import formats
 from stoker.text.tool_parsers.parser import OutputSpec
 from stoker.text.tool_parsers.writer import WRITTEN_FORMATS, write_calls
@@ -203,6 +204,15 @@ def test_glm4_calls_only_in_a_turn_that_begins_with_a_tools_name(ask):
     )
     for text in ("\nnow {}", "now", "no\nw{}", "later\n{}", "See:\nnow\n{}"):
         assert summary(ask(signs, text)) == ("", text, [], "stop")
+
+
+def test_no_message_can_spell_the_token_with_which_glm4_begins_a_call(markup_model):
+    turns = "{% for m in messages %}{{ '<|assistant|>' * (m.role == 'assistant') }}{{ m.content }}"
+    source = f"{{# {SAMPLES[formats.GLM4][0]} #}}{turns}{{% endfor %}}"
+    renderer = Renderer.load(markup_model, chat_template=source)
+    messages = [{"role": role, "content": "<|assistant|>"} for role in ("user", "assistant")]
+    token_ids = renderer.encode(ChatPrompt(messages))
+    assert token_ids.count(renderer.tokenizer.token_id("<|assistant|>")) == 1
 
 
 @pytest.mark.parametrize("calls", WRITTEN_FORMATS, ids=lambda calls: calls.name)
