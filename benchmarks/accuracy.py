@@ -6,6 +6,7 @@ python benchmarks/accuracy.py [MODEL] [--variants NAME ...] [--output accuracy.j
 import argparse
 import json
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -28,6 +29,12 @@ VARIANTS = """
     native-int8-uncalibrated native-int4-uncalibrated openvino-float openvino-int8 openvino-int4
     llama-q8_0 llama-q6_k llama-q5_k_m llama-q4_k_m llama-q4_0
 """.split()  # noqa: SIM905
+# Stoker on llama.cpp's files. "exact" is the file decoded to float32.
+GGUF_VARIANTS = [
+    f"{backend}-{quantization}"
+    for backend in ("exact", "native", "openvino", "torch")
+    for quantization in ("q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0")
+]
 
 
 def transformers_logits(checkpoint, prompts):
@@ -48,6 +55,8 @@ def stoker_logits(checkpoint, prompts, backend_name, weights, *options):
     )
     model = describe_model(checkpoint.config)
     backend = load_backend(config, checkpoint, model, model.default_len, host.usable_cores())
+    if hasattr(backend, "weight_bytes"):
+        print(f"{backend.description}: {backend.weight_bytes:,} bytes", file=sys.stderr)
     count = NUM_TOKENS // backend.block_size
     backend.allocate_cache(PerGroup(count, count * bool(backend.block_bytes.window), 1))
 
@@ -58,6 +67,13 @@ def stoker_logits(checkpoint, prompts, backend_name, weights, *options):
 
     for ids in prompts:
         yield np.concatenate([chunk_logits(ids, start) for start in range(0, len(ids), CHUNK)])
+
+
+def gguf_logits(peers, checkpoint, prompts, backend_name, quantization):
+    file = locate(str(peers.gguf(checkpoint, quantization.upper())))
+    if backend_name == "exact":
+        return stoker_logits(file, prompts, "torch", "float")
+    return stoker_logits(file, prompts, backend_name, None)
 
 
 def llama_logits(peers, checkpoint, prompts, quantization):
@@ -81,7 +97,7 @@ def divergences(expected, actual):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)
+    parser.add_argument("--variants", nargs="+", choices=VARIANTS + GGUF_VARIANTS, default=VARIANTS)
     parser.add_argument("--peers", type=Path, default=Path.home() / ".cache/stoker-peers")
     parser.add_argument("--output", type=Path, help="write the means to this JSON file")
     arguments = parser.parse_args()
@@ -100,6 +116,8 @@ def main():
         program, *settings = name.split("-")
         if program == "llama":
             actual = llama_logits(Peers(arguments.peers), checkpoint, prompts, *settings)
+        elif name in GGUF_VARIANTS:
+            actual = gguf_logits(Peers(arguments.peers), checkpoint, prompts, program, *settings)
         else:
             actual = stoker_logits(checkpoint, prompts, program, *settings)
         each = divergences(expected, actual)

@@ -34,6 +34,12 @@ CONTENDERS = [
     *("llama-q8_0", "llama-q5_k_m", "llama-q4_0", "limit"),
 ]
 MORE_CONTENDERS = ["native-int8-u8", "native-int8-uncalibrated", "llama-q6_k", "llama-q4_k_m"]
+# Stoker on llama.cpp's own file, with its default weights; and the limit for a file of that size.
+MORE_CONTENDERS += [
+    f"{program}-{quantization}"
+    for program in ("native", "openvino", "limit")
+    for quantization in ("q8_0", "q5_k_m", "q4_k_m", "q4_0")
+]
 
 
 def start(name, workloads, checkpoint, peers, threads):
@@ -46,13 +52,20 @@ def start(name, workloads, checkpoint, peers, threads):
             slots = 16 if {"16-streams", "shared-4k"} & set(workloads) else 1
             flags = ["-np", slots, "-c", slots * (longest + 1024)]
             return contenders.llama_cpp(peers, checkpoint, quantization.upper(), threads, *flags)
+        case ["limit", quantization]:
+            size = peers.gguf(checkpoint, quantization.upper()).stat().st_size
+            return nullcontext(HardwareLimit(checkpoint, peers.folder, threads, size))
         case [backend, weights, *options]:
-            flags = ["--backend", backend, "--weights", weights, "--threads", str(threads)]
+            model, flags = checkpoint.name, ["--backend", backend, "--threads", str(threads)]
+            if weights.startswith("q"):
+                model = str(peers.gguf(checkpoint, weights.upper()))
+            else:
+                flags += ["--weights", weights]
             # Like the peers, it takes its cache at the start.
             flags += ["--kv-cache-tokens", str(max(longest + 1024, 8192)), "--no-speculation"]
             flags += ["--kv-cache-dtype", "u8"] * ("u8" in options)
             flags += ["--no-calibration"] * ("uncalibrated" in options)
-            return contenders.stoker(checkpoint.name, *flags)
+            return contenders.stoker(model, *flags)
     return nullcontext(HardwareLimit(checkpoint, peers.folder, threads))
 
 
@@ -140,7 +153,7 @@ def main():
     checkpoint = locate(arguments.model)
     checkpoint.fetch_weights()
     settings = arguments.workloads, checkpoint, Peers(arguments.peers), arguments.threads
-    names = [n for n in arguments.contenders if n != "limit" or platform.machine() == "x86_64"]
+    names = [n for n in arguments.contenders if "limit" not in n or platform.machine() == "x86_64"]
     samples = defaultdict(lambda: defaultdict(list))
     with ExitStack() as stack:
         running = {name: stack.enter_context(start(name, *settings)) for name in names}

@@ -11,7 +11,8 @@ from stoker.models.decoder import Attention
 
 
 class HardwareLimit:
-    def __init__(self, checkpoint, folder, threads):
+    def __init__(self, checkpoint, folder, threads, file_bytes=None):
+        """With `file_bytes`, the weights take as many bits each as that file's do."""
         self._command = [folder / "limits", str(threads)]
         source = Path(__file__).with_name("limits.c")
         flags = ["-O2", "-march=native", "-pthread"]
@@ -24,6 +25,7 @@ class HardwareLimit:
         attending = [layer for layer in model.layers if isinstance(layer.mixer, Attention)]
         self._key_work = sum(4 * layer.mixer.output.weight.shape[1] for layer in attending)
         self._last_layer = self._body // len(model.layers)
+        self._weight_bytes = file_bytes / sum(w.size for w in model.weights) if file_bytes else 1
         self.rates = []
 
     def measure(self, num_prompts, input_len, output_len):
@@ -34,7 +36,8 @@ class HardwareLimit:
         def step(num_tokens, keys_each, keys_read):
             work = self._last_layer + self._head
             work += num_tokens * (self._body - self._last_layer + keys_each * self._key_work)
-            read = self._body + self._head + num_prompts * keys_read * self._key_bytes
+            read = (self._body + self._head) * self._weight_bytes
+            read += num_prompts * keys_read * self._key_bytes
             return max(num_prompts * work / work_per_second, read / bytes_per_second)
 
         ttft = step(input_len, input_len / 2, 0)

@@ -3,6 +3,7 @@
 import shutil
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -10,6 +11,8 @@ from support import quantized
 from support.families import FAMILIES
 from support.steps import open_backend, relative_error, run_together
 from support.tiny import random_tokens, reference_logits, save_tiny_checkpoint
+
+from stoker.checkpoint.quantize import find_grid
 
 PROMPT = random_tokens(60)
 INT4 = {"num_bits": 4, "group_size": 32, "symmetric": False}
@@ -124,3 +127,42 @@ def test_every_back_end_serves_it_as_it_serves_the_same_values_in_floats(tmp_pat
         for folder in quantized.save_twins(source, tmp_path, *SCHEMES["gptq"])
     )
     assert relative_error(packed, floats).max() < 1e-5
+
+
+@pytest.mark.parametrize("variant", ["phi3-window", "mixtral"])
+def test_a_4_bit_checkpoint_is_neither_widened_nor_rounded_coarsely_again(tmp_path, variant):
+    source = save_tiny_checkpoint(tmp_path / "source", **FAMILIES[variant])
+    folder, floats = quantized.save_twins(source, tmp_path, *SCHEMES["awq"])
+    (expected,), (original,) = (reference_logits(each, [PROMPT]) for each in (floats, source))
+
+    def error(**options):
+        backend = open_backend(folder, **options)
+        (actual,) = run_together(backend, [PROMPT], [60])
+        return np.median(relative_error(actual, expected)), backend
+
+    own = np.median(relative_error(expected, original))
+    native, backend = error(backend="native")
+    assert native < 0.65 * own  # so the two together are at most a fifth more than its own
+    assert "stored weights" in backend.description
+    assert backend.weight_bytes < 0.8 * error(backend="native", weights="int8")[1].weight_bytes
+
+    kept, backend = error(backend="openvino")
+    assert kept < error(backend="openvino", weights="int8")[0]
+    constants = (
+        op for op in backend.compiled.get_runtime_model().get_ops() if op.get_output_size()
+    )
+    assert {"u4"} <= {op.get_output_element_type(0).get_type_name() for op in constants}
+    assert "int8 weights" in error(backend="torch")[1].description
+
+
+@pytest.mark.parametrize("levels", [2, 7, 11, 16])
+def test_a_grid_is_recovered_from_its_values(levels):
+    rng = np.random.default_rng(0)
+    steps, offsets = rng.normal(size=(2, 40, 3, 1))
+    values = (rng.integers(levels, size=(40, 3, 32)) * steps + offsets).astype(np.float32)
+    values[0, 0] = 5
+    grid = find_grid(values.reshape(40, -1), 32)
+    again = grid.codes.reshape(values.shape) * grid.steps[..., None] + grid.lowest[..., None]
+    assert grid.codes.max() < 16 and np.allclose(again, values, atol=1e-5)
+    values[3, 1] = np.arange(32)
+    assert find_grid(values.reshape(40, -1), 32) is None

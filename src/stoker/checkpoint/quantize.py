@@ -18,6 +18,7 @@ from stoker.protocol.arrays import Bytes, Floats
 
 _SLAB_VALUES = 2**20
 _SMALLEST_SCALE = 2.0**-24  # float16's smallest
+_GRID_TOLERANCE = 0.02  # of a step
 _ROTATED_BLOCK = 64  # channels
 
 
@@ -65,6 +66,38 @@ def quantize_signed(values: Floats, bits: int, group_size: int) -> tuple[NDArray
     groups /= np.where(scales == 0, np.float32(1), scales)
     np.rint(groups, out=groups)
     return groups.clip(-half, half - 1, out=groups).astype(np.int8), scales
+
+
+@dataclass(frozen=True)
+class Grid:
+    """`weight = lowest + codes * steps`, with codes of 4 bits."""
+
+    codes: Bytes  # [rows, width]
+    steps: Floats  # [rows, groups]
+    lowest: Floats
+
+
+def find_grid(values: Floats, group_size: int) -> Grid | None:
+    """Recovers what they were decoded from, if each group lies on 16 evenly spaced levels.
+
+    This needs nothing from the format, and holds however its rows have been split or moved since.
+    """
+    groups = values.reshape(-1, group_size)
+    lowest = groups.min(1)
+    heights, ranges = groups - lowest[:, None], groups.max(1) - lowest
+    codes, steps = np.zeros(groups.shape, np.uint8), np.zeros_like(ranges)
+    left = np.flatnonzero(ranges != 0)
+    # A group need not use its top and bottom levels. Any count below 8 divides one of these.
+    for count in range(15, 7, -1):
+        places = heights[left] * (count / ranges[left, None])
+        nearest = np.rint(places)
+        fits = np.abs(places - nearest).max(1) < _GRID_TOLERANCE
+        found, left = left[fits], left[~fits]
+        codes[found], steps[found] = nearest[fits], ranges[found] / count
+    rows = len(values), -1
+    return (
+        None if len(left) else Grid(codes.reshape(rows), steps.reshape(rows), lowest.reshape(rows))
+    )
 
 
 @cache

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from stoker.backends.choice import settle_backend
+from stoker.backends.precision import held_format
 from stoker.backends.sizing import context_length
 from stoker.checkpoint.adapter.files import AdapterFiles, as_adapter
 from stoker.checkpoint.base import Checkpoint
@@ -55,7 +56,12 @@ class ModelPlan:
     def describe_weights(self) -> str:
         """Differs between workers whose answers would."""
         config = self.config
-        held_as: str = config.weights or ("float" if config.backend == "torch" else "int8")
+        held_as: str = config.weights or "int8"
+        if not self.checkpoint.is_exported:
+            held_as = held_format(
+                config, self.model, self.checkpoint.tensors(self.model.weights_mapper)
+            )
+            self.checkpoint.release_tensors()
         if config.backend == "native":
             held_as = "calibrated " * config.calibration + held_as
             held_as += " with a u8 KV cache" * (config.kv_cache_dtype == "u8")

@@ -14,6 +14,7 @@ from stoker.backends.native.numa import bind_threads, divide_threads
 from stoker.backends.native.packing import Packer, Precision, packed_bytes, round_up
 from stoker.backends.native.recorder import Recorder
 from stoker.backends.native.weights import Matrices, allocate, load_matrices
+from stoker.backends.precision import held_format
 from stoker.backends.sampling import SamplingInput
 from stoker.checkpoint.base import Checkpoint
 from stoker.checkpoint.weights import LowRanks
@@ -48,10 +49,10 @@ class NativeBackend(DynamicBackend):
         instruction_set = instruction_set or _kernels.instruction_sets()[0]
         self._source = config, checkpoint
         self._settings = max_model_len, threads, instruction_set
-        weight_format = config.weights or "int8"
         kv_bytes = 1 if config.kv_cache_dtype == "u8" else 2
         self.step_tokens = config.max_num_batched_tokens
         packer = Packer(open_tensors(model, checkpoint), instruction_set, threads)
+        weight_format = held_format(config, model, packer.tensors)
         try:
             self._plan = _kernels.Plan(instruction_set, threads)
             bind_threads(self._plan, nodes := divide_threads(threads))

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 
 from stoker.backends.native.packing import Stack
-from stoker.checkpoint.weights import Role, Weight
+from stoker.checkpoint.weights import Role, Tensors, Weight
 from stoker.config.engine import WeightFormat
 
 _MAX_NARROW_OUTPUTS = 64  # gates and decays: few bytes, and each output scales a whole head or MLP
@@ -34,6 +34,18 @@ def default_bits(
         or (role is Role.DOWN and layer < num_layers / 8)
     )
     return 7 if is_sensitive else 4
+
+
+def stored_bits(stack: Stack, tensors: Tensors, most: int) -> int:
+    """For one that its file has rounded already: a bit more than the file's codes have.
+
+    That adds at most a quarter to the file's own noise, and calibration removes much of that.
+    """
+    weights = [part.weight for part in stack.matrices[0].parts]
+    if any(map(_is_narrow, weights)):
+        return most
+    wanted = (min(int(tensors.bits(each) or most) + 1, most) * each.size for each in weights)
+    return max(round(sum(wanted) / sum(each.size for each in weights)), min(_NOISE))
 
 
 def share_bits(defaults: Mapping[Stack, int], errors: Mapping[Stack, float]) -> dict[Stack, int]:

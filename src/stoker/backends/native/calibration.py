@@ -21,8 +21,8 @@ from stoker.backends.native import _kernels
 from stoker.backends.native.packing import Packer, Precision, Stack, lay_out, packed_bytes, round_up
 from stoker.backends.native.recorder import Recorder, Value
 from stoker.backends.native.tape import Lookups
+from stoker.backends.precision import HeldFormat
 from stoker.checkpoint.weights import Role, Weight
-from stoker.config.engine import WeightFormat
 from stoker.models.ops import Linear, Model
 from stoker.protocol.arrays import Floats
 from stoker.text.tokenizer import Tokenizer
@@ -89,7 +89,7 @@ def calibration_prompts(tokenizer: Tokenizer, vocab_size: int) -> list[list[int]
 
 
 def calibrate(
-    model: Model, weight_format: WeightFormat, packer: Packer, prompts: list[list[int]]
+    model: Model, weight_format: HeldFormat, packer: Packer, prompts: list[list[int]]
 ) -> Calibration:
     plan = _kernels.Plan(packer.instruction_set, packer.threads)
     observer = _Observer(

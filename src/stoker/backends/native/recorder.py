@@ -15,12 +15,12 @@ import numpy as np
 
 from stoker.backends.memory import zeroed_floats
 from stoker.backends.native import _kernels
-from stoker.backends.native.bits import default_bits
+from stoker.backends.native.bits import default_bits, stored_bits
 from stoker.backends.native.packing import MatrixSource, Stack, padded, router_panels
 from stoker.backends.native.tape import NO_BUFFER, Buffer, Lookups, Operand, Tape
 from stoker.backends.ngrams import NgramLookup
+from stoker.backends.precision import HeldFormat
 from stoker.checkpoint.weights import Tensors, Weight
-from stoker.config.engine import WeightFormat
 from stoker.models.cache_specs import CacheSpec, StateSpec
 from stoker.models.ops import (
     Activation,
@@ -81,7 +81,7 @@ class Recorder:
         self,
         plan: _kernels.Plan,
         tensors: Tensors,
-        weight_format: WeightFormat,
+        weight_format: HeldFormat,
         num_layers: int,
         max_model_len: int,
         max_tokens: int = 1,
@@ -334,12 +334,15 @@ class Recorder:
         return self._output
 
     def _bits(self, layer: Linear) -> int:
-        return default_bits(self._format, layer.weight, self._num_layers, self._follows_experts)
+        weight_format = "int8" if self._format == "stored" else self._format
+        return default_bits(weight_format, layer.weight, self._num_layers, self._follows_experts)
 
     def _stack(self, *matrices: Sequence[Linear], interleaved: bool = False) -> Stack:
         stack = Stack(tuple(MatrixSource(tuple(parts), interleaved) for parts in matrices))
         self.stacks.pop(stack, None)
-        self.stacks[stack] = self._bits(matrices[0][0])
+        bits = self._bits(matrices[0][0])
+        is_stored = self._format == "stored"
+        self.stacks[stack] = stored_bits(stack, self._tensors, bits) if is_stored else bits
         return stack
 
     def _product(self, x: Value, parts: Sequence[Linear]) -> Product:

@@ -23,6 +23,7 @@ from stoker.backends.native.packing import (
     packed_bytes,
 )
 from stoker.backends.native.weight_cache import WeightCache
+from stoker.backends.precision import held_format
 from stoker.checkpoint.base import Checkpoint
 from stoker.config.engine import EngineConfig
 from stoker.models.ops import Model
@@ -85,7 +86,7 @@ def _calibration(
         return Calibration({}, {})
     prompts = calibration_prompts(Tokenizer.read(checkpoint.tokenizer_folder), model.vocab_size)
     logger.info("Calibrating the weights on %d built-in tokens", sum(map(len, prompts)))
-    return calibrate(model, config.weights or "int8", packer, prompts)
+    return calibrate(model, held_format(config, model, packer.tensors), packer, prompts)
 
 
 def _open_cache(
@@ -93,7 +94,7 @@ def _open_cache(
 ) -> WeightCache | None:
     if not config.weight_cache_size:
         return None
-    settings = config.weights or "int8", config.calibration, list(default_bits.items())
+    settings = config.weights, config.calibration, list(default_bits.items())
     key = sha256(f"{_code_digest()} {checkpoint.quick_digest()} {settings}".encode()).hexdigest()
     try:
         return WeightCache(config.cache_folder, int(config.weight_cache_size * 2**30), key[:32])
@@ -106,8 +107,8 @@ def _open_cache(
 def _code_digest() -> str:
     """Of all that turns a checkpoint into packed weights, so that another version packs its own."""
     package, digest = Path(__file__).parents[2], sha256()
-    for folder in ("backends/native", "checkpoint", "checkpoint/prequantized", "models"):
-        for path in sorted((package / folder).iterdir()):
+    for folder in ("backends/native", "checkpoint", "models"):
+        for path in sorted((package / folder).rglob("*")):
             if path.suffix in (".py", ".so", ".txt"):
                 digest.update(path.read_bytes())
     return digest.hexdigest()

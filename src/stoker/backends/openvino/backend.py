@@ -14,9 +14,11 @@ from stoker.backends.openvino.cache import Pools
 from stoker.backends.openvino.exported import read_exported
 from stoker.backends.openvino.graph import Graph, build_graph
 from stoker.backends.openvino.runtime import ov, shared_core
+from stoker.backends.openvino.stored import has_few_bits
+from stoker.backends.precision import HeldFormat, held_format
 from stoker.backends.sizing import longest_window
 from stoker.checkpoint.base import Checkpoint
-from stoker.checkpoint.weights import LowRanks
+from stoker.checkpoint.weights import LowRanks, Tensors, Weight
 from stoker.config.engine import EngineConfig
 from stoker.models.loader import open_tensors
 from stoker.models.ops import Model
@@ -99,13 +101,14 @@ class OpenVINOBackend(DynamicBackend):
             check_weights_fit(constants.stat().st_size, "exported")
             return read_exported(self._core, path, model.cache_specs), "exported"
         tensors = open_tensors(model, checkpoint)
+        weight_format: HeldFormat
         if model.is_encoder:
             has_integers = self._is_cpu and not _VNNI_FLAGS.isdisjoint(host.cpu_flags())
             weight_format = config.weights or ("int8" if has_integers else "float")
             size = sum(weights.served_bytes(each, "float", tensors) for each in model.weights)
         else:
-            weight_format = config.weights or "int8"
-            size = sum(weights.served_bytes(each, weight_format, tensors) for each in model.weights)
+            weight_format = held_format(config, model, tensors)
+            size = sum(_served_bytes(each, weight_format, tensors) for each in model.weights)
             size *= _COPIES_OF_WEIGHTS if self._is_cpu else 1
         size += slot_values(model.weights, config.adapter_limits) * np.float32().itemsize
         check_weights_fit(size, weight_format)
@@ -191,6 +194,12 @@ class OpenVINOBackend(DynamicBackend):
         self._request.infer(share_outputs=True)
         logits: Floats = self._request.get_output_tensor(0).data
         return HostLogits(logits.reshape(-1, logits.shape[-1])[:num_wanted], self._draw_tokens)
+
+
+def _served_bytes(weight: Weight, held: HeldFormat, tensors: Tensors) -> int:
+    if held == "stored":  # at the least
+        held = "int4" if has_few_bits(weight, tensors) else "int8"
+    return weights.served_bytes(weight, held, tensors)
 
 
 def _compile(core: Any, model: Any, device: str, properties: dict[str, Any]) -> Any:

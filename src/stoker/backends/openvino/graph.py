@@ -7,6 +7,8 @@ only slow, so the tests look for the fused nodes in the compiled graph.
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,8 @@ from stoker.backends.openvino.nodes import Node, parameter, reshaped, split_colu
 from stoker.backends.openvino.paged_attention import PagedAttention
 from stoker.backends.openvino.recurrence import Recurrence
 from stoker.backends.openvino.runtime import grouped_matmul, opset, ov
+from stoker.backends.openvino.stored import has_few_bits, stored_matrix
+from stoker.backends.precision import HeldFormat
 from stoker.checkpoint.quantize import hadamard
 from stoker.checkpoint.weights import Tensors, Weight
 from stoker.config.engine import WeightFormat
@@ -77,7 +81,7 @@ def cache_inputs(attention: PagedAttention, states: Sequence[Node] = ()) -> dict
 def build_graph(
     model: Model,
     tensors: Tensors,
-    weight_format: WeightFormat,
+    weight_format: HeldFormat,
     max_model_len: int,
     threads: int,
     slots: Slots | None,
@@ -118,10 +122,11 @@ def build_graph(
 
 class GraphOps:
     def __init__(
-        self, tensors: Tensors, weight_format: WeightFormat, pool: Executor, slots: Slots | None
+        self, tensors: Tensors, weight_format: HeldFormat, pool: Executor, slots: Slots | None
     ) -> None:
         self._tensors = tensors
-        self._format = weight_format
+        self._keeps_stored = weight_format == "stored"  # where it can; the rest are int8
+        self._format: WeightFormat = "int8" if weight_format == "stored" else weight_format
         self._pool = pool
         self._token_ids = parameter("input_ids", [-1], ov.Type.i32)
         self._wanted_rows = parameter("wanted_rows", [-1], ov.Type.i32)
@@ -257,18 +262,20 @@ class GraphOps:
         bias = self._constant(experts.choice.bias, 1, -1) if experts.choice else None
         routing, mlps = Routing(scores, experts, scales, bias), experts.mlps
 
-        def product(pairs: Node, layers: Sequence[Linear]) -> Node:
+        def product(x: Node, layers: Sequence[Linear], spread: Callable[[Node], Node]) -> Node:
+            settings = self._tensors, self._pool
             parts = [layer.weight for layer in layers]
-            matrices = weights.expert_matrices(
-                parts, len(mlps), self._format, self._tensors, self._pool
-            )
-            return routing.product(pairs, matrices, self._biases(layers, len(mlps)))
+            if self._keeps_stored and (stored := stored_matrix(parts, *settings, len(mlps))):
+                products = stored.product(spread(x), routing.product)
+            else:
+                matrices = weights.expert_matrices(parts, len(mlps), self._format, *settings)
+                products = routing.product(spread(self._rotated(x)), matrices)
+            return routing.biased(products, self._biases(layers, len(mlps)))
 
-        widening = [layer for mlp in mlps for layer in (mlp.gate, mlp.up)]
-        both = product(routing.spread(self._rotated(x)), widening)
+        both = product(x, [layer for mlp in mlps for layer in (mlp.gate, mlp.up)], routing.spread)
         gates, ups = split_columns(both, [width_of(both) // 2] * 2)
-        hidden = self._rotated(gated(gates, ups, mlps[0].gating))
-        return routing.combine(product(hidden, [mlp.down for mlp in mlps]))
+        hidden = gated(gates, ups, mlps[0].gating)
+        return routing.combine(product(hidden, [mlp.down for mlp in mlps], lambda pairs: pairs))
 
     def sigmoid_experts(self, x: Node, experts: Experts) -> Node:
         return self.experts(x, x, experts)
@@ -341,12 +348,21 @@ class GraphOps:
 
     def _product(self, x: Node, layers: Sequence[Linear]) -> Node:
         parts = [layer.weight for layer in layers]
-        matrix = weights.matrix(parts, self._format, self._tensors, self._pool)
-        product = self._biased(opset.matmul(self._rotated(x), matrix, False, True), layers)
+        runs = groupby(parts, lambda part: self._keeps_stored and has_few_bits(part, self._tensors))
+        products = [self._multiplied(x, list(run)) for _, run in runs]
+        joined = opset.concat(products, 1) if len(products) > 1 else products[0]
+        product = self._biased(joined, layers)
         if not self._slots or not any(map(is_adaptable, parts)):
             return product
         changes = [self._slots.change(x, self._slot_mask, part) for part in parts]
         return opset.add(product, opset.concat(changes, 1))
+
+    def _multiplied(self, x: Node, parts: Sequence[Weight]) -> Node:
+        multiply = partial(opset.matmul, transpose_a=False, transpose_b=True)
+        if self._keeps_stored and (stored := stored_matrix(parts, self._tensors, self._pool)):
+            return stored.product(x, multiply)
+        matrix = weights.matrix(parts, self._format, self._tensors, self._pool)
+        return multiply(self._rotated(x), matrix)
 
     def _biased(self, product: Node, layers: Sequence[Linear]) -> Node:
         biases = self._biases(layers)

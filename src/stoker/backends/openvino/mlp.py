@@ -79,12 +79,12 @@ class Routing:
         """From a row for each token to a row for each pair."""
         return opset.gather(x, self._tokens, 0)
 
-    def product(self, pairs: Node, matrices: Node, biases: Node | None) -> Node:
+    def product(self, pairs: Node, matrices: Node) -> Node:
         """With each pair's own of `[experts, outputs, inputs]`. No other matrix is read."""
-        product = grouped_matmul(pairs, matrices, self._ends)
-        if biases is None:
-            return product
-        return opset.add(product, opset.gather(biases, self._experts, 0))
+        return grouped_matmul(pairs, matrices, self._ends)
+
+    def biased(self, pairs: Node, biases: Node | None) -> Node:
+        return pairs if biases is None else opset.add(pairs, opset.gather(biases, self._experts, 0))
 
     def combine(self, pairs: Node) -> Node:
         """Back to a row for each token: the weighted sum of its pairs."""

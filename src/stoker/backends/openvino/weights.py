@@ -11,6 +11,7 @@ import numpy as np
 
 from stoker.backends.openvino.nodes import Node
 from stoker.backends.openvino.runtime import opset, ov
+from stoker.backends.precision import HeldFormat
 from stoker.checkpoint.quantize import quantize, quantize_signed, rotate, slabs
 from stoker.checkpoint.weights import Tensors, Weight
 from stoker.config.engine import WeightFormat
@@ -33,9 +34,11 @@ class _Packing:
 
     def packed(self, codes: Bytes) -> Bytes:
         flat = codes.reshape(len(codes), -1)
-        if self.bits == 8:
-            return flat
-        return (flat[:, ::2] & 15 | flat[:, 1::2] << 4).astype(np.uint8, copy=False)
+        return flat if self.bits == 8 else nibbles(flat)
+
+
+def nibbles(codes: Bytes) -> Bytes:
+    return (codes[:, ::2] & 15 | codes[:, 1::2] << 4).astype(np.uint8, copy=False)
 
 
 def _packing(weight_format: WeightFormat, width: int) -> _Packing:
@@ -44,13 +47,13 @@ def _packing(weight_format: WeightFormat, width: int) -> _Packing:
     return _Packing(8, width)
 
 
-def input_group_size(model_weights: Sequence[Weight], weight_format: WeightFormat) -> int:
+def input_group_size(model_weights: Sequence[Weight], weight_format: HeldFormat) -> int:
     """How many inputs share a scale where the CPU multiplies integers.
 
     Groups larger than OpenVINO's 32 are faster, and rotation keeps them accurate. A group must
     divide every width.
     """
-    if weight_format == "int4":
+    if weight_format in ("int4", "stored"):
         return _INT4_GROUP
     common = math.gcd(*(weight.shape[1] for weight in model_weights if len(weight.shape) == 2))
     return max((size for size in _INPUT_GROUPS if common % size == 0), default=_INPUT_GROUPS[0])
@@ -70,25 +73,25 @@ def matrix(
     parts: Sequence[Weight], weight_format: WeightFormat, tensors: Tensors, pool: Executor
 ) -> Node:
     """The parts' rows, stacked, as a float32 node `[rows, width]`; rotated, if quantised."""
-    pieces, spans = _laid_out(parts)
+    pieces, spans = laid_out(parts)
     num_rows, width = spans[-1].stop, parts[0].shape[1]
 
     if weight_format == "float":
         stored = {tensors.dtype(part) for part in parts}
         dtype = stored.pop() if len(stored) == 1 else np.dtype(np.float32)
-        tensor, raw = _allocate(_FLOAT_TYPES[dtype.name], [num_rows], [width])
+        tensor, raw = allocate(_FLOAT_TYPES[dtype.name], [num_rows], [width])
         for slab, span in zip(pieces, spans, strict=True):
             raw.view(dtype)[span] = tensors.read_stored(slab)
-        widened = opset.convert(_constant(tensor), ov.Type.f32)
+        widened = opset.convert(constant(tensor), ov.Type.f32)
         widened.get_rt_info()["decompression_0"] = ""  # or it is folded into a float32 copy
         return widened
 
     packing = _packing(weight_format, width)
     groups = packing.group_axis(width)
     code_type = ov.Type.u8 if packing.bits == 8 else ov.Type.u4
-    codes, raw_codes = _allocate(code_type, [num_rows], [*groups, packing.group_size])
-    zero_points, raw_zero_points = _allocate(ov.Type.u8, [num_rows], [*groups, 1])
-    scales, raw_scales = _allocate(ov.Type.f16, [num_rows], [*groups, 1])
+    codes, raw_codes = allocate(code_type, [num_rows], [*groups, packing.group_size])
+    zero_points, raw_zero_points = allocate(ov.Type.u8, [num_rows], [*groups, 1])
+    scales, raw_scales = allocate(ov.Type.f16, [num_rows], [*groups, 1])
 
     def fill(slab: Weight, span: slice) -> None:
         quantized = quantize(rotate(tensors.read(slab)), packing.bits, packing.group_size)
@@ -98,10 +101,10 @@ def matrix(
 
     list(pool.map(fill, pieces, spans))
     centred = opset.subtract(
-        opset.convert(_constant(codes), ov.Type.f16),
-        opset.convert(_constant(zero_points), ov.Type.f16),
+        opset.convert(constant(codes), ov.Type.f16),
+        opset.convert(constant(zero_points), ov.Type.f16),
     )
-    values = opset.multiply(centred, _constant(scales))
+    values = opset.multiply(centred, constant(scales))
     if groups:
         values = opset.reshape(values, [num_rows, width], False)
     return opset.convert(values, ov.Type.f32)
@@ -119,20 +122,20 @@ def expert_matrices(
     The CPU's kernel for experts reads floats, scales and zero points only as float32, and would
     keep a widened copy of any other type. So these are float32 already, and have no zero points.
     """
-    pieces, spans = _laid_out(parts)
+    pieces, spans = laid_out(parts)
     rows, width = [num_experts, spans[-1].stop // num_experts], parts[0].shape[1]
 
     if weight_format == "float":
-        tensor, raw = _allocate(ov.Type.f32, rows, [width])
+        tensor, raw = allocate(ov.Type.f32, rows, [width])
         for slab, span in zip(pieces, spans, strict=True):
             raw.view(np.float32)[span] = tensors.read(slab)
-        return _constant(tensor)
+        return constant(tensor)
 
     packing = _packing(weight_format, width)
     groups = packing.group_axis(width)
     code_type = ov.Type.i8 if packing.bits == 8 else ov.Type.i4
-    codes, raw_codes = _allocate(code_type, rows, [*groups, packing.group_size])
-    scales, raw_scales = _allocate(ov.Type.f32, rows, [*groups, 1])
+    codes, raw_codes = allocate(code_type, rows, [*groups, packing.group_size])
+    scales, raw_scales = allocate(ov.Type.f32, rows, [*groups, 1])
 
     def fill(slab: Weight, span: slice) -> None:
         rotated = rotate(tensors.read(slab))
@@ -141,22 +144,22 @@ def expert_matrices(
         raw_scales.view(np.float32)[span] = steps[..., 0]
 
     list(pool.map(fill, pieces, spans))
-    values = opset.multiply(opset.convert(_constant(codes), ov.Type.f32), _constant(scales))
+    values = opset.multiply(opset.convert(constant(codes), ov.Type.f32), constant(scales))
     return opset.reshape(values, [*rows, width], False) if groups else values
 
 
-def _laid_out(parts: Sequence[Weight]) -> tuple[list[Weight], list[slice]]:
+def laid_out(parts: Sequence[Weight]) -> tuple[list[Weight], list[slice]]:
     """The parts' slabs, and the rows that each takes when they are stacked."""
     pieces = [slab for part in parts for slab in slabs(part)]
     bounds = accumulate((slab.shape[0] for slab in pieces), initial=0)
     return pieces, [slice(start, stop) for start, stop in pairwise(bounds)]
 
 
-def _allocate(dtype: Any, rows: list[int], row_shape: list[int]) -> tuple[Any, Any]:
+def allocate(dtype: Any, rows: list[int], row_shape: list[int]) -> tuple[Any, Any]:
     """A tensor that owns its memory, and that memory as bytes `[all rows, -1]`."""
     tensor = ov.Tensor(dtype, [*rows, *row_shape])
     return tensor, tensor.data.reshape(-1).view(np.uint8).reshape(math.prod(rows), -1)
 
 
-def _constant(tensor: Any) -> Node:
+def constant(tensor: Any) -> Node:
     return ov.op.Constant(tensor, shared_memory=True)

@@ -14,6 +14,7 @@ from stoker.backends.bucketing.shapes import Bucket, Buckets, ExactShapes, Limit
 from stoker.backends.bucketing.strategies import BucketSettings, skips_warmup
 from stoker.backends.logits import HostLogits, Logits, fastest_sampler
 from stoker.backends.memory import check_weights_fit
+from stoker.backends.precision import held_format
 from stoker.backends.torch import warm_up
 from stoker.backends.torch.adapters import Slots
 from stoker.backends.torch.device_logits import DeviceLogits
@@ -79,8 +80,8 @@ class TorchBackend:
             for_graphs = _graph_share() if device.is_static else 0
             self.cache_share = config.gpu_memory_utilization * (1 - for_graphs)
 
-        weight_format = config.weights or "float"
         tensors = open_tensors(model, checkpoint)
+        weight_format = held_format(config, model, tensors)
         weights = Weights(
             tensors, device.handle, self._dtype, weight_format == "int8", max_model_len
         )

@@ -14,7 +14,7 @@ from stoker.checkpoint.prequantized import formats
 from stoker.checkpoint.prequantized.matrices import Strips
 from stoker.checkpoint.prequantized.parts import Parts
 from stoker.checkpoint.prequantized.scheme import read_scheme
-from stoker.checkpoint.views import Index, View, Views
+from stoker.checkpoint.views import DTYPES, Index, View, Views
 
 logger = logging.getLogger(__name__)
 
@@ -31,9 +31,11 @@ def decoded(views: Mapping[str, View], config: Config) -> Views:
     config = config.language_model()
     dtype = _FLOAT_NAMES.get(str(config.get("dtype", config.get("torch_dtype"))), "BF16")
     strips, count = Strips(), 0
+    taken: list[View] = []  # what the latest tensor is stored as
 
     def take(stem: str, *suffixes: str) -> Parts:
         own = {each: result.pop(stem + each) for each in suffixes if stem + each in result}
+        taken[:] = own.values()
         return Parts(stem, own, scheme)
 
     for name, view in views.items():
@@ -52,11 +54,18 @@ def decoded(views: Mapping[str, View], config: Config) -> Views:
             view = _single_or_stacked(formats.one_byte, take(name, "", *_SCALES), view)
         else:
             continue
-        result[name] = View(dtype, view.shape, view.read)
+        num_bytes = sum(
+            math.prod(each.shape) * DTYPES[each.dtype].itemsize
+            for each in taken
+            if each.dtype in DTYPES
+        )
+        result[name] = View(
+            dtype, view.shape, view.read, 8 * num_bytes / max(math.prod(view.shape), 1)
+        )
         count += 1
     logger.info(
-        "The checkpoint has %d tensors quantised with %s. They are decoded, then stored as "
-        "--weights says; its activation and KV cache scales are not used",
+        "The checkpoint has %d tensors quantised with %s. Its "
+        " activation and KV cache scales are not used",
         count,
         scheme.method,
     )
