@@ -19,8 +19,9 @@ from stoker.backends.base import Chunk, StepBatch
 from stoker.backends.memory import zeroed_floats, zeroed_pages
 from stoker.backends.native import _kernels
 from stoker.backends.native.packing import Packer, Precision, Stack, lay_out, packed_bytes, round_up
-from stoker.backends.native.recorder import Recorder, Value
+from stoker.backends.native.recorder import Recorder
 from stoker.backends.native.tape import Lookups
+from stoker.backends.native.values import Value
 from stoker.backends.precision import HeldFormat
 from stoker.checkpoint.weights import Role, Weight
 from stoker.models.ops import Linear, Model

@@ -1,23 +1,18 @@
-"""Ops that record a plan.
-
-The kernels are fused, so many ops record nothing: they return a value that remembers what is still
-to be done to it, and the op that consumes the value does that on its way. Where it cannot, a copy
-does that first.
-"""
+"""Ops that record a plan."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass, replace
+from collections.abc import Sequence
+from dataclasses import astuple, replace
 from itertools import groupby
 from typing import Any, NoReturn
 
 import numpy as np
 
-from stoker.backends.memory import zeroed_floats
 from stoker.backends.native import _kernels
 from stoker.backends.native.bits import default_bits, stored_bits
-from stoker.backends.native.packing import MatrixSource, Stack, padded, router_panels
-from stoker.backends.native.tape import NO_BUFFER, Buffer, Lookups, Operand, Tape
+from stoker.backends.native.packing import MatrixSource, Stack, router_panels
+from stoker.backends.native.tape import Buffer, Lookups
+from stoker.backends.native.values import Product, Stored, Value, ValueRecorder, whole
 from stoker.backends.ngrams import NgramLookup
 from stoker.backends.precision import HeldFormat
 from stoker.checkpoint.weights import Tensors, Weight
@@ -40,41 +35,7 @@ from stoker.protocol.arrays import Floats
 _CONVOLVED_CHANNELS = 256  # in one task
 
 
-@dataclass(frozen=True)
-class Stored:
-    """Columns of a buffer, whose heads may still be due a norm, and then rope."""
-
-    buffer: Buffer
-    start: int
-    width: int
-    norm: Norm | None = None
-    rope: Rope | None = None
-
-    @property
-    def head_size(self) -> int | None:
-        """None if nothing is due."""
-        return self.norm.weight.size if self.norm else self.rope.head_size if self.rope else None
-
-
-@dataclass(eq=False)
-class Product:
-    """Not yet computed, because it may be added straight onto the residual."""
-
-    method: Callable[..., None]  # of the plan; takes the inputs, the weights and a target
-    inputs: tuple[Stored, ...]
-    weights: tuple[Any, ...]
-    width: int
-    result: Stored | None = None
-
-
-Value = Stored | Product
-
-
-def _whole(buffer: Buffer) -> Stored:
-    return Stored(buffer, 0, buffer.width)
-
-
-class Recorder:
+class Recorder(ValueRecorder):
     """First the model is run on it, which lists the matrices; the tape is then played with them."""
 
     def __init__(
@@ -87,19 +48,13 @@ class Recorder:
         max_tokens: int = 1,
         kv_bytes: int = 2,
     ) -> None:
-        """`max_tokens` bounds a step only if arrays go in or out on the way."""
-        self._plan = plan
-        self._tensors = tensors
+        super().__init__(plan, tensors, max_model_len, max_tokens)
         self._format = weight_format
         self._num_layers = num_layers
-        self._max_model_len = max_model_len
-        self._max_tokens = max_tokens
         self._kv_bytes = kv_bytes
         self._follows_experts = False  # whether a layer with experts has been recorded
         self._output: Stored | None = None
-        self._angles: dict[tuple[Rope, bool], Stored] = {}
         self._caches: dict[CacheSpec, int] = {}
-        self.tape = Tape(plan)
         self.stacks: dict[Stack, int] = {}  # their default bits, in the order of their last use
         self.hidden_inputs: Floats | None = None
         self.hidden_outputs: Floats | None = None
@@ -110,7 +65,7 @@ class Recorder:
         output = self.tape.new_buffer(table.shape[1], wanted_only=False)
         stack = self._stack([Linear(table)])
         self.tape.record(self._plan.add_embed, stack, scale, output.index)
-        return _whole(output)
+        return whole(output)
 
     def rms_norm(self, x: Value, norm: Norm) -> Value:
         return replace(self._plain(x), norm=norm)
@@ -161,7 +116,7 @@ class Recorder:
             output.index,
             is_sparse,
         )
-        return _whole(output)
+        return whole(output)
 
     def sparse_attention(
         self,
@@ -211,7 +166,7 @@ class Recorder:
         output = self.tape.new_buffer(weight.shape[0], plain.buffer.wanted_only)
         operand = self._operand(plain)._replace(head_size=weight.shape[1])
         self.tape.record(self._plan.add_head_linear, operand, stack, output.index)
-        return _whole(output)
+        return whole(output)
 
     def join(self, parts: Sequence[Value], num_heads: int) -> Value:
         if len(parts) > 3:
@@ -220,12 +175,12 @@ class Recorder:
         output = self.tape.new_buffer(sum(x.width for x in inputs), inputs[0].buffer.wanted_only)
         operands = [self._operand(x)._replace(head_size=x.width // num_heads) for x in inputs]
         self.tape.record(self._plan.add_join, *[*operands, None][:3], output.index)
-        return _whole(output)
+        return whole(output)
 
     def position_gain(self, growth: float, period: int) -> Value:
         output = self.tape.new_buffer(1, wanted_only=False)
         self.tape.record(self._plan.add_position_gain, growth, period, output.index)
-        return _whole(output)
+        return whole(output)
 
     def gated_mlp(self, x: Value, mlp: GatedMlp) -> Value:
         inputs, width = (self._normed(x),), mlp.down.weight.shape[0]
@@ -263,20 +218,14 @@ class Recorder:
 
     def add(self, residual: Value, x: Value, scale: float) -> Value:
         total = self._plain(residual)
-        if total != _whole(total.buffer):
+        if total != whole(total.buffer):
             total = self._computed(total)
         if isinstance(x, Stored) and x.rope:
             x = self._computed(x)
         method, arguments = self._call(x)
         output = self.tape.overwrite(total.buffer)
         self.tape.record(method, *arguments, (output.index, scale, True))
-        return _whole(output)
-
-    def wanted_rows(self, x: Value) -> Stored:
-        plain = self._plain(x)
-        output = self.tape.new_buffer(plain.width, wanted_only=True)
-        self.tape.record(self._plan.add_gather, self._operand(plain), output.index)
-        return _whole(output)
+        return whole(output)
 
     def logits(self, x: Value, head: Weight, scale: float, cap: float | None) -> Value:
         logits = self._write_output(self._product(x, [Linear(head)]), scale)
@@ -311,25 +260,12 @@ class Recorder:
         rule = astuple(state), by_tap, *map(self._read, weights)
         operands = [*map(self._operand, inputs), None, None][:3]
         self.tape.record(self._plan.add_delta, *operands, rule, output.index)
-        return _whole(output)
-
-    def _import(self, width: int) -> tuple[Floats, Stored]:
-        """An array, and the value that its first rows are in each step."""
-        array = zeroed_floats(self._max_tokens, width)
-        output = self.tape.new_buffer(width, wanted_only=False)
-        self.tape.record(self._plan.add_import, array, output.index)
-        return array, _whole(output)
-
-    def _export(self, x: Value) -> Floats:
-        """An array whose first rows are `x` after each step."""
-        plain, array = self._plain(x), zeroed_floats(self._max_tokens, x.width)
-        self.tape.record(self._plan.add_export, self._operand(plain), array)
-        return array
+        return whole(output)
 
     def _write_output(self, x: Value, scale: float) -> Stored:
         method, arguments = self._call(x)
         # A buffer of its own: the caller's array stands in for it.
-        self._output = _whole(Buffer(self._plan.add_buffer(x.width, True), x.width, True))
+        self._output = whole(Buffer(self._plan.add_buffer(x.width, True), x.width, True))
         self.tape.record(method, *arguments, (self._output.buffer.index, scale, False))
         return self._output
 
@@ -355,75 +291,3 @@ class Recorder:
             self._stack(*([mlp.down] for mlp in mlps)),
             astuple(mlps[0].gating),
         )
-
-    def _stored(self, x: Value) -> Stored:
-        if isinstance(x, Stored):
-            return x
-        x.result = x.result or self._computed(x)
-        return x.result
-
-    def _plain(self, x: Value) -> Stored:
-        stored = self._stored(x)
-        return self._computed(stored) if stored.head_size else stored
-
-    def _heads(self, x: Value, size: int, takes_rope: bool) -> Stored:
-        """With nothing due but what can be done to heads of that size."""
-        stored = self._stored(x)
-        fits = stored.head_size == size and (takes_rope or not stored.rope)
-        return stored if fits else self._plain(stored)
-
-    def _normed(self, x: Value) -> Stored:
-        """As a product takes it."""
-        return self._heads(x, x.width, takes_rope=False)
-
-    def _computed(self, x: Value, scale: float = 1) -> Stored:
-        """In a new buffer, with nothing due."""
-        method, arguments = self._call(x)
-        source = x.inputs[0] if isinstance(x, Product) else x
-        output = self.tape.new_buffer(x.width, source.buffer.wanted_only)
-        self.tape.record(method, *arguments, (output.index, scale, False))
-        return _whole(output)
-
-    def _call(self, x: Value) -> tuple[Callable[..., None], list[Any]]:
-        """The plan's method that writes `x` to a target, and its other arguments."""
-        if isinstance(x, Product) and not x.result:
-            return x.method, [*map(self._operand, x.inputs), *x.weights]
-        return self._plan.add_copy, [self._operand(self._stored(x))]
-
-    def _apply(
-        self, method: Callable[..., None], values: list[Value], *settings: Any, width: int = 0
-    ) -> Stored:
-        """A method of the plan that takes plain inputs. By default the first gives the width."""
-        inputs = [self._plain(x) for x in values]
-        output = self.tape.new_buffer(width or inputs[0].width, inputs[0].buffer.wanted_only)
-        self.tape.record(method, *map(self._operand, inputs), *settings, output.index)
-        return _whole(output)
-
-    def _operand(self, x: Stored) -> Operand:
-        norm = self._norm_weights(x.norm) if x.norm else None
-        angles = self._angles_of(x.rope, x.buffer.wanted_only) if x.rope else None
-        return Operand(
-            self.tape.locate(x.buffer),
-            x.start,
-            x.width,
-            x.head_size or x.width,
-            norm,
-            angles.buffer.index if angles else NO_BUFFER,
-        )
-
-    def _norm_weights(self, norm: Norm) -> tuple[Floats, float]:
-        return padded(self._tensors.read(norm.weight), _kernels.GROUP), norm.eps
-
-    def _angles_of(self, rope: Rope, wanted_only: bool) -> Stored:
-        if (rope, wanted_only) not in self._angles:
-            if wanted_only:
-                angles = self.wanted_rows(self._angles_of(rope, False))
-            else:
-                angles = _whole(self.tape.new_buffer(rope.rotary_size, wanted_only=False))
-                frequencies = rope.frequencies(self._max_model_len)
-                self.tape.record(self._plan.add_angles, frequencies, rope.gain, angles.buffer.index)
-            self._angles[rope, wanted_only] = angles
-        return self._angles[rope, wanted_only]
-
-    def _read(self, weight: Weight | None) -> Floats | None:
-        return np.ascontiguousarray(self._tensors.read(weight)) if weight else None

@@ -5,6 +5,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from stoker.backends.openvino.runtime import NodeFactory, opset, ov
 from stoker.protocol.errors import StokerError, last_line
 
@@ -25,6 +27,10 @@ def width_of(x: Node) -> int:
 def reshaped(x: Node, *row_shape: int) -> Node:
     """As many rows of this shape as `x` fills."""
     return opset.reshape(x, [-1, *row_shape], False)
+
+
+def scaled(x: Node, scale: float) -> Node:
+    return x if scale == 1 else opset.multiply(x, np.float32(scale))
 
 
 def split_columns(x: Node, sizes: Sequence[int]) -> list[Node]:

@@ -59,7 +59,7 @@ def stored_matrix(
 
     def fill(slab: Weight, span: slice) -> bool:
         if grid := find_grid(tensors.read(slab), size):
-            raw_codes[span] = nibbles(grid.codes ^ _CENTRE if num_experts else grid.codes)
+            raw_codes[span] = nibbles(grid.codes ^ np.uint8(_CENTRE) if num_experts else grid.codes)
             raw_scales.view(float_type.to_dtype())[span] = grid.steps
             raw_offsets.view(float_type.to_dtype())[span] = grid.lowest + _CENTRE * grid.steps
         return grid is not None
