@@ -16,6 +16,8 @@ import safetensors.numpy
 from google.protobuf.message import DecodeError
 
 with atheris.instrument_imports(include=["stoker"]):
+    import gguf_targets
+
     from stoker.backends.bucketing.files import format_buckets, parse_buckets
     from stoker.checkpoint.adapter.files import locate_adapter
     from stoker.checkpoint.adapter.tensors import changes_digest, read_changes
@@ -273,6 +275,8 @@ TARGETS = {
     "bucket_files": (bucket_files, bucket_seeds),
     "tool_calls": (tool_calls, tool_call_seeds),
     "gemma_schemas": (gemma_schemas, gemma_schema_seeds),
+    "gguf_files": (gguf_targets.gguf_files, gguf_targets.file_seeds),
+    "gguf_settings": (gguf_targets.gguf_settings, gguf_targets.setting_seeds),
     "pythonic_arguments": (pythonic_arguments, pythonic_seeds),
     "tekken_files": (tekken_files, tekken_seeds),
 }

@@ -18,6 +18,8 @@ TARGETS = [
     "bucket_files",
     "tool_calls",
     "gemma_schemas",
+    "gguf_files",
+    "gguf_settings",
     "adapters",
     "pythonic_arguments",
     "tekken_files",

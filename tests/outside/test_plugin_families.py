@@ -9,6 +9,7 @@ import torch
 from safetensors.numpy import load_file, save_file
 from support import quantized
 from support.families import FAMILIES
+from support.gguf_files import save_llama_gguf
 from support.hosts import (
     CACHE_TOKENS,
     KINDS,
@@ -192,3 +193,20 @@ def test_a_request_keeps_its_state_while_vllm_waits_for_more_of_its_input(tmp_pa
 def test_reuse_of_pages_is_refused_with_recurrent_layers(kind, flag, tmp_path):
     last = last_words(kind, save_family(tmp_path, "qwen3.5"), flag).splitlines()[-1]
     assert last.endswith(f"does not support {flag} for a model with recurrent layers")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_gguf_file_gives_its_tokens_through_its_own_template(kind, tiny_llama, tmp_path):
+    path = save_llama_gguf(tmp_path / "tiny-Q8_0.gguf", tiny_llama, "Q8_0")
+    messages = [{"role": "user", "content": "Encode 12 objects, s'il vous plaît."}]
+    params = SamplingParams(temperature=0, max_tokens=20, min_tokens=20)
+    (expected,) = LLM(path, backend="native", threads=1).chat(messages, params)
+    flags = *cramped_flags(kind), "--quantization", "gguf", "--load-format", "gguf"
+    with started(kind, path, *flags) as host:
+        host.wait_until_ready()
+        tokens, _ = ask(host, expected.prompt_token_ids, 20)
+        body = {"messages": messages, "temperature": 0, "max_tokens": 20, "min_tokens": 20}
+        reply = host.post("/v1/chat/completions", model="tiny", **body).json
+    assert tokens == list(expected.outputs[0].token_ids)
+    assert reply["usage"]["prompt_tokens"] == len(expected.prompt_token_ids)
+    assert reply["choices"][0]["message"]["content"] == expected.outputs[0].text

@@ -19,6 +19,8 @@ class Hub:
     is_mirror: bool = False  # it has only files: no listing, and no codes with its errors
     refused: dict[str, int] = field(default_factory=dict)  # a status, by file
     stalls: bool = False  # in the middle of the weights
+    has_ranges: bool = True
+    range_bytes: int = 0  # sent in all; such requests are not among the downloads
     downloads: list[str] = field(default_factory=list)
     closed: threading.Event = field(default_factory=threading.Event)
 
@@ -70,6 +72,13 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(hub.refused[name], b"{}", {})
         if name not in files:
             return self._refuse(404, "EntryNotFound")
+        if hub.has_ranges and (
+            asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
+        ):
+            start, data = int(asked[1]), files[name][int(asked[1]) : int(asked[2]) + 1]
+            hub.range_bytes += len(data)
+            span = f"bytes {start}-{start + len(data) - 1}/{len(files[name])}"
+            return self._reply(206, data, {"Content-Range": span})
         if self.command == "GET":
             hub.downloads.append(name)
             if hub.stalls and name.endswith(".safetensors"):

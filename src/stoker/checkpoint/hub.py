@@ -87,11 +87,11 @@ class NoListingError(StokerError):
 def list_files(model: str, revision: str | None) -> tuple[str, list[str]]:
     """The revision's commit, and the paths of its files."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from huggingface_hub import errors, model_info
+    from huggingface_hub import HfApi, errors
 
     with _hub_errors(model, revision, "the list of files"):
         try:
-            info = model_info(model, revision=revision, timeout=_TIMEOUT_SECONDS)
+            info = HfApi().model_info(model, revision=revision, timeout=_TIMEOUT_SECONDS)
         except errors.HfHubHTTPError as error:
             is_plain = type(error) is errors.HfHubHTTPError  # it has none of the hub's codes
             if not is_plain or _status(error) not in (403, 404, 405):
@@ -127,7 +127,10 @@ def _is_inside(name: str) -> bool:
 def read_range(model: str, commit: str, name: str, offset: int, size: int) -> tuple[bytes, int]:
     """Up to `size` bytes of a file, and the size of the whole. Nothing is cached."""
     from huggingface_hub import get_session, hf_hub_url
-    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+    from huggingface_hub.utils import (  # type: ignore[attr-defined]  # public, but not in __all__
+        build_hf_headers,
+        hf_raise_for_status,
+    )
 
     url = hf_hub_url(model, name, revision=commit)
     wanted = {"Range": f"bytes={offset}-{offset + size - 1}", "Accept-Encoding": "identity"}
@@ -164,14 +167,20 @@ def snapshot_folder(model: str, commit: str) -> Path:
 
 
 def cached_snapshots(model: str, revision: str | None) -> list[Path]:
-    """The revision's. With none given, all of them, the latest first."""
+    """The revision's. With none given, all but those of other branches, the latest first."""
+    folder = _cache_folder(model)
     with suppress(OSError, ValueError):
-        if revision is None:
-            snapshots = (_cache_folder(model) / "snapshots").iterdir()
-            return sorted(snapshots, key=lambda path: -path.stat().st_mtime)
-        if not _COMMIT.fullmatch(revision):
-            revision = (_cache_folder(model) / "refs" / revision).read_text().strip()
-        return [snapshot_folder(model, revision)]
+        refs = {
+            path.relative_to(folder / "refs").as_posix(): path.read_text().strip()
+            for path in (folder / "refs").rglob("*")
+            if path.is_file()
+        }
+        if revision is not None:
+            commit = refs.get(revision, revision)
+            return [snapshot_folder(model, commit)] if _COMMIT.fullmatch(commit) else []
+        others = set(refs.values()) - {refs.get("main")}
+        own = (path for path in (folder / "snapshots").iterdir() if path.name not in others)
+        return sorted(own, key=lambda path: -path.stat().st_mtime)
     return []
 
 

@@ -4,8 +4,9 @@ import os
 from pathlib import Path
 
 from stoker.checkpoint.base import Checkpoint
+from stoker.checkpoint.config import ADAPTER_CONFIG_FILE
 from stoker.checkpoint.gguf import finder
-from stoker.checkpoint.gguf.checkpoint import GgufCheckpoint
+from stoker.checkpoint.gguf.checkpoint import GgufCheckpoint, Source
 from stoker.checkpoint.gguf.names import is_gguf_name
 from stoker.checkpoint.hub import download_small_files
 from stoker.checkpoint.openvino import GRAPH_FILE, OpenVINOCheckpoint
@@ -13,24 +14,31 @@ from stoker.checkpoint.safetensors import INDEX_FILE, SINGLE_FILE, SafetensorsCh
 from stoker.protocol.errors import StokerError
 
 # Any of these says that a folder is not to be searched for GGUF files.
-_OWN_FILES = (SINGLE_FILE, INDEX_FILE, GRAPH_FILE, "adapter_config.json")
+_OWN_FILES = (SINGLE_FILE, INDEX_FILE, GRAPH_FILE, ADAPTER_CONFIG_FILE)
 
 
-def locate(model: str, revision: str | None = None) -> Checkpoint:
+def locate(model: str, revision: str | None = None, cache_dir: str | None = None) -> Checkpoint:
     """Downloads all but the weights. A folder or a hub name may end in a GGUF tag, as :Q8_0."""
+    found = _find(model, revision)
+    if isinstance(found, Source):
+        return GgufCheckpoint.open(model, found, revision, cache_dir)
+    return found
+
+
+def _find(model: str, revision: str | None) -> Checkpoint | Source:
     place, tag = model, None
-    if ":" in model and not _exists(model):
+    if ":" in model and "://" not in model and not _exists(model):
         place, _, tag = model.rpartition(":")
     if _exists(place):
         if revision is not None:
             kind = "folder" if _expanded(place).is_dir() else "file"
             raise StokerError(f"a revision applies to hub models, but {place} is a {kind}")
-        return _open_local(model, place, tag)
+        return _find_local(model, place, tag)
     if is_gguf_name(place):
         raise StokerError(f"there is no file {place}; one on the hub is ORG/REPO:FILE.gguf")
     if place.startswith((".", "/", "~")) or place.count("/") > 1:
         raise StokerError(f"there is no folder {place}")
-    return _open_on_hub(model, place, tag, revision)
+    return _find_on_hub(model, place, tag, revision)
 
 
 def _expanded(path: str) -> Path:
@@ -46,31 +54,33 @@ def _has_own_files(folder: Path) -> bool:
     return any(_exists(folder / name) for name in _OWN_FILES)
 
 
-def _open_local(model: str, place: str, tag: str | None) -> Checkpoint:
+def _find_local(model: str, place: str, tag: str | None) -> Checkpoint | Source:
     path = _expanded(place)
     if not path.is_dir():
         if tag is not None:
             raise StokerError(f"{place} is a file, so it takes no tag such as :{tag}")
         if source := finder.in_file(path):
-            return GgufCheckpoint.open(model, source)
+            return source
         raise StokerError(f"{model} is a file; give the folder that holds config.json")
     if (tag or not _has_own_files(path)) and (source := finder.in_folder(path, place, tag or None)):
-        return GgufCheckpoint.open(model, source)
+        return source
     return _open(model, path)
 
 
-def _open_on_hub(model: str, repository: str, tag: str | None, revision: str | None) -> Checkpoint:
+def _find_on_hub(
+    model: str, repository: str, tag: str | None, revision: str | None
+) -> Checkpoint | Source:
     if tag and (source := finder.on_hub(repository, tag, revision)):
-        return GgufCheckpoint.open(model, source, revision)
+        return source
     try:
         folder = download_small_files(model, revision, [INDEX_FILE, GRAPH_FILE])
     except StokerError:
         if source := finder.on_hub(model, None, revision):
-            return GgufCheckpoint.open(model, source, revision)
+            return source
         raise
     # Many repositories of GGUF files also have the config.json of the model that they came from.
     if not _has_own_files(folder) and (source := finder.on_hub(model, None, revision)):
-        return GgufCheckpoint.open(model, source, revision)
+        return source
     return _open(model, folder, commit=folder.name)
 
 

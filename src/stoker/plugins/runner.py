@@ -53,6 +53,15 @@ def read_config(model: str, revision: str | None) -> Config:
     return locate(model, engine_config(model, revision).revision).config
 
 
+def gguf_folder(model: str, revision: str | None) -> str | None:
+    """What a host is given in place of a GGUF model: its config and tokenizer, as their own files.
+
+    Stoker finds the model again from that folder.
+    """
+    checkpoint = locate(model, engine_config(model, revision).revision)
+    return str(checkpoint.folder) if checkpoint.is_gguf else None
+
+
 def open_source(config: EngineConfig) -> Source:
     """All that can fail short of loading. Hosts report failures best from their first process."""
     checkpoint = locate(config.model, config.revision)

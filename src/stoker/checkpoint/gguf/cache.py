@@ -23,12 +23,12 @@ _MAX_IDLE_SECONDS = 30 * 24 * 3600
 _MakeFiles = Callable[[], Mapping[str, str]]
 
 
-def cached_folder(identity: object, make_files: _MakeFiles) -> Path:
+def cached_folder(identity: object, make_files: _MakeFiles, cache_dir: str | None) -> Path:
     """`identity` has a repr that changes with the model's files."""
     key = sha256(f"{_code_digest()} {identity!r}".encode()).hexdigest()[:32]
     make_once = cache(make_files)
     try:
-        return _find_or_write(_cache_root() / key, make_once)
+        return _find_or_write(_cache_root(cache_dir) / key, make_once)
     except OSError as error:
         logger.warning(
             "A GGUF model's tokenizer is kept only for this run (%s); set STOKER_CACHE_DIR",
@@ -42,9 +42,9 @@ def cached_folder(identity: object, make_files: _MakeFiles) -> Path:
         ) from None
 
 
-def _cache_root() -> Path:
+def _cache_root(cache_dir: str | None) -> Path:
     try:
-        return EngineConfig(model="").cache_folder / f"gguf-v{VERSION}"
+        return EngineConfig(model="", cache_dir=cache_dir).cache_folder / f"gguf-v{VERSION}"
     except StokerError:
         raise OSError("there is no home folder") from None
 
@@ -52,7 +52,12 @@ def _cache_root() -> Path:
 @cache
 def _temporary_root() -> Path:
     root, owner = Path(tempfile.mkdtemp(prefix="stoker-gguf-")), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(root, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # and not a process that a host has forked
+            shutil.rmtree(root, ignore_errors=True)
+
     return root
 
 

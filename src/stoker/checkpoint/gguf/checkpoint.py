@@ -52,7 +52,7 @@ class GgufCheckpoint(Checkpoint):
     revision: str | None = None  # as the user gave it
 
     @classmethod
-    def open(cls, name: str, source: Source, revision: str | None = None) -> Self:
+    def open(cls, name: str, source: Source, revision: str | None, cache_dir: str | None) -> Self:
         identity: list[object] = [source]
         for path in source.paths if source.commit is None else []:
             try:
@@ -61,7 +61,7 @@ class GgufCheckpoint(Checkpoint):
                 part = ", a part of the split model" * (len(source.files) > 1)
                 raise StokerError(f"cannot read {path}{part}: {error.strerror}") from None
             identity.append((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-        folder = cached_folder(identity, lambda: _small_files(source))
+        folder = cached_folder(identity, lambda: _small_files(source), cache_dir)
         return cls(name, folder, source.commit, source=source, revision=revision)
 
     @property
@@ -84,8 +84,7 @@ class GgufCheckpoint(Checkpoint):
             if not path.exists():
                 logger.info("Downloading %s (%d of %d)", file, number, len(files))
                 download_file(repository, commit, file)
-        if self.revision is not None:
-            remember_revision(repository, self.revision, commit)
+        remember_revision(repository, self.revision or "main", commit)
 
 
 def _translate(source: Source) -> "Translation":

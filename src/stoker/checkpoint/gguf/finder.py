@@ -78,15 +78,21 @@ def _without_listing(
     repository: str, tag: str | None, revision: str | None, error: StokerError
 ) -> Source | None:
     """The hub is out of reach, or it is a mirror that has only files."""
-    is_mirror = isinstance(error, NoListingError)
-    for snapshot in cached_snapshots(repository, revision):
-        files = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")]
-        whole = [name for name in models_among(files) if {*part_names(name)} <= {*files}]
-        if found := tagged(whole, tag or DEFAULT_TAG) or ([] if tag else whole):
-            return Source(choose(found, None, repository), repository, snapshot.name)
+    cached = {each.name: _whole_models(each) for each in cached_snapshots(repository, revision)}
+    for commit, models in cached.items():
+        if found := tagged(models, tag or DEFAULT_TAG):
+            return Source(choose(found, None, repository), repository, commit)
+    for commit, models in cached.items():
+        if models and tag is None:  # as for a repository that has only one
+            return Source(choose(models, None, repository), repository, commit)
     if tag is None:
         return None
-    if is_mirror and is_gguf_name(tag):
+    if isinstance(error, NoListingError) and is_gguf_name(tag):
         first = part_names(tag)[0]
         return Source(first, repository, commit_of_file(repository, revision, first))
     raise error
+
+
+def _whole_models(snapshot: Path) -> list[str]:
+    files = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")}
+    return [name for name in models_among(files) if files.issuperset(part_names(name))]

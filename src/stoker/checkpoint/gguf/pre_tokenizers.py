@@ -55,3 +55,12 @@ _BY_NAMES = {
     "deepseek-coder": PreTokenizer(_DEEPSEEK_CODER),
 }
 PRE_TOKENIZERS = {name: each for names, each in _BY_NAMES.items() for name in names.split()}
+
+
+def corrected_name(name: str, architecture: str) -> str:
+    """The converter finds the name by tokenising a sample, which misleads it for some families."""
+    if name == "refact" and architecture.startswith("granite"):
+        return "gpt-2"  # Granite 3 does not split off digits, which the sample does not show
+    # transformers 5 gives DBRX's vocabulary GPT-2's rules, whatever tokenizer.json says. Only
+    # Granite Docling, which is a Llama, was trained with those; not Granite 4, OLMo or Phi-4.
+    return "dbrx" if name == "granite-docling" and architecture != "llama" else name

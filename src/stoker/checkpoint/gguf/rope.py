@@ -49,6 +49,11 @@ def rope_parameters(model: Translation, theta: float = 10_000) -> dict[str, Any]
     return parameters
 
 
+def partial_rope_parameters(model: Translation) -> dict[str, Any]:
+    """For a family that rotates only a part of each head, unless its config says otherwise."""
+    return {"partial_rotary_factor": 1.0} | rope_parameters(model)
+
+
 def take_factors(model: Translation, stem: str) -> list[float]:
     """What each of rope's frequencies is divided by."""
     (count,) = model.shape(stem, 1)

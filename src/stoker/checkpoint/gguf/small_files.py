@@ -42,9 +42,8 @@ def small_files(model: Translation) -> dict[str, str]:
     generation = token_ids | _sampling(model)
     if vocabulary.settings.get("suppress_tokens") is not None:
         generation["suppress_tokens"] = vocabulary.settings.array("suppress_tokens", int)
-    config = {key: value for key, value in model.config.items() if value is not None}
     objects = {
-        "config.json": config | token_ids,
+        "config.json": token_ids | model.config,
         "generation_config.json": generation,
         "tokenizer_config.json": tokenizer_config | vocabulary.named_tokens(),
         **_sentence_files(model),

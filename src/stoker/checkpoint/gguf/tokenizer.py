@@ -16,7 +16,7 @@ from tokenizers import (
     processors,
 )
 
-from stoker.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS
+from stoker.checkpoint.gguf.pre_tokenizers import PRE_TOKENIZERS, corrected_name
 from stoker.checkpoint.gguf.vocabulary import Vocabulary
 from stoker.protocol.errors import StokerError, first_line
 
@@ -47,8 +47,7 @@ def _byte_level_bpe(vocabulary: Vocabulary) -> Tokenizer:
     name = settings.text("pre", "default")
     if name == "gemma4":
         return _gemma4(vocabulary)
-    if name == "refact" and vocabulary.architecture.startswith("granite"):
-        name = "gpt-2"  # Granite 3 does not split off digits, which the converter's probe misses
+    name = corrected_name(name, vocabulary.architecture)
     if name == "default":
         raise StokerError(
             f"{vocabulary.origin} does not say how its tokenizer splits text (tokenizer.ggml.pre); "

@@ -44,6 +44,10 @@ _EXPERT_NAMES = {"ffn_gate_inp": "mlp.router"} | {
 }
 
 
+def shared_expert_names(name: str) -> dict[str, str]:
+    return {f"ffn_{part}_shexp": f"{name}.{part}_proj" for part in ("gate", "up", "down")}
+
+
 class Translation:
     """An architecture's function fills in `config` and `names`, and changes the stored tensors."""
 
@@ -121,8 +125,10 @@ class Translation:
             require(len(self.stored[names[0]].shape) == num_axes)
         return self.stored[names[0]].shape
 
-    def change(self, stem: str, function: Callable[[View], View]) -> None:
-        for name in self.find(stem):
+    def change(
+        self, stem: str, function: Callable[[View], View], suffix: str | None = None
+    ) -> None:
+        for name in self.find(stem, suffix):
             with self._fitting(name):
                 self.stored[name] = function(self.stored[name])
 
@@ -134,16 +140,21 @@ class Translation:
             del self.stored[name]
             self.stored |= zip((name.replace(stem, part) for part in sizes), parts, strict=True)
 
-    def join(self, stem: str, *parts: str) -> None:
+    def join(self, stem: str, *parts: str, how: Callable[[list[View]], View] = joined_rows) -> None:
         for first in self.find(parts[0]):
             names = [first.replace(parts[0], part) for part in parts]
             if missing := [name for name in names if name not in self.stored]:
                 raise StokerError(f"{self.origin} lacks the tensor {missing[0]}")
             with self._fitting(first):
-                joined = joined_rows([self.stored[name] for name in names])
+                joined = how([self.stored[name] for name in names])
             for name in names:
                 del self.stored[name]
             self.stored[first.replace(parts[0], stem)] = joined
+
+    def drop_mtp_head(self) -> None:
+        """For a family whose head Stoker does not draft with. It has no part in the answers."""
+        count = self.num_layers
+        self.stored = {k: view for k, view in self.stored.items() if (_parse(k)[0] or 0) < count}
 
     def decoder(self, model_type: str, class_name: str) -> None:
         """The settings and the names that most decoders share."""
@@ -152,21 +163,28 @@ class Translation:
             raise self.error("decoders with bidirectional attention are not supported")
         vocab_size, _ = self.shape("token_embd")
         num_heads = self.uniform("attention.head_count")
+        if not (num_kv_heads := max(self.per_layer("attention.head_count_kv", num_heads))):
+            raise self.error(
+                "attention.head_count_kv is 0 in every layer; llama.cpp's converter writes that "
+                "for a Granite 4 whose layer_types say full_attention in place of attention"
+            )
         key = "attention.key_length"
         self.config |= {
             "model_type": model_type,
             "architectures": [f"{class_name}ForCausalLM"],
             "vocab_size": vocab_size,
             "hidden_size": self.size("embedding_length"),
-            "intermediate_size": min(set(self.per_layer("feed_forward_length", 0))) or None,
             "num_hidden_layers": self.num_layers,
             "num_attention_heads": num_heads,
-            "num_key_value_heads": max(self.per_layer("attention.head_count_kv", num_heads)),
+            "num_key_value_heads": num_kv_heads,
             "head_dim": self.size(key, self.shape("attn_output")[1] // num_heads),
             "max_position_embeddings": settings.count("context_length"),
             "rms_norm_eps": settings.number("attention.layer_norm_rms_epsilon"),
             "tie_word_embeddings": not self.has("output"),
         }
+        # Not feed_forward_length, which for Granite 4 is that of the experts that it may lack.
+        if widths := [self.stored[name].shape[-1] for name in self.find("ffn_down", ".weight")]:
+            self.config["intermediate_size"] = min(widths)
         self.names |= _DECODER_NAMES
 
     def attention(self, query_parts: int = 1) -> None:

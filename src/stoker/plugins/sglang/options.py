@@ -3,7 +3,7 @@
 from typing import Any
 
 from stoker.config.engine import EngineConfig
-from stoker.plugins.runner import engine_config, open_source
+from stoker.plugins.runner import engine_config, gguf_folder, open_source
 from stoker.plugins.settings import read_settings
 from stoker.plugins.sglang.config import PARSER
 from stoker.plugins.startup import refuse, refuse_other_quantization, refuse_with_state
@@ -53,8 +53,24 @@ def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}{_INSTEAD.get(name, '')}"
 
 
+def _replace_gguf(args: Any) -> None:
+    """SGLang's own reading of GGUF knows fewer families, and makes other tokens for some."""
+    if (folder := gguf_folder(args.model_path, args.revision)) is None:
+        return
+    # SGLang takes what follows a colon in a request's model for an adapter's name.
+    args.served_model_name = args.served_model_name or args.model_path.replace(":", "-")
+    if args.tokenizer_path in (None, args.model_path):
+        args.tokenizer_path = folder
+    args.model_path = folder
+    if args.quantization == "gguf":
+        args.quantization = None
+    if args.load_format == "gguf":
+        args.load_format = "auto"
+
+
 def choose_options(args: Any) -> None:
     """`args` is what the user asked for, before SGLang has filled anything in."""
+    _replace_gguf(args)
     _refuse_unsupported(args)
     args.device = "cpu"  # where SGLang's own tensors are, whatever runs the model
     args.attention_backend = "torch_native"  # never called, but it needs no kernels

@@ -6,7 +6,7 @@ from typing import Any
 from stoker.checkpoint.loader import locate
 from stoker.config.engine import EngineConfig
 from stoker.models import describe_model
-from stoker.plugins.runner import engine_config, open_source, read_config
+from stoker.plugins.runner import engine_config, gguf_folder, open_source, read_config
 from stoker.plugins.startup import refuse, refuse_other_quantization, refuse_with_state
 from stoker.plugins.vllm.openvino_variables import read_vllm_settings
 
@@ -30,6 +30,20 @@ def translate(config: Any) -> tuple[EngineConfig, int | None]:
         num_tokens = cache.num_gpu_blocks_override * cache.block_size
         return replace(engine, kv_cache_tokens=num_tokens), None
     return engine, cache.kv_cache_memory_bytes or settings.cache_bytes
+
+
+def replace_gguf(args: Any) -> None:
+    """`args` is vLLM's `EngineArgs`, before any config is made of them."""
+    if (folder := gguf_folder(args.model, args.revision)) is None:
+        return
+    args.served_model_name = args.served_model_name or args.model
+    if args.tokenizer == args.model:
+        args.tokenizer = None
+    args.model = folder
+    if args.quantization == "gguf":
+        args.quantization = None
+    if args.load_format == "gguf":
+        args.load_format = "auto"
 
 
 def hide_quantization(model: Any) -> None:

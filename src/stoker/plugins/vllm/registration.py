@@ -5,11 +5,13 @@ from typing import Any
 import torch
 from vllm import ModelRegistry
 from vllm.config import ModelConfig
+from vllm.engine import arg_utils
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 from vllm.platforms import current_platform
 
+from stoker.plugins.runner import gguf_folder
 from stoker.plugins.startup import enter_host
-from stoker.plugins.vllm.options import can_reuse_pages, hide_quantization
+from stoker.plugins.vllm.options import can_reuse_pages, hide_quantization, replace_gguf
 from stoker.protocol.errors import StokerError
 
 
@@ -42,3 +44,22 @@ def register() -> None:
     ModelConfig.is_prefix_caching_supported = property(can_reuse_pages)
     for suffix in "ForCausalLM", "ForConditionalGeneration", "UnifiedForConditionalGeneration":
         MODELS_CONFIG_MAP.pop(f"Gemma4{suffix}", None)  # it only chooses among GPU kernels
+    _accept_gguf()
+
+
+def _accept_gguf() -> None:
+    """vLLM reads no GGUF, and reads a model's files before it asks the platform anything."""
+    create_config, find_offline = (
+        arg_utils.EngineArgs.create_engine_config,
+        arg_utils.get_model_path,
+    )
+
+    def create_engine_config(args: Any, *others: Any, **options: Any) -> Any:
+        replace_gguf(args)
+        return create_config(args, *others, **options)
+
+    def get_model_path(model: str, revision: str | None = None) -> Any:
+        return model if gguf_folder(model, revision) else find_offline(model, revision)
+
+    arg_utils.EngineArgs.create_engine_config = create_engine_config
+    arg_utils.get_model_path = get_model_path

@@ -2,7 +2,17 @@
 
 from collections.abc import Callable
 
-from stoker.checkpoint.gguf.architectures import bert, gemma, granite, llama, qwen
+from stoker.checkpoint.gguf.architectures import (
+    bert,
+    deepseek,
+    gemma,
+    granite,
+    lfm2,
+    llama,
+    qwen,
+    qwen3_5,
+    qwen4,
+)
 from stoker.checkpoint.gguf.header import Metadata
 from stoker.checkpoint.gguf.translation import Translation
 from stoker.checkpoint.views import Views
@@ -10,18 +20,29 @@ from stoker.protocol.errors import StokerError
 
 ARCHITECTURES: dict[str, Callable[[Translation], None]] = {
     "bert": bert.bert,
+    "deepseek2": deepseek.deepseek2,
     "gemma3": gemma.gemma3,
     "gemma4": gemma.gemma4,
+    "glm4": deepseek.glm4,
+    "glm4moe": deepseek.glm4_moe,
     "gpt-oss": llama.gpt_oss,
     "granite": granite.granite,
+    "granitehybrid": granite.granite,
     "granitemoe": granite.granite,
+    "lfm2": lfm2.lfm2,
+    "lfm2moe": lfm2.lfm2,
     "llama": llama.llama,
+    "mistral3": llama.mistral3,
+    "olmo2": llama.olmo,
     "phi3": llama.phi3,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
-    "qwen35": qwen.qwen3_5,
-    "qwen35moe": qwen.qwen3_5,
+    "qwen35": qwen3_5.qwen3_5,
+    "qwen35moe": qwen3_5.qwen3_5,
     "qwen3moe": qwen.qwen3_moe,
+    "qwen3next": qwen3_5.qwen3_next,
+    "qwen4exp": qwen4.qwen4,
+    "smollm3": llama.smollm3,
 }
 _OTHER_KINDS = {
     "adapter": "is a LoRA adapter in GGUF, which is not supported; use the PEFT adapter",
@@ -50,7 +71,8 @@ def translate(metadata: Metadata, stored: Views, origin: str) -> Translation:
     if not stored:
         raise StokerError(f"{origin} holds no weights, only a vocabulary")
     model = Translation(metadata, stored, origin)
-    if model.settings.get("nextn_predict_layers") and not model.layers_with("attn_norm")[0]:
+    has_first_layer = any(name.startswith("blk.0.") for name in stored)
+    if model.settings.get("nextn_predict_layers") and not has_first_layer:
         raise StokerError(f"{origin} holds only an MTP head; give the model's own file")
     ARCHITECTURES[model.architecture](model)
     return model

@@ -83,7 +83,7 @@ def _shared(model: Translation, full_rope: dict[str, Any]) -> None:
     }
     model.config |= {
         "hidden_activation": "gelu_pytorch_tanh",
-        "sliding_window": window or None,
+        "sliding_window": window or model.config["max_position_embeddings"],
         "layer_types": model.sliding_layers(period=6 if window else 1),
         "rope_parameters": {FULL: full_rope, SLIDING: sliding_rope},
     }

@@ -1,0 +1,111 @@
+"""ORG/REPO:TAG, against a hub on loopback."""
+
+import pytest
+from huggingface_hub import constants
+from support.hub import MODEL, serve_hub
+
+from stoker.checkpoint.loader import locate
+from stoker.protocol.errors import StokerError
+
+NAMES = ["m-Q4_K_M.gguf", "m-Q4_K_S.gguf", "m-UD-Q2_K.gguf", "m-Q2_K.gguf", "m-BF16.gguf"]
+OTHERS = ["mmproj-F16.gguf", "mtp-m-Q4_K_M.gguf", "m-imatrix.gguf"]
+
+
+@pytest.fixture
+def hub(tiny_gguf, changed, tmp_path, monkeypatch):
+    first = changed(name="Q8_0/m-Q8_0.gguf", kind="Q8_0", split_max_tensors=12)
+    with serve_hub(tiny_gguf.parent) as hub:
+        files = hub.revisions["main"] = dict.fromkeys(NAMES + OTHERS, tiny_gguf.read_bytes())
+        files |= {f"Q8_0/{path.name}": path.read_bytes() for path in first.parent.iterdir()}
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
+        settings = {
+            "ENDPOINT": hub.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": template,
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("STOKER_CACHE_DIR", str(tmp_path / "cache"))
+        monkeypatch.setattr("stoker.checkpoint.gguf.parts._FIRST_REQUEST_BYTES", 4096)
+        yield hub
+
+
+def fetched(name, revision=None):
+    checkpoint = locate(name, revision)
+    checkpoint.fetch_weights()
+    assert "model.norm.weight" in checkpoint.tensors()
+    return [path.name for path in checkpoint.weight_files]
+
+
+@pytest.mark.parametrize(
+    ("tag", "file"),
+    [
+        ("", "m-Q4_K_M.gguf"),
+        (":q4_k_s", "m-Q4_K_S.gguf"),
+        (":Q2_K", "m-Q2_K.gguf"),
+        (":UD-Q2_K", "m-UD-Q2_K.gguf"),
+        (":m-BF16.gguf", "m-BF16.gguf"),
+    ],
+)
+def test_only_the_tagged_file_is_downloaded(hub, tag, file):
+    assert fetched(MODEL + tag) == hub.downloads == [file]
+
+
+def test_a_split_model_in_a_subfolder(hub):
+    assert fetched(f"{MODEL}:Q8_0") == [f"m-Q8_0-0000{n}-of-00002.gguf" for n in (1, 2)]
+    assert len(hub.downloads) == 2
+
+
+@pytest.mark.parametrize("has_ranges", [True, False])
+def test_the_config_and_the_tokenizer_need_only_the_header(hub, has_ranges, tiny_gguf):
+    hub.has_ranges = has_ranges
+    remote, local = locate(f"{MODEL}:Q4_K_M"), locate(str(tiny_gguf))
+    for name in "config.json", "tokenizer.json", "tokenizer_config.json":
+        assert (remote.folder / name).read_text() == (local.folder / name).read_text()
+    assert not remote.weight_files[0].exists()
+    if has_ranges:
+        assert not hub.downloads and 0 < hub.range_bytes < tiny_gguf.stat().st_size / 20
+
+
+def test_a_config_beside_gguf_files_is_passed_over_but_safetensors_are_not(hub, tiny_llama):
+    hub.revisions["main"]["config.json"] = (tiny_llama / "config.json").read_bytes()
+    assert locate(MODEL).is_gguf
+    hub.revisions["main"]["model.safetensors"] = b""
+    assert not locate(MODEL).is_gguf
+
+
+@pytest.mark.parametrize("tag", ["Q5_K_M", "F16", "Q4_K"])
+def test_a_missing_tag_lists_the_choices(hub, tag):
+    choices = "from Q8_0, BF16, Q2_K, Q4_K_M, Q4_K_S, UD-Q2_K"
+    with pytest.raises(StokerError, match=f"has no GGUF file for {tag}; .* {choices}$"):
+        locate(f"{MODEL}:{tag}")
+
+
+def test_what_was_downloaded_is_served_offline(hub, monkeypatch):
+    hub.revisions["old"] = {"old-Q6_K.gguf": hub.revisions["main"][NAMES[0]]}
+    asked = [(f"{MODEL}:Q8_0", None), (MODEL, None), (f"{MODEL}:Q6_K", "old")]
+    online = [fetched(*each) for each in asked]
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert [fetched(*each) for each in asked] == online
+    for name, revision in (f"{MODEL}:BF16", None), (f"{MODEL}:Q8_0", "old"):
+        with pytest.raises(StokerError, match="offline mode is on"):
+            locate(name, revision)
+
+
+def test_a_mirror_without_a_listing_needs_the_files_name(hub):
+    hub.is_mirror = True
+    with pytest.raises(StokerError, match=rf"name one, as in {MODEL}:FILE\.gguf"):
+        locate(f"{MODEL}:Q4_K_M")
+    assert fetched(f"{MODEL}:m-Q4_K_M.gguf") == ["m-Q4_K_M.gguf"]
+
+
+def test_a_gated_or_damaged_file_fails_before_it_is_downloaded(hub):
+    hub.revisions["main"][NAMES[0]] = hub.revisions["main"][NAMES[0]][:-100]
+    with pytest.raises(StokerError, match=rf"{MODEL}:m-Q4_K_M\.gguf is cut off"):
+        locate(MODEL)
+    hub.token = "secret"
+    with pytest.raises(StokerError, match="is gated"):
+        locate(f"{MODEL}:BF16")
+    assert not hub.downloads

@@ -1,0 +1,314 @@
+"""Files made by llama.cpp's own converter, against the checkpoints that they came from.
+
+LLAMA_CPP_PATH is the converter's folder, which `.ci/run outside_programs` installs.
+"""
+
+import io
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tokenizers
+from safetensors.numpy import load_file, save_file
+from support import embedders
+from support.families import FAMILIES
+from support.server import EXACT, Server
+from support.steps import open_backend, relative_error, run_together
+from support.tiny import (
+    CHAT_TEMPLATE,
+    VOCAB_SIZE,
+    random_tokens,
+    reference_logits,
+    save_tiny_checkpoint,
+)
+from support.tokenizers_in_use import save_sentencepiece_tokenizer
+
+from stoker.checkpoint.loader import locate
+from stoker.models import describe_model
+from stoker.protocol.errors import StokerError
+from stoker.text.tokenizer import Tokenizer
+
+pytestmark = pytest.mark.outside
+
+PROMPTS = [random_tokens(length, seed=length) for length in (150, 33)]
+TEXTS = [json.__doc__[:900], " Two  spaces,\n\n\tcafé, 字, 😀 and 12345. ", "x"]
+
+NOT_CONVERTED = {
+    "ministral": "the converter does not take MinistralForCausalLM",
+    "qwen4": "the converter takes only the Qwen4 with experts",
+}
+# What a file does not record is set as llama.cpp assumes it, which is as published models have it.
+AS_ASSUMED = {
+    "mistral-window": {"sliding_window": None},
+    "mixtral": {"sliding_window": None},
+    "qwen2-late-window": {"use_sliding_window": False},
+    "qwen3-moe": {"norm_topk_prob": True, "mlp_only_layers": []},
+    "granite4-no-rope": {"position_embedding_type": "rope"},
+    "gpt-oss": {"swiglu_limit": 7.0},
+    "gemma3": {"query_pre_attn_scalar": 64, "num_hidden_layers": 6, "layer_types": None},
+    "qwen4-moe": {
+        "model_type": "qwen4_exp_text",
+        "output_gate_type": "sigmoid",
+        "indexer_kv_heads": 1,
+        "indexer_compress_ratio": 4,
+    },
+}
+
+
+@pytest.fixture(scope="module")
+def llama_cpp():
+    if not (folder := os.environ.get("LLAMA_CPP_PATH")):
+        pytest.skip("LLAMA_CPP_PATH is not set")
+    return Path(folder)
+
+
+@pytest.fixture(scope="module")
+def convert(llama_cpp, tmp_path_factory):
+    """Gives the first file, which is in a folder of its own."""
+    command = [sys.executable, Path(__file__).with_name("convert_to_gguf.py"), llama_cpp]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=os.environ | {"HF_HUB_OFFLINE": "1"}, **pipes) as process:
+
+        def run(folder, kind="f32", *flags):
+            target = tmp_path_factory.mktemp("gguf")
+            arguments = [folder, "--outtype", kind, "--outfile", target / "model.gguf", *flags]
+            print(json.dumps(list(map(str, arguments))), file=process.stdin, flush=True)
+            failure = json.loads(process.stdout.readline())
+            assert failure is None, failure
+            return min(target.iterdir())
+
+        yield run
+
+
+@pytest.fixture
+def train_sentencepiece(llama_cpp, monkeypatch):
+    monkeypatch.syspath_prepend(llama_cpp / "packages")
+    import sentencepiece
+
+    def train(path, **settings):
+        model = io.BytesIO()
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(json.__doc__.splitlines()),
+            model_writer=model,
+            **{"num_threads": 1, "minloglevel": 2} | settings,
+        )
+        path.write_bytes(model.getvalue())
+        path.with_name("tokenizer.json").unlink()
+        return sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+
+    return train
+
+
+def update_json(path, **values):
+    path.write_text(json.dumps(json.loads(path.read_text()) | values))
+
+
+def save_family(name, folder):
+    """With whatever else the converter expects of the family's published checkpoints."""
+    save_tiny_checkpoint(folder, **FAMILIES[name] | AS_ASSUMED.get(name, {}))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    if name.startswith("gemma4"):
+        save_sentencepiece_tokenizer(folder, metaspace=False)
+        tokenizer = embedders.read_tokenizer(folder)
+        tokenizer.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+        tokenizer.add_special_tokens(["<|turn>", "<|channel>", "<channel|>"])
+        tokenizer.save(str(folder / "tokenizer.json"))
+        settings |= {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    elif name.startswith("glm"):
+        tokenizer = embedders.read_tokenizer(folder)
+        tokenizer.add_special_tokens(["[gMASK]", "<|user|>", "<|observation|>"])
+        tokenizer.save(str(folder / "tokenizer.json"))
+    elif name.startswith("phi"):
+        settings["tokenizer_class"] = "GPT2Tokenizer"
+    update_json(folder / "tokenizer_config.json", **settings)
+    if name.startswith("granite4"):  # transformers 5 saves other names than the published ones
+        update_json(folder / "config.json", layer_types=FAMILIES[name]["layer_types"])
+    if name == "gemma4-unified":
+        update_json(folder / "config.json", architectures=["Gemma4UnifiedForConditionalGeneration"])
+    return folder
+
+
+def flags_for(name):
+    """The tiny checkpoints have no MTP head."""
+    return ["--no-mtp"] * name.startswith(("qwen3.5", "qwen3-next", "qwen4", "glm4-moe"))
+
+
+def logit_errors(path, folder, **options):
+    backend = open_backend(path, threads=1, **options or {"backend": "torch"})
+    actual = np.concatenate(run_together(backend, PROMPTS, [150]))
+    return relative_error(actual, np.concatenate(reference_logits(folder, PROMPTS)))
+
+
+def encoded(model, texts=TEXTS):
+    tokenizer = Tokenizer.read(locate(str(model)).tokenizer_folder)
+    return [tokenizer.encode(text, add_special_tokens=True) for text in texts]
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name not in NOT_CONVERTED])
+def test_a_family_gives_the_same_tokens_and_logits(name, convert, tmp_path):
+    import transformers
+
+    path = convert(save_family(name, tmp_path), "f32", *flags_for(name))
+    assert logit_errors(path, tmp_path).max() < 1e-4
+    texts = [*TEXTS, "a<|im_end|>\n<s> b<|channel>"]
+    assert encoded(path, texts) == encoded(tmp_path, texts)
+    # vLLM and SGLang read the same files through transformers.
+    folder = locate(str(path)).tokenizer_folder
+    assert transformers.AutoConfig.from_pretrained(folder).vocab_size == VOCAB_SIZE
+    made, original = map(transformers.AutoTokenizer.from_pretrained, (folder, tmp_path))
+    assert made(texts).input_ids in (encoded(path, texts), original(texts).input_ids)
+    assert made.chat_template == CHAT_TEMPLATE
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("llama-biased-linear-rope", ["--fuse-qkv"]),
+        ("qwen3.5-moe", ["--fuse-qkv", "--fuse-gate-up-exps"]),
+        ("llama3", ["--split-max-tensors", "5", "--no-tensor-first-split"]),
+    ],
+)
+def test_fused_and_split_files_give_the_same_logits(name, flags, convert, tmp_path):
+    path = convert(save_family(name, tmp_path), "f32", *flags, *flags_for(name))
+    assert logit_errors(path, tmp_path).max() < 1e-4
+
+
+@pytest.mark.parametrize("name", ["llama2", "qwen3.5-moe", "deepseek-v3"])
+@pytest.mark.parametrize(("kind", "limit"), [("f16", 2**-11), ("bf16", 2**-8), ("q8_0", 1 / 200)])
+def test_each_weight_is_within_its_types_error(name, kind, limit, convert, tmp_path):
+    """These three have rows, columns and heads moved. `limit` is a share of the largest value."""
+    original = locate(str(save_family(name, tmp_path)))
+    made = locate(str(convert(tmp_path, kind, *flags_for(name))))
+    model = describe_model(original.config)
+    expected = original.tensors(model.weights_mapper)
+    actual = made.tensors(describe_model(made.config).weights_mapper)
+    for weight in model.weights:
+        values = expected.read(weight)
+        assert np.abs(actual.read(weight) - values).max() <= limit * np.abs(values).max(), weight
+    assert actual.bits(model.embedding) == (8.5 if kind == "q8_0" else None)
+
+
+def test_an_mtp_head_is_read_from_the_models_file(convert, tmp_path):
+    original = locate(str(save_family("qwen3.5", tmp_path)))
+    model, rng = describe_model(original.config), np.random.default_rng(0)
+    added = {
+        weight.name.replace("model.layers.3.", "mtp.layers.0."): rng.random(
+            weight.shape, np.float32
+        )
+        for weight in model.describe_mtp(model).weights
+    }
+    save_file(load_file(tmp_path / "model.safetensors") | added, tmp_path / "model.safetensors")
+    heads = []
+    for checkpoint in locate(str(tmp_path)), locate(str(convert(tmp_path))):
+        model = describe_model(checkpoint.config)
+        head = model.describe_mtp(model)
+        tensors = checkpoint.tensors(head.weights_mapper)
+        heads.append({weight.name: tensors.read(weight) for weight in head.weights})
+    assert "mtp.fc.weight" in heads[0]
+    for name, values in heads[0].items():
+        np.testing.assert_allclose(heads[1][name], values, atol=2e-7, err_msg=name)
+    with pytest.raises(StokerError, match="holds only an MTP head"):
+        locate(str(convert(tmp_path, "f32", "--mtp")))
+
+
+@pytest.mark.parametrize(("name", "has_prefix"), [("llama2", True), ("gemma3", False)])
+def test_sentencepiece_gives_the_same_tokens(
+    name, has_prefix, convert, train_sentencepiece, tmp_path
+):
+    symbols = [] if has_prefix else ["▁▁", "▁▁▁", "\n\n"]  # as Gemma has
+    original = train_sentencepiece(
+        save_family(name, tmp_path) / "tokenizer.model",
+        model_type="bpe",
+        vocab_size=VOCAB_SIZE,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        add_dummy_prefix=has_prefix,
+        user_defined_symbols=symbols,
+    )
+    added = {original.piece_to_id(symbol): {"content": symbol} for symbol in symbols}
+    update_json(tmp_path / "tokenizer_config.json", added_tokens_decoder=added)
+    path = convert(tmp_path)
+    assert encoded(path) == original.encode(TEXTS, add_bos=True)
+    tokenizer = Tokenizer.read(locate(str(path)).tokenizer_folder)
+    assert [tokenizer.decode(ids[1:]) for ids in encoded(path)] == TEXTS
+
+
+def save_wordpiece_tokenizer(folder):
+    special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    tokenizer = tokenizers.BertWordPieceTokenizer()
+    tokenizer.train_from_iterator([json.__doc__], 300, special_tokens=special, show_progress=False)
+    tokenizer = tokenizers.BertWordPieceTokenizer(tokenizer.get_vocab())
+    tokenizer.save(str(folder / "tokenizer.json"))
+    embedders.write_json(folder / "tokenizer_config.json", {"tokenizer_class": "BertTokenizer"})
+
+
+def save_unigram_tokenizer(folder, train_sentencepiece):
+    """Gives the ids of a text, which XLM-RoBERTa shifts by one from SentencePiece's."""
+    original = train_sentencepiece(folder / "sentencepiece.bpe.model", vocab_size=200)
+    ids = {"bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2, "unk_token_id": 3}
+    update_json(folder / "config.json", **ids)
+    return lambda text: [at + 1 if at else 3 for at in original.encode(text)]
+
+
+def pooled(path, route, *flags, **body):
+    with Server(path, *EXACT, *flags) as server:
+        reply = server.post(route, **body)
+    assert reply.status == 200, reply.text
+    return reply.json
+
+
+@pytest.mark.parametrize(("model_type", "mode"), [("bert", "mean"), ("qwen3", "lasttoken")])
+def test_an_embedder_gives_the_same_embeddings(model_type, mode, convert, tmp_path):
+    if model_type == "bert":
+        save_wordpiece_tokenizer(embedders.save_pooled_model(tmp_path))
+    else:
+        embedders.save_pooled_model(tmp_path, "qwen3", num_key_value_heads=1, head_dim=32)
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<|endoftext|>"}
+        update_json(tmp_path / "tokenizer_config.json", **settings)
+    embedders.save_modules(tmp_path, ("Pooling", {"pooling_mode": mode}))
+    texts = [*embedders.TEXTS, TEXTS[1]]
+    reply = pooled(convert(tmp_path), "/v1/embeddings", input=texts)
+    states = embedders.reference_states(tmp_path, texts)
+    expected = np.array([each.mean(0) if mode == "mean" else each[-1] for each in states])
+    actual = [each["embedding"] for each in reply["data"]]
+    np.testing.assert_allclose(actual, embedders.unit(expected), atol=1e-5)
+
+
+def test_an_xlm_roberta_reranker_gives_the_same_scores(convert, train_sentencepiece, tmp_path):
+    import torch
+    import transformers
+
+    embedders.save_reranker(tmp_path, "xlm-roberta", type_vocab_size=1)
+    encode = save_unigram_tokenizer(tmp_path, train_sentencepiece)
+    texts = [embedders.TEXTS[2], TEXTS[1], "ﬁve Ｊ"]
+    reply = pooled(convert(tmp_path), "/v1/rerank", query=embedders.QUERY, documents=texts)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
+    for result in reply["results"]:
+        ids = [0, *encode(embedders.QUERY), 2, 2, *encode(texts[result["index"]]), 2]
+        expected = model(torch.tensor([ids])).logits.sigmoid().item()
+        assert result["relevance_score"] == pytest.approx(expected, abs=1e-5)
+    assert len(reply["results"]) == len(texts)
+
+
+def test_a_bert_reranker_is_refused_because_the_converter_drops_its_pooler(convert, tmp_path):
+    save_wordpiece_tokenizer(embedders.save_reranker(tmp_path))
+    with pytest.raises(StokerError, match="left out this BERT reranker's pooler"):
+        locate(str(convert(tmp_path)))
+
+
+def test_a_qwen3_reranker_gives_the_same_scores(convert, tmp_path):
+    (folder := tmp_path / "Qwen3-Reranker").mkdir()  # the converter goes by the name
+    tokenizer = embedders.read_tokenizer(save_family("qwen3", folder))
+    tokenizer.add_tokens(["yes", "no"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    body = {"query": embedders.QUERY, "documents": embedders.TEXTS[:3]}
+    actual = pooled(convert(folder), "/v1/rerank", **body)["results"]
+    expected = pooled(folder, "/v1/rerank", "--convert", "classify", **body)["results"]
+    assert [each["index"] for each in actual] == [each["index"] for each in expected]
+    scores = [[each["relevance_score"] for each in results] for results in (actual, expected)]
+    np.testing.assert_allclose(*scores, atol=1e-5)
