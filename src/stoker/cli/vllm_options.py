@@ -55,12 +55,14 @@ UNSUPPORTED = {
     "pipeline-parallel-size": _ONE_DEVICE,
     "data-parallel-size": _ONE_DEVICE,
     "load-format": _Unsupported(
-        "safetensors files are read",
-        ("auto", "hf", "safetensors", "fastsafetensors", "runai_streamer"),
+        "safetensors and GGUF files are read",
+        ("auto", "hf", "safetensors", "gguf", "fastsafetensors", "runai_streamer"),
     ),
     "config-format": _Unsupported(_OWN_FILES, ("auto", "hf")),
     "tokenizer-mode": _Unsupported(_OWN_FILES, ("auto", "hf", "slow")),
-    "tokenizer": _Unsupported("put the tokenizer's files in a copy of the checkpoint"),
+    "tokenizer": _Unsupported(
+        "put the tokenizer's files in a copy of the checkpoint; a GGUF file has its own"
+    ),
     "rope-scaling": _IN_CONFIG,
     "rope-theta": _IN_CONFIG,
     "hf-token": _Unsupported("set HF_TOKEN"),

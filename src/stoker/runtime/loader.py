@@ -69,7 +69,8 @@ def load_llm_engine(config: EngineConfig) -> LLMEngine:
     """One language model, for a process that serves nothing."""
     if config.runner == "pooling":
         raise StokerError("embedders and rerankers run only in `stoker serve`")
-    plan = plan_llm(config, locate(config.model, config.revision)).with_adapters({})
+    checkpoint = locate(config.model, config.revision, config.cache_dir)
+    plan = plan_llm(config, checkpoint).with_adapters({})
     plan.fetch_weights()
     cache, draft = _size_caches(weights := _load_llm(plan))
     return start_llm_engine(plan, weights.backend, cache, draft=draft)

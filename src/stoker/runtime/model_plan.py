@@ -103,7 +103,7 @@ class PoolingPlan(ModelPlan):
 
 def plan_model(config: EngineConfig) -> ModelPlan:
     """For the task that its checkpoint is made for, unless `config.runner` says otherwise."""
-    checkpoint = locate(config.model, config.revision)
+    checkpoint = locate(config.model, config.revision, config.cache_dir)
     with errors_naming(config.model):
         if config.runner != "pooling" and as_adapter(checkpoint):
             return plan_llm(config, checkpoint)
@@ -132,7 +132,8 @@ def _plan_adapter(config: EngineConfig, files: AdapterFiles) -> LLMPlan:
     revision = None if os.path.exists(base) else files.config.revision  # noqa: PTH110
     config = replace(config, model=base, revision=revision)
     try:
-        plan = _plan_base(config, locate(base, revision), files.folder if has_tokenizer else None)
+        checkpoint = locate(base, revision, config.cache_dir)
+        plan = _plan_base(config, checkpoint, files.folder if has_tokenizer else None)
     except StokerError as error:
         raise StokerError(f"the adapter's base is {base}, but {error}; {advice}") from None
     adapter = AdapterReader(plan.config, plan.model, plan.renderer).read(files.source, files)
@@ -210,7 +211,10 @@ def _with_default_pooling(recipe: Recipe, model: Model, task: Task) -> Recipe:
 
 def _settle(config: EngineConfig, checkpoint: Checkpoint, model: Model) -> EngineConfig:
     """Chooses the back end and the weights' format, and checks the weights that are on disk."""
-    config = follow_quantization(config, checkpoint.config)
+    if not checkpoint.is_gguf:
+        config = follow_quantization(config, checkpoint.config)
+    elif (asked := config.quantization) not in (None, "gguf"):
+        raise StokerError(f"--quantization is {asked}, but the checkpoint is a GGUF file")
     config = settle_backend(config, checkpoint, model.is_encoder)
     if checkpoint.commit is None:
         check_weights(model, checkpoint)
