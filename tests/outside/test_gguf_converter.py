@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import tokenizers
 from safetensors.numpy import load_file, save_file
-from support import embedders
+from support import embedders, quantized
 from support.families import FAMILIES
 from support.server import EXACT, Server
 from support.steps import open_backend, relative_error, run_together
@@ -190,6 +190,24 @@ def test_each_weight_is_within_its_types_error(name, kind, limit, convert, tmp_p
         values = expected.read(weight)
         assert np.abs(actual.read(weight) - values).max() <= limit * np.abs(values).max(), weight
     assert actual.bits(model.embedding) == (8.5 if kind == "q8_0" else None)
+
+
+def test_gpt_oss_keeps_its_mxfp4_experts(convert, tmp_path):
+    import torch
+
+    stored = quantized.load(save_family("gpt-oss", tmp_path))
+    for name in [name for name in stored if name.endswith("_proj")]:
+        count, inputs, outputs = stored.pop(name).shape
+        blocks = torch.randint(256, (count, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(120, 124, blocks.shape[:3], dtype=torch.uint8)
+        stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+    quantized.save(tmp_path, stored, quantization_config={"quant_method": "mxfp4"})
+    original, made = locate(str(tmp_path)), locate(str(convert(tmp_path)))
+    model = describe_model(made.config)
+    expected, actual = (each.tensors(model.weights_mapper) for each in (original, made))
+    for weight in model.weights:
+        np.testing.assert_array_equal(actual.read(weight), expected.read(weight), weight.name)
+        assert actual.bits(weight) == (4.25 if weight.is_expert else None)
 
 
 def test_an_mtp_head_is_read_from_the_models_file(convert, tmp_path):

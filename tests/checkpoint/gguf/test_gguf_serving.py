@@ -2,13 +2,14 @@
 
 import numpy as np
 import pytest
+from support.adapters import save_peft_adapter
 from support.drafts import always_draft, counters, outputs, without_lookup
 from support.routing import Router
 from support.server import Server
 from support.steps import open_backend, relative_error, run_together
 from support.tiny import random_tokens, reference_logits
 
-from stoker import LLM, SamplingParams
+from stoker import LLM, LoRARequest, SamplingParams
 from stoker.protocol.errors import StokerError
 from stoker.router.tokenization import _folder_on_disk
 from stoker.text.tokenizer import Tokenizer
@@ -40,6 +41,16 @@ def test_a_file_drafts_for_its_own_checkpoint(tiny_gguf, tiny_llama, monkeypatch
     assert counters(llm).accepted_tokens
     with pytest.raises(StokerError, match="--quantization is awq, but the checkpoint is a GGUF"):
         LLM(tiny_gguf, quantization="awq")
+
+
+def test_an_adapter_changes_it_as_it_does_the_checkpoint(tiny_gguf, tiny_llama, tmp_path):
+    save_peft_adapter(tiny_llama, tmp_path, target_modules=["q_proj", "k_proj"])  # the permuted
+    asked = {"lora_request": [LoRARequest("a", 1, tmp_path), None], "use_tqdm": False}
+    actual, expected = (
+        LLM(model, enable_lora=True, **SMALL).generate(["JSON is"] * 2, PARAMS, **asked)
+        for model in (tiny_gguf, tiny_llama)
+    )
+    assert actual == expected and actual[0].outputs != actual[1].outputs
 
 
 def test_a_chat_through_the_router(tiny_gguf, tiny_llama):
