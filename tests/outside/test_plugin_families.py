@@ -209,4 +209,6 @@ def test_a_gguf_file_gives_its_tokens_through_its_own_template(kind, tiny_llama,
         reply = host.post("/v1/chat/completions", model="tiny", **body).json
     assert tokens == list(expected.outputs[0].token_ids)
     assert reply["usage"]["prompt_tokens"] == len(expected.prompt_token_ids)
-    assert reply["choices"][0]["message"]["content"] == expected.outputs[0].text
+    # vLLM holds back a last character that is cut short.
+    texts = reply["choices"][0]["message"]["content"], expected.outputs[0].text
+    assert texts[0].rstrip("\ufffd") == texts[1].rstrip("\ufffd")
