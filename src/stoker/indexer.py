@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import pydantic
 
-from stoker.checkpoint.loader import locate
+from stoker.checkpoint.loader import locate_tokenizer
 from stoker.config.engine import DEFAULT_MAX_INDEX_ENTRIES
 from stoker.protocol.errors import RequestError
 from stoker.protocol.kv_events.events import CacheId
@@ -130,7 +130,7 @@ class KVIndexer:
         if model not in self._renderers:
             with self._loading:
                 if model not in self._renderers:
-                    folder = locate(str(self._sources.get(model, model))).tokenizer_folder
+                    folder = locate_tokenizer(str(self._sources.get(model, model)))
                     self._renderers[model] = Renderer.load(folder, options=AS_IN_TRANSFORMERS)
         return self._renderers[model]
 

@@ -139,6 +139,8 @@ def test_older_spelling_means_the_same(family, tmp_path):
     else:
         spell_rope_as_transformers_4(config.get("text_config", config), rope)
     config["torch_dtype"] = config.pop("dtype")
+    if config["model_type"].startswith("qwen4"):
+        config["layer_types"][-1] = "qwen_sparse_attention"
     if config["model_type"] in ("qwen2", "qwen3"):
         del config["layer_types"]
     (tmp_path / "config.json").write_text(json.dumps(config))

@@ -28,6 +28,11 @@ TARGETS = {
     "phi3-window": "all-linear",  # qkv_proj and gate_up_proj
     "qwen3.5": "all-linear",
     "granite4-moe": r".*(self_attn\.._proj|shared_mlp\.(in|out)put_linear)",
+    # These reorder the rows of what they store.
+    "glm4": "all-linear",
+    "granite4-mamba": r".*(self_attn\.._proj|mamba\.in_proj)",
+    "qwen3-next": r".*_attn\.(q_proj|o_proj|in_proj_qkvz|in_proj_ba)",
+    "deepseek-v3": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"],
 }
 VARIED = {
     "r": 6,

@@ -27,6 +27,9 @@ from support.tiny import (
 )
 from support.tokenizers_in_use import save_sentencepiece_tokenizer
 
+from stoker.checkpoint.gguf.header import read_header
+from stoker.checkpoint.gguf.tokenizer import tokenizer_json
+from stoker.checkpoint.gguf.vocabulary import Vocabulary
 from stoker.checkpoint.loader import locate
 from stoker.models import describe_model
 from stoker.protocol.errors import StokerError
@@ -330,3 +333,26 @@ def test_a_qwen3_reranker_gives_the_same_scores(convert, tmp_path):
     assert [each["index"] for each in actual] == [each["index"] for each in expected]
     scores = [[each["relevance_score"] for each in results] for results in (actual, expected)]
     np.testing.assert_allclose(*scores, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llama-bpe",
+        "llama-spm",
+        "qwen2",
+        "phi-3",
+        "gemma-4",
+        "starcoder",
+        "deepseek-coder",
+        "bert-bge",
+    ],
+)
+def test_a_real_vocabulary_gives_llama_cpps_tokens(llama_cpp, name):
+    path = llama_cpp / "models" / f"ggml-vocab-{name}.gguf"
+    made = tokenizer_json(Vocabulary(read_header(path, name).metadata, name))
+    end = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(end).split(end)
+    expected = [list(map(int, row.split())) for row in Path(f"{path}.out").read_text().splitlines()]
+    encoded = tokenizers.Tokenizer.from_str(made).encode_batch(texts, add_special_tokens=False)
+    assert len(texts) > 40 and [each.ids for each in encoded] == expected

@@ -198,6 +198,8 @@ def test_tools_that_a_message_makes_the_template_leave_out_are_shown_as_text():
     messages = [said("system", "bare"), user(1), calling(2), result(2)]
     tools = [tool("weather", {}, description="The forecast.")]
     assert "- weather: The forecast." in render(source, *messages, tools=tools)
+    asking = [messages[0], said("user", "What is the forecast?")]
+    assert "- weather: The forecast." in render(source, *asking, tools=tools)
 
 
 def test_tools_reach_a_template_that_calls_them_xml_tools():

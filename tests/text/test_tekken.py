@@ -77,10 +77,11 @@ def test_a_checkpoints_own_template_comes_before_tekkens(tmp_path):
     save_tekken(tmp_path, tekken(13))
     (tmp_path / "tokenizer-compat").mkdir()
     (tmp_path / "tokenizer-compat/chat_template.jinja").write_text("compatible")
-    assert find_sources(tmp_path, {}) == {"default": "compatible"}
+    assert find_sources(tmp_path, {})["default"] == "compatible"
     (tmp_path / "chat_template.json").write_text('{"chat_template": "processor"}')
-    assert find_sources(tmp_path, {}) == {"default": "processor"}
-    assert find_sources(tmp_path, {"chat_template": "own"}) == {"default": "own"}
+    assert find_sources(tmp_path, {})["default"] == "processor"
+    assert "[AVAILABLE_TOOLS]" in find_sources(tmp_path, {})["tool_use"]  # since it shows none
+    assert find_sources(tmp_path, {"chat_template": "tools"}) == {"default": "tools"}
 
 
 @pytest.mark.parametrize("is_tekken", [True, False])

@@ -32,9 +32,7 @@ class NgramLookup:
         hashes = np.bitwise_xor.accumulate(self._contexts(batch) * self._multipliers, axis=1)[:, 1:]
         by_head = hashes.repeat(table.num_heads // (table.order - 1), axis=1)
         rows, places = np.unique(by_head % self._sizes + self._offsets, return_inverse=True)
-        values = np.empty((len(rows), table.head_size), np.float32)
-        for at, row in enumerate(rows.tolist()):
-            values[at] = self._tensors.read(self._rows.rows(row, 1))
+        values = self._tensors.read_rows(self._rows.name, rows.tolist())
         return values[places].reshape(len(by_head), table.width)
 
     def _contexts(self, batch: StepBatch) -> NDArray[np.int64]:

@@ -25,6 +25,13 @@ def locate(model: str, revision: str | None = None, cache_dir: str | None = None
     return found
 
 
+def locate_tokenizer(model: str) -> Path:
+    """Its folder. One that has a tokenizer.json is taken as it is, whatever weights it holds."""
+    if _exists(Path(model, "tokenizer.json")):
+        return _expanded(model)
+    return locate(model).tokenizer_folder
+
+
 def _find(model: str, revision: str | None) -> Checkpoint | Source:
     place, tag = model, None
     if ":" in model and "://" not in model and not _exists(model):

@@ -6,6 +6,8 @@ so that all of it counts as our memory. Nor does it give FP8 to NumPy.
 
 import math
 import mmap
+import os
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -77,7 +79,12 @@ def file_views(path: Path) -> Views:
     except OSError as error:
         raise StokerError(f"cannot read {path}: {error.strerror}") from None
     return {
-        name: View(entry.dtype, entry.shape, partial(_read, path, data_start, entry))
+        name: View(
+            entry.dtype,
+            entry.shape,
+            partial(_read, path, data_start, entry),
+            gather=partial(_gather, path, data_start, entry),
+        )
         for name, entry in entries.items()
     }
 
@@ -125,6 +132,21 @@ def _read(path: Path, data_start: int, entry: _Entry, index: Index) -> NDArray[A
     except (OSError, ValueError) as error:
         raise _damaged(path, error) from None
     return values
+
+
+def _gather(path: Path, data_start: int, entry: _Entry, rows: Sequence[int]) -> NDArray[Any]:
+    dtype, width = DTYPES[entry.dtype], entry.shape[1]
+    size = width * dtype.itemsize
+    offsets = [data_start + entry.data_offsets[0] + row * size for row in rows]
+    try:
+        with path.open("rb", buffering=0) as file:
+            for offset in offsets if hasattr(os, "posix_fadvise") else ():
+                # So that the disk fetches them all at once.
+                os.posix_fadvise(file.fileno(), offset, size, os.POSIX_FADV_WILLNEED)
+            data = b"".join(os.pread(file.fileno(), size, offset) for offset in offsets)
+        return np.frombuffer(data, dtype).reshape(len(rows), width)
+    except (OSError, ValueError) as error:
+        raise _damaged(path, error) from None
 
 
 def _copy(file: int, start: int, strides: list[int], values: NDArray[Any]) -> None:

@@ -1,6 +1,6 @@
 """A tensor as something to read rows from, whether or not a file holds it in that form."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,6 +32,13 @@ class View:
     shape: tuple[int, ...]
     read: Callable[[Index], NDArray[Any]]  # the caller may overwrite the result
     bits: float | None = None  # for each value, scales included, if it is stored quantised
+    # Rows of a matrix, in any order: quicker than reading each.
+    gather: Callable[[Sequence[int]], NDArray[Any]] | None = None
+
+    def read_rows(self, rows: Sequence[int]) -> NDArray[Any]:
+        if self.gather:
+            return self.gather(rows)
+        return np.concatenate([self.read((slice(row, row + 1),)) for row in rows])
 
     def read_all(self) -> NDArray[Any]:
         return self.read(())
@@ -40,7 +47,10 @@ class View:
         """The tensor at `number` along the first axis, such as one expert of a stack."""
         at = slice(number, number + 1)
         return replace(
-            self, shape=self.shape[1:], read=lambda index: self.read((at, *index))[0, ...]
+            self,
+            shape=self.shape[1:],
+            read=lambda index: self.read((at, *index))[0, ...],
+            gather=None,
         )
 
 

@@ -1,7 +1,7 @@
 """How a model names its weights, and how a back end reads them, a few rows at a time."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from pathlib import Path
@@ -125,6 +125,10 @@ class Tensors:
 
     def read(self, weight: Weight) -> Floats:
         return self._read(weight).astype(np.float32, copy=False)
+
+    def read_rows(self, name: str, rows: Sequence[int]) -> Floats:
+        """Scattered rows of a stored matrix."""
+        return self._stored[name].read_rows(rows).astype(np.float32, copy=False)
 
     def num_rows(self, name: str) -> int:
         """Of a tensor whose size the config does not state; 0 if there is none."""

@@ -10,7 +10,7 @@ from functools import partial
 from prometheus_client import CollectorRegistry, Gauge
 from starlette.responses import Response
 
-from stoker.checkpoint.loader import locate
+from stoker.checkpoint.loader import locate_tokenizer
 from stoker.config.engine import DEFAULT_MAX_INDEX_ENTRIES, PolicyName
 from stoker.config.server import ServerConfig
 from stoker.entrypoints.server import Server
@@ -58,7 +58,7 @@ def route(
     index = KVIndex(scoring.tier_weights, scoring.max_entries)
     renderers = {
         name: Renderer.load(
-            locate(source).tokenizer_folder,
+            locate_tokenizer(source),
             chat_template=scoring.chat_template,
             options=AS_IN_TRANSFORMERS,
         )

@@ -3,9 +3,9 @@
 import re
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
@@ -100,18 +100,18 @@ class ShardedTables(WeightsMapper):
 
 
 def _end_to_end(name: str, numbered: dict[int, View]) -> View:
-    """Read a row at a time."""
     shards = [view for _, view in sorted(numbered.items())]
     row_shapes = {shard.shape[1:] for shard in shards}
     if max(numbered) != len(shards) - 1 or [len(shape) for shape in row_shapes] != [1]:
         raise StokerError(f"a shard of {name} is missing, or differs from the others")
     starts = list(accumulate((shard.shape[0] for shard in shards), initial=0))
 
-    def read(index: Index) -> NDArray[Any]:
-        rows = []
-        for row in range(index[0].start, index[0].stop):
-            at = bisect_right(starts, row) - 1
-            rows.append(shards[at].read((slice(row - starts[at], row - starts[at] + 1),)))
-        return np.concatenate(rows)
+    def gather(rows: Sequence[int]) -> NDArray[Any]:
+        runs = groupby(rows, lambda row: bisect_right(starts, row) - 1)
+        parts = [shards[at].read_rows([row - starts[at] for row in run]) for at, run in runs]
+        return np.concatenate(parts)
 
-    return replace(shards[0], shape=(starts[-1], shards[0].shape[1]), read=read)
+    def read(index: Index) -> NDArray[Any]:
+        return gather(range(index[0].start, index[0].stop))
+
+    return replace(shards[0], shape=(starts[-1], shards[0].shape[1]), read=read, gather=gather)

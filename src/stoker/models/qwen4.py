@@ -24,7 +24,7 @@ from stoker.models.qwen3_5 import (
 )
 from stoker.protocol.errors import StokerError
 
-_INDEXED = "indexed_attention"
+_INDEXED = ("indexed_attention", "qwen_sparse_attention")  # the same as FULL here
 _DEFAULTS = {
     "partial_rotary_factor": 1,
     "indexer_head_dim": 256,
@@ -84,7 +84,7 @@ def qwen4_moe(config: Config) -> Decoder:
 
 def _decoder(config: Config, mlp: Callable[[DecoderBuilder, int], Mlp]) -> Decoder:
     if isinstance(listed := config.get("layer_types"), list):
-        config = config.with_values(layer_types=[FULL if k == _INDEXED else k for k in listed])
+        config = config.with_values(layer_types=[FULL if k in _INDEXED else k for k in listed])
     build = hybrid_builder(config, (r"^(?=hyper_connection_mixer\.)", "model."))
     period = config.count("full_attention_interval", 4)
     kinds = build.layer_types(lambda layer: LINEAR if (layer + 1) % period else FULL, LINEAR)

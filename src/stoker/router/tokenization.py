@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 
 import msgspec
 
-from stoker.checkpoint.loader import locate
+from stoker.checkpoint.loader import locate_tokenizer
 from stoker.protocol.errors import RequestError, StokerError
 from stoker.protocol.request import ChatPrompt, Prompt, TokenPrompt
 from stoker.text.renderer import AS_IN_TRANSFORMERS, Renderer
@@ -119,7 +119,7 @@ class RendererCache:
 
 def _folder_on_disk(source: str) -> Path:
     if os.path.exists(source):  # noqa: PTH110  (Path's method raises on a name that is too long)
-        return locate(source).tokenizer_folder
+        return locate_tokenizer(source)
     from huggingface_hub import try_to_load_from_cache
 
     with suppress(ValueError, OSError):  # it is not even a hub name

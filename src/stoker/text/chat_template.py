@@ -71,7 +71,7 @@ class _Template:
         for form, given in self._forms(conversation, variables, adapts):
             try:
                 text = self._render(form, given)
-                if not adapts or not _leaves_out_tools(form, text):
+                if not adapts or not self._leaves_out_tools(form, given, text):
                     return text
             except RequestError:  # past the sandbox's limit of time or length
                 raise
@@ -80,6 +80,22 @@ class _Template:
         assert refusal is not None
         cause = unescape(first_line(refusal))
         raise RequestError(f"the chat template rejected the messages: {cause}", "messages")
+
+    def _leaves_out_tools(
+        self, conversation: Conversation, variables: Mapping[str, Any], text: str
+    ) -> bool:
+        """A message can make a template do so, as `/system_override` does SmolLM3's."""
+        function = conversation.tools[0].get("function") if conversation.tools else None
+        if not isinstance(function, Mapping):
+            return False
+        # Earlier calls show the name too. A single word passes through any quoting unchanged.
+        words = _WORD.findall(str(function.get("description") or ""), 0, _DESCRIPTION_START)
+        word = max(words, key=len) if words else str(function.get("name", ""))
+        if text.count(word) > str(conversation.messages).count(word):
+            return False
+        return word not in text or text == self._render(
+            conversation._replace(tools=None), variables
+        )
 
     def _forms(
         self, conversation: Conversation, variables: Mapping[str, Any], adapts: bool
@@ -197,16 +213,6 @@ def _loops_over_content(tree: nodes.Template) -> Iterator[bool]:
                 yield True
             case nodes.Getitem(arg=nodes.Const(value="content")):
                 yield True
-
-
-def _leaves_out_tools(conversation: Conversation, text: str) -> bool:
-    """A message can make a template do so, as `/system_override` does SmolLM3's."""
-    function = conversation.tools[0].get("function") if conversation.tools else None
-    if not isinstance(function, Mapping):
-        return False
-    # Earlier calls show the name too. A single word passes through any quoting unchanged.
-    words = _WORD.findall(str(function.get("description") or ""), 0, _DESCRIPTION_START)
-    return (max(words, key=len) if words else str(function.get("name", ""))) not in text
 
 
 def _check_roles(messages: list[Message], template: _Template, text: str) -> None:

@@ -11,7 +11,19 @@ from stoker.utils.files import read_json, read_text
 
 
 def checkpoint_sources(folder: Path, tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
-    """Jinja sources by name, from the first place that has any."""
+    """Jinja sources by name."""
+    sources = _written_sources(folder, tokenizer_config)
+    # Mistral Small 3 and 3.1 were trained on tools, but their templates show none.
+    if any("tools" in each for each in sources.values()):
+        return sources
+    path = folder / TEKKEN_FILE
+    if path.exists() and (source := chat_template(read_tekken(path, TekkenHeader))):
+        return sources | {"tool_use" if sources else "default": source}
+    return sources
+
+
+def _written_sources(folder: Path, tokenizer_config: Mapping[str, Any]) -> dict[str, str]:
+    """From the first place that has any."""
     files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
     if (folder / "chat_template.jinja").exists():
         files["default"] = folder / "chat_template.jinja"
@@ -25,9 +37,6 @@ def checkpoint_sources(folder: Path, tokenizer_config: Mapping[str, Any]) -> dic
     # Qwen4 lays conversations out in code of its own, and keeps this for those that run none.
     if (path := folder / "tokenizer-compat/chat_template.jinja").exists():
         return {"default": read_text(path)}
-    if (path := folder / TEKKEN_FILE).exists():
-        source = chat_template(read_tekken(path, TekkenHeader))
-        return {"default": source} if source else {}
     return {}
 
 

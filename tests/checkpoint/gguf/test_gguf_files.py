@@ -13,9 +13,11 @@ from gguf import GGMLQuantizationType as Type
 from support.gguf_files import llama_contents
 
 from stoker.checkpoint.generation import GenerationDefaults
+from stoker.checkpoint.gguf.names import models_among
 from stoker.checkpoint.gguf.parts import open_local
 from stoker.checkpoint.gguf.tensors import QUANTIZED_TYPES, stored_view
-from stoker.checkpoint.loader import locate
+from stoker.checkpoint.loader import locate, locate_tokenizer
+from stoker.checkpoint.quantize import find_grid
 from stoker.protocol.errors import StokerError
 from stoker.text.renderer import Renderer
 
@@ -74,7 +76,7 @@ def test_stop_tokens_sampling_defaults_and_named_templates(changed, caplog):
     assert defaults.eos_token_ids == {0, 2, 7, 8}  # 0 is <|endoftext|>, which is known by its text
     assert defaults.sampling == {"temperature": 0.6, "top_k": 20, "repetition_penalty": 1.05}
     assert defaults.suppressed_ids == (9,)
-    assert "not used: mirostat" in caplog.text
+    assert "not used: ['mirostat']" in caplog.text
     templates = Renderer.load(checkpoint.tokenizer_folder).tokenizer.config["chat_template"]
     assert [each["name"] for each in templates] == ["default", "tool_use"]
 
@@ -231,3 +233,55 @@ def test_a_cache_that_cannot_be_written_is_done_without(tiny_gguf, tiny_llama, c
     metadata, _ = llama_contents(tiny_llama)
     assert checkpoint.config.get("hidden_size") == metadata["llama.embedding_length"]
     assert "kept only for this run" in caplog.text
+
+
+@pytest.mark.parametrize(("stored", "gain"), [(0.878, None), (1.25, 1.25)])
+def test_a_yarn_factor_that_transformers_ignores_is_ignored(stored, gain, changed):
+    scaling = {"type": "yarn", "factor": 4.0, "yarn_attn_factor": stored}
+    path = changed({f"llama.rope.scaling.{key}": value for key, value in scaling.items()})
+    assert locate(str(path)).config.section("rope_parameters").get("attention_factor") == gain
+
+
+def test_turn_marks_that_were_exported_as_ordinary_tokens_stay_whole_and_stop(changed):
+    types = {"tokenizer.ggml.token_type": [1] * 400 + [5] * 3, "tokenizer.ggml.eos_token_id": 0}
+    checkpoint = locate(str(changed(types)))
+    assert GenerationDefaults.read(checkpoint, 403, None).eos_token_ids == {0, 2}
+    tokenizer = Renderer.load(checkpoint.tokenizer_folder).tokenizer
+    assert tokenizer.encode("<|im_start|><|im_end|>", add_special_tokens=False) == [1, 2]
+
+
+def test_which_files_of_a_repository_are_models():
+    files = ["m-q4_k_m.gguf", "m-q4_k_m-00001-of-00002.gguf", "m-q4_k_m-00002-of-00002.gguf"]
+    files += ["m-Q5_K_M-imatrix.gguf", "m-imatrix.gguf", "m-bf16-imatrix.gguf", "mmproj-F16.gguf"]
+    assert models_among(files) == ["m-Q5_K_M-imatrix.gguf", "m-q4_k_m.gguf"]
+
+
+def test_a_folder_that_has_a_tokenizer_gives_it_to_a_router(changed, tiny_llama, tmp_path):
+    changed(name="one.gguf"), changed(name="other.gguf")
+    shutil.copy(tiny_llama / "tokenizer.json", tmp_path)
+    assert locate_tokenizer(str(tmp_path)) == tmp_path
+
+
+def test_a_cache_entry_that_lost_a_file_is_made_again(changed):
+    path = str(changed())
+    (locate(path).tokenizer_folder / "tokenizer.json").unlink()
+    assert (locate(path).tokenizer_folder / "tokenizer.json").exists()
+
+
+def test_a_file_that_is_replaced_while_it_is_read(changed):
+    views = views_of(path := changed())
+    changed(name="new.gguf", kind="F16").replace(path)
+    with pytest.raises(StokerError, match="was replaced"):
+        views[QUERY].read((slice(0, 1),))
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q4_1", "Q4_K", "Q3_K", "Q2_K"])
+def test_these_types_lie_on_a_grid_that_openvino_keeps(name):
+    block_size, block_bytes = gguf.GGML_QUANT_SIZES[Type[name]]
+    data = np.random.default_rng(0).integers(0, 256, (512 // block_size * 8, block_bytes), np.uint8)
+    start = {"Q3_K": -2, "Q2_K": -4}.get(name, 0) % block_bytes  # of a block's float16 scales
+    data[:, start : start + (2 if name in ("Q4_0", "Q3_K") else 4)] = 0x20
+    values = gguf.dequantize(data.reshape(8, -1), Type[name])
+    grid = find_grid(values, 16)
+    again = grid.codes * grid.steps.repeat(16, 1) + grid.lowest.repeat(16, 1)
+    np.testing.assert_allclose(again, values, atol=1e-6 * abs(values).max())

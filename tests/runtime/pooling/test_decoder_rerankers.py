@@ -220,6 +220,7 @@ def overriding(**changes):
             overriding(classifier_from_token=["no", "maybe so"]),
             "'maybe so', which is not one token",
         ),
+        ({"hf_overrides": {"method": "from_2_way_softmax"}}, "are for rerankers"),
         (overriding(classifier_from_token="yes"), "must be like"),
         (overriding(method="no_post_processing"), "must be like"),
         (overriding(is_original_qwen3_reranker=False), "needs its --chat-template"),

@@ -66,7 +66,11 @@ class NativeBackend(DynamicBackend):
                 kv_bytes=kv_bytes,
             )
             recorder.finish(model(recorder))
-            own = {s: Precision(n) for s, n in recorder.stacks.items() if s not in (borrowed or ())}
+            own = {
+                s: Precision(int(n))
+                for s, n in recorder.stacks.items()
+                if s not in (borrowed or ())
+            }
             check_weights_fit(packed_bytes(own) + recorder.router_bytes, weight_format)
             if borrowed is None:
                 matrices = load_matrices(config, checkpoint, model, recorder.stacks, packer, nodes)

@@ -13,6 +13,8 @@ _LEAST_EMBEDDING_BITS = 5
 _PROJECTIONS = (Role.QKV, Role.OUTPUT, Role.OTHER)
 # Calibrated 7-bit matrices are as accurate as uncalibrated 8-bit ones, and faster without VNNI.
 _MAX_MEAN_BITS = 7.25
+_STORED_GROWTH = 1.22  # over a quantised file's size
+_SCALE_BITS = 0.25  # for each weight
 # The variance of a calibrated product's error over that of the product, for normal values.
 _NOISE = {4: 98e-4, 5: 25.5e-4, 6: 6.9e-4, 7: 1.85e-4, 8: 0.96e-4}
 
@@ -36,25 +38,27 @@ def default_bits(
     return 7 if is_sensitive else 4
 
 
-def stored_bits(stack: Stack, tensors: Tensors, most: int) -> int:
-    """For one that its file has rounded already: a bit more than the file's codes have.
+def stored_bits(stack: Stack, tensors: Tensors, most: int) -> float:
+    """For one that its file has rounded already: at least a bit more than the file's codes have.
 
-    That adds at most a quarter to the file's own noise, and calibration removes much of that.
+    Each further bit divides the noise that is added to the file's own by four. Only calibration
+    can spend a fraction of one.
     """
     weights = [part.weight for part in stack.matrices[0].parts]
     if any(map(_is_narrow, weights)):
         return most
-    wanted = (min(int(tensors.bits(each) or most) + 1, most) * each.size for each in weights)
-    return max(round(sum(wanted) / sum(each.size for each in weights)), min(_NOISE))
+    size = sum(each.size for each in weights)
+    stored = sum((tensors.bits(each) or most) * each.size for each in weights) / size
+    return min(max(int(stored) + 1, _STORED_GROWTH * stored - _SCALE_BITS, min(_NOISE)), most)
 
 
-def share_bits(defaults: Mapping[Stack, int], errors: Mapping[Stack, float]) -> dict[Stack, int]:
+def share_bits(defaults: Mapping[Stack, float], errors: Mapping[Stack, float]) -> dict[Stack, int]:
     """Shares out the bits that those with an error have by default. The others keep their own.
 
     An error is how much the output suffers from a given noise in that product. Experts share among
     themselves, since a token reads only a few of them.
     """
-    bits = dict(defaults)
+    bits = {stack: int(default) for stack, default in defaults.items()}
     for is_expert in (False, True):
         stacks = [stack for stack in errors if stack.first_weight.is_expert == is_expert]
         budget = min(
@@ -62,7 +66,7 @@ def share_bits(defaults: Mapping[Stack, int], errors: Mapping[Stack, float]) -> 
             _MAX_MEAN_BITS * sum(stack.size for stack in stacks),
         )
         mean = int(budget / max(sum(stack.size for stack in stacks), 1))
-        least = {stack: _least_bits(stack, defaults[stack], mean) for stack in stacks}
+        least = {stack: _least_bits(stack, bits[stack], mean) for stack in stacks}
         bits |= _spend(least, errors, budget)
     return bits
 

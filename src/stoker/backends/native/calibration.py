@@ -97,7 +97,9 @@ def calibrate(
         plan, packer.tensors, weight_format, model.num_layers, _MAX_TEXT_TOKENS, _STEP_TOKENS
     )
     observer.finish(result := model(observer))
-    precisions = {stack: Precision(min(bits, _MAX_BITS)) for stack, bits in observer.stacks.items()}
+    precisions = {
+        stack: Precision(min(int(bits), _MAX_BITS)) for stack, bits in observer.stacks.items()
+    }
     matrices = lay_out(precisions, zeroed_pages(packed_bytes(precisions)), packer.tensors)
     weight_squares = packer.pack_roughly(matrices)
     squares = {stack: np.zeros(stack.input_shape, np.float32) for stack in matrices}

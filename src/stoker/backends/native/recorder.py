@@ -55,7 +55,7 @@ class Recorder(ValueRecorder):
         self._follows_experts = False  # whether a layer with experts has been recorded
         self._output: Stored | None = None
         self._caches: dict[CacheSpec, int] = {}
-        self.stacks: dict[Stack, int] = {}  # their default bits, in the order of their last use
+        self.stacks: dict[Stack, float] = {}  # their default bits, in the order of their last use
         self.hidden_inputs: Floats | None = None
         self.hidden_outputs: Floats | None = None
         self.lookups = Lookups()

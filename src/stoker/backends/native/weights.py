@@ -40,7 +40,7 @@ def load_matrices(
     config: EngineConfig,
     checkpoint: Checkpoint,
     model: Model,
-    default_bits: Mapping[Stack, int],
+    default_bits: Mapping[Stack, float],
     packer: Packer,
     nodes: list[Node],
 ) -> Matrices:
@@ -90,7 +90,7 @@ def _calibration(
 
 
 def _open_cache(
-    config: EngineConfig, checkpoint: Checkpoint, default_bits: Mapping[Stack, int]
+    config: EngineConfig, checkpoint: Checkpoint, default_bits: Mapping[Stack, float]
 ) -> WeightCache | None:
     if not config.weight_cache_size:
         return None

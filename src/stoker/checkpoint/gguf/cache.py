@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 VERSION = 1
 _MAX_IDLE_SECONDS = 30 * 24 * 3600
 
+_ALWAYS_MADE = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json")
+
 _MakeFiles = Callable[[], Mapping[str, str]]
 
 
@@ -62,13 +64,15 @@ def _temporary_root() -> Path:
 
 
 def _find_or_write(folder: Path, make_files: _MakeFiles) -> Path:
-    if folder.is_dir():
+    if all((folder / name).exists() for name in _ALWAYS_MADE):
         with suppress(OSError):  # a read-only cache serves as well
             os.utime(folder)
         return folder
     files = make_files()
     folder.parent.mkdir(parents=True, exist_ok=True)
     _remove_idle(folder.parent)
+    if folder.is_dir() and not all((folder / name).exists() for name in _ALWAYS_MADE):
+        shutil.rmtree(folder, ignore_errors=True)  # a cleaner of old files has been at it
     # Renamed once it is whole, so that no other process finds a part of it.
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         draft = Path(scratch, "files")

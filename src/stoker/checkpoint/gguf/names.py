@@ -9,8 +9,9 @@ from stoker.protocol.errors import StokerError
 DEFAULT_TAG = "Q4_K_M"
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
-# A vision tower, a draft head, an importance matrix, or what macOS leaves on a foreign disk.
-_NOT_A_MODEL = re.compile(r".*mmproj.*|mtp-.*|(.*[-._])?imatrix(_\w+)?\.gguf|\..*", re.IGNORECASE)
+# A vision tower, a draft head, or what macOS leaves on a foreign disk.
+_NOT_A_MODEL = re.compile(r".*mmproj.*|mtp-.*|\..*", re.IGNORECASE)
+_IMPORTANCE_MATRIX = re.compile(r"(.*[-._])?imatrix(_\w+)?\.gguf", re.IGNORECASE)
 _TAG = re.compile(r"(?<![a-z0-9])(UD-)?([IT]?Q\d\w*|B?F16|FP16|F32|MXFP4\w*)(?![a-z0-9])", re.I)
 
 
@@ -27,10 +28,16 @@ def part_names(name: str) -> list[str]:
 
 
 def models_among(files: Iterable[str]) -> list[str]:
-    """The first file of each language model."""
-    candidates = (name for name in files if is_gguf_name(name))
-    own = (name for name in candidates if not _NOT_A_MODEL.fullmatch(PurePosixPath(name).name))
-    return sorted({part_names(name)[0] for name in own})
+    """The first file of each language model. One that is there both whole and split is whole."""
+    own = {name for name in files if _is_model(PurePosixPath(name).name)}
+    split = {name: match[1] + match[4] for name in own if (match := _PART.fullmatch(name))}
+    return sorted({part_names(name)[0] for name in own if split.get(name) not in own})
+
+
+def _is_model(name: str) -> bool:
+    """One that was quantised with an importance matrix may say so too, beside its type."""
+    is_matrix = _IMPORTANCE_MATRIX.fullmatch(name) and "Q" not in _tag_of(name).upper()
+    return is_gguf_name(name) and not is_matrix and not _NOT_A_MODEL.fullmatch(name)
 
 
 def tagged(models: Iterable[str], tag: str) -> list[str]:

@@ -1,5 +1,6 @@
 """Opens a GGUF model's files, which are on this machine or still on the hub."""
 
+import os
 import tempfile
 from collections.abc import Sequence
 from functools import partial
@@ -29,14 +30,17 @@ class Part(NamedTuple):
 
 def open_local(path: Path) -> Part:
     header = read_header(path, str(path))
-    return Part(str(path), header, path.stat().st_size, partial(_read_local, path))
+    stat = path.stat()
+    return Part(str(path), header, stat.st_size, partial(_read_local, path, stat.st_ino))
 
 
-def _read_local(path: Path, offset: int, size: int) -> NDArray[np.uint8]:
+def _read_local(path: Path, inode: int, offset: int, size: int) -> NDArray[np.uint8]:
     """Not through a map, whose pages would count as our memory."""
     data = np.empty(size, np.uint8)
     try:
         with path.open("rb") as file:
+            if os.fstat(file.fileno()).st_ino != inode:
+                raise StokerError(f"{path} was replaced while it was in use; start again")
             file.seek(offset)
             if file.readinto(data.data) < size:
                 raise CutOffError(str(path), "a tensor")

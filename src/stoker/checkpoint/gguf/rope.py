@@ -44,6 +44,10 @@ def rope_parameters(model: Translation, theta: float = 10_000) -> dict[str, Any]
         parameters["original_max_position_embeddings"] = _trained_length(model)
         given = (key for key in _YARN_KEYS if scaling.get(key) is not None)
         parameters |= {_YARN_KEYS[key]: scaling.number(key) for key in given}
+        # The converter also puts a checkpoint's attn_factor here, which transformers ignores.
+        # That is below 1, and YaRN's own gain never is.
+        if parameters.get("attention_factor", 1) < 1:
+            del parameters["attention_factor"]
         if scaling.get("yarn_truncate") is not None:
             parameters["truncate"] = scaling.flag("yarn_truncate")
     return parameters

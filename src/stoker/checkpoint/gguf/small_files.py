@@ -64,8 +64,9 @@ def _chat_templates(metadata: Metadata) -> str | list[dict[str, str]]:
 def _sampling(model: Translation) -> dict[str, Any]:
     stored = model.metadata.under("general.sampling").values
     if others := stored.keys() - _SAMPLING_KEYS.keys():
-        listed = ", ".join(sorted(others))
-        logger.warning("%s has sampling defaults that are not used: %s", model.origin, listed)
+        logger.warning(
+            "%s has sampling defaults that are not used: %.200r", model.origin, sorted(others)
+        )
     sampling = {own: stored[key] for key, own in _SAMPLING_KEYS.items() if key in stored}
     if not all(type(value) in (int, float) for value in sampling.values()):
         raise model.error("the sampling defaults must be numbers")

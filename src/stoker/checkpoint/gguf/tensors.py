@@ -1,7 +1,7 @@
 """A file's tensors, as views that read and decode only the rows that are asked for."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -28,6 +28,8 @@ ReadBytes = Callable[[int, int], NDArray[np.uint8]]  # from an offset and a size
 
 
 def stored_view(name: str, entry: Entry, file_name: str, file_size: int, read: ReadBytes) -> View:
+    if not name.isprintable():  # errors show names as they are
+        raise StokerError(f"{file_name} is damaged: it has a tensor named {name!r:.80}")
     type_name = _TYPE_NAMES.get(entry.type_id, f"{entry.type_id} (from a fork of llama.cpp?)")
     if type_name not in (*FLOATS, *QUANTIZED_TYPES):
         raise StokerError(
@@ -41,10 +43,11 @@ def stored_view(name: str, entry: Entry, file_name: str, file_size: int, read: R
     if entry.offset + _num_bytes(kind, entry.shape) > file_size:
         raise CutOffError(file_name, f"the tensor {name}")
     read_values = partial(_read, read, kind, entry.offset, entry.shape)
+    gather = partial(_gather, read, kind, entry)
     if type_name in FLOATS:
-        return View(type_name, entry.shape, read_values)
+        return View(type_name, entry.shape, read_values, gather=gather)
     # Only float32 holds each decoded value exactly.
-    return View("F32", entry.shape, read_values, 8 * block_bytes / block_size)
+    return View("F32", entry.shape, read_values, 8 * block_bytes / block_size, gather)
 
 
 def _num_bytes(kind: Type, shape: tuple[int, ...]) -> int:
@@ -64,6 +67,12 @@ def _read(
         return np.stack([_read(read, kind, start, shape[1:], index[1:]) for start in starts])
     data = read(offset + first * pitch, (stop - first) * pitch)
     return _decode(data, kind, (stop - first, *shape[1:]))[(slice(None, None, step), *index[1:])]
+
+
+def _gather(read: ReadBytes, kind: Type, entry: Entry, rows: Sequence[int]) -> NDArray[Any]:
+    pitch = _num_bytes(kind, entry.shape[1:])
+    data = np.concatenate([read(entry.offset + row * pitch, pitch) for row in rows])
+    return _decode(data, kind, (len(rows), *entry.shape[1:]))
 
 
 def _decode(data: NDArray[np.uint8], kind: Type, shape: tuple[int, ...]) -> NDArray[Any]:

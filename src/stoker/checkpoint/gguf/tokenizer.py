@@ -96,7 +96,7 @@ def _gemma4(vocabulary: Vocabulary) -> Tokenizer:
     ids = _ids(vocabulary)
     tokenizer = _with_byte_fallback(vocabulary, ids, _merges(vocabulary, ids), has_prefix=False)
     _add_tokens(tokenizer, vocabulary)
-    _add_frame(tokenizer, vocabulary, adds_bos=True)
+    _add_frame(tokenizer, vocabulary, adds_bos=True, always_adds_bos=True)  # early files deny it
     return tokenizer
 
 
@@ -215,14 +215,22 @@ def _add_tokens(
 
 
 def _add_frame(
-    tokenizer: Tokenizer, vocabulary: Vocabulary, adds_bos: bool, adds_eos: bool = False
+    tokenizer: Tokenizer,
+    vocabulary: Vocabulary,
+    adds_bos: bool,
+    adds_eos: bool = False,
+    always_adds_bos: bool = False,
 ) -> None:
-    """The special tokens around a text. The arguments apply where the file does not say."""
+    """The special tokens around a text.
+
+    `adds_bos` and `adds_eos` apply where the file does not say.
+    """
     defaults = {"bos": adds_bos, "eos": adds_eos}
     tokens = {
         role: _required(vocabulary, f"{role}_token")
         for role, default in defaults.items()
         if vocabulary.settings.flag(f"add_{role}_token", default)
+        or (role == "bos" and always_adds_bos)
     }
     if not tokens:
         return

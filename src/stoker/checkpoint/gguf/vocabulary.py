@@ -21,6 +21,8 @@ _STOP_TOKENS = {
     *("<|return|>", "<|call|>", "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),
     "<|observation|>",
 }
+# Some tools export these as ordinary tokens, which would then be split, and end no answer.
+_TURN_MARKS = _STOP_TOKENS | {"<|im_start|>", "<start_of_turn>", "<|turn>"}
 _ADDED_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
 
 
@@ -36,6 +38,9 @@ class Vocabulary:
         self.types: list[int] = [TokenType.NORMAL] * len(tokens)
         if settings.get("token_type") is not None:
             self.types = settings.array("token_type", int, len(tokens))
+        for at in (at for at, token in enumerate(tokens) if token in _TURN_MARKS):
+            if self.types[at] == TokenType.NORMAL:
+                self.types[at] = TokenType.CONTROL
         self.roles = {role: self.token_id(key) for role, key in _ROLE_KEYS.items()}
         # The converter pads the list to the embedding's size. Such rows are no tokens.
         while tokens and self.types[-1] == TokenType.UNUSED:

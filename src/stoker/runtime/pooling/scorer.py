@@ -10,6 +10,7 @@ from stoker.checkpoint.config import Config
 from stoker.checkpoint.sentence_files import Recipe, has_sentence_modules
 from stoker.config.engine import EngineConfig
 from stoker.models import architecture
+from stoker.models.pooling import resolve_task
 from stoker.protocol.errors import StokerError
 from stoker.text.chat_template import find_sources
 from stoker.text.renderer import Renderer
@@ -43,14 +44,23 @@ def override_config(checkpoint: Checkpoint, config: EngineConfig) -> None:
                 """'{"classifier_from_token": ["no", "yes"]}', and give its --chat-template"""
             )
         overrides = _AS_QWEN3_RERANKER
+    if overrides.get("is_original_qwen3_reranker"):
+        overrides = {**_AS_QWEN3_RERANKER, **overrides}
     if overrides:
         checkpoint.config = checkpoint.config.with_values(**overrides)
+    if (overrides or config.convert == "classify") and resolve_task(checkpoint) != "rerank":
+        raise StokerError(
+            "--hf-overrides and --convert classify are for rerankers, but this is neither a "
+            "sequence classifier nor a language model with a classifier_from_token"
+        )
 
 
 def _is_plain_language_model(checkpoint: Checkpoint) -> bool:
     config = checkpoint.config
     is_marked = has_sentence_modules(checkpoint) or config.get("classifier_from_token") is not None
-    return architecture(config).endswith("ForCausalLM") and not is_marked
+    return (
+        architecture(config).endswith(("ForCausalLM", "ForConditionalGeneration")) and not is_marked
+    )
 
 
 def plan_scorer(
