@@ -16,6 +16,7 @@ from stoker.protocol.kv_events.events import CacheGroup
 
 # Of the memory free after loading. The rest is for activations, requests and other programs.
 HOST_CACHE_SHARE = 0.5
+ENCODER_STEP_TOKENS = 512  # on a CPU, larger steps are no faster, and keep other models waiting
 
 
 class PerGroup(NamedTuple):
@@ -177,8 +178,8 @@ class Backend(BlockStorage, Protocol):
     def step_tokens(self) -> int:
         """The most tokens in a step.
 
-        An encoder pads each sequence to the step's longest, and that padding counts. It also takes
-        any one sequence alone.
+        For an encoder, each sequence counts as the step's longest, since a back end may pad them.
+        It also takes any one sequence alone.
         """
 
     @property

@@ -72,10 +72,7 @@ def settle_backend(
         config = replace(config, weights="int8")
     name = choose_backend(config, checkpoint)
     if is_encoder and name not in BUILT_IN_BACKENDS:
-        raise StokerError(f"encoders run on openvino or torch, not on {name}")
-    if is_encoder and name == "native":
-        logger.info("Using OpenVINO, because the native kernels have no bidirectional attention")
-        name = "openvino"
+        raise StokerError(f"encoders run on the built-in back ends, not on {name}")
     dtype = "auto" if name in ("native", "openvino") else config.dtype
     return replace(config, backend=name, dtype=dtype)
 

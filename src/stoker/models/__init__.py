@@ -8,6 +8,7 @@ from stoker.checkpoint.prequantized.scheme import read_scheme
 from stoker.models import (
     bert,
     deepseek,
+    embedding_gemma,
     gemma3,
     gemma4,
     glm,
@@ -16,6 +17,7 @@ from stoker.models import (
     lfm2,
     llama,
     mistral,
+    modernbert,
     olmo,
     phi3,
     qwen,
@@ -73,8 +75,29 @@ LANGUAGE_FAMILIES = [
 FAMILIES = {name: family for family in LANGUAGE_FAMILIES for name in family.model_types}
 ENCODERS: dict[str, Callable[[Config], Encoder]] = {
     "bert": bert.bert,
-    "xlm-roberta": bert.xlm_roberta,
+    "distilbert": bert.distilbert,
+    "modernbert": modernbert.modernbert,
+    "mpnet": bert.mpnet,
+    "roberta": bert.roberta,
+    "xlm-roberta": bert.roberta,
 }
+
+
+def is_encoder(config: Config) -> bool:
+    return _encoder_family(config) is not None
+
+
+def describe_encoder(config: Config) -> Encoder | None:
+    """None for a decoder. Reads no weights."""
+    describe = _encoder_family(config)
+    return describe(config) if describe else None
+
+
+def _encoder_family(config: Config) -> Callable[[Config], Encoder] | None:
+    model_type = str(config.get("model_type"))
+    if model_type == "gemma3_text" and config.get("use_bidirectional_attention"):
+        return embedding_gemma.embedding_gemma
+    return ENCODERS.get(model_type)
 
 
 def architecture(config: Config) -> str:
@@ -86,7 +109,7 @@ def describe_model(config: Config) -> Model:
     """The language model that a config describes. Reads no weights."""
     name, model_type = architecture(config), str(config.get("model_type"))
     has_other_head = name and not name.endswith(("ForCausalLM", "ForConditionalGeneration"))
-    if model_type in ENCODERS or (model_type in FAMILIES and has_other_head):
+    if is_encoder(config) or (model_type in FAMILIES and has_other_head):
         raise StokerError(
             f"the architecture {name or model_type} is not supported: it does not generate text"
         )

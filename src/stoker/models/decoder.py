@@ -63,8 +63,11 @@ class Attention:
         if self.indexer:
             attended = ops.sparse_attention([q, k, v], index, self.cache, self.scale, self.indexer)
         else:
-            attended = ops.paged_attention(q, k, v, self.cache, self.scale, self.sinks)
+            attended = self.attend(ops, q, k, v)
         return attended if gate is None else ops.multiply(attended, ops.activate(gate, "sigmoid"))
+
+    def attend(self, ops: Ops[Value], q: Value, k: Value, v: Value) -> Value:
+        return ops.paged_attention(q, k, v, self.cache, self.scale, self.sinks)
 
     def _prepared(self, ops: Ops[Value], heads: Value, norm: Norm | None) -> Value:
         heads = ops.head_norm(heads, norm) if norm else heads

@@ -1,59 +1,75 @@
-"""The post-norm encoder of BERT and XLM-RoBERTa."""
+"""What the encoders share: models whose tokens see later ones, and that give hidden states."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-import numpy as np
+from stoker.checkpoint.computed import constant
+from stoker.checkpoint.config import Config
+from stoker.checkpoint.weights import Role, Weight
+from stoker.models.ops import Activation, LayerNorm, Linear, Model
+from stoker.protocol.errors import StokerError
 
-from stoker.checkpoint.weights import Weight
-from stoker.models.ops import Activation, LayerNorm, Linear, Model, Ops, Value
-from stoker.protocol.arrays import Ints
-
-
-@dataclass(frozen=True)
-class EncoderLayer:
-    query: Linear
-    key: Linear
-    value: Linear
-    output: Linear
-    attention_norm: LayerNorm
-    up: Linear
-    down: Linear
-    mlp_norm: LayerNorm
+_MAX_LAYERS = 1024
+_ACTIVATIONS: dict[str, Activation] = {
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "silu": "silu",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Encoder(Model):
     is_encoder = True
 
-    positions: Weight
-    segments: Weight
-    embedding_norm: LayerNorm
-    layers: list[EncoderLayer]
-    head_size: int
-    activation: Activation
-    classifier: tuple[Linear, Linear]  # a cross-encoder's, with tanh between; not in `weights`
-    padding_id: int | None = None  # RoBERTa counts positions from just after it
+    segments: Weight | None = None  # a row for each text of a pair, if it tells them apart
+    classifier: tuple[Linear, Linear] | None = None
 
-    def position_ids(self, token_ids: Ints, positions: Ints) -> Ints:
-        """RoBERTa does not count a padding token, and gives it the position `padding_id`."""
-        if self.padding_id is None:
-            return positions
-        is_real = token_ids != self.padding_id
-        counts = np.cumsum(is_real, dtype=np.int32)
-        in_earlier_sequences = (counts - is_real)[np.arange(len(positions)) - positions]
-        ids: Ints = (counts - in_earlier_sequences) * is_real + np.int32(self.padding_id)
-        return ids
 
-    def __call__(self, ops: Ops[Value]) -> Value:
-        x = ops.embed_inputs(self.embedding, self.positions, self.segments)
-        x = ops.layer_norm(x, self.embedding_norm)
-        for layer in self.layers:
-            q, k, v = ops.linears(x, [layer.query, layer.key, layer.value])
-            attended = ops.full_attention(q, k, v, self.head_size)
-            if layer is self.layers[-1]:
-                x, attended = ops.wanted_rows(x), ops.wanted_rows(attended)
-            x = ops.add(x, ops.linear(attended, layer.output), 1)
-            x = ops.layer_norm(x, layer.attention_norm)
-            widened = ops.activate(ops.linear(x, layer.up), self.activation)
-            x = ops.layer_norm(ops.add(x, ops.linear(widened, layer.down), 1), layer.mlp_norm)
-        return x
+@dataclass
+class EncoderBuilder:
+    config: Config
+    eps: float
+    weights: list[Weight] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.hidden_size = self.config.count("hidden_size")
+        self.num_layers = self.config.count("num_hidden_layers")
+        self.head_size, left = divmod(self.hidden_size, self.config.count("num_attention_heads"))
+        if left:
+            raise StokerError("config.json: num_attention_heads must divide hidden_size")
+        if self.num_layers > _MAX_LAYERS:
+            raise StokerError(f"config.json: more than {_MAX_LAYERS} layers are not supported")
+
+    def activation(self, key: str) -> Activation:
+        if (name := str(self.config.get(key, "gelu"))) not in _ACTIVATIONS:
+            raise StokerError(f"the activation {name!r} is not supported")
+        return _ACTIVATIONS[name]
+
+    def weight(self, name: str, *shape: int, role: Role = Role.OTHER, layer: int = 0) -> Weight:
+        self.weights.append(Weight(name, shape, role=role, layer=layer))
+        return self.weights[-1]
+
+    def table(self, name: str, rows: int) -> Weight:
+        return self.weight(
+            f"embeddings.{name}_embeddings.weight", rows, self.hidden_size, role=Role.EMBEDDING
+        )
+
+    def linear(
+        self,
+        name: str,
+        role: Role,
+        layer: int,
+        outputs: int = 0,
+        inputs: int = 0,
+        bias: bool = True,
+    ) -> Linear:
+        """Each size is the hidden size by default."""
+        shape = outputs or self.hidden_size, inputs or self.hidden_size
+        matrix = self.weight(f"{name}.weight", *shape, role=role, layer=layer)
+        return Linear(matrix, self.weight(f"{name}.bias", shape[0]) if bias else None)
+
+    def norm(self, name: str, bias: bool = True) -> LayerNorm:
+        size = self.hidden_size
+        shift = self.weight(f"{name}.bias", size) if bias else constant(size, 0)
+        return LayerNorm(self.weight(f"{name}.weight", size), shift, self.eps)

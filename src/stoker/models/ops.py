@@ -80,6 +80,27 @@ class GatedMlp:
 
 
 @dataclass(frozen=True)
+class PlainMlp:
+    """`down(activation(up(x)))`."""
+
+    up: Linear
+    activation: Activation
+    down: Linear
+
+
+@dataclass(frozen=True)
+class FullAttention:
+    """Each token sees its own sequence both ways. Keys and values may have fewer heads."""
+
+    head_size: int
+    scale: float
+    radius: int | None = None  # it sees only this many tokens on each side
+    # [heads, 2 * reach + 1]: added to a scaled score, by the key's offset from the query. A key
+    # that is further off takes the first or the last.
+    bias: Weight | None = None
+
+
+@dataclass(frozen=True)
 class SigmoidChoice:
     """An expert's weight is its score's sigmoid, and it is ranked by that plus its `bias`.
 
@@ -280,13 +301,14 @@ class Ops(Protocol[Value]):
 
     # Only encoders use the rest, so a back end for language models may refuse them.
 
-    def embed_inputs(self, tokens: Weight, positions: Weight, segments: Weight) -> Value:
+    def embed_inputs(self, tokens: Weight, positions: Weight, segments: Weight | None) -> Value:
         """The sum of each token's rows in the tables: by id, `Model.position_ids` and segment."""
 
     def layer_norm(self, x: Value, norm: LayerNorm) -> Value: ...
 
-    def full_attention(self, q: Value, k: Value, v: Value, head_size: int) -> Value:
-        """Each token sees all of its own sequence. Scores are divided by `sqrt(head_size)`."""
+    def plain_mlp(self, x: Value, mlp: PlainMlp) -> Value: ...
+
+    def full_attention(self, q: Value, k: Value, v: Value, attention: FullAttention) -> Value: ...
 
 
 class HiddenStateOps(Ops[Value], Protocol[Value]):

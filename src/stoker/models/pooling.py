@@ -1,6 +1,5 @@
 """Which task a checkpoint is for, and the models whose hidden states are pooled."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from stoker.checkpoint.base import Checkpoint
@@ -9,7 +8,7 @@ from stoker.checkpoint.prequantized.scheme import read_scheme
 from stoker.checkpoint.sentence_files import has_logit_score, has_sentence_modules
 from stoker.checkpoint.weights import Weight
 from stoker.config.engine import Runner
-from stoker.models import ENCODERS, architecture, describe_decoder
+from stoker.models import architecture, describe_decoder, describe_encoder, is_encoder
 from stoker.models.decoder import Decoder
 from stoker.models.encoder import Encoder
 from stoker.models.weights_mapper import HEAD
@@ -25,7 +24,7 @@ def resolve_task(checkpoint: Checkpoint, runner: Runner = "auto") -> Task:
     name = architecture(config)
     if runner == "generate":
         return "generate"
-    if str(config.get("model_type")) in ENCODERS:
+    if is_encoder(config):
         return "rerank" if name.endswith(_CLASSIFIER) else "embed"
     if name.endswith(_CLASSIFIER) or _scores_with_tokens(config) or has_logit_score(checkpoint):
         return "rerank"
@@ -45,8 +44,7 @@ def describe_pooled_model(config: Config, task: Task) -> Encoder | Decoder:
     if "AutoModel" in config.section("auto_map").values:
         raise StokerError(f"{name or 'the model'} is defined by its own code, which is not run")
     read_scheme(config)  # refuses one that we lack
-    describe: Callable[[Config], Encoder] | None = ENCODERS.get(str(config.get("model_type")))
-    model = describe(config) if describe else _without_head(config, task)
+    model = describe_encoder(config) or _without_head(config, task)
     if not name.endswith(_CLASSIFIER) or _scores_with_tokens(config):
         return model
     num_labels = len(config.section("id2label").values) or config.count("num_labels", 2)

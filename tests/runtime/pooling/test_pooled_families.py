@@ -1,7 +1,5 @@
 """Every family of embedder and reranker against transformers, on every back end."""
 
-import logging
-
 import numpy as np
 import pytest
 import torch
@@ -20,11 +18,27 @@ from support.tiny import random_tokens
 from stoker.backends.torch.devices.base import Device
 
 QWEN = {"model_type": "qwen3", "num_key_value_heads": 1, "head_dim": 32}
+MODERNBERT = {"model_type": "modernbert", "num_hidden_layers": 3, "local_attention": 12}
+MODERNBERT |= {f"{role}_token_id": 1 for role in ("pad", "bos", "eos", "cls", "sep")}
+GEMMA = {
+    "model_type": "gemma3_text",
+    "use_bidirectional_attention": True,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "query_pre_attn_scalar": 500,
+    "sliding_window": 14,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
 # With the pooling that each is to get.
 EMBEDDERS = {
     "bert": ({}, "mean"),
     "bert-with-head": ({"kind": "AutoModelForMaskedLM", "hidden_act": "gelu_new"}, "cls"),
     "xlm-roberta": ({"model_type": "xlm-roberta", "hidden_act": "relu"}, "mean"),
+    "roberta": ({"model_type": "roberta", "kind": "AutoModelForMaskedLM"}, "mean"),
+    "distilbert": ({"model_type": "distilbert", "hidden_dim": 100}, "mean"),
+    "mpnet": ({"model_type": "mpnet"}, "mean"),
+    "modernbert": (MODERNBERT, "mean"),
+    "embedding-gemma": (GEMMA, "mean"),
     "qwen3-bare": (QWEN, "lasttoken"),
     "qwen3-with-head": (QWEN | {"kind": "AutoModelForCausalLM"}, "mean"),
 }
@@ -80,12 +94,15 @@ def test_scores_match_transformers(cross_encoder, variant, load, uncompiled):
     assert score(TEXTS, query=QUERY)[:, 0] == pytest.approx(1 / (1 + np.exp(-expected)), abs=limit)
 
 
-def test_native_says_why_an_encoder_runs_on_openvino(embedder, load, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("stoker"), "propagate", True)
-    with caplog.at_level(logging.INFO, "stoker"):
-        load(embedder, backend="native", weights="int4")
-    assert "no bidirectional attention" in caplog.text
-    assert "Running OpenVINO on CPU, int8 weights" in caplog.text
+def test_an_encoder_keeps_8_bits_on_the_native_back_end(embedder, load):
+    description = load(embedder, backend="native", weights="int4").engine.backend.description
+    assert description.startswith("native") and description.endswith("int8 weights")
+
+
+def test_a_native_embedding_has_the_same_bits_in_any_batch(family, load):
+    folder, texts, _ = family
+    embed = load(folder, backend="native")
+    assert np.array_equal(embed(texts), np.concatenate([embed([text]) for text in texts]))
 
 
 def test_static_shapes_compile_nothing_under_traffic(embedder, load, monkeypatch):

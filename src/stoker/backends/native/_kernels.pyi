@@ -82,6 +82,22 @@ class Plan:
         top: int,
         /,
     ) -> None: ...
+    def add_plain_mlp(
+        self, x: _Operand, up: _Matrix, activation: str, down: _Matrix, target: _Target, /
+    ) -> None: ...
+    def add_layer_norm(self, x: _Operand, weights: Floats, eps: float, output: int, /) -> None: ...
+    def add_full_attention(
+        self,
+        q: _Operand,
+        k: _Operand,
+        v: _Operand,
+        scale: float,
+        radius: int,
+        max_length: int,
+        biases: Floats | None,
+        output: int,
+        /,
+    ) -> None: ...
     def add_match(self, x: _Operand, y: _Operand, output: int, /) -> None: ...
     def add_delta(
         self,

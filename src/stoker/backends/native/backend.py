@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from stoker.backends.adapters import check_changes, is_adaptable
-from stoker.backends.base import DynamicBackend, PerGroup, StepBatch
+from stoker.backends.base import ENCODER_STEP_TOKENS, DynamicBackend, PerGroup, StepBatch
 from stoker.backends.logits import HostLogits
 from stoker.backends.memory import check_weights_fit, zeroed_floats, zeroed_pages
 from stoker.backends.native import _kernels
@@ -50,7 +50,10 @@ class NativeBackend(DynamicBackend):
         self._source = config, checkpoint
         self._settings = max_model_len, threads, instruction_set
         kv_bytes = 1 if config.kv_cache_dtype == "u8" else 2
-        self.step_tokens = config.max_num_batched_tokens
+        self.step_tokens = most_tokens = config.max_num_batched_tokens
+        if model.is_encoder:
+            self.step_tokens = max(self.step_tokens, ENCODER_STEP_TOKENS)
+            most_tokens = max(self.step_tokens, max_model_len)
         packer = Packer(open_tensors(model, checkpoint), instruction_set, threads)
         weight_format = held_format(config, model, packer.tensors)
         try:
@@ -62,7 +65,7 @@ class NativeBackend(DynamicBackend):
                 weight_format,
                 model.num_layers,
                 max_model_len,
-                max_tokens=max(self.step_tokens, self.block_size),
+                max_tokens=max(most_tokens, self.block_size),
                 kv_bytes=kv_bytes,
             )
             recorder.finish(model(recorder))
@@ -92,9 +95,8 @@ class NativeBackend(DynamicBackend):
         self._lookups = recorder.lookups
         self.block_bytes = PerGroup(*self._plan.block_bytes())
         is_calibrated = any(matrix.balance is not None for matrix in matrices.values())
-        held = (
-            f"{'calibrated ' * is_calibrated}{weight_format} weights, {8 * kv_bytes}-bit KV cache"
-        )
+        held = f"{'calibrated ' * is_calibrated}{weight_format} weights"
+        held += "" if model.is_encoder else f", {8 * kv_bytes}-bit KV cache"
         self.description = f"native kernels ({instruction_set}), {held}"
         self.cache_identity = (
             f"native kernels ({_FORMER_SETS.get(instruction_set, instruction_set)}), {held}"
@@ -139,7 +141,7 @@ class NativeBackend(DynamicBackend):
         rows = len(batch.wanted_rows)
         if rows > len(self._logits) or not len(self._logits):
             self._logits = zeroed_floats(max(rows, 1), round_up(self._output_size, _kernels.GROUP))
-        self._lookups.fill(batch)
+        self._lookups.fill(batch, self._model)
         self._plan.run(batch, self._pools, self._logits)
         self._last_batch = batch
         return HostLogits(self._logits[:rows, : self._output_size], self._sample)

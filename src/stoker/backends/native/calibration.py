@@ -82,11 +82,21 @@ class _Observer(Recorder):
         return self._recent[-1]
 
 
-def calibration_prompts(tokenizer: Tokenizer, vocab_size: int) -> list[list[int]]:
+def calibration_prompts(tokenizer: Tokenizer, model: Model) -> list[list[int]]:
     """There are several, because a first token's activations are unlike any other's."""
     texts = files(__package__).joinpath("calibration.txt").read_text("utf-8").split("\n---\n")
     encoded = (tokenizer.encode(text, add_special_tokens=True) for text in texts)
-    return [[token for token in ids if token < vocab_size][:_MAX_TEXT_TOKENS] for ids in encoded]
+    prompts = [[token for token in ids if token < model.vocab_size] for ids in encoded]
+    if not model.is_encoder:
+        return [ids[:_MAX_TEXT_TOKENS] for ids in prompts]
+    # An encoder reads a sequence in one step. Each piece keeps the marks around its text.
+    size = max(min(_STEP_TOKENS, model.max_len) - 2, 1)
+    pieces = (
+        [ids[0], *ids[1:-1][at : at + size], ids[-1]]
+        for ids in prompts
+        for at in range(0, min(len(ids) - 2, _MAX_TEXT_TOKENS), size)
+    )
+    return [ids[: model.max_len] for ids in pieces]
 
 
 def calibrate(
@@ -107,7 +117,7 @@ def calibrate(
 
     shares = np.zeros(len(observer.branches))  # of the residual's energy, summed over the tokens
     with np.errstate(all="ignore"):  # a model may overflow; its matrices are then left as they are
-        for outputs in _steps(plan, observer.lookups, prompts, result.width):
+        for outputs in _steps(plan, model, observer.lookups, prompts, result.width):
             if observer.head:
                 squares[observer.head[0]] += np.square(outputs).sum(0)
             for at, (_, before, after) in enumerate(observer.branches):
@@ -136,7 +146,7 @@ def calibrate(
 
 
 def _steps(
-    plan: _kernels.Plan, lookups: Lookups, prompts: list[list[int]], width: int
+    plan: _kernels.Plan, model: Model, lookups: Lookups, prompts: list[list[int]], width: int
 ) -> Iterator[Floats]:
     """Runs them one after another, and yields each step's output."""
     blocks = range(_MAX_TEXT_TOKENS // _kernels.BLOCK)
@@ -150,7 +160,7 @@ def _steps(
         for start in range(0, len(prompt), _STEP_TOKENS):
             tokens = prompt[start : start + _STEP_TOKENS]
             chunk = Chunk(tokens, start, blocks, len(tokens), earlier_ids=prompt[:start])
-            lookups.fill(batch := StepBatch.from_chunks([chunk]))
+            lookups.fill(batch := StepBatch.from_chunks([chunk]), model)
             plan.run(batch, pools, outputs)
             yield outputs[: len(tokens)]
 

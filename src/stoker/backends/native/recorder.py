@@ -4,10 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import astuple, replace
 from itertools import groupby
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
+from stoker.backends.base import StepBatch
 from stoker.backends.native import _kernels
 from stoker.backends.native.bits import default_bits, stored_bits
 from stoker.backends.native.packing import MatrixSource, Stack, router_panels
@@ -22,11 +23,14 @@ from stoker.models.ops import (
     Convolution,
     DeltaRule,
     Experts,
+    FullAttention,
     GatedMlp,
     Indexer,
+    LayerNorm,
     Linear,
     NgramTable,
     Norm,
+    PlainMlp,
     SelectiveScan,
 )
 from stoker.models.rope import Rope
@@ -241,10 +245,44 @@ class Recorder(ValueRecorder):
     def output_hidden(self, x: Value) -> None:
         self.hidden_outputs = self._export(x)
 
-    def full_attention(self, *arguments: object) -> NoReturn:
-        raise ValueError("there are no kernels for encoders")
+    def embed_inputs(self, tokens: Weight, positions: Weight, segments: Weight | None) -> Value:
+        """The small tables stay floats."""
+        by_position, by_segment = self._tensors.read(positions), self._read(segments)
 
-    embed_inputs = layer_norm = full_attention
+        def look_up(batch: StepBatch) -> Floats:
+            rows = by_position[batch.positions]
+            return rows if by_segment is None else rows + by_segment[batch.segments()]
+
+        array, rest = self._import(tokens.shape[1])
+        self.lookups.append((array, look_up))
+        return self.add(self.embed(tokens, 1), rest, 1)
+
+    def layer_norm(self, x: Value, norm: LayerNorm) -> Value:
+        weights = np.stack([self._tensors.read(each) for each in (norm.weight, norm.bias)])
+        return self._apply(self._plan.add_layer_norm, [x], weights, norm.eps)
+
+    def plain_mlp(self, x: Value, mlp: PlainMlp) -> Value:
+        weights = self._stack([mlp.up], interleaved=True), mlp.activation, self._stack([mlp.down])
+        return Product(
+            self._plan.add_plain_mlp, (self._normed(x),), weights, mlp.down.weight.shape[0]
+        )
+
+    def full_attention(self, q: Value, k: Value, v: Value, attention: FullAttention) -> Value:
+        size, longest = attention.head_size, self._max_model_len
+        inputs = [self._heads(x, size, takes_rope=x is not v) for x in (q, k, v)]
+        biases = self._read(attention.bias)
+        if biases is not None:
+            reach = biases.shape[1] // 2
+            offsets = np.arange(-longest, longest + _kernels.BLOCK).clip(-reach, reach)
+            biases = biases.take(offsets + reach, 1) * np.float32(math.log2(math.e))
+        output = self.tape.new_buffer(q.width, wanted_only=False)
+        self.tape.record(
+            self._plan.add_full_attention,
+            *(self._operand(x)._replace(head_size=size) for x in inputs),
+            *(attention.scale, longest if attention.radius is None else attention.radius),
+            *(longest, biases, output.index),
+        )
+        return whole(output)
 
     def finish(self, result: Value) -> None:
         """Takes the model's result. Logits are already in the output; hidden states are not."""

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 from weakref import finalize
 
 from stoker.backends.base import StepBatch
 from stoker.backends.native import _kernels
 from stoker.backends.native.packing import PackedMatrix, Stack
+from stoker.models.ops import Model
 from stoker.protocol.arrays import Floats
 
 NO_BUFFER = -1
@@ -40,7 +41,9 @@ class Buffer:
 class Lookups(list[tuple[Floats, Callable[[StepBatch], Floats]]]):
     """Arrays that a plan imports, each with what gives its rows."""
 
-    def fill(self, batch: StepBatch) -> None:
+    def fill(self, batch: StepBatch, model: Model) -> None:
+        if model.is_encoder:
+            batch = replace(batch, positions=model.position_ids(batch.token_ids, batch.positions))
         for array, look_up in self:
             array[: len(batch.token_ids)] = look_up(batch)
 

@@ -84,7 +84,7 @@ def _calibration(
     if find_tokenizer(checkpoint.tokenizer_folder) is None:
         logger.warning("The weights are not calibrated, since the model has no tokenizer")
         return Calibration({}, {})
-    prompts = calibration_prompts(Tokenizer.read(checkpoint.tokenizer_folder), model.vocab_size)
+    prompts = calibration_prompts(Tokenizer.read(checkpoint.tokenizer_folder), model)
     logger.info("Calibrating the weights on %d built-in tokens", sum(map(len, prompts)))
     return calibrate(model, held_format(config, model, packer.tensors), packer, prompts)
 

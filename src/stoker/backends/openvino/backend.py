@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from stoker.backends.adapters import check_changes, slot_values
-from stoker.backends.base import DynamicBackend, PerGroup, StepBatch
+from stoker.backends.base import ENCODER_STEP_TOKENS, DynamicBackend, PerGroup, StepBatch
 from stoker.backends.logits import HostLogits, fastest_sampler
 from stoker.backends.memory import check_weights_fit, free_host_memory
 from stoker.backends.openvino import paged_attention, recurrence, weights
@@ -32,7 +32,6 @@ _COPIES_OF_WEIGHTS = 2
 _PRECISION = "INFERENCE_PRECISION_HINT"
 # Without one of these, an encoder's int8 weights are widened: less accurate, and no faster.
 _VNNI_FLAGS = {"avx512_vnni", "avx_vnni"}
-_ENCODER_STEP_TOKENS = 512  # larger steps were no faster, and keep other models waiting
 _FIRST_ROW = np.zeros(1, np.int32)
 
 
@@ -72,7 +71,7 @@ class OpenVINOBackend(DynamicBackend):
         self.step_tokens = config.max_num_batched_tokens
         self.description = f"OpenVINO on {self._device}, {weight_format} weights"
         if model.is_encoder:
-            self.step_tokens = max(self.step_tokens, _ENCODER_STEP_TOKENS)
+            self.step_tokens = max(self.step_tokens, ENCODER_STEP_TOKENS)
         else:
             precision = self.compiled.get_property(_PRECISION).get_type_name()
             self.description += f", {precision} activations, {self._pools.precision} KV cache"

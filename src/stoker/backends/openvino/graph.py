@@ -55,6 +55,7 @@ def build_graph(
         ops = GraphOps(tensors, weight_format, pool, slots)
         output = model(ops)
     rotations = [(rope.frequencies(max_model_len), np.float32(rope.gain)) for rope in ops.ropes]
+    id_inputs = list(ops.encoder_ids)
     host_inputs = {node.output(0).any_name: compute for node, compute in ops.host_inputs.values()}
 
     def token_inputs(batch: StepBatch) -> dict[str, Any]:
@@ -62,9 +63,9 @@ def build_graph(
         if slots:
             inputs |= slot_inputs(batch)
         if model.is_encoder:
-            inputs["positions"] = model.position_ids(batch.token_ids, batch.positions)
-            inputs["segment_ids"] = batch.segments()
-            inputs |= grid_inputs(batch)
+            positions = model.position_ids(batch.token_ids, batch.positions)
+            ids = {"positions": positions, "segment_ids": batch.segments()}
+            inputs |= {name: ids[name] for name in id_inputs} | grid_inputs(batch)
         # Outside the graph, where a 16-bit inference precision cannot round the angles.
         for index, (frequencies, gain) in enumerate(rotations):
             angles = batch.positions.astype(np.float32)[:, None, None, None] * frequencies

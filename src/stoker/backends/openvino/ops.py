@@ -13,7 +13,7 @@ from stoker.backends.base import StepBatch
 from stoker.backends.ngrams import NgramLookup
 from stoker.backends.openvino import weights
 from stoker.backends.openvino.adapters import Slots
-from stoker.backends.openvino.full_attention import FullAttention
+from stoker.backends.openvino.full_attention import GridAttention
 from stoker.backends.openvino.matrix_ops import MatrixOps
 from stoker.backends.openvino.nodes import (
     Node,
@@ -32,10 +32,12 @@ from stoker.models.ops import (
     Activation,
     Convolution,
     DeltaRule,
+    FullAttention,
     Indexer,
     LayerNorm,
     NgramTable,
     Norm,
+    PlainMlp,
     SelectiveScan,
 )
 from stoker.models.rope import Rope
@@ -61,8 +63,8 @@ class GraphOps(MatrixOps):
         self._wanted_rows = parameter("wanted_rows", [-1], ov.Type.i32)
         self.attention = PagedAttention()
         self.recurrence = Recurrence()
-        self._full_attention = FullAttention()
-        self._encoder_ids: list[Node] = []  # positions and segments
+        self._full_attention = GridAttention(tensors)
+        self.encoder_ids: dict[str, Node] = {}  # positions and segments
         self.ropes: dict[Rope, tuple[Node, Node]] = {}  # the cosine and sine inputs
         self.host_inputs: dict[Hashable, tuple[Node, HostInput]] = {}
 
@@ -71,7 +73,7 @@ class GraphOps(MatrixOps):
         angles = [node for pair in self.ropes.values() for node in pair]
         angles += (node for node, _ in self.host_inputs.values())
         caches = [*self.attention.parameters, *self.recurrence.parameters]
-        encoder = [*self._encoder_ids, *self._full_attention.parameters]
+        encoder = [*self.encoder_ids.values(), *self._full_attention.parameters]
         adapters = self._slots.parameters if self._slots else []
         return [self._token_ids, self._wanted_rows, *angles, *caches, *encoder, *adapters]
 
@@ -174,22 +176,27 @@ class GraphOps(MatrixOps):
             self._slot_mask = slots.mask(opset.gather(slots.token_slots, self._wanted_rows, 0))
         return opset.gather(x, self._wanted_rows, 0)
 
-    def embed_inputs(self, tokens: Weight, positions: Weight, segments: Weight) -> Node:
+    def embed_inputs(self, tokens: Weight, positions: Weight, segments: Weight | None) -> Node:
         def rows(table: Weight, ids: Node) -> Node:
             return opset.gather(weights.matrix([table], "float", self._tensors, self._pool), ids, 0)
 
-        self._encoder_ids = [parameter(n, [-1], ov.Type.i32) for n in ("positions", "segment_ids")]
-        position_ids, segment_ids = self._encoder_ids
-        x = opset.add(rows(tokens, self._token_ids), rows(segments, segment_ids))
-        return opset.add(x, rows(positions, position_ids))
+        x = rows(tokens, self._token_ids)
+        for name, table in ("segment_ids", segments), ("positions", positions):
+            if table:
+                self.encoder_ids[name] = parameter(name, [-1], ov.Type.i32)
+                x = opset.add(x, rows(table, self.encoder_ids[name]))
+        return x
 
     def layer_norm(self, x: Node, norm: LayerNorm) -> Node:
         normed = opset.mvn(x, np.array([1], np.int32), True, norm.eps, "inside_sqrt")
         weighted = opset.multiply(normed, self._constant(norm.weight, 1, -1))
         return opset.add(weighted, self._constant(norm.bias, 1, -1))
 
-    def full_attention(self, q: Node, k: Node, v: Node, head_size: int) -> Node:
-        return self._full_attention(q, k, v, head_size)
+    def plain_mlp(self, x: Node, mlp: PlainMlp) -> Node:
+        return self.linear(self.activate(self.linear(x, mlp.up), mlp.activation), mlp.down)
+
+    def full_attention(self, q: Node, k: Node, v: Node, attention: FullAttention) -> Node:
+        return self._full_attention(q, k, v, attention)
 
     def _angles(self, rope: Rope) -> tuple[Node, Node]:
         if rope not in self.ropes:

@@ -39,6 +39,7 @@ class EncoderRunner:
             for stage in stages
             if isinstance(stage, Dense)
         ]
+        self._last_uses = {value: stage for stage, _ in self._stages for value in stage.inputs}
         self._model = model
         self._device = device
         self.step_tokens = step = max(
@@ -70,11 +71,13 @@ class EncoderRunner:
             # A larger batch is one sequence, so one row of the mask serves all of its tokens.
             askers = owners if size <= self.step_tokens else owners[:1]
             values = {TOKEN_IDS: tokens, POSITIONS: positions, SEGMENT_IDS: segments}
-            mask = askers[:, None] == owners
+            values[MASK] = askers[:, None] == owners
             for stage, function in self._stages:
-                values[MASK] = mask
                 results = function(*(values[value] for value in stage.inputs))
-                values = dict(zip(stage.outputs, results, strict=True))
+                values = {
+                    v: each for v, each in values.items() if self._last_uses.get(v) is not stage
+                }
+                values.update(zip(stage.outputs, results, strict=True))
             return values[self._output].float()
 
         lengths = np.diff(batch.token_starts)

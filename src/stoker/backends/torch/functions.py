@@ -86,10 +86,31 @@ def activate(x: Tensor, activation: str) -> Tensor:
     return functional.gelu(x, approximate="none" if activation == "gelu" else "tanh")
 
 
-def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, head_size: int) -> Tensor:
+def masked_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor,
+    head_size: int,
+    scale: float,
+    radius: int | None,
+    bias: Tensor | None,
+) -> Tensor:
     """`mask` is `[tokens or 1, tokens]`, and true where a query sees a key."""
+    if radius is not None or bias is not None:
+        places = torch.arange(len(q), device=q.device)
+        offsets = places - places[:, None]
+    if radius is not None:  # padding must see something too, or its NaN would spread
+        mask = (mask & (offsets.abs() <= radius)) | (offsets == 0)
+    if bias is not None:
+        reach = bias.shape[1] // 2
+        biases = bias.to(q.dtype)[:, offsets.clamp(-reach, reach) + reach]
+        mask = torch.where(mask, biases, -torch.inf)[None]
     q, k, v = (torch.unflatten(x, 1, (-1, head_size)).transpose(0, 1)[None] for x in (q, k, v))
-    return functional.scaled_dot_product_attention(q, k, v, mask)[0].transpose(0, 1).flatten(1)
+    attended = functional.scaled_dot_product_attention(
+        q, k, v, mask, scale=scale, enable_gqa=q.shape != k.shape
+    )
+    return attended[0].transpose(0, 1).flatten(1)
 
 
 def rope_factors(positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:

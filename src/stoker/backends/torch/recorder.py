@@ -39,6 +39,7 @@ from stoker.models.ops import (
     Convolution,
     DeltaRule,
     Experts,
+    FullAttention,
     GatedMlp,
     Indexer,
     LayerNorm,
@@ -46,6 +47,7 @@ from stoker.models.ops import (
     Model,
     NgramTable,
     Norm,
+    PlainMlp,
     SelectiveScan,
 )
 from stoker.models.rope import Rope
@@ -258,20 +260,31 @@ class Recorder:
         product = self.linear(x, Linear(head))
         return self._call(head.shape[0], functions.logits, product, scale, cap)
 
-    def embed_inputs(self, tokens: Weight, positions: Weight, segments: Weight) -> Value:
+    def embed_inputs(self, tokens: Weight, positions: Weight, segments: Weight | None) -> Value:
         def rows(table: Weight, ids: Value) -> Value:
             matrix = self._weights.matrix([table])
             return self._call(table.shape[1], functions.embed, ids, *matrix, 1)
 
-        x = self.add(rows(tokens, TOKEN_IDS), rows(segments, SEGMENT_IDS), 1)
+        x = rows(tokens, TOKEN_IDS)
+        if segments:
+            x = self.add(x, rows(segments, SEGMENT_IDS), 1)
         return self.add(x, rows(positions, POSITIONS), 1)
 
     def layer_norm(self, x: Value, norm: LayerNorm) -> Value:
         weight, bias = self._weights.vector([norm.weight]), self._weights.vector([norm.bias])
         return self._call(x.width, functions.layer_norm, x, weight, bias, norm.eps)
 
-    def full_attention(self, q: Value, k: Value, v: Value, head_size: int) -> Value:
-        attended = self._call(q.width, functions.masked_attention, q, k, v, MASK, head_size)
+    def plain_mlp(self, x: Value, mlp: PlainMlp) -> Value:
+        return self.linear(self.activate(self.linear(x, mlp.up), mlp.activation), mlp.down)
+
+    def full_attention(self, q: Value, k: Value, v: Value, attention: FullAttention) -> Value:
+        settings = (
+            attention.head_size,
+            attention.scale,
+            attention.radius,
+            self._exact(attention.bias),
+        )
+        attended = self._call(q.width, functions.masked_attention, q, k, v, MASK, *settings)
         self.end_stretch()  # so that the layers share one compiled function
         return attended
 

@@ -39,7 +39,8 @@ def start_pooling_model(plan: PoolingPlan, backend: Backend) -> PoolingModel:
             head.add_layer(tensors, model.classifier[1], "Identity")
             plan.checkpoint.release_tensors()
         names = plan.renderer.tokenizer.config.get("model_input_names") or ["token_type_ids"]
-        has_segments = model.segments.shape[0] > 1 and "token_type_ids" in names
+        num_segments = model.segments.shape[0] if model.segments else 0
+        has_segments = num_segments > 1 and "token_type_ids" in names
     elif plan.scorer and isinstance(model, Decoder):
         _add_decoder_score(head, plan, model, plan.scorer.token_ids)
         plan.checkpoint.release_tensors()

@@ -43,6 +43,10 @@ typedef struct {
     void (*gate_group)(const Gating *gating, const float *sums, int first_row, int rows, int group,
                        const Codes *out);
 
+    /* The same for an MLP with no ups: `sums` is two panels'. */
+    void (*activate_group)(Activation activation, const float *sums, int first_row, int rows,
+                           int group, const Codes *out);
+
     /* Some strips of `a`, times up to THIN_ROWS of the rows of `x`. */
     void (*shrink)(const LowRank *change, Range strips, const Codes *x, int groups, const int *rows,
                    int count, Destination out);
@@ -56,10 +60,12 @@ typedef struct {
     /* Adds each row of `sums`, times its visit's weight, onto that visit's row of `out`. */
     void (*add_visits)(const float *sums, const Visit *visits, int count, Destination out);
 
-    /* These three need no padding, and `out` may be `x`. */
+    /* These four need no padding, and `out` may be `x`. */
     /* out (+)= scale * norm(x), and is then rotated. A head may be of any size here. */
     void (*copy_head)(const HeadRecipe *recipe, const float *x, const float *angles, float scale,
                       bool accumulate, float *out);
+    /* `weights` is the factors, and then the shifts. */
+    void (*layer_norm)(const float *x, int count, const float *weights, float eps, float *out);
     void (*activate)(Activation activation, float cap, const float *x, int count, float *out);
     /* `y` has `count` values, or else one. */
     void (*multiply)(const float *x, const float *y, bool is_single, int count, float *out);

@@ -177,7 +177,7 @@ INLINE void attend_rows(int element_bytes, const QueryRows *q, int first_row, in
     for (int r = 0; r < rows; r++) {
         int position = q->positions[first_row + r];
         tile.first_key[r] = first_visible(position, q->window) - q->first_key;
-        tile.last_key[r] = position - q->first_key;
+        tile.last_key[r] = min_int(position + q->ahead, q->last_key) - q->first_key;
         earliest = min_int(earliest, tile.first_key[r]), latest = max_int(latest, tile.last_key[r]);
         is_masked |= tile.first_key[r] > 0 || tile.last_key[r] < KEY_TILE - 1;
     }
@@ -199,6 +199,11 @@ INLINE void attend_rows(int element_bytes, const QueryRows *q, int first_row, in
         WITH_CONSTANT_ROWS(rows, TILE_ROWS, score_block, element_bytes, &tile, block,
                            q->queries + first_row * padded, q->query_scales + first_row, padded)
     }
+    for (int r = 0; r < rows && q->biases; r++)
+        for (int key = tile.first_block * BLOCK; key < tile.end_block * BLOCK; key += LANES)
+            store_f(tile.scores[r] + key,
+                    load_f(tile.scores[r] + key) +
+                        load_f(q->biases[first_row + r] + q->first_key + key));
     if (is_masked)
         weigh_keys(true, rows, &tile, partials, padded);
     else

@@ -1,6 +1,7 @@
 /* Norms, activations and products of floats, each on its own. */
 #pragma once
 
+#include "activations.h"
 #include "heads.h"
 
 static void copy_head(const HeadRecipe *recipe, const float *x, const float *angles, float scale,
@@ -14,6 +15,21 @@ static void copy_head(const HeadRecipe *recipe, const float *x, const float *ang
         store_some(out + i, size - i, accumulate ? load_some(out + i, size - i) + value : value);
     }
     rotate_head(out, angles, recipe->rotary_half);
+}
+
+static void layer_norm(const float *x, int count, const float *weights, float eps, float *out) {
+    vf sums[SUM_VECS] = {{0}};
+    for (int i = 0; i < count; i += 16)
+        UNROLLED_FOR (int v = 0; v < SUM_VECS; v++)
+            sums[v] += load_some(x + i + v * LANES, count - i - v * LANES);
+    float mean = fold_sums(sums) / (float)count;
+    for (int i = 0; i < count; i += LANES)
+        store_some(out + i, count - i, load_some(x + i, count - i) - mean);
+    float inverse = inverse_rms(out, count, eps);
+    for (int i = 0; i < count; i += LANES)
+        store_some(out + i, count - i,
+                   vfma(load_some(out + i, count - i) * inverse, load_some(weights + i, count - i),
+                        load_some(weights + count + i, count - i)));
 }
 
 /* By formula 7.1.26 of Abramowitz and Stegun for erfc. */
@@ -46,6 +62,21 @@ static void activate(Activation activation, float cap, const float *x, int count
         /* A NaN stays one, so that the sampler can report it. */
         store_some(out + i, count - i,
                    select_f(value <= INF, activated(activation, cap, value), value));
+    }
+}
+
+static void activate_group(Activation activation, const float *sums, int first_row, int rows,
+                           int group, const Codes *out) {
+    for (int row = 0; row < rows; row++) {
+        vf values[GROUP_VECS];
+        UNROLLED_FOR (int v = 0; v < GROUP_VECS; v++)
+            values[v] =
+                load_f(sums + (v / PANEL_VECS * rows + row) * PANEL + v % PANEL_VECS * LANES);
+        if (activation == GELU)
+            UNROLLED_FOR (int v = 0; v < GROUP_VECS; v++) values[v] = activated(GELU, 0, values[v]);
+        else
+            activate(activation, 1, (float *)values, GROUP, (float *)values);
+        quantize_group(values, out, group, first_row + row);
     }
 }
 

@@ -150,6 +150,38 @@ PyObject *add_mlp(PlanObject *self, PyObject *args) {
                &op);
 }
 
+PyObject *add_plain_mlp(PlanObject *self, PyObject *args) {
+    Op op = {.kind = PLAIN_MLP};
+    PyObject *x, *up, *down, *target;
+    const char *name;
+    if (!PyArg_ParseTuple(args, "OOsOO", &x, &up, &name, &down, &target)) return NULL;
+    op.activation = find_activation(name);
+    return add(self,
+               to_next_input(self, x, &op) && to_matrix(self, up, &op.matrix) &&
+                   to_matrix(self, down, &op.down) && to_target(target, &op),
+               &op);
+}
+
+PyObject *add_layer_norm(PlanObject *self, PyObject *args) {
+    Op op = {.kind = LAYER_NORM};
+    PyObject *x, *weights;
+    return add(self,
+               PyArg_ParseTuple(args, "OOfi", &x, &weights, &op.scale, &op.output) &&
+                   to_next_input(self, x, &op) && to_floats(self, weights, READ, &op.array),
+               &op);
+}
+
+PyObject *add_full_attention(PlanObject *self, PyObject *args) {
+    Op op = {.kind = FULL_ATTENTION};
+    PyObject *q, *k, *v, *biases;
+    return add(self,
+               PyArg_ParseTuple(args, "OOOfiiOi", &q, &k, &v, &op.scale, &op.radius, &op.max_length,
+                                &biases, &op.output) &&
+                   to_next_input(self, q, &op) && to_later_inputs(self, k, v, &op) &&
+                   to_floats(self, biases, OPTIONAL, &op.biases),
+               &op);
+}
+
 PyObject *add_experts(PlanObject *self, PyObject *args) {
     Op op = {.kind = EXPERTS};
     PyObject *x, *routed, *router, *mlps, *target;

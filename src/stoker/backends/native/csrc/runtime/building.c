@@ -21,7 +21,8 @@ Plan *plan_create(const Kernels *kernels, int threads) {
     *plan = (Plan){.kernels = kernels,
                    .pool = pool_create(threads),
                    .vocab_size = MAX_WIDTH,
-                   .max_tokens = MAX_STEP_TOKENS};
+                   .max_tokens = MAX_STEP_TOKENS,
+                   .max_length = MAX_STEP_TOKENS};
     if (plan->pool) return plan;
     free(plan);
     return NULL;
@@ -87,6 +88,7 @@ const char *plan_add(Plan *plan, Op op) {
         int width = op.kind == IMPORT ? plan->buffers[op.output].width : op.inputs[0].width;
         limit_tokens(plan, op.array.bytes / sizeof(float) / width);
     }
+    if (op.kind == FULL_ATTENTION) plan->max_length = min_int(plan->max_length, op.max_length);
     if (op.kind == INDEX) {
         int element_bytes =
             (int)(sizeof(uint16_t) * BLOCK + sizeof(float) * BLOCK / op.indexer.group);

@@ -38,6 +38,7 @@ static bool has_its_inputs(const Op *op) {
     case MULTIPLY: return op->num_inputs == 2;
     case ATTENTION: return op->num_inputs == 1 || op->num_inputs == 3;
     case DELTA: return is_within(op->num_inputs, 1, 3);
+    case FULL_ATTENTION: return op->num_inputs == 3;
     case JOIN: return is_within(op->num_inputs, 2, 3);
     default: return op->num_inputs == 1;
     }
@@ -47,7 +48,9 @@ static Preparation preparation(const Op *op, int input) {
     switch (op->kind) {
     case LINEAR:
     case GATED_MLP:
+    case PLAIN_MLP:
     case EXPERTS: return input == 0 ? ROW_NORM : NOTHING;
+    case FULL_ATTENTION:
     case ATTENTION: return input < 2 ? NORM_AND_ROPE : HEAD_NORM;
     case COPY: return op->accumulate ? HEAD_NORM : NORM_AND_ROPE;
     default: return NOTHING;
@@ -83,8 +86,8 @@ static const char *check_input(const Plan *plan, const Op *op, int input) {
 static const char *check_product(const Op *op, const Buffer *out, int count) {
     if (!are_matrices(&op->matrix, op->inputs[0].width, count, 1))
         return "the matrix does not fit its input";
-    if (op->kind != LINEAR && (op->matrix.outputs % (2 * GROUP) ||
-                               !are_matrices(&op->down, op->matrix.outputs / 2, count, count)))
+    if (op->kind != LINEAR && (op->matrix.outputs % (op->kind == PLAIN_MLP ? GROUP : 2 * GROUP) ||
+                               !are_matrices(&op->down, hidden_size(op), count, count)))
         return "the two matrices do not fit each other";
     int outputs = op->kind == LINEAR ? op->matrix.outputs : op->down.outputs;
     return outputs == out->width ? NULL : "the matrix does not fit its output";
@@ -139,6 +142,22 @@ static const char *check_attention(const Plan *plan, const Op *op, const Buffer 
     return is_absent_or_holds(op->sinks, heads) ? NULL : "there must be a sink for each head";
 }
 
+static const char *check_full_attention(const Op *op, const Buffer *out) {
+    const Operand *q = op->inputs, *k = q + 1, *v = q + 2;
+    if (out->wanted_only) return "attention needs every row";
+    if (q->head_size > MAX_HEAD || q->width / q->head_size > MAX_HEADS)
+        return "the heads are out of range";
+    if (k->head_size != q->head_size || v->head_size != q->head_size || v->width != k->width ||
+        q->width % k->width || out->width != q->width)
+        return "the heads do not fit the buffers";
+    if (!is_within(op->max_length, 1, MAX_STEP_TOKENS) ||
+        !is_within(op->radius, 0, MAX_STEP_TOKENS))
+        return "a length is out of range";
+    return is_absent_or_holds(op->biases, q->width / q->head_size * bias_stride(op->max_length))
+               ? NULL
+               : "the biases do not fit the heads";
+}
+
 static const char *check_indexer(const Op *op, const Buffer *out) {
     const Indexer *indexer = &op->indexer;
     int size = op->inputs[1].width;
@@ -179,8 +198,8 @@ static const char *check_delta(const Op *op, const Buffer *out) {
 }
 
 static const char *check_elementwise(const Op *op, const Buffer *out) {
-    if (op->kind == ACTIVATE && (unsigned)op->activation >= ACTIVATIONS)
-        return "there is no such activation";
+    if (op->kind == LAYER_NORM && !holds_floats(op->array, (size_t)2 * out->width))
+        return "a norm's size is wrong";
     if (op->kind == GATHER && !out->wanted_only) return "a gather gives only the wanted rows";
     if (op->kind == MULTIPLY && op->inputs[1].width != 1 && op->inputs[1].width != out->width)
         return "the factors differ in their widths";
@@ -194,6 +213,7 @@ const char *check_op(const Plan *plan, const Op *op) {
         const char *problem = check_input(plan, op, input);
         if (problem) return problem;
     }
+    if ((unsigned)op->activation >= ACTIVATIONS) return "there is no such activation";
     const Buffer *out = &plan->buffers[op->output];
     switch (op->kind) {
     case EMBED:
@@ -206,11 +226,13 @@ const char *check_op(const Plan *plan, const Op *op) {
                    ? NULL
                    : "the frequencies do not fit their output";
     case LINEAR:
+    case PLAIN_MLP:
     case GATED_MLP: return check_product(op, out, 1);
     case EXPERTS: return check_experts(op, out);
     case ATTENTION: return check_attention(plan, op, out);
     case DELTA: return check_delta(op, out);
     case HEAD_LINEAR: return check_head_product(op, out);
+    case FULL_ATTENTION: return check_full_attention(op, out);
     case INDEX: return check_indexer(op, out);
     case MATCH:
         return op->inputs[0].width == op->inputs[1].width && op->inputs[0].width % out->width == 0
@@ -226,6 +248,7 @@ const char *check_op(const Plan *plan, const Op *op) {
     case COPY:
     case ACTIVATE:
     case MULTIPLY:
+    case LAYER_NORM:
     case GATHER: return check_elementwise(op, out);
     }
     return "there is no such operation";

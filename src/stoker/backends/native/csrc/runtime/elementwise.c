@@ -40,6 +40,8 @@ static void compute_rows(void *context, int task, int thread) {
         float *out = row_at(&run->output, row);
         if (op->kind == ACTIVATE)
             kernels->activate(op->activation, op->scale, x, width, out);
+        else if (op->kind == LAYER_NORM)
+            kernels->layer_norm(x, width, op->array.data, op->scale, out);
         else if (op->kind == JOIN)
             join_heads(run, row, out);
         else if (op->kind == MATCH)

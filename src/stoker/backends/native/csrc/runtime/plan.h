@@ -140,21 +140,20 @@ typedef struct {
  *            reads what an earlier operation cached
  * DELTA      x, y, z are qkv, decay and strength. With x and y alone it is a selective scan, and
  *            with x alone a convolution
- * HEAD_LINEAR  each head of the output = its own matrix(that head of x)
- * JOIN       each head of the output = that head of x, of y, and of any z
- * INDEX      chooses, by the queries x and the keys y, what a sparse ATTENTION after it sees;
- *            `scale` is the rope's gain, and `output` is as in EXPORT
- * MATCH      output = for each head, the gate that x and y give
- * POSITION_GAIN  output = 1 + scale * log(1 + position / period)
- * COPY       output (+)= scale * x
- * ACTIVATE   output = activation(x); `scale` is SOFT_CAP's cap
- * MULTIPLY   output = x * y
- * GATHER     output = the wanted rows of x
- * IMPORT     output = the first rows of `array`
- * EXPORT     the first rows of `array` = x; `output` is x's buffer, which it leaves alone
+ * PLAIN_MLP  output (+)= scale * down(activation(matrix(x)))
+ * FULL_ATTENTION  as ATTENTION, but each sequence is whole, and nothing is cached
+ * LAYER_NORM output = x, normalised; times the first row of `array`, plus its second; `scale` is
+ * eps HEAD_LINEAR  each head of the output = its own matrix(that head of x) JOIN       each head of
+ * the output = that head of x, of y, and of any z INDEX      chooses, by the queries x and the keys
+ * y, what a sparse ATTENTION after it sees; `scale` is the rope's gain, and `output` is as in
+ * EXPORT MATCH      output = for each head, the gate that x and y give POSITION_GAIN  output = 1 +
+ * scale * log(1 + position / period) COPY       output (+)= scale * x ACTIVATE   output =
+ * activation(x); `scale` is SOFT_CAP's cap MULTIPLY   output = x * y GATHER     output = the wanted
+ * rows of x IMPORT     output = the first rows of `array` EXPORT     the first rows of `array` = x;
+ * `output` is x's buffer, which it leaves alone
  *
- * The x of a product may have a norm over its whole width. COPY and ATTENTION take any norm and
- * rope, but for rope on values or with `accumulate`. All other inputs are plain. */
+ * The x of a product may have a norm over its whole width. COPY and both kinds of attention take
+ * any norm and rope, but for rope on values or with `accumulate`. All other inputs are plain. */
 typedef enum {
     EMBED,
     ANGLES,
@@ -174,6 +173,9 @@ typedef enum {
     POSITION_GAIN,
     INDEX,
     MATCH,
+    PLAIN_MLP,
+    FULL_ATTENTION,
+    LAYER_NORM,
 } OpKind;
 
 typedef struct {
@@ -195,7 +197,16 @@ typedef struct {
     int period;
     Indexer indexer;
     bool is_sparse;
+    int radius, max_length;
+    Span biases; /* [heads][bias_stride], in base 2, for offsets from -max_length on */
 } Op;
+
+/* Of an MLP. */
+static inline int hidden_size(const Op *op) {
+    return op->kind == PLAIN_MLP ? op->matrix.outputs : op->matrix.outputs / 2;
+}
+
+static inline size_t bias_stride(int max_length) { return (size_t)2 * max_length + BLOCK; }
 
 typedef struct {
     const int32_t *data;
@@ -234,6 +245,7 @@ typedef struct {
     Cache caches[MAX_CACHES];
     int vocab_size;    /* the smallest embedding's */
     size_t max_tokens; /* in a step */
+    int max_length;    /* of a sequence's share of one */
     size_t journal_rows;
     size_t block_bytes[KINDS]; /* over all layers of the kind */
     Scratch thread_memory;

@@ -72,16 +72,30 @@ static void quantize(Product *p) {
     pool_run(pool, quantize_rows, p, blocks * p->parts);
 }
 
+/* The panels that make one group of an MLP's hidden layer. */
+static int hidden_panels(const Op *op) {
+    return op->kind == PLAIN_MLP ? GROUP / PANEL : GATE_PANELS;
+}
+
+static void finish_hidden_group(const Run *run, const float *sums, int first_row, int rows,
+                                int group, const Codes *out) {
+    const Op *op = run->op;
+    if (op->kind == PLAIN_MLP)
+        run->plan->kernels->activate_group(op->activation, sums, first_row, rows, group, out);
+    else
+        run->plan->kernels->gate_group(&op->gating, sums, first_row, rows, group, out);
+}
+
 void compute_hidden_group(const Run *run, const Matrix *matrix, int group, const Codes *input,
                           int first_row, int rows, const Adaptation *adaptation,
                           const Codes *gated) {
     const Kernels *kernels = run->plan->kernels;
     _Alignas(64) float sums[GATE_PANELS * ROW_BLOCK * PANEL];
-    Range panels = {group * GATE_PANELS, (group + 1) * GATE_PANELS},
+    Range panels = {group * hidden_panels(run->op), (group + 1) * hidden_panels(run->op)},
           own = {first_row, first_row + rows};
     kernels->multiply_panels(matrix, panels, input, own, sums, (Destination){0});
     add_changes(adaptation, panels, own, sums);
-    kernels->gate_group(&run->op->gating, sums, first_row, rows, group, gated);
+    finish_hidden_group(run, sums, first_row, rows, group, gated);
 }
 
 static Destination output_at(const Run *run, int row, int panel) {
@@ -136,7 +150,7 @@ static void multiply_part(void *context, int task, int thread) {
     add_changes(&p->adaptation, (Range){column * p->column_panels, panel + 1}, (Range){0, p->rows},
                 sums);
     if (p->gated)
-        kernels->gate_group(&op->gating, sums, 0, p->rows, column, p->gated);
+        finish_hidden_group(p->run, sums, 0, p->rows, column, p->gated);
     else
         kernels->store_panel(sums, p->rows, op->scale, op->accumulate,
                              output_at(p->run, 0, column));
@@ -160,7 +174,7 @@ static bool multiply(Product *p, const PackedMatrix *packed) {
     Pool *pool = p->run->plan->pool;
     int wanted = pool_size(pool) > 1 ? TASKS_PER_THREAD * pool_size(pool) : 1;
     bool is_paired = p->rows <= PAIRED_ROWS && p->matrix.panels >= 2 * wanted;
-    p->column_panels = p->gated ? GATE_PANELS : is_paired ? 2 : 1;
+    p->column_panels = p->gated ? hidden_panels(p->run->op) : is_paired ? 2 : 1;
     p->columns = ceil_div(p->matrix.panels, p->column_panels);
     if (p->rows <= MAX_TERM_ROWS && p->columns < wanted) {
         p->parts =
@@ -183,8 +197,8 @@ bool run_product(const Run *run) {
                  .rows = run->inputs[0].count};
     if (!reserve_codes(&scratch[0], p.rows, &op->matrix, p.matrix.groups, &p.input)) return false;
     quantize(&p);
-    if (op->kind == GATED_MLP) {
-        Matrix down = unpacked(&op->down, op->matrix.outputs / 2);
+    if (op->kind != LINEAR) {
+        Matrix down = unpacked(&op->down, hidden_size(op));
         Codes gated;
         p.gated = &gated;
         if (!reserve_codes(&scratch[1], p.rows, &op->down, down.groups, &gated) ||
@@ -192,5 +206,5 @@ bool run_product(const Run *run) {
             return false;
         p = (Product){.run = run, .matrix = down, .input = gated, .rows = p.rows};
     }
-    return multiply(&p, op->kind == GATED_MLP ? &op->down : &op->matrix);
+    return multiply(&p, op->kind == LINEAR ? &op->matrix : &op->down);
 }

@@ -132,6 +132,7 @@ static void read_tile(const Readers *r, const Reading *reading, Lookahead *ahead
                          .padded = a->padded,
                          .element_bytes = a->cache->element_bytes,
                          .window = a->cache->window,
+                         .last_key = MAX_POSITION + MAX_STEP_TOKENS,
                          .first_key = reading->first_key};
     for (int block = reading->blocks.first; block < reading->blocks.end; block++) {
         queries.pages[block % TILE_BLOCKS] = page_at(a, r->members[first], r->task->kv_head, block);

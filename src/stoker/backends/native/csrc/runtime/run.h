@@ -37,6 +37,13 @@ static inline int sequence_of(const Step *step, int token) {
     return low;
 }
 
+static inline int longest_chunk(const Step *step) {
+    int longest = 0;
+    for (size_t i = 0; i < step->past_lens.count; i++)
+        longest = max_int(longest, step->token_starts.data[i + 1] - step->token_starts.data[i]);
+    return longest;
+}
+
 /* `half` cosines, and then the sines. */
 void compute_angles(int position, const float *frequencies, int half, float gain, float *out);
 
@@ -58,15 +65,17 @@ static inline const float *angles_at(const Heads *heads, int row) {
     return heads->recipe.rotary_half ? row_at(&heads->angles, row) : NULL;
 }
 
-void run_elementwise(const Run *run); /* elementwise.c: COPY, ACTIVATE, MULTIPLY, JOIN, MATCH */
+void run_elementwise(
+    const Run *run); /* elementwise.c: all that take each row alone, but products */
 
 /* Each is false if memory ran out. */
-bool run_product(const Run *run);       /* products.c: LINEAR and GATED_MLP */
-bool run_head_products(const Run *run); /* head_products.c */
-bool run_experts(const Run *run);       /* experts.c */
-bool run_attention(const Run *run);     /* attending.c */
-bool run_indexer(const Run *run);       /* indexing.c */
-bool run_delta(const Run *run);         /* recurrence.c */
+bool run_product(const Run *run);        /* products.c: LINEAR and the MLPs */
+bool run_head_products(const Run *run);  /* head_products.c */
+bool run_experts(const Run *run);        /* experts.c */
+bool run_attention(const Run *run);      /* attending.c */
+bool run_full_attention(const Run *run); /* full_attention.c */
+bool run_indexer(const Run *run);        /* indexing.c */
+bool run_delta(const Run *run);          /* recurrence.c */
 
 /* Puts the step's rows of a DELTA's journal back among its inputs. */
 void read_journal(const Run *run);

@@ -53,7 +53,9 @@ static const char *check_step(const Plan *plan, const Step *step) {
         int length = step->past_lens.data[i] + count;
         if (step->num_drafted.count && !all_below((Ints){step->num_drafted.data + i, 1}, count))
             return "a sequence must have a token before its draft";
-        if (ceil_div(length, BLOCK) > step->block_starts.data[i + 1] - step->block_starts.data[i])
+        if (count > plan->max_length) return "a sequence is too long";
+        if ((plan->block_bytes[FULL] || plan->block_bytes[WINDOW]) &&
+            ceil_div(length, BLOCK) > step->block_starts.data[i + 1] - step->block_starts.data[i])
             return "a sequence has too few blocks";
     }
     if (step->wanted_rows.count > tokens || !all_below(step->wanted_rows, tokens))
@@ -151,16 +153,19 @@ static bool run_op(Plan *plan, const Step *step, Op *op) {
     case EMBED: pool_run(plan->pool, embed_token, &run, run.output.count); break;
     case ANGLES: pool_run(plan->pool, write_angles, &run, run.output.count); break;
     case LINEAR:
+    case PLAIN_MLP:
     case GATED_MLP: return run_product(&run);
     case HEAD_LINEAR: return run_head_products(&run);
     case EXPERTS: return run_experts(&run);
     case ATTENTION: return run_attention(&run);
+    case FULL_ATTENTION: return run_full_attention(&run);
     case INDEX: return run_indexer(&run);
     case DELTA: return run_delta(&run);
     case COPY:
     case ACTIVATE:
     case JOIN:
     case MATCH:
+    case LAYER_NORM:
     case MULTIPLY: run_elementwise(&run); break;
     case POSITION_GAIN: write_gains(&run); break;
     case GATHER: gather_rows(&run); break;
