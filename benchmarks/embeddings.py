@@ -1,9 +1,10 @@
-"""Embedding and reranking through HTTP, against sentence-transformers in process.
+"""Embedding and reranking through HTTP, against other engines in process.
 
-    pip install sentence-transformers
+    pip install sentence-transformers onnxruntime
     python benchmarks/embeddings.py [--rounds N] [--task embed|rerank] [flags for stoker serve]
 
-Each round has fresh texts, and the contenders take turns on them. The answers are compared too.
+Each round has fresh texts, and the contenders take turns on them. Their answers are compared with
+those of sentence-transformers.
 """
 
 import argparse
@@ -18,16 +19,21 @@ import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from itertools import combinations
 from pydoc_data.topics import topics
 
 import numpy as np
+import onnxruntime
+from huggingface_hub import hf_hub_download
 from sentence_transformers import CrossEncoder, SentenceTransformer
+from tokenizers import Tokenizer
 
 MODELS = {
     "embed": "sentence-transformers/all-MiniLM-L6-v2",
     "rerank": "cross-encoder/ms-marco-MiniLM-L6-v2",
 }
+ONNX_INT8 = "Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"
 PER_REQUEST, NUM_CLIENTS = 32, 4
 WORDS = re.findall(r"[A-Za-z']+[,.]?", " ".join(topics.values()))  # Python's own manual
 
@@ -56,7 +62,7 @@ def serving(model, flags):
 
 
 def ask_stoker(url, queries, texts):
-    """Embeddings, or with a query for each request, scores. Also returns the tokens read."""
+    """Embeddings, or with a query for each request, scores."""
 
     def post(path, **body):
         data = json.dumps(body | {"truncate_prompt_tokens": -1}).encode()
@@ -72,11 +78,10 @@ def ask_stoker(url, queries, texts):
             answer = post("/v1/rerank", query=queries[start], documents=part)
             results = sorted(answer["results"], key=lambda each: each["index"])
             rows = [each["relevance_score"] for each in results]
-        return rows, answer["usage"]["total_tokens"]
+        return rows
 
     with ThreadPoolExecutor(NUM_CLIENTS) as clients:
-        rows, counts = zip(*clients.map(ask, range(0, len(texts), PER_REQUEST)), strict=True)
-    return np.concatenate(rows), sum(counts)
+        return np.concatenate(list(clients.map(ask, range(0, len(texts), PER_REQUEST))))
 
 
 def ask_peer(peer, queries, texts, batch_size):
@@ -84,6 +89,27 @@ def ask_peer(peer, queries, texts, batch_size):
     if queries is None:
         return peer.encode(texts, batch_size=batch_size)
     return peer.predict(list(zip(queries, texts, strict=True)), batch_size=batch_size)
+
+
+class OnnxEmbedder:
+    """With the `encode` of sentence-transformers, but only the work that this model needs."""
+
+    def __init__(self, max_len):
+        self._session = onnxruntime.InferenceSession(hf_hub_download(*ONNX_INT8))
+        self._tokenizer = Tokenizer.from_file(hf_hub_download(ONNX_INT8[0], "tokenizer.json"))
+        self._tokenizer.no_padding()
+        self._tokenizer.enable_truncation(max_len)
+
+    def encode(self, texts, batch_size):
+        prompts = [each.ids for each in self._tokenizer.encode_batch_fast(texts)]
+        order, sums = np.argsort([len(each) for each in prompts]), []
+        for start in range(0, len(order), batch_size):
+            batch = [prompts[at] for at in order[start : start + batch_size]]
+            ids = np.array([each + [0] * (len(batch[-1]) - len(each)) for each in batch])
+            inputs = {"input_ids": ids, "attention_mask": np.sign(ids), "token_type_ids": ids * 0}
+            states = self._session.run(None, inputs)[0]
+            sums.extend(rows[: len(each)].sum(0) for rows, each in zip(states, batch, strict=True))
+        return np.array(sums)[np.argsort(order)]
 
 
 def report_agreement(task, ours, theirs):
@@ -107,30 +133,41 @@ def report_agreement(task, ours, theirs):
 
 def compare(task, num_rounds, num_texts, flags):
     peer = (SentenceTransformer if task == "embed" else CrossEncoder)(MODELS[task], device="cpu")
+    peers = {"sentence-transformers": (peer, (32, 8))}  # 32 is its default
+    if task == "embed":
+        peers["ONNX Runtime int8"] = OnnxEmbedder(peer.max_seq_length), (32, 8, 1)
     rng = np.random.default_rng(0)
-    ratios, answers = {8: [], 32: []}, []  # by the peer's batch size, whose default is 32
-    with serving(MODELS[task], flags) as url:
-        for number in range(num_rounds + 1):  # the first warms up
+    with (
+        serving(MODELS[task], flags) as url,
+        serving(MODELS[task], ["--backend", "openvino"]) as openvino_url,
+    ):
+        contenders = {
+            "Stoker": partial(ask_stoker, url),
+            "Stoker on OpenVINO": partial(ask_stoker, openvino_url),
+        }
+        for name, (model, sizes) in peers.items():
+            for size in sizes:
+                contenders[f"{name}, batches of {size}"] = partial(ask_peer, model, batch_size=size)
+        speeds, answers = {name: [] for name in contenders}, {name: [] for name in contenders}
+        for _ in range(num_rounds + 1):  # the first warms up
             texts, queries = make_texts(rng, num_texts), None
             if task == "rerank":
                 queries = np.repeat(make_texts(rng, num_texts // PER_REQUEST, 4, 12), PER_REQUEST)
                 queries = queries.tolist()
-            began_at = time.perf_counter()
-            ours, num_tokens = ask_stoker(url, queries, texts)
-            speed = num_texts / (time.perf_counter() - began_at)
-            line = f"round {number}, {num_tokens} tokens, texts/s: Stoker {speed:.0f}"
-            for batch_size, found in ratios.items():
+            for name, ask in contenders.items():
+                time.sleep(0.3)  # until the threads of the one before have stopped spinning
                 began_at = time.perf_counter()
-                theirs = ask_peer(peer, queries, texts, batch_size)
-                peer_speed = num_texts / (time.perf_counter() - began_at)
-                found.append(speed / peer_speed)
-                line += f", peer in batches of {batch_size} {peer_speed:.0f}"
-            answers.append((ours, theirs))
-            print(line, flush=True)
-    for batch_size, (_, *found) in ratios.items():
-        spread = f"{min(found):.2f} to {max(found):.2f}"
-        print(f"{task}: {statistics.median(found):.2f}x batches of {batch_size} ({spread})")
-    report_agreement(task, *map(np.concatenate, zip(*answers, strict=True)))
+                answers[name].extend(ask(queries, texts))
+                speeds[name].append(num_texts / (time.perf_counter() - began_at))
+    expected = np.array(answers["sentence-transformers, batches of 32"])
+    for name, found in speeds.items():
+        ratios = np.divide(speeds["Stoker"], found)[1:]
+        print(
+            f"{task}, {name}: {statistics.median(found[1:]):.0f} texts/s; Stoker is "
+            f"{statistics.median(ratios):.2f}x ({ratios.min():.2f} to {ratios.max():.2f})"
+        )
+        if not name.startswith("sentence-transformers"):
+            report_agreement(task, np.array(answers[name]), expected)
 
 
 if __name__ == "__main__":

@@ -163,6 +163,24 @@ static void add_mlp(Plan *plan, int experts, int down_bits, Gating gating) {
     check(plan_add(plan, op));
 }
 
+static void add_encoder_layer(Plan *plan) {
+    Op op = {FULL_ATTENTION,      3, .output = ATTENDED, .scale = 0.2f, .radius = 70,
+             .max_length = TOKENS};
+    op.inputs[0] = normed(columns(QKV, 0, HEADS * HEAD), HEAD, ROPE);
+    op.inputs[1] = normed(columns(QKV, HEADS * HEAD, KV_HEADS * HEAD), HEAD, ROPE);
+    op.inputs[2] =
+        normed(columns(QKV, (HEADS + KV_HEADS) * HEAD, KV_HEADS * HEAD), HEAD, NO_BUFFER);
+    op.biases = random_floats((int)(HEADS * bias_stride(TOKENS)), 2);
+    check(plan_add(plan, op));
+    add_linear(plan, whole(ATTENDED), 8, X);
+    op = (Op){PLAIN_MLP, 1, {whole(X)}, X, 1, true, .activation = GELU};
+    op.matrix = matrices(plan->kernels, 1, MLP, HIDDEN, 8);
+    op.down = matrices(plan->kernels, 1, HIDDEN, MLP, 7);
+    check(plan_add(plan, op));
+    check(plan_add(
+        plan, (Op){LAYER_NORM, 1, {whole(X)}, X, 1e-5f, .array = random_floats(2 * HIDDEN, 1)}));
+}
+
 static Plan *build(const Kernels *k) {
     Plan *plan = plan_create(k, is_calibrated ? 7 : 3);
     for (int i = X; i <= LOGITS; i++) check(plan_add_buffer(plan, WIDTHS[i], i >= WANTED));
@@ -182,6 +200,7 @@ static Plan *build(const Kernels *k) {
         add_linear(plan, whole(ATTENDED), 7, X);
         add_mlp(plan, layer == 1 ? 19 : 1, layer == 2 ? 5 : layer ? 8 : 4, gatings[layer]);
     }
+    add_encoder_layer(plan);
     check(plan_add(plan, (Op){GATHER, 1, {whole(X)}, .output = WANTED}));
     add_linear(plan, normed(whole(WANTED), HIDDEN, NO_BUFFER), 7, LOGITS);
     PackedLowRank change = {plan->ops[2].matrix.tiles, .rank = THIN, .span = THIN};
