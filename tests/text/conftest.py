@@ -23,7 +23,7 @@ def ask(markup_model):
     def engine(signs, ending):
         # It shows tools, but briefly: whole schemas would fill the tiny model's context.
         brief = "{{ tool.function.name }}{{ tool.function.description }}"
-        tools = f"{{% for tool in tools or [] %}}{brief}{{% endfor %}}"
+        tools = f"{{% for tool in (tools or [])[:8] %}}{brief}{{% endfor %}}"
         tools = "" if signs == NO_TOOLS else tools
         template = f"{{# {signs} #}}{tools}{CHAT_TEMPLATE}{ending}"
         return LLM(markup_model, chat_template=template, threads=1)._engine

@@ -29,6 +29,8 @@ class NgramLookup:
     def __call__(self, batch: StepBatch) -> Floats:
         """A row for each token."""
         table = self._table
+        if not len(batch.token_ids):  # a step of warm-up is all padding
+            return np.zeros((0, table.width), np.float32)
         hashes = np.bitwise_xor.accumulate(self._contexts(batch) * self._multipliers, axis=1)[:, 1:]
         by_head = hashes.repeat(table.num_heads // (table.order - 1), axis=1)
         rows, places = np.unique(by_head % self._sizes + self._offsets, return_inverse=True)

@@ -34,7 +34,7 @@ def models() -> None:
     for family in LANGUAGE_FAMILIES:
         table.add_row(family.title, ", ".join(family.model_types))
     Console().print(table)
-    print(f"\nEmbedders and rerankers: {', '.join(ENCODERS)}")
+    print(f"\nEncoders: {', '.join(ENCODERS)}")
 
 
 def doctor() -> None:

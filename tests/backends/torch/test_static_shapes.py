@@ -105,13 +105,13 @@ def test_an_overflow_does_not_reach_the_next_holder_of_a_block(tiny_llama):
 
 
 def test_running_out_of_memory_names_the_bucket(tiny_llama, xpu, monkeypatch):
-    decode = gather_attention._decode
+    decode = gather_attention.attend_decode
 
     def greedy_for_memory(*arguments):
         if len(arguments[8]) == 10:
             raise torch.OutOfMemoryError("XPU out of memory. Tried to allocate 2.00 GiB")
         decode(*arguments)
 
-    monkeypatch.setattr(gather_attention, "_decode", greedy_for_memory)
+    monkeypatch.setattr(gather_attention, "attend_decode", greedy_for_memory)
     with pytest.raises(StokerError, match=r"out of memory in the decode bucket \(5, 1, 10\)"):
         LLM(tiny_llama, **STATIC)

@@ -1,4 +1,4 @@
-"""Two trained models, with the default flags, against sentence-transformers."""
+"""Trained models, with the default flags, against sentence-transformers."""
 
 import numpy as np
 import pytest
@@ -7,6 +7,7 @@ from support.server import Server
 pytestmark = pytest.mark.outside
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+MPNET = "sentence-transformers/all-mpnet-base-v2"
 RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 QUERY = "How many people live in Berlin?"
 TEXTS = [
@@ -20,18 +21,19 @@ TEXTS = [
 
 @pytest.fixture(scope="module")
 def server():
-    with Server(EMBEDDER, RERANKER) as running:
+    with Server(EMBEDDER, MPNET, RERANKER) as running:
         yield running
 
 
-def test_embeddings(server):
+@pytest.mark.parametrize("model", [EMBEDDER, MPNET])
+def test_embeddings(server, model):
     from sentence_transformers import SentenceTransformer
 
     texts = [*TEXTS, "", "a"]
     cut = {"truncate_prompt_tokens": -1}
-    answer = server.client.embeddings.create(model=EMBEDDER, input=texts, extra_body=cut)
+    answer = server.client.embeddings.create(model=model, input=texts, extra_body=cut)
     ours = np.array([each.embedding for each in answer.data])
-    assert (ours * SentenceTransformer(EMBEDDER).encode(texts)).sum(1).min() >= 0.999
+    assert (ours * SentenceTransformer(model).encode(texts)).sum(1).min() >= 0.999
 
 
 def test_order(server):

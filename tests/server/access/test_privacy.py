@@ -49,7 +49,9 @@ BODIES = VALID | {
 }
 # Every other route must answer 200, or else the walk has not seen what it gives. The tiny model
 # has no tokens for /infill.
-CLOSED = re.compile(r"/admin/workers|/v1/responses/.+|/v2/repository/models/.+|/infill")
+CLOSED = re.compile(
+    r"/admin/workers|/v1/responses/.+|/v2/repository/models/.+|/infill|/v1/(un)?load_lora_adapter"
+)
 FOR_ROUTERS = re.compile(r"/stoker/v1/(?!hello).+|/kv_event_sources")
 
 

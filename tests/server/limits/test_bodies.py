@@ -42,7 +42,8 @@ def calling(arguments):
 def with_bodies(routes):
     for method, path in routes:
         has_body = method not in ("GET", "HEAD") and not path.startswith("/v1/responses/")
-        if has_body and path != PACKETS:
+        is_closed = path.endswith("_lora_adapter")  # so that no body is read at all
+        if has_body and not is_closed and path != PACKETS:
             key = ADMIN_KEY if path.startswith("/admin/") else KEY
             yield method, path, {"Authorization": f"Bearer {key}"}
 

@@ -44,7 +44,8 @@ def load_matrices(
     packer: Packer,
     nodes: list[Node],
 ) -> Matrices:
-    kept = _open_cache(config, checkpoint, default_bits)
+    weight_format = held_format(config, model, packer.tensors)
+    kept = _open_cache(config, checkpoint, weight_format, default_bits)
     if kept and (found := kept.load()):
         logger.info("Mapping the packed weights in %s", kept.path)
         precisions, mapped = dict(zip(default_bits, found[0], strict=True)), found[1]
@@ -90,11 +91,14 @@ def _calibration(
 
 
 def _open_cache(
-    config: EngineConfig, checkpoint: Checkpoint, default_bits: Mapping[Stack, float]
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    weight_format: str,
+    default_bits: Mapping[Stack, float],
 ) -> WeightCache | None:
     if not config.weight_cache_size:
         return None
-    settings = config.weights, config.calibration, list(default_bits.items())
+    settings = weight_format, config.calibration, list(default_bits.items())
     key = sha256(f"{_code_digest()} {checkpoint.quick_digest()} {settings}".encode()).hexdigest()
     try:
         return WeightCache(config.cache_folder, int(config.weight_cache_size * 2**30), key[:32])

@@ -64,8 +64,8 @@ def decoded(views: Mapping[str, View], config: Config) -> Views:
         )
         count += 1
     logger.info(
-        "The checkpoint has %d tensors quantised with %s. Its "
-        " activation and KV cache scales are not used",
+        "The checkpoint has %d tensors quantised with %s. --weights says how they are held; its "
+        "activation and KV cache scales are not used",
         count,
         scheme.method,
     )
