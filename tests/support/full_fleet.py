@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from support.classifiers import save_tagger
 from support.embedders import save_modules, save_pooled_model, save_reranker
 from support.repositories import ECHO, write_python, x_to_y
 from support.routing import Router
@@ -18,10 +19,11 @@ class FullFleet(NamedTuple):
 
 @contextmanager
 def full_fleet(checkpoint, folder, *shared_flags, worker_flags=(), router_flags=(), **options):
-    """Its models are tiny, embedder, reranker and echo. Requests carry the key unless told."""
+    """It serves tiny, embedder, reranker, tagger and echo. Requests carry the key unless told."""
     embedder = save_pooled_model(folder / "embedder")
     save_modules(embedder, ("Pooling", {"pooling_mode": "mean"}))
     models = {"tiny": checkpoint, "embedder": embedder, "reranker": save_reranker(folder / "rank")}
+    models["tagger"] = save_tagger(folder / "tagger")
     write_python(folder / "repository", "echo", x_to_y(), ECHO)
     shared = ["--api-key", KEY, "--grpc-port", 0, *shared_flags]
     flags = [f"--served-model-name={name}" for name in models]

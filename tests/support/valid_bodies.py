@@ -66,6 +66,9 @@ VALID = {
     "/detokenize": {"tokens": [5, 6]},
     "/v1/embeddings": {"model": "embedder", "input": [[0, 5, 6], [0, 7]]},
     "/v1/rerank": {"model": "reranker", "query": "a", "documents": ["b", {"text": "c"}]},
+    "/score": {"model": "reranker", "queries": ["a", "b"], "documents": ["c", "d"]},
+    "/classify": {"model": "reranker", "input": ["a", "b"]},
+    "/pooling": {"model": "tagger", "input": ["a b"], "ignore_labels": ["O"]},
     "/score_completions": {"prompt": [5] * 40, "pod_identifiers": ["a"]},
     "/score_chat_completions": CHAT | {"chat_template": "{{ messages | tojson }}"},
 }

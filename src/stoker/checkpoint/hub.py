@@ -27,6 +27,7 @@ _SMALL_FILES = (
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
 )
+_WORDPIECE_FILES = ("vocab.txt", "added_tokens.json")  # read where there is no tokenizer.json
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _TIMEOUT_SECONDS = 10
 
@@ -46,12 +47,19 @@ def download_small_files(model: str, revision: str | None, extra: Iterable[str])
                     return Path(path).parent
             raise
         folder = Path(hf_hub_download(model, main_file, revision=revision)).parent
-    for name in (*_SMALL_FILES, *extra):
+    for name in (*_SMALL_FILES, *extra, *_WORDPIECE_FILES):
+        if name in _WORDPIECE_FILES and not _needs_vocabulary(folder):
+            break
         # The cache also remembers which files a commit lacks.
         if try_to_load_from_cache(model, name, revision=folder.name) is None:
             with suppress(_NoSuchFileError):
                 download_file(model, folder.name, name)
     return folder
+
+
+def _needs_vocabulary(folder: Path) -> bool:
+    others = ("tokenizer.json", "tekken.json", "adapter_config.json")
+    return not any((folder / name).exists() for name in others)
 
 
 def _find_main_file(model: str, revision: str | None) -> str:

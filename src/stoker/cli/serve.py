@@ -37,7 +37,7 @@ def serve(
         option(Group.MODEL, "The name in the API. Repeat it for aliases, or each MODEL.", "NAME"),
     ] = None,
     auto_truncate: Annotated[
-        bool, option(Group.REQUESTS, "Cut inputs that are too long for an embedder or a reranker.")
+        bool, option(Group.REQUESTS, "Cut inputs that are too long to embed, rerank or classify.")
     ] = False,
     share_kv_events: Annotated[
         bool, option(Group.FLEET, "Let routers read the hashes of cached blocks, over HTTP.")
@@ -57,7 +57,7 @@ def serve(
         option(Group.TENSOR, "With explicit: a model to load at start, or *. Repeat it.", "NAME"),
     ] = None,
 ) -> None:
-    """Serve language models, embedders and rerankers, or tensor models."""
+    """Serve language models, embedders, rerankers and classifiers, or tensor models."""
     models, variable = list(model or ()), os.environ.get("STOKER_MODEL", "")
     # The parser splits the variable at spaces, which one folder's name may have.
     if models and models == variable.split() and os.path.isdir(variable):  # noqa: PTH112

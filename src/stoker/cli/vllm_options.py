@@ -113,7 +113,7 @@ def _followed(
         Runner, option(Group.MODEL, "pooling makes a language model an embedder.")
     ] = "auto",
     task: Annotated[
-        Literal["auto", "generate", "embed", "embedding", "score"],
+        Literal["auto", "generate", "embed", "embedding", "score", "classify"],
         option(Group.VLLM, "The older form of --runner."),
     ] = "auto",
     convert: Annotated[

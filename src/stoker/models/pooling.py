@@ -1,6 +1,7 @@
 """Which task a checkpoint is for, and the models whose hidden states are pooled."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from stoker.checkpoint.base import Checkpoint
 from stoker.checkpoint.config import Config
@@ -11,12 +12,25 @@ from stoker.config.engine import Runner
 from stoker.models import architecture, describe_decoder, describe_encoder, is_encoder
 from stoker.models.decoder import Decoder
 from stoker.models.encoder import Encoder
+from stoker.models.encoder_heads import ClassifierHead, HeadLayer, describe_head
+from stoker.models.ops import Linear
 from stoker.models.weights_mapper import HEAD
 from stoker.protocol.errors import StokerError
 from stoker.protocol.generator import Task
 
 _EMBEDDING_ENDINGS = ("Model", "ForMaskedLM", "ForPreTraining", "ForCausalLM")
-_CLASSIFIER = "ForSequenceClassification"
+_CLASSIFIER, _TOKEN_CLASSIFIER = "ForSequenceClassification", "ForTokenClassification"
+_MAX_LABELS = 2**20
+_ACTIVATIONS = {  # by problem_type
+    "single_label_classification": "Softmax",
+    "multi_label_classification": "Sigmoid",
+    "regression": "Identity",
+}
+
+
+class Classes(NamedTuple):
+    labels: tuple[str, ...]
+    activation: str | None  # from logits to probabilities; None: as for a reranker's score
 
 
 def resolve_task(checkpoint: Checkpoint, runner: Runner = "auto") -> Task:
@@ -24,9 +38,13 @@ def resolve_task(checkpoint: Checkpoint, runner: Runner = "auto") -> Task:
     name = architecture(config)
     if runner == "generate":
         return "generate"
+    if name.endswith(_TOKEN_CLASSIFIER):
+        return "token_classify"
+    if name.endswith(_CLASSIFIER) and not _scores_with_tokens(config):
+        return "rerank" if _num_labels(config) == 1 else "classify"
     if is_encoder(config):
-        return "rerank" if name.endswith(_CLASSIFIER) else "embed"
-    if name.endswith(_CLASSIFIER) or _scores_with_tokens(config) or has_logit_score(checkpoint):
+        return "embed"
+    if _scores_with_tokens(config) or has_logit_score(checkpoint):
         return "rerank"
     is_bare = name.endswith("Model") and not name.endswith("LMHeadModel")
     is_embedder = runner == "pooling" or is_bare or has_sentence_modules(checkpoint)
@@ -38,26 +56,45 @@ def describe_pooled_model(config: Config, task: Task) -> Encoder | Decoder:
     name = architecture(config)
     if task == "embed" and name and not name.endswith(_EMBEDDING_ENDINGS):
         raise StokerError(
-            f"the architecture {name} is not supported; a reranker must be a sequence classifier "
-            "or a language model"
+            f"the architecture {name} is not supported; a model with a head must be a language "
+            "model, or classify sequences or tokens"
         )
     if "AutoModel" in config.section("auto_map").values:
         raise StokerError(f"{name or 'the model'} is defined by its own code, which is not run")
     read_scheme(config)  # refuses one that we lack
-    model = describe_encoder(config) or _without_head(config, task)
-    if not name.endswith(_CLASSIFIER) or _scores_with_tokens(config):
-        return model
-    num_labels = len(config.section("id2label").values) or config.count("num_labels", 2)
-    if num_labels != 1:
-        raise StokerError(f"{name} has {num_labels} labels, but a reranker must have one")
+    return describe_encoder(config) or _without_head(config, task)
+
+
+def describe_classifier(config: Config, model: Encoder | Decoder) -> ClassifierHead | None:
+    """None for an embedder, and for a reranker that scores with rows of its LM head."""
+    name, size = architecture(config), model.output_size
+    per_token = name.endswith(_TOKEN_CLASSIFIER)
+    if not (per_token or name.endswith(_CLASSIFIER)) or _scores_with_tokens(config):
+        return None
+    num_labels = _num_labels(config)
     if isinstance(model, Encoder):
-        return model
-    return replace(model, weights=[*model.weights, score_matrix(model)])
+        return describe_head(config, size, num_labels, per_token)
+    has_bias = per_token and config.flag("token_classification_bias", True)
+    bias = Weight("score.bias", (num_labels,)) if has_bias else None
+    score = HeadLayer(Linear(Weight("score.weight", (num_labels, size)), bias))
+    return ClassifierHead("all" if per_token else "lasttoken", (score,))
 
 
-def score_matrix(decoder: Decoder) -> Weight:
-    """What a decoder that classifies sequences has in place of an LM head."""
-    return Weight("score.weight", (1, decoder.output_size))
+def read_classes(config: Config, task: Task) -> Classes:
+    count, named = 1 if task == "rerank" else _num_labels(config), config.section("id2label")
+    labels = tuple(str(named.get(str(at), f"LABEL_{at}")) for at in range(count))
+    problem = config.get("problem_type")
+    if problem is not None and str(problem) not in _ACTIVATIONS:
+        raise StokerError(f"config.json: problem_type must be one of {', '.join(_ACTIVATIONS)}")
+    activation = _ACTIVATIONS.get(problem, "Softmax")
+    return Classes(labels, None if count == 1 and activation == "Softmax" else activation)
+
+
+def _num_labels(config: Config) -> int:
+    count = len(config.section("id2label").values) or config.count("num_labels", 2)
+    if count > _MAX_LABELS:
+        raise StokerError(f"config.json: more than {_MAX_LABELS} labels are not supported")
+    return count
 
 
 def _scores_with_tokens(config: Config) -> bool:
@@ -70,7 +107,7 @@ def _without_head(config: Config, task: Task) -> Decoder:
     if not text.flag("is_causal", True) or text.get("use_bidirectional_attention") in (True, "all"):
         raise StokerError("decoders with bidirectional attention are not supported")
     decoder = describe_decoder(config)
-    if decoder.state_specs and task == "embed":
-        raise StokerError("embedders with recurrent layers are not supported")
+    if decoder.state_specs and task in ("embed", "token_classify"):
+        raise StokerError("embedders and token classifiers with recurrent layers are not supported")
     weights = [each for each in decoder.weights if each.name != HEAD]
     return replace(decoder, head=None, weights=weights)

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Protocol
 from stoker.protocol.outputs import Delta
 from stoker.protocol.request import GenerationRequest, Prompt
 
-Task = Literal["generate", "embed", "rerank"]
+Task = Literal["generate", "embed", "rerank", "classify", "token_classify"]
 
 
 @dataclass(frozen=True)

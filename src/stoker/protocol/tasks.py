@@ -1,32 +1,54 @@
 """Matching a request to a model that does what it asks."""
 
 from collections.abc import Iterable
+from typing import Literal, NamedTuple
 
 from stoker.protocol.errors import RequestError
 from stoker.protocol.generator import ModelCard, Task
+from stoker.protocol.pooling import PoolingTask
 
-_WORDS: dict[Task, tuple[str, str]] = {
-    "generate": ("generate text", "/v1/chat/completions or /v1/completions"),
-    "embed": ("make embeddings", "/v1/embeddings"),
-    "rerank": ("rerank", "/v1/rerank"),
+RequestTask = Literal["generate"] | PoolingTask
+
+
+class TaskInfo(NamedTuple):
+    verb: str
+    route: str
+    served_by: tuple[Task, ...]  # the tasks of models, in the order in which a default is sought
+
+
+TASKS: dict[RequestTask, TaskInfo] = {
+    "generate": TaskInfo("generate text", "/v1/chat/completions or /v1/completions", ("generate",)),
+    "embed": TaskInfo("make embeddings", "/v1/embeddings", ("embed",)),
+    "rerank": TaskInfo("rerank", "/v1/rerank", ("rerank",)),
+    "score": TaskInfo("score pairs", "/score", ("rerank", "embed")),
+    "classify": TaskInfo("classify texts", "/classify", ("classify", "rerank")),
+    "token_classify": TaskInfo("classify tokens", "/pooling", ("token_classify",)),
 }
 
 
-def check_task(card: ModelCard, task: Task) -> None:
-    if card.task is not None and card.task != task:
+def serves(card: ModelCard, task: RequestTask) -> bool:
+    """A model whose server does not say what it is for may serve anything."""
+    return card.task is None or card.task in TASKS[task].served_by
+
+
+def check_task(card: ModelCard, task: RequestTask) -> None:
+    if card.task is not None and not serves(card, task):
         raise RequestError(
-            f"the model {card.name!r} does not {_WORDS[task][0]}; it serves {_WORDS[card.task][1]}",
+            f"the model {card.name!r} does not {TASKS[task].verb}; "
+            f"it serves {TASKS[card.task].route}",
             "model",
         )
 
 
-def default_model(cards: Iterable[ModelCard], task: Task | None) -> str:
+def default_model(cards: Iterable[ModelCard], task: RequestTask | None) -> str:
     """For a request that names none. `cards` are at least one, without aliases and adapters.
 
     With no task, as when tokenising, language models come first.
     """
     cards = list(cards)
-    names = {card.name for card in cards if card.task == (task or "generate")}
+    names: set[str] = set()
+    for wanted in TASKS[task or "generate"].served_by:
+        names = names or {card.name for card in cards if card.task == wanted}
     names = names or {card.name for card in cards if task is None or card.task is None}
     if task in (None, "generate"):
         names |= {card.name for card in cards if card.task is None}

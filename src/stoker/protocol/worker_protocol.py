@@ -50,6 +50,8 @@ class WorkerStatus(msgspec.Struct, frozen=True):
     tensor_models: str = ""  # a digest of TENSOR_MODELS_PATH's answer, if it has that route
     others: list["WorkerStatus"] = []  # its language models after the first
     pooling: list[ModelCard] = []  # its embedders and rerankers
+    # Apart from `pooling`, since a router of release 0.1 cannot read a card with a newer task.
+    classifiers: list[ModelCard] = []
     # Only for the status page, not for routing. None if the worker does not report them.
     num_waiting: int | None = None
     cache_usage: float | None = None  # the share of blocks that running sequences hold
@@ -60,7 +62,8 @@ class WorkerStatus(msgspec.Struct, frozen=True):
 
     @property
     def cards(self) -> list[ModelCard]:
-        return [card for each in self.language_models for card in each.models] + self.pooling
+        language = [card for each in self.language_models for card in each.models]
+        return [*language, *self.pooling, *self.classifiers]
 
 
 class Output(msgspec.Struct, omit_defaults=True):

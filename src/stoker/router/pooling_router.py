@@ -1,4 +1,4 @@
-"""The fleet's embedders and rerankers as a Pooler. A request goes where the least text waits."""
+"""The fleet's pooling models as a Pooler. A request goes where the least text waits."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
@@ -7,7 +7,7 @@ from typing import TypeVar
 from stoker.protocol.errors import UnavailableError, UnknownModelError
 from stoker.protocol.pooling import Pooled, PoolingRequest
 from stoker.protocol.request import Prompt
-from stoker.protocol.tasks import check_task, default_model
+from stoker.protocol.tasks import check_task, default_model, serves
 from stoker.router.dispatch import Dispatcher, Placement
 from stoker.router.fleet.fleet import Fleet
 from stoker.router.fleet.worker import Worker
@@ -26,7 +26,7 @@ class PoolingRouter:
         name = self._model_name(request)
 
         def capable() -> list[Worker]:
-            holders = self._holders(name)
+            holders = [w for w in self._holders(name) if serves(w.models[name], request.task)]
             return supporting({w: w.pooling.unsupported_param(request, name) for w in holders})
 
         selector = LoadSelector(capable, "pooling", request.size)
@@ -64,7 +64,7 @@ class PoolingRouter:
         if not (cards := [each.models[name] for each in self._fleet if name in each.models]):
             self._fleet.check_all_known(name)
             raise UnknownModelError(name, {n: None for each in self._fleet for n in each.models})
-        check_task(max(cards, key=lambda card: card.task in (None, request.task)), request.task)
+        check_task(max(cards, key=lambda card: serves(card, request.task)), request.task)
         return name
 
     def _holders(self, name: str) -> list[Worker]:

@@ -10,7 +10,7 @@ from stoker.config.engine import PolicyName
 from stoker.protocol.errors import RequestError, UnavailableError, UnknownModelError
 from stoker.protocol.generator import Generation, ModelCard
 from stoker.protocol.request import GenerationRequest, Prompt
-from stoker.protocol.tasks import check_task, default_model
+from stoker.protocol.tasks import check_task, default_model, serves
 from stoker.router.dispatch import Dispatcher
 from stoker.router.fleet.fleet import Fleet
 from stoker.router.fleet.worker import ServedModel
@@ -32,7 +32,6 @@ from stoker.router.tokenization import LocalTokenizer, PromptTokenizer, PseudoTo
 from stoker.text.renderer import Renderer
 from stoker.utils.lanes import in_lane, prompt_size
 
-_POOLING_TASKS = ("embed", "rerank")
 _TRIES_PER_WORKER = 4
 
 
@@ -70,13 +69,13 @@ class Router:
 
     async def tokenize(self, model: str | None, prompt: Prompt) -> list[int]:
         card = self.model(model)
-        if card.task in _POOLING_TASKS:
+        if not serves(card, "generate"):
             return await self.pooling.tokenize(card.name, prompt)
         return await _encode(self._tokenizer(card.name), prompt, card.max_model_len, to_count=True)
 
     async def detokenize(self, model: str | None, token_ids: Sequence[int]) -> str:
         card = self.model(model)
-        if card.task in _POOLING_TASKS:
+        if not serves(card, "generate"):
             return await self.pooling.detokenize(card.name, token_ids)
         renderer = _require_renderer(self._tokenizer(card.name).renderer, card.name)
         return await in_lane(len(token_ids), partial(renderer.decode, token_ids))

@@ -23,14 +23,21 @@ from stoker.config.speculative import SpeculativeConfig
 from stoker.engine.adapters import Adapter
 from stoker.models import describe_model
 from stoker.models.decoder import Decoder
+from stoker.models.encoder_heads import ClassifierHead
 from stoker.models.loader import check_weights
 from stoker.models.ops import Model
-from stoker.models.pooling import describe_pooled_model, resolve_task
+from stoker.models.pooling import (
+    Classes,
+    describe_classifier,
+    describe_pooled_model,
+    read_classes,
+    resolve_task,
+)
 from stoker.protocol.errors import StokerError
 from stoker.protocol.generator import Task
 from stoker.runtime.generation.adapters import AdapterReader, fit_adapter_limits, own_templates
 from stoker.runtime.generation.drafting import DraftPlan, plan_draft
-from stoker.runtime.pooling.scorer import Scorer, override_config, plan_scorer
+from stoker.runtime.pooling.scorer import Scorer, override_config, padding_id, plan_scorer
 from stoker.text.renderer import PromptOptions, Renderer
 
 logger = logging.getLogger(__name__)
@@ -93,12 +100,20 @@ class LLMPlan(ModelPlan):
 @dataclass(frozen=True)
 class PoolingPlan(ModelPlan):
     recipe: Recipe
-    scorer: Scorer | None = None  # of a reranker that is built on a decoder
+    scorer: Scorer | None = None  # of a reranker or a sequence classifier built on a decoder
+    classifier: ClassifierHead | None = None
+    classes: Classes | None = None  # of all but an embedder
 
     def fetch_weights(self) -> None:
         for dense in self.recipe.dense:
             dense.fetch_weights()
         super().fetch_weights()
+        self.check_classifier()
+
+    def check_classifier(self) -> None:
+        """Its tensors are not among the model's weights, since no back end holds them."""
+        for layer in self.classifier.layers if self.classifier else ():
+            self.checkpoint.tensors(self.model.weights_mapper).check(layer.weights)
 
 
 def plan_model(config: EngineConfig) -> ModelPlan:
@@ -183,25 +198,36 @@ def errors_naming(source: str) -> Iterator[None]:
 
 def _plan_pooling_model(config: EngineConfig, checkpoint: Checkpoint, task: Task) -> PoolingPlan:
     if checkpoint.is_exported:
-        raise StokerError(f"{config.model}: embedders and rerankers are read from safetensors only")
+        raise StokerError("embedders, rerankers and classifiers are read from safetensors only")
     model = describe_pooled_model(checkpoint.config, task)
     has_scorer = task == "rerank" and not model.is_encoder
-    recipe = _with_default_pooling(read_recipe(checkpoint, has_scorer), model, task)
+    classifier = describe_classifier(checkpoint.config, model)
+    classes = None if task == "embed" else read_classes(checkpoint.config, task)
+    recipe = _with_default_pooling(read_recipe(checkpoint, has_scorer), model, task, classifier)
     renderer = Renderer.load(checkpoint.tokenizer_folder, model.vocab_size)
     scorer = plan_scorer(config, checkpoint, recipe, renderer) if has_scorer else None
+    if task == "classify" and not model.is_encoder:
+        scorer = Scorer(None, (), padding_id(checkpoint))
     # Files that state no limit have a huge number here.
     stated = recipe.max_len or renderer.tokenizer.config.get("model_max_length")
     limits = (stated, model.max_len, config.max_model_len)
     max_len = min(limit for limit in limits if type(limit) is int and limit > 0)
     config = _settle(config, checkpoint, model)
-    return PoolingPlan(config, checkpoint, task, model, renderer, max_len, recipe, scorer)
+    plan = PoolingPlan(
+        config, checkpoint, task, model, renderer, max_len, recipe, scorer, classifier, classes
+    )
+    if checkpoint.commit is None:
+        plan.check_classifier()
+    return plan
 
 
-def _with_default_pooling(recipe: Recipe, model: Model, task: Task) -> Recipe:
-    if task == "rerank":
+def _with_default_pooling(
+    recipe: Recipe, model: Model, task: Task, classifier: ClassifierHead | None
+) -> Recipe:
+    if task != "embed":
         if recipe.pooling:
-            raise StokerError("a sequence classifier with a Pooling module is not supported")
-        return replace(recipe, pooling=("cls",) if model.is_encoder else ("lasttoken",))
+            raise StokerError("a classifier with a Pooling module is not supported")
+        return replace(recipe, pooling=(classifier.pooling if classifier else "lasttoken",))
     if recipe.pooling:
         return recipe
     if model.is_encoder:

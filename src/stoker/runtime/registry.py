@@ -1,4 +1,4 @@
-"""The model registry: all of a process's language models, embedders and rerankers, by name."""
+"""The model registry: all of a process's language models and pooling models, by name."""
 
 import asyncio
 import logging
@@ -12,11 +12,11 @@ from prometheus_client import CollectorRegistry
 from stoker.config.lora import LoRAModule
 from stoker.config.server import ServerConfig
 from stoker.protocol.errors import RequestError, UnavailableError, UnknownModelError
-from stoker.protocol.generator import Generation, ModelCard, Task
+from stoker.protocol.generator import Generation, ModelCard
 from stoker.protocol.kv_events.publisher import Publisher
 from stoker.protocol.pooling import Pooled, PoolingRequest
 from stoker.protocol.request import GenerationRequest, Prompt
-from stoker.protocol.tasks import check_task, default_model
+from stoker.protocol.tasks import RequestTask, check_task, default_model
 from stoker.protocol.worker_protocol import WorkerStatus
 from stoker.runtime.generation.worker import LLMWorker
 from stoker.runtime.loader import load_models
@@ -153,12 +153,16 @@ class ModelRegistry:
         return await worker.pool(request)
 
     async def status(self) -> WorkerStatus:
-        pooling = [card for card in self.models() if card.task != "generate"]
+        cards = self.models()
+        pooling = [card for card in cards if card.task in ("embed", "rerank")]
+        classifiers = [card for card in cards if card.task in ("classify", "token_classify")]
         language = [await each.status() for each in self._language_models()]
         first, *others = language or [WorkerStatus([])]
-        return msgspec.structs.replace(first, others=others, pooling=pooling)
+        return msgspec.structs.replace(
+            first, others=others, pooling=pooling, classifiers=classifiers
+        )
 
-    def _find(self, name: str | None, task: Task | None) -> tuple[ModelWorker, ModelCard]:
+    def _find(self, name: str | None, task: RequestTask | None) -> tuple[ModelWorker, ModelCard]:
         workers = self._loaded()
         name = name or default_model((worker.cards[0] for worker in workers), task)
         for worker in workers:

@@ -15,6 +15,7 @@ from stoker.text.byte_level import BYTE_OF_LETTER
 from stoker.text.control_tokens import ControlTokens, encode_text
 from stoker.text.tekken.file import TEKKEN_FILE, Tekken, read_tekken
 from stoker.text.tekken.tokenizer_json import convert, with_right_pattern
+from stoker.text.wordpiece import VOCAB_FILE, convert_vocab
 from stoker.utils.files import read_json, read_text
 
 TOKENIZER_FILES = ("tokenizer.json", TEKKEN_FILE)  # the first that a checkpoint has is read
@@ -26,6 +27,9 @@ class Encoding(Protocol):
     ids: list[int]
     type_ids: list[int]
     sequence_ids: list[int | None]  # which text of a pair; None for an added special token
+    # These two are filled only if offsets are asked for.
+    offsets: list[tuple[int, int]]  # in code points
+    tokens: list[str]
 
 
 class Tokenizer:
@@ -62,8 +66,8 @@ class Tokenizer:
     def read(cls, folder: Path) -> Self:
         if (path := find_tokenizer(folder)) is None:
             raise StokerError(
-                f"{folder} has no tokenizer.json or {TEKKEN_FILE}; saving the tokenizer with "
-                "transformers writes the first"
+                f"{folder} has no tokenizer.json, {TEKKEN_FILE} or {VOCAB_FILE}; saving the "
+                "tokenizer with transformers writes the first"
             )
         config = read_json(folder / "tokenizer_config.json", optional=True)
         named = _named_tokens(read_json(folder / "special_tokens_map.json", optional=True))
@@ -71,6 +75,8 @@ class Tokenizer:
         if path.name == TEKKEN_FILE:
             named = {"bos_token": "<s>", "eos_token": "</s>"} | named
             return cls(convert(read_tekken(path, Tekken)), config, named, path)
+        if path.name == VOCAB_FILE:
+            return cls(convert_vocab(path, config, named), config, named, path)
         return cls(with_right_pattern(read_text(path)), config, named, path)
 
     def source(self) -> str:
@@ -106,6 +112,11 @@ class Tokenizer:
         """In characters: an upper bound on the text that one token stands for."""
         return max(map(len, self._inner.get_vocab()))
 
+    @cached_property
+    def subword_prefix(self) -> str:
+        """What begins a token that continues a word, as ## in WordPiece; empty if nothing does."""
+        return getattr(self._inner.model, "continuing_subword_prefix", None) or ""
+
     def share_unlike(self, other: "Tokenizer") -> float:
         """Of its tokens, those that the other lacks or gives another id."""
         own, others = self._inner.get_vocab(), other._inner.get_vocab()
@@ -131,11 +142,12 @@ class Tokenizer:
         return ControlTokens(self._inner, is_markup)
 
     def encode_many(
-        self, items: Sequence[tuple[str, ...]], add_special_tokens: bool
+        self, items: Sequence[tuple[str, ...]], add_special_tokens: bool, with_offsets: bool = False
     ) -> list[Encoding]:
         """Each item is one text or a pair of them, in valid Unicode."""
         given = [item if len(item) > 1 else item[0] for item in items]
-        return list(self._inner.encode_batch_fast(given, add_special_tokens=add_special_tokens))
+        encode = self._inner.encode_batch if with_offsets else self._inner.encode_batch_fast
+        return list(encode(given, add_special_tokens=add_special_tokens))
 
     def decode(self, token_ids: Iterable[int]) -> str:
         """A whole text, special tokens included."""
@@ -169,7 +181,8 @@ class Tokenizer:
 
 
 def find_tokenizer(folder: Path) -> Path | None:
-    return next((folder / name for name in TOKENIZER_FILES if (folder / name).exists()), None)
+    paths = (folder / name for name in (*TOKENIZER_FILES, VOCAB_FILE))
+    return next((path for path in paths if path.exists()), None)
 
 
 def _named_tokens(config: dict[str, Any]) -> dict[str, str]:

@@ -224,7 +224,7 @@ def overriding(**changes):
         (overriding(classifier_from_token="yes"), "must be like"),
         (overriding(method="no_post_processing"), "must be like"),
         (overriding(is_original_qwen3_reranker=False), "needs its --chat-template"),
-        (overriding(classifier_from_token=None), "has 2 labels"),
+        (overriding(classifier_from_token=None), "lacks the tensor score.weight"),
         (overriding() | {"chat_template": tiny.CHAT_TEMPLATE}, "is for chats"),
         (overriding() | {"chat_template": "{{ messages[0].content }}"}, "does not show"),
         (overriding() | {"chat_template": "{{ messages"}, "not valid Jinja"),

@@ -1,4 +1,4 @@
-"""Embedding and reranking on mocks of vLLM and SGLang, behind a router."""
+"""Embedding, reranking and classifying on mocks of vLLM and SGLang, behind a router."""
 
 import base64
 import json
@@ -18,16 +18,20 @@ class MockPooler(MockOpenAI):
         class Handler(self._server.RequestHandlerClass):
             def do_POST(handler):
                 body = json.loads(handler.rfile.read(int(handler.headers["Content-Length"])))
-                if handler.path not in ("/v1/embeddings", "/v1/rerank"):
+                if handler.path not in ("/v1/embeddings", "/v1/rerank", "/classify", "/score"):
                     return handler.reply(404, {"detail": "Not Found"})
                 self.requests.append((handler.path, handler.headers, body))
-                return handler.reply(*(self.misbehave or (200, _answer(kind, body))))
+                return handler.reply(*(self.misbehave or (200, _answer(kind, handler.path, body))))
 
         self._server.RequestHandlerClass = Handler
 
 
-def _answer(kind, body):
+def _answer(kind, path, body):
+    if path == "/score":
+        return {"data": [{"index": at, "score": len(t)} for at, t in enumerate(body["text_2"])]}
     lengths = list(enumerate(map(len, body.get("input") or body["documents"])))[::-1]
+    if path == "/classify":
+        return {"data": [{"index": at, "label": "long", "probs": [0, n]} for at, n in lengths]}
     if "input" in body:
         is_packed = body.get("encoding_format") == "base64"
         data = [
@@ -64,6 +68,18 @@ def test_answers_come_back_in_one_form(fleet, kind):
     ranked = router.post("/v1/rerank", model=kind, query="q", documents=["a", "abc"], top_n=1).json
     assert ranked["results"] == [{"index": 1, "relevance_score": 3, "document": {"text": "abc"}}]
     assert ranked["usage"]["total_tokens"] == 6
+
+
+def test_vllm_alone_classifies_and_scores(fleet):
+    router, vllm = fleet
+    classes = router.post("/classify", model="vllm", input=["a", "abc"]).json["data"]
+    assert classes[1] == {"index": 1, "label": "long", "probs": [0, 3], "num_classes": 2}
+    pairs = router.post("/score", model="vllm", queries=["p", "q"], documents=["a", "abc"]).json
+    assert [each["score"] for each in pairs["data"]] == [1, 3]
+    assert vllm.last_body["text_1"] == ["p", "q"]
+    for path, model in [("/classify", "sglang"), ("/pooling", "vllm")]:
+        refused = router.post(path, model=model, input="a")
+        assert (refused.status, f"do not support {path}" in refused.text) == (400, True)
 
 
 def test_a_parameter_is_passed_on_or_refused(fleet):

@@ -36,6 +36,7 @@ BODIES = VALID | {
     "/": {"inputs": "a"},
     "/rerank": RERANK,
     "/v2/rerank": RERANK,
+    "/v1/score": VALID["/score"],
     INFER: TENSORS,
     "/v2/models/echo/versions/1/infer": TENSORS,
     "/v2/repository/index": {},

@@ -257,7 +257,7 @@ class Worker:
         self.pooling = PoolingRemote(self._connection, self.kind, status)
         self.models = {card.name: card for card in status.cards}
         # A model's aliases follow it, and have its source.
-        pooling = {card.source: card for card in reversed(status.pooling)}
+        pooling = {card.source: card for card in reversed(status.pooling + status.classifiers)}
         self.primary_models = [*(p.models[0] for p in status.language_models), *pooling.values()]
 
     async def _served_model(self, remote: Remote, status: WorkerStatus) -> ServedModel:

@@ -10,12 +10,14 @@ import pydantic
 
 from stoker.protocol.client_json import parse_client_json
 from stoker.protocol.errors import RequestError
-from stoker.protocol.generator import Task
+from stoker.protocol.pooling import PoolingTask
 from stoker.protocol.request import GenerationRequest
+from stoker.protocol.tasks import RequestTask
 from stoker.server.anthropic.request import MessagesBody
 from stoker.server.llama_cpp.request import InfillBody, LlamaCppBody, NativeCompletionBody
 from stoker.server.openai.request import ChatBody, CompletionBody
 from stoker.server.openai.responses_api.request import ResponsesBody
+from stoker.server.pooling.classification import ClassifyBody, ScoreBody, TokenClassifyBody
 from stoker.server.pooling.schemas import EmbeddingBody, RerankBody
 from stoker.server.validation import Body, unsupported_fields
 from stoker.tensor import MODEL_PATH
@@ -32,12 +34,25 @@ _GENERATION_BODIES: dict[
     "/infill": InfillBody,
     "/completion": NativeCompletionBody,
 }
-_POOLING: dict[str, Literal["embed", "rerank"]] = {
+_POOLING: dict[str, PoolingTask] = {
     "/v1/embeddings": "embed",
     "/embed": "embed",
     "/v1/rerank": "rerank",
     "/v2/rerank": "rerank",
     "/rerank": "rerank",
+    "/score": "score",
+    "/v1/score": "score",
+    "/classify": "classify",
+    "/pooling": "token_classify",
+}
+_POOLING_BODIES: dict[
+    PoolingTask, type[EmbeddingBody | RerankBody | ScoreBody | ClassifyBody | TokenClassifyBody]
+] = {
+    "embed": EmbeddingBody,
+    "rerank": RerankBody,
+    "score": ScoreBody,
+    "classify": ClassifyBody,
+    "token_classify": TokenClassifyBody,
 }
 _NAMING_A_MODEL = {"/tokenize", "/detokenize", "/v1/messages/count_tokens"}
 _INFER = re.compile(f"{MODEL_PATH}/infer")
@@ -47,11 +62,11 @@ _ABOUT_A_MODEL = re.compile(f"{MODEL_PATH}(?:/ready|/config|/stats)?")
 class ParsedRequest(msgspec.Struct, frozen=True):
     """What the picker could read from an HTTP request."""
 
-    kind: Task | Literal["tensor", "other"]
+    kind: RequestTask | Literal["tensor", "other"]
     model: str | None = None
     version: str = ""  # of a tensor model
     request: GenerationRequest | None = None
-    size: int = 0  # of the inputs to embed or rerank, in characters or tokens
+    size: int = 0  # of the inputs to a pooling model, in characters or tokens
 
 
 def depends_on_body(method: str, path: str) -> bool:
@@ -75,10 +90,10 @@ def parse_request(method: str, path: str, body: bytes) -> ParsedRequest:
             return ParsedRequest("generate", model, request=_validated(schema, fields).to_request())
         return ParsedRequest("generate", model)
     if task := _POOLING.get(path):
-        pooling: type[EmbeddingBody | RerankBody] = EmbeddingBody if task == "embed" else RerankBody
+        size = len(body)
         with suppress(RequestError, pydantic.ValidationError):
-            return ParsedRequest(task, model, size=_validated(pooling, fields).to_request().size)
-        return ParsedRequest(task, model, size=len(body))
+            size = _validated(_POOLING_BODIES[task], fields).to_request().size
+        return ParsedRequest(task, model, size=size)
     return ParsedRequest("other", model)
 
 

@@ -184,7 +184,7 @@ def _load_selector(parsed: ParsedRequest, workers: Collection[Worker]) -> LoadSe
 
     if parsed.kind == "tensor":
         return LoadSelector(capable, "tensor", 1)
-    if parsed.kind in ("embed", "rerank"):
+    if parsed.kind not in ("generate", "other"):
         return LoadSelector(capable, "pooling", parsed.size)
     return LoadSelector(capable, "other", None)
 

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from stoker.protocol.outputs import Delta
 from stoker.protocol.pooling import PoolingRequest
 from stoker.protocol.request import GenerationRequest
+from stoker.protocol.tasks import TASKS
 from stoker.protocol.worker_protocol import WorkerStatus
 from stoker.router.placement.kv_events.feed import EventFeed
 from stoker.router.tokenization import PromptTokenizer, RendererCache, TokenizedPrompts
@@ -55,6 +56,7 @@ def too_new(request: GenerationRequest | PoolingRequest, version: str) -> list[s
             "max_tokens_per_doc": request.max_tokens_per_doc is not None,
             "instruction": request.instruction,
             "auto_truncate": not request.auto_truncate,
+            TASKS[request.task].route: request.task not in ("embed", "rerank"),
         }
     else:
         added = {

@@ -1,4 +1,4 @@
-"""A worker's embedders and rerankers, over the public routes that every kind of worker has."""
+"""A worker's pooling models, over the public routes that Stoker shares with other servers."""
 
 import base64
 from collections.abc import Sequence
@@ -8,9 +8,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from stoker.protocol.arrays import Floats
 from stoker.protocol.errors import RequestError
-from stoker.protocol.pooling import Pooled, PoolingRequest
+from stoker.protocol.pooling import Pooled, PoolingRequest, TokenLabels
 from stoker.protocol.request import Prompt, TextPrompt
+from stoker.protocol.tasks import TASKS
 from stoker.protocol.worker_protocol import RELAYED_HEADER, WorkerStatus
 from stoker.router.remotes.base import too_new
 from stoker.router.remotes.connection import Connection, MissingRouteError, WorkerError
@@ -28,7 +30,12 @@ _OPTIONS = {
     "prompt_name": ("prompt_name", {"stoker"}),
     "max_tokens_per_doc": ("max_tokens_per_doc", {"stoker"}),
     "auto_truncate": ("auto_truncate", {"stoker"}),
+    "aggregation_strategy": ("aggregation_strategy", {"stoker"}),
+    "ignore_labels": ("ignore_labels", {"stoker"}),
 }
+# The kinds of worker that have a task's route, where not all do. SGLang means something else by
+# /classify and /v1/score, and vLLM's /pooling gives no spans.
+_KINDS = {"score": {"stoker", "vllm"}, "classify": {"stoker", "vllm"}, "token_classify": {"stoker"}}
 
 
 class PoolingRemote:
@@ -39,6 +46,8 @@ class PoolingRemote:
 
     def unsupported_param(self, request: PoolingRequest, model: str) -> str | None:
         """Names a parameter of the request that the worker would ignore or refuse."""
+        if request.task in _KINDS and self._kind not in _KINDS[request.task]:
+            return TASKS[request.task].route
         request = self._adapted(request, model)
         options = (_OPTIONS[field] for field in _changed(request))
         ignored = [name for name, kinds in options if self._kind not in kinds]
@@ -47,16 +56,10 @@ class PoolingRemote:
     async def pool(self, request: PoolingRequest, model: str) -> Pooled:
         request, kind = self._adapted(request, model), self._kind
         body = {_OPTIONS[field][0]: getattr(request, field) for field in _changed(request)}
-        body |= {"model": model, request.param: request.inputs}
-        if request.query is not None:
-            body["query"] = request.query
-            if kind == "stoker":
-                body["return_documents"] = False
-        elif kind in ("stoker", "vllm"):
-            body["encoding_format"] = "base64"
+        body |= {"model": model} | _inputs(request, kind)
         if kind == "vllm" and request.truncate_to is not None:
             body["truncation_side"] = request.truncation_side  # it has its own default
-        path = "/v1/embeddings" if request.query is None else "/v1/rerank"
+        path = TASKS[request.task].route
         data = await off_loop_if_large(request.size, lambda: msgspec.json.encode(body))
         try:
             async with self._connection.open(path, data, {RELAYED_HEADER: "1"}) as reply:
@@ -106,26 +109,71 @@ class _Text(msgspec.Struct):
     prompt: str
 
 
+class _LabelledInput(TokenLabels):
+    data: list[list[float]]
+
+
+class _Labelled(msgspec.Struct):
+    data: list[_LabelledInput]
+    usage: dict[str, int]
+
+
+def _inputs(request: PoolingRequest, kind: str | None) -> dict[str, Any]:
+    if request.task == "score":
+        return {"text_1": request.query, "text_2": request.inputs}  # every vLLM knows these names
+    body: dict[str, Any] = {request.param: request.inputs}
+    if request.task == "rerank":
+        body["query"] = request.query
+        if kind == "stoker":
+            body["return_documents"] = False
+    elif request.task == "embed" and kind in ("stoker", "vllm"):
+        body["encoding_format"] = "base64"
+    return body
+
+
 def _changed(request: PoolingRequest) -> list[str]:
     return [each for each in _OPTIONS if getattr(request, each) != getattr(PoolingRequest, each)]
 
 
 def _read(data: bytes, request: PoolingRequest) -> Pooled:
-    answer = msgspec.json.decode(data)
+    if request.task == "token_classify":
+        return _read_token_labels(data, request)
+    answer, labels = msgspec.json.decode(data), {}
     if isinstance(answer, list):  # SGLang's ranking
         rows = {each["index"]: [each["score"]] for each in answer}
         num_tokens = sum((each.get("meta_info") or {}).get("prompt_tokens", 0) for each in answer)
     else:
-        if request.query is None:
+        if request.task == "embed":
             rows = {each["index"]: _vector(each["embedding"]) for each in answer["data"]}
+        elif request.task == "classify":
+            rows = {each["index"]: each["probs"] for each in answer["data"]}
+            labels = {each["index"]: each["label"] for each in answer["data"]}
+        elif request.task == "score":
+            rows = {each["index"]: [each["score"]] for each in answer["data"]}
         else:
             rows = {each["index"]: [each["relevance_score"]] for each in answer["results"]}
         usage = answer.get("usage") or {}
         num_tokens = usage.get("prompt_tokens") or usage.get("total_tokens") or 0
-    values = np.array([rows[index] for index in range(len(request.inputs))], np.float32)
+    indices = range(len(request.inputs))
+    values = _numbers([rows[index] for index in indices])
+    named = [labels[index] for index in indices] if request.task == "classify" else []
+    return Pooled(request.model or "", values, int(num_tokens), labels=named)
+
+
+def _read_token_labels(data: bytes, request: PoolingRequest) -> Pooled:
+    answer = msgspec.json.decode(data, type=_Labelled)
+    if len(answer.data) != len(request.inputs):
+        raise ValueError("it has the wrong number of results")
+    values = _numbers([row for each in answer.data for row in each.data])
+    num_tokens = answer.usage["prompt_tokens"]
+    return Pooled(request.model or "", values, num_tokens, token_labels=answer.data)
+
+
+def _numbers(rows: list[Any]) -> Floats:
+    values = np.array(rows, np.float32)
     if values.ndim != 2 or not values.size or not np.isfinite(values).all():
         raise ValueError("it holds something other than numbers")
-    return Pooled(request.model or "", values, int(num_tokens))
+    return values
 
 
 def _vector(given: Any) -> Any:

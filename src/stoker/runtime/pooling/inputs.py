@@ -14,6 +14,7 @@ from stoker.protocol.arrays import Ints
 from stoker.protocol.errors import RequestError
 from stoker.protocol.pooling import PoolingRequest
 from stoker.runtime.pooling.scorer import Scorer
+from stoker.runtime.pooling.spans import Span, find_spans
 from stoker.text.long_text import PIECE_LENGTH, count_past, kept_end
 from stoker.text.renderer import Renderer
 from stoker.text.score_template import ScoreTemplate
@@ -32,6 +33,7 @@ class PoolingInput(NamedTuple):
     token_ids: Ints
     segment_ids: Ints
     first_pooled: int = 0  # earlier tokens are a prompt that pooling leaves out
+    spans: list[Span | None] | None = None  # of a text whose tokens are to be classified
 
 
 class PoolingInputProcessor:
@@ -55,8 +57,18 @@ class PoolingInputProcessor:
         self._pad_id = scorer.pad_id if scorer else None
         self._id_checker = _IdChecker(renderer)
 
-    def read(self, request: PoolingRequest) -> list[PoolingInput]:
-        if self._auto_truncate and request.auto_truncate and request.truncate_to is None:
+    def read_apart(self, request: PoolingRequest) -> list[PoolingInput]:
+        """The queries and then the documents, for an embedder to compare."""
+        given = [request.query] if isinstance(request.query, str) else request.queries
+        alone = partial(replace, request, query=None)
+        queries = alone(inputs=given, inputs_name="queries", max_tokens_per_doc=None)
+        return self.read(queries) + self.read(alone(inputs_name="documents", prompt_name=None))
+
+    def read(self, request: PoolingRequest, max_tokens: int | None = None) -> list[PoolingInput]:
+        """`max_tokens` is for all inputs together."""
+        # The entities in what was cut off would be missed with no sign of it.
+        may_cut = self._auto_truncate and request.task != "token_classify"
+        if may_cut and request.auto_truncate and request.truncate_to is None:
             request = replace(request, truncate_to=-1)
         limit = self.max_model_len if request.truncate_to in (None, -1) else request.truncate_to
         if limit is None or limit > self.max_model_len:
@@ -68,17 +80,27 @@ class PoolingInputProcessor:
         texts = [each for each in request.inputs if isinstance(each, str)]
         if request.instruction and not (self._template and self._template.takes_instruction):
             raise RequestError("this model's prompt has no place for an instruction", "instruction")
-        if self._template:
+        if self._template and request.query is not None:
+            if not request.add_special_tokens:
+                problem = "add_special_tokens does not apply, since a template makes this prompt"
+                raise RequestError(problem, "add_special_tokens")
             made = self._of_template(self._template, request, texts, limit)
         else:
             made = self._of_texts(request, texts, limit) if texts else self._of_ids(request, limit)
         inputs: list[PoolingInput] = []
+        total = 0
         for each in made:
             name = f"{request.param}[{len(inputs)}]"
             if not (length := len(each.token_ids)):
                 raise RequestError(f"{name} has no tokens", request.param)
             if length > limit:
                 raise _too_long(request, len(inputs), limit, str(length))
+            if max_tokens is not None and (total := total + length) > max_tokens:
+                raise RequestError(
+                    f"this model labels at most {max_tokens} tokens in a request, which "
+                    f"{name} takes it past; send fewer inputs at a time",
+                    request.param,
+                )
             # A tokenizer may know added tokens for which the model has no row.
             self.renderer.check_token_ids([int(each.token_ids.max())], request.param)
             if each.token_ids[-1] == self._pad_id:
@@ -90,6 +112,9 @@ class PoolingInputProcessor:
     def _of_ids(self, request: PoolingRequest, limit: int) -> Iterator[PoolingInput]:
         if request.prompt_name is not None:
             raise RequestError("prompt_name applies to text, not to token ids", "prompt_name")
+        if request.aggregation_strategy != "none":
+            problem = "aggregation_strategy applies to text, not to token ids"
+            raise RequestError(problem, "aggregation_strategy")
         for at, given in enumerate(request.inputs):
             name = f"{request.param}[{at}]"
             self._id_checker.check(given, name, request.param, request.add_special_tokens)
@@ -101,14 +126,24 @@ class PoolingInputProcessor:
     def _of_texts(
         self, request: PoolingRequest, texts: list[str], limit: int
     ) -> Iterator[PoolingInput]:
-        prompt = self._prompt(request.prompt_name)
+        # With a template, the default prompt is an instruction, which a lone text has no place for.
+        is_bare = self._template and request.prompt_name is None
+        prompt = "" if is_bare else self._prompt(request.prompt_name)
         num_skipped = self._num_skipped(prompt, request.add_special_tokens)
-        given = [
-            (prompt + text,) if request.query is None else (prompt + request.query, text)
-            for text in texts
-        ]
+        given: list[_Item] = [(prompt + text,) for text in texts]
+        if request.query is not None:
+            given = [(prompt + a, b) for a, b in zip(request.queries, texts, strict=True)]
+        has_spans, lengths = request.task == "token_classify", map(len, texts)
         for items in _batches(self._shortened(request, *each, limit) for each in enumerate(given)):
-            for encoding in self._encode(items, request.add_special_tokens):
+            encodings = self._encode(items, request.add_special_tokens, has_spans)
+            for (text, *_), encoding in zip(items, encodings, strict=True):
+                spans = None
+                if has_spans:
+                    # A text that was shortened on the left still ends where the client's does.
+                    from_end = next(lengths) - len(text)
+                    shift = from_end if request.truncation_side == "left" else -len(prompt)
+                    tokenizer, is_lowered = self.renderer.tokenizer, self._recipe.lowercases
+                    spans = find_spans(tokenizer, encoding, text, shift, is_lowered)
                 ids = np.array(encoding.ids, np.int32)
                 has_two = self._has_segments and request.query is not None
                 segments = np.array(encoding.type_ids, np.int32) if has_two else np.zeros_like(ids)
@@ -116,7 +151,8 @@ class PoolingInputProcessor:
                 if request.truncate_to is not None and len(ids) > most:
                     kept = _kept(encoding.sequence_ids, limit, request)
                     ids, segments = ids[kept], segments[kept]
-                yield PoolingInput(ids, segments, min(num_skipped, len(ids) - 1))
+                    spans = spans and [spans[at] for at in kept]
+                yield PoolingInput(ids, segments, min(num_skipped, len(ids) - 1), spans)
 
     def _of_template(
         self, template: ScoreTemplate, request: PoolingRequest, texts: list[str], limit: int
@@ -131,10 +167,11 @@ class PoolingInputProcessor:
                 "instruction",
                 "context_length_exceeded",
             )
-        template.check_query(query := request.query or "")
+        for query in set(request.queries):
+            template.check_query(query)
         encode = partial(template.encode, instruction=instruction)
-        for index, text in enumerate(texts):
-            pair = self._shortened(request, index, (query, text), limit)
+        for index, given in enumerate(zip(request.queries, texts, strict=True)):
+            pair = self._shortened(request, index, given, limit)
             ids = encode(*pair)
             most = min(limit, request.max_tokens_per_doc or limit)
             if request.truncate_to is not None and len(ids) > most:
@@ -181,10 +218,12 @@ class PoolingInputProcessor:
     def _piece_tokens(self, piece: str) -> list[int]:
         return self._encode([(self.renderer.tokenizer.trim(piece),)], add_special=False)[0].ids
 
-    def _encode(self, items: Sequence[_Item], add_special: bool) -> list[Encoding]:
+    def _encode(
+        self, items: Sequence[_Item], add_special: bool, with_offsets: bool = False
+    ) -> list[Encoding]:
         if self._recipe.lowercases:
             items = [tuple(text.lower() for text in item) for item in items]
-        return self.renderer.tokenizer.encode_many(items, add_special)
+        return self.renderer.tokenizer.encode_many(items, add_special, with_offsets)
 
     def _prompt(self, name: str | None) -> str:
         prompts = self._recipe.prompts
@@ -253,10 +292,14 @@ def _batches(items: Iterable[_Item]) -> Iterator[list[_Item]]:
 
 
 def _too_long(request: PoolingRequest, index: int, limit: int, length: str) -> RequestError:
+    advice = (
+        "shorten it, set truncate_prompt_tokens to -1, or start the worker with --auto-truncate"
+    )
+    if request.task == "token_classify":
+        advice = "split it, or set truncate_prompt_tokens to -1 to label only what fits"
     return RequestError(
         f"this model's maximum context length is {limit} tokens, but {request.param}[{index}] has "
-        f"{length}{' with the query' if request.query else ''}; shorten it, set "
-        "truncate_prompt_tokens to -1, or start the worker with --auto-truncate",
+        f"{length}{' with the query' if request.query else ''}; {advice}",
         request.param,
         "context_length_exceeded",
     )
@@ -272,6 +315,8 @@ def _kept(owners: list[int | None], limit: int, request: PoolingRequest) -> list
             f"truncate_prompt_tokens must be more than the {len(added)} special tokens",
             "truncate_prompt_tokens",
         )
+    if request.query is None:  # max_tokens_per_doc applies to the second
+        first, second = second, first
     return sorted(chain(added, *_cut_pair(first, second, room, request)))
 
 

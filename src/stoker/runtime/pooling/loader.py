@@ -1,4 +1,4 @@
-"""Builds an embedder's or a reranker's engine around its loaded weights."""
+"""Builds a pooling model's engine around its loaded weights."""
 
 import logging
 from dataclasses import replace
@@ -13,9 +13,9 @@ from stoker.engine.limits import SchedulerLimits
 from stoker.models import describe_decoder
 from stoker.models.decoder import Decoder
 from stoker.models.encoder import Encoder
+from stoker.models.encoder_heads import ClassifierHead
 from stoker.models.loader import open_tensors, with_stored_head
 from stoker.models.ops import Linear
-from stoker.models.pooling import score_matrix
 from stoker.runtime.model_plan import PoolingPlan
 from stoker.runtime.pooling.head import PoolerHead
 from stoker.runtime.pooling.inputs import PoolingInputProcessor
@@ -30,20 +30,17 @@ _NUM_STATES = (
 
 def start_pooling_model(plan: PoolingPlan, backend: Backend) -> PoolingModel:
     model, recipe = plan.model, plan.recipe
-    head = PoolerHead(recipe, model.output_size)
+    head = PoolerHead(recipe, model.output_size, plan.classes)
+    if plan.scorer and plan.scorer.token_ids and isinstance(model, Decoder):
+        _add_logit_score(head, plan, model, plan.scorer.token_ids)
+    elif plan.classifier:
+        _add_classifier(head, plan, plan.classifier)
+    plan.checkpoint.release_tensors()
     has_segments = False
     if isinstance(model, Encoder):
-        if plan.task == "rerank":
-            tensors = open_tensors(model, plan.checkpoint)
-            head.add_layer(tensors, model.classifier[0], "Tanh")
-            head.add_layer(tensors, model.classifier[1], "Identity")
-            plan.checkpoint.release_tensors()
         names = plan.renderer.tokenizer.config.get("model_input_names") or ["token_type_ids"]
         num_segments = model.segments.shape[0] if model.segments else 0
         has_segments = num_segments > 1 and "token_type_ids" in names
-    elif plan.scorer and isinstance(model, Decoder):
-        _add_decoder_score(head, plan, model, plan.scorer.token_ids)
-        plan.checkpoint.release_tensors()
     limits, max_len = (_encoder_limits if model.is_encoder else _decoder_limits)(plan, backend)
     allocate_and_warm_up(plan.config, backend, limits.num_blocks)
     pooling = "+".join(recipe.pooling)
@@ -54,15 +51,21 @@ def start_pooling_model(plan: PoolingPlan, backend: Backend) -> PoolingModel:
     return PoolingModel(Engine(backend, limits), inputs, head)
 
 
-def _add_decoder_score(
+def _add_classifier(head: PoolerHead, plan: PoolingPlan, classifier: ClassifierHead) -> None:
+    tensors = open_tensors(plan.model, plan.checkpoint)
+    for layer in classifier.layers:
+        matrix = layer.linear.weight
+        # Some decoders' `score` has a bias, though their config does not say so.
+        if matrix.name == "score.weight" and "score.bias" in tensors:
+            layer = layer._replace(linear=Linear(matrix, Weight("score.bias", matrix.shape[:1])))
+        head.add_layer(tensors, layer)
+
+
+def _add_logit_score(
     head: PoolerHead, plan: PoolingPlan, model: Decoder, token_ids: tuple[int, ...]
 ) -> None:
     """Only the rows of the LM head that make the score are read, and they are never quantised."""
     tensors = open_tensors(model, plan.checkpoint)
-    if not token_ids:
-        bias = Weight("score.bias", (1,)) if "score.bias" in tensors else None
-        head.add_layer(tensors, Linear(score_matrix(model), bias), "Identity")
-        return
     whole = with_stored_head(describe_decoder(plan.checkpoint.config), plan.checkpoint)
     assert isinstance(whole, Decoder) and whole.head is not None
     tensors.check([whole.head])
@@ -98,8 +101,8 @@ def _decoder_limits(plan: PoolingPlan, backend: Backend) -> tuple[SchedulerLimit
         num_blocks=PerGroup(num_blocks, num_blocks * bool(backend.block_bytes.window), states),
         max_num_seqs=min(config.max_num_seqs, states // 2) if states else config.max_num_seqs,
         max_num_batched_tokens=config.max_num_batched_tokens,
-        # A reranker's inputs all begin with its prompt and the query.
-        enable_prefix_caching=config.enable_prefix_caching and plan.task == "rerank",
+        # Only a scorer's last token is read, and its inputs tend to begin with the same prompt.
+        enable_prefix_caching=config.enable_prefix_caching and plan.scorer is not None,
         window=longest_window(plan.model),
     )
     return limits, affordable.max_model_len

@@ -48,10 +48,11 @@ def override_config(checkpoint: Checkpoint, config: EngineConfig) -> None:
         overrides = {**_AS_QWEN3_RERANKER, **overrides}
     if overrides:
         checkpoint.config = checkpoint.config.with_values(**overrides)
-    if (overrides or config.convert == "classify") and resolve_task(checkpoint) != "rerank":
+    is_asked = overrides or config.convert == "classify"
+    if is_asked and resolve_task(checkpoint) in ("generate", "embed"):
         raise StokerError(
-            "--hf-overrides and --convert classify are for rerankers, but this is neither a "
-            "sequence classifier nor a language model with a classifier_from_token"
+            "--hf-overrides and --convert classify are for rerankers and classifiers, but this is "
+            "neither a classifier nor a language model with a classifier_from_token"
         )
 
 
@@ -85,8 +86,12 @@ def plan_scorer(
         )
     elif settings.get("classifier_from_token") is not None:
         raise StokerError("a reranker made from a language model needs its --chat-template")
-    pad_id = settings.get("pad_token_id")
-    return Scorer(template, token_ids, pad_id if type(pad_id) is int and not token_ids else None)
+    return Scorer(template, token_ids, None if token_ids else padding_id(checkpoint))
+
+
+def padding_id(checkpoint: Checkpoint) -> int | None:
+    pad_id = checkpoint.config.language_model().get("pad_token_id")
+    return pad_id if type(pad_id) is int else None
 
 
 def _named_tokens(settings: Config, tokenizer: Tokenizer) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""A served embedder or reranker. Each input is a sequence in the engine, as a choice would be."""
+"""A served embedder, reranker or classifier. Each input is a sequence in the engine."""
 
 import asyncio
 import secrets
@@ -9,13 +9,11 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
-
 from stoker.engine.engine import Engine
 from stoker.engine.sequence import PoolingState, Sequence, SequenceGroup
 from stoker.engine.tokens import SharedPrompt
 from stoker.protocol.arrays import Floats
-from stoker.protocol.errors import RequestError, StokerError, UnavailableError
+from stoker.protocol.errors import RequestError, UnavailableError
 from stoker.protocol.generator import ModelCard
 from stoker.protocol.pooling import Pooled, PoolingRequest
 from stoker.protocol.request import ChatPrompt, Prompt
@@ -96,7 +94,11 @@ class PoolingWorker(ModelWorker):
 
     def _prepare(self, request: PoolingRequest) -> _Job:
         self.check_health()  # so that a shutdown does not wait for all that is queued
-        inputs = self._model.input_processor.read(request)
+        _, processor, head = self._model
+        if head.embeds and request.task == "score":
+            inputs = processor.read_apart(request)
+        else:
+            inputs = processor.read(request, head.max_tokens)
         group, sequences = SequenceGroup(len(inputs)), {}
         # These routes take no salt, so no request may learn from its timing what another asked.
         salt = secrets.token_hex(16)
@@ -114,10 +116,8 @@ class PoolingWorker(ModelWorker):
             self.check_health()  # after it is listed: a failure is seen here, or finds the job
             self._between_steps(partial(self._add, job))
             pooled = await asyncio.wrap_future(job.result)
-            head = self._model.head
-            values = await asyncio.to_thread(lambda: head.finish(np.stack(pooled), request))
-            if not np.isfinite(values).all():
-                raise StokerError("the model's output is not finite")
+            finish, name = self._model.head.finish, request.model or self._name
+            result = await asyncio.to_thread(finish, pooled, job.inputs, request, name)
             reason = "stop"
         except asyncio.CancelledError:
             reason = "abort"
@@ -127,9 +127,9 @@ class PoolingWorker(ModelWorker):
             self._ended[reason].inc(len(job.inputs))
             if reason != "stop":
                 self._between_steps(partial(self._abort, job))
-        self._tokens.inc(num_tokens := sum(len(each.token_ids) for each in job.inputs))
+        self._tokens.inc(result.num_tokens)
         self._latency.observe(time.monotonic() - arrived_at)
-        return Pooled(request.model or self._name, values, num_tokens)
+        return result
 
     def _num_waiting(self) -> int:
         return sum(len(job.unfinished) for job in self._jobs)

@@ -34,7 +34,7 @@ def openai_routes(generator: Generator) -> APIRouter:
 
     @router.get("/v1/models")
     async def models() -> Response:
-        """Lists the language, embedding and reranking models that are served."""
+        """Lists the language models, embedders, rerankers and classifiers that are served."""
         return json_response({"object": "list", "data": list(map(_model, generator.models()))})
 
     @router.get("/v1/models/{name:path}")

@@ -1,1 +1,1 @@
-"""The routes for embeddings and reranking."""
+"""The routes for embeddings, reranking and classification."""

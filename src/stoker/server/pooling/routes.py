@@ -1,4 +1,4 @@
-"""OpenAI's route for embeddings, the reranking that vLLM, Jina and Cohere share, and TEI's."""
+"""The routes of pooling models: OpenAI's, vLLM's, Jina's, Cohere's and TEI's."""
 
 from collections.abc import Awaitable, Callable
 
@@ -10,16 +10,19 @@ from stoker.protocol.errors import StokerError
 from stoker.protocol.pooling import Pooler
 from stoker.server.http_responses import WORKER_HEADER, CancellableResponse, Respond, json_response
 from stoker.server.json_routes import json_router, process_body
+from stoker.server.pooling.classification import ClassifyBody, ScoreBody, TokenClassifyBody
 from stoker.server.pooling.schemas import EmbeddingBody, RerankBody
 from stoker.server.pooling.tei import TeiEmbedBody, TeiRerankBody, tei_error
 from stoker.server.validation import validated
 from stoker.utils.lanes import off_loop_if_large
 
+_Body = EmbeddingBody | RerankBody | ScoreBody | ClassifyBody | TokenClassifyBody
+
 
 def pooling_routes(pooler: Pooler) -> APIRouter:
     router = json_router()
 
-    async def pool(body: EmbeddingBody | RerankBody | TeiEmbedBody | TeiRerankBody) -> Response:
+    async def pool(body: _Body | TeiEmbedBody | TeiRerankBody) -> Response:
         pooled = await pooler.pool(await process_body(body.to_request))
         headers = {WORKER_HEADER: pooled.worker} if pooled.worker else None
         return await off_loop_if_large(
@@ -41,6 +44,22 @@ def pooling_routes(pooler: Pooler) -> APIRouter:
     @router.post("/v2/rerank", include_in_schema=False)
     async def rerank(body: RerankBody) -> Response:
         """Ranks documents by relevance to a query (vLLM's, Jina's and Cohere's API)."""
+        return _cancellable(pool, body)
+
+    @router.post("/score")
+    @router.post("/v1/score", include_in_schema=False)
+    async def score(body: ScoreBody) -> Response:
+        """Scores pairs of texts, with a reranker or an embedder (vLLM's API)."""
+        return _cancellable(pool, body)
+
+    @router.post("/classify")
+    async def classify(body: ClassifyBody) -> Response:
+        """Returns a label for each input, and the probability of each class (vLLM's API)."""
+        return _cancellable(pool, body)
+
+    @router.post("/pooling")
+    async def pooling(body: TokenClassifyBody) -> Response:
+        """Labels each token, and finds entities with their spans (vLLM's API, extended)."""
         return _cancellable(pool, body)
 
     @router.post("/rerank", include_in_schema=False)  # vLLM and TEI both have this path

@@ -15,7 +15,7 @@ from stoker.protocol.pooling import Pooled, PoolingRequest
 from stoker.server.validation import Body
 
 
-class _PoolingBody(Body):
+class PoolingBody(Body):
     # vLLM's older spellings.
     aliases: ClassVar = {"normalize": "use_activation", "activation": "use_activation"}
 
@@ -38,7 +38,7 @@ class _PoolingBody(Body):
         )
 
 
-class EmbeddingBody(_PoolingBody):
+class EmbeddingBody(PoolingBody):
     input: Any
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
@@ -64,10 +64,10 @@ class EmbeddingBody(_PoolingBody):
             for index, row in enumerate(pooled.values.astype("<f4", copy=False))
         ]
         header = {"id": f"embd-{uuid.uuid4().hex}", "object": "list", "created": int(time.time())}
-        return {**header, "data": data, **_model_and_usage(pooled)}
+        return {**header, "data": data, **model_and_usage(pooled)}
 
 
-class RerankBody(_PoolingBody):
+class RerankBody(PoolingBody):
     accepted_when_off: ClassVar = Body.accepted_when_off | {"rank_fields": ["text"]}
     advice: ClassVar = {"max_chunks_per_doc": "send max_tokens_per_doc, which cuts a document"}
 
@@ -96,14 +96,14 @@ class RerankBody(_PoolingBody):
             | ({"document": {"text": texts[index]}} if self.return_documents else {})
             for index in np.argsort(-scores, kind="stable")[: self.top_n or None].tolist()
         ]
-        return {"id": f"rerank-{uuid.uuid4().hex}", "results": results, **_model_and_usage(pooled)}
+        return {"id": f"rerank-{uuid.uuid4().hex}", "results": results, **model_and_usage(pooled)}
 
     def _texts(self) -> list[Any]:
         given = self.documents if isinstance(self.documents, list) else [self.documents]
         return [_text(*each) for each in enumerate(given)]
 
 
-def _model_and_usage(pooled: Pooled) -> Json:
+def model_and_usage(pooled: Pooled) -> Json:
     usage = {"prompt_tokens": pooled.num_tokens, "total_tokens": pooled.num_tokens}
     return {"model": pooled.model, "usage": usage}
 
