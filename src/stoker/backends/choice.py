@@ -71,6 +71,8 @@ def settle_backend(
         )
         config = replace(config, weights="int8")
     name = choose_backend(config, checkpoint)
+    if is_encoder and name == "native":
+        config = replace(config, weights="int8")  # also for a file of fewer bits
     if is_encoder and name not in BUILT_IN_BACKENDS:
         raise StokerError(f"encoders run on the built-in back ends, not on {name}")
     dtype = "auto" if name in ("native", "openvino") else config.dtype

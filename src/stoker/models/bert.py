@@ -80,9 +80,7 @@ class Bert(Encoder):
 
 
 def bert(config: Config) -> Bert:
-    return _encoder(
-        config, config.count("type_vocab_size", 2), names=("pooler.dense", "classifier")
-    )
+    return _encoder(config, config.count("type_vocab_size", 2))
 
 
 def roberta(config: Config) -> Bert:
@@ -124,20 +122,13 @@ def _counting_past(padding_id: object, encoder: Bert) -> Bert:
     return replace(encoder, padding_id=padding_id, max_len=max_len, default_len=max_len)
 
 
-def _encoder(
-    config: Config,
-    num_segments: int,
-    renames: Renames = (),
-    names: tuple[str, str] = ("classifier.dense", "classifier.out_proj"),
-) -> Bert:
+def _encoder(config: Config, num_segments: int, renames: Renames = ()) -> Bert:
     if (kind := config.get("position_embedding_type", "absolute")) != "absolute":
         raise StokerError(f"position embeddings of type {kind!r} are not supported")
     if config.flag("is_decoder"):
         raise StokerError("encoders with is_decoder are not supported")
     build = EncoderBuilder(config, config.number("layer_norm_eps", 1e-12))
     width, activation = config.count("intermediate_size"), build.activation("hidden_act")
-    classifier = build.linear(names[0], Role.OTHER, 0), build.linear(names[1], Role.OTHER, 0, 1)
-    build.weights.clear()
 
     def layer(number: int) -> BertLayer:
         name = f"encoder.layer.{number}"
@@ -166,5 +157,4 @@ def _encoder(
         weights_mapper=WeightsMapper((*_RENAMES, *renames)),
         max_len=max_len,
         default_len=max_len,
-        classifier=classifier,
     )

@@ -23,7 +23,6 @@ class Encoder(Model):
     is_encoder = True
 
     segments: Weight | None = None  # a row for each text of a pair, if it tells them apart
-    classifier: tuple[Linear, Linear] | None = None
 
 
 @dataclass

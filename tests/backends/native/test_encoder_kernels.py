@@ -1,6 +1,7 @@
 """The kernels that only encoders use, against NumPy on the same inputs."""
 
 from itertools import pairwise
+from statistics import NormalDist
 
 import numpy as np
 import pytest
@@ -22,14 +23,18 @@ def test_layer_norm_of_rows_far_from_zero(instruction_set, width):
     assert error(harness.read(output), expected) < 1e-5
 
 
+@pytest.mark.parametrize(("name", "gain"), [("relu", 1), ("gelu", 1), ("gelu", 0.05)])
 @pytest.mark.parametrize("rows", [1, 5, 150])
-def test_a_plain_mlp_adds_onto_the_residual(instruction_set, rows):
+def test_a_plain_mlp_adds_onto_the_residual(instruction_set, rows, name, gain):
     harness = Harness(instruction_set, normal(rows, 70))
     up, bias, down = normal(192, 70, seed=1), normal(192, seed=2), normal(70, 192, seed=3) / 100
-    packed = pack(instruction_set, up, 8, bias), "relu", pack(instruction_set, down, 8)
+    up, down = up * gain, down / gain
+    packed = pack(instruction_set, up, 8, bias), name, pack(instruction_set, down, 8)
     harness.plan.add_plain_mlp(harness.columns(), *packed, (harness.input, 1, True))
     x = harness.values
-    assert error(harness.read(harness.input), x + np.maximum(x @ up.T + bias, 0) @ down.T) < 0.02
+    hidden = x @ up.T + bias
+    hidden *= hidden > 0 if name == "relu" else np.vectorize(NormalDist().cdf)(hidden)
+    assert error(harness.read(harness.input), x + hidden @ down.T) < 0.02
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Two trained classifiers, with the default flags, against the pipelines of transformers."""
+"""Two trained classifiers against the pipelines of transformers."""
 
 import pytest
 from support.classifiers import places, scores
@@ -30,17 +30,12 @@ def entities(server):
 
     oracle = pipeline("token-classification", NER)
 
-    def entities(**options):
+    def entities(server=server, **options):
         answers = server.post("/pooling", input=TEXTS, **options).json["data"]
         ours = [found for each in answers for found in each["entities"]]
         return ours, [found for each in oracle(TEXTS, **options) for found in each]
 
     return entities
-
-
-@pytest.fixture(scope="module")
-def tokens(entities):
-    return entities(**EACH_TOKEN)
 
 
 def test_sentiment(server):
@@ -58,12 +53,13 @@ def test_entities(entities):
     assert scores(ours) == pytest.approx(scores(theirs), abs=0.01)
 
 
-def test_each_tokens_label_and_span(tokens):
-    ours, theirs = tokens
+def test_each_tokens_label_and_span(entities):
+    ours, theirs = entities(**EACH_TOKEN)
     assert places(ours) == places(theirs) != []
 
 
-@pytest.mark.xfail(reason="int8 moves some tokens by 0.02", raises=AssertionError, strict=False)
-def test_each_tokens_probability(tokens):
-    ours, theirs = tokens
+def test_each_tokens_probability_with_float_weights(entities):
+    """With int8, a token that is torn between two labels can be further off than this."""
+    with Server(NER, "--weights", "float") as exact:
+        ours, theirs = entities(exact, **EACH_TOKEN)
     assert scores(ours) == pytest.approx(scores(theirs), abs=0.01)

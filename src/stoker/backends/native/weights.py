@@ -56,7 +56,9 @@ def load_matrices(
         return matrices
 
     balances, errors = _calibration(config, checkpoint, model, packer)
-    bits = share_bits(default_bits, errors)
+    # An encoder reads its weights once for many tokens, so fewer bits save it little, and at 7
+    # some of MiniLM's embeddings fall below a cosine of 0.999.
+    bits = dict.fromkeys(default_bits, 8) if model.is_encoder else share_bits(default_bits, errors)
     precisions = {stack: Precision(bits[stack], stack in balances) for stack in default_bits}
     memory, matrices = allocate(precisions, packer, nodes)
     for stack, matrix in matrices.items():

@@ -65,6 +65,17 @@ static void activate(Activation activation, float cap, const float *x, int count
     }
 }
 
+/* A minimax fit, within 1.3e-4: far less than the rounding to 8 bits that follows. */
+INLINE vf rough_gelu(vf x) {
+    static const float TERMS[] = {-5.9236296e-10f, 6.10525565e-8f, -2.60348372e-6f, 6.16950008e-5f,
+                                  -9.17987894e-4f, 9.1980257e-3f,  -6.54164936e-2f, 0.398474f};
+    vf floored = vmax(splat_f(-4), x), within = -vmax(splat_f(-4), -floored),
+       square = within * within;
+    vf series = splat_f(TERMS[0]);
+    UNROLLED_FOR (int i = 1; i < 8; i++) series = vfma(series, square, splat_f(TERMS[i]));
+    return floored * vfma(series, within, splat_f(0.5f));
+}
+
 static void activate_group(Activation activation, const float *sums, int first_row, int rows,
                            int group, const Codes *out) {
     for (int row = 0; row < rows; row++) {
@@ -73,7 +84,7 @@ static void activate_group(Activation activation, const float *sums, int first_r
             values[v] =
                 load_f(sums + (v / PANEL_VECS * rows + row) * PANEL + v % PANEL_VECS * LANES);
         if (activation == GELU)
-            UNROLLED_FOR (int v = 0; v < GROUP_VECS; v++) values[v] = activated(GELU, 0, values[v]);
+            UNROLLED_FOR (int v = 0; v < GROUP_VECS; v++) values[v] = rough_gelu(values[v]);
         else
             activate(activation, 1, (float *)values, GROUP, (float *)values);
         quantize_group(values, out, group, first_row + row);
