@@ -66,6 +66,7 @@ def test_several_keys_after_one_flag_are_not_taken_for_models(parse, monkeypatch
         ("--scheduling-policy priority", {"scheduling_policy": "priority"}),
         ("--task embed", {"runner": "pooling"}),
         ("--runner pooling --convert embed", {"runner": "pooling"}),
+        ("--task classify", {"runner": "pooling", "convert": "classify"}),
         ("--task score", {"runner": "pooling", "convert": "classify"}),
         ("""--hf_overrides '{"a": 1}'""", {"runner": "pooling", "hf_overrides": {"a": 1}}),
         ("--hf-overrides {}", {}),

@@ -316,6 +316,15 @@ def test_an_xlm_roberta_reranker_gives_the_same_scores(convert, train_sentencepi
     assert len(reply["results"]) == len(texts)
 
 
+def test_a_classifier_keeps_its_labels(convert, train_sentencepiece, tmp_path):
+    labels = {0: "calm", 1: "glad", 2: "sad"}
+    kind = "AutoModelForSequenceClassification"
+    embedders.save_pooled_model(tmp_path, "xlm-roberta", kind, type_vocab_size=1, id2label=labels)
+    save_unigram_tokenizer(tmp_path, train_sentencepiece)
+    config = locate(str(convert(tmp_path))).config
+    assert config.get("id2label") == {str(at): label for at, label in labels.items()}
+
+
 def test_a_bert_reranker_is_refused_because_the_converter_drops_its_pooler(convert, tmp_path):
     save_wordpiece_tokenizer(embedders.save_reranker(tmp_path))
     with pytest.raises(StokerError, match="left out this BERT reranker's pooler"):

@@ -2,6 +2,8 @@
 
 import sys
 
+from support.embedders import save_reranker
+from support.gateway import Exchange, PickingRouter, endpoint_of
 from support.routing import CHAT, Router
 from support.server import Server
 
@@ -28,3 +30,17 @@ def test_a_request_goes_only_to_workers_whose_release_knows_its_parameters(tiny_
         assert workers(bad_words=["b"]) == workers(truncate_prompt_tokens=4) == {new.url}
         assert workers(priority=-1) == {new.url}
         assert workers(priority=0) == {old.url, new.url}
+
+
+def test_a_new_route_goes_only_to_workers_that_have_it(tmp_path):
+    body = {"model": save_reranker(tmp_path).name, "input": "a"}
+    flags = tmp_path, "--served-model-name", body["model"]
+    with (
+        Server(*flags, program=AS_FIRST_RELEASE) as old,
+        Server(*flags) as new,
+        PickingRouter([old, new]) as router,
+    ):
+        for _ in "abcd":
+            assert router.post("/classify", **body).headers["x-stoker-worker"] == new.url
+            with Exchange(router) as exchange:
+                assert exchange.request("/classify", body).endpoints == [endpoint_of(new)]

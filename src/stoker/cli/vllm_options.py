@@ -171,7 +171,7 @@ def _followed(
         generation_config=generation_config,
         override_generation_config=overrides,
         runner=runner,
-        convert="classify" if convert == "classify" or task == "score" else "auto",
+        convert="classify" if convert == "classify" or task in ("score", "classify") else "auto",
         hf_overrides=None if changes == {} else changes,
         scheduling_policy=scheduling_policy,
     )

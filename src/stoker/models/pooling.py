@@ -82,6 +82,8 @@ def describe_classifier(config: Config, model: Encoder | Decoder) -> ClassifierH
 
 def read_classes(config: Config, task: Task) -> Classes:
     count, named = 1 if task == "rerank" else _num_labels(config), config.section("id2label")
+    if task != "rerank" and named.values and named.values.keys() != set(map(str, range(count))):
+        raise StokerError(f"config.json: the keys of id2label must be 0 to {count - 1}")
     labels = tuple(str(named.get(str(at), f"LABEL_{at}")) for at in range(count))
     problem = config.get("problem_type")
     if problem is not None and str(problem) not in _ACTIVATIONS:

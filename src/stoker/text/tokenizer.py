@@ -21,6 +21,11 @@ from stoker.utils.files import read_json, read_text
 TOKENIZER_FILES = ("tokenizer.json", TEKKEN_FILE)  # the first that a checkpoint has is read
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_BERT_SWITCHES = {
+    "do_lower_case": "lowercase",
+    "strip_accents": "strip_accents",
+    "tokenize_chinese_chars": "handle_chinese_chars",
+}
 
 
 class Encoding(Protocol):
@@ -48,6 +53,7 @@ class Tokenizer:
 
         self.config = config
         self.special_tokens = special_tokens
+        self._follow_configured_switches()
         self._add_configured_tokens()
         added = self._inner.get_added_tokens_decoder()
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
@@ -81,6 +87,17 @@ class Tokenizer:
 
     def source(self) -> str:
         return str(self._inner.to_str())
+
+    def _follow_configured_switches(self) -> None:
+        """For BERT and RoBERTa, transformers lets tokenizer_config.json overrule tokenizer.json."""
+        given = {key: value for key, value in self.config.items() if isinstance(value, bool)}
+        normalizer, splitter = self._inner.normalizer, self._inner.pre_tokenizer
+        if isinstance(normalizer, tokenizers.normalizers.BertNormalizer):
+            for key in given.keys() & _BERT_SWITCHES.keys():
+                setattr(normalizer, _BERT_SWITCHES[key], given[key])
+        is_roberta = str(self.config.get("tokenizer_class")).startswith("Roberta")
+        if is_roberta and isinstance(splitter, tokenizers.pre_tokenizers.ByteLevel):
+            splitter.add_prefix_space = given.get("add_prefix_space", splitter.add_prefix_space)
 
     def _add_configured_tokens(self) -> None:
         """Some checkpoints list added tokens in tokenizer_config.json alone."""

@@ -56,9 +56,10 @@ def convert_vocab(path: Path, config: dict[str, Any], named: dict[str, str]) -> 
         if kind == "mpnet"
         else processors.BertProcessing(sep, cls)
     )
-    tokenizer.add_special_tokens([token for token in named.values() if token in vocab])
+    special = [*named.values(), *_special_tokens(path.parent, config)]
+    tokenizer.add_special_tokens([token for token in special if token in vocab])
     if not config.get("added_tokens_decoder"):  # which says the same, and more
-        _add_tokens(tokenizer, path.with_name(ADDED_TOKENS_FILE))
+        _add_tokens(tokenizer, path.with_name(ADDED_TOKENS_FILE), set(special))
     return str(tokenizer.to_str())
 
 
@@ -74,14 +75,22 @@ def _kind(folder: Path, config: dict[str, Any]) -> str:
     return kind
 
 
-def _add_tokens(tokenizer: Tokenizer, path: Path) -> None:
+def _special_tokens(folder: Path, config: dict[str, Any]) -> list[str]:
+    """Those with no role. Markers such as [unused1] are in the vocabulary, but must stay whole."""
+    files = config, read_json(folder / "special_tokens_map.json", optional=True)
+    keys = "additional_special_tokens", "extra_special_tokens", "added_tokens_decoder"
+    groups = [file.get(key) for file in files for key in keys]
+    groups = [list(each.values()) if isinstance(each, dict) else each for each in groups]
+    entries = (entry for each in groups if isinstance(each, list) for entry in each)
+    tokens = (each.get("content") if isinstance(each, dict) else each for each in entries)
+    return [each for each in tokens if isinstance(each, str)]
+
+
+def _add_tokens(tokenizer: Tokenizer, path: Path, special: set[str]) -> None:
     added = read_json(path, optional=True)
     if any(type(token_id) is not int for token_id in added.values()):
         raise StokerError(f"{path} must give each token its id")
-    listed = read_json(path.with_name("special_tokens_map.json"), optional=True)
-    special = listed.get("additional_special_tokens")
     for token in sorted(added, key=added.__getitem__):
-        is_special = isinstance(special, list) and token in special
-        (tokenizer.add_special_tokens if is_special else tokenizer.add_tokens)([token])
+        (tokenizer.add_special_tokens if token in special else tokenizer.add_tokens)([token])
         if tokenizer.token_to_id(token) != added[token]:
             raise StokerError(f"{path}: the id of {token!r} does not follow on from {VOCAB_FILE}")

@@ -146,6 +146,44 @@ def test_tokens_are_never_left_unlabelled_unasked(tmp_path, load, monkeypatch):
         tag(["a"] * 3, task="token_classify")
 
 
+def assert_tokenises_as_in_transformers(folder, text, **changes):
+    import transformers
+
+    def ours():
+        return Tokenizer.read(folder).encode(text, add_special_tokens=True)
+
+    before, path = ours(), folder / "tokenizer_config.json"
+    write_json(path, json.loads(path.read_text()) | changes)
+    assert before != ours() == transformers.AutoTokenizer.from_pretrained(folder)(text).input_ids
+
+
+@pytest.mark.parametrize("key", ["additional_special_tokens", "added_tokens_decoder"])
+def test_a_marker_in_the_vocabulary_file_stays_whole(tmp_path, key):
+    vocab = save_tagger(tmp_path) / "vocab.txt"
+    lines = [*vocab.read_text(encoding="utf-8").split(), "[unused1]"]
+    vocab.write_text("\n".join(lines), encoding="utf-8")
+    entry = {str(len(lines) - 1): {"content": lines[-1], "special": True}}
+    value = entry if key == "added_tokens_decoder" else lines[-1:]
+    assert_tokenises_as_in_transformers(tmp_path, "the [unused1]", **{key: value})
+
+
+def test_the_tokenizers_config_overrules_its_lower_casing(tmp_path):
+    import transformers
+
+    folder = save_tagger(tmp_path, do_lower_case=True)
+    transformers.AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
+    assert_tokenises_as_in_transformers(folder, "The", do_lower_case=False)
+
+
+def test_the_tokenizers_config_overrules_its_prefix_space(tmp_path):
+    import transformers
+
+    words = ["<s>", "<pad>", "</s>", "<unk>", "<mask>", "a", "Ġ"]
+    vocab = {word: at for at, word in enumerate(words)}
+    transformers.RobertaTokenizer(vocab=vocab, merges=[]).save_pretrained(tmp_path)
+    assert_tokenises_as_in_transformers(tmp_path, "a", add_prefix_space=True)
+
+
 def test_a_vocabulary_file_tokenises_as_in_transformers(tmp_path):
     import transformers
 
@@ -166,6 +204,7 @@ def test_a_vocabulary_file_tokenises_as_in_transformers(tmp_path):
     ("change", "message"),
     [
         ({"id2label": {"0": "a", "1": "b"}}, r"classifier.weight has shape \[3, 64\]"),
+        ({"id2label": {"1": "a", "2": "b", "3": "c"}}, "id2label must be 0 to 2"),
         ({"problem_type": "ranking"}, "problem_type must be one of"),
     ],
 )

@@ -190,8 +190,10 @@ def _load_selector(parsed: ParsedRequest, workers: Collection[Worker]) -> LoadSe
 
 
 def _can_serve(worker: Worker, parsed: ParsedRequest) -> bool:
-    name = parsed.model
-    return worker.is_up and (name is None or _has_model(worker, name, parsed.version))
+    name, kind = parsed.model, parsed.kind
+    if not worker.is_up or not (name is None or _has_model(worker, name, parsed.version)):
+        return False
+    return kind in ("generate", "tensor", "other") or worker.pooling.has_route(kind)
 
 
 def _has_model(worker: Worker, name: str, version: str) -> bool:

@@ -7,12 +7,11 @@ from typing import Any, Protocol
 from stoker.protocol.outputs import Delta
 from stoker.protocol.pooling import PoolingRequest
 from stoker.protocol.request import GenerationRequest
-from stoker.protocol.tasks import TASKS
 from stoker.protocol.worker_protocol import WorkerStatus
 from stoker.router.placement.kv_events.feed import EventFeed
 from stoker.router.tokenization import PromptTokenizer, RendererCache, TokenizedPrompts
 
-_FIRST_RELEASE = "0.1.0"
+FIRST_RELEASE = "0.1.0"
 
 # Fills one rank's feed until it is cancelled, reconnecting as it must.
 EventSubscriber = Callable[[EventFeed], Coroutine[Any, Any, None]]
@@ -48,7 +47,7 @@ class Remote(Protocol):
 
 def too_new(request: GenerationRequest | PoolingRequest, version: str) -> list[str]:
     """The request's parameters that were added after a Stoker worker's `version`."""
-    if version != _FIRST_RELEASE:
+    if version != FIRST_RELEASE:
         return []
     added: dict[str, object]
     if isinstance(request, PoolingRequest):
@@ -56,7 +55,6 @@ def too_new(request: GenerationRequest | PoolingRequest, version: str) -> list[s
             "max_tokens_per_doc": request.max_tokens_per_doc is not None,
             "instruction": request.instruction,
             "auto_truncate": not request.auto_truncate,
-            TASKS[request.task].route: request.task not in ("embed", "rerank"),
         }
     else:
         added = {

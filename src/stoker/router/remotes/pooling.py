@@ -10,11 +10,11 @@ import numpy as np
 
 from stoker.protocol.arrays import Floats
 from stoker.protocol.errors import RequestError
-from stoker.protocol.pooling import Pooled, PoolingRequest, TokenLabels
+from stoker.protocol.pooling import Pooled, PoolingRequest, PoolingTask, TokenLabels
 from stoker.protocol.request import Prompt, TextPrompt
 from stoker.protocol.tasks import TASKS
 from stoker.protocol.worker_protocol import RELAYED_HEADER, WorkerStatus
-from stoker.router.remotes.base import too_new
+from stoker.router.remotes.base import FIRST_RELEASE, too_new
 from stoker.router.remotes.connection import Connection, MissingRouteError, WorkerError
 from stoker.utils.lanes import off_loop_if_large
 
@@ -44,9 +44,14 @@ class PoolingRemote:
         self._kind = kind
         self._status = status
 
+    def has_route(self, task: PoolingTask) -> bool:
+        if task not in _KINDS:
+            return True
+        return self._kind in _KINDS[task] and self._status.version != FIRST_RELEASE
+
     def unsupported_param(self, request: PoolingRequest, model: str) -> str | None:
         """Names a parameter of the request that the worker would ignore or refuse."""
-        if request.task in _KINDS and self._kind not in _KINDS[request.task]:
+        if not self.has_route(request.task):
             return TASKS[request.task].route
         request = self._adapted(request, model)
         options = (_OPTIONS[field] for field in _changed(request))

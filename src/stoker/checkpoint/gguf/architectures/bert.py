@@ -3,6 +3,7 @@
 from stoker.checkpoint.gguf.layouts import as_matrix
 from stoker.checkpoint.gguf.translation import Translation
 
+_LABELS = "classifier.output_labels"
 _NAMES = {
     "token_embd": "embeddings.word_embeddings",
     "position_embd": "embeddings.position_embeddings",
@@ -49,3 +50,6 @@ def bert(model: Translation) -> None:
             "architectures": ["BertForSequenceClassification"],
             "num_labels": head.shape[0],
         }
+        if model.settings.get(_LABELS) is not None:
+            labels = model.settings.array(_LABELS, str, head.shape[0])
+            model.config["id2label"] = {str(at): label for at, label in enumerate(labels)}

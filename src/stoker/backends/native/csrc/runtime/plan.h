@@ -142,15 +142,20 @@ typedef struct {
  *            with x alone a convolution
  * PLAIN_MLP  output (+)= scale * down(activation(matrix(x)))
  * FULL_ATTENTION  as ATTENTION, but each sequence is whole, and nothing is cached
- * LAYER_NORM output = x, normalised; times the first row of `array`, plus its second; `scale` is
- * eps HEAD_LINEAR  each head of the output = its own matrix(that head of x) JOIN       each head of
- * the output = that head of x, of y, and of any z INDEX      chooses, by the queries x and the keys
- * y, what a sparse ATTENTION after it sees; `scale` is the rope's gain, and `output` is as in
- * EXPORT MATCH      output = for each head, the gate that x and y give POSITION_GAIN  output = 1 +
- * scale * log(1 + position / period) COPY       output (+)= scale * x ACTIVATE   output =
- * activation(x); `scale` is SOFT_CAP's cap MULTIPLY   output = x * y GATHER     output = the wanted
- * rows of x IMPORT     output = the first rows of `array` EXPORT     the first rows of `array` = x;
- * `output` is x's buffer, which it leaves alone
+ * LAYER_NORM output = x, normalised, times the first row of `array`, plus its second;
+ *            `scale` is eps
+ * HEAD_LINEAR  each head of the output = its own matrix(that head of x)
+ * JOIN       each head of the output = that head of x, of y, and of any z
+ * INDEX      chooses, by the queries x and the keys y, what a sparse ATTENTION after it sees;
+ *            `scale` is the rope's gain, and `output` is as in EXPORT
+ * MATCH      output = for each head, the gate that x and y give
+ * POSITION_GAIN  output = 1 + scale * log(1 + position / period)
+ * COPY       output (+)= scale * x
+ * ACTIVATE   output = activation(x); `scale` is SOFT_CAP's cap
+ * MULTIPLY   output = x * y
+ * GATHER     output = the wanted rows of x
+ * IMPORT     output = the first rows of `array`
+ * EXPORT     the first rows of `array` = x; `output` is x's buffer, which it leaves alone
  *
  * The x of a product may have a norm over its whole width. COPY and both kinds of attention take
  * any norm and rope, but for rope on values or with `accumulate`. All other inputs are plain. */
