@@ -73,9 +73,9 @@ def tokenised(monkeypatch):
         lengths.append(len(text))
         return encode_text(tokenizer, text, add_special_tokens)
 
-    def many(self, items, add_special):
+    def many(self, items, add_special, with_offsets=False):
         lengths.extend(len(text) for item in items for text in item)
-        return encode(self, items, add_special)
+        return encode(self, items, add_special, with_offsets)
 
     monkeypatch.setattr(control_tokens, "encode_text", one)
     monkeypatch.setattr(inputs.PoolingInputProcessor, "_encode", many)
