@@ -3,6 +3,7 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "runtime/sample.h"
 
@@ -41,7 +42,7 @@ static Span random_floats(int count, float scale) {
 /* Of bfloat16s. */
 static Span random_pairs(int count) {
     Span span = random_floats(count, 0.05f);
-    for (uint32_t *pair = span.data; count--; pair++) *pair = (*pair & 0xFFFF0000) | *pair >> 16;
+    for (uint8_t *pair = span.data; count--; pair += 4) memcpy(pair, pair + 2, 2);
     return span;
 }
 
