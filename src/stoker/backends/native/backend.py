@@ -76,7 +76,9 @@ class NativeBackend(DynamicBackend):
             }
             check_weights_fit(packed_bytes(own) + recorder.router_bytes, weight_format)
             if borrowed is None:
-                matrices = load_matrices(config, checkpoint, model, recorder.stacks, packer, nodes)
+                matrices = load_matrices(
+                    config, checkpoint, model, weight_format, recorder.stacks, packer, nodes
+                )
             else:
                 packer.pack(matrices := allocate(own, packer, nodes)[1])
             recorder.tape.play(matrices | (borrowed or {}))

@@ -23,7 +23,7 @@ from stoker.backends.native.packing import (
     packed_bytes,
 )
 from stoker.backends.native.weight_cache import WeightCache
-from stoker.backends.precision import held_format
+from stoker.backends.precision import HeldFormat
 from stoker.checkpoint.base import Checkpoint
 from stoker.config.engine import EngineConfig
 from stoker.models.ops import Model
@@ -40,11 +40,11 @@ def load_matrices(
     config: EngineConfig,
     checkpoint: Checkpoint,
     model: Model,
+    weight_format: HeldFormat,
     default_bits: Mapping[Stack, float],
     packer: Packer,
     nodes: list[Node],
 ) -> Matrices:
-    weight_format = held_format(config, model, packer.tensors)
     kept = _open_cache(config, checkpoint, weight_format, default_bits)
     if kept and (found := kept.load()):
         logger.info("Mapping the packed weights in %s", kept.path)
@@ -55,9 +55,9 @@ def load_matrices(
         memory[:] = mapped
         return matrices
 
-    balances, errors = _calibration(config, checkpoint, model, packer)
-    # An encoder reads its weights once for many tokens, so fewer bits save it little, and at 7
-    # some of MiniLM's embeddings fall below a cosine of 0.999.
+    balances, errors = _calibration(config, checkpoint, model, weight_format, packer)
+    # With the bits shared out, MiniLM is faster without VNNI, but some of its embeddings fall
+    # below a cosine of 0.999.
     bits = dict.fromkeys(default_bits, 8) if model.is_encoder else share_bits(default_bits, errors)
     precisions = {stack: Precision(bits[stack], stack in balances) for stack in default_bits}
     memory, matrices = allocate(precisions, packer, nodes)
@@ -80,7 +80,11 @@ def allocate(precisions: Precisions, packer: Packer, nodes: list[Node]) -> tuple
 
 
 def _calibration(
-    config: EngineConfig, checkpoint: Checkpoint, model: Model, packer: Packer
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    model: Model,
+    weight_format: HeldFormat,
+    packer: Packer,
 ) -> Calibration:
     if not config.calibration:
         return Calibration({}, {})
@@ -89,13 +93,13 @@ def _calibration(
         return Calibration({}, {})
     prompts = calibration_prompts(Tokenizer.read(checkpoint.tokenizer_folder), model)
     logger.info("Calibrating the weights on %d built-in tokens", sum(map(len, prompts)))
-    return calibrate(model, held_format(config, model, packer.tensors), packer, prompts)
+    return calibrate(model, weight_format, packer, prompts)
 
 
 def _open_cache(
     config: EngineConfig,
     checkpoint: Checkpoint,
-    weight_format: str,
+    weight_format: HeldFormat,
     default_bits: Mapping[Stack, float],
 ) -> WeightCache | None:
     if not config.weight_cache_size:

@@ -23,9 +23,8 @@ from stoker.runtime.pooling.worker import PoolingModel
 
 logger = logging.getLogger(__name__)
 
-_NUM_STATES = (
-    16  # of a reranker with recurrent layers. Each is megabytes, and half of them may run.
-)
+# Of a reranker with recurrent layers. Each is megabytes, and half of them may run.
+_NUM_STATES = 16
 
 
 def start_pooling_model(plan: PoolingPlan, backend: Backend) -> PoolingModel:
