@@ -22,6 +22,8 @@ _SMALL_FILES = (
     "chat_template.json",
     "tokenizer-compat/chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
+    "preprocessor_config.json",
+    "processor_config.json",
     "hf_quant_config.json",
     "modules.json",
     "sentence_bert_config.json",

@@ -76,6 +76,16 @@ def test_a_config_beside_gguf_files_is_passed_over_but_safetensors_are_not(hub, 
     assert not locate(MODEL).is_gguf
 
 
+def test_a_processors_files_are_downloaded_but_not_needed_offline(hub, monkeypatch):
+    names = ["preprocessor_config.json", "processor_config.json"]
+    hub.revisions["main"] = dict.fromkeys(["config.json", *names], b"{}")
+    folder = locate(MODEL).folder
+    for name in names:
+        (folder / name).unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert locate(MODEL).folder == folder
+
+
 @pytest.mark.parametrize("tag", ["Q5_K_M", "F16", "Q4_K"])
 def test_a_missing_tag_lists_the_choices(hub, tag):
     choices = "from Q8_0, BF16, Q2_K, Q4_K_M, Q4_K_S, UD-Q2_K"
