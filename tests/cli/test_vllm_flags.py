@@ -60,7 +60,8 @@ def test_several_keys_after_one_flag_are_not_taken_for_models(parse, monkeypatch
         ("--kv-cache-dtype u8", {"kv_cache_dtype": "u8"}),
         ("-tp 1 -pp=1 --data_parallel_size 1 --tokenizer m --load-format auto -q None", {}),
         ("--trust_remote_code --no-enable-chunked-prefill --swap-space 16 -O3", {}),
-        ("--limit-mm-per-prompt.image 0 --uvicorn-log-level warning --disable-log-requests", {}),
+        ("--compilation-config.mode 3 --uvicorn-log-level warning --disable-log-requests", {}),
+        ("--mm-processor-kwargs.size.edge 9", {"mm_processor_kwargs": {"size": {"edge": 9}}}),
         ("--enforce-eager --seed 0", {"static_shapes": False, "seed": 0}),
         ("--scheduling-policy fcfs", {}),
         ("--scheduling-policy priority", {"scheduling_policy": "priority"}),
@@ -88,6 +89,8 @@ def test_flags_that_are_followed_or_neutral(parse, flags, settings):
         ("--runner generate --convert classify", "disagree"),
         ("--override-generation-config {", "not valid JSON"),
         ("--override-generation-config []", "must be a JSON object"),
+        ("--limit-mm-per-prompt.images 1", "takes image, video and audio, not 'images'"),
+        ("--limit-mm-per-prompt.image -1", "image must be 0 or more"),
         ("--max-model-len 0k", "positive integer"),
     ],
 )
@@ -110,7 +113,23 @@ def test_a_config_file_of_vllms(parse, tmp_path, caplog):
     )
     engine = parse(f"--config {path}").engine
     assert (engine.max_model_len, engine.override_generation_config) == (4096, {"top_k": 5})
-    assert "no effect here: --trust-remote-code, --limit-mm-per-prompt" in caplog.text
+    assert "no effect here: --trust-remote-code" in caplog.text
+    assert engine.max_images == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "count"),
+    [
+        ("", 100),
+        ("--language-model-only", 0),
+        ("--limit-mm-per-prompt.image 0 --limit-mm-per-prompt.video 1", 0),
+        ("--limit-mm-per-prompt image=4,video=0", 4),
+        ("""--limit-mm-per-prompt '{"image": {"count": 5, "width": 512}, "audio": 0}'""", 5),
+        ("""--limit-mm-per-prompt '{"video": 0}'""", 100),
+    ],
+)
+def test_the_limit_on_images(parse, flags, count):
+    assert parse(f"m {flags}").engine.max_images == count
 
 
 def test_a_whole_command_line_serves(tiny_llama, tmp_path):

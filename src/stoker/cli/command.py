@@ -8,11 +8,12 @@ from typing import Any
 from typer.core import TyperCommand, TyperGroup
 
 from stoker.cli.help import format_help
-from stoker.cli.options import VARIABLE
+from stoker.cli.options import JSON_OPTIONS, VARIABLE
 from stoker.cli.vllm_options import UNUSED_FLAGS
 
 _MODEL, _NAMES, _KEYS = "--model", "--served-model-name", "--api-key"
-_DRAFTS, _ADAPTERS = "--speculative-config", "--lora-modules"
+_ADAPTERS = "--lora-modules"
+_JSON_FLAGS = [f"--{name.replace('_', '-')}" for name in JSON_OPTIONS]
 
 
 class _Base:
@@ -51,7 +52,9 @@ def _respelled(words: Sequence[str], parameters: Sequence[Any]) -> list[str]:
     arguments: list[tuple[str, str | None]] = []  # each with the flag that it follows
     has_model_flag = False
     last, num_name_flags = None, 0
-    rest = iter(_joined_keys(words) if _DRAFTS in takes_value else words)
+    for flag in takes_value.keys() & _JSON_FLAGS:
+        words = _joined_keys(words, flag)
+    rest = iter(words)
     for word in rest:
         if word == "--":
             arguments += [(each, None) for each in rest]
@@ -86,7 +89,7 @@ def _respelled(words: Sequence[str], parameters: Sequence[Any]) -> list[str]:
     return [*flags, "--", *(word for word, _ in arguments)] if arguments else flags
 
 
-def _joined_keys(words: Sequence[str]) -> list[str]:
+def _joined_keys(words: Sequence[str], flag: str) -> list[str]:
     """vLLM also takes `--speculative-config.method mtp`. All such keys become one JSON object."""
     kept: list[str] = []
     keys: dict[str, Any] = {}
@@ -96,20 +99,25 @@ def _joined_keys(words: Sequence[str]) -> list[str]:
         stem, _, key = typed.partition(".")
         if word == "--":
             kept += [word, *rest]
-        elif not key or stem.replace("_", "-") != _DRAFTS:
+        elif not key or stem.replace("_", "-") != flag:
             kept.append(word)
         elif (value := text if equals else next(rest, None)) is None:
-            return [*kept, _DRAFTS]  # for the parser to say what is missing
+            return [*kept, flag]  # for the parser to say what is missing
         else:
-            place, key = len(kept), key.replace("-", "_")
-            keys[key] = value
+            place, inner = len(kept), keys
+            *path, key = key.replace("-", "_").split(".")
+            for name in path:
+                if not isinstance(inner.get(name), dict):
+                    inner[name] = {}
+                inner = inner[name]
+            inner[key] = value
             with suppress(ValueError, RecursionError):
-                keys[key] = json.loads(value)
-    return [*kept[:place], _DRAFTS, json.dumps(keys), *kept[place:]] if keys else kept
+                inner[key] = json.loads(value)
+    return [*kept[:place], flag, json.dumps(keys), *kept[place:]] if keys else kept
 
 
 def _usual_spelling(flag: str) -> str:
-    """vLLM also sets one key of a flag's JSON, as in `--limit-mm-per-prompt.image 0`."""
+    """vLLM also sets one key of a flag's JSON, as in `--compilation-config.mode 3`."""
     flag = flag.replace("_", "-")
     stem = flag.partition(".")[0]
     return stem if stem in UNUSED_FLAGS else flag

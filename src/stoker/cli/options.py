@@ -14,7 +14,7 @@ from typing import Annotated, Any, get_args, get_type_hints
 import typer
 
 from stoker.cli.help import Group
-from stoker.config.engine import EngineConfig, KVCacheDtype
+from stoker.config.engine import DEFAULT_MAX_IMAGES, EngineConfig, KVCacheDtype
 from stoker.protocol.errors import StokerError
 
 logger = logging.getLogger(__name__)
@@ -24,6 +24,9 @@ VARIABLE = "STOKER_{}"  # a command fills in the flag's name
 
 Handler = Callable[..., None]
 
+JSON_OPTIONS = ("speculative_config", "limit_mm_per_prompt", "mm_processor_kwargs")
+
+_PAIRS = re.compile(r"\w+=\d{1,9}(, ?\w+=\d{1,9})*")  # vLLM's older form: image=4,video=0
 _FACTORS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 _VLLM_CACHE_DTYPES = ("bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2", "fp8_inc")
 
@@ -116,9 +119,7 @@ def _known_cache_dtype(name: str) -> str:
     return name
 
 
-def _engine_config(
-    kv_cache_dtype: Any, speculative_config: str | None, **values: Any
-) -> EngineConfig:
+def _engine_config(kv_cache_dtype: Any, **values: Any) -> EngineConfig:
     """vLLM's names for a cache's type must not change the back end or its accuracy."""
     if kv_cache_dtype in _VLLM_CACHE_DTYPES:
         logger.warning(
@@ -127,8 +128,12 @@ def _engine_config(
             kv_cache_dtype,
         )
         kv_cache_dtype = "auto"
-    drafting = parse_json("--speculative-config", speculative_config)
-    return EngineConfig(kv_cache_dtype=kv_cache_dtype, speculative_config=drafting, **values)
+    if isinstance(limits := values["limit_mm_per_prompt"], str) and _PAIRS.fullmatch(limits):
+        pairs = (pair.split("=") for pair in limits.split(","))
+        values["limit_mm_per_prompt"] = json.dumps({key.strip(): int(n) for key, n in pairs})
+    for name in JSON_OPTIONS:
+        values[name] = parse_json(f"--{name.replace('_', '-')}", values[name])
+    return EngineConfig(kv_cache_dtype=kv_cache_dtype, **values)
 
 
 _model = functools.partial(option, Group.MODEL)
@@ -144,6 +149,15 @@ _OPTIONS = {
         "or -1): the model's, lowered to fit the KV cache.",
         "N",
         parser=_context_length,
+    ),
+    "limit_mm_per_prompt": _model(
+        'Most images in a prompt, as in {"image": 4}. With 0, the vision tower is not loaded. '
+        f"Default: {DEFAULT_MAX_IMAGES}.",
+        "JSON",
+    ),
+    "language_model_only": _model("Do not load the vision tower, and refuse images."),
+    "mm_processor_kwargs": _model(
+        "Changes the image processor's settings, and so the tokens for each image.", "JSON"
     ),
     "backend": _backend(
         "native, openvino, torch or an installed back end. auto prefers an accelerator.",
@@ -227,5 +241,5 @@ with_engine_options = with_config(
     EngineConfig,
     _OPTIONS,
     _engine_config,
-    {"kv_cache_dtype": (str, "auto"), "speculative_config": (str | None, None)},
+    {"kv_cache_dtype": (str, "auto"), **dict.fromkeys(JSON_OPTIONS, (str | None, None))},
 )

@@ -32,11 +32,11 @@ IGNORED_SWITCHES = """
     enable-chunked-prefill enable-expert-parallel enable-log-requests
     enable-prompt-tokens-details enable-reasoning enable-request-id-headers enable-sleep-mode
     fully-sharded-loras
-    language-model-only skip-mm-profiling trust-remote-code use-tqdm-on-load use-v2-block-manager
+    skip-mm-profiling trust-remote-code use-tqdm-on-load use-v2-block-manager
 """
 IGNORED_VALUES = """
     api-server-count attention-backend block-size chat-template-content-format compilation-config
-    cpu-offload-gb distributed-executor-backend guided-decoding-backend limit-mm-per-prompt
+    cpu-offload-gb distributed-executor-backend guided-decoding-backend
     lora-dtype
     mamba-cache-mode max-cudagraph-capture-size max-log-len max-logprobs
     max-seq-len-to-capture mm-encoder-tp-mode mm-processor-cache-gb mm-processor-cache-type

@@ -20,6 +20,7 @@ BUILT_IN_BACKENDS = ("auto", "native", "openvino", "torch")
 BACKEND_ENTRY_POINTS = "stoker.backends"
 DEFAULT_MAX_INDEX_ENTRIES = 10_000_000  # about 2 GB when full
 MAX_LORAS, MAX_LORA_RANK = 256, 512
+DEFAULT_MAX_IMAGES = 100  # an agent sends all of its earlier screenshots again in each turn
 
 _CHOICES = {
     "weights": WeightFormat,
@@ -53,6 +54,10 @@ class EngineConfig:
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
     parse_special_tokens: bool = False  # a control token's text in a message becomes that token
+    # These three are vLLM's, for models that take images.
+    limit_mm_per_prompt: Mapping[str, Any] | None = None
+    language_model_only: bool = False
+    mm_processor_kwargs: Mapping[str, Any] | None = None
     runner: Runner = "auto"
     # These two make a reranker of a language model, as in vLLM.
     convert: Literal["auto", "classify"] = "auto"
@@ -103,6 +108,12 @@ class EngineConfig:
         )
 
     @property
+    def max_images(self) -> int:
+        """In one prompt. With 0, the vision tower is not loaded."""
+        limits = _media_limits(self.limit_mm_per_prompt)
+        return 0 if self.language_model_only else limits.get("image", DEFAULT_MAX_IMAGES)
+
+    @property
     def cache_folder(self) -> Path:
         """Holds what is slow to make at a start: packed weights and compiled graphs."""
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "stoker"
@@ -136,6 +147,9 @@ class EngineConfig:
             raise StokerError(f"seed must be an integer, not {self.seed!r}")
         if not isinstance(self.override_generation_config, Mapping | None):
             raise StokerError("--override-generation-config must be a JSON object")
+        _media_limits(self.limit_mm_per_prompt)
+        if not isinstance(self.mm_processor_kwargs, Mapping | None):
+            raise StokerError("--mm-processor-kwargs must be a JSON object")
         if not isinstance(self.hf_overrides, Mapping | None):
             raise StokerError("--hf-overrides must be a JSON object")
         if (self.hf_overrides or self.convert != "auto") and self.runner != "pooling":
@@ -158,3 +172,21 @@ class EngineConfig:
             raise StokerError(
                 f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}"
             )
+
+
+def _media_limits(given: object) -> dict[str, int]:
+    """Video and audio are always refused, which keeps within any limit on them.
+
+    vLLM also takes {"count": 4, "width": 512}, where the rest only guides its memory profiling.
+    """
+    if not isinstance(given, Mapping | None):
+        raise StokerError('--limit-mm-per-prompt must be a JSON object, such as {"image": 4}')
+    limits = {}
+    for kind, value in (given or {}).items():
+        if kind not in ("image", "video", "audio"):
+            raise StokerError(f"--limit-mm-per-prompt takes image, video and audio, not {kind!r}")
+        count = value.get("count", DEFAULT_MAX_IMAGES) if isinstance(value, Mapping) else value
+        if type(count) is not int or count < 0:
+            raise StokerError(f"--limit-mm-per-prompt: {kind} must be 0 or more, not {count!r}")
+        limits[kind] = count
+    return limits

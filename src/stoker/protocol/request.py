@@ -6,6 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from stoker.protocol.errors import RequestError
+from stoker.protocol.image_parts import image_parts
 from stoker.protocol.sampling_params import SamplingParams
 from stoker.protocol.structured_outputs import ToolUse, callable_tools
 
@@ -33,6 +34,7 @@ class _Message(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_f
 class TextPrompt(_Message, frozen=True, tag="text"):
     text: str
     add_special_tokens: bool = True
+    images: Sequence[Any] = ()  # one for each placeholder in the text, as `image_part` takes them
 
 
 class TokenPrompt(_Message, frozen=True, tag="tokens"):
@@ -78,6 +80,12 @@ class ChatPrompt(_Message, frozen=True, tag="chat"):
 
 
 Prompt = TextPrompt | TokenPrompt | InfillPrompt | ChatPrompt
+
+
+def has_images(prompt: Prompt) -> bool:
+    if isinstance(prompt, ChatPrompt):
+        return any(image_parts(prompt.messages))
+    return isinstance(prompt, TextPrompt) and bool(prompt.images)
 
 
 class Truncation(_Message, frozen=True):
@@ -160,6 +168,10 @@ class GenerationRequest(_Message, frozen=True):
     def is_infill(self) -> bool:
         return isinstance(self.prompts[0], InfillPrompt)
 
+    @property
+    def has_images(self) -> bool:
+        return any(map(has_images, self.prompts))
+
     def prompt_limit(self, max_model_len: int | None) -> int | None:
         """The length that prompts are cut to. None if they are not cut, or no room is known."""
         if self.truncation is None:
@@ -174,4 +186,11 @@ class GenerationRequest(_Message, frozen=True):
         """What is kept of one prompt. Cutting it again changes nothing."""
         if self.truncation is None or (limit := self.prompt_limit(max_model_len)) is None:
             return token_ids
+        if len(token_ids) > limit and self.has_images:
+            raise RequestError(
+                f"a prompt with images cannot be truncated, and this one has {len(token_ids)} "
+                f"tokens where {limit} are allowed",
+                "truncate_prompt_tokens",
+                "context_length_exceeded",
+            )
         return token_ids[-limit:] if self.truncation.side == "left" else token_ids[:limit]

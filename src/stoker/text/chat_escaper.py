@@ -23,14 +23,20 @@ class ChatEscaper:
     """
 
     def __init__(
-        self, controls: ControlTokens, template: ChatTemplate, markup: Collection[str]
+        self,
+        controls: ControlTokens,
+        template: ChatTemplate,
+        markup: Collection[str],
+        image_tokens: Collection[str] = (),
     ) -> None:
-        """`markup` is what the model writes inside its own turn."""
+        """`markup` is what the model writes inside its own turn. No role keeps `image_tokens`."""
         self._all = controls.escape
         plain = ""
         with suppress(RequestError):
             plain = template.render(ChatPrompt([{"role": r, "content": "a"} for r in _ROLES]))
-        self._between_turns = Escaper(set(self._all.pattern.findall(plain)) - set(markup))
+        between_turns = set(self._all.pattern.findall(plain)) - set(markup)
+        self._between_turns = Escaper([*between_turns, *image_tokens])
+        self._image_tokens = Escaper(image_tokens)
 
     def __call__(self, chat: ChatPrompt, limit: int) -> ChatPrompt:
         """An escaped copy. Past `limit` control tokens it is refused, as each escape adds text."""
@@ -41,6 +47,11 @@ class ChatEscaper:
             tools=copier.escaped(chat.tools, self._all),
             documents=copier.escaped(chat.documents, self._all),
         )
+
+    def only_image_tokens(self, chat: ChatPrompt, limit: int) -> ChatPrompt:
+        """Where typed control tokens are read as such, none may take the place of an image."""
+        messages = _Copier(limit).escaped(chat.messages, self._image_tokens)
+        return msgspec.structs.replace(chat, messages=messages)
 
     def _message(self, message: Message, copier: "_Copier") -> Message:
         is_own = message["role"] in ("assistant", *SYSTEM_ROLES)

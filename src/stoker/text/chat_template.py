@@ -14,10 +14,11 @@ from jinja2 import nodes
 from stoker.protocol.errors import RequestError, StokerError, first_line
 from stoker.protocol.request import ChatPrompt
 from stoker.text.adaptation.capabilities import Capabilities
-from stoker.text.adaptation.probes import probe_capabilities
+from stoker.text.adaptation.probes import probe_capabilities, probe_image_roles
 from stoker.text.adaptation.reasoning_effort import Efforts
 from stoker.text.adaptation.rewrite import Conversation, rewrite
 from stoker.text.control_tokens import unescape
+from stoker.text.image_marks import as_image_parts, replace_marks, restore_marks
 from stoker.text.messages import Message, normalize_messages, text_of
 from stoker.text.sandbox import (
     MAX_RENDER_SECONDS,
@@ -42,7 +43,11 @@ class _Template:
     """One compiled Jinja template, and what probing has found that it can show."""
 
     def __init__(
-        self, source: str, special_tokens: Mapping[str, str], tool_format: CallFormat | None
+        self,
+        source: str,
+        special_tokens: Mapping[str, str],
+        tool_format: CallFormat | None,
+        image_placeholder: str,
     ) -> None:
         tree, self._compiled = parse_template(source), compile_template(source)
         self.literals = {c.value for c in tree.find_all(nodes.Const) if isinstance(c.value, str)}
@@ -51,6 +56,7 @@ class _Template:
         names = {name.name for name in tree.find_all(nodes.Name)}
         self._reads_xml_tools = "xml_tools" in names and "tools" not in names
         self._tool_format = tool_format
+        self._image_placeholder = image_placeholder
         self._special_tokens = special_tokens
         self._probing_seconds = 0.0  # of CPU time; all probes together get that of one render
 
@@ -65,12 +71,18 @@ class _Template:
         greeting = rewrite(Conversation(_GREETING), self.capabilities, self._tool_format)
         return Efforts.probe(lambda variables: self._try(greeting, variables), self.literals)
 
+    @cached_property
+    def image_roles(self) -> frozenset[str]:
+        if not (placeholder := self._image_placeholder):
+            return frozenset()
+        return probe_image_roles(self._try, self.capabilities, self._tool_format, placeholder)
+
     def render(self, conversation: Conversation, variables: Mapping[str, Any], adapts: bool) -> str:
         """Tries ever plainer rewrites. If the template rejects all, its first error is reported."""
         refusal = None
         for form, given in self._forms(conversation, variables, adapts):
             try:
-                text = self._render(form, given)
+                text = self._render_with_images(form, given)
                 if not adapts or not self._leaves_out_tools(form, given, text):
                     return text
             except RequestError:  # past the sandbox's limit of time or length
@@ -78,7 +90,7 @@ class _Template:
             except Exception as error:  # a template can fail in any way that Python can
                 refusal = refusal or error
         assert refusal is not None
-        cause = unescape(first_line(refusal))
+        cause = replace_marks(unescape(first_line(refusal)), lambda *_: "(image)")
         raise RequestError(f"the chat template rejected the messages: {cause}", "messages")
 
     def _leaves_out_tools(
@@ -93,7 +105,7 @@ class _Template:
         word = max(words, key=len) if words else str(function.get("name", ""))
         if text.count(word) > str(conversation.messages).count(word):
             return False
-        return word not in text or text == self._render(
+        return word not in text or text == self._render_with_images(
             conversation._replace(tools=None), variables
         )
 
@@ -115,6 +127,16 @@ class _Template:
             if message["role"] == "developer" and "developer" not in self.literals:
                 message = message | {"role": "system"}
             yield message if self._reads_parts else message | {"content": text_of(message)}
+
+    def _render_with_images(self, conversation: Conversation, variables: Mapping[str, Any]) -> str:
+        """Images are marks, in the conversation and in the result."""
+        if self.image_roles:
+            messages, taken = as_image_parts(conversation.messages, self.image_roles)
+            if taken:
+                text = self._render(conversation._replace(messages=messages), variables)
+                if (marked := restore_marks(text, self._image_placeholder, taken)) is not None:
+                    return marked
+        return self._render(conversation, variables)
 
     def _render(self, conversation: Conversation, variables: Mapping[str, Any]) -> str:
         given = {**self._special_tokens, **variables, **conversation._asdict()}
@@ -142,6 +164,7 @@ class ChatTemplate:
         tool_call_parser: str | None = None,
         reasoning_parser: str | None = None,
         is_token: Callable[[str], bool] | None = None,
+        image_placeholder: str = "",
     ) -> None:
         """`sources` are by name; "default" is used, or "tool_use" when there are tools."""
         self.sources = {name: sources[name] for name in ("default", "tool_use") if name in sources}
@@ -149,14 +172,14 @@ class ChatTemplate:
             self.sources.values(), tool_call_parser, reasoning_parser, is_token
         )
         self._templates = {
-            name: _Template(source, special_tokens, self.dialect.calls)
+            name: _Template(source, special_tokens, self.dialect.calls, image_placeholder)
             for name, source in self.sources.items()
         }
 
     def probe(self) -> None:
         """Probes the templates' capabilities now, so that the first request does not wait."""
         for template in self._templates.values():
-            _ = template.efforts
+            _ = template.efforts, template.image_roles
 
     @property
     def shows_tools(self) -> bool:

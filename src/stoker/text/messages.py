@@ -101,7 +101,9 @@ def _part_text(part: object, where: str) -> str:
         return part
     kind = part.get("type") if isinstance(part, dict) else None
     if not isinstance(part, dict) or kind not in ("text", "refusal"):
-        raise RequestError(f"{where} has type {kind!r}; only text is supported", where)
+        raise RequestError(
+            f"{where} has type {kind!r}; only text and image_url are supported", where
+        )
     text = part.get(kind)
     if not isinstance(text, str):
         raise RequestError(f"{where}.{kind} must be a string", where)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 
 import msgspec
 
+from stoker.multimodal.placement import EncodedPrompt, ImageSupport
 from stoker.protocol.errors import AT_LEAST, RequestError, StokerError
 from stoker.protocol.request import (
     ChatPrompt,
@@ -19,10 +20,13 @@ from stoker.protocol.request import (
     TextPrompt,
     TokenPrompt,
     Truncation,
+    has_images,
 )
 from stoker.text.chat_escaper import ChatEscaper
 from stoker.text.chat_template import ChatTemplate, find_sources
 from stoker.text.control_tokens import unescape
+from stoker.text.image_marks import mark_images
+from stoker.text.image_prompts import ImageSpeller
 from stoker.text.infill import InfillFormat
 from stoker.text.long_text import Encode, count_past, kept_end
 from stoker.text.tokenizer import Tokenizer
@@ -60,6 +64,7 @@ class _Export(msgspec.Struct):
     templates: dict[str, str]
     vocab_size: int
     options: PromptOptions = AS_IN_TRANSFORMERS
+    images: ImageSupport | str | msgspec.UnsetType = msgspec.UNSET
 
 
 class _Room(NamedTuple):
@@ -92,22 +97,34 @@ class Renderer:
         templates: Mapping[str, str],
         vocab_size: int,
         options: PromptOptions = _OWN_WAY,
+        *,
+        images: ImageSupport | str | None = None,
     ) -> None:
-        """`templates` are Jinja sources, by name."""
+        """`templates` are Jinja sources, by name.
+
+        `images` is None for a model of text alone, or the reason why another takes no images.
+        """
         self.tokenizer = tokenizer
+        self.images = images
+        self._speller, self._placeholder, image_tokens = None, "", set[str]()
+        if isinstance(images, ImageSupport):
+            self._speller = ImageSpeller(images, tokenizer)
+            self._placeholder, image_tokens = images.processor.placeholder, self._speller.tokens
         parsers = options.tool_call_parser, options.reasoning_parser
         self.template = template = ChatTemplate(
-            templates, tokenizer.special_tokens, *parsers, tokenizer.is_token
+            templates, tokenizer.special_tokens, *parsers, tokenizer.is_token, self._placeholder
         )
         self.dialect = template.dialect
         self.vocab_size = vocab_size
         self._options = options
         template.probe()
-        markup = self.dialect.markup
+        markup = {*self.dialect.markup, *image_tokens}
         self._controls = tokenizer.control_tokens(
             lambda tag: tag in markup or any(tag in source for source in template.sources.values())
         )
-        self._escape = ChatEscaper(self._controls, template, self.dialect.markup_within_turns)
+        self._escape = ChatEscaper(
+            self._controls, template, self.dialect.markup_within_turns, image_tokens
+        )
 
     @classmethod
     def load(
@@ -116,10 +133,12 @@ class Renderer:
         vocab_size: int = _ANY_VOCAB_SIZE,
         chat_template: str | None = None,
         options: PromptOptions = _OWN_WAY,
+        *,
+        images: ImageSupport | str | None = None,
     ) -> Self:
         tokenizer = Tokenizer.read(folder)
         templates = find_sources(folder, tokenizer.config, chat_template)
-        return cls(tokenizer, templates, vocab_size, options)
+        return cls(tokenizer, templates, vocab_size, options, images=images)
 
     @classmethod
     def from_export(cls, exported: bytes) -> Self:
@@ -128,7 +147,8 @@ class Renderer:
         except msgspec.DecodeError as error:
             raise StokerError(f"the exported tokenizer cannot be read: {error}") from None
         tokenizer = Tokenizer(parts.tokenizer, parts.config, parts.special_tokens, "the export")
-        return cls(tokenizer, parts.templates, parts.vocab_size, parts.options)
+        images = None if parts.images is msgspec.UNSET else parts.images
+        return cls(tokenizer, parts.templates, parts.vocab_size, parts.options, images=images)
 
     def export(self) -> bytes:
         """All that another process needs to make the same tokens."""
@@ -147,8 +167,9 @@ class Renderer:
     def _exported(self, tokenizer: str) -> bytes:
         config = {"added_tokens_decoder": self.tokenizer.config.get("added_tokens_decoder")}
         special_tokens, templates = self.tokenizer.special_tokens, self.template.sources
+        images = msgspec.UNSET if self.images is None else self.images
         parts = _Export(
-            tokenizer, config, special_tokens, templates, self.vocab_size, self._options
+            tokenizer, config, special_tokens, templates, self.vocab_size, self._options, images
         )
         return msgspec.json.encode(parts)
 
@@ -166,11 +187,19 @@ class Renderer:
                     "chat_template",
                 )
             try:
-                chosen = ChatTemplate({"default": template}, self.tokenizer.special_tokens)
+                chosen = ChatTemplate(
+                    {"default": template},
+                    self.tokenizer.special_tokens,
+                    image_placeholder=self._placeholder,
+                )
             except StokerError as error:
                 raise RequestError(str(error), "chat_template") from None
         adapts = self._options.adapts and template is None
-        return TextPrompt(chosen.render(chat, adapts), chat.add_special_tokens)
+        if not has_images(chat):
+            return TextPrompt(chosen.render(chat, adapts), chat.add_special_tokens)
+        speller, (messages, _) = self._image_speller(), mark_images(chat.messages)
+        text = chosen.render(msgspec.structs.replace(chat, messages=messages), adapts)
+        return TextPrompt(speller.with_placeholders(text), chat.add_special_tokens)
 
     def encode(
         self,
@@ -185,7 +214,45 @@ class Renderer:
         With `truncation`, tokens that the caller is going to cut off may be missing.
         With `to_count`, the prompt is for no model to read, and may be some way longer.
         """
-        room = _Room.of(max_tokens, truncation, to_count)
+        return self.encode_with_images(prompt, max_tokens, truncation, to_count=to_count).token_ids
+
+    def encode_with_images(
+        self,
+        prompt: Prompt,
+        max_tokens: int | None = None,
+        truncation: Truncation | None = None,
+        *,
+        to_count: bool = False,
+    ) -> EncodedPrompt:
+        """As `encode`. No pixels are decoded, and a prompt with images is never cut."""
+        if isinstance(prompt, ChatPrompt | TextPrompt) and has_images(prompt):
+            return self._encode_images(prompt, self._options, _Room.of(max_tokens, None, to_count))
+        return EncodedPrompt(self._encode_text(prompt, _Room.of(max_tokens, truncation, to_count)))
+
+    def _image_speller(self) -> ImageSpeller:
+        if self._speller is None:
+            reason = self.images or "it reads only text"
+            raise RequestError(f"this model takes no images: {reason}", "messages")
+        return self._speller
+
+    def _encode_images(
+        self, prompt: ChatPrompt | TextPrompt, options: PromptOptions, room: _Room
+    ) -> EncodedPrompt:
+        speller = self._image_speller()
+        if isinstance(prompt, TextPrompt):
+            images = speller.lay_out(prompt.images, room.context, room.most)
+            text, param = speller.mark_placeholders(prompt.text, len(images)), "prompt"
+        else:
+            messages, sources = mark_images(prompt.messages)
+            images = speller.lay_out(sources, room.context, room.most)
+            chat = msgspec.structs.replace(prompt, messages=messages)
+            if options.parse_special_tokens:
+                chat = self._escape.only_image_tokens(chat, max(room.most, _MIN_TYPED_TOKENS))
+            text, param = self._escaped_text(chat, options, room), "messages"
+        text, images = speller.spell(text, images)
+        return speller.find(self._tokenize(text, prompt.add_special_tokens, room, param), images)
+
+    def _encode_text(self, prompt: Prompt, room: _Room) -> list[int]:
         if isinstance(prompt, TokenPrompt):
             size = len(prompt.token_ids)
             if room.context and not room.kept and size > max(room.context, _QUICK_TO_TOKENIZE):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from stoker.text.adaptation.capabilities import Capabilities
 from stoker.text.adaptation.rewrite import Conversation, rewrite
+from stoker.text.image_marks import as_image_parts, mark
 from stoker.text.messages import Message
 from stoker.text.tool_parsers.formats import GLM4, OLMO3, CallFormat
 
@@ -46,6 +47,25 @@ def probe_capabilities(render: Render, tool_format: CallFormat | None) -> Capabi
         if (kept := fidelity(more, in_parts)) >= fidelity({}, in_parts) and kept[0]:
             can = replace(can, **more)
     return can
+
+
+def probe_image_roles(
+    render: Render, can: Capabilities, tool_format: CallFormat | None, placeholder: str
+) -> frozenset[str]:
+    """The roles, as the template names them, in which it shows an image part and all the text."""
+    roles = set()
+    for role in _ROLES:
+        given = _in_parts(role)
+        own = [m for m in given.messages if m["role"] == role and m["content"]][-1]
+        own["content"].insert(1, {"type": "text", "text": mark(0)})
+        fitted = rewrite(given, can, tool_format)
+        name = can.result_role if role == "tool" else role
+        messages, taken = as_image_parts(fitted.messages, [name])
+        text = render(fitted._replace(messages=messages))
+        is_shown = taken and text is not None and text.count(placeholder) == 1
+        if is_shown and _fidelity(given, text)[:2] >= _fidelity(given, render(fitted))[:2]:
+            roles.add(name)
+    return frozenset(roles)
 
 
 def _fidelity(conversation: Conversation, text: str | None) -> tuple[int, int, int]:
