@@ -65,3 +65,43 @@ def write_gguf(path, metadata, tensors, kind="F32", **options):
 
 def save_llama_gguf(path, folder, kind="F32", **options):
     return write_gguf(path, *llama_contents(folder), kind, **options)
+
+
+def with_tokens(metadata, *tokens):
+    """Metadata that has ordinary tokens in place of the first rows of padding."""
+    keys = "tokenizer.ggml.tokens", "tokenizer.ggml.token_type"
+    texts, types = (list(metadata[key]) for key in keys)
+    first = types.index(5)
+    texts[first : first + len(tokens)], types[first : first + len(tokens)] = (
+        tokens,
+        [1] * len(tokens),
+    )
+    return dict(zip(keys, (texts, types), strict=True))
+
+
+def idefics3_contents(text_width, seed=0):
+    """The metadata and the tensors of an mmproj file with one layer."""
+    metadata = {
+        "general.architecture": "clip",
+        "clip.has_vision_encoder": True,
+        "clip.projector_type": "idefics3",
+        "clip.vision.image_size": 8,
+        "clip.vision.patch_size": 2,
+        "clip.vision.embedding_length": 32,
+        "clip.vision.block_count": 1,
+        "clip.vision.attention.head_count": 2,
+        "clip.vision.image_mean": [0.5] * 3,
+        "clip.vision.image_std": [0.5] * 3,
+    }
+    biased = {
+        "v.patch_embd": (32, 3, 2, 2),
+        "v.blk.0.ffn_up": (64, 32),
+        "v.blk.0.ffn_down": (32, 64),
+        **{f"v.blk.0.attn_{part}": (32, 32) for part in ("q", "k", "v", "out")},
+        **dict.fromkeys(("v.blk.0.ln1", "v.blk.0.ln2", "v.post_ln"), (32,)),
+    }
+    shapes = {"v.position_embd.weight": (16, 32), "mm.model.fc.weight": (text_width, 128)}
+    for stem, shape in biased.items():
+        shapes |= {f"{stem}.weight": shape, f"{stem}.bias": shape[:1]}
+    rng = np.random.default_rng(seed)
+    return metadata, {name: rng.random(shape, np.float32) for name, shape in shapes.items()}

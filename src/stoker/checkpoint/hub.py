@@ -111,13 +111,13 @@ def list_files(model: str, revision: str | None) -> tuple[str, list[str]]:
                 f"name one, as in {model}:FILE.gguf"
             ) from None
     names = (each.rfilename for each in info.siblings or [])
-    return _checked_commit(model, info.sha), [name for name in names if _is_inside(name)]
+    return _checked_commit(model, info.sha), [name for name in names if is_inside(name)]
 
 
 def commit_of_file(model: str, revision: str | None, name: str) -> str:
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
-    if not _is_inside(name):
+    if not is_inside(name):
         raise StokerError(f"{name!r} is not a path within {model}")
     with _hub_errors(model, revision, name):
         metadata = get_hf_file_metadata(hf_hub_url(model, name, revision=revision))
@@ -130,7 +130,8 @@ def _checked_commit(model: str, commit: str | None) -> str:
     return commit
 
 
-def _is_inside(name: str) -> bool:
+def is_inside(name: str) -> bool:
+    """Whether it is a path that cannot lead out of a repository."""
     return not {"", ".."} & set(name.split("/"))
 
 
@@ -196,7 +197,7 @@ def cached_snapshots(model: str, revision: str | None) -> list[Path]:
 
 def remember_revision(model: str, revision: str, commit: str) -> None:
     """For use offline. The library does so only for a file that it is asked for by the branch."""
-    if revision != commit and _is_inside(revision):
+    if revision != commit and is_inside(revision):
         with suppress(OSError):
             path = _cache_folder(model) / "refs" / revision
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -6,8 +6,9 @@ from pathlib import Path
 from stoker.checkpoint.base import Checkpoint
 from stoker.checkpoint.config import ADAPTER_CONFIG_FILE
 from stoker.checkpoint.gguf import finder
-from stoker.checkpoint.gguf.checkpoint import GgufCheckpoint, Source
+from stoker.checkpoint.gguf.finder import Found
 from stoker.checkpoint.gguf.names import is_gguf_name
+from stoker.checkpoint.gguf.pairing import Mmproj, open_paired
 from stoker.checkpoint.hub import download_small_files
 from stoker.checkpoint.openvino import GRAPH_FILE, OpenVINOCheckpoint
 from stoker.checkpoint.safetensors import INDEX_FILE, SINGLE_FILE, SafetensorsCheckpoint
@@ -17,11 +18,19 @@ from stoker.protocol.errors import StokerError
 _OWN_FILES = (SINGLE_FILE, INDEX_FILE, GRAPH_FILE, ADAPTER_CONFIG_FILE)
 
 
-def locate(model: str, revision: str | None = None, cache_dir: str | None = None) -> Checkpoint:
-    """Downloads all but the weights. A folder or a hub name may end in a GGUF tag, as :Q8_0."""
+def locate(
+    model: str, revision: str | None = None, cache_dir: str | None = None, *, mmproj: Mmproj = None
+) -> Checkpoint:
+    """Downloads all but the weights. A folder or a hub name may end in a GGUF tag, as :Q8_0.
+
+    `mmproj` is a GGUF model's vision tower: a path, or a file's name beside the model. With None,
+    one that fits is looked for there. With False, the model is opened without one.
+    """
     found = _find(model, revision)
-    if isinstance(found, Source):
-        return GgufCheckpoint.open(model, found, revision, cache_dir)
+    if isinstance(found, Found):
+        return open_paired(model, found, mmproj, revision, cache_dir)
+    if isinstance(mmproj, str):
+        raise StokerError(f"an mmproj file goes with a GGUF model, and {model} is not one")
     return found
 
 
@@ -29,10 +38,10 @@ def locate_tokenizer(model: str) -> Path:
     """Its folder. One that has a tokenizer.json is taken as it is, whatever weights it holds."""
     if _exists(Path(model, "tokenizer.json")):
         return _expanded(model)
-    return locate(model).tokenizer_folder
+    return locate(model, mmproj=False).tokenizer_folder
 
 
-def _find(model: str, revision: str | None) -> Checkpoint | Source:
+def _find(model: str, revision: str | None) -> Checkpoint | Found:
     place, tag = model, None
     if ":" in model and "://" not in model and not _exists(model):
         place, _, tag = model.rpartition(":")
@@ -61,33 +70,33 @@ def _has_own_files(folder: Path) -> bool:
     return any(_exists(folder / name) for name in _OWN_FILES)
 
 
-def _find_local(model: str, place: str, tag: str | None) -> Checkpoint | Source:
+def _find_local(model: str, place: str, tag: str | None) -> Checkpoint | Found:
     path = _expanded(place)
     if not path.is_dir():
         if tag is not None:
             raise StokerError(f"{place} is a file, so it takes no tag such as :{tag}")
-        if source := finder.in_file(path):
-            return source
+        if found := finder.in_file(path):
+            return found
         raise StokerError(f"{model} is a file; give the folder that holds config.json")
-    if (tag or not _has_own_files(path)) and (source := finder.in_folder(path, place, tag or None)):
-        return source
+    if (tag or not _has_own_files(path)) and (found := finder.in_folder(path, place, tag or None)):
+        return found
     return _open(model, path)
 
 
 def _find_on_hub(
     model: str, repository: str, tag: str | None, revision: str | None
-) -> Checkpoint | Source:
-    if tag and (source := finder.on_hub(repository, tag, revision)):
-        return source
+) -> Checkpoint | Found:
+    if tag and (found := finder.on_hub(repository, tag, revision)):
+        return found
     try:
         folder = download_small_files(model, revision, [INDEX_FILE, GRAPH_FILE])
     except StokerError:
-        if source := finder.on_hub(model, None, revision):
-            return source
+        if found := finder.on_hub(model, None, revision):
+            return found
         raise
     # Many repositories of GGUF files also have the config.json of the model that they came from.
-    if not _has_own_files(folder) and (source := finder.on_hub(model, None, revision)):
-        return source
+    if not _has_own_files(folder) and (found := finder.on_hub(model, None, revision)):
+        return found
     return _open(model, folder, commit=folder.name)
 
 

@@ -50,7 +50,7 @@ def engine_config(model: str, revision: str | None, **settings: Any) -> EngineCo
 
 
 def read_config(model: str, revision: str | None) -> Config:
-    return locate(model, engine_config(model, revision).revision).config
+    return locate(model, engine_config(model, revision).revision, mmproj=False).config
 
 
 def gguf_folder(model: str, revision: str | None) -> str | None:
@@ -58,13 +58,13 @@ def gguf_folder(model: str, revision: str | None) -> str | None:
 
     Stoker finds the model again from that folder.
     """
-    checkpoint = locate(model, engine_config(model, revision).revision)
+    checkpoint = locate(model, engine_config(model, revision).revision, mmproj=False)
     return str(checkpoint.folder) if checkpoint.is_gguf else None
 
 
 def open_source(config: EngineConfig) -> Source:
     """All that can fail short of loading. Hosts report failures best from their first process."""
-    checkpoint = locate(config.model, config.revision)
+    checkpoint = locate(config.model, config.revision, mmproj=False)
     model = describe_model(checkpoint.config)
     max_model_len = context_length(config, model)
     backend = choose_backend(config, checkpoint)

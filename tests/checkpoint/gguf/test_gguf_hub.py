@@ -8,7 +8,7 @@ from stoker.checkpoint.loader import locate
 from stoker.protocol.errors import StokerError
 
 NAMES = ["m-Q4_K_M.gguf", "m-Q4_K_S.gguf", "m-UD-Q2_K.gguf", "m-Q2_K.gguf", "m-BF16.gguf"]
-OTHERS = ["mmproj-F16.gguf", "mtp-m-Q4_K_M.gguf", "m-imatrix.gguf"]
+OTHERS = ["mtp-m-Q4_K_M.gguf", "m-imatrix.gguf"]
 
 
 @pytest.fixture
@@ -32,8 +32,16 @@ def hub(tiny_gguf, changed, tmp_path, monkeypatch):
         yield hub
 
 
-def fetched(name, revision=None):
-    checkpoint = locate(name, revision)
+@pytest.fixture
+def vision_hub(hub, smol_gguf, mmproj):
+    towers = ["mmproj-BF16.gguf", "mmproj-F16.gguf", "mmproj-m-F32.gguf.txt", "mmproj-Q8_0.gguf"]
+    hub.revisions["main"] = dict.fromkeys(towers, mmproj().read_bytes())
+    hub.revisions["main"] |= dict.fromkeys([*NAMES, "Q8_0/m-Q8_0.gguf"], smol_gguf.read_bytes())
+    return hub
+
+
+def fetched(name, revision=None, **options):
+    checkpoint = locate(name, revision, **options)
     checkpoint.fetch_weights()
     assert "model.norm.weight" in checkpoint.tensors()
     return [path.name for path in checkpoint.weight_files]
@@ -119,3 +127,32 @@ def test_a_gated_or_damaged_file_fails_before_it_is_downloaded(hub):
     with pytest.raises(StokerError, match="is gated"):
         locate(f"{MODEL}:BF16")
     assert not hub.downloads
+
+
+def test_one_tower_is_downloaded_with_the_weights_and_then_served_offline(vision_hub, monkeypatch):
+    assert locate(f"{MODEL}:Q8_0").config.get("model_type") == "idefics3"
+    assert not vision_hub.downloads
+    assert fetched(f"{MODEL}:Q8_0") == ["m-Q8_0.gguf", "mmproj-F16.gguf"]
+    assert vision_hub.downloads == ["Q8_0/m-Q8_0.gguf", "mmproj-F16.gguf"]
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert fetched(f"{MODEL}:Q8_0") == ["m-Q8_0.gguf", "mmproj-F16.gguf"]
+
+
+def test_a_model_that_was_downloaded_without_its_tower_is_served_offline(vision_hub, monkeypatch):
+    assert fetched(MODEL, mmproj=False) == vision_hub.downloads == ["m-Q4_K_M.gguf"]
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert fetched(MODEL) == ["m-Q4_K_M.gguf"]
+
+
+def test_a_named_tower_is_in_the_repository_or_on_this_machine(vision_hub, mmproj):
+    name = f"{MODEL}:m-Q4_K_M.gguf"
+    vision_hub.is_mirror = True
+    assert fetched(name, mmproj="mmproj-Q8_0.gguf")[1] == "mmproj-Q8_0.gguf"
+    with pytest.raises(StokerError, match=r"has no mmproj-Q2_K\.gguf on the hub"):
+        locate(name, mmproj="mmproj-Q2_K.gguf")
+    local = str(mmproj("own.gguf"))
+    assert fetched(name, mmproj=local)[1] == "own.gguf"
+    assert vision_hub.downloads == ["m-Q4_K_M.gguf", "mmproj-Q8_0.gguf"]
+    before = locate(name, mmproj=local).quick_digest()
+    mmproj("own.gguf", seed=1)
+    assert locate(name, mmproj=local).quick_digest() != before

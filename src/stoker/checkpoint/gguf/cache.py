@@ -25,19 +25,22 @@ _ALWAYS_MADE = ("config.json", "generation_config.json", "tokenizer.json", "toke
 _MakeFiles = Callable[[], Mapping[str, str]]
 
 
-def cached_folder(identity: object, make_files: _MakeFiles, cache_dir: str | None) -> Path:
+def cached_folder(
+    identity: object, make_files: _MakeFiles, cache_dir: str | None, has_tower: bool
+) -> Path:
     """`identity` has a repr that changes with the model's files."""
+    needed = [*_ALWAYS_MADE, *["preprocessor_config.json"] * has_tower]
     key = sha256(f"{_code_digest()} {identity!r}".encode()).hexdigest()[:32]
     make_once = cache(make_files)
     try:
-        return _find_or_write(_cache_root(cache_dir) / key, make_once)
+        return _find_or_write(_cache_root(cache_dir) / key, make_once, needed)
     except OSError as error:
         logger.warning(
             "A GGUF model's tokenizer is kept only for this run (%s); set STOKER_CACHE_DIR",
             first_line(error),
         )
     try:
-        return _find_or_write(_temporary_root() / key, make_once)
+        return _find_or_write(_temporary_root() / key, make_once, needed)
     except OSError as error:
         raise StokerError(
             f"cannot write a GGUF model's tokenizer: {first_line(error)}; set STOKER_CACHE_DIR"
@@ -63,15 +66,15 @@ def _temporary_root() -> Path:
     return root
 
 
-def _find_or_write(folder: Path, make_files: _MakeFiles) -> Path:
-    if all((folder / name).exists() for name in _ALWAYS_MADE):
+def _find_or_write(folder: Path, make_files: _MakeFiles, needed: list[str]) -> Path:
+    if all((folder / name).exists() for name in needed):
         with suppress(OSError):  # a read-only cache serves as well
             os.utime(folder)
         return folder
     files = make_files()
     folder.parent.mkdir(parents=True, exist_ok=True)
     _remove_idle(folder.parent)
-    if folder.is_dir() and not all((folder / name).exists() for name in _ALWAYS_MADE):
+    if folder.is_dir() and not all((folder / name).exists() for name in needed):
         shutil.rmtree(folder, ignore_errors=True)  # a cleaner of old files has been at it
     # Renamed once it is whole, so that no other process finds a part of it.
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:

@@ -2,9 +2,11 @@
 
 import json
 import logging
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, ClassVar, Self
 
 from stoker.checkpoint.base import Checkpoint
 from stoker.checkpoint.gguf.cache import VERSION, cached_folder
@@ -14,6 +16,7 @@ from stoker.checkpoint.views import Views
 from stoker.protocol.errors import StokerError
 
 if TYPE_CHECKING:
+    from stoker.checkpoint.gguf.towers.tower import Tower
     from stoker.checkpoint.gguf.translation import Translation
 
 logger = logging.getLogger(__name__)
@@ -21,22 +24,34 @@ logger = logging.getLogger(__name__)
 SOURCE_FILE = "stoker_gguf.json"  # among the small files; says which model they are made from
 
 
-class Source(NamedTuple):
-    """Where a model's files are."""
+class ProjectorError(StokerError):
+    """The mmproj file is damaged, unsupported or another model's."""
 
-    first_file: str  # an absolute path, or one within the repository
+
+@dataclass(frozen=True)
+class Source:
+    """Where a model's files are. Each is an absolute path, or one within the repository."""
+
+    first_file: str
     repository: str | None = None
     commit: str | None = None
+    projector: str | None = None  # the mmproj file
 
     @property
-    def files(self) -> list[str]:
+    def parts(self) -> list[str]:
         return part_names(self.first_file)
 
     @property
-    def paths(self) -> list[Path]:
-        if self.repository is None or self.commit is None:
-            return [Path(file) for file in self.files]
-        return [snapshot_folder(self.repository, self.commit) / file for file in self.files]
+    def files(self) -> list[str]:
+        return self.parts if self.projector is None else [*self.parts, self.projector]
+
+    def is_local(self, file: str) -> bool:
+        return self.repository is None or Path(file).is_absolute()
+
+    def path(self, file: str) -> Path:
+        if self.repository is None or self.commit is None or self.is_local(file):
+            return Path(file)
+        return snapshot_folder(self.repository, self.commit) / file
 
 
 @dataclass(eq=False, kw_only=True)
@@ -53,15 +68,9 @@ class GgufCheckpoint(Checkpoint):
 
     @classmethod
     def open(cls, name: str, source: Source, revision: str | None, cache_dir: str | None) -> Self:
-        identity: list[object] = [source]
-        for path in source.paths if source.commit is None else []:
-            try:
-                stat = path.stat()
-            except OSError as error:
-                part = ", a part of the split model" * (len(source.files) > 1)
-                raise StokerError(f"cannot read {path}{part}: {error.strerror}") from None
-            identity.append((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-        folder = cached_folder(identity, lambda: _small_files(source), cache_dir)
+        identity = source, [_stamp(source, file) for file in source.files]
+        has_tower = source.projector is not None
+        folder = cached_folder(identity, lambda: _small_files(source), cache_dir, has_tower)
         return cls(name, folder, source.commit, source=source, revision=revision)
 
     @property
@@ -70,40 +79,75 @@ class GgufCheckpoint(Checkpoint):
 
     @property
     def weight_files(self) -> list[Path]:
-        return self.source.paths
+        return [self.source.path(file) for file in self.source.files]
 
     def _read_views(self) -> Views:
-        return _translate(self.source).views()
+        model, tower = _translate(self.source)
+        return model.views() | (tower.views if tower else {})
+
+    def quick_digest(self) -> str:
+        """A commit does not cover a local mmproj file that is given to a hub model."""
+        projector = self.source.projector
+        own = "" if projector is None else f" {projector} {_stamp(self.source, projector)}"
+        return super().quick_digest() + own
 
     def fetch_weights(self) -> None:
-        _, repository, commit = self.source
+        repository, commit = self.source.repository, self.source.commit
         if repository is None or commit is None:
             return
-        files = self.source.files
-        for number, (file, path) in enumerate(zip(files, self.weight_files, strict=True), 1):
-            if not path.exists():
+        files = [file for file in self.source.files if not self.source.is_local(file)]
+        for number, file in enumerate(files, 1):
+            if not self.source.path(file).exists():
                 logger.info("Downloading %s (%d of %d)", file, number, len(files))
                 download_file(repository, commit, file)
         remember_revision(repository, self.revision or "main", commit)
 
 
-def _translate(source: Source) -> "Translation":
-    from stoker.checkpoint.gguf.parts import open_local, open_remote, translate_parts
+def _stamp(source: Source, file: str) -> tuple[int, ...]:
+    """Changes with a local file. One on the hub is fixed by its commit."""
+    if not source.is_local(file):
+        return ()
+    try:
+        stat = Path(file).stat()
+    except OSError as error:
+        if file == source.projector:
+            raise ProjectorError(f"cannot read {file}: {error.strerror}") from None
+        part = ", a part of the split model" * (len(source.parts) > 1)
+        raise StokerError(f"cannot read {file}{part}: {error.strerror}") from None
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
-    _, repository, commit = source
-    return translate_parts(
-        [
-            open_remote(repository, commit, file)
-            if repository and commit and not path.exists()
-            else open_local(path)
-            for file, path in zip(source.files, source.paths, strict=True)
-        ]
-    )
+
+def _translate(source: Source) -> tuple["Translation", "Tower | None"]:
+    from stoker.checkpoint.gguf import parts, towers
+
+    def open_file(file: str) -> parts.Part:
+        path, repository, commit = source.path(file), source.repository, source.commit
+        if repository and commit and not source.is_local(file) and not path.exists():
+            return parts.open_remote(repository, commit, file)
+        return parts.open_local(path)
+
+    if source.projector is None:
+        return parts.translate_parts(list(map(open_file, source.parts))), None
+    with _blaming_projector():  # first, since the model's header is far longer
+        projector = open_file(source.projector)
+        towers.projector_type(projector.header.metadata, projector.name)
+    model = parts.translate_parts(list(map(open_file, source.parts)))
+    with _blaming_projector():
+        return model, parts.translate_projector(model, projector)
+
+
+@contextmanager
+def _blaming_projector() -> Iterator[None]:
+    try:
+        yield
+    except StokerError as error:
+        raise ProjectorError(str(error)) from None
 
 
 def _small_files(source: Source) -> dict[str, str]:
     from stoker.checkpoint.gguf.small_files import small_files
 
-    model = _translate(source)
+    model, tower = _translate(source)
     model.views()  # refuses an unknown tensor before any is downloaded
-    return small_files(model) | {SOURCE_FILE: json.dumps({"version": VERSION} | source._asdict())}
+    record = json.dumps({"version": VERSION} | asdict(source))
+    return small_files(model, tower) | {SOURCE_FILE: record}

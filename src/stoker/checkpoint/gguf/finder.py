@@ -2,7 +2,8 @@
 
 import os
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import msgspec
 
@@ -12,6 +13,7 @@ from stoker.checkpoint.gguf.names import (
     DEFAULT_TAG,
     choose,
     is_gguf_name,
+    is_tag,
     models_among,
     part_names,
     tagged,
@@ -23,23 +25,48 @@ from stoker.utils.files import read_json
 _MAGICS = (b"GGUF", b"lmgg", b"fmgg", b"tjgg")  # with GGML's, so that those are refused by name
 
 
-def in_file(path: Path) -> Source | None:
+class Found(NamedTuple):
+    source: Source
+    neighbours: list[str]  # the files among which its mmproj may be, named as `source` names files
+
+
+def in_file(path: Path) -> Found | None:
     """Any part stands for the whole model. A file that Ollama keeps has no suffix."""
     is_gguf = is_gguf_name(path.name)
     if not is_gguf and path.is_file():
         with suppress(OSError), path.open("rb") as file:
             is_gguf = file.read(4) in _MAGICS
-    return Source(part_names(str(path.absolute()))[0]) if is_gguf else None
+    return _local(Path(part_names(str(path.absolute()))[0])) if is_gguf else None
 
 
-def in_folder(folder: Path, name: str, tag: str | None = None) -> Source | None:
+def _local(first_file: Path) -> Found:
+    folder = first_file.parent
+    # Repositories give each type or split model a subfolder, and keep the mmproj above it.
+    is_nested = is_tag(folder.name) or len(part_names(first_file.name)) > 1
+    files: list[str] = []
+    for each in (folder, folder.parent) if is_nested else (folder,):
+        with suppress(OSError):
+            files += sorted(map(str, each.iterdir()))
+    return Found(Source(str(first_file)), files)
+
+
+def _in_repository(first_file: str, repository: str, commit: str, files: list[str]) -> Found:
+    """Its neighbours are in its own folder, and then in each one above."""
+    folders = PurePosixPath(first_file).parents
+    near = [
+        file for each in folders for file in sorted(files) if PurePosixPath(file).parent == each
+    ]
+    return Found(Source(first_file, repository, commit), near)
+
+
+def in_folder(folder: Path, name: str, tag: str | None = None) -> Found | None:
     """None if the folder has no GGUF model, and no tag asks for one."""
     if os.path.exists(folder / SOURCE_FILE):  # noqa: PTH110 (Path's method raises if it is locked)
-        return _recorded_source(folder / SOURCE_FILE)
+        return Found(_recorded_source(folder / SOURCE_FILE), [])
     models = models_among(_files_in(folder))
     if not models and tag is None:
         return None
-    return Source(str(folder.absolute() / choose(models, tag, name)))
+    return _local(folder.absolute() / choose(models, tag, name))
 
 
 def _files_in(folder: Path) -> list[str]:
@@ -54,11 +81,11 @@ def _recorded_source(path: Path) -> Source:
     record = read_json(path)
     if record.get("version") == VERSION:
         with suppress(msgspec.ValidationError):
-            return msgspec.convert([record.get(key) for key in Source._fields], Source)
+            return msgspec.convert(record, Source)
     raise StokerError(f"{path} is not of version {VERSION}; give the GGUF file itself")
 
 
-def on_hub(repository: str, tag: str | None, revision: str | None) -> Source | None:
+def on_hub(repository: str, tag: str | None, revision: str | None) -> Found | None:
     """With no tag, None unless the repository is known to hold GGUF models and no safetensors."""
     try:
         commit, files = list_files(repository, revision)
@@ -67,7 +94,7 @@ def on_hub(repository: str, tag: str | None, revision: str | None) -> Source | N
     models = models_among(files)
     if tag is None and (not models or any(name.endswith(".safetensors") for name in files)):
         return None
-    return Source(_choose(models, tag, repository), repository, commit)
+    return _in_repository(_choose(models, tag, repository), repository, commit, files)
 
 
 def _choose(models: list[str], tag: str | None, repository: str) -> str:
@@ -76,23 +103,31 @@ def _choose(models: list[str], tag: str | None, repository: str) -> str:
 
 def _without_listing(
     repository: str, tag: str | None, revision: str | None, error: StokerError
-) -> Source | None:
+) -> Found | None:
     """The hub is out of reach, or it is a mirror that has only files."""
-    cached = {each.name: _whole_models(each) for each in cached_snapshots(repository, revision)}
+    files = {each.name: _cached_files(each) for each in cached_snapshots(repository, revision)}
+    cached = {commit: _whole_models(set(own)) for commit, own in files.items()}
     for commit, models in cached.items():
         if found := tagged(models, tag or DEFAULT_TAG):
-            return Source(choose(found, None, repository), repository, commit)
+            return _in_repository(
+                choose(found, None, repository), repository, commit, files[commit]
+            )
     for commit, models in cached.items():
         if models and tag is None:  # as for a repository that has only one
-            return Source(choose(models, None, repository), repository, commit)
+            return _in_repository(
+                choose(models, None, repository), repository, commit, files[commit]
+            )
     if tag is None:
         return None
     if isinstance(error, NoListingError) and is_gguf_name(tag):
         first = part_names(tag)[0]
-        return Source(first, repository, commit_of_file(repository, revision, first))
+        return Found(Source(first, repository, commit_of_file(repository, revision, first)), [])
     raise error
 
 
-def _whole_models(snapshot: Path) -> list[str]:
-    files = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")}
+def _cached_files(snapshot: Path) -> list[str]:
+    return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")]
+
+
+def _whole_models(files: set[str]) -> list[str]:
     return [name for name in models_among(files) if files.issuperset(part_names(name))]

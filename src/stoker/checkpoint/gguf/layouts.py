@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stoker.checkpoint.views import Index, View
+from stoker.checkpoint.views import DTYPES, Index, View
 from stoker.protocol.arrays import Floats
 
 Order = Callable[[NDArray[Any]], NDArray[Any]]  # from the numbers of rows to where they are stored
@@ -90,6 +90,29 @@ def joined_rows(views: Sequence[View]) -> View:
         read,
         max(bits) if len(bits) == len(views) else None,
     )
+
+
+def stacked(views: Sequence[View], axis: int) -> View:
+    """Tensors of one shape, along a new axis that is not the first."""
+    shape = (*views[0].shape[:axis], len(views), *views[0].shape[axis:])
+    dtype = views[0].dtype if len({view.dtype for view in views}) == 1 else "F32"
+
+    def read(index: Index) -> NDArray[Any]:
+        parts = [view.read(index[:1]) for view in views]
+        return np.stack(parts, axis, dtype=DTYPES[dtype])[(slice(None), *index[1:])]
+
+    return View(dtype, shape, read, views[0].bits)
+
+
+def with_channels_last(view: View, num_channels: int) -> View:
+    """Rows that hold a patch pixel by pixel, from rows that hold it channel by channel."""
+    num_values = math.prod(view.shape[1:])
+
+    def read(index: Index) -> NDArray[Any]:
+        planes = view.read(index[:1]).reshape(-1, num_channels, num_values // num_channels)
+        return planes.swapaxes(1, 2).reshape(-1, num_values)[(slice(None), *index[1:])]
+
+    return View(view.dtype, (view.shape[0], num_values), read, view.bits)
 
 
 def reshaped(view: View, *shape: int) -> View:

@@ -1,4 +1,4 @@
-"""What the names of GGUF files say: which are parts of one model, and how each is quantised."""
+"""What the names of GGUF files say: which belong to one model, and how each is quantised."""
 
 import re
 from collections.abc import Iterable
@@ -13,6 +13,9 @@ _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL
 _NOT_A_MODEL = re.compile(r".*mmproj.*|mtp-.*|\..*", re.IGNORECASE)
 _IMPORTANCE_MATRIX = re.compile(r"(.*[-._])?imatrix(_\w+)?\.gguf", re.IGNORECASE)
 _TAG = re.compile(r"(?<![a-z0-9])(UD-)?([IT]?Q\d\w*|B?F16|FP16|F32|MXFP4\w*)(?![a-z0-9])", re.I)
+_FILLERS = {"mmproj", "model", "ggml", "gguf", "i1", "imat", "imatrix"}  # words that name no model
+# A half-precision tower is as good as its original, in half the bytes of F32.
+_PROJECTOR_TAGS = ("F16", "FP16", "BF16", "F32", "", "Q8_0")
 
 
 def is_gguf_name(name: str) -> bool:
@@ -38,6 +41,32 @@ def _is_model(name: str) -> bool:
     """One that was quantised with an importance matrix may say so too, beside its type."""
     is_matrix = _IMPORTANCE_MATRIX.fullmatch(name) and "Q" not in _tag_of(name).upper()
     return is_gguf_name(name) and not is_matrix and not _NOT_A_MODEL.fullmatch(name)
+
+
+def projectors_among(files: Iterable[str]) -> list[str]:
+    """The mmproj files, those of the best precision to serve from first."""
+
+    def rank(file: str) -> int:
+        tag = _tag_of(PurePosixPath(file).name).upper()
+        return _PROJECTOR_TAGS.index(tag) if tag in _PROJECTOR_TAGS else len(_PROJECTOR_TAGS)
+
+    return sorted(filter(_is_projector, files), key=rank)
+
+
+def _is_projector(file: str) -> bool:
+    name = PurePosixPath(file).name.lower()
+    return is_gguf_name(name) and "mmproj" in name and not name.startswith(".")
+
+
+def model_key(file: str) -> str:
+    """What the names of a model's files share, whatever their types. Empty for mmproj-F16.gguf."""
+    name = _PART.sub(r"\1", PurePosixPath(file).name).lower()
+    words = re.findall(r"[^\W_]+", _TAG.sub("", name))
+    return "".join(word for word in words if word not in _FILLERS)
+
+
+def is_tag(name: str) -> bool:
+    return _TAG.fullmatch(name) is not None
 
 
 def tagged(models: Iterable[str], tag: str) -> list[str]:

@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from stoker.checkpoint.gguf.architectures import check_architecture, translate
 from stoker.checkpoint.gguf.header import MAX_HEADER_BYTES, CutOffError, Header, read_header
 from stoker.checkpoint.gguf.tensors import ReadBytes, stored_view
+from stoker.checkpoint.gguf.towers import AUDIO_PREFIXES, translate_tower
+from stoker.checkpoint.gguf.towers.tower import Tower
 from stoker.checkpoint.gguf.translation import Translation
 from stoker.checkpoint.hub import read_range
 from stoker.checkpoint.views import Views
@@ -93,3 +95,12 @@ def translate_parts(parts: Sequence[Part]) -> Translation:
     if len(parts) > 1 and metadata.natural("split.tensors.count", len(stored)) != len(stored):
         raise StokerError(f"{origin} and its other parts are not of the same split")
     return translate(metadata, stored, origin)
+
+
+def translate_projector(model: Translation, part: Part) -> Tower:
+    stored = {
+        name: stored_view(name, entry, part.name, part.size, part.read)
+        for name, entry in part.header.entries.items()
+        if not name.startswith(AUDIO_PREFIXES)
+    }
+    return translate_tower(model, part.header.metadata, stored, part.name)

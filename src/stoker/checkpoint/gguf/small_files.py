@@ -8,8 +8,8 @@ from gguf import PoolingType
 
 from stoker.checkpoint.gguf.header import Metadata
 from stoker.checkpoint.gguf.tokenizer import tokenizer_json
+from stoker.checkpoint.gguf.towers.tower import Tower
 from stoker.checkpoint.gguf.translation import Translation
-from stoker.checkpoint.gguf.vocabulary import Vocabulary
 from stoker.protocol.errors import StokerError
 from stoker.protocol.sampling_params import SamplingParams
 
@@ -26,9 +26,9 @@ _POOLING_MODES = {PoolingType.MEAN: "mean", PoolingType.CLS: "cls", PoolingType.
 _MODULES = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
 
 
-def small_files(model: Translation) -> dict[str, str]:
+def small_files(model: Translation, tower: Tower | None = None) -> dict[str, str]:
     """Their texts, by their paths within a checkpoint's folder."""
-    vocabulary = Vocabulary(model.metadata, model.origin)
+    vocabulary = model.vocabulary
     tokenizer = tokenizer_json(vocabulary)
     token_ids = {
         "bos_token_id": vocabulary.roles["bos_token"],
@@ -48,6 +48,12 @@ def small_files(model: Translation) -> dict[str, str]:
         "tokenizer_config.json": tokenizer_config | vocabulary.named_tokens(),
         **_sentence_files(model),
     }
+    if tower is not None:
+        text = objects["config.json"]
+        del text["architectures"]
+        objects["config.json"] = tower.config | {"text_config": text}
+        objects["preprocessor_config.json"] = tower.image_processor
+        objects["tokenizer_config.json"] |= tower.named_tokens
     texts = {name: json.dumps(value, indent=2) for name, value in objects.items()}
     return texts | {"tokenizer.json": tokenizer}
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 from stoker.checkpoint.gguf.header import Array, Metadata
@@ -13,6 +14,7 @@ from stoker.checkpoint.gguf.layouts import (
     split_rows,
     with_rope_halves,
 )
+from stoker.checkpoint.gguf.vocabulary import Vocabulary
 from stoker.checkpoint.views import View, Views
 from stoker.protocol.errors import StokerError
 
@@ -61,6 +63,10 @@ class Translation:
         # By stem, or by stem and suffix. A name that starts with / is not within its layer.
         self.names: dict[str, str] = {}
         self.layer_prefix = "model.layers"
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.metadata, self.origin)
 
     def error(self, what: str) -> StokerError:
         return StokerError(f"{self.origin}: {what}")

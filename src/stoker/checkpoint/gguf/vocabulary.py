@@ -19,7 +19,7 @@ _ROLE_KEYS = {
 _STOP_TOKENS = {
     *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
     *("<|return|>", "<|call|>", "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),
-    "<|observation|>",
+    *("<|observation|>", "<end_of_utterance>"),
 }
 # Some tools export these as ordinary tokens, which would then be split, and end no answer.
 _TURN_MARKS = _STOP_TOKENS | {"<|im_start|>", "<start_of_turn>", "<|turn>"}
@@ -58,6 +58,19 @@ class Vocabulary:
         known = ((role, at) for role, at in self.roles.items() if at is not None)
         return {role: self.tokens[at] for role, at in known if at < len(self.tokens)}
 
+    def make_special(self, token: str) -> int | None:
+        """Gives its id, or None if there is no such token."""
+        if token not in self.tokens:
+            return None
+        self.types[at := self.tokens.index(token)] = TokenType.CONTROL
+        return at
+
+    def append(self, token: str) -> int:
+        """Adds a special token that the file lacks, and gives its id."""
+        self.tokens.append(token)
+        self.types.append(TokenType.CONTROL)
+        return len(self.tokens) - 1
+
     def added_ids(self) -> list[int]:
         """Of the tokens that are found in a text before it is split."""
         return [at for at, kind in enumerate(self.types) if kind in _ADDED_TYPES]
@@ -66,7 +79,7 @@ class Vocabulary:
         scores: list[float] = self.settings.array("scores", float, self.num_stored)
         if not all(abs(score) < float("inf") for score in scores):
             raise StokerError(f"{self.origin}: the tokens' scores must be finite")
-        return scores[: len(self.tokens)]
+        return scores[: len(self.tokens)] + [0.0] * (len(self.tokens) - len(scores))
 
     def stop_ids(self) -> list[int]:
         added = {self.tokens[at]: at for at in self.added_ids()}

@@ -24,7 +24,8 @@ def translate(config: Any) -> tuple[EngineConfig, int | None]:
         gpu_memory_utilization=cache.gpu_memory_utilization or EngineConfig.gpu_memory_utilization,
         max_model_len=model.max_model_len if (model.original_max_model_len or 0) > 0 else None,
     )
-    settings = read_vllm_settings(locate(engine.model, engine.revision).is_exported)
+    checkpoint = locate(engine.model, engine.revision, mmproj=False)
+    settings = read_vllm_settings(checkpoint.is_exported)
     engine = replace(engine, **settings.engine)
     if cache.num_gpu_blocks_override:
         num_tokens = cache.num_gpu_blocks_override * cache.block_size

@@ -41,6 +41,9 @@ ARCHITECTURES: dict[str, Callable[[Translation], None]] = {
     "qwen35moe": qwen3_5.qwen3_5,
     "qwen3moe": qwen.qwen3_moe,
     "qwen3next": qwen3_5.qwen3_next,
+    # Without an image, the three axes of their rope have the same positions.
+    "qwen3vl": qwen.qwen3,
+    "qwen3vlmoe": qwen.qwen3_moe,
     "qwen4exp": qwen4.qwen4,
     "smollm3": llama.smollm3,
 }
