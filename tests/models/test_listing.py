@@ -4,6 +4,7 @@ from pathlib import Path
 
 from support import families
 from support.server import run_stoker
+from support.vision import VISION_FAMILIES
 
 from stoker.models import ENCODERS, FAMILIES, LANGUAGE_FAMILIES
 
@@ -16,5 +17,6 @@ def test_the_command_and_the_manual_name_every_model_type():
 
 
 def test_every_family_has_a_tiny_checkpoint():
-    tested = {FAMILIES[each.get("model_type", "llama")] for each in families.FAMILIES.values()}
+    configs = *families.FAMILIES.values(), *(each.config for each in VISION_FAMILIES.values())
+    tested = {FAMILIES[each.get("model_type", "llama")] for each in configs}
     assert tested == set(LANGUAGE_FAMILIES)

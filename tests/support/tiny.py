@@ -1,6 +1,7 @@
 """Tiny random checkpoints, saved by transformers, which is also the oracle for their logits."""
 
 import json
+import re
 
 import numpy as np
 import tokenizers
@@ -49,7 +50,8 @@ def save_tiny_checkpoint(
     with torch.no_grad():
         scalars = [each for each in model.named_buffers() if each[0].endswith(_BUFFERS)]
         for name, values in [*model.named_parameters(), *scalars]:
-            if "norm" in name and name.endswith("weight") and model_type.startswith(ADD_ONE):
+            adds_one = model_type.startswith(ADD_ONE) and not re.search("vision_tower|visual", name)
+            if "norm" in name and name.endswith("weight") and adds_one:
                 values.uniform_(-0.5, 0.5).add_("linear_attn" in name)
             elif "norm" in name or name.endswith(("scale", "scalar")):
                 values.uniform_(0.5, 1.5)
@@ -57,6 +59,8 @@ def save_tiny_checkpoint(
                 values.normal_(0, 0.15)
             elif name.endswith("A_log"):
                 values.uniform_(-4, 0)  # some heads remember further back than a chunk
+            elif "patch" in name and values.ndim > 3:
+                values.normal_(0, gain * values[0].numel() ** -0.5)
             elif values.ndim == 1 or name.endswith("bias"):
                 values.normal_(0, 0.5)
             else:
@@ -64,7 +68,9 @@ def save_tiny_checkpoint(
             # As in trained models, where rounding would otherwise be amplified far more.
             if "q_norm" in name and model_type.startswith("gemma4"):  # it has no other scale
                 values *= len(values) ** -0.5
-            elif values.ndim == 3 and "conv" not in name:  # experts have much in common
+            elif (
+                values.ndim == 3 and "conv" not in name and "pos" not in name
+            ):  # experts have much in common
                 values.copy_(0.7 * values[:1] + 0.4 * values.roll(1, 0).flip(1))
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
     save_tiny_tokenizer(folder)
@@ -74,20 +80,20 @@ def save_tiny_checkpoint(
 def _auto_class(settings):
     import transformers
 
-    has_vision = settings.model_type == "mistral3"
+    has_vision = getattr(settings, "vision_config", None) is not None
     return getattr(
         transformers, "AutoModelForImageTextToText" if has_vision else "AutoModelForCausalLM"
     )
 
 
-def save_tiny_tokenizer(folder):
+def save_tiny_tokenizer(folder, special_tokens=()):
     """Byte-level BPE, with <|endoftext|>, <|im_start|> and <|im_end|> as ids 0 to 2."""
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     trainer = tokenizers.trainers.BpeTrainer(
         vocab_size=VOCAB_SIZE - 3,  # models often have more rows than tokens
-        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>"],
+        special_tokens=["<|endoftext|>", "<|im_start|>", "<|im_end|>", *special_tokens],
         initial_alphabet=tokenizers.pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )

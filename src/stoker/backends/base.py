@@ -1,6 +1,6 @@
 """The interface between the engine, which owns block ids, and a back end, which owns bytes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol, Self, runtime_checkable
 
@@ -9,7 +9,8 @@ import numpy as np
 from stoker.backends.logits import Logits
 from stoker.backends.memory import free_host_memory
 from stoker.checkpoint.weights import LowRanks
-from stoker.models.ops import MAX_NGRAM, Model
+from stoker.models.ops import MAX_NGRAM, Model, StepInput
+from stoker.models.rope import Rope
 from stoker.protocol.arrays import Bytes, Floats, Ints
 from stoker.protocol.errors import StokerError, last_line
 from stoker.protocol.kv_events.events import CacheGroup
@@ -41,6 +42,10 @@ class Chunk(NamedTuple):
     num_drafted: int = 0  # its last tokens, which may turn out wrong
     adapter_slot: int = 0  # as `AdapterSlots` numbers them; 0 is the base model
     earlier_ids: Sequence[int] = ()  # the past tokens, or at least the last `MAX_NGRAM - 1`
+    # The rest are for images. Each has a row for every token, as in `StepBatch`.
+    inputs: Mapping[str, Floats] | None = None  # by the name of a `StepInput`
+    axis_positions: Ints | None = None
+    lookaheads: Ints | None = None
 
 
 @dataclass(frozen=True)
@@ -65,9 +70,30 @@ class StepBatch:
     num_drafted: Ints | None = None
     adapter_slots: Ints | None = None  # [sequences]. None: all 0
     earlier_ids: Sequence[Sequence[int]] = ()  # each `Chunk`'s
+    inputs: Sequence[tuple[int, Mapping[str, Floats]]] = ()  # chunks' first rows, and their inputs
+    axis_positions: Ints | None = None  # [tokens, axes]. None: each is as in `positions`
+    # [tokens]: the later tokens of its chunk that each sees, where a cache `looks_ahead`. They are
+    # the rest of its image. None: all 0
+    lookaheads: Ints | None = None
+
+    def input_rows(self, spec: StepInput) -> Floats:
+        rows = np.full((len(self.token_ids), spec.width), spec.default, np.float32)
+        for first, inputs in self.inputs:
+            if (own := inputs.get(spec.name)) is not None:
+                rows[first : first + len(own)] = own
+        return rows
+
+    def rope_positions(self, rope: Rope) -> Floats:
+        """`[tokens, frequencies]`, or `[tokens, 1]` where all are the same."""
+        if rope.axes is None or self.axis_positions is None:
+            return self.positions.astype(np.float32)[:, None]
+        return self.axis_positions.astype(np.float32)[:, rope.axes]
 
     def segments(self) -> Ints:
         return np.zeros_like(self.token_ids) if self.segment_ids is None else self.segment_ids
+
+    def later_tokens(self) -> Ints:
+        return np.zeros_like(self.token_ids) if self.lookaheads is None else self.lookaheads
 
     def token_slots(self) -> Ints:
         """Each token's adapter slot."""
@@ -106,6 +132,7 @@ class StepBatch:
         drafted: list[int] = []
         slots: list[int] = []
         earlier: list[Sequence[int]] = []
+        chunks = list(chunks)
         for chunk in chunks:
             token_ids, past_len, block_ids, num_wanted, windows, state, first, own, *_ = chunk
             first = len(tokens) + (len(token_ids) - num_wanted if first is None else first)
@@ -122,6 +149,7 @@ class StepBatch:
             drafted.append(chunk.num_drafted)
             slots.append(chunk.adapter_slot)
             earlier.append(chunk.earlier_ids)
+        placed = list(zip(token_starts, chunks, strict=False))
         return cls(
             token_ids=_ints(tokens),
             positions=_ints(positions),
@@ -136,7 +164,21 @@ class StepBatch:
             num_drafted=_ints(drafted) if any(drafted) else None,
             adapter_slots=_ints(slots) if any(slots) else None,
             earlier_ids=earlier,
+            inputs=[(first, chunk.inputs) for first, chunk in placed if chunk.inputs],
+            axis_positions=_overlaid(positions, [(at, c.axis_positions) for at, c in placed]),
+            lookaheads=_overlaid([0] * len(tokens), [(at, c.lookaheads) for at, c in placed]),
         )
+
+
+def _overlaid(defaults: list[int], runs: list[tuple[int, Ints | None]]) -> Ints | None:
+    """Rows that repeat each token's default, but for those of `runs`. None if there is no run."""
+    result = None
+    for first, rows in runs:
+        if rows is not None:
+            if result is None:
+                result = np.multiply.outer(_ints(defaults), np.ones(rows.shape[1:], np.int32))
+            result[first : first + len(rows)] = rows
+    return result
 
 
 def _ints(values: list[int]) -> Ints:

@@ -77,3 +77,28 @@ def columns(source: Weight, start: int, stop: int) -> Weight:
         compute=lambda read, first, count: read(source.rows(first, count))[:, start:stop],
         copied_from=source,
     )
+
+
+def rearranged(
+    source: Weight, label: str, width: int, function: Callable[[Floats], Floats]
+) -> Weight:
+    """A matrix with a row of `width` for each of the source's, which `function` makes of them."""
+    return Computed(
+        f"{source.name} ({label})",
+        (source.shape[0], width),
+        role=source.role,
+        compute=lambda read, start, count: function(read(source.rows(start, count))).reshape(
+            count, width
+        ),
+    )
+
+
+def transposed(source: Weight) -> Weight:
+    """Of a small matrix: any of its rows takes reading all of the source."""
+    return Computed(
+        f"{source.name} (transposed)",
+        source.shape[::-1],
+        role=source.role,
+        compute=lambda read, start, count: read(source)[:, start : start + count].T.copy(),
+        copied_from=source,
+    )

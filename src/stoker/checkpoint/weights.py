@@ -143,5 +143,7 @@ class Tensors:
     def _read(self, weight: Weight) -> NDArray[Any]:
         if isinstance(weight, Computed):
             return weight.compute(self.read, weight.first_row, weight.shape[0])
+        if not weight.shape:
+            return self._stored[weight.name].read_all()
         rows = slice(weight.first_row, weight.first_row + weight.shape[0])
         return self._stored[weight.name].read((rows,))

@@ -1,7 +1,7 @@
 """The engine, for token ids: `add_request`, `abort`, `step` and `stats`.
 
 A step reads: schedule, draft, run the model, sample. A pooling sequence takes hidden states in
-place of sampling.
+place of sampling. Last, the vision tower does whatever work the schedule has granted it.
 """
 
 import time
@@ -18,17 +18,18 @@ from stoker.backends.base import (
     StateRollback,
     StepBatch,
 )
+from stoker.engine.image_encoder import ImageEncoder
 from stoker.engine.kv_cache.changes import BlockChange
 from stoker.engine.kv_cache.connectors.base import ConnectorStats, KVConnector
 from stoker.engine.limits import SchedulerLimits
-from stoker.engine.pacing import FULL_STEPS, Pacer
+from stoker.engine.pacing import FULL_STEPS, Pace, Pacer
 from stoker.engine.sampler import EngineOutput, NextToken, prompt_logprobs, sample
 from stoker.engine.scheduler import Scheduled, Scheduler, SchedulerCounters
 from stoker.engine.sequence import Sequence
 from stoker.engine.speculation.proposer import Computed, Proposer, StepCosts
 from stoker.protocol.arrays import Floats
 
-_POLL_SECONDS = 0.0005  # while every sequence waits for its grammar or its blocks
+_POLL_SECONDS = 0.0005  # while every sequence waits for its grammar, its blocks or its pixels
 
 
 class EngineStats(NamedTuple):
@@ -38,6 +39,7 @@ class EngineStats(NamedTuple):
     scheduler: SchedulerCounters
     backend: BackendCounters
     connector: ConnectorStats | None
+    num_encoded_tiles: int | None = None  # by the vision tower, if there is one
 
 
 class Engine:
@@ -49,10 +51,12 @@ class Engine:
         limits: SchedulerLimits,
         proposer: Proposer | None = None,
         connector: KVConnector | None = None,
+        encoder: ImageEncoder | None = None,
     ) -> None:
         self.backend = backend
         self.limits = limits
         self.connector = connector
+        self._encoder = encoder
         self.pacer: Pacer | None = None  # set by a server, where requests can arrive during a step
         has_state = bool(limits.num_blocks.state)
         self._rollback = backend if has_state and isinstance(backend, StateRollback) else None
@@ -80,9 +84,9 @@ class Engine:
 
     def reset(self) -> None:
         """Forgets every sequence and all that the model has cached in memory."""
-        if self._proposer is not None:
+        for owner in filter(None, [self._proposer, self._encoder]):
             for sequence in self.scheduler.running:
-                self._proposer.release(sequence)
+                owner.release(sequence)
         self.scheduler = self._new_scheduler()
 
     def stats(self) -> EngineStats:
@@ -94,6 +98,7 @@ class Engine:
             scheduler.counters,
             self.backend.counters(),
             self.connector.stats() if self.connector else None,
+            self._encoder.num_encoded if self._encoder else None,
         )
 
     def take_cache_changes(self) -> list[BlockChange]:
@@ -105,12 +110,20 @@ class Engine:
 
     def step(self) -> list[EngineOutput]:
         pace = self.pacer.pace(self.scheduler.groups) if self.pacer else FULL_STEPS
-        if not (scheduled := self.scheduler.schedule(pace)):
+        scheduled = self.scheduler.schedule(pace)
+        outputs = self._run(scheduled, pace) if scheduled else []
+        if self._encoder and self._encoder.has_budget:
+            if failure := self._encoder.work():
+                self.scheduler.remove(failure[0])
+                outputs.append(EngineOutput(failure[0], failed=True, error=failure[1]))
+        elif not scheduled:
             time.sleep(_POLL_SECONDS)
-            return []
+        return outputs
+
+    def _run(self, scheduled: list[Scheduled], pace: Pace) -> list[EngineOutput]:
         self._fill_slots(scheduled)
         drafting_at = time.perf_counter()
-        is_decoding = all(each.sequence.num_pending == 1 for each in scheduled)
+        is_decoding = all(each.sequence.is_decoding for each in scheduled)
         drafts = self._draft(scheduled, pace != FULL_STEPS) if is_decoding else {}
         started_at = time.perf_counter()
         chunks = [self._chunk(each, drafts.get(each.sequence, [])) for each in scheduled]
@@ -150,7 +163,7 @@ class Engine:
 
     def _new_scheduler(self) -> Scheduler:
         on_release = self._proposer.release if self._proposer else None
-        return Scheduler(self.limits, self.backend, self.connector, on_release)
+        return Scheduler(self.limits, self.backend, self.connector, on_release, self._encoder)
 
     def _fill_slots(self, scheduled: list[Scheduled]) -> None:
         for adapter in filter(None, (sequence.adapter for sequence, _ in scheduled)):
@@ -196,6 +209,8 @@ class Engine:
             chunk = self.scheduler.cache.chunk(
                 sequence, token_ids, max(end - first, 0) + len(draft)
             )
+            if images := sequence.images:
+                chunk = images.fill(chunk, sequence.tile_outputs)
             if adapter := sequence.adapter:
                 chunk = chunk._replace(adapter_slot=self.scheduler.slots.slot_of(adapter))
             return chunk._replace(num_drafted=len(draft)) if draft and self._rollback else chunk

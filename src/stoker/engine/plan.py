@@ -40,8 +40,12 @@ class StepPlan:
 
     def add(self, sequence: Sequence, num_tokens: int) -> None:
         self.work[sequence] = num_tokens
+        self.logprob_budget -= min(num_tokens * sequence.needs_prompt_logprobs, self.logprob_budget)
+        self.spend(sequence, num_tokens)
+
+    def spend(self, sequence: Sequence, num_tokens: int) -> None:
+        """On its tokens, or on as much work for its images."""
         self.token_budget -= num_tokens
-        self.logprob_budget -= num_tokens * sequence.needs_prompt_logprobs
         if not sequence.group.is_short and self.allowance < math.inf:
             self.allowance -= num_tokens * self._cost(sequence)
 

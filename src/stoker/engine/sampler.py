@@ -11,6 +11,7 @@ from stoker.backends.sampling import NO_TOKEN, SamplingInput
 from stoker.engine.logits_processors import logits_processors
 from stoker.engine.sequence import Sequence
 from stoker.protocol.arrays import Floats
+from stoker.protocol.errors import StokerError
 from stoker.protocol.outputs import FinishReason
 
 _LOWEST_TEMPERATURE = 1e-5  # below it, sampling is greedy
@@ -26,6 +27,7 @@ class EngineOutput:
     logprobs: list[RowLogprobs] = field(default_factory=list)  # for each token, if asked for
     finish_reason: FinishReason | None = None
     failed: bool = False  # its logits held no token to sample
+    error: StokerError | None = None  # why it failed, if for another reason
     hidden_states: Floats | None = None  # [tokens, hidden], of a pooling sequence
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from stoker.backends.base import BlockStorage
 from stoker.engine.adapters import SlotScheduler
+from stoker.engine.image_encoder import ImageEncoder
 from stoker.engine.kv_cache.connectors.base import KVConnector
 from stoker.engine.kv_cache.manager import KVCacheManager
 from stoker.engine.kv_cache.prefix_cache import CacheHit
@@ -58,11 +59,14 @@ class Scheduler:
         storage: BlockStorage | None = None,
         connector: KVConnector | None = None,
         on_release: Callable[[Sequence], None] | None = None,
+        encoder: ImageEncoder | None = None,
     ) -> None:
         """`on_release` is told of each sequence that gives up its blocks."""
         self.limits = limits
         self.cache = KVCacheManager(limits, storage, connector)
         self._on_release = on_release
+        self._encoder = encoder
+        self._whole_tile_step = -1  # the latest in which a tile went before all else
         self.counters = SchedulerCounters()
         self.slots = SlotScheduler(limits.max_loras, limits.adapter_turn_steps)
         self._policy = Policy(limits)
@@ -105,7 +109,8 @@ class Scheduler:
         self._grow_running(plan)
         if limits.max_loras:
             self.slots.begin_step(self._policy.adapter_levels(self.running))
-        decoding = self._policy.decode_order([s for s in self.running if s.num_pending == 1])
+        self._schedule_whole_tile(plan)
+        decoding = self._policy.decode_order([s for s in self.running if s.is_decoding])
         with plan.keeping_half():
             self._schedule_decodes(plan, decoding)
         self._schedule_prompts(plan)
@@ -119,6 +124,8 @@ class Scheduler:
         """Records that tokens were computed."""
         self.counters.computed_tokens += num_tokens
         self.cache.advance(sequence, num_tokens)
+        if sequence.tile_outputs and self._encoder:
+            self._encoder.forget_computed(sequence)
 
     def make_room(self, sequence: Sequence, num_drafted: int) -> int:
         """Gives it free blocks for a draft, preempting no one. Returns the tokens that fit."""
@@ -140,6 +147,7 @@ class Scheduler:
         group.num_cached = self.cache.prefix_cache.find(first).length * self.limits.block_size
         group.num_uncached = len(first.token_ids) - group.num_cached
         cost = group.num_uncached * FULL_STEPS.token_cost(first, group.num_cached)
+        cost += self._encoder.cost(first, group.num_cached) if self._encoder else 0
         group.is_short = group.size == 1 and cost <= _SHORT_COST
         if self.limits.is_priority_strict:  # no request is paced for the sake of a worse one
             for each in self.running:
@@ -163,10 +171,28 @@ class Scheduler:
     def _grow_running(self, plan: StepPlan) -> None:
         """Makes room for the next token of each running sequence."""
         for sequence in list(self.running):
-            end = sequence.num_computed + 1
+            end = self._whole_tile_end(sequence) or sequence.num_computed + 1
             while sequence.block_ids and self.cache.extend(sequence, end) < end:
                 self._preempt(plan, self._policy.weakest(self.running))
                 plan.may_admit = False
+
+    def _whole_tile_end(self, sequence: Sequence) -> int | None:
+        """The end of an encoded tile that is its next, and that must be computed in one chunk."""
+        images = sequence.images
+        if not (self._encoder and images and images.are_whole and (tile := sequence.next_tile)):
+            return None
+        return tile.end if self._encoder.ready_until(sequence, tile.end) == tile.end else None
+
+    def _schedule_whole_tile(self, plan: StepPlan) -> None:
+        """It may need all of a step, so it goes first, but never in two steps running."""
+        if self._encoder is None or self._whole_tile_step == self._step - 1:
+            return
+        for sequence in self._policy.prompt_order(s for s in self.running if s.next_tile):
+            end = self._whole_tile_end(sequence)
+            if end and self.cache.extend(sequence, end) >= end and self._is_ready(sequence):
+                self._add_chunk(plan, sequence, end - sequence.num_computed)
+                self._whole_tile_step = self._step
+                return
 
     def _schedule_decodes(self, plan: StepPlan, decoding: list[Sequence]) -> None:
         for sequence in decoding:
@@ -177,7 +203,7 @@ class Scheduler:
     def _schedule_prompts(self, plan: StepPlan) -> None:
         """The shortest go first, with up to half of the budget. The senior one has the rest."""
         policy = self._policy
-        prefilling = [sequence for sequence in self.running if sequence.num_pending > 1]
+        prefilling = [sequence for sequence in self.running if not sequence.is_decoding]
         heads = self.waiting.heads(self.limits.max_num_seqs - len(self.running) + 1)
         if not (prompts := policy.prompt_order(prefilling + heads)):
             return
@@ -225,12 +251,21 @@ class Scheduler:
             return
         start = sequence.num_computed
         end = self.cache.chunk_end(sequence, start + min(sequence.num_pending, room))
+        if (images := sequence.images) and self._encoder:
+            ready = self._encoder.ready_until(sequence, end)
+            if ready < end and self._encoder.grant(sequence, rest := room - (ready - start)):
+                plan.spend(sequence, rest)
+            whole = images.tiles(start, ready) if images.are_whole else []
+            end = max(whole[0].start, start) if whole else ready
         if num_tokens := min(end, self.cache.extend(sequence, end)) - start:
-            plan.add(sequence, num_tokens)
-            plan.hashes_in_progress.update(
-                sequence.block_hash(index, self.limits.block_size)
-                for index in self.cache.blocks_filled(sequence, num_tokens)
-            )
+            self._add_chunk(plan, sequence, num_tokens)
+
+    def _add_chunk(self, plan: StepPlan, sequence: Sequence, num_tokens: int) -> None:
+        plan.add(sequence, num_tokens)
+        plan.hashes_in_progress.update(
+            sequence.block_hash(index, self.limits.block_size)
+            for index in self.cache.blocks_filled(sequence, num_tokens)
+        )
 
     def _is_ready(self, sequence: Sequence) -> bool:
         return self.slots.claim(sequence.adapter) and sequence.is_ready
@@ -314,5 +349,7 @@ class Scheduler:
         sequence.counts = None
         if sequence.pooling is not None:
             sequence.pooling.hidden_states = []
+        if self._encoder is not None:
+            self._encoder.release(sequence)
         if self._on_release is not None:
             self._on_release(sequence)

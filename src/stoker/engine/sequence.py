@@ -5,6 +5,7 @@ from typing import Protocol
 
 from stoker.backends.logits import RowLogprobs
 from stoker.engine.adapters import Adapter
+from stoker.engine.images import PromptImages, Tile, TileKey
 from stoker.engine.kv_cache.changes import BlockContent
 from stoker.engine.tokens import SharedPrompt, TokenCounts, TokenIds
 from stoker.protocol.arrays import Floats, Ints
@@ -91,6 +92,7 @@ class Sequence:
     admitted_length: int = 0  # its tokens, at the latest admission
     last_step: int = 0  # the number of the latest step that it was in
     counts: TokenCounts | None = None  # made when needed, and dropped with its blocks
+    tile_outputs: dict[TileKey, Floats] = field(default_factory=dict)  # see `ImageEncoder`
     _later_hashes: list[bytes] = field(default_factory=list)  # of the blocks past the prompt's
 
     def __post_init__(self) -> None:
@@ -104,6 +106,21 @@ class Sequence:
     @property
     def adapter(self) -> Adapter | None:
         return self.prompt.adapter
+
+    @property
+    def images(self) -> PromptImages | None:
+        return self.prompt.images
+
+    @property
+    def next_tile(self) -> Tile | None:
+        """The tile of an image that its next token lies in."""
+        if (images := self.prompt.images) is None:
+            return None
+        return next(iter(images.tiles(self.num_computed, self.num_computed + 1)), None)
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.num_pending == 1 and self.next_tile is None
 
     @property
     def adapter_digest(self) -> str:
@@ -139,7 +156,7 @@ class Sequence:
         return len(self.token_ids) - 1
 
     def block_hash(self, index: int, block_size: int) -> bytes:
-        """The cache key of a filled block: it covers the salt, the adapter and all its prefix."""
+        """The cache key of a filled block: it covers the salt, the adapter and all before it."""
         shared, own = self.prompt.block_hashes, self._later_hashes
         while (count := len(shared) + len(own)) <= index:
             start, end = count * block_size, (count + 1) * block_size
@@ -147,14 +164,16 @@ class Sequence:
                 (own or shared)[-1] if count else root_hash(self.cache_salt, self.adapter_digest)
             )
             hashes = shared if end <= self.num_prompt_tokens else own
-            hashes.append(chain_hash(parent, self.token_ids[start:end]))
+            extra = self.prompt.block_extra(count, block_size)
+            hashes.append(chain_hash(parent, self.token_ids[start:end], extra))
         return shared[index] if index < len(shared) else own[index - len(shared)]
 
     def block_content(self, index: int, block_size: int, group: CacheGroup) -> BlockContent:
         return BlockContent(
             self.block_hash(index, block_size),
             self.block_hash(index - 1, block_size) if index else None,
-            pack_tokens(self.token_ids[index * block_size : (index + 1) * block_size]),
+            pack_tokens(self.token_ids[index * block_size : (index + 1) * block_size])
+            + self.prompt.block_extra(index, block_size),
             self.cache_salt,
             group,
             self.adapter_digest,

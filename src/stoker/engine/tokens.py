@@ -9,7 +9,9 @@ from typing import Self, overload
 import numpy as np
 
 from stoker.engine.adapters import Adapter
+from stoker.engine.images import PromptImages
 from stoker.protocol.arrays import Ints
+from stoker.protocol.block_hash import block_extras
 
 
 class SharedPrompt:
@@ -18,12 +20,18 @@ class SharedPrompt:
         token_ids: Sequence[int],
         cache_salt: str | None = None,
         adapter: Adapter | None = None,
+        images: PromptImages | None = None,
     ) -> None:
         """`token_ids` is not copied, and must not change."""
         self.token_ids = token_ids
         self.cache_salt = cache_salt
         self.adapter = adapter
+        self.images = images
         self.block_hashes: list[bytes] = []  # of its full blocks, as far as they have been needed
+
+    def block_extra(self, index: int, block_size: int) -> bytes:
+        """What that block's hash covers besides its tokens."""
+        return block_extras(self.images.keys, block_size).get(index, b"") if self.images else b""
 
     @cached_property
     def distinct_ids(self) -> Ints:

@@ -50,6 +50,7 @@ LANGUAGE_FAMILIES = [
     Family("Granite 3", granite.granite, ("granite",)),
     Family("Granite 3 MoE", granite.granite_moe, ("granitemoe",)),
     Family("Granite 4", granite.granite4, ("granitemoehybrid",)),
+    Family("Idefics3, SmolVLM", llama.idefics3, ("idefics3", "smolvlm")),
     Family("LFM2", lfm2.lfm2, ("lfm2",)),
     Family("LFM2 MoE", lfm2.lfm2_moe, ("lfm2_moe",)),
     Family("Llama 2 and 3, SmolLM2", llama.llama, ("llama",)),
@@ -63,6 +64,8 @@ LANGUAGE_FAMILIES = [
     Family("Qwen2 and 2.5", qwen.qwen2, ("qwen2",)),
     Family("Qwen3", qwen.qwen3, ("qwen3",)),
     Family("Qwen3 MoE", qwen.qwen3_moe, ("qwen3_moe",)),
+    Family("Qwen3-VL", qwen.qwen3_vl, ("qwen3_vl_text", "qwen3_vl")),
+    Family("Qwen3-VL MoE", qwen.qwen3_vl_moe, ("qwen3_vl_moe_text", "qwen3_vl_moe")),
     Family("Qwen3-Next", qwen3_next.qwen3_next, ("qwen3_next",)),
     Family("Qwen3.5", qwen3_5.qwen3_5, ("qwen3_5_text", "qwen3_5")),
     Family("Qwen3.5 MoE", qwen3_5.qwen3_5_moe, ("qwen3_5_moe_text", "qwen3_5_moe")),
@@ -105,7 +108,7 @@ def architecture(config: Config) -> str:
     return str(names[0]) if isinstance(names, list) and names else ""
 
 
-def describe_model(config: Config) -> Model:
+def describe_model(config: Config, takes_images: bool = False) -> Model:
     """The language model that a config describes. Reads no weights."""
     name, model_type = architecture(config), str(config.get("model_type"))
     has_other_head = name and not name.endswith(("ForCausalLM", "ForConditionalGeneration"))
@@ -113,10 +116,10 @@ def describe_model(config: Config) -> Model:
         raise StokerError(
             f"the architecture {name or model_type} is not supported: it does not generate text"
         )
-    return describe_decoder(config)
+    return describe_decoder(config, takes_images)
 
 
-def describe_decoder(config: Config) -> Decoder:
+def describe_decoder(config: Config, takes_images: bool = False) -> Decoder:
     model_type = str(config.get("model_type"))
     if model_type not in FAMILIES:
         raise StokerError(
@@ -124,4 +127,7 @@ def describe_decoder(config: Config) -> Decoder:
             f"not supported; the supported model types are {', '.join([*FAMILIES, *ENCODERS])}"
         )
     read_scheme(config)  # refuses one that we lack, before any weights are downloaded
-    return FAMILIES[model_type].describe(config.language_model())
+    text = config.language_model()
+    return FAMILIES[model_type].describe(
+        text if takes_images else text.with_values(vision_config=None)
+    )

@@ -8,8 +8,9 @@ from stoker.checkpoint.config import Config
 from stoker.checkpoint.weights import Role, Weight
 from stoker.models.cache_specs import CacheSpec
 from stoker.models.decoder import Attention, Decoder, Layer, Mixer, Mlp
+from stoker.models.image_inputs import ImageInputs, takes_images
 from stoker.models.ops import GELU_TANH, SILU, Experts, GatedMlp, Linear, Norm, SigmoidChoice
-from stoker.models.rope import Rope, read_rope
+from stoker.models.rope import Rope, interleaved_axes, read_rope
 from stoker.models.weights_mapper import (
     EMBEDDING,
     HEAD,
@@ -25,6 +26,7 @@ _MAX_EXPERTS = 1024
 _GATINGS = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU_TANH, "gelu_new": GELU_TANH}
 # A model saved with a head, or beside a vision model, has a prefix that the bare one lacks.
 _PREFIXES = (
+    (r"^(model\.)?text_model\.", ""),
     (r"^(model\.)?(language_model\.)+(model\.)?", ""),
     (r"^(?=(embed_tokens|layers\.|norm\.))", "model."),
 )
@@ -75,6 +77,11 @@ class DecoderBuilder:
         other = DecoderBuilder(config, norms_add_one=self._norms_add_one)
         other.weights = self.weights
         return other
+
+    def rope_over_images(self, sections: list[int]) -> None:
+        """Before any layer is described. `sections` is the default `mrope_section`."""
+        if takes_images(self.config):
+            self.rope = interleaved_axes(self.rope, self.config, sections)
 
     def rope_of(self, head_size: int) -> Rope:
         """The same rotation of a head's first elements, for heads of another size."""
@@ -139,13 +146,14 @@ class DecoderBuilder:
         output_bias: bool = False,
         window: int | None = None,
         head_norms: bool = False,
+        looks_ahead: bool = False,
     ) -> Attention:
         name = f"model.layers.{layer}.self_attn"
         projections = tuple(qkv or (self.projection(layer, part, qkv_bias) for part in "qkv"))
         output = self.linear(
             layer, "self_attn.o_proj", Role.OUTPUT, self.hidden_size, self.query_size, output_bias
         )
-        cache = CacheSpec(self.num_kv_heads, self.head_size, window)
+        cache = CacheSpec(self.num_kv_heads, self.head_size, window, looks_ahead=looks_ahead)
         attention = Attention(projections, output, cache, self.head_size**-0.5, self.rope)
         if head_norms:
             attention = replace(attention, query_norm=self.norm(f"{name}.q_norm", self.head_size))
@@ -232,6 +240,7 @@ class DecoderBuilder:
         table_shape = (self.config.count("vocab_size"), self.hidden_size)
         embedding = self.weight(EMBEDDING, *table_shape, role=Role.EMBEDDING)
         tied = self.config.flag("tie_word_embeddings")
+        images = ImageInputs(self.hidden_size, has_axes=self.rope.axes is not None)
         return Decoder(
             embedding=embedding,
             layers=[layer(number) for number in range(self.num_layers)],
@@ -239,6 +248,7 @@ class DecoderBuilder:
             head=embedding if tied else self.weight(HEAD, *table_shape, role=Role.EMBEDDING),
             weights=self.weights,
             weights_mapper=replace(self.mapper, ties_head=tied),
+            images=images if takes_images(self.config) else None,
             max_len=self.rope.max_len,
             default_len=min(self.rope.short_len or self.rope.max_len, self.rope.max_len),
         )

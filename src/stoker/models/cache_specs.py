@@ -13,6 +13,7 @@ class CacheSpec:
     head_size: int
     window: int | None = None  # a token sees this many tokens, itself included; None: all
     index_size: int = 0  # of the one key that an `Indexer` keeps for each token too
+    looks_ahead: bool = False  # a token of an image sees the rest of it: see `StepBatch.lookaheads`
 
     @property
     def kind(self) -> CacheGroup:

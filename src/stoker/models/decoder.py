@@ -6,6 +6,7 @@ from typing import Protocol, cast
 
 from stoker.checkpoint.weights import Weight
 from stoker.models.cache_specs import CacheSpec, StateSpec
+from stoker.models.image_inputs import ImageInputs
 from stoker.models.ops import HiddenStateOps, Indexer, Linear, Model, Norm, Ops, Value
 from stoker.models.rope import Rope
 
@@ -135,6 +136,7 @@ class Decoder(Model):
     logit_cap: float | None = None
     describe_mtp: Callable[["Decoder"], "Decoder"] | None = None  # from the model to its MTP head
     feeds_mtp: bool = False  # every token's hidden state is an output too
+    images: ImageInputs | None = None
 
     @property
     def vocab_size(self) -> int:
@@ -150,12 +152,17 @@ class Decoder(Model):
         return list(dict.fromkeys(each for each in caches if isinstance(each, CacheSpec)))
 
     @property
+    def looks_ahead(self) -> bool:
+        return any(spec.looks_ahead for spec in self.cache_specs)
+
+    @property
     def state_specs(self) -> list[StateSpec]:
         caches = (layer.mixer.cache for layer in self.layers)
         return [each for each in caches if isinstance(each, StateSpec)]
 
     def __call__(self, ops: Ops[Value]) -> Value:
-        x = self.run_layers(ops, ops.embed(self.embedding, self.embedding_scale), self.feeds_mtp)
+        x = ops.embed(self.embedding, self.embedding_scale)
+        x = self.run_layers(ops, self.images.embed(ops, x) if self.images else x, self.feeds_mtp)
         if self.feeds_mtp:
             cast(HiddenStateOps[Value], ops).output_hidden(ops.rms_norm(x, self.final_norm))
             x = ops.wanted_rows(x)
@@ -164,10 +171,11 @@ class Decoder(Model):
 
     def run_layers(self, ops: Ops[Value], x: Value, keeps_all_rows: bool) -> Value:
         kept: Kept[Value] = {}
-        for layer in self.layers:
+        for number, layer in enumerate(self.layers):
             mixed = layer.mix(ops, x, kept)
             if layer is self.layers[-1] and not keeps_all_rows:
                 # Once the last keys and values are cached, other rows affect nothing.
                 x, *mixed = map(ops.wanted_rows, [x, *mixed])
             x = layer.finish(ops, x, mixed)
+            x = self.images.after_layer(ops, x, number) if self.images else x
         return x

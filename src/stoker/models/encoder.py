@@ -25,6 +25,12 @@ class Encoder(Model):
     segments: Weight | None = None  # a row for each text of a pair, if it tells them apart
 
 
+def read_activation(config: Config, key: str) -> Activation:
+    if (name := str(config.get(key, "gelu"))) not in _ACTIVATIONS:
+        raise StokerError(f"the activation {name!r} is not supported")
+    return _ACTIVATIONS[name]
+
+
 @dataclass
 class EncoderBuilder:
     config: Config
@@ -41,9 +47,7 @@ class EncoderBuilder:
             raise StokerError(f"config.json: more than {_MAX_LAYERS} layers are not supported")
 
     def activation(self, key: str) -> Activation:
-        if (name := str(self.config.get(key, "gelu"))) not in _ACTIVATIONS:
-            raise StokerError(f"the activation {name!r} is not supported")
-        return _ACTIVATIONS[name]
+        return read_activation(self.config, key)
 
     def weight(self, name: str, *shape: int, role: Role = Role.OTHER, layer: int = 0) -> Weight:
         self.weights.append(Weight(name, shape, role=role, layer=layer))
@@ -68,7 +72,7 @@ class EncoderBuilder:
         matrix = self.weight(f"{name}.weight", *shape, role=role, layer=layer)
         return Linear(matrix, self.weight(f"{name}.bias", shape[0]) if bias else None)
 
-    def norm(self, name: str, bias: bool = True) -> LayerNorm:
-        size = self.hidden_size
+    def norm(self, name: str, bias: bool = True, size: int = 0) -> LayerNorm:
+        size = size or self.hidden_size
         shift = self.weight(f"{name}.bias", size) if bias else constant(size, 0)
         return LayerNorm(self.weight(f"{name}.weight", size), shift, self.eps)

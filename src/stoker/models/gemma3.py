@@ -1,15 +1,17 @@
 """Gemma 3: mostly windows, a rope for each type of layer, and norms after each part too."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from stoker.checkpoint.config import Config
 from stoker.models.builder import FULL, SLIDING, DecoderBuilder
 from stoker.models.decoder import Attention, Decoder, Layer, Mlp
+from stoker.models.image_inputs import takes_images
 from stoker.models.ops import Norm, Ops, Value
 from stoker.protocol.errors import StokerError
 
 # Multimodal checkpoints list only the settings that differ from these.
-DEFAULTS = {
+DEFAULTS: dict[str, Any] = {
     "vocab_size": 262_208,
     "hidden_size": 2304,
     "intermediate_size": 9216,
@@ -56,7 +58,12 @@ def gemma3(config: Config) -> Decoder:
     def layer(number: int) -> Layer:
         window = config.count("sliding_window", 4096) if kinds[number] == SLIDING else None
         attention = builders[kinds[number]].attention(
-            number, qkv_bias=bias, output_bias=bias, window=window, head_norms=True
+            number,
+            qkv_bias=bias,
+            output_bias=bias,
+            window=window,
+            head_norms=True,
+            looks_ahead=takes_images(config),
         )
         attention = replace(attention, scale=config.number("query_pre_attn_scalar", 256) ** -0.5)
         return gemma_layer(build, number, attention, build.mlp(number))

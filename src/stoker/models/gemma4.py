@@ -1,6 +1,7 @@
 """Gemma 4: Gemma 3 with wider global heads, and optionally shared caches, an embedding for each
 layer, and experts beside the MLP."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from stoker.checkpoint.weights import Role, Weight
 from stoker.models.builder import FULL, SLIDING, DecoderBuilder
 from stoker.models.decoder import Attention, Decoder, Kept, Layer
 from stoker.models.gemma3 import DEFAULTS, GemmaLayer, gemma_layer, with_gemma_scales
+from stoker.models.image_inputs import ImageInputs, takes_images
 from stoker.models.ops import GELU_TANH, Experts, Linear, Norm, Ops, Value
 from stoker.models.weights_mapper import EMBEDDING
 from stoker.protocol.errors import StokerError
@@ -33,12 +35,15 @@ class _LayerInputs:
     embedding: Weight
     projection: Linear
     norm: Norm
+    images: ImageInputs | None
 
     def __call__(self, ops: Ops[Value], layer: int, kept: Kept[Value]) -> Value:
         size = self.norm.weight.size
         if self not in kept:
             # The projection's factor of 1 / sqrt(hidden size) undoes the embedding's scale.
-            projected = ops.linear(ops.embed(self.embedding, 1), self.projection)
+            x = ops.embed(self.embedding, 1)
+            x = self.images.embed(ops, x, self.images.width**-0.5) if self.images else x
+            projected = ops.linear(x, self.projection)
             own = ops.embed(self.table, (size / 2) ** 0.5)
             kept[self] = [ops.add(own, ops.head_norm(projected, self.norm), 2**-0.5)]
         return ops.columns(kept[self][0], layer * size, (layer + 1) * size)
@@ -88,7 +93,8 @@ class _Layer(GemmaLayer):
         return ops.add(ops.rms_norm(dense, routed.after_dense), sparse, 1)
 
 
-def gemma4(config: Config) -> Decoder:
+def gemma4(config: Config, looking_ahead: Collection[str] = (SLIDING,)) -> Decoder:
+    """In the kinds of layer in `looking_ahead`, the larger models see each image whole."""
     config = config.with_defaults(**DEFAULTS | {"vocab_size": 262_144, "num_hidden_layers": 30})
     if config.get("use_bidirectional_attention") == "all":
         raise StokerError("Gemma 4 with bidirectional attention is not supported")
@@ -98,8 +104,11 @@ def gemma4(config: Config) -> Decoder:
     if build.gating != GELU_TANH:
         raise StokerError("Gemma 4 is supported only with the activation gelu_pytorch_tanh")
     kinds = [*build.layer_types(lambda layer: SLIDING if (layer + 1) % 6 else FULL)[:-1], FULL]
-    attentions = _attentions(build, config, kinds)
-    inputs = _layer_inputs(build)
+    images = _image_inputs(build)
+    if not images or config.get("use_bidirectional_attention") != "vision":
+        looking_ahead = ()
+    attentions = _attentions(build, config, kinds, looking_ahead)
+    inputs = _layer_inputs(build, images)
 
     def layer(number: int) -> Layer:
         name, attention = f"model.layers.{number}", attentions[number]
@@ -112,20 +121,35 @@ def gemma4(config: Config) -> Decoder:
             routed=_routed(build, number) if config.flag("enable_moe_block") else None,
         )
 
-    return with_gemma_scales(build.stack(layer), config)
+    return with_gemma_scales(replace(build.stack(layer), images=images), config)
 
 
 def gemma4_unified(config: Config) -> Decoder:
     """The same text model, in checkpoints that have no encoders for images and sound."""
-    config = config.with_defaults(max_position_embeddings=262_144, sliding_window=1024)
-    return gemma4(config.with_values(hidden_size_per_layer_input=0, enable_moe_block=False))
+    config = config.with_defaults(
+        max_position_embeddings=262_144, sliding_window=1024, use_bidirectional_attention="vision"
+    )
+    config = config.with_values(hidden_size_per_layer_input=0, enable_moe_block=False)
+    return gemma4(config, (SLIDING, FULL))
+
+
+def _image_inputs(build: DecoderBuilder) -> ImageInputs | None:
+    """An image token has the padding token's embeddings for each layer."""
+    if not takes_images(build.config):
+        return None
+    token = build.config.get("pad_token_id", 0)
+    if type(token) is not int or not 0 <= token < build.config.count("vocab_size"):
+        raise StokerError(f"config.json: pad_token_id must be a token's id, not {token!r}")
+    return ImageInputs(build.hidden_size, stand_in_token=token)
 
 
 def _rope(config: Config, kind: str) -> Any:
     return config.section("rope_parameters").get(kind, _ROPES[kind])
 
 
-def _attentions(build: DecoderBuilder, config: Config, kinds: list[str]) -> list[Attention]:
+def _attentions(
+    build: DecoderBuilder, config: Config, kinds: list[str], looking_ahead: Collection[str]
+) -> list[Attention]:
     num_borrowing = (
         config.count("num_kv_shared_layers") if config.get("num_kv_shared_layers") else 0
     )
@@ -148,6 +172,7 @@ def _attentions(build: DecoderBuilder, config: Config, kinds: list[str]) -> list
             output_bias=bias,
             window=config.count("sliding_window", 512) if kind == SLIDING else None,
             head_norms=True,
+            looks_ahead=kind in looking_ahead,
         )
         attentions.append(
             replace(
@@ -176,7 +201,7 @@ def _head_settings(config: Config, layer: int, kind: str) -> dict[str, Any]:
     return settings
 
 
-def _layer_inputs(build: DecoderBuilder) -> _LayerInputs | None:
+def _layer_inputs(build: DecoderBuilder, images: ImageInputs | None) -> _LayerInputs | None:
     config = build.config.with_defaults(hidden_size_per_layer_input=256)
     if not config.get("hidden_size_per_layer_input"):
         return None
@@ -190,6 +215,7 @@ def _layer_inputs(build: DecoderBuilder) -> _LayerInputs | None:
         Weight(EMBEDDING, (vocab_size, build.hidden_size), role=Role.EMBEDDING),
         Linear(build.weight("model.per_layer_model_projection.weight", width, build.hidden_size)),
         build.norm("model.per_layer_projection_norm", size),
+        images,
     )
 
 

@@ -3,6 +3,7 @@
 from stoker.checkpoint.config import Config
 from stoker.models.builder import DecoderBuilder
 from stoker.models.decoder import Decoder
+from stoker.protocol.errors import StokerError
 
 
 def llama(config: Config) -> Decoder:
@@ -12,3 +13,10 @@ def llama(config: Config) -> Decoder:
         attention=lambda layer: build.attention(layer, qkv_bias=bias, output_bias=bias),
         mlp=lambda layer: build.mlp(layer, config.flag("mlp_bias")),
     )
+
+
+def idefics3(config: Config) -> Decoder:
+    """A vision model around Llama, as SmolVLM is too."""
+    if (inner := config.section("text_config").get("model_type", "llama")) != "llama":
+        raise StokerError(f"an Idefics3 model around {inner} is not supported")
+    return llama(config)

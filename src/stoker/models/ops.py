@@ -87,6 +87,18 @@ class PlainMlp:
     activation: Activation
     down: Linear
 
+    def __call__(self, ops: "Ops[Value]", x: Value) -> Value:
+        return ops.plain_mlp(x, self)
+
+
+@dataclass(frozen=True)
+class StepInput:
+    """Rows that a step may bring for some of its tokens. The other tokens' are all `default`."""
+
+    name: str
+    width: int
+    default: float = 0
+
 
 @dataclass(frozen=True)
 class FullAttention:
@@ -205,7 +217,7 @@ class Ops(Protocol[Value]):
         """Several projections of one input, which a back end may run as one product."""
 
     def rope(self, x: Value, rope: Rope) -> Value:
-        """Rotates each head by its token's position."""
+        """Rotates each head by its token's position, or by those on the rope's axes."""
 
     def paged_attention(
         self,
@@ -299,7 +311,9 @@ class Ops(Protocol[Value]):
     def match_heads(self, x: Value, y: Value, num_heads: int) -> Value:
         """For each head, `sigmoid(sign(s) * sqrt(max(|s|, 1e-6)))`, of `s = x . y / sqrt(size)`."""
 
-    # Only encoders use the rest, so a back end for language models may refuse them.
+    def step_input(self, spec: StepInput) -> Value: ...
+
+    # Only encoders and vision towers use the rest, so a back end for text may refuse them.
 
     def embed_inputs(self, tokens: Weight, positions: Weight, segments: Weight | None) -> Value:
         """The sum of each token's rows in the tables: by id, `Model.position_ids` and segment."""
@@ -309,6 +323,12 @@ class Ops(Protocol[Value]):
     def plain_mlp(self, x: Value, mlp: PlainMlp) -> Value: ...
 
     def full_attention(self, q: Value, k: Value, v: Value, attention: FullAttention) -> Value: ...
+
+    def clamp(self, x: Value, low: Weight, high: Weight) -> Value:
+        """Between two scalars."""
+
+    def merge_rows(self, x: Value, count: int) -> Value:
+        """Each `count` rows side by side, as one. The step must want the first of each."""
 
 
 class HiddenStateOps(Ops[Value], Protocol[Value]):

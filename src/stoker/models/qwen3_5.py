@@ -65,6 +65,7 @@ def hybrid_builder(config: Config, *renames: tuple[str, str]) -> DecoderBuilder:
 
 def hybrid_decoder(config: Config, mlp: _DescribeMlp, projections: _DescribeProjections) -> Decoder:
     build = hybrid_builder(config)
+    build.rope_over_images([11, 11, 10])
     period = build.config.count("full_attention_interval", 4)
     kinds = build.layer_types(lambda layer: LINEAR if (layer + 1) % period else FULL, LINEAR)
 

@@ -1,7 +1,7 @@
 """Rotary position embeddings, and the ways that checkpoints stretch them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,9 @@ class Rope:
     gain: float = 1.0  # multiplies both cosine and sine
     long_frequencies: Frequencies | None = None  # LongRoPE's, for contexts past `short_len`
     short_len: int | None = None  # the default context, if it is not `max_len`
+    axes: NDArray[np.intp] | None = (
+        None  # for each frequency, the axis of positions that it follows
+    )
 
     @property
     def rotary_size(self) -> int:
@@ -39,6 +42,14 @@ def halves_order(head_size: int, interleaved: int) -> NDArray[np.intp]:
     """A head's elements as `Rope` pairs them, if the first so many are stored pair by pair."""
     pairs = np.arange(interleaved).reshape(-1, 2)
     return np.concatenate([*pairs.T, np.arange(interleaved, head_size)])
+
+
+def interleaved_axes(rope: Rope, config: Config, default: list[int]) -> Rope:
+    """Qwen's, for images: the pairs follow time, row and column in turn, and the last only time."""
+    settings = rope_settings(config).with_defaults(mrope_section=default)
+    sections = np.array(settings.items("mrope_section", 3, (int,)))
+    turns, axes = np.divmod(np.arange(len(rope.short_frequencies)), 3)
+    return replace(rope, axes=axes * (turns < sections[axes]))
 
 
 def rope_settings(config: Config) -> Config:

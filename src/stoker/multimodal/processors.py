@@ -33,6 +33,9 @@ class _Processor(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     token: str  # stands for one row of the tower's output
     resample: int  # Pillow's number for the filter
     token_side: int  # pixels
+    # For red, green and blue: the tower takes each byte times its scale, plus its shift.
+    scales: tuple[float, ...] = (1, 1, 1)
+    shifts: tuple[float, ...] = (0, 0, 0)
 
     @property
     def placeholder(self) -> str:

@@ -9,12 +9,14 @@ from typing import NamedTuple
 from stoker.backends.base import Backend
 from stoker.backends.choice import load_backend
 from stoker.backends.sizing import CacheSize, cache_bytes, longest_window, size_cache
+from stoker.backends.towers import LoadedTower
 from stoker.checkpoint.loader import locate
 from stoker.config.engine import EngineConfig
 from stoker.protocol.errors import StokerError
 from stoker.runtime.generation.drafting import Draft, draft_share, errors_naming_draft, load_draft
 from stoker.runtime.generation.llm_engine import LLMEngine
 from stoker.runtime.generation.loader import start_llm_engine
+from stoker.runtime.generation.vision import load_tower
 from stoker.runtime.model_plan import LLMPlan, ModelPlan, PoolingPlan, errors_naming, plan_llm
 from stoker.runtime.pooling.loader import start_pooling_model
 from stoker.runtime.pooling.worker import PoolingModel
@@ -29,6 +31,7 @@ class _Weights(NamedTuple):
     plan: LLMPlan
     backend: Backend
     draft: Draft | None
+    tower: LoadedTower | None
 
 
 def load_models(plans: Sequence[ModelPlan]) -> list[LLMEngine | PoolingModel]:
@@ -58,10 +61,10 @@ def load_models(plans: Sequence[ModelPlan]) -> list[LLMEngine | PoolingModel]:
         promised_bytes[memory] += cache_bytes(cache.num_blocks, each.backend)
         if draft and draft.cache:
             promised_bytes[memory] += cache_bytes(draft.cache.num_blocks, draft.backend)
-    for at, (plan, backend, _) in llms.items():
+    for at, (plan, backend, _, tower) in llms.items():
         with errors_naming(plan.config.model):
             cache, draft = caches[at]
-            loaded[at] = start_llm_engine(plan, backend, cache, 1 / len(llms), draft)
+            loaded[at] = start_llm_engine(plan, backend, cache, 1 / len(llms), draft, tower)
     return [loaded[at] for at in range(len(plans))]
 
 
@@ -73,13 +76,14 @@ def load_llm_engine(config: EngineConfig) -> LLMEngine:
     plan = plan_llm(config, checkpoint).with_adapters({})
     plan.fetch_weights()
     cache, draft = _size_caches(weights := _load_llm(plan))
-    return start_llm_engine(plan, weights.backend, cache, draft=draft)
+    return start_llm_engine(plan, weights.backend, cache, draft=draft, tower=weights.tower)
 
 
 def _load_llm(plan: LLMPlan) -> _Weights:
     backend, threads = _load_weights(plan), plan.config.threads or host.usable_cores()
     draft = load_draft(plan.draft, backend, plan.max_model_len, threads) if plan.draft else None
-    return _Weights(plan, backend, draft)
+    tower = load_tower(plan.tower, plan.checkpoint, backend, plan.renderer) if plan.tower else None
+    return _Weights(plan, backend, draft, tower)
 
 
 def _load_weights(plan: ModelPlan) -> Backend:
@@ -94,9 +98,11 @@ def _size_caches(
     weights: _Weights, share: float = 1, promised_bytes: int = 0
 ) -> tuple[CacheSize, Draft | None]:
     """The model's cache, and its draft with one."""
-    plan, backend, draft = weights
+    plan, backend, draft, _ = weights
     drafts = share * draft_share(backend, draft)
     window = longest_window(plan.model)
+    if window and plan.tower and any(spec.looks_ahead for spec in plan.model.cache_specs):
+        window += plan.tower.processor.max_tile_tokens  # which a sequence holds all at once
     cache = size_cache(
         plan.config, backend, plan.max_model_len, share - drafts, window, promised_bytes
     )

@@ -40,6 +40,7 @@ _OWN_COUNTERS = {
     "compilations": "Graphs that the back end has compiled or captured, warm-up included.",
     "padding_tokens": "Tokens computed only to fill a bucket.",
     "padding_attention_blocks": "KV blocks attended to only to fill a bucket.",
+    "encoded_image_tiles": "Tiles of images that the vision tower has read, not being cached.",
     "rejected_requests": "Requests that got 429 because the queue was full.",
     "kv_disk_cache_unreadable": "Entries on disk that were damaged or gone.",
 }

@@ -33,10 +33,13 @@ from stoker.models.pooling import (
     read_classes,
     resolve_task,
 )
+from stoker.models.vision.tower import Tower
+from stoker.multimodal.placement import ImageSupport
 from stoker.protocol.errors import StokerError
 from stoker.protocol.generator import Task
 from stoker.runtime.generation.adapters import AdapterReader, fit_adapter_limits, own_templates
 from stoker.runtime.generation.drafting import DraftPlan, plan_draft
+from stoker.runtime.generation.vision import plan_tower, with_room_for_a_tile
 from stoker.runtime.pooling.scorer import Scorer, override_config, padding_id, plan_scorer
 from stoker.text.renderer import PromptOptions, Renderer
 
@@ -82,6 +85,7 @@ class LLMPlan(ModelPlan):
     draft: DraftPlan | None = None
     own_adapter: Adapter | None = None  # it was given as the model; the rest is then its base's
     adapters: tuple[Adapter, ...] = ()  # served beside the model, under their own names
+    tower: Tower | None = None
 
     def with_adapters(self, named: Mapping[str, AdapterFiles]) -> Self:
         """Reads them, and settles the back end's slots. Every plan passes here before it loads."""
@@ -158,7 +162,11 @@ def _plan_adapter(config: EngineConfig, files: AdapterFiles) -> LLMPlan:
 def _plan_base(
     config: EngineConfig, checkpoint: Checkpoint, tokenizer_folder: Path | None = None
 ) -> LLMPlan:
-    model = describe_model(checkpoint.config)
+    vision = plan_tower(config, checkpoint)
+    tower = vision if isinstance(vision, Tower) else None
+    model = describe_model(checkpoint.config, takes_images=tower is not None)
+    if tower and isinstance(model, Decoder) and model.looks_ahead:
+        config = with_room_for_a_tile(config, tower)
     max_model_len = context_length(config, model)
     options = PromptOptions(
         parse_special_tokens=config.parse_special_tokens,
@@ -170,6 +178,9 @@ def _plan_base(
         model.vocab_size,
         config.chat_template,
         options,
+        images=ImageSupport(vision.processor, config.max_images)
+        if isinstance(vision, Tower)
+        else vision,
     )
     defaults = GenerationDefaults.read(
         checkpoint, model.vocab_size, renderer.tokenizer.eos_token_id
@@ -181,7 +192,16 @@ def _plan_base(
     if draft and draft.is_head and isinstance(model, Decoder):
         model = replace(model, feeds_mtp=True)
     return LLMPlan(
-        config, checkpoint, "generate", model, renderer, max_model_len, defaults, speculation, draft
+        config,
+        checkpoint,
+        "generate",
+        model,
+        renderer,
+        max_model_len,
+        defaults,
+        speculation,
+        draft,
+        tower=tower,
     )
 
 

@@ -69,6 +69,7 @@ class Plan:
         scale: float,
         output: int,
         is_sparse: bool = False,
+        looks_ahead: bool = False,
         /,
     ) -> None: ...
     def add_index(
@@ -112,6 +113,7 @@ class Plan:
     def add_activation(self, x: _Operand, name: str, cap: float, output: int, /) -> None:
         """One of `stoker.models.ops.Activation`, or "soft_cap", which alone reads `cap`."""
 
+    def add_clamp(self, x: _Operand, low: float, high: float, output: int, /) -> None: ...
     def add_multiply(self, x: _Operand, y: _Operand, output: int, /) -> None: ...
     def add_head_linear(self, x: _Operand, matrices: _Matrix, output: int, /) -> None: ...
     def add_join(self, x: _Operand, y: _Operand, z: _Operand | None, output: int, /) -> None: ...
@@ -125,6 +127,17 @@ class Plan:
 
     def run(self, batch: StepBatch, pools: tuple[Bytes, ...], logits: Floats, /) -> None:
         """One whole step, with the GIL released. Rows of `logits` are padded to GROUP."""
+
+    def run_slice(
+        self,
+        batch: StepBatch,
+        output: Floats,
+        ops: tuple[int, int],
+        rows: tuple[int, int],
+        wanted: tuple[int, int],
+        /,
+    ) -> None:
+        """Of a vision tower's step: a range of its operations, over ranges of both kinds of row."""
 
     def accept_drafts(
         self, tokens: Ints, token_starts: Ints, state_ids: Ints, states: Bytes, /

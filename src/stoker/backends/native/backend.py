@@ -1,6 +1,7 @@
 """Loads a model into a plan, and runs steps and sampling on it."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from stoker.backends.native.low_rank import PackedAdapters
 from stoker.backends.native.numa import bind_threads, divide_threads
 from stoker.backends.native.packing import Packer, Precision, packed_bytes, round_up
 from stoker.backends.native.recorder import Recorder
+from stoker.backends.native.tower import NativeTower
 from stoker.backends.native.weights import Matrices, allocate, load_matrices
 from stoker.backends.precision import held_format
 from stoker.backends.sampling import SamplingInput
@@ -21,6 +23,7 @@ from stoker.checkpoint.weights import LowRanks
 from stoker.config.engine import EngineConfig
 from stoker.models.loader import open_tensors
 from stoker.models.ops import Model
+from stoker.models.vision.tower import Tower
 from stoker.protocol.arrays import Bytes, Floats
 from stoker.protocol.errors import StokerError
 from stoker.protocol.kv_events.events import CacheGroup
@@ -114,6 +117,11 @@ class NativeBackend(DynamicBackend):
             return NativeBackend(config, checkpoint, head, *self._settings, self._matrices)
         finally:
             checkpoint.release_tensors()
+
+    def load_tower(self, tower: Tower) -> NativeTower:
+        (config, checkpoint), (_, threads, instruction_set) = self._source, self._settings
+        packer = Packer(open_tensors(tower, checkpoint), instruction_set, threads)
+        return NativeTower(replace(config, calibration=False), checkpoint, tower, packer)
 
     def check_adapter(self, changes: LowRanks) -> None:
         parts = (part.weight for stack in self._matrices for part in stack.matrices[0].parts)

@@ -12,7 +12,7 @@ from stoker.backends.base import StepBatch
 from stoker.backends.native import _kernels
 from stoker.backends.native.bits import default_bits, stored_bits
 from stoker.backends.native.packing import MatrixSource, Stack, router_panels
-from stoker.backends.native.tape import Buffer, Lookups
+from stoker.backends.native.tape import Buffer
 from stoker.backends.native.values import Product, Stored, Value, ValueRecorder, whole
 from stoker.backends.ngrams import NgramLookup
 from stoker.backends.precision import HeldFormat
@@ -32,6 +32,7 @@ from stoker.models.ops import (
     Norm,
     PlainMlp,
     SelectiveScan,
+    StepInput,
 )
 from stoker.models.rope import Rope
 from stoker.protocol.arrays import Floats
@@ -62,7 +63,6 @@ class Recorder(ValueRecorder):
         self.stacks: dict[Stack, float] = {}  # their default bits, in the order of their last use
         self.hidden_inputs: Floats | None = None
         self.hidden_outputs: Floats | None = None
-        self.lookups = Lookups()
         self.router_bytes = 0
 
     def embed(self, table: Weight, scale: float) -> Value:
@@ -119,6 +119,7 @@ class Recorder(ValueRecorder):
             scale,
             output.index,
             is_sparse,
+            cache.looks_ahead,
         )
         return whole(output)
 
@@ -144,9 +145,10 @@ class Recorder(ValueRecorder):
         return self.paged_attention(q, k, v, cache, scale, is_sparse=True)
 
     def embed_ngrams(self, table: NgramTable) -> Value:
-        array, value = self._import(table.width)
-        self.lookups.append((array, NgramLookup(self._tensors, table)))
-        return value
+        return self._look_up(table.width, NgramLookup(self._tensors, table))
+
+    def step_input(self, spec: StepInput) -> Value:
+        return self._look_up(spec.width, lambda batch: batch.input_rows(spec))
 
     def match_heads(self, x: Value, y: Value, num_heads: int) -> Value:
         return self._apply(self._plan.add_match, [x, y], width=num_heads)
@@ -253,8 +255,7 @@ class Recorder(ValueRecorder):
             rows = by_position[batch.positions]
             return rows if by_segment is None else rows + by_segment[batch.segments()]
 
-        array, rest = self._import(tokens.shape[1])
-        self.lookups.append((array, look_up))
+        rest = self._look_up(tokens.shape[1], look_up)
         return self.add(self.embed(tokens, 1), rest, 1)
 
     def layer_norm(self, x: Value, norm: LayerNorm) -> Value:
@@ -283,6 +284,10 @@ class Recorder(ValueRecorder):
             *(longest, biases, output.index),
         )
         return whole(output)
+
+    def clamp(self, x: Value, low: Weight, high: Weight) -> Value:
+        limits = (self._tensors.read(each).item() for each in (low, high))
+        return self._apply(self._plan.add_clamp, [x], *limits)
 
     def finish(self, result: Value) -> None:
         """Takes the model's result. Logits are already in the output; hidden states are not."""

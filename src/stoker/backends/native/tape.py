@@ -1,7 +1,7 @@
 """Calls to a plan, kept until the matrices are packed, and the buffers that they use."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 from weakref import finalize
@@ -58,6 +58,10 @@ class Tape:
     def record(self, method: Callable[..., None], *arguments: Any) -> None:
         """A `Stack` among the arguments, or in a tuple of them, stands for its packed form."""
         self._sections[-1].append((method, arguments))
+
+    def __iter__(self) -> Iterator[Callable[..., None]]:
+        """The plan's method for each of its operations, in order."""
+        return (method for section in self._sections for method, _ in section)
 
     def play(self, matrices: Mapping[Stack, PackedMatrix]) -> None:
         for section in self._sections:

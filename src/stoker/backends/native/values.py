@@ -7,14 +7,16 @@ does that first.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from stoker.backends.base import StepBatch
 from stoker.backends.memory import zeroed_floats
 from stoker.backends.native import _kernels
 from stoker.backends.native.packing import padded
-from stoker.backends.native.tape import NO_BUFFER, Buffer, Operand, Tape
+from stoker.backends.native.tape import NO_BUFFER, Buffer, Lookups, Operand, Tape
 from stoker.checkpoint.weights import Tensors, Weight
 from stoker.models.ops import (
     Norm,
@@ -57,6 +59,13 @@ def whole(buffer: Buffer) -> Stored:
     return Stored(buffer, 0, buffer.width)
 
 
+def _axis_angles(rope: Rope, frequencies: Floats, batch: StepBatch) -> Floats:
+    """With the same roundings as `compute_angles` in csrc/runtime/step.c."""
+    angles = (batch.rope_positions(rope) * frequencies).astype(float)
+    factors = np.concatenate([np.cos(angles), np.sin(angles)], 1) * np.float32(rope.gain)
+    return np.asarray(factors, np.float32)
+
+
 class ValueRecorder:
     """Brings a value into the form that an operation takes, recording whatever that needs."""
 
@@ -70,12 +79,22 @@ class ValueRecorder:
         self._max_tokens = max_tokens
         self._angles: dict[tuple[Rope, bool], Stored] = {}
         self.tape = Tape(plan)
+        self.lookups = Lookups()
 
     def wanted_rows(self, x: Value) -> Stored:
+        return self.merge_rows(x, 1)
+
+    def merge_rows(self, x: Value, count: int) -> Stored:
         plain = self._plain(x)
-        output = self.tape.new_buffer(plain.width, wanted_only=True)
+        output = self.tape.new_buffer(plain.width * count, wanted_only=True)
         self.tape.record(self._plan.add_gather, self._operand(plain), output.index)
         return whole(output)
+
+    def _look_up(self, width: int, compute: Callable[[StepBatch], Floats]) -> Stored:
+        """Rows that the host computes for each step."""
+        array, value = self._import(width)
+        self.lookups.append((array, compute))
+        return value
 
     def _import(self, width: int) -> tuple[Floats, Stored]:
         """An array, and the value that its first rows are in each step."""
@@ -152,6 +171,9 @@ class ValueRecorder:
         if (rope, wanted_only) not in self._angles:
             if wanted_only:
                 angles = self.wanted_rows(self._angles_of(rope, False))
+            elif rope.axes is not None:
+                compute = partial(_axis_angles, rope, rope.frequencies(self._max_model_len))
+                angles = self._look_up(rope.rotary_size, compute)
             else:
                 angles = whole(self.tape.new_buffer(rope.rotary_size, wanted_only=False))
                 frequencies = rope.frequencies(self._max_model_len)

@@ -15,6 +15,7 @@ from stoker.backends.openvino.exported import read_exported
 from stoker.backends.openvino.graph import Graph, build_graph
 from stoker.backends.openvino.runtime import ov, shared_core
 from stoker.backends.openvino.stored import has_few_bits
+from stoker.backends.openvino.tower import OpenVINOTower
 from stoker.backends.precision import HeldFormat, held_format
 from stoker.backends.sizing import longest_window
 from stoker.checkpoint.base import Checkpoint
@@ -22,6 +23,7 @@ from stoker.checkpoint.weights import LowRanks, Tensors, Weight
 from stoker.config.engine import EngineConfig
 from stoker.models.loader import open_tensors
 from stoker.models.ops import Model
+from stoker.models.vision.tower import Tower
 from stoker.protocol.arrays import Bytes, Floats
 from stoker.protocol.errors import StokerError, last_line
 from stoker.protocol.kv_events.events import CacheGroup
@@ -47,6 +49,7 @@ class OpenVINOBackend(DynamicBackend):
         threads: int,
     ) -> None:
         self._core = shared_core()
+        self._source = config, checkpoint, threads
         self._device = _find_device(self._core, config.device)
         self._is_cpu = self._device == "CPU"
         self.accelerator = None if self._is_cpu else self._device
@@ -102,8 +105,7 @@ class OpenVINOBackend(DynamicBackend):
         tensors = open_tensors(model, checkpoint)
         weight_format: HeldFormat
         if model.is_encoder:
-            has_integers = self._is_cpu and not _VNNI_FLAGS.isdisjoint(host.cpu_flags())
-            weight_format = config.weights or ("int8" if has_integers else "float")
+            weight_format = config.weights or self._encoder_format()
             size = sum(weights.served_bytes(each, "float", tensors) for each in model.weights)
         else:
             weight_format = held_format(config, model, tensors)
@@ -114,6 +116,24 @@ class OpenVINOBackend(DynamicBackend):
         slots = self._slots if config.adapter_limits.slots else None
         graph = build_graph(model, tensors, weight_format, max_model_len, threads, slots)
         return graph, weight_format
+
+    def _encoder_format(self) -> HeldFormat:
+        has_integers = self._is_cpu and not _VNNI_FLAGS.isdisjoint(host.cpu_flags())
+        return "int8" if has_integers else "float"
+
+    def load_tower(self, tower: Tower) -> OpenVINOTower:
+        config, checkpoint, threads = self._source
+        tensors = open_tensors(tower, checkpoint)
+        held = "float" if config.weights == "float" else self._encoder_format()
+        check_weights_fit(
+            sum(weights.served_bytes(w, "float", tensors) for w in tower.weights), held
+        )
+
+        def compile_graph(graph: Graph) -> Any:
+            properties = self._properties(config, tower, graph, threads)
+            return _compile(self._core, graph.model, self._device, properties)
+
+        return OpenVINOTower(tower, tensors, held, threads, compile_graph)
 
     def _properties(
         self, config: EngineConfig, model: Model, graph: Graph, threads: int

@@ -14,7 +14,7 @@ from stoker.backends.openvino.adapters import Slots, slot_inputs
 from stoker.backends.openvino.full_attention import grid_inputs
 from stoker.backends.openvino.nodes import Node
 from stoker.backends.openvino.ops import GraphOps
-from stoker.backends.openvino.paged_attention import PagedAttention
+from stoker.backends.openvino.paged_attention import PagedAttention, image_inputs
 from stoker.backends.openvino.runtime import ov
 from stoker.backends.precision import HeldFormat
 from stoker.checkpoint.weights import Tensors
@@ -50,16 +50,23 @@ def build_graph(
     max_model_len: int,
     threads: int,
     slots: Slots | None,
+    emit: Callable[[GraphOps], list[Node]] | None = None,
 ) -> Graph:
+    """`emit` gives the outputs of a graph of only a part of the model."""
     with ThreadPoolExecutor(threads) as pool, threadpool_limits(1, "blas"):
         ops = GraphOps(tensors, weight_format, pool, slots)
-        output = model(ops)
-    rotations = [(rope.frequencies(max_model_len), np.float32(rope.gain)) for rope in ops.ropes]
+        outputs = emit(ops) if emit else [model(ops)]
+    rotations = [
+        (rope, rope.frequencies(max_model_len), np.float32(rope.gain)) for rope in ops.ropes
+    ]
+    looks_ahead = any(spec.looks_ahead for spec in ops.attention.caches)
     id_inputs = list(ops.encoder_ids)
     host_inputs = {node.output(0).any_name: compute for node, compute in ops.host_inputs.values()}
 
     def token_inputs(batch: StepBatch) -> dict[str, Any]:
         inputs: dict[str, Any] = {"input_ids": batch.token_ids}
+        if looks_ahead:
+            inputs |= image_inputs(batch)
         if slots:
             inputs |= slot_inputs(batch)
         if model.is_encoder:
@@ -67,8 +74,8 @@ def build_graph(
             ids = {"positions": positions, "segment_ids": batch.segments()}
             inputs |= {name: ids[name] for name in id_inputs} | grid_inputs(batch)
         # Outside the graph, where a 16-bit inference precision cannot round the angles.
-        for index, (frequencies, gain) in enumerate(rotations):
-            angles = batch.positions.astype(np.float32)[:, None, None, None] * frequencies
+        for index, (rope, frequencies, gain) in enumerate(rotations):
+            angles = batch.rope_positions(rope)[:, None, None] * frequencies
             inputs[f"cos.{index}"] = np.tile(np.cos(angles) * gain, 2)
             inputs[f"sin.{index}"] = np.tile(np.sin(angles) * gain, 2)
         return inputs | {name: compute(batch) for name, compute in host_inputs.items()}
@@ -82,5 +89,5 @@ def build_graph(
     elif model.is_encoder:
         properties[_INPUT_GROUP] = 0
     caches = cache_inputs(ops.attention, ops.recurrence.tables)
-    built = ov.Model([output], ops.parameters)
+    built = ov.Model(outputs, ops.parameters)
     return Graph(built, token_inputs, caches, properties, model.has_experts)

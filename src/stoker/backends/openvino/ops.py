@@ -39,6 +39,7 @@ from stoker.models.ops import (
     Norm,
     PlainMlp,
     SelectiveScan,
+    StepInput,
 )
 from stoker.models.rope import Rope
 from stoker.protocol.arrays import Floats
@@ -67,6 +68,7 @@ class GraphOps(MatrixOps):
         self.encoder_ids: dict[str, Node] = {}  # positions and segments
         self.ropes: dict[Rope, tuple[Node, Node]] = {}  # the cosine and sine inputs
         self.host_inputs: dict[Hashable, tuple[Node, HostInput]] = {}
+        self.carried: list[Node] = []  # inputs that an earlier graph of the model gave
 
     @property
     def parameters(self) -> list[Node]:
@@ -75,7 +77,15 @@ class GraphOps(MatrixOps):
         caches = [*self.attention.parameters, *self.recurrence.parameters]
         encoder = [*self.encoder_ids.values(), *self._full_attention.parameters]
         adapters = self._slots.parameters if self._slots else []
-        return [self._token_ids, self._wanted_rows, *angles, *caches, *encoder, *adapters]
+        return [
+            self._token_ids,
+            self._wanted_rows,
+            *angles,
+            *caches,
+            *encoder,
+            *adapters,
+            *self.carried,
+        ]
 
     def embed(self, table: Weight, scale: float) -> Node:
         return scaled(self._rotated(opset.gather(self._table(table), self._token_ids, 0)), scale)
@@ -150,6 +160,9 @@ class GraphOps(MatrixOps):
     def embed_ngrams(self, table: NgramTable) -> Node:
         return self._host_input(table, table.width, NgramLookup(self._tensors, table))
 
+    def step_input(self, spec: StepInput) -> Node:
+        return self._host_input(spec, spec.width, lambda batch: batch.input_rows(spec))
+
     def match_heads(self, x: Node, y: Node, num_heads: int) -> Node:
         size = width_of(x) // num_heads
         scores = opset.reduce_sum(reshaped(opset.multiply(x, y), num_heads, size), [2], False)
@@ -197,6 +210,13 @@ class GraphOps(MatrixOps):
 
     def full_attention(self, q: Node, k: Node, v: Node, attention: FullAttention) -> Node:
         return self._full_attention(q, k, v, attention)
+
+    def clamp(self, x: Node, low: Weight, high: Weight) -> Node:
+        least, most = map(self._tensors.read, (low, high))
+        return opset.minimum(opset.maximum(x, least), most)
+
+    def merge_rows(self, x: Node, count: int) -> Node:
+        return reshaped(x, width_of(x) * count)
 
     def _angles(self, rope: Rope) -> tuple[Node, Node]:
         if rope not in self.ropes:

@@ -25,7 +25,7 @@ _INDEX_INPUTS = {
     8: "block_indices_begins",
     12: "max_context_len",
 }
-_KEYS, _VALUES, _SCALE, _WINDOW, _SINKS = 3, 4, 9, 10, 20
+_KEYS, _VALUES, _SCALE, _WINDOW, _SINKS, _TOKEN_TYPES = 3, 4, 9, 10, 20, 25
 _EMPTY_I32, _EMPTY_F32, _ZERO = np.zeros(0, np.int32), np.zeros(0, np.float32), np.int32(0)
 # These values switch off features that Stoker does not use, such as ALiBi and cache rotation.
 _OPTIONAL_INPUTS: dict[int, Any] = {
@@ -43,11 +43,16 @@ class PagedAttention:
     def __init__(self) -> None:
         self._indices: dict[CacheGroup, dict[int, Node]] = {}
         self.caches: dict[CacheSpec, list[Node]] = {}  # the inputs for keys, values and any indexer
+        self._token_types: list[Node] = []  # one input, if any layer looks ahead
 
     @property
     def parameters(self) -> list[Node]:
         indices = [node for nodes in self._indices.values() for node in nodes.values()]
-        return [*indices, *(node for pair in self.caches.values() for node in pair)]
+        return [
+            *indices,
+            *self._token_types,
+            *(node for pair in self.caches.values() for node in pair),
+        ]
 
     def __call__(
         self, q: Node, k: Node, v: Node, cache: CacheSpec, scale: float, sinks: Node | None
@@ -59,6 +64,9 @@ class PagedAttention:
         settings = _OPTIONAL_INPUTS | {_SCALE: np.float32(scale), _WINDOW: _window(cache)}
         inputs = {number: opset.constant(value) for number, value in settings.items()}
         inputs |= dict(enumerate([q, k, v, *self.caches[cache]])) | self._indices_of(cache.kind)
+        if cache.looks_ahead:
+            self._token_types = self._token_types or [parameter("token_types", [-1], ov.Type.i32)]
+            inputs[_TOKEN_TYPES] = self._token_types[0]
         if sinks is not None:
             inputs[_SINKS] = sinks
         node = PagedAttentionOp([inputs[number].output(0) for number in sorted(inputs)])
@@ -158,6 +166,14 @@ def index_inputs(kind: CacheGroup, batch: StepBatch) -> dict[str, Any]:
         _input_name(kind, name): np.asarray(value, np.int32)
         for name, value in zip(_INDEX_INPUTS.values(), values, strict=True)
     }
+
+
+def image_inputs(batch: StepBatch) -> dict[str, Any]:
+    """The op lets each run of tokens of type 1 see itself whole."""
+    types = np.zeros_like(batch.token_ids)
+    if batch.lookaheads is not None:
+        types[batch.lookaheads > 0] = types[1:][batch.lookaheads[:-1] > 0] = 1
+    return {"token_types": types}
 
 
 def _input_name(kind: CacheGroup, name: str) -> str:

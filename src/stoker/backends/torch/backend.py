@@ -24,6 +24,7 @@ from stoker.backends.torch.encoder import EncoderRunner
 from stoker.backends.torch.pools import block_bytes
 from stoker.backends.torch.recorder import record
 from stoker.backends.torch.runner import Runner
+from stoker.backends.torch.tower import TorchTower
 from stoker.backends.torch.warm_up import Piece
 from stoker.backends.torch.weights import Weights
 from stoker.checkpoint.base import Checkpoint
@@ -31,6 +32,7 @@ from stoker.checkpoint.weights import LowRanks
 from stoker.config.engine import EngineConfig
 from stoker.models.loader import open_tensors
 from stoker.models.ops import Model
+from stoker.models.vision.tower import Tower
 from stoker.protocol.arrays import Bytes
 from stoker.protocol.errors import StokerError
 from stoker.protocol.kv_events.events import CacheGroup
@@ -58,6 +60,7 @@ class TorchBackend:
     ) -> None:
         has_indexer = any(spec.index_size for spec in model.cache_specs)
         self._device = device = open_device(config, threads, has_indexer)
+        self._source = config, checkpoint
         self.accelerator = None if device.is_host else device.name
         self._settings = None
         if device.is_static and not model.is_encoder:
@@ -179,6 +182,14 @@ class TorchBackend:
     def copy_state(self, source: int, target: int) -> None:
         with self._device.computing():
             self._runner.pools.copy_state(source, target)
+
+    def load_tower(self, tower: Tower) -> TorchTower:
+        config, checkpoint = self._source
+        tensors, device = open_tensors(tower, checkpoint), self._device
+        dtype = _choose_dtype(config, device, tower)
+        weights = Weights(tensors, device.handle, dtype, False, tower.max_len)
+        check_weights_fit(sum(map(weights.num_bytes, tower.weights)), "float", device.free_memory())
+        return TorchTower(tower, weights, device)
 
     def check_adapter(self, changes: LowRanks) -> None:
         check_changes(changes, self._model, self._slots.matrices, self._adapter_limits)

@@ -115,7 +115,7 @@ def masked_attention(
 
 def rope_factors(positions: Tensor, frequencies: Tensor, gain: float) -> Tensor:
     """`[tokens, 3, rotated size / 2]`: minus sine, cosine and sine, in float32."""
-    angles = positions[:, None] * frequencies
+    angles = (positions if positions.ndim > 1 else positions[:, None]) * frequencies
     sines = angles.sin()
     return scaled(torch.stack([-sines, angles.cos(), sines], dim=1), gain)
 

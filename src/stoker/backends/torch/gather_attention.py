@@ -27,12 +27,19 @@ _SINK_COLUMNS = 8  # one is needed, but fused attention wants a head size that i
 
 class GatherAttention:
     def __init__(
-        self, device: Device, shapes: Shapes, limits: Limits, window: int | None, spare_block: int
+        self,
+        device: Device,
+        shapes: Shapes,
+        limits: Limits,
+        window: int | None,
+        spare_block: int,
+        looks_ahead: bool = False,
     ) -> None:
         self._device = device
         self._shapes = shapes
         self._limits = limits
         self._window = window
+        self._looks_ahead = looks_ahead
         self._spare_block = spare_block
         self._spare_row = limits.max_num_batched_tokens
 
@@ -81,6 +88,8 @@ class GatherAttention:
             np.append(batch.positions, 0)[rows],
             np.append(batch.block_ids, self._spare_block)[places],
         ]
+        if self._looks_ahead:
+            arrays.append(np.append(batch.later_tokens(), 0)[rows])
         return Launch("prompt", arrays, int((places < 0).sum()))
 
 
@@ -99,6 +108,7 @@ def attend_prompt(
     rows: Tensor,  # [batch, query]
     positions: Tensor,  # likewise
     tables: Tensor,  # [batch, blocks]
+    lookaheads: Tensor | None = None,  # [batch, query]
     chosen: Tensor | None = None,  # [batch, query, keys]
 ) -> None:
     blocks, shape = tables.flatten(), (len(keys), len(tables), -1, queries.shape[2])
@@ -106,6 +116,8 @@ def attend_prompt(
     v = values.index_select(1, blocks).reshape(shape).transpose(0, 1)
     distances = positions[:, None, :, None] - torch.arange(k.shape[2], device=k.device)
     q, mask = queries[rows].transpose(1, 2), _visible(distances, window)
+    if lookaheads is not None:
+        mask = mask | ((distances < 0) & (-distances <= lookaheads[:, None, :, None]))
     if chosen is not None:
         mask = mask & chosen[:, None]
     if sinks is not None:

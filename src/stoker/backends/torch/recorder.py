@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import astuple
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -49,8 +51,10 @@ from stoker.models.ops import (
     Norm,
     PlainMlp,
     SelectiveScan,
+    StepInput,
 )
 from stoker.models.rope import Rope
+from stoker.protocol.arrays import Floats
 
 
 def record(model: Model, weights: Weights, device: Device, slots: Slots | None) -> Program:
@@ -70,14 +74,19 @@ class _Ways(NamedTuple):
     experts: Function
 
 
-def _ways_on(device: Device) -> _Ways:
-    if device.has_kernels:
+def _ways_on(device: Device, uses_kernels: bool) -> _Ways:
+    if device.has_kernels and uses_kernels:
         from stoker.backends.torch.kernels.dense import gate, rope
         from stoker.backends.torch.kernels.experts import in_kernel
 
         return _Ways(rope, gate, in_kernel)
     experts = mixture.in_tiles if device.is_static else mixture.in_runs
     return _Ways(functions.rope, functions.gate, experts)
+
+
+def _axis_positions(rope: Rope, batch: StepBatch) -> Floats:
+    """As wide in every step, so that no shape changes."""
+    return batch.rope_positions(rope) * np.ones(rope.rotary_size // 2, np.float32)
 
 
 class Recorder:
@@ -87,12 +96,13 @@ class Recorder:
         device: Device,
         keeps_all_rows: bool = False,
         slots: Slots | None = None,
+        uses_kernels: bool = True,
     ) -> None:
         """With `keeps_all_rows`, the caller picks the wanted rows out of the model's output."""
         self._keeps_all_rows = keeps_all_rows
         self._weights = weights
         self._device = device
-        self._ways = _ways_on(device)
+        self._ways = _ways_on(device, uses_kernels)
         self._rope_factors: dict[Rope, Value] = {}
         self._written: set[CacheSpec] = set()
         self.stages: list[Stretch | Attend | Recur] = []
@@ -131,8 +141,11 @@ class Recorder:
         # Once for each step. A table of every position would take up to a gigabyte.
         if rope not in self._rope_factors:
             frequencies = self._weights.frequencies(rope)
+            positions = POSITIONS
+            if rope.axes is not None:
+                self.host_inputs[positions := Value(0)] = partial(_axis_positions, rope)
             self._rope_factors[rope] = self._call(
-                3 * len(frequencies), functions.rope_factors, POSITIONS, frequencies, rope.gain
+                3 * len(frequencies), functions.rope_factors, positions, frequencies, rope.gain
             )
         return self._call(x.width, self._ways.rope, x, self._rope_factors[rope], rope.head_size)
 
@@ -173,8 +186,10 @@ class Recorder:
         return stage.output
 
     def embed_ngrams(self, table: NgramTable) -> Value:
-        self.host_inputs[rows := Value(table.width)] = NgramLookup(self._weights.tensors, table)
-        return self._call(table.width, functions.cast, rows, self._weights.vector([constant(1, 1)]))
+        return self._host_rows(table.width, NgramLookup(self._weights.tensors, table))
+
+    def step_input(self, spec: StepInput) -> Value:
+        return self._host_rows(spec.width, lambda batch: batch.input_rows(spec))
 
     def match_heads(self, x: Value, y: Value, num_heads: int) -> Value:
         return self._call(num_heads, functions.match_heads, x, y, num_heads)
@@ -287,6 +302,17 @@ class Recorder:
         attended = self._call(q.width, functions.masked_attention, q, k, v, MASK, *settings)
         self.end_stretch()  # so that the layers share one compiled function
         return attended
+
+    def clamp(self, x: Value, low: Weight, high: Weight) -> Value:
+        limits = (self._weights.tensors.read(each).item() for each in (low, high))
+        return self._call(x.width, torch.clamp, x, *limits)
+
+    def merge_rows(self, x: Value, count: int) -> Value:
+        return self._call(x.width * count, torch.reshape, x, (-1, x.width * count))
+
+    def _host_rows(self, width: int, compute: HostInput) -> Value:
+        self.host_inputs[rows := Value(width)] = compute
+        return self._call(width, functions.cast, rows, self._weights.vector([constant(1, 1)]))
 
     def _recur(
         self, inputs: list[Value], state: StateSpec, taps: Weight, weights: Sequence[Weight | None]

@@ -212,7 +212,14 @@ class Runner:
         return self._buffers[role, row]
 
     def _attention(self, spec: CacheSpec, num_heads: int) -> Planner[LayerCache]:
-        key = num_heads, spec.num_kv_heads, spec.head_size, spec.window, spec.index_size
+        key = (
+            num_heads,
+            spec.num_kv_heads,
+            spec.head_size,
+            spec.window,
+            spec.index_size,
+            spec.looks_ahead,
+        )
         if key not in self._attentions:
             self._attentions[key] = self._new_attention(spec, num_heads)
         return self._attentions[key]
@@ -224,7 +231,7 @@ class Runner:
             return KernelAttention(self._device, self._limits, spec, num_heads)
         spare = self.pools.spare_blocks[spec.kind]
         kind = SparseAttention if spec.index_size else GatherAttention
-        return kind(self._device, self.shapes, self._limits, spec.window, spare)
+        return kind(self._device, self.shapes, self._limits, spec.window, spare, spec.looks_ahead)
 
     def _new_delta(self) -> Planner[LayerState]:
         if self._device.has_kernels:

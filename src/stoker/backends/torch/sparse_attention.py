@@ -61,7 +61,7 @@ def _prompt(
         torch.arange(scores.shape[2], device=rows.device) < (positions[..., None] + 1) // group
     )
     chosen = _highest(torch.where(is_whole, scores, -1), index.weights.top) | ~is_whole
-    attend_prompt(*fixed, rows, positions, tables, chosen.repeat_interleave(group, 2))
+    attend_prompt(*fixed, rows, positions, tables, None, chosen.repeat_interleave(group, 2))
 
 
 def _decode(fixed: _Fixed, index: LayerIndex, most_blocks: int, *arrays: Tensor) -> None:

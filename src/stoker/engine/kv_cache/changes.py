@@ -6,6 +6,7 @@ from typing import NamedTuple
 from stoker.protocol.block_hash import short_hash
 from stoker.protocol.kv_events.events import (
     MAIN_TIER,
+    TOKEN_BYTES,
     BlocksRemoved,
     BlocksStored,
     CacheGroup,
@@ -20,7 +21,7 @@ class BlockContent(NamedTuple):
 
     block_hash: bytes
     parent_hash: bytes | None  # None for a sequence's first block
-    tokens: bytes  # packed
+    tokens: bytes  # packed; then the keys of any images that begin in it
     cache_salt: str | None
     group: CacheGroup
     adapter_digest: str = ""
@@ -81,6 +82,11 @@ def as_events(
             # A block that was found on disk has no name, and must not pass for the base model's.
             last.lora_name = content.lora_name or content.adapter_digest or None
             events.append(last)
+        size = block_size * TOKEN_BYTES
+        if len(content.tokens) > size and last.extras is None:
+            last.extras = [b""] * len(last.block_hashes)
+        if last.extras is not None:
+            last.extras.append(content.tokens[size:])
         last.block_hashes.append(block_hash)
-        last.tokens += content.tokens
+        last.tokens += content.tokens[:size]
     return list(events)

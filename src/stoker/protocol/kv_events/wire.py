@@ -192,10 +192,12 @@ def _fields(event: KVEvent, reveals_prompts: bool) -> dict[str, Any]:
         "lora_id": None,
         "lora_name": event.lora_name,
     }
-    later = None if event.lora_name is None else [event.lora_name]
-    first = later
-    if event.cache_salt is not None and event.parent_hash is None:
-        first = [*(later or ()), event.cache_salt]
-    if first:
-        fields["extra_keys"] = [first] + [later] * (len(event.block_hashes) - 1)
+    adapter = [] if event.lora_name is None else [event.lora_name]
+    # An image's key is a list, since a first block's bare text would be taken for its salt.
+    extras = event.extras or [b""] * len(event.block_hashes)
+    extra_keys: list[list[Any]] = [[*adapter, *[[each.hex()]] * bool(each)] for each in extras]
+    if event.cache_salt is not None and event.parent_hash is None and extra_keys:
+        extra_keys[0].append(event.cache_salt)
+    if any(extra_keys):
+        fields["extra_keys"] = [each or None for each in extra_keys]
     return fields

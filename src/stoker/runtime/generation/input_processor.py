@@ -1,14 +1,19 @@
 """Checks a request against the model and turns it into sequences, before the engine sees it."""
 
 import time
+from collections.abc import Collection
 from random import Random
 
 from stoker.backends.logits import RowLogprobs
 from stoker.checkpoint.generation import GenerationDefaults
 from stoker.engine.adapters import Adapter
+from stoker.engine.images import PromptImages
 from stoker.engine.sampler import sampling_seed
 from stoker.engine.sequence import Sequence, SequenceGroup
 from stoker.engine.tokens import SharedPrompt
+from stoker.models.decoder import Decoder
+from stoker.models.ops import Model
+from stoker.multimodal.placement import PlacedImage
 from stoker.protocol.errors import RequestError, UnavailableError
 from stoker.protocol.request import (
     ChatPrompt,
@@ -17,6 +22,7 @@ from stoker.protocol.request import (
     Prompt,
     TextPrompt,
     TokenPrompt,
+    has_images,
 )
 from stoker.protocol.sampling_params import SamplingParams
 from stoker.runtime.generation.output_format import OutputFormats
@@ -38,8 +44,13 @@ class InputProcessor:
         defaults: GenerationDefaults,
         max_model_len: int,
         seed: int | None = None,
+        model: Model | None = None,
     ) -> None:
-        """With a `seed`, requests that bring none repeat in a run that prepares them in order."""
+        """With a `seed`, requests that bring none repeat in a run that prepares them in order.
+
+        `model` is needed only if the renderer takes images.
+        """
+        self._model = model
         self.renderer = renderer
         self.defaults = defaults
         self.max_model_len = max_model_len
@@ -68,17 +79,21 @@ class InputProcessor:
         for index, prompt in enumerate(request.prompts):
             try:
                 given = prompt
-                if request.encoded and request.encoded.fingerprint == self.renderer.fingerprint:
-                    given = TokenPrompt(request.encoded.token_ids[index])
-                token_ids = self.renderer.encode(given, self.max_model_len, request.truncation)
+                encoded = None if has_images(prompt) else request.encoded
+                if encoded and encoded.fingerprint == self.renderer.fingerprint:
+                    given = TokenPrompt(encoded.token_ids[index])
+                token_ids, placed = self.renderer.encode_with_images(
+                    given, self.max_model_len, request.truncation
+                )
                 token_ids = request.truncate(token_ids, self.max_model_len)
                 max_tokens = self._output_limit(prompt, len(token_ids), params)
+                images = self._images(placed, request.cache_salt) if placed else None
             except RequestError as error:
                 raise error.in_batch(index, len(request.prompts)) from None
             num_repeated += (params.n - 1) * len(token_ids)
             _check_repeats(request, num_repeated)
             echo = self._prompt_text(request, prompt, token_ids) if request.echo else ""
-            shared = SharedPrompt(token_ids, request.cache_salt, adapter)
+            shared = SharedPrompt(token_ids, request.cache_salt, adapter, images)
             logprobs: list[RowLogprobs] | None = None if params.prompt_logprobs is None else []
             view = PromptView(self.renderer.tokenizer, token_ids, echo)
             output_format = self.output_formats.choose(request, prompt, token_ids, compiled)
@@ -115,6 +130,13 @@ class InputProcessor:
             for choice in choices:
                 choice.sequence.sampling_seed = self._random.getrandbits(64)
         return choices
+
+    def _images(self, placed: Collection[PlacedImage], cache_salt: str | None) -> PromptImages:
+        """Their pixels are not kept, since a waiting request would hold far more than its size."""
+        assert isinstance(self._model, Decoder)
+        for each in placed:
+            each.image.check()
+        return PromptImages(placed, self._model, cache_salt)
 
     def _bad_words(self, params: SamplingParams) -> tuple[list[int], ...]:
         """A word has other tokens after a space than at the start of a line."""

@@ -79,6 +79,9 @@ class LLMEngine:
             choice = self._choices[output.sequence]
             if output.failed or output.finish_reason:
                 del self._choices[output.sequence]
+            if output.error:
+                outcomes.append((choice, output.error))
+                continue
             if output.failed and (cause := _grammar_failure(output.sequence)):
                 logger.warning("An answer is cut off, since its grammar cannot go on: %s", cause)
                 output.finish_reason = "length"

@@ -8,7 +8,9 @@ from pathlib import Path
 from stoker.backends.base import Backend, Chunk, StepBatch
 from stoker.backends.logits import max_logprob_rows
 from stoker.backends.sizing import CacheSize, allocate_and_warm_up, cache_bytes, longest_window
+from stoker.backends.towers import LoadedTower
 from stoker.engine.engine import Engine
+from stoker.engine.image_encoder import CACHE_BYTES, ImageEncoder
 from stoker.engine.kv_cache.connectors.base import KVConnector
 from stoker.engine.kv_cache.connectors.disk.connector import DiskConnector
 from stoker.engine.kv_cache.connectors.disk.entries import EntryFolder
@@ -30,6 +32,7 @@ def start_llm_engine(
     cache: CacheSize,
     disk_share: float = 1,
     draft: Draft | None = None,
+    tower: LoadedTower | None = None,
 ) -> LLMEngine:
     """`disk_share` is this model's part of `--kv-disk-cache-size`."""
     config = plan.config
@@ -49,8 +52,15 @@ def start_llm_engine(
             max_drafting_seqs=busy and busy - 1,
         )
         proposer = make_proposer(drafting, backend, limits, plan.model.vocab_size, draft)
-    inputs = InputProcessor(plan.renderer, plan.defaults, cache.max_model_len, config.seed)
-    return LLMEngine(Engine(backend, limits, proposer, connector), inputs, reader, plan.own_adapter)
+    inputs = InputProcessor(
+        plan.renderer, plan.defaults, cache.max_model_len, config.seed, plan.model
+    )
+    encoder = None
+    if tower:
+        encoder = ImageEncoder(tower, plan.model, CACHE_BYTES * config.enable_prefix_caching)
+    return LLMEngine(
+        Engine(backend, limits, proposer, connector, encoder), inputs, reader, plan.own_adapter
+    )
 
 
 def _scheduler_limits(plan: LLMPlan, backend: Backend, cache: CacheSize) -> SchedulerLimits:

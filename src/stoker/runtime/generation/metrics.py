@@ -75,6 +75,8 @@ class EngineMetrics:
         }
         if stats.connector is not None:
             totals["kv_disk_cache_unreadable"] = stats.connector.num_failed_loads
+        if stats.num_encoded_tiles is not None:
+            totals["encoded_image_tiles"] = stats.num_encoded_tiles
         self._totals.update(totals)
         if num_tokens := counters.computed_tokens - self._num_computed:
             self._histograms["iteration_tokens_total"].observe(num_tokens)

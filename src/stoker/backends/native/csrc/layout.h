@@ -150,10 +150,10 @@ typedef struct {
     const int16_t *queries;        /* [rows][padded] */
     const float *query_scales;     /* [rows]; they include the softmax scale, in base 2 */
     const int *positions;          /* [rows] */
+    const int *last_keys;          /* [rows]: the last that each sees */
     const uint32_t *const *chosen; /* [rows][blocks]: a bit for each key. NULL: all are chosen */
     const float *const *biases;    /* [rows][keys], added to the scores; in base 2. NULL for none */
     int rows, padded, element_bytes, window;
-    int ahead, last_key; /* a row sees so many later keys too, but none past that one */
     int first_key;
     const Page *pages[TILE_BLOCKS];    /* NULL where no row reaches */
     const Page *upcoming[TILE_BLOCKS]; /* what the thread is likely to read next; or NULL */

@@ -31,6 +31,7 @@ class KernelAttention:
     def __init__(self, device: Device, limits: Limits, spec: CacheSpec, num_heads: int) -> None:
         self._limits = limits
         self._window = spec.window
+        self._looks_ahead = spec.looks_ahead
         self._padded_size = max(triton.next_power_of_2(spec.head_size), 16)
         self._group = group = num_heads // spec.num_kv_heads
         if self._padded_size * _LEAST_TILE_ROWS > _TILE_VALUES:  # latent attention's one large head
@@ -57,7 +58,8 @@ class KernelAttention:
         most_sequences = min(num_tokens, self._limits.max_num_seqs)
         most_tiles = most_sequences + (num_tokens - most_sequences) // step
         tiles = np.stack([padded(each, most_tiles, 0) for each in fields], axis=1)
-        return [Launch(num_tokens, [tiles])]
+        ahead = [padded(batch.later_tokens(), num_tokens, 0)] if self._looks_ahead else []
+        return [Launch(num_tokens, [tiles, *ahead])]
 
     def bind(self, layer: LayerCache) -> RunLaunch:
         num_kv_heads, _, block_size, head_size = layer.values.shape
@@ -67,8 +69,8 @@ class KernelAttention:
         sizes = {"NUM_HEADS": num_heads, "HEAD_SIZE": head_size, "PADDED_SIZE": self._padded_size}
 
         def run(num_tokens: Hashable, arrays: Sequence[Tensor]) -> None:
-            (tiles,) = arrays
-            assert isinstance(num_tokens, int)
+            tiles, lookaheads, *_ = *arrays, None
+            assert isinstance(num_tokens, int) and tiles is not None
             num_parts = self._count_parts(num_tokens, len(tiles) * num_groups)
             results, log_totals = layer.outputs, None
             if num_parts > 1:
@@ -77,6 +79,7 @@ class KernelAttention:
                 log_totals = results.new_empty(shape)
             _attend[len(tiles), num_groups, num_parts](
                 *(layer.keys, layer.values, layer.queries, layer.sinks, results, log_totals, tiles),
+                lookaheads,
                 *(self._tables, layer.keys.stride(0), layer.scale, self._window or _NO_WINDOW),
                 **sizes,
                 GROUP=self._group,
@@ -114,6 +117,7 @@ def _attend(  # type: ignore[no-untyped-def]
     results,  # [tokens, heads, parts, head size]
     log_totals,  # [tokens, heads, parts]: of each part's softmax, if there are several
     tiles,
+    lookaheads,  # [tokens], or None
     tables,
     head_stride,
     scale,
@@ -150,13 +154,18 @@ def _attend(  # type: ignore[no-untyped-def]
     in_keys = columns[:, None] * BLOCK_SIZE + slots[None, :]
     in_values = slots[:, None] * HEAD_SIZE + columns[None, :]
     first_block = tl.maximum(first_position - window + 1, 0) // BLOCK_SIZE
-    for at in range(first_block + part, tl.cdiv(first_position + num_tokens, BLOCK_SIZE), PARTS):
+    ahead, end = tl.zeros([ROWS], tl.int32), first_position + num_tokens
+    if lookaheads is not None:
+        ahead = tl.load(lookaheads + first_token + tokens, tokens < num_tokens, 0).to(tl.int32)
+        end += tl.load(lookaheads + first_token + num_tokens - 1, num_tokens > 0, 0).to(tl.int32)
+    for at in range(first_block + part, tl.cdiv(end, BLOCK_SIZE), PARTS):
         block = kv_head * head_stride + tl.load(table + at).to(tl.int64) * (BLOCK_SIZE * HEAD_SIZE)
         k = tl.load(keys + block + in_keys, mask=columns[:, None] < HEAD_SIZE, other=0.0)
         v = tl.load(values + block + in_values, mask=in_head, other=0.0)
         scores = tl.dot(q, k, input_precision="ieee") * scale
         distances = (first_position + tokens)[:, None] - (at * BLOCK_SIZE + slots)[None, :]
-        scores = tl.where((distances >= 0) & (distances < window), scores, float("-inf"))
+        is_seen = (distances >= -ahead[:, None]) & (distances < window)
+        scores = tl.where(is_seen, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights, kept = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
         total = total * kept + tl.sum(weights, 1)

@@ -177,7 +177,7 @@ INLINE void attend_rows(int element_bytes, const QueryRows *q, int first_row, in
     for (int r = 0; r < rows; r++) {
         int position = q->positions[first_row + r];
         tile.first_key[r] = first_visible(position, q->window) - q->first_key;
-        tile.last_key[r] = min_int(position + q->ahead, q->last_key) - q->first_key;
+        tile.last_key[r] = q->last_keys[first_row + r] - q->first_key;
         earliest = min_int(earliest, tile.first_key[r]), latest = max_int(latest, tile.last_key[r]);
         is_masked |= tile.first_key[r] > 0 || tile.last_key[r] < KEY_TILE - 1;
     }

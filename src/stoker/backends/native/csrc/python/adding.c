@@ -196,10 +196,10 @@ PyObject *add_experts(PlanObject *self, PyObject *args) {
 PyObject *add_attention(PlanObject *self, PyObject *args) {
     Op op = {.kind = ATTENTION};
     PyObject *q, *k, *v, *sinks;
-    int is_sparse = false;
-    bool is_parsed = PyArg_ParseTuple(args, "OOOiOfi|p", &q, &k, &v, &op.cache, &sinks, &op.scale,
-                                      &op.output, &is_sparse);
-    op.is_sparse = is_sparse;
+    int is_sparse = false, looks_ahead = false;
+    bool is_parsed = PyArg_ParseTuple(args, "OOOiOfi|pp", &q, &k, &v, &op.cache, &sinks, &op.scale,
+                                      &op.output, &is_sparse, &looks_ahead);
+    op.is_sparse = is_sparse, op.looks_ahead = looks_ahead;
     return add(self,
                is_parsed && to_next_input(self, q, &op) && to_later_inputs(self, k, v, &op) &&
                    to_floats(self, sinks, OPTIONAL, &op.sinks),
@@ -283,6 +283,15 @@ PyObject *add_join(PlanObject *self, PyObject *args) {
 PyObject *add_position_gain(PlanObject *self, PyObject *args) {
     Op op = {.kind = POSITION_GAIN};
     return add(self, PyArg_ParseTuple(args, "fii", &op.scale, &op.period, &op.output), &op);
+}
+
+PyObject *add_clamp(PlanObject *self, PyObject *args) {
+    Op op = {.kind = CLAMP};
+    PyObject *x;
+    return add(self,
+               PyArg_ParseTuple(args, "Offi", &x, &op.low, &op.high, &op.output) &&
+                   to_next_input(self, x, &op),
+               &op);
 }
 
 PyObject *add_gather(PlanObject *self, PyObject *args) {

@@ -66,33 +66,54 @@ static PyObject *run_released(PlanObject *self, const char *(*function)(Plan *, 
     return none_or_raise(problem);
 }
 
-static PyObject *run(PlanObject *self, PyObject *args) {
-    enum { FIELDS = 11 };
+/* `step` has its pools, if any, and `held` whatever they need. */
+static PyObject *run_batch(PlanObject *self, PyObject *batch, PyObject *logits, Step *step,
+                           Held **held) {
+    enum { FIELDS = 12 };
     static const char *const names[FIELDS] = {"token_ids",    "positions",        "past_lens",
                                               "token_starts", "block_ids",        "block_starts",
                                               "wanted_rows",  "window_block_ids", "state_ids",
-                                              "num_drafted",  "adapter_slots"};
+                                              "num_drafted",  "adapter_slots",    "lookaheads"};
+    Ints *fields[FIELDS] = {&step->token_ids,    &step->positions,        &step->past_lens,
+                            &step->token_starts, &step->block_ids,        &step->block_starts,
+                            &step->wanted_rows,  &step->window_block_ids, &step->state_ids,
+                            &step->num_drafted,  &step->adapter_slots,    &step->lookaheads};
+    bool is_parsed = hold_array(held, logits, FLOATS, WRITE, &step->logits);
+    for (int i = 0; i < FIELDS && is_parsed; i++) {
+        PyObject *array = PyObject_GetAttrString(batch, names[i]);
+        is_parsed = array && copy_ints(held, array, fields[i]);
+        Py_XDECREF(array);
+    }
+    PyObject *result = is_parsed ? run_released(self, plan_run, step) : NULL;
+    for (int i = 0; i < FIELDS; i++) PyMem_Free((void *)fields[i]->data);
+    return result;
+}
+
+static PyObject *run(PlanObject *self, PyObject *args) {
     Step step = {0};
-    Ints *fields[FIELDS] = {&step.token_ids,    &step.positions,        &step.past_lens,
-                            &step.token_starts, &step.block_ids,        &step.block_starts,
-                            &step.wanted_rows,  &step.window_block_ids, &step.state_ids,
-                            &step.num_drafted,  &step.adapter_slots};
     PyObject *batch, *pools, *logits;
     Held *held = NULL;
-    bool is_parsed = PyArg_ParseTuple(args, "OO!O", &batch, &PyTuple_Type, &pools, &logits) &&
-                     hold_array(&held, logits, FLOATS, WRITE, &step.logits);
+    bool is_parsed = PyArg_ParseTuple(args, "OO!O", &batch, &PyTuple_Type, &pools, &logits);
     if (is_parsed && PyTuple_Size(pools) != KINDS)
         is_parsed = none_or_raise("there must be a pool for each kind of block");
     for (int kind = 0; kind < KINDS && is_parsed; kind++)
         is_parsed =
             hold_array(&held, PyTuple_GetItem(pools, kind), BYTES, WRITE, &step.pools[kind]);
-    for (int i = 0; i < FIELDS && is_parsed; i++) {
-        PyObject *array = PyObject_GetAttrString(batch, names[i]);
-        is_parsed = array && copy_ints(&held, array, fields[i]);
-        Py_XDECREF(array);
-    }
-    PyObject *result = is_parsed ? run_released(self, plan_run, &step) : NULL;
-    for (int i = 0; i < FIELDS; i++) PyMem_Free((void *)fields[i]->data);
+    PyObject *result = is_parsed ? run_batch(self, batch, logits, &step, &held) : NULL;
+    release_arrays(&held);
+    return result;
+}
+
+static PyObject *run_slice(PlanObject *self, PyObject *args) {
+    Slice slice;
+    Step step = {.slice = &slice};
+    PyObject *batch, *output;
+    Held *held = NULL;
+    if (!PyArg_ParseTuple(args, "OO(ii)(ii)(ii)", &batch, &output, &slice.ops.first, &slice.ops.end,
+                          &slice.rows.first, &slice.rows.end, &slice.wanted_rows.first,
+                          &slice.wanted_rows.end))
+        return NULL;
+    PyObject *result = run_batch(self, batch, output, &step, &held);
     release_arrays(&held);
     return result;
 }
@@ -209,6 +230,8 @@ static PyMethodDef methods[] = {
     METHOD(job_sizes),
     METHOD(block_bytes),
     METHOD(run),
+    METHOD(run_slice),
+    METHOD(add_clamp),
     METHOD(sample),
     METHOD(set_adapter),
     METHOD(add_head_linear),

@@ -84,7 +84,9 @@ static AttentionTask take_rows(const Attention *a, AttentionTask *task, const Me
     while (next.member < end && task->rows < most) {
         int count = min_int(member_rows(a, next.member) - next.first_row, most - task->rows);
         task->rows += count, next.first_row += count;
-        last_key = max_int(last_key, next.member->past + (next.first_row - 1) / a->group_size);
+        int last = (next.first_row - 1) / a->group_size;
+        last += lookahead(a->run, next.member->first_token + last);
+        last_key = max_int(last_key, next.member->past + last);
         if (next.first_row == member_rows(a, next.member)) next.member++, next.first_row = 0;
     }
     task->first_span = first_visible(position, a->cache->window) / KEY_SPAN;

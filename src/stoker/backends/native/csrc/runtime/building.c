@@ -22,7 +22,8 @@ Plan *plan_create(const Kernels *kernels, int threads) {
                    .pool = pool_create(threads),
                    .vocab_size = MAX_WIDTH,
                    .max_tokens = MAX_STEP_TOKENS,
-                   .max_length = MAX_STEP_TOKENS};
+                   .max_length = MAX_STEP_TOKENS,
+                   .gathered_rows = 1};
     if (plan->pool) return plan;
     free(plan);
     return NULL;
@@ -89,6 +90,9 @@ const char *plan_add(Plan *plan, Op op) {
         limit_tokens(plan, op.array.bytes / sizeof(float) / width);
     }
     if (op.kind == FULL_ATTENTION) plan->max_length = min_int(plan->max_length, op.max_length);
+    if (op.kind == GATHER)
+        plan->gathered_rows =
+            max_int(plan->gathered_rows, plan->buffers[op.output].width / op.inputs[0].width);
     if (op.kind == INDEX) {
         int element_bytes =
             (int)(sizeof(uint16_t) * BLOCK + sizeof(float) * BLOCK / op.indexer.group);

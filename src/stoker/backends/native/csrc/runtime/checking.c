@@ -201,6 +201,7 @@ static const char *check_elementwise(const Op *op, const Buffer *out) {
     if (op->kind == LAYER_NORM && !holds_floats(op->array, (size_t)2 * out->width))
         return "a norm's size is wrong";
     if (op->kind == GATHER && !out->wanted_only) return "a gather gives only the wanted rows";
+    if (op->kind == GATHER && out->width % op->inputs[0].width == 0) return NULL;
     if (op->kind == MULTIPLY && op->inputs[1].width != 1 && op->inputs[1].width != out->width)
         return "the factors differ in their widths";
     return op->inputs[0].width == out->width ? NULL : "the input and output differ in their widths";
@@ -248,6 +249,7 @@ const char *check_op(const Plan *plan, const Op *op) {
     case COPY:
     case ACTIVATE:
     case MULTIPLY:
+    case CLAMP:
     case LAYER_NORM:
     case GATHER: return check_elementwise(op, out);
     }

@@ -28,6 +28,13 @@ static void match_heads(const Run *run, int row, float *out) {
     run->plan->kernels->activate(SIGMOID, 0, out, heads, out);
 }
 
+static void clamp(const float *x, int width, float low, float high, float *out) {
+    for (int i = 0; i < width; i++) {
+        float raised = x[i] < low ? low : x[i];
+        out[i] = raised > high ? high : raised;
+    }
+}
+
 static void compute_rows(void *context, int task, int thread) {
     (void)thread;
     const Run *run = context;
@@ -42,6 +49,8 @@ static void compute_rows(void *context, int task, int thread) {
             kernels->activate(op->activation, op->scale, x, width, out);
         else if (op->kind == LAYER_NORM)
             kernels->layer_norm(x, width, op->array.data, op->scale, out);
+        else if (op->kind == CLAMP)
+            clamp(x, width, op->low, op->high, out);
         else if (op->kind == JOIN)
             join_heads(run, row, out);
         else if (op->kind == MATCH)

@@ -44,7 +44,7 @@ static void write_pages(const FullAttention *a, const Keys *keys, Range seen) {
 static void attend_rows(const FullAttention *a, const Keys *keys, Range rows, float *partials) {
     const Run *run = a->run;
     const Op *op = run->op;
-    int count = rows.end - rows.first, positions[TASK_ROWS];
+    int count = rows.end - rows.first, positions[TASK_ROWS], last_keys[TASK_ROWS];
     size_t places[TASK_ROWS]; /* of each row's head, within its token's row */
     int16_t *codes = (int16_t *)partial_at(partials, TASK_ROWS, a->padded);
     float scales[TASK_ROWS];
@@ -60,6 +60,7 @@ static void attend_rows(const FullAttention *a, const Keys *keys, Range rows, fl
                       run->plan->kernels->prepare_query(&a->heads[0].recipe, query,
                                                         angles_at(&a->heads[0], token),
                                                         sizeof(int16_t), codes + row * a->padded);
+        last_keys[row] = min_int(positions[row] + op->radius, keys->length - 1);
         partial_at(partials, row, a->padded)->exponent = -INFINITY;
         if (op->biases.data)
             biases[row] = (float *)op->biases.data + head * bias_stride(op->max_length) +
@@ -68,13 +69,12 @@ static void attend_rows(const FullAttention *a, const Keys *keys, Range rows, fl
     QueryRows queries = {.queries = codes,
                          .query_scales = scales,
                          .positions = positions,
+                         .last_keys = last_keys,
                          .biases = op->biases.data ? biases : NULL,
                          .rows = count,
                          .padded = a->padded,
                          .element_bytes = sizeof(int16_t),
-                         .window = op->radius + 1,
-                         .ahead = op->radius,
-                         .last_key = keys->length - 1};
+                         .window = op->radius + 1};
     Range seen = keys_seen(op, keys, positions[0], positions[count - 1]);
     for (int key = seen.first / KEY_TILE * KEY_TILE; key < seen.end; key += KEY_TILE) {
         queries.first_key = key;
@@ -98,9 +98,11 @@ static void attend_part(void *context, int task, int thread) {
     uint8_t *memory = (uint8_t *)a->run->plan->thread_memory.data + thread * a->thread_bytes;
     Keys keys = {starts[0], starts[1] - starts[0], task / a->parts % a->kv_heads,
                  memory + TASK_ROWS * row_bytes(a)};
-    int total = keys.length * a->group_size;
+    const Slice *slice = a->run->step->slice;
+    Range due = slice ? slice->rows : (Range){0, keys.length};
+    int first = due.first * a->group_size, total = (due.end - due.first) * a->group_size;
     Range blocks = share_of(ceil_div(total, TASK_ROWS), task % a->parts, a->parts);
-    Range rows = {blocks.first * TASK_ROWS, min_int(blocks.end * TASK_ROWS, total)};
+    Range rows = {first + blocks.first * TASK_ROWS, first + min_int(blocks.end * TASK_ROWS, total)};
     if (rows.first >= rows.end) return;
     write_pages(
         a, &keys,

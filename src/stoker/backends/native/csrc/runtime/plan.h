@@ -153,7 +153,8 @@ typedef struct {
  * COPY       output (+)= scale * x
  * ACTIVATE   output = activation(x); `scale` is SOFT_CAP's cap
  * MULTIPLY   output = x * y
- * GATHER     output = the wanted rows of x
+ * CLAMP      output = x, held between `low` and `high`
+ * GATHER     output = each wanted row of x, and beside it as many of the next as fill the output
  * IMPORT     output = the first rows of `array`
  * EXPORT     the first rows of `array` = x; `output` is x's buffer, which it leaves alone
  *
@@ -181,6 +182,7 @@ typedef enum {
     PLAIN_MLP,
     FULL_ATTENTION,
     LAYER_NORM,
+    CLAMP,
 } OpKind;
 
 typedef struct {
@@ -201,7 +203,8 @@ typedef struct {
     Span array; /* rows of floats, without padding */
     int period;
     Indexer indexer;
-    bool is_sparse;
+    bool is_sparse, looks_ahead;
+    float low, high;
     int radius, max_length;
     Span biases; /* [heads][bias_stride], in base 2, for offsets from -max_length on */
 } Op;
@@ -218,11 +221,18 @@ typedef struct {
     size_t count;
 } Ints;
 
+/* Part of a step of one sequence, with no cache and no adapter. Buffers keep their contents from
+ * one slice to the next. Only attention's keys and values, and what is gathered, are read whole. */
+typedef struct {
+    Range ops, rows, wanted_rows;
+} Slice;
+
 /* As stoker.backends.base.StepBatch. Its arrays must not change during the step. */
 typedef struct {
     Ints token_ids, positions, past_lens, token_starts, block_ids, block_starts, wanted_rows;
     Ints window_block_ids, state_ids;
-    Ints num_drafted, adapter_slots; /* may be empty */
+    Ints num_drafted, adapter_slots, lookaheads; /* may be empty */
+    const Slice *slice;                          /* NULL for all of it */
     Span pools[KINDS];
     Span logits; /* stands in for the last operation's output: [wanted rows][its stride] */
 } Step;
@@ -251,6 +261,7 @@ typedef struct {
     int vocab_size;    /* the smallest embedding's */
     size_t max_tokens; /* in a step */
     int max_length;    /* of a sequence's share of one */
+    int gathered_rows; /* the most that a GATHER takes for a wanted row */
     size_t journal_rows;
     size_t block_bytes[KINDS]; /* over all layers of the kind */
     Scratch thread_memory;

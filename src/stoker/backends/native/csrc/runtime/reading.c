@@ -12,7 +12,7 @@ typedef struct {
     const Attention *a;
     const AttentionTask *task;
     const Member *members[TASK_ROWS];
-    int positions[TASK_ROWS], heads[TASK_ROWS];
+    int positions[TASK_ROWS], last_keys[TASK_ROWS], heads[TASK_ROWS];
     int member_ends[TASK_ROWS];        /* the row after the last of the same member */
     const uint32_t *chosen[TASK_ROWS]; /* if attention is sparse */
     Range keys;
@@ -39,6 +39,7 @@ static void list_readers(Readers *r) {
         for (; row < end; row++, own++) {
             r->members[row] = member, r->member_ends[row] = end;
             r->positions[row] = member->past + own / group_size;
+            r->last_keys[row] = r->positions[row] + lookahead(r->a->run, token_of(r, row));
             r->heads[row] = task->kv_head * group_size + own % group_size;
         }
     }
@@ -72,7 +73,7 @@ static bool advance(const Readers *r, Reading *reading) {
             while (end < rows && share_tile(r->members[first], r->members[end], key))
                 end = r->member_ends[end];
             int earliest = max_int(first_visible(r->positions[first], r->a->cache->window), key);
-            int latest = min_int(r->positions[end - 1], key + KEY_TILE - 1);
+            int latest = min_int(r->last_keys[end - 1], key + KEY_TILE - 1);
             if (earliest > latest) continue;
             *reading = (Reading){key, {first, end}, {earliest / BLOCK, latest / BLOCK + 1}};
             return true;
@@ -127,12 +128,12 @@ static void read_tile(const Readers *r, const Reading *reading, Lookahead *ahead
     QueryRows queries = {.queries = codes + first * a->padded,
                          .query_scales = scales + first,
                          .positions = r->positions + first,
+                         .last_keys = r->last_keys + first,
                          .chosen = is_sparse(a->run) ? r->chosen + first : NULL,
                          .rows = reading->rows.end - first,
                          .padded = a->padded,
                          .element_bytes = a->cache->element_bytes,
                          .window = a->cache->window,
-                         .last_key = MAX_POSITION + MAX_STEP_TOKENS,
                          .first_key = reading->first_key};
     for (int block = reading->blocks.first; block < reading->blocks.end; block++) {
         queries.pages[block % TILE_BLOCKS] = page_at(a, r->members[first], r->task->kv_head, block);

@@ -24,9 +24,10 @@ typedef struct {
     const Step *step;
     Op *op;
     Rows inputs[MAX_INPUTS], output;
+    Range due; /* where those are among their buffers' rows */
 } Run;
 
-Rows buffer_rows(const Plan *plan, const Step *step, int buffer);
+Rows buffer_rows(const Plan *plan, const Step *step, int buffer); /* all, also in a slice */
 
 static inline int sequence_of(const Step *step, int token) {
     int low = 0, high = (int)step->past_lens.count;
@@ -35,6 +36,12 @@ static inline int sequence_of(const Step *step, int token) {
         *(step->token_starts.data[middle] <= token ? &low : &high) = middle;
     }
     return low;
+}
+
+/* The later tokens that one sees. */
+static inline int lookahead(const Run *run, int token) {
+    return run->op->looks_ahead && run->step->lookaheads.count ? run->step->lookaheads.data[token]
+                                                               : 0;
 }
 
 static inline int longest_chunk(const Step *step) {

@@ -23,6 +23,52 @@ static bool are_blocks(const Plan *plan, const Step *step, BlockKind kind, Ints 
     return !bytes || (ids.count == count && all_below(ids, step->pools[kind].bytes / bytes));
 }
 
+static bool is_range(Range range, size_t count) {
+    return range.first >= 0 && range.first <= range.end && (size_t)range.end <= count;
+}
+
+static bool can_be_sliced(const Op *op) {
+    switch (op->kind) {
+    case LINEAR:
+    case GATED_MLP:
+    case PLAIN_MLP:
+    case FULL_ATTENTION:
+    case LAYER_NORM:
+    case COPY:
+    case ACTIVATE:
+    case MULTIPLY:
+    case CLAMP:
+    case JOIN:
+    case GATHER:
+    case IMPORT: return true;
+    default: return false;
+    }
+}
+
+static const char *check_slice(const Plan *plan, const Step *step) {
+    const Slice *slice = step->slice;
+    if (step->past_lens.count != 1 || step->adapter_slots.count || step->num_drafted.count)
+        return "a slice is of one sequence, with no adapter and no draft";
+    if (!is_range(slice->ops, plan->num_ops) || !is_range(slice->rows, step->token_ids.count) ||
+        !is_range(slice->wanted_rows, step->wanted_rows.count))
+        return "the slice is out of range";
+    for (int i = slice->ops.first; i < slice->ops.end; i++)
+        if (!can_be_sliced(&plan->ops[i])) return "an operation cannot be sliced";
+    return NULL;
+}
+
+/* Each token's last key lies in its own chunk, and is not before that of the token before it. */
+static bool are_lookaheads(const Step *step) {
+    const int32_t *ahead = step->lookaheads.data, *starts = step->token_starts.data;
+    if (step->lookaheads.count != step->token_ids.count) return !step->lookaheads.count;
+    for (size_t i = 0; i < step->past_lens.count; i++)
+        for (int token = starts[i]; token < starts[i + 1]; token++)
+            if (ahead[token] < 0 || ahead[token] >= starts[i + 1] - token ||
+                (token > starts[i] && ahead[token] < ahead[token - 1] - 1))
+                return false;
+    return true;
+}
+
 static const char *check_step(const Plan *plan, const Step *step) {
     const Op *last = plan->num_ops ? &plan->ops[plan->num_ops - 1] : NULL;
     if (!last || last->kind == EXPORT || !plan->buffers[last->output].wanted_only)
@@ -58,11 +104,13 @@ static const char *check_step(const Plan *plan, const Step *step) {
             ceil_div(length, BLOCK) > step->block_starts.data[i + 1] - step->block_starts.data[i])
             return "a sequence has too few blocks";
     }
-    if (step->wanted_rows.count > tokens || !all_below(step->wanted_rows, tokens))
+    if (!are_lookaheads(step)) return "a lookahead is missing or out of range";
+    size_t firsts = tokens < (size_t)plan->gathered_rows ? 0 : tokens - (plan->gathered_rows - 1);
+    if (step->wanted_rows.count > tokens || !all_below(step->wanted_rows, firsts))
         return "a wanted row is out of range";
     size_t row_bytes = sizeof(float) * buffer_stride(&plan->buffers[last->output]);
-    return step->logits.bytes < step->wanted_rows.count * row_bytes ? "the logits do not fit"
-                                                                    : NULL;
+    if (step->logits.bytes < step->wanted_rows.count * row_bytes) return "the logits do not fit";
+    return step->slice ? check_slice(plan, step) : NULL;
 }
 
 Rows buffer_rows(const Plan *plan, const Step *step, int index) {
@@ -76,10 +124,22 @@ Rows buffer_rows(const Plan *plan, const Step *step, int index) {
     };
 }
 
+/* The rows of the output that an operation is to write. Attention finds its own in a slice. */
+static Range rows_due(const Plan *plan, const Step *step, const Op *op) {
+    if (!step->slice || op->kind == FULL_ATTENTION)
+        return (Range){0, buffer_rows(plan, step, op->output).count};
+    return plan->buffers[op->output].wanted_only ? step->slice->wanted_rows : step->slice->rows;
+}
+
+static Rows some_of(Rows rows, Range range) {
+    return (Rows){row_at(&rows, range.first), rows.stride, range.end - range.first, rows.width};
+}
+
 Heads heads_of(const Run *run, int input) {
     const Operand *operand = &run->op->inputs[input];
     Rows angles = {0};
-    if (operand->angles != NO_BUFFER) angles = buffer_rows(run->plan, run->step, operand->angles);
+    if (operand->angles != NO_BUFFER)
+        angles = some_of(buffer_rows(run->plan, run->step, operand->angles), run->due);
     return (Heads){
         {operand->head_size, operand->norm.weight.data, operand->norm.eps, angles.width / 2},
         angles};
@@ -122,9 +182,12 @@ static void write_gains(const Run *run) {
 }
 
 static void gather_rows(const Run *run) {
+    const int32_t *wanted = run->step->wanted_rows.data + run->due.first;
+    int width = run->inputs[0].width;
     for (int row = 0; row < run->output.count; row++)
-        memcpy(row_at(&run->output, row), row_at(&run->inputs[0], run->step->wanted_rows.data[row]),
-               sizeof(float) * run->output.width);
+        for (int part = 0; part < run->output.width / width; part++)
+            memcpy(row_at(&run->output, row) + part * width,
+                   row_at(&run->inputs[0], wanted[row] + part), sizeof(float) * width);
 }
 
 static void copy_rows(Rows to, Rows from) {
@@ -132,14 +195,16 @@ static void copy_rows(Rows to, Rows from) {
         memcpy(row_at(&to, row), row_at(&from, row), sizeof(float) * to.width);
 }
 
-static Rows array_like(const Op *op, Rows rows) {
-    return (Rows){op->array.data, rows.width, rows.count, rows.width};
+static Rows array_like(const Run *run, Rows rows) {
+    return some_of((Rows){run->op->array.data, rows.width, 0, rows.width}, run->due);
 }
 
 static Run start_run(Plan *plan, const Step *step, Op *op) {
-    Run run = {plan, step, op, .output = buffer_rows(plan, step, op->output)};
+    Run run = {plan, step, op, .due = rows_due(plan, step, op)};
+    run.output = some_of(buffer_rows(plan, step, op->output), run.due);
     for (int i = 0; i < op->num_inputs; i++) {
         run.inputs[i] = buffer_rows(plan, step, op->inputs[i].buffer);
+        if (op->kind != GATHER) run.inputs[i] = some_of(run.inputs[i], run.due);
         run.inputs[i].data += op->inputs[i].start;
         run.inputs[i].width = op->inputs[i].width;
     }
@@ -166,11 +231,12 @@ static bool run_op(Plan *plan, const Step *step, Op *op) {
     case JOIN:
     case MATCH:
     case LAYER_NORM:
+    case CLAMP:
     case MULTIPLY: run_elementwise(&run); break;
     case POSITION_GAIN: write_gains(&run); break;
     case GATHER: gather_rows(&run); break;
-    case IMPORT: copy_rows(run.output, array_like(op, run.output)); break;
-    case EXPORT: copy_rows(array_like(op, run.inputs[0]), run.inputs[0]); break;
+    case IMPORT: copy_rows(run.output, array_like(&run, run.output)); break;
+    case EXPORT: copy_rows(array_like(&run, run.inputs[0]), run.inputs[0]); break;
     }
     return true;
 }
@@ -187,7 +253,8 @@ const char *plan_run(Plan *plan, const Step *step) {
     }
     if (!list_adapted_rows(plan, step)) return OUT_OF_MEMORY;
     pool_forget_jobs(plan->pool);
-    for (int i = 0; i < plan->num_ops && !problem; i++)
+    Range ops = step->slice ? step->slice->ops : (Range){0, plan->num_ops};
+    for (int i = ops.first; i < ops.end && !problem; i++)
         if (!run_op(plan, step, &plan->ops[i])) problem = OUT_OF_MEMORY;
     plan->journal_rows = problem ? 0 : count_drafted(step);
     pool_rest(plan->pool);
