@@ -285,6 +285,12 @@ class Recorder(ValueRecorder):
         )
         return whole(output)
 
+    def float_linear(self, x: Value, layer: Linear) -> Value:
+        panels, bias = router_panels(layer, self._tensors)
+        self.router_bytes += panels.nbytes
+        width = layer.weight.shape[0]
+        return self._apply(self._plan.add_float_linear, [x], panels, bias, width=width)
+
     def clamp(self, x: Value, low: Weight, high: Weight) -> Value:
         limits = (self._tensors.read(each).item() for each in (low, high))
         return self._apply(self._plan.add_clamp, [x], *limits)

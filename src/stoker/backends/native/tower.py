@@ -33,7 +33,8 @@ class NativeTower:
             most = tower.max_len
             recorder = Recorder(plan, packer.tensors, "int8", tower.num_layers, most, most)
             recorder.finish(tower(recorder))
-            check_weights_fit(packed_bytes(dict.fromkeys(recorder.stacks, Precision(8))), "int8")
+            size = packed_bytes(dict.fromkeys(recorder.stacks, Precision(8)))
+            check_weights_fit(size + recorder.router_bytes, "int8")
             recorder.tape.play(
                 load_matrices(config, checkpoint, tower, "int8", recorder.stacks, packer, nodes)
             )

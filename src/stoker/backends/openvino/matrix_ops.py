@@ -47,6 +47,10 @@ class MatrixOps:
     def linear(self, x: Node, layer: Linear) -> Node:
         return self._product(x, [layer])
 
+    def float_linear(self, x: Node, layer: Linear) -> Node:
+        matrix = weights.matrix([layer.weight], "float", self._tensors, self._pool)
+        return self._biased(opset.matmul(x, matrix, False, True), [layer])
+
     def linears(self, x: Node, layers: Sequence[Linear]) -> list[Node]:
         sizes = [layer.weight.shape[0] for layer in layers]
         product = self._product(x, layers)
@@ -71,8 +75,7 @@ class MatrixOps:
         return self.linear(gated(gates, ups, mlp.gating), mlp.down)
 
     def experts(self, x: Node, routed: Node, experts: Experts) -> Node:
-        router = weights.matrix([experts.router.weight], "float", self._tensors, self._pool)
-        scores = self._biased(opset.matmul(routed, router, False, True), [experts.router])
+        scores = self.float_linear(routed, experts.router)
         scales = self._constant(experts.scales, -1) if experts.scales else None
         bias = self._constant(experts.choice.bias, 1, -1) if experts.choice else None
         routing, mlps = Routing(scores, experts, scales, bias), experts.mlps

@@ -303,6 +303,8 @@ class Recorder:
         self.end_stretch()  # so that the layers share one compiled function
         return attended
 
+    float_linear = linear  # a tower is never quantised here
+
     def clamp(self, x: Value, low: Weight, high: Weight) -> Value:
         limits = (self._weights.tensors.read(each).item() for each in (low, high))
         return self._call(x.width, torch.clamp, x, *limits)

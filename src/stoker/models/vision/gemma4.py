@@ -114,7 +114,7 @@ class _Gemma4(Tower):
         return {PLACES: rows, _GAINS: gains, _OFFSETS: np.broadcast_to(-bias * scale, rows.shape)}
 
     def embed(self, ops: Ops[Value]) -> Value:
-        return self.placed(ops, ops.linear(self.patches(ops), Linear(self.embedding)))
+        return self.placed(ops, ops.float_linear(self.patches(ops), Linear(self.embedding)))
 
     def project(self, ops: Ops[Value], values: list[Value]) -> Value:
         gains = ops.step_input(StepInput(_GAINS, self.embedding.shape[0]))
@@ -133,7 +133,9 @@ class _Unified(Tower):
         return {PLACES: tables[0][places[:, COLUMN], 0] + tables[0][places[:, ROW], 1]}
 
     def embed(self, ops: Ops[Value]) -> Value:
-        x = ops.linear(ops.layer_norm(self.patches(ops), self.norms[0]), self.patch_projection)
+        x = ops.float_linear(
+            ops.layer_norm(self.patches(ops), self.norms[0]), self.patch_projection
+        )
         return ops.layer_norm(self.placed(ops, ops.layer_norm(x, self.norms[1])), self.norms[2])
 
     def project(self, ops: Ops[Value], values: list[Value]) -> Value:

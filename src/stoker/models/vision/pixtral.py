@@ -54,7 +54,9 @@ class _Pixtral(Tower):
     projector: PlainMlp
 
     def embed(self, ops: Ops[Value]) -> Value:
-        return ops.rms_norm(ops.linear(self.patches(ops), Linear(self.embedding)), self.first_norm)
+        return ops.rms_norm(
+            ops.float_linear(self.patches(ops), Linear(self.embedding)), self.first_norm
+        )
 
     def project(self, ops: Ops[Value], values: list[Value]) -> Value:
         merged = ops.merge_rows(ops.rms_norm(values[0], self.final_norm), self.merge**2)

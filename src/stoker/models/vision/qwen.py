@@ -64,7 +64,7 @@ class _Qwen(Tower):
         return {PLACES: stretched[places[:, COLUMN], places[:, ROW]]}
 
     def embed(self, ops: Ops[Value]) -> Value:
-        return self.placed(ops, ops.linear(self.patches(ops), self.patch_projection))
+        return self.placed(ops, ops.float_linear(self.patches(ops), self.patch_projection))
 
     def run_layer(self, number: int, ops: Ops[Value], values: list[Value]) -> list[Value]:
         values = super().run_layer(number, ops, values)

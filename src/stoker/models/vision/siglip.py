@@ -49,7 +49,7 @@ class _Siglip(Tower):
         return {PLACES: tables[0][places[:, ROW] * side + places[:, COLUMN]]}
 
     def embed(self, ops: Ops[Value]) -> Value:
-        return self.placed(ops, ops.linear(self.patches(ops), self.patch_projection))
+        return self.placed(ops, ops.float_linear(self.patches(ops), self.patch_projection))
 
     def project(self, ops: Ops[Value], values: list[Value]) -> Value:
         x = ops.layer_norm(values[0], self.final_norm)

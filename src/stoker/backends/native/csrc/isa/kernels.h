@@ -55,8 +55,8 @@ typedef struct {
                    int count, int first_row, float *sums);
 
     /* One panel of a router, and of its `bias` if any, times `rows` rows of floats. */
-    void (*score_experts)(const float *panel, const float *bias, const float *x, size_t stride,
-                          int width, int rows, Destination scores);
+    void (*multiply_floats)(const float *panel, const float *bias, const float *x, size_t stride,
+                            int width, int rows, Destination scores);
     /* Adds each row of `sums`, times its visit's weight, onto that visit's row of `out`. */
     void (*add_visits)(const float *sums, const Visit *visits, int count, Destination out);
 

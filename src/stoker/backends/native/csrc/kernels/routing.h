@@ -1,11 +1,12 @@
-/* The two ends of a mixture of experts: the router's scores, and the weighted sum. */
+/* The two ends of a mixture of experts: the router's scores, and the weighted sum. The first is a
+ * product in floats, which a vision tower's patches take too. */
 #pragma once
 
 #define ROUTER_VECS (ROUTER_PANEL / LANES)
 
-/* Each lane sums one expert's products in the order of the inputs. */
-INLINE void score_tile(int rows, const float *panel, const float *bias, const float *x,
-                       size_t stride, int width, Destination scores) {
+/* Each lane sums one output's products in the order of the inputs. */
+INLINE void multiply_float_tile(int rows, const float *panel, const float *bias, const float *x,
+                                size_t stride, int width, Destination scores) {
     vf sums[TILE_ROWS][ROUTER_VECS];
     UNROLLED_FOR (int r = 0; r < rows; r++)
         UNROLLED_FOR (int v = 0; v < ROUTER_VECS; v++)
@@ -22,12 +23,12 @@ INLINE void score_tile(int rows, const float *panel, const float *bias, const fl
             store_f(scores.first_row + r * scores.stride + v * LANES, sums[r][v]);
 }
 
-static void score_experts(const float *panel, const float *bias, const float *x, size_t stride,
-                          int width, int rows, Destination scores) {
+static void multiply_floats(const float *panel, const float *bias, const float *x, size_t stride,
+                            int width, int rows, Destination scores) {
     for (int row = 0; row < rows; row += TILE_ROWS) {
         Destination tile = {scores.first_row + row * scores.stride, scores.stride};
-        WITH_CONSTANT_ROWS(min_int(rows - row, TILE_ROWS), TILE_ROWS, score_tile, panel, bias,
-                           x + row * stride, stride, width, tile)
+        WITH_CONSTANT_ROWS(min_int(rows - row, TILE_ROWS), TILE_ROWS, multiply_float_tile, panel,
+                           bias, x + row * stride, stride, width, tile)
     }
 }
 

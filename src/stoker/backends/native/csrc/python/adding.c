@@ -285,6 +285,17 @@ PyObject *add_position_gain(PlanObject *self, PyObject *args) {
     return add(self, PyArg_ParseTuple(args, "fii", &op.scale, &op.period, &op.output), &op);
 }
 
+PyObject *add_float_linear(PlanObject *self, PyObject *args) {
+    Op op = {.kind = FLOAT_LINEAR};
+    PyObject *x, *weights, *bias;
+    return add(self,
+               PyArg_ParseTuple(args, "OOOi", &x, &weights, &bias, &op.output) &&
+                   to_next_input(self, x, &op) &&
+                   to_floats(self, weights, READ, &op.router.weights) &&
+                   to_floats(self, bias, OPTIONAL, &op.router.bias),
+               &op);
+}
+
 PyObject *add_clamp(PlanObject *self, PyObject *args) {
     Op op = {.kind = CLAMP};
     PyObject *x;

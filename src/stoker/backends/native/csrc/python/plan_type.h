@@ -25,6 +25,6 @@ static inline bool is_tuple(PyObject *object) {
 /* adding.c */
 typedef PyObject *PlanMethod(PlanObject *self, PyObject *args);
 PlanMethod add_buffer, add_cache, add_embed, add_angles, add_linear, add_mlp, add_experts,
-    add_attention, add_delta, add_copy, add_activation, add_multiply, add_clamp, add_gather,
-    add_import, add_export, add_head_linear, add_join, add_position_gain, add_index, add_match,
-    add_plain_mlp, add_layer_norm, add_full_attention, set_adapter;
+    add_attention, add_delta, add_copy, add_activation, add_multiply, add_clamp, add_float_linear,
+    add_gather, add_import, add_export, add_head_linear, add_join, add_position_gain, add_index,
+    add_match, add_plain_mlp, add_layer_norm, add_full_attention, set_adapter;

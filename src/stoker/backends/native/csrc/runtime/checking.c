@@ -93,6 +93,14 @@ static const char *check_product(const Op *op, const Buffer *out, int count) {
     return outputs == out->width ? NULL : "the matrix does not fit its output";
 }
 
+static const char *check_float_product(const Op *op, const Buffer *out) {
+    size_t padded = round_up(out->width, ROUTER_PANEL);
+    return holds_floats(op->router.weights, padded * op->inputs[0].width) &&
+                   is_absent_or_holds(op->router.bias, padded)
+               ? NULL
+               : "the matrix does not fit its input and its output";
+}
+
 static const char *check_experts(const Op *op, const Buffer *out) {
     const Router *router = &op->router;
     if (!is_within(router->experts, 1, MAX_EXPERTS) ||
@@ -229,6 +237,7 @@ const char *check_op(const Plan *plan, const Op *op) {
     case LINEAR:
     case PLAIN_MLP:
     case GATED_MLP: return check_product(op, out, 1);
+    case FLOAT_LINEAR: return check_float_product(op, out);
     case EXPERTS: return check_experts(op, out);
     case ATTENTION: return check_attention(plan, op, out);
     case DELTA: return check_delta(op, out);

@@ -42,7 +42,7 @@ static void score_rows(void *context, int task, int thread) {
     const float *weights = m->router->weights.data, *bias = m->router->bias.data;
     int panels = m->score_stride / ROUTER_PANEL;
     int row = task / panels * ROUTE_ROWS, expert = task % panels * ROUTER_PANEL;
-    m->run->plan->kernels->score_experts(
+    m->run->plan->kernels->multiply_floats(
         weights + (size_t)expert * x->width, bias ? bias + expert : NULL, row_at(x, row), x->stride,
         x->width, min_int(ROUTE_ROWS, m->rows - row),
         (Destination){m->scores + (size_t)row * m->score_stride + expert, m->score_stride});

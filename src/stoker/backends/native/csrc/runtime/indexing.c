@@ -77,9 +77,9 @@ static void score_groups(const Indexing *x, int sequence, int token, int count, 
         for (int head = 0; head < x->heads; head += ROUTER_PANEL) {
             float products[BLOCK * ROUTER_PANEL];
             int rows = min_int(BLOCK / group, count - first);
-            x->run->plan->kernels->score_experts(panels + head * size, NULL,
-                                                 group_key(x, sequence, first * group), size, size,
-                                                 rows, (Destination){products, ROUTER_PANEL});
+            x->run->plan->kernels->multiply_floats(
+                panels + head * size, NULL, group_key(x, sequence, first * group), size, size, rows,
+                (Destination){products, ROUTER_PANEL});
             for (int i = 0; i < rows * ROUTER_PANEL; i++)
                 scores[first + i / ROUTER_PANEL].value += products[i] > 0 ? products[i] : 0;
         }

@@ -133,6 +133,7 @@ typedef struct {
  * EMBED      output = scale * matrix[token]
  * ANGLES     output = scale * (cosines, then sines) of position * frequencies
  * LINEAR     output (+)= scale * matrix(x)
+ * FLOAT_LINEAR  output = x times the weights of `router`, plus its bias
  * GATED_MLP  output (+)= scale * down(gating(gate, up)), where matrix(x) gives GROUP gates, then
  *            GROUP ups, and so on
  * EXPERTS    the same, summed over the experts that the router chooses from y
@@ -183,6 +184,7 @@ typedef enum {
     FULL_ATTENTION,
     LAYER_NORM,
     CLAMP,
+    FLOAT_LINEAR,
 } OpKind;
 
 typedef struct {

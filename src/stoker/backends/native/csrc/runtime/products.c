@@ -8,6 +8,7 @@ enum {
     LEAST_QUANTIZED = 16, /* groups, over all of a task's rows: less is not worth handing over */
     LEAST_GROUPS = 4,     /* of a panel, in one task */
     LEAST_ROWS = 8,       /* in a block that was made smaller for the sake of more tasks */
+    FLOAT_ROWS = 96,      /* that share one pass over a panel of floats */
     TASKS_PER_THREAD = 2
 };
 
@@ -207,4 +208,22 @@ bool run_product(const Run *run) {
         p = (Product){.run = run, .matrix = down, .input = gated, .rows = p.rows};
     }
     return multiply(&p, op->kind == LINEAR ? &op->matrix : &op->down);
+}
+
+static void multiply_float_panel(void *context, int task, int thread) {
+    (void)thread;
+    const Run *run = context;
+    const Rows *x = run->inputs;
+    const float *weights = run->op->router.weights.data, *bias = run->op->router.bias.data;
+    int panels = ceil_div(run->output.width, ROUTER_PANEL);
+    int row = task / panels * FLOAT_ROWS, first = task % panels * ROUTER_PANEL;
+    run->plan->kernels->multiply_floats(
+        weights + (size_t)first * x->width, bias ? bias + first : NULL, row_at(x, row), x->stride,
+        x->width, min_int(FLOAT_ROWS, x->count - row),
+        (Destination){row_at(&run->output, row) + first, run->output.stride});
+}
+
+void run_float_product(const Run *run) {
+    int tasks = ceil_div(run->output.count, FLOAT_ROWS) * ceil_div(run->output.width, ROUTER_PANEL);
+    pool_run(run->plan->pool, multiply_float_panel, (void *)run, tasks);
 }

@@ -75,6 +75,8 @@ static inline const float *angles_at(const Heads *heads, int row) {
 void run_elementwise(
     const Run *run); /* elementwise.c: all that take each row alone, but products */
 
+void run_float_product(const Run *run); /* products.c */
+
 /* Each is false if memory ran out. */
 bool run_product(const Run *run);        /* products.c: LINEAR and the MLPs */
 bool run_head_products(const Run *run);  /* head_products.c */

@@ -32,6 +32,7 @@ static bool can_be_sliced(const Op *op) {
     case LINEAR:
     case GATED_MLP:
     case PLAIN_MLP:
+    case FLOAT_LINEAR:
     case FULL_ATTENTION:
     case LAYER_NORM:
     case COPY:
@@ -220,6 +221,7 @@ static bool run_op(Plan *plan, const Step *step, Op *op) {
     case LINEAR:
     case PLAIN_MLP:
     case GATED_MLP: return run_product(&run);
+    case FLOAT_LINEAR: run_float_product(&run); break;
     case HEAD_LINEAR: return run_head_products(&run);
     case EXPERTS: return run_experts(&run);
     case ATTENTION: return run_attention(&run);
