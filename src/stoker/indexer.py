@@ -66,8 +66,8 @@ class KVIndexer:
         encodings, _ = encode_for_scoring(self._renderer(base or model_name), request)
         salt = cache_salt or request.cache_salt
         return best_scores(
-            self.score_tokens(token_ids, model_name, pod_identifiers, cache_salt=salt)
-            for token_ids in encodings
+            self.score_tokens(each.token_ids, model_name, pod_identifiers, cache_salt=salt)
+            for each in encodings
         )
 
     def score_tokens(

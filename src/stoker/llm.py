@@ -1,8 +1,10 @@
 """Offline batches, in the caller's process."""
 
+import asyncio
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from numbers import Integral
@@ -13,7 +15,10 @@ from tqdm.auto import tqdm
 from stoker.checkpoint.adapter.files import locate_adapter
 from stoker.config.engine import EngineConfig
 from stoker.config.lora import LoRAModule
+from stoker.config.media import checked_domains
 from stoker.engine.adapters import Adapter
+from stoker.multimodal.fetch import ImageFetcher
+from stoker.multimodal.objects import read_multi_modal_data, read_pil_parts
 from stoker.protocol.errors import RequestError
 from stoker.protocol.outputs import Delta, FinishReason, Logprob, TokenLogprobs, join_deltas
 from stoker.protocol.request import ChatPrompt, GenerationRequest, Prompt, TextPrompt, TokenPrompt
@@ -71,6 +76,7 @@ class LLM:
             name: os.fspath(value) if isinstance(value, os.PathLike) else value
             for name, value in {"model": model, **options}.items()
         }
+        self._media_domains = checked_domains(settings.pop("allowed_media_domains", None) or ())
         self._engine = load_llm_engine(EngineConfig(**settings))
         self._lock = threading.Lock()
         self._enable_lora = bool(options.get("enable_lora"))
@@ -86,7 +92,11 @@ class LLM:
         priority: int | Sequence[int] | None = None,
         lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
     ) -> list[RequestOutput]:
-        """Continues each prompt: text, token ids, or `{"prompt_token_ids": [...]}`."""
+        """Continues each prompt: text, token ids, or `{"prompt_token_ids": [...]}`.
+
+        With images, it is `{"prompt": text, "multi_modal_data": {"image": [...]}}`, and the text
+        has the model's placeholder for each.
+        """
         given = [prompts] if isinstance(prompts, str | Mapping) else _to_list(prompts, "prompts")
         if given and isinstance(given[0], Integral):
             given = [given]
@@ -112,7 +122,7 @@ class LLM:
         conversations = given if given and isinstance(given[0], list | tuple) else [given]
         batch = [
             ChatPrompt(
-                _to_list(conversation, "a conversation"),
+                read_pil_parts(_to_list(conversation, "a conversation")),
                 tools=tools,
                 add_generation_prompt=add_generation_prompt and not continue_final_message,
                 continue_final_message=continue_final_message,
@@ -120,7 +130,14 @@ class LLM:
             )
             for conversation in conversations
         ]
+        if self._media_domains:
+            with ThreadPoolExecutor(1) as thread:  # the caller's may run an event loop already
+                batch = thread.submit(asyncio.run, self._with_fetched_images(batch)).result()
         return self._run(batch, sampling_params, use_tqdm, cache_salt, priority, lora_request)
+
+    async def _with_fetched_images(self, batch: list[ChatPrompt]) -> list[ChatPrompt]:
+        fetcher = ImageFetcher(self._media_domains)
+        return [await fetcher.inline(prompt) for prompt in batch]
 
     def _run(
         self,
@@ -203,6 +220,14 @@ def _to_lora_requests(given: object, count: int) -> dict[int, LoRARequest]:
 
 
 def _to_prompt(given: Any) -> Prompt:
+    if isinstance(given, Mapping) and "multi_modal_data" in given:
+        rest = {key: value for key, value in given.items() if key != "multi_modal_data"}
+        prompt, images = _to_prompt(rest), read_multi_modal_data(given["multi_modal_data"] or {})
+        if isinstance(prompt, TextPrompt):
+            return TextPrompt(prompt.text, images=images)
+        if images:
+            raise RequestError("multi_modal_data needs a prompt that is text, not token ids")
+        return prompt
     if isinstance(given, Mapping):
         if len(given) != 1 or not given.keys() <= {"prompt", "prompt_token_ids"}:
             raise RequestError("a prompt dict must hold only 'prompt' or 'prompt_token_ids'")

@@ -12,7 +12,7 @@ from stoker.cli.options import JSON_OPTIONS, VARIABLE
 from stoker.cli.vllm_options import UNUSED_FLAGS
 
 _MODEL, _NAMES, _KEYS = "--model", "--served-model-name", "--api-key"
-_ADAPTERS = "--lora-modules"
+_ADAPTERS, _DOMAINS = "--lora-modules", "--allowed-media-domains"
 _JSON_FLAGS = [f"--{name.replace('_', '-')}" for name in JSON_OPTIONS]
 
 
@@ -81,6 +81,8 @@ def _respelled(words: Sequence[str], parameters: Sequence[Any]) -> list[str]:
         arguments[:] = [each for each in arguments if each not in taken]
 
     take_as_values(_ADAPTERS, lambda word: "=" in word or word.startswith(("{", "[")))
+    if not is_model_argument or any(flag != _DOMAINS for _, flag in arguments):
+        take_as_values(_DOMAINS)  # else the model is among them
     if has_model_flag:  # without it, `--api-key KEY MODEL` names a model
         take_as_values(_KEYS)
     # In `--served-model-name NAME MODEL`, and where the flag is repeated, what follows is a model.

@@ -20,6 +20,7 @@ _security = partial(option, Group.SECURITY)
 _timeout = partial(option, Group.TIMEOUTS, metavar="SECONDS")
 _fleet = partial(option, Group.FLEET)
 
+_LISTS = ("allowed_origins", "allowed_media_domains")
 _COMMON = {
     "host": option(Group.NETWORK, "The address to listen on.", "ADDRESS"),
     "port": port_option(Group.NETWORK, "The HTTP port. 0 takes a free one, which is logged."),
@@ -47,6 +48,11 @@ _MODELS = {
     "max_queued_requests": option(Group.TIMEOUTS, "Most requests waiting for each model."),
 }
 _BODIES = {
+    "allowed_media_domains": _security(
+        "Hosts from which images' URLs are fetched: with commas, or as a JSON list. Default: none, "
+        "so only data: URLs are read.",
+        "LIST",
+    ),
     "ignore_unknown_parameters": option(
         Group.REQUESTS, "Drop and log a request's unsupported parameters, in place of a 400."
     ),
@@ -64,31 +70,31 @@ _WORKER = {
 _ROUTER = {"admin_key": _security("A key with which workers may join, as with --fleet-key.", "KEY")}
 
 
-def _build(
-    api_key: list[str] | None, allowed_origins: list[str] | None, **values: Any
-) -> ServerConfig:
+def _build(api_key: list[str] | None, **values: Any) -> ServerConfig:
     # An unset shell variable must not open the server to everyone.
     if not api_key and not os.environ.get("STOKER_API_KEY", "unset").strip():
         raise StokerError("--host, --api-key and STOKER_API_KEY must not be empty")
     if values["fleet_key"] is None:
         values["fleet_key"] = os.environ.get("STOKER_FLEET_KEY")  # likewise: an empty one is weak
-    origins = _origins(allowed_origins or [])
-    return ServerConfig(api_keys=tuple(api_key or ()), allowed_origins=origins, **values)
+    for name in values.keys() & _LISTS:
+        values[name] = _listed(name, values[name] or [])
+    return ServerConfig(api_keys=tuple(api_key or ()), **values)
 
 
-def _origins(given: list[str]) -> tuple[str, ...]:
-    """vLLM's JSON list, or origins with commas or spaces between them."""
+def _listed(name: str, given: list[str]) -> tuple[str, ...]:
+    """vLLM's JSON list, or values with commas or spaces between them."""
     text = " ".join(given).strip()  # a variable's value comes split at its spaces
     if not text.startswith("["):
         return tuple(text.replace(",", " ").split())
     try:
         return tuple(map(str, json.loads(text)))
     except (ValueError, RecursionError) as error:
-        raise StokerError(f"--allowed-origins is not one valid JSON list: {error}") from None
+        flag = name.replace("_", "-")
+        raise StokerError(f"--{flag} is not one valid JSON list: {error}") from None
 
 
 def _with_server_options(options: dict[str, Any]) -> Callable[[Handler], Handler]:
-    lists = dict.fromkeys(("api_key", "allowed_origins"), (list[str] | None, None))
+    lists = dict.fromkeys(("api_key", *_LISTS), (list[str] | None, None))
     return with_config(ServerConfig, _COMMON | options, _build, lists)
 
 

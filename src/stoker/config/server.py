@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
+from stoker.config.media import checked_domains
 from stoker.protocol.errors import StokerError
 
 DEFAULT_QUEUE_SIZE = 1024
@@ -24,6 +25,7 @@ class ServerConfig:
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     fleet_key: str | None = field(default=None, repr=False)
     allowed_origins: tuple[str, ...] = ()
+    allowed_media_domains: tuple[str, ...] = ()  # the hosts from which images are fetched
     # A worker joins `router` with the admin key, or else with the fleet key.
     router: str | None = None
     admin_key: str | None = field(default=None, repr=False)
@@ -64,6 +66,8 @@ class ServerConfig:
                 raise StokerError("the fleet key must differ from the API keys and the admin key")
         origins = tuple(map(_checked_origin, self.allowed_origins))
         object.__setattr__(self, "allowed_origins", origins)
+        domains = checked_domains(self.allowed_media_domains)
+        object.__setattr__(self, "allowed_media_domains", domains)
         self._check_limits()
         self._check_tls()
 

@@ -14,6 +14,7 @@ from stoker.checkpoint.loader import locate_tokenizer
 from stoker.config.engine import DEFAULT_MAX_INDEX_ENTRIES, PolicyName
 from stoker.config.server import ServerConfig
 from stoker.entrypoints.server import Server
+from stoker.multimodal.fetch import ImageFetcher
 from stoker.protocol.errors import StokerError, UnsupportedError
 from stoker.router.dispatch import Dispatcher
 from stoker.router.fleet.discovery.source import Watcher
@@ -75,8 +76,9 @@ def route(
         server.health_checks.append(fleet.check_any_up)
     server.lifetimes.append(fleet.running)
     server.hooks.abort.append(fleet.abort)
-    server.app.include_router(openai_routes(router))
-    server.app.include_router(anthropic_routes(router))
+    fetcher = ImageFetcher(config.allowed_media_domains)
+    server.app.include_router(openai_routes(router, fetcher))
+    server.app.include_router(anthropic_routes(router, fetcher))
     server.app.include_router(pooling_routes(router.pooling))
     server.app.include_router(scoring_routes(router, scoring.trust_request_chat_template))
     server.app.include_router(admin_routes(config, fleet.join, fleet.leave))

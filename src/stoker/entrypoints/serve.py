@@ -15,6 +15,7 @@ from stoker.config.lora import LoRAModule
 from stoker.config.server import ServerConfig
 from stoker.entrypoints.membership import check_membership, joined
 from stoker.entrypoints.server import Server
+from stoker.multimodal.fetch import ImageFetcher
 from stoker.protocol.errors import ForbiddenError, StokerError
 from stoker.protocol.kv_events.publisher import Publisher, PublisherConfig
 from stoker.runtime.lora_modules import plan_lora_modules
@@ -92,8 +93,9 @@ def serve(
 
 def _add_models(server: Server, config: LanguageConfig) -> ModelRegistry:
     models = ModelRegistry(server.config, server.registry)
-    server.app.include_router(openai_routes(models))
-    server.app.include_router(anthropic_routes(models))
+    fetcher = ImageFetcher(server.config.allowed_media_domains)
+    server.app.include_router(openai_routes(models, fetcher))
+    server.app.include_router(anthropic_routes(models, fetcher))
     server.app.include_router(pooling_routes(models))
     server.app.include_router(generation_routes(models))
     if config.engine.enable_lora:

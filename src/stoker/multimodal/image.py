@@ -31,6 +31,8 @@ _QUARTER_TURNS = {5: "TRANSPOSE", 6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_9
 _MAX_REMEMBERED = 4096
 _sound: dict[bytes, None] = {}  # digests of files that were decoded, the least recently used first
 _sound_lock = threading.Lock()
+# A file of a few kilobytes can decode to 256 MiB, and requests are checked on many threads.
+_check_slots = threading.BoundedSemaphore(4)
 
 
 class ImageFile:
@@ -89,7 +91,7 @@ class ImageFile:
     def check(self) -> None:
         """Raises what `decode` would. A file that passed lately is not decoded again."""
         if self.digest not in _sound:
-            with self._opened() as picture:
+            with _check_slots, self._opened() as picture:
                 picture.load()
         with _sound_lock:
             _sound.pop(self.digest, None)

@@ -10,7 +10,7 @@ import msgspec
 from stoker.multimodal.image import ImageFile
 from stoker.multimodal.processors import ImageLayout, ImageProcessor, Size
 from stoker.protocol.errors import RequestError
-from stoker.protocol.image_parts import is_data_url
+from stoker.protocol.image_parts import is_remote_url
 
 MAX_PROMPT_PIXELS = 2**28  # of all images: over a hundred screenshots of 1920x1080
 
@@ -81,6 +81,12 @@ def place(
 def _read(source: object, name: str) -> ImageFile:
     if isinstance(source, ImageFile):
         return source
-    if isinstance(source, str) and is_data_url(source):
-        return ImageFile.from_data_url(source, name)
-    raise RequestError(f"{name} must be given as a data: URL here", "messages")
+    if not isinstance(source, str):
+        raise RequestError(f"the url of {name} must be a string", "messages")
+    if is_remote_url(source):
+        raise RequestError(
+            f"{name} must be sent as data:image/png;base64,...; other URLs are fetched only with "
+            "--allowed-media-domains, on the server that the client talks to",
+            "messages",
+        )
+    return ImageFile.from_data_url(source, name)

@@ -17,8 +17,8 @@ def image_part(source: object) -> Part:
     return {"type": "image_url", "image_url": {"url": source}}
 
 
-def is_data_url(url: str) -> bool:
-    return url[:5].lower() == "data:"
+def is_remote_url(source: object) -> bool:
+    return isinstance(source, str) and source[:5].lower() != "data:"
 
 
 def image_parts(messages: Messages) -> Iterator[Part]:

@@ -7,20 +7,24 @@ from functools import partial
 import msgspec
 
 from stoker.config.engine import PolicyName
+from stoker.multimodal.placement import EncodedPrompt
 from stoker.protocol.errors import RequestError, UnavailableError, UnknownModelError
 from stoker.protocol.generator import Generation, ModelCard
-from stoker.protocol.request import GenerationRequest, Prompt
+from stoker.protocol.request import GenerationRequest, Prompt, has_images
 from stoker.protocol.tasks import check_task, default_model, serves
 from stoker.router.dispatch import Dispatcher
 from stoker.router.fleet.fleet import Fleet
 from stoker.router.fleet.worker import ServedModel
+from stoker.router.image_estimates import takes_images, with_stand_ins
 from stoker.router.metrics import RouterMetrics
 from stoker.router.placement.balancer import Balancer
 from stoker.router.pooling_router import PoolingRouter
 from stoker.router.relay import Relay
 from stoker.router.remotes.connection import WorkerError
+from stoker.router.remotes.foreign_tokenizer import RemoteTokenizer
 from stoker.router.scoring.scorer import (
     MAX_SCORED_TOKENS,
+    UNKNOWN_IMAGE,
     CachedAs,
     ScoreRequest,
     Scores,
@@ -71,7 +75,9 @@ class Router:
         card = self.model(model)
         if not serves(card, "generate"):
             return await self.pooling.tokenize(card.name, prompt)
-        return await _encode(self._tokenizer(card.name), prompt, card.max_model_len, to_count=True)
+        tokenizer = self._image_counter(card.name) if has_images(prompt) else None
+        tokenizer = tokenizer or self._tokenizer(card.name)
+        return await _encode(tokenizer, prompt, card.max_model_len, to_count=True)
 
     async def detokenize(self, model: str | None, token_ids: Sequence[int]) -> str:
         card = self.model(model)
@@ -103,13 +109,18 @@ class Router:
                 models[key] = {*(models.get(key) or ()), cache.pod} if key.adapter_digest else None
 
         renderer = self._renderers.get(name) or self._renderers.get(base or name)
+        if has_images(request.prompt):  # only a worker's own tokenizer has its image processor
+            own = (served.tokenizer.renderer for served in self._served_models(name))
+            renderer = next(filter(takes_images, own), renderer)
         tokenizer = self._tokenizer(name) if renderer is None else LocalTokenizer(renderer)
         if isinstance(tokenizer, LocalTokenizer) or request.chat_template is not None:
             renderer = _require_renderer(tokenizer.renderer, name)
             encode = partial(encode_for_scoring, renderer, request)
             encodings, rendered = await in_lane(prompt_size(request.prompt), encode)
         else:
-            encodings, rendered = [await _encode(tokenizer, request.prompt, MAX_SCORED_TOKENS)], ""
+            prompt = with_stand_ins(request.prompt, UNKNOWN_IMAGE)
+            token_ids = await _encode(tokenizer, prompt, MAX_SCORED_TOKENS)
+            encodings, rendered = [EncodedPrompt(token_ids)], ""
         return score_tokens(self._index, request, models, encodings, rendered)
 
     def _served_models(self, model: str) -> list[ServedModel]:
@@ -127,6 +138,16 @@ class Router:
         if isinstance(tokenizer, PseudoTokenizer):
             _require_renderer(None, model)
         return tokenizer
+
+    def _image_counter(self, model: str) -> PromptTokenizer | None:
+        """A tokenizer that counts images. None where Stoker's workers will say why none does."""
+        served = self._served_models(model)
+        for tokenizer in (each.tokenizer for each in served):
+            if takes_images(tokenizer.renderer) or isinstance(tokenizer, RemoteTokenizer):
+                return tokenizer
+        if any(each.kind != "stoker" for each in served):
+            raise RequestError(f"the workers of {model!r} do not count images' tokens", "messages")
+        return None
 
     def _known_models(self) -> list[str]:
         names = [*self._renderers, *(name for worker in self._fleet for name in worker.models)]

@@ -9,12 +9,13 @@ from typing import TypeVar
 
 from stoker.protocol.errors import RequestError, StokerError
 from stoker.protocol.generator import ModelCard
-from stoker.protocol.request import GenerationRequest
+from stoker.protocol.request import GenerationRequest, Prompt
 from stoker.router.dispatch import Placement, Shortlist, all_lowest
 from stoker.router.fleet.worker import RequestKind, ServedModel, Worker
+from stoker.router.image_estimates import takes_images
 from stoker.router.placement.balancer import Balancer, Lease, RequestInfo
 from stoker.router.placement.kv_index.keys import PromptKeys
-from stoker.router.tokenization import TokenizedPrompts
+from stoker.router.tokenization import Prediction, TokenizedPrompts, predict
 from stoker.utils.lanes import LARGE, in_lane
 
 W = TypeVar("W", Worker, ServedModel)
@@ -84,7 +85,7 @@ class GenerationSelector:
         """`served_models` gives the request's model on each worker that is up."""
         self._served_models = served_models
         self._balancer = balancer
-        self._tokens: dict[Hashable, list[list[int]] | None] = {}  # by tokenizer
+        self._tokens: dict[Hashable, list[Prediction] | None] = {}  # by tokenizer
         self._keys: dict[Hashable, list[PromptKeys]] = {}  # by tokenizer and LoRA adapter
 
     async def select(
@@ -99,6 +100,8 @@ class GenerationSelector:
         tokenized = partial(self.tokenized, request)
         if request.progress:
             capable = [s for s in capable if _can_continue(request, s, tokenized(s))]
+        if request.has_images:
+            capable = all_lowest(capable, lambda served: _image_doubts(served, tokenized(served)))
         # A worker with too short a context is no stand-in for a full one: it would answer 400.
         capable = all_lowest(capable, lambda served: _excess_tokens(request, tokenized(served)))
         params = request.params
@@ -113,8 +116,13 @@ class GenerationSelector:
 
     def tokenized(self, request: GenerationRequest, served: ServedModel) -> TokenizedPrompts:
         """The prompts as `select` has tokenised them for that worker."""
-        tokens = self._tokens[served.tokenizer.key]
-        return TokenizedPrompts(served.tokenizer, tokens, _card(served, request).max_model_len)
+        predicted = self._tokens[served.tokenizer.key]
+        return TokenizedPrompts(
+            served.tokenizer,
+            None if predicted is None else [each.token_ids for each in predicted],
+            _card(served, request).max_model_len,
+            any(each.is_estimate for each in predicted or ()),
+        )
 
     def _place(
         self,
@@ -148,7 +156,8 @@ class GenerationSelector:
         if (key := (served.tokenizer.key, lora_name, digest)) not in self._keys:
             prompts = self._tokens[served.tokenizer.key] or ()
             self._keys[key] = [
-                PromptKeys(ids, lora_name, request.cache_salt, digest) for ids in prompts
+                PromptKeys(ids, lora_name, request.cache_salt, digest, images, is_estimate)
+                for ids, images, is_estimate in prompts
             ]
         return self._keys[key]
 
@@ -159,14 +168,16 @@ class GenerationSelector:
         tokenizer = min(alike, key=lambda served: served.targets[0].load.num_requests).tokenizer
         limit = max(_card(served, request).max_model_len or 0 for served in alike) or None
         card = _card(alike[0], request)  # now, since an adapter may be unloaded during the await
-        encode = partial(tokenizer.encode, max_tokens=limit, truncation=request.truncation)
+
+        async def kept(prompt: Prompt) -> Prediction:
+            whole = await predict(tokenizer, prompt, limit, request.truncation)
+            return whole._replace(token_ids=request.truncate(whole.token_ids, limit))
+
         try:
-            self._tokens[key] = [
-                request.truncate(await encode(prompt), limit) for prompt in request.prompts
-            ]
+            self._tokens[key] = [await kept(prompt) for prompt in request.prompts]
         except StokerError:  # the worker has the last word on what is wrong with a request
             self._tokens[key] = None
-        if (size := sum(map(len, self._tokens[key] or ()))) > LARGE:
+        if (size := sum(len(each.token_ids) for each in self._tokens[key] or ())) > LARGE:
             await _hash_off_loop(self._prompt_keys(request, alike[0], card), alike, size)
 
 
@@ -191,6 +202,13 @@ def _can_continue(
     digest = _card(served, request).adapter_digest
     is_same = all(part.adapter_digest == digest for part in request.progress.values())
     return is_same and served.remote.can_continue(request, tokenized)
+
+
+def _image_doubts(served: ServedModel, tokenized: TokenizedPrompts) -> tuple[bool, bool]:
+    """Workers of one model may differ in whether they take images, and in how many."""
+    if served.kind != "stoker":
+        return False, False
+    return not takes_images(served.tokenizer.renderer), tokenized.real_tokens is None
 
 
 def _excess_tokens(request: GenerationRequest, tokenized: TokenizedPrompts) -> int:

@@ -14,7 +14,8 @@ import msgspec
 
 from stoker.checkpoint.loader import locate_tokenizer
 from stoker.protocol.errors import RequestError, StokerError
-from stoker.protocol.request import ChatPrompt, Prompt, TokenPrompt
+from stoker.protocol.request import ChatPrompt, Prompt, TokenPrompt, Truncation, has_images
+from stoker.router.image_estimates import needs_estimate, with_stand_ins
 from stoker.text.renderer import AS_IN_TRANSFORMERS, Renderer
 from stoker.text.tokenizer import TOKENIZER_FILES
 from stoker.utils.lanes import in_lane, prompt_size
@@ -39,10 +40,36 @@ class TokenizedPrompts(NamedTuple):
     tokenizer: PromptTokenizer
     tokens: Sequence[list[int]] | None  # None if tokenising failed; the worker will say why
     max_model_len: int | None = None
+    is_estimate: bool = False  # text stands in for images
 
     @property
     def real_tokens(self) -> Sequence[list[int]] | None:
-        return None if isinstance(self.tokenizer, PseudoTokenizer) else self.tokens
+        is_made_up = self.is_estimate or isinstance(self.tokenizer, PseudoTokenizer)
+        return None if is_made_up else self.tokens
+
+
+class Prediction(NamedTuple):
+    """What a worker will make of one prompt."""
+
+    token_ids: list[int]
+    image_keys: Sequence[tuple[int, bytes]] = ()
+    is_estimate: bool = False
+
+
+async def predict(
+    tokenizer: PromptTokenizer,
+    prompt: Prompt,
+    max_tokens: int | None,
+    truncation: Truncation | None,
+) -> Prediction:
+    if not has_images(prompt):
+        return Prediction(await tokenizer.encode(prompt, max_tokens, truncation=truncation))
+    renderer, size = tokenizer.renderer, prompt_size(prompt)
+    if renderer is None or needs_estimate(renderer, prompt):
+        text = await in_lane(size, partial(with_stand_ins, prompt))
+        return Prediction(await tokenizer.encode(text, max_tokens), is_estimate=True)
+    encoded = await in_lane(size, partial(renderer.encode_with_images, prompt, max_tokens))
+    return Prediction(encoded.token_ids, encoded.image_keys)
 
 
 class LocalTokenizer:

@@ -4,13 +4,15 @@
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from pydantic import Field
 
 from stoker.protocol.client_json import Json
 from stoker.protocol.errors import RequestError
+from stoker.protocol.image_parts import image_part
 from stoker.protocol.request import ChatPrompt, GenerationRequest
 from stoker.protocol.sampling_params import SamplingParams
 from stoker.protocol.structured_outputs import ToolUse
@@ -60,19 +62,50 @@ def objects(given: object, where: str) -> list[tuple[Json, str]]:
 
 
 def unsupported_part(part: Json, where: str) -> RequestError:
-    return RequestError(f"{where} has type {part.get('type')!r}; only text is supported", where)
+    return RequestError(
+        f"{where} has type {part.get('type')!r}, which is not supported there", where
+    )
 
 
 def text_content(content: object, where: str, text_keys: Mapping[str, str]) -> str:
     """A string, or its parts joined. `text_keys` says where each type of part has its text."""
     if isinstance(content, str):
         return content
-    texts = []
+    return "\n".join(_part_text(part, place, text_keys) for part, place in objects(content, where))
+
+
+def mixed_content(
+    content: object,
+    where: str,
+    text_keys: Mapping[str, str],
+    image_url: Callable[[Json, str], str | None],
+) -> str | list[Json]:
+    """As `text_content`, but with images. `image_url` is None for a part that is no image."""
+    if isinstance(content, str):
+        return content
+    pieces: list[str | Json] = []
     for part, place in objects(content, where):
-        if (key := text_keys.get(str(part.get("type")))) is None:
-            raise unsupported_part(part, place)
-        texts.append(string(part, key, place))
-    return "\n".join(texts)
+        if (url := image_url(part, place)) is not None:
+            pieces.append(image_part(url))
+        else:
+            pieces.append(_part_text(part, place, text_keys))
+    return joined_content(pieces)
+
+
+def joined_content(pieces: Sequence[str | Json]) -> str | list[Json]:
+    """Texts that are neighbours become one. It is a list of parts only if there are others."""
+    if all(isinstance(piece, str) for piece in pieces):
+        return "\n".join(map(str, pieces))
+    parts: list[Any] = []
+    for is_text, run in groupby(pieces, lambda piece: isinstance(piece, str)):
+        parts += [{"type": "text", "text": "\n".join(map(str, run))}] if is_text else run
+    return parts
+
+
+def _part_text(part: Json, where: str, text_keys: Mapping[str, str]) -> str:
+    if (key := text_keys.get(str(part.get("type")))) is None:
+        raise unsupported_part(part, where)
+    return string(part, key, where)
 
 
 def function_tool(given: Json, parameters: object) -> Json:

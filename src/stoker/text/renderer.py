@@ -226,7 +226,7 @@ class Renderer:
     ) -> EncodedPrompt:
         """As `encode`. No pixels are decoded, and a prompt with images is never cut."""
         if isinstance(prompt, ChatPrompt | TextPrompt) and has_images(prompt):
-            return self._encode_images(prompt, self._options, _Room.of(max_tokens, None, to_count))
+            return self._encode_images(prompt, _Room.of(max_tokens, None, to_count))
         return EncodedPrompt(self._encode_text(prompt, _Room.of(max_tokens, truncation, to_count)))
 
     def _image_speller(self) -> ImageSpeller:
@@ -235,9 +235,7 @@ class Renderer:
             raise RequestError(f"this model takes no images: {reason}", "messages")
         return self._speller
 
-    def _encode_images(
-        self, prompt: ChatPrompt | TextPrompt, options: PromptOptions, room: _Room
-    ) -> EncodedPrompt:
+    def _encode_images(self, prompt: ChatPrompt | TextPrompt, room: _Room) -> EncodedPrompt:
         speller = self._image_speller()
         if isinstance(prompt, TextPrompt):
             images = speller.lay_out(prompt.images, room.context, room.most)
@@ -246,9 +244,9 @@ class Renderer:
             messages, sources = mark_images(prompt.messages)
             images = speller.lay_out(sources, room.context, room.most)
             chat = msgspec.structs.replace(prompt, messages=messages)
-            if options.parse_special_tokens:
+            if self._options.parse_special_tokens:
                 chat = self._escape.only_image_tokens(chat, max(room.most, _MIN_TYPED_TOKENS))
-            text, param = self._escaped_text(chat, options, room), "messages"
+            text, param = self._escaped_text(chat, self._options, room), "messages"
         text, images = speller.spell(text, images)
         return speller.find(self._tokenize(text, prompt.add_special_tokens, room, param), images)
 
@@ -273,11 +271,16 @@ class Renderer:
             return self._checked(self.infill.encode(prompt), "prompt")
         return self._tokenize(prompt.text, prompt.add_special_tokens, room, "prompt")
 
-    def encode_every_way(self, chat: ChatPrompt, max_tokens: int) -> list[list[int]]:
-        """The tokens that Stoker, vLLM or SGLang would make: one list, where they agree."""
+    def encode_every_way(self, chat: ChatPrompt, max_tokens: int) -> list[EncodedPrompt]:
+        """The tokens that Stoker, vLLM or SGLang would make: only once, where they agree."""
         room, ways = _Room.of(max_tokens), {self._options, _OWN_WAY, AS_IN_TRANSFORMERS}
+        if has_images(chat):  # only Stoker's keys for images are known
+            return [self._encode_images(chat, room)]
         texts = {self._escaped_text(chat, way, room) for way in ways}
-        return [self._tokenize(text, chat.add_special_tokens, room, "messages") for text in texts]
+        return [
+            EncodedPrompt(self._tokenize(text, chat.add_special_tokens, room, "messages"))
+            for text in texts
+        ]
 
     def _escaped_text(self, chat: ChatPrompt, options: PromptOptions, room: _Room) -> str:
         if not options.parse_special_tokens:

@@ -3,14 +3,15 @@
 import asyncio
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from typing import TypeVar
 
 import msgspec
 
-from stoker.protocol.request import ChatPrompt, InfillPrompt, Prompt, TextPrompt
+from stoker.protocol.image_parts import image_parts, replace_images, source_of
+from stoker.protocol.request import ChatPrompt, InfillPrompt, Prompt, TextPrompt, has_images
 
 T = TypeVar("T")
 
@@ -18,6 +19,7 @@ T = TypeVar("T")
 SMALL = 2**14  # a few milliseconds of tokenising
 LARGE = 2**18
 
+_BASE64_PER_CHARACTER = 64  # reading that much of an image takes as long as tokenising one
 _SWITCH_SECONDS = 2e-4  # Python's default is 5e-3
 _NUM_CPUS = os.cpu_count() or 1
 _MEDIUM_POOL = ThreadPoolExecutor(min(max(_NUM_CPUS // 2, 2), 16), "stoker-medium")
@@ -58,8 +60,22 @@ def prompt_size(*prompts: Prompt) -> int:
 
 
 def _size(prompt: Prompt) -> int:
+    if isinstance(prompt, ChatPrompt) and has_images(prompt):
+        text = msgspec.structs.replace(
+            prompt, messages=replace_images(prompt.messages, lambda _: {})
+        )
+        return _size(text) + _images_size(map(source_of, image_parts(prompt.messages)))
     if isinstance(prompt, ChatPrompt):
         return len(msgspec.json.encode(prompt))
     if isinstance(prompt, InfillPrompt):
         return prompt.num_characters
-    return len(prompt.text if isinstance(prompt, TextPrompt) else prompt.token_ids)
+    if isinstance(prompt, TextPrompt):
+        return len(prompt.text) + (_images_size(prompt.images) if prompt.images else 0)
+    return len(prompt.token_ids)
+
+
+def _images_size(sources: Iterable[object]) -> int:
+    """Never small, since a short file may have many pixels."""
+    return (
+        SMALL + sum(len(each) for each in sources if isinstance(each, str)) // _BASE64_PER_CHARACTER
+    )

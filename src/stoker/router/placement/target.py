@@ -112,14 +112,15 @@ class Target:
 
         Returns the tokens that were there before, and so stay even if the request is abandoned.
         """
-        indexed = matches.get(self.feed.cache) if self.feed and self.is_exact else None
-        num_kept = 0 if self.is_exact else self.approximate_cache.match(prompt, 0, now)
+        is_exact = self.is_exact and not prompt.is_estimate
+        indexed = matches.get(self.feed.cache) if self.feed and is_exact else None
+        num_kept = 0 if is_exact else self.approximate_cache.match(prompt, 0, now)
         self.approximate_cache.add(prompt, indexed.num_tokens if indexed else 0, now)
         return num_kept
 
     def await_events(self, prompt: PromptKeys, sent_at: float, now: float) -> None:
         """Call after prefill: the prompt leaves the approximate cache once its events arrive."""
-        if self.is_exact:
+        if self.is_exact and not prompt.is_estimate:
             self._pending.append(_PendingPrompt(prompt, sent_at, now + _EVENT_DELAY_SECONDS))
             self._retract_settled(now)
 

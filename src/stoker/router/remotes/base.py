@@ -59,6 +59,7 @@ def too_new(request: GenerationRequest | PoolingRequest, version: str) -> list[s
     else:
         added = {
             "suffix": request.is_infill,
+            "images": request.has_images,
             "bad_words": request.params.bad_words,
             "truncate_prompt_tokens": request.truncation,
             "priority": request.priority,

@@ -84,7 +84,7 @@ def can_continue(request: GenerationRequest, tokenized: TokenizedPrompts) -> boo
     renderer, params = tokenized.tokenizer.renderer, request.params
     if request.num_choices > 1 or tokenized.tokens is None or renderer is None:
         return False
-    if request.tool_use is not None:
+    if request.tool_use is not None or request.has_images:  # token ids carry no images
         return False
     if request.is_infill:
         return can_continue(_infill_as_tokens(request, tokenized), tokenized)

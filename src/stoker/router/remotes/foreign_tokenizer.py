@@ -11,7 +11,7 @@ from typing import Any
 
 from stoker.protocol.errors import StokerError
 from stoker.protocol.generator import ModelCard
-from stoker.protocol.request import ChatPrompt, Prompt, TextPrompt, TokenPrompt
+from stoker.protocol.request import ChatPrompt, Prompt, TextPrompt, TokenPrompt, has_images
 from stoker.router.remotes.connection import (
     Connection,
     WorkerFullError,
@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 _LOAD_SECONDS = 20
 _TEXT = "It's 12345.678  times\n\n  naïve, 你好 🙂\tdef f(x): return x[0]  # 2026-01-31 "
 _TURNS = (("user", "Hi"), ("assistant", "Hello."), ("user", _TEXT))
-# One of each kind but "tools", which has too many forms for a sample to vouch for.
+# One of each kind but "tools" and "images", which have too many forms for a sample to vouch for.
 _SAMPLES: list[Prompt] = [
     TextPrompt(_TEXT),
     ChatPrompt([{"role": role, "content": text} for role, text in _TURNS]),
@@ -115,6 +115,8 @@ def _kind(prompt: Prompt) -> str:
     """Classifies a prompt by what servers reshape, each in its own way: tools and content parts."""
     if not isinstance(prompt, ChatPrompt):
         return "text"
+    if has_images(prompt):
+        return "images"
     if prompt.tools or any(message.get("tool_calls") for message in prompt.messages):
         return "tools"
     has_parts = any(isinstance(message.get("content"), list) for message in prompt.messages)

@@ -70,17 +70,11 @@ class StokerRemote:
     async def generate(
         self, request: GenerationRequest, tokenized: TokenizedPrompts, rank: int | None
     ) -> AsyncIterator[AsyncIterator[Delta]]:
-        # Another release may turn messages into text differently.
-        encoded = None
-        if (
-            tokenized.tokens is not None
-            and tokenized.tokenizer.renderer
-            and self._version == VERSION
-        ):
-            encoded = Encoded(tokenized.tokenizer.renderer.fingerprint, tokenized.tokens)
-        size = (
-            sum(map(len, tokenized.tokens)) if tokenized.tokens else prompt_size(*request.prompts)
-        )
+        # Another release may turn messages into text differently, and tokens do not carry images.
+        encoded, tokens = None, None if request.has_images else tokenized.tokens
+        if tokens is not None and tokenized.tokenizer.renderer and self._version == VERSION:
+            encoded = Encoded(tokenized.tokenizer.renderer.fingerprint, tokens)
+        size = sum(map(len, tokens)) if tokens else prompt_size(*request.prompts)
         body = await off_loop_if_large(size, partial(_body, request, encoded))
         async with self._connection.open(protocol.GENERATE_PATH, body) as reply:
             yield _deltas(read_frames(reply.chunks), request.params.n)

@@ -1,16 +1,19 @@
 """From a prompt to each pod's score."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 from typing import NamedTuple
 
+from stoker.multimodal.placement import EncodedPrompt
 from stoker.protocol.request import ChatPrompt, Prompt
+from stoker.router.image_estimates import needs_estimate, with_stand_ins
 from stoker.router.placement.kv_index.index import KVIndex
 from stoker.router.placement.kv_index.keys import PromptKeys
 from stoker.text.renderer import Renderer
 
 MAX_SCORED_TOKENS = 2**20
+UNKNOWN_IMAGE = "[image]"  # stands in, so that what comes before the first image is scored
 _DEFAULT_BLOCK_SIZE = 16
 
 
@@ -36,16 +39,20 @@ class Scores(NamedTuple):
     rendered: str  # a conversation's text; empty if only a worker can render it
 
 
-def encode_for_scoring(renderer: Renderer, request: ScoreRequest) -> tuple[list[list[int]], str]:
+def encode_for_scoring(
+    renderer: Renderer, request: ScoreRequest
+) -> tuple[list[EncodedPrompt], str]:
     """The tokens that a pod may make, and the text that a conversation was rendered to.
 
     Events do not say which server a pod runs, but it holds only the tokens that it makes.
     """
+    if needs_estimate(renderer, request.prompt):
+        request = replace(request, prompt=with_stand_ins(request.prompt, UNKNOWN_IMAGE))
     if not isinstance(request.prompt, ChatPrompt):
-        return [renderer.encode(request.prompt, MAX_SCORED_TOKENS)], ""
+        return [renderer.encode_with_images(request.prompt, MAX_SCORED_TOKENS)], ""
     rendered = renderer.render(request.prompt, request.chat_template)
     if request.chat_template is not None:
-        return [renderer.encode(rendered, MAX_SCORED_TOKENS)], rendered.text
+        return [renderer.encode_with_images(rendered, MAX_SCORED_TOKENS)], rendered.text
     return renderer.encode_every_way(request.prompt, MAX_SCORED_TOKENS), rendered.text
 
 
@@ -53,15 +60,18 @@ def score_tokens(
     index: KVIndex,
     request: ScoreRequest,
     models: Mapping[CachedAs, Collection[str] | None],
-    encodings: list[list[int]],
+    encodings: list[EncodedPrompt],
     rendered: str,
 ) -> Scores:
     """`models` has each way to name the blocks, with the pods for which it holds, or None."""
-    if max(map(len, encodings)) < min(score_unit(index, model) for model, *_ in models):
+    if max(len(each.token_ids) for each in encodings) < min(
+        score_unit(index, model) for model, *_ in models
+    ):
         return Scores(None, rendered)
     several = []
-    for ((model, name, digest), pods), token_ids in product(models.items(), encodings):
-        scores = pod_scores(index, model, token_ids, request.pods, name, request.cache_salt, digest)
+    for ((model, name, digest), pods), encoded in product(models.items(), encodings):
+        prompt = PromptKeys(encoded.token_ids, name, request.cache_salt, digest, encoded.image_keys)
+        scores = _scores(index, model, prompt, request.pods)
         several.append({pod: n for pod, n in scores.items() if pods is None or pod in pods})
     return Scores(best_scores(several), rendered)
 
@@ -81,7 +91,13 @@ def pod_scores(
     adapter_digest: str = "",
 ) -> dict[str, float]:
     """Cached blocks by pod, as in llm-d. No `pods` means all. A pod's best rank counts."""
-    matches = index.match(model, PromptKeys(token_ids, lora_name, cache_salt, adapter_digest))
+    return _scores(index, model, PromptKeys(token_ids, lora_name, cache_salt, adapter_digest), pods)
+
+
+def _scores(
+    index: KVIndex, model: str, prompt: PromptKeys, pods: Collection[str]
+) -> dict[str, float]:
+    matches = index.match(model, prompt)
     unit = score_unit(index, model)
     wanted = set(pods)
     scores: dict[str, float] = {}

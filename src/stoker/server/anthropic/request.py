@@ -7,6 +7,7 @@ from pydantic import Field, SkipValidation
 
 from stoker.protocol.client_json import Json
 from stoker.protocol.errors import RequestError
+from stoker.protocol.image_parts import image_part
 from stoker.protocol.request import ChatPrompt, GenerationRequest
 from stoker.protocol.structured_outputs import ToolUse
 from stoker.server.anthropic.tools import HOSTED_BLOCKS, DeferredToolSet, log_skipped
@@ -14,6 +15,8 @@ from stoker.server.conversations import (
     ConversationBody,
     effort_kwargs,
     function_call,
+    joined_content,
+    mixed_content,
     objects,
     string,
     structured_outputs,
@@ -27,6 +30,7 @@ from stoker.server.validation import ByType, Fields, Objects
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 _THINKING_TYPES = ("enabled", "adaptive", "between_tools", "disabled")
 _TEXT_KEYS = {"text": "text"}
+_MEDIA_TYPES = ("image/png", "image/jpeg", "image/webp", "image/gif")
 
 
 # What a response has beside its role and content, for clients that send it back whole.
@@ -53,10 +57,14 @@ _TOOL_CHANGE = Fields(
         )
     }
 )
-_RESULT_PARTS = ByType({"text": _TEXT, "tool_reference": Fields({"tool_name"})})
+_IMAGE = Fields(
+    nested={"source": ByType({"base64": Fields({"data", "media_type"}), "url": Fields({"url"})})}
+)
+_RESULT_PARTS = ByType({"text": _TEXT, "image": _IMAGE, "tool_reference": Fields({"tool_name"})})
 _BLOCKS = ByType(
     {
         "text": _TEXT,
+        "image": _IMAGE,
         "thinking": Fields({"thinking"}, ignored={"signature"}),
         "tool_use": Fields({"id", "name", "input"}, ignored={"caller"}),
         "tool_result": Fields(
@@ -177,11 +185,14 @@ def _messages(given: Json, where: str, tool_set: DeferredToolSet) -> list[Json]:
     if role == "system" and content is None:  # it only sets the effort
         return []
     message: Json = {"role": role}
-    texts, thoughts, results = [], [], []
+    pieces: list[str | Json] = []
+    thoughts, results = [], []
     for block, place in objects(content, f"{where}.content"):
         match block.get("type"), role:
             case "text", _:
-                texts.append(string(block, "text", place))
+                pieces.append(string(block, "text", place))
+            case "image", "user":
+                pieces.append(image_part(_image_url(block, place)))
             case "thinking", "assistant":
                 thoughts.append(string(block, "thinking", place))
             case "redacted_thinking", "assistant":
@@ -203,9 +214,9 @@ def _messages(given: Json, where: str, tool_set: DeferredToolSet) -> list[Json]:
                 raise unsupported_part(block, place)
     if thoughts:
         message["reasoning"] = "".join(thoughts)
-    if not texts and (results or role == "system"):
+    if not pieces and (results or role == "system"):
         return results
-    return [*results, message | {"content": "\n".join(texts)}]
+    return [*results, message | {"content": joined_content(pieces)}]
 
 
 def _result(block: Json, where: str, tool_set: DeferredToolSet) -> Json:
@@ -213,12 +224,33 @@ def _result(block: Json, where: str, tool_set: DeferredToolSet) -> Json:
     if not isinstance(content, str):
         parts = objects(content, f"{where}.content")
         content = [_reference_as_text(part, place, tool_set) for part, place in parts]
-    text = text_content(content, f"{where}.content", _TEXT_KEYS)
+    content = mixed_content(content, f"{where}.content", _TEXT_KEYS, _image_url)
     if block.get("is_error") or block.get("status") == "failed":
-        text = f"Error: {text}"
+        content = _labelled("Error: ", content)
     elif block.get("status") == "running":
-        text = f"Still running: {text}"
-    return {"role": "tool", "tool_call_id": string(block, "tool_use_id", where), "content": text}
+        content = _labelled("Still running: ", content)
+    return {"role": "tool", "tool_call_id": string(block, "tool_use_id", where), "content": content}
+
+
+def _labelled(label: str, content: str | list[Json]) -> str | list[Json]:
+    if isinstance(content, str):
+        return label + content
+    text = content[0].get("text")
+    rest = content if text is None else content[1:]
+    return [{"type": "text", "text": label + (text or "")}, *rest]
+
+
+def _image_url(block: Json, where: str) -> str | None:
+    if block.get("type") != "image":
+        return None
+    match source := block.get("source"):
+        case {"type": "url"}:
+            return string(source, "url", f"{where}.source")
+        case {"type": "base64"}:
+            given = source.get("media_type")  # only other servers, behind a router, go by it
+            media_type = given if given in _MEDIA_TYPES else _MEDIA_TYPES[0]
+            return f"data:{media_type};base64,{string(source, 'data', f'{where}.source')}"
+    raise RequestError(f"{where}.source must have the type base64 or url", f"{where}.source")
 
 
 def _reference_as_text(part: Json, where: str, tool_set: DeferredToolSet) -> Json:

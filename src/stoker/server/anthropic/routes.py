@@ -9,6 +9,7 @@ import msgspec
 from fastapi import APIRouter
 from starlette.responses import Response
 
+from stoker.multimodal.fetch import ImageFetcher
 from stoker.protocol.errors import AT_LEAST, RequestError, StokerError
 from stoker.protocol.generator import Generation, Generator
 from stoker.protocol.request import GenerationRequest
@@ -22,21 +23,22 @@ _TOO_LONG = "context_length_exceeded"
 _MAX_RECOUNTED_BYTES = 2**20  # of a prompt that is known to be too long, for the exact number
 
 
-def anthropic_routes(generator: Generator) -> APIRouter:
+def anthropic_routes(generator: Generator, fetcher: ImageFetcher) -> APIRouter:
     router = json_router()
 
     @router.post("/v1/messages")
     async def messages(body: MessagesBody) -> Response:
         """Generates the next message of a conversation (Anthropic's Messages API)."""
         writer = MessagesWriter(generator.model(body.model).name)
-        request = await process_body(body.to_request)
+        request = await fetcher.inline_request(await process_body(body.to_request))
         start = partial(generate_within_context, generator, request, writer.note_max_tokens_lowered)
         return generation_response(start, body.stream, writer)
 
     @router.post("/v1/messages/count_tokens")
     async def count_tokens(body: CountBody) -> Response:
         """Counts the prompt tokens of a Messages API request, without generating."""
-        tokens = await generator.tokenize(body.model, await process_body(body.to_prompt))
+        prompt = await fetcher.inline(await process_body(body.to_prompt))
+        tokens = await generator.tokenize(body.model, prompt)
         return json_response({"input_tokens": len(tokens)})
 
     return router

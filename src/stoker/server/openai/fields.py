@@ -126,12 +126,16 @@ ADVICE = dict.fromkeys(_TRUNCATING_SAMPLERS, "use temperature, top_k, top_p or m
 _MEDIA = ("images", "image", "image_url", "image_urls", "audio", "audios", "video", "videos")
 _ATTACHMENTS = (*_MEDIA, "files", "attachments", "experimental_attachments")
 _NO_ATTACHMENTS: dict[str, object] = dict.fromkeys(_ATTACHMENTS, ([], "", {}))
-_ONLY_TEXT = dict.fromkeys(_ATTACHMENTS, "send text: nothing else reaches the model")
+_AS_PARTS = dict.fromkeys(
+    _ATTACHMENTS, "send text and image_url parts: nothing else reaches the model"
+)
 # These move from turn to turn. A template that prints them would spoil the cached prefix.
 _CACHE_MARKS = {"cache_control", "prompt_cache_breakpoint"}
 _TEXT_PART = Fields(
-    ignored=_CACHE_MARKS, accepted_when_off=_NO_ATTACHMENTS, advice=_ONLY_TEXT, is_open=True
+    ignored=_CACHE_MARKS, accepted_when_off=_NO_ATTACHMENTS, advice=_AS_PARTS, is_open=True
 )
+# An image is cached by its content, so no client's uuid can name another's. `detail` is a hint.
+_IMAGE_PART = Fields(nested={"image_url": Fields({"url", "detail"})}, ignored={"uuid", "detail"})
 _FORMAT_LABELS = {"name", "title", "description", "strict"}  # every schema is enforced
 _SCHEMA_FORMAT = Fields(
     {"schema"},
@@ -141,10 +145,12 @@ _SCHEMA_FORMAT = Fields(
 
 NESTED: dict[str, Fields | ByType] = {
     "messages": Fields(
-        nested={"content": ByType({"text": _TEXT_PART, "refusal": _TEXT_PART})},
+        nested={
+            "content": ByType({"text": _TEXT_PART, "refusal": _TEXT_PART, "image_url": _IMAGE_PART})
+        },
         ignored=_CACHE_MARKS,
         accepted_when_off=_NO_ATTACHMENTS,
-        advice=_ONLY_TEXT,
+        advice=_AS_PARTS,
         is_open=True,
     ),
     # The model is shown all else that a tool has.

@@ -3,6 +3,7 @@
 from fastapi import APIRouter
 from starlette.responses import Response
 
+from stoker.multimodal.fetch import ImageFetcher
 from stoker.protocol.generator import Generator, ModelCard
 from stoker.server.http_responses import ResponseWriter, generation_response, json_response
 from stoker.server.json_routes import json_router, process_body
@@ -12,13 +13,13 @@ from stoker.server.openai.response import ChatWriter, CompletionWriter, Function
 from stoker.server.openai.responses_api.routes import responses_routes
 
 
-def openai_routes(generator: Generator) -> APIRouter:
+def openai_routes(generator: Generator, fetcher: ImageFetcher) -> APIRouter:
     router = json_router()
-    router.include_router(responses_routes(generator))
+    router.include_router(responses_routes(generator, fetcher))
     router.include_router(llama_cpp_routes(generator))
 
     async def generate(body: ChatBody | CompletionBody, writer: ResponseWriter) -> Response:
-        request = await process_body(body.to_request)
+        request = await fetcher.inline_request(await process_body(body.to_request))
         return generation_response(lambda: generator.generate(request), body.stream, writer)
 
     @router.post("/v1/chat/completions")
@@ -45,7 +46,8 @@ def openai_routes(generator: Generator) -> APIRouter:
     @router.post("/tokenize")
     async def tokenize(body: TokenizeBody) -> Response:
         """Returns the token ids of a prompt, or of a conversation in its chat template."""
-        tokens = await generator.tokenize(body.model, await process_body(body.to_prompt))
+        prompt = await fetcher.inline(await process_body(body.to_prompt))
+        tokens = await generator.tokenize(body.model, prompt)
         max_len = generator.model(body.model).max_model_len
         return json_response({"count": len(tokens), "max_model_len": max_len, "tokens": tokens})
 

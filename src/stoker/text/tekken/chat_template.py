@@ -70,6 +70,30 @@ _FRAME = r"""
   {%- endif -%}
 {%- endfor -%}
 """
+# For a model that takes images, these replace lines of the frame. Nothing parts an image from its
+# neighbours, and a turn's only image comes first if it was given last.
+_WITH_IMAGES = {
+    """\
+    {%- for part in message.content if part.type == 'text' and part.text -%}
+      {{- (GLUE if not loop.first else '') ~ part.text -}}
+""": """\
+    {%- for part in message.content if part.type == 'image' or part.text -%}
+      {{- GLUE if part.text and not loop.first and loop.previtem.text -}}
+      {{- part.text or '[IMG]' -}}
+""",
+    r"""
+    {{- ('[INST]' ~ INSTRUCTIONS if opens else '\n\n') ~ text ~ ('[/INST]' if closes else '') -}}
+""": r"""
+    {{- '[INST]' ~ INSTRUCTIONS if opens -}}
+    {%- set before = '' if opens else found.turn -%}
+    {%- set is_beside = opens or before.endswith('[IMG]') or text.startswith('[IMG]') -%}
+    {%- set found.turn = before ~ ('' if is_beside else '\n\n') ~ text -%}
+    {%- if closes -%}
+      {%- set head, image, tail = found.turn.partition('[IMG]') -%}
+      {{- (found.turn if tail else image ~ head) ~ '[/INST]' -}}
+    {%- endif -%}
+""",
+}
 _NOTHING = "''"
 _SYSTEM_TURN = "'[SYSTEM_PROMPT]' ~ text ~ '[/SYSTEM_PROMPT]'"
 _INSTRUCTIONS = (
@@ -107,6 +131,9 @@ def chat_template(tekken: TekkenHeader) -> str | None:
         "ONE_RESULT": _JSON_RESULT if version < 7 else _RESULT_WITH_ID if version < 13 else "text",
     }
     source = _FRAME
+    if tekken.image or tekken.multimodal:
+        for plain, with_images in _WITH_IMAGES.items():
+            source = source.replace(plain, with_images)
     for name, expression in pieces.items():
         source = source.replace(name, f"({expression})")
     return source

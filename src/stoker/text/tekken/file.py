@@ -54,6 +54,9 @@ class TekkenHeader(msgspec.Struct, kw_only=True):
     config: _Config
     special_tokens: list[_SpecialToken] | None = None
     model_settings_builder: _Settings | None = None
+    # A model that takes images has one of these two, by its version.
+    image: dict[str, object] | None = None
+    multimodal: dict[str, object] | None = None
 
     @property
     def version(self) -> int:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_intdigest
 
-from stoker.protocol.block_hash import root_hash, short_hashes
+from stoker.protocol.block_hash import block_extras, root_hash, short_hashes
 from stoker.protocol.errors import RequestError
 from stoker.protocol.kv_events.events import TOKEN_BYTES, pack_tokens
 
@@ -50,13 +50,21 @@ class PromptKeys:
         lora_name: str | None = None,
         cache_salt: str | None = None,
         adapter_digest: str = "",
+        image_keys: Sequence[tuple[int, bytes]] = (),
+        is_estimate: bool = False,
     ) -> None:
-        """Other servers' events tell adapters by name, and a Stoker worker's hashes by digest."""
+        """Other servers' events tell adapters by name, and a Stoker worker's hashes by digest.
+
+        `image_keys` are as `block_extras` takes them. `is_estimate`: the tokens are not all the
+        worker's, so no event will ever announce the prompt's end.
+        """
         try:
             self._tokens = pack_tokens(token_ids)
         except (ValueError, TypeError):
             raise RequestError("token ids must be integers from 0 to 2**32 - 1", "prompt") from None
         self.num_tokens = len(token_ids)
+        self.is_estimate = is_estimate
+        self._image_keys = image_keys
         self._root = root_key(lora_name, cache_salt)
         self._cache_salt = cache_salt
         self._adapter_digest = adapter_digest
@@ -65,15 +73,19 @@ class PromptKeys:
 
     def keys(self, block_size: int, is_hash_only: bool = False) -> list[int]:
         if (keys := self._keys.get((block_size, is_hash_only))) is None:
+            extras = block_extras(self._image_keys, block_size)
             if not is_hash_only:
-                keys = chain_keys(self._root, self._tokens, block_size)
+                blocks = range(self.num_tokens // block_size)
+                listed = [extras.get(at, b"") for at in blocks] if extras else None
+                keys = chain_keys(self._root, self._tokens, block_size, listed)
             elif self._is_other_servers_adapter:
                 keys = []
             else:
                 root = root_hash(self._cache_salt, self._adapter_digest)
-                keys = short_hashes(root, self._tokens, block_size)
+                keys = short_hashes(root, self._tokens, block_size, extras)
             self._keys[block_size, is_hash_only] = keys
         return keys
 
     def prefix_key(self, num_tokens: int) -> int:
-        return xxh3_64_intdigest(self._tokens[: num_tokens * TOKEN_BYTES], self._root)
+        images = b"".join(key for position, key in self._image_keys if position < num_tokens)
+        return xxh3_64_intdigest(self._tokens[: num_tokens * TOKEN_BYTES] + images, self._root)

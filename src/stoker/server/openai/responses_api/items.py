@@ -6,7 +6,7 @@ from itertools import takewhile
 from stoker.protocol.client_json import Json
 from stoker.protocol.errors import RequestError
 from stoker.protocol.request import SYSTEM_ROLES
-from stoker.server.conversations import function_call, objects, string, text_content
+from stoker.server.conversations import function_call, mixed_content, objects, string
 from stoker.server.openai.responses_api.tools import SEARCH_NAME, ToolSet, function_name
 
 _TEXT_KEYS = {"input_text": "text", "output_text": "text", "text": "text", "refusal": "refusal"}
@@ -35,10 +35,21 @@ def to_messages(
     messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
     for item, where in items:
         _add_item(messages, item, where, tool_set)
-    if leading := list(takewhile(lambda each: each["role"] in SYSTEM_ROLES, messages)):
+    if leading := list(takewhile(_is_system_text, messages)):
         content = "\n\n".join(each["content"] for each in leading)
         messages[: len(leading)] = [leading[0] | {"content": content}]
     return messages
+
+
+def _is_system_text(message: Json) -> bool:
+    return message["role"] in SYSTEM_ROLES and isinstance(message["content"], str)
+
+
+def _content(given: object, where: str) -> str | list[Json]:
+    def image_url(part: Json, place: str) -> str | None:
+        return string(part, "image_url", place) if part.get("type") == "input_image" else None
+
+    return mixed_content(given, where, _TEXT_KEYS, image_url)
 
 
 def _add_item(messages: list[Json], item: Json, where: str, tool_set: ToolSet) -> None:
@@ -54,19 +65,19 @@ def _add_item(messages: list[Json], item: Json, where: str, tool_set: ToolSet) -
         call = function_call(string(item, "call_id", where), name, arguments)
         assistant().setdefault("tool_calls", []).append(call)
 
-    def add_result(text: str) -> None:
+    def add_result(content: str | list[Json]) -> None:
         call_id = string(item, "call_id", where)
-        messages.append({"role": "tool", "tool_call_id": call_id, "content": text})
+        messages.append({"role": "tool", "tool_call_id": call_id, "content": content})
 
     is_clients = item.get("execution") == "client"
     match item.get("type") or "message":
         case "message":
             role = string(item, "role", where)
-            text = text_content(item.get("content"), f"{where}.content", _TEXT_KEYS)
+            content = _content(item.get("content"), f"{where}.content")
             if role == "assistant":
-                assistant("content")["content"] = text
+                assistant("content")["content"] = content
             else:
-                messages.append({"role": role, "content": text})
+                messages.append({"role": role, "content": content})
             if item.get("name"):
                 messages[-1]["name"] = string(item, "name", where)
         case "reasoning":
@@ -80,7 +91,7 @@ def _add_item(messages: list[Json], item: Json, where: str, tool_set: ToolSet) -
         case "tool_search_call" if is_clients:
             add_call(SEARCH_NAME, item.get("arguments") or {})
         case "function_call_output" | "custom_tool_call_output":
-            add_result(text_content(item.get("output"), f"{where}.output", _TEXT_KEYS))
+            add_result(_content(item.get("output"), f"{where}.output"))
         case "tool_search_output" | "additional_tools":
             loaded = tool_set.add(item.get("tools"), f"{where}.tools", may_replace=True)
             if is_clients:

@@ -27,9 +27,10 @@ _ITEM_NOTES = {"id", "status", "phase", "caller", "created_by", "parsed_argument
 _TOOL_HINTS = {"defer_loading", "allowed_callers"}
 
 _TEXT = Fields({"text"}, ignored=_PART_NOTES)
+_IMAGE = Fields({"image_url"}, ignored={"detail", "uuid"}, advice={"file_id": "send image_url"})
 _PARTS = ByType(
     dict.fromkeys(("input_text", "output_text", "text", "summary_text", "reasoning_text"), _TEXT)
-    | {"refusal": Fields({"refusal"})}
+    | {"refusal": Fields({"refusal"}), "input_image": _IMAGE}
 )
 
 _CALLABLE = {

@@ -7,6 +7,7 @@ from functools import cache
 from fastapi import APIRouter, Request
 from starlette.responses import Response
 
+from stoker.multimodal.fetch import ImageFetcher
 from stoker.protocol.client_json import Json
 from stoker.protocol.errors import RequestError
 from stoker.protocol.generator import Generator
@@ -21,7 +22,7 @@ from stoker.server.openai.responses_api.store import NotStoredError, ResponseSto
 logger = logging.getLogger(__name__)
 
 
-def responses_routes(generator: Generator) -> APIRouter:
+def responses_routes(generator: Generator, fetcher: ImageFetcher) -> APIRouter:
     router = json_router()
     stores: defaultdict[int | None, ResponseStore] = defaultdict(ResponseStore)
     warn_once = cache(logger.warning)  # agents send the same tools with every request
@@ -43,8 +44,9 @@ def responses_routes(generator: Generator) -> APIRouter:
             if body.store:
                 store.add(response, turn.items)
 
+        inlined = await fetcher.inline_request(turn.request)
         writer = ResponsesWriter(body, model, turn.tool_set, save)
-        return generation_response(lambda: generator.generate(turn.request), body.stream, writer)
+        return generation_response(lambda: generator.generate(inlined), body.stream, writer)
 
     @router.get("/v1/responses/{response_id}")
     async def stored_response(response_id: str, request: Request, stream: bool = False) -> Response:
