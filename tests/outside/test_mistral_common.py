@@ -9,8 +9,12 @@ from pathlib import Path
 import pytest
 from support.calls import WEATHER
 from support.hosts import program
+from support.image_files import noise
+from support.image_files import said as showing
 from support.tekken import save_tekken, tekken
 
+from stoker.multimodal.placement import ImageSupport
+from stoker.multimodal.processors import PixtralProcessor
 from stoker.protocol.request import ChatPrompt
 from stoker.text.renderer import Renderer
 from stoker.text.tekken.chat_template import VERSIONS
@@ -38,6 +42,15 @@ TOOLS = [
 ]
 PIECES = [*"aAbZ019 \t\r\n/.'-_éÉǅßЖ中あ한😀\u0639\u093c\u0301\u00a0\u2028\x00\x1f\x85"]
 PIECES += ["The", "'s", "  ", "NaOH"]
+IMAGES = {"image_patch_size": 14, "max_image_size": 140, "spatial_merge_size": 2}
+PIXTRAL = PixtralProcessor(
+    token="[IMG]",
+    row_break="[IMG_BREAK]",
+    end="[IMG_END]",
+    resample=3,
+    token_side=28,
+    longest_edge=140,
+)
 TEXTS = [
     json.__doc__,
     Path(random.__file__).read_text(),
@@ -84,6 +97,19 @@ def requests_for(version):
     return requests + [{"messages": [user], "reasoning_effort": "high"}] * (version >= 15)
 
 
+def requests_with_images():
+    wide, tall = noise(0, 100, 30), noise(1, 20, 60)
+    chats = [
+        [showing("user", wide, "a")],
+        [said("system", "Be brief."), showing("user", "a", "b", wide)],
+        [showing("user", "a", wide, "b", "c", tall)],
+        [showing("user", "a"), showing("user", "b", tall)],
+        [showing("user", "a", wide), showing("user", "b"), showing("user", tall, "c")],
+        [showing("user", wide, tall), said("assistant", "So."), showing("user", "a", tall)],
+    ]
+    return [{"messages": each, "tools": tools} for each in chats for tools in (None, TOOLS)]
+
+
 @pytest.fixture(scope="module")
 def compared(tmp_path_factory):
     """A folder with a real file, one for each version, and the library's ids."""
@@ -98,6 +124,10 @@ def compared(tmp_path_factory):
         for version in VERSIONS
     }
     chats = {str(each / "tekken.json"): requests_for(version) for version, each in folders.items()}
+    for version in VERSIONS:
+        with_images = tekken(version) | {"image" if version > 7 else "multimodal": IMAGES}
+        folder = save_tekken(root / f"{version}-images", with_images)
+        chats[str(folder / "tekken.json")] = requests_with_images()
     answer = subprocess.run(
         [python, "-c", ORACLE],
         input=json.dumps([str(real), TEXTS, chats]),
@@ -122,5 +152,15 @@ def test_a_conversation_gives_the_same_ids(compared, version):
     for request, ids in zip(requests_for(version), expected, strict=True):
         messages, tools = request.pop("messages"), request.pop("tools", None)
         actual = renderer.encode(ChatPrompt(messages, tools, template_kwargs=request))
+        assert renderer.decode(actual) == renderer.decode(ids)
+        assert actual == ids
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_conversation_with_images_gives_the_same_ids(compared, version):
+    folder, answers = compared[0] / f"{version}-images", compared[2]
+    renderer = Renderer.load(folder, images=ImageSupport(PIXTRAL, 3))
+    for request, ids in zip(requests_with_images(), answers[f"{folder}/tekken.json"], strict=True):
+        actual = renderer.encode(ChatPrompt(request["messages"], request["tools"]))
         assert renderer.decode(actual) == renderer.decode(ids)
         assert actual == ids

@@ -98,7 +98,8 @@ def joined_content(pieces: Sequence[str | Json]) -> str | list[Json]:
         return "\n".join(map(str, pieces))
     parts: list[Any] = []
     for is_text, run in groupby(pieces, lambda piece: isinstance(piece, str)):
-        parts += [{"type": "text", "text": "\n".join(map(str, run))}] if is_text else run
+        alike = list(run)
+        parts += [{"type": "text", "text": "\n".join(map(str, alike))}] if is_text else alike
     return parts
 
 

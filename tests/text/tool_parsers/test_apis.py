@@ -190,7 +190,7 @@ def part(**content):
 @pytest.mark.parametrize(
     ("path", "body", "words"),
     [
-        ("chat/completions", {"messages": part(type="image_url")}, "only text"),
+        ("chat/completions", {"messages": part(type="image_url", uuid="a")}, "must have a url"),
         ("chat/completions", {"messages": part(type="input_audio")}, "only text"),
         ("chat/completions", {"messages": [USER], "tool_choice": "required"}, "1 to 512 tools"),
         (
@@ -198,13 +198,15 @@ def part(**content):
             {"messages": [USER], "structured_outputs": {"regex": "("}},
             "cannot be enforced",
         ),
-        ("responses", {"input": part(type="input_image")}, "only text"),
+        ("responses", {"input": part(type="input_image", file_id="a")}, "send image_url"),
+        ("responses", {"input": part(type="input_file")}, "not supported"),
         ("responses", {"input": "a", "previous_response_id": "r"}, "has expired"),
         ("responses", {"input": "a", "tools": [{"type": "local_shell"}]}, "as a function"),
         ("responses", {"input": "a", "truncation": "middle"}, "truncation"),
         ("responses", {"input": [{"type": "function_call_output", "output": ""}]}, "call_id"),
         ("responses", {"input": 5}, "list of objects"),
-        ("messages", {"messages": part(type="image"), "max_tokens": 1}, "only text"),
+        ("messages", {"messages": part(type="image"), "max_tokens": 1}, "base64 or url"),
+        ("messages", {"messages": part(type="document"), "max_tokens": 1}, "not supported"),
         ("messages", {"messages": [USER]}, "max_tokens"),
         ("messages", {"messages": [USER] * 99, "max_tokens": 1}, "prompt is too long"),
         ("messages/count_tokens", {"messages": []}, "empty"),

@@ -243,7 +243,8 @@ def _labelled(label: str, content: str | list[Json]) -> str | list[Json]:
 def _image_url(block: Json, where: str) -> str | None:
     if block.get("type") != "image":
         return None
-    match source := block.get("source"):
+    source: Json = block.get("source", {})
+    match source:
         case {"type": "url"}:
             return string(source, "url", f"{where}.source")
         case {"type": "base64"}:

@@ -7,6 +7,7 @@ import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import msgspec
 from xxhash import xxh3_64_intdigest
 
 from stoker.protocol.block_hash import block_extras, root_hash, short_hashes
@@ -32,6 +33,11 @@ def chain_keys(
         parent := xxh3_64_intdigest(tokens[at : at + step] + extra, parent)
         for at, extra in zip(starts, extras, strict=True)
     ]
+
+
+def _as_read(extra: bytes | None) -> bytes:
+    """A block's images, as they are read from a Stoker worker's events that have tokens."""
+    return msgspec.msgpack.encode([[extra.hex()]]) if extra else b""
 
 
 class KeyScheme(NamedTuple):
@@ -76,7 +82,7 @@ class PromptKeys:
             extras = block_extras(self._image_keys, block_size)
             if not is_hash_only:
                 blocks = range(self.num_tokens // block_size)
-                listed = [extras.get(at, b"") for at in blocks] if extras else None
+                listed = [_as_read(extras.get(at)) for at in blocks] if extras else None
                 keys = chain_keys(self._root, self._tokens, block_size, listed)
             elif self._is_other_servers_adapter:
                 keys = []
