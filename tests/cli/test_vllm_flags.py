@@ -205,3 +205,21 @@ def test_the_pooling_runner_makes_a_language_model_an_embedder(tiny_llama):
     with Server(tiny_llama, "--runner", "pooling") as server:
         (answer,) = server.post("/v1/embeddings", input="a").json["data"]
         assert len(answer["embedding"]) == 128
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "m --allowed-media-domains a.example B.example",
+        "--allowed-media-domains a.example b.example --model m",
+        "--allowed-media-domains a.example,b.example m",
+        """m --allowed-media-domains '["a.example", "b.example"]'""",
+    ],
+)
+def test_the_hosts_of_images(parse, monkeypatch, line):
+    served = []
+    monkeypatch.setattr("stoker.entrypoints.serve.serve", lambda *given: served.extend(given))
+    app(["serve", *shlex.split(line)], standalone_mode=False)
+    language, _, config = served
+    assert [model.source for model in language.models] == ["m"]
+    assert config.allowed_media_domains == ("a.example", "b.example")

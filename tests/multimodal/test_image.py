@@ -149,7 +149,7 @@ def test_a_sound_file_is_proved_once(monkeypatch):
     monkeypatch.setattr(pillow_files.ImageFile, "load", lambda _: 1 / 0)
     ImageFile(data).check()
     with pytest.raises(RequestError, match="division"):
-        ImageFile(saved(noise(30_003))).check()
+        ImageFile(data).check("another salt")
 
 
 FILES = [saved(noise(4, 9, 5), kind) for kind in FORMATS]

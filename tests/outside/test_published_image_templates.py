@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -67,10 +69,15 @@ def both_processors(family, tokenizer):
         images = t.Qwen2VLImageProcessorPil(patch_size=16, **sizes)
         ours = processors.QwenProcessor(**shared, token_side=32, **sizes)
         return ours, t.Qwen3VLProcessor(images, tokenizer, None)
+    # Its processor imports one function of sizes from a module that needs torchvision.
+    package = "transformers.models.pixtral"
+    sizes = import_module(f"{package}.image_processing_pil_pixtral")
+    sys.modules.setdefault(f"{package}.image_processing_pixtral", sizes)
+    theirs = import_module(f"{package}.processing_pixtral").PixtralProcessor
     images = t.PixtralImageProcessorPil(size={"longest_edge": 140}, patch_size=14)
     return processors.PixtralProcessor(
         **shared, token_side=28, longest_edge=140, row_break="[IMG_BREAK]", end="[IMG_END]"
-    ), t.PixtralProcessor(images, tokenizer, patch_size=14, spatial_merge_size=2)
+    ), theirs(images, tokenizer, patch_size=14, spatial_merge_size=2)
 
 
 @pytest.fixture

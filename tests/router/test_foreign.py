@@ -6,6 +6,7 @@ from dataclasses import fields
 
 import pytest
 import tokenizers
+from support import image_files
 from support.events import Publisher, stored
 from support.mock_openai import MockOpenAI
 from support.routing import CHAT, COMPLETIONS, Router, Stream, answer_of, fresh_tokens, path_of
@@ -384,3 +385,35 @@ def test_priority_reaches_vllm_and_no_server_that_may_read_it_the_other_way(rout
 def test_a_completion_without_a_limit_gets_the_rest_of_the_context(router, mocks):
     answer_of(router, {"model": "sglang", "prompt": [5] * 500, "max_tokens": -1})
     assert mocks["sglang"].last_body["max_tokens"] == 12
+
+
+def showing(*content):
+    return {"messages": [image_files.said("user", *content)], "max_tokens": 5}
+
+
+@pytest.mark.parametrize("model", ["vllm", "sglang", "plain"])
+def test_images_are_passed_on_as_messages(router, mocks, model):
+    linked = image_files.linked(f"{mocks[model].url}/a.png")  # for the worker to judge
+    body = showing(image_files.noise(0), linked, "Hi")
+    given = showing(image_files.noise(0), linked | {"uuid": "another's"}, "Hi")
+    url, _, _ = router.place(CHAT, **given, model=model)
+    (mock,) = (each for each in mocks.values() if each.url == url)
+    assert mock.last_body["messages"] == body["messages"]
+
+
+def test_an_answer_about_an_image_is_not_continued_from_token_ids(router, mocks, dies_after):
+    first_time(dies_after("XY")[0], mocks["vllm"])
+    stream = Stream(router, showing(image_files.noise(0), "Hi") | {"model": "vllm"}).read()
+    assert "no other can continue" in stream.error["message"]
+    assert len(mocks["vllm"].requests) == 1
+
+
+@pytest.mark.parametrize("model", ["plain", "ranked"])
+def test_questions_about_one_image_stay_together(router, model):
+    def place(seed, text):
+        return router.place(CHAT, **showing(image_files.noise(seed), text), model=model)[:2]
+
+    url, _ = place(1, "First?")
+    assert place(2, "First?")[1] < 64
+    again, matched = place(1, "Second?")
+    assert (again, matched >= 128) == (url, True)

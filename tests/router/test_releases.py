@@ -4,6 +4,7 @@ import sys
 
 from support.embedders import save_reranker
 from support.gateway import Exchange, PickingRouter, endpoint_of
+from support.image_files import noise, said
 from support.routing import CHAT, Router
 from support.server import Server
 
@@ -30,6 +31,10 @@ def test_a_request_goes_only_to_workers_whose_release_knows_its_parameters(tiny_
         assert workers(bad_words=["b"]) == workers(truncate_prompt_tokens=4) == {new.url}
         assert workers(priority=-1) == {new.url}
         assert workers(priority=0) == {old.url, new.url}
+        new.process.kill()
+        router.wait_for(new, healthy=False)
+        reply = router.post(CHAT, messages=[said("user", noise(0))])
+        assert "workers do not support images" in reply.error["message"]
 
 
 def test_a_new_route_goes_only_to_workers_that_have_it(tmp_path):

@@ -29,7 +29,8 @@ _TURNS = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM"}
 _QUARTER_TURNS = {5: "TRANSPOSE", 6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
 
 _MAX_REMEMBERED = 4096
-_sound: dict[bytes, None] = {}  # digests of files that were decoded, the least recently used first
+# The digests and salts of files that were decoded, the least recently used first.
+_sound: dict[tuple[bytes, str | None], None] = {}
 _sound_lock = threading.Lock()
 # A file of a few kilobytes can decode to 256 MiB, and requests are checked on many threads.
 _check_slots = threading.BoundedSemaphore(4)
@@ -88,14 +89,17 @@ class ImageFile:
             picture.load()
             return _upright(_in_rgb(picture), self._orientation)
 
-    def check(self) -> None:
-        """Raises what `decode` would. A file that passed lately is not decoded again."""
-        if self.digest not in _sound:
+    def check(self, cache_salt: str | None = None) -> None:
+        """Raises what `decode` would. A file that passed lately is not decoded again.
+
+        With another salt it is, or the time taken would tell what other clients have sent.
+        """
+        if (key := (self.digest, cache_salt)) not in _sound:
             with _check_slots, self._opened() as picture:
                 picture.load()
         with _sound_lock:
-            _sound.pop(self.digest, None)
-            _sound[self.digest] = None
+            _sound.pop(key, None)
+            _sound[key] = None
             if len(_sound) > _MAX_REMEMBERED:
                 del _sound[next(iter(_sound))]
 
