@@ -3,9 +3,11 @@
 LLAMA_CPP_PATH is the converter's folder, which `.ci/run outside_programs` installs.
 """
 
+import functools
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -24,14 +26,25 @@ from support.tiny import (
     random_tokens,
     reference_logits,
     save_tiny_checkpoint,
+    save_tiny_tokenizer,
 )
 from support.tokenizers_in_use import save_sentencepiece_tokenizer
+from support.vision import (
+    VISION_FAMILIES,
+    random_picture,
+    reference_answer,
+    reference_processor,
+    save_vision_checkpoint,
+    user_message,
+)
 
+from stoker import LLM, SamplingParams
 from stoker.checkpoint.gguf.header import read_header
 from stoker.checkpoint.gguf.tokenizer import tokenizer_json
 from stoker.checkpoint.gguf.vocabulary import Vocabulary
 from stoker.checkpoint.loader import locate
 from stoker.models import describe_model
+from stoker.models.vision import describe_tower
 from stoker.protocol.errors import StokerError
 from stoker.text.tokenizer import Tokenizer
 
@@ -59,6 +72,25 @@ AS_ASSUMED = {
         "indexer_kv_heads": 1,
         "indexer_compress_ratio": 4,
     },
+}
+# A tiny vision family, and the keys of its config to replace.
+VISION_MODELS = {name: (name, {}) for name in VISION_FAMILIES} | {
+    "mistral-small": (
+        "mistral3",
+        {
+            "multimodal_projector_bias": False,
+            "text_config": {"model_type": "mistral", "head_dim": 32, "sliding_window": None},
+        },
+    ),
+    "qwen3.5-moe": (
+        "qwen3.5",
+        {
+            "model_type": "qwen3_5_moe",
+            "text_config": VISION_FAMILIES["qwen3.5"].config["text_config"]
+            | {"model_type": "qwen3_5_moe_text", "num_experts": 4, "num_experts_per_tok": 2}
+            | {"moe_intermediate_size": 32, "shared_expert_intermediate_size": 32},
+        },
+    ),
 }
 
 
@@ -110,17 +142,23 @@ def update_json(path, **values):
     path.write_text(json.dumps(json.loads(path.read_text()) | values))
 
 
+def save_gemma4_tokenizer(folder, special_tokens):
+    save_sentencepiece_tokenizer(folder, metaspace=False)
+    tokenizer = embedders.read_tokenizer(folder)
+    tokenizer.normalizer = tokenizers.normalizers.Replace(" ", "▁")
+    tokenizer.add_special_tokens(special_tokens)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    roles = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    update_json(folder / "tokenizer_config.json", **roles)
+    return tokenizer
+
+
 def save_family(name, folder):
     """With whatever else the converter expects of the family's published checkpoints."""
     save_tiny_checkpoint(folder, **FAMILIES[name] | AS_ASSUMED.get(name, {}))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast"}
     if name.startswith("gemma4"):
-        save_sentencepiece_tokenizer(folder, metaspace=False)
-        tokenizer = embedders.read_tokenizer(folder)
-        tokenizer.normalizer = tokenizers.normalizers.Replace(" ", "▁")
-        tokenizer.add_special_tokens(["<|turn>", "<|channel>", "<channel|>"])
-        tokenizer.save(str(folder / "tokenizer.json"))
-        settings |= {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+        save_gemma4_tokenizer(folder, ["<|turn>", "<|channel>", "<channel|>"])
     elif name.startswith("glm"):
         tokenizer = embedders.read_tokenizer(folder)
         tokenizer.add_special_tokens(["[gMASK]", "<|user|>", "<|observation|>"])
@@ -257,6 +295,153 @@ def test_sentencepiece_gives_the_same_tokens(
     assert encoded(path) == original.encode(TEXTS, add_bos=True)
     tokenizer = Tokenizer.read(locate(str(path)).tokenizer_folder)
     assert [tokenizer.decode(ids[1:]) for ids in encoded(path)] == TEXTS
+
+
+def save_vision_family(name, folder, **text):
+    """With whatever else the converter expects of the family's published checkpoints."""
+    name, changes = VISION_MODELS[name]
+    family = VISION_FAMILIES[name]
+    config = family.config | changes
+    config["text_config"] = config["text_config"] | AS_ASSUMED.get(name, {}) | text
+    if name == "idefics3":
+        config["text_config"]["architectures"] = ["LlamaForCausalLM"]
+    if name == "mistral3":  # the converter knows linear_2 only in a tower that has a layer 2
+        config["vision_config"] = config["vision_config"] | {"num_hidden_layers": 3}
+    save_vision_checkpoint(folder, name, **config)
+    update_json(folder / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+    tensors = load_file(folder / "model.safetensors")
+    if name.startswith("gemma4"):
+        tokenizer = save_gemma4_tokenizer(folder, list(family.tokens.values()))
+        update_json(folder / "config.json", image_token_id=tokenizer.token_to_id("<|image|>"))
+        update_json(folder / "tokenizer_config.json", pad_token="<unk>")
+        update_json(folder / "tokenizer.json", post_processor=None)  # a chat gets no BOS from it
+    if name == "gemma4-unified":
+        update_json(folder / "config.json", audio_config={"audio_embed_dim": 8})
+    if name == "gemma3":
+        update_json(folder / "preprocessor_config.json", image_seq_length=36)
+        rounded = "multi_modal_projector.mm_input_projection_weight"  # even in a float32 file
+        tensors[rounded] = tensors[rounded].astype(np.float16).astype(np.float32)
+        tensors = {k.replace("_tower.", "_tower.vision_model."): v for k, v in tensors.items()}
+    if name == "qwen3-vl-moe":
+        tensors |= {k: v.swapaxes(1, 2).copy() for k, v in tensors.items() if ".experts." in k}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+@pytest.fixture(scope="module")
+def vision_files(convert, tmp_path_factory):
+    """Gives a family's checkpoint, its float32 GGUF file, and an mmproj file of a type."""
+
+    @functools.cache
+    def convert_model(name):
+        folder = save_vision_family(name, tmp_path_factory.mktemp(name))
+        return folder, str(convert(folder, "f32", *flags_for(name)))
+
+    @functools.cache
+    def convert_both(name, kind="f32"):
+        folder, model = convert_model(name)
+        return folder, model, str(convert(folder, kind, "--mmproj"))
+
+    return convert_both
+
+
+def tower_tensors(checkpoint):
+    """Without the prefixes that differ between releases of transformers."""
+    return {
+        re.sub(r"^model\.|(?<=vision_tower\.)vision_model\.", "", name): view
+        for name, view in checkpoint._read_views().items()
+        if re.search("vision|visual|connector|projector", name)
+    }
+
+
+def assert_same_tower(made, original, limit):
+    """`limit` is a share of a tensor's largest value."""
+    actual, expected = tower_tensors(made), tower_tensors(original)
+    assert actual.keys() == expected.keys()
+    for name, view in actual.items():
+        values, wanted = view.read_all(), expected[name].read_all()
+        assert view.shape == values.shape == wanted.shape, name
+        assert np.abs(values.astype(np.float32) - wanted).max() <= limit * np.abs(wanted).max(), (
+            name
+        )
+        if view.shape:
+            np.testing.assert_array_equal(view.read((slice(1, 2),)), values[1:2], name)
+
+
+def unrecorded_settings(name):
+    """The tiny processors' limits, which no file records."""
+    family = VISION_FAMILIES[VISION_MODELS[name][0]]
+    key = {"Gemma4": "max_soft_tokens", "Qwen3VL": "size"}.get(family.processor)
+    return {key: family.settings[key]} if key else {}
+
+
+@pytest.mark.parametrize("name", VISION_MODELS)
+def test_a_vision_family_gives_the_same_tower_and_settings(name, vision_files):
+    import transformers
+
+    folder, model, mmproj = vision_files(name)
+    original, made = locate(str(folder)), locate(model, mmproj=mmproj)
+    assert_same_tower(made, original, 2**-22)  # adding 1 to a norm's weights rounds them
+    processors = describe_tower(made, unrecorded_settings(name)), describe_tower(original, {})
+    assert processors[0].processor == processors[1].processor
+    actual, expected = map(transformers.AutoConfig.from_pretrained, (made.folder, folder))
+    assert (type(actual), actual.architectures) == (type(expected), expected.architectures)
+    assert actual.image_token_id == expected.image_token_id
+    assert type(actual.text_config) is type(expected.text_config)
+    expected.vision_config.dtype = None
+    assert actual.vision_config.to_dict() == expected.vision_config.to_dict()
+
+
+@pytest.mark.parametrize("name", VISION_MODELS)
+def test_a_picture_through_a_tower_gives_the_same_tokens_and_logits(name, vision_files, tmp_path):
+    folder, model, mmproj = vision_files(name)
+    (tmp_path / "model.gguf").symlink_to(model)
+    (tmp_path / "mmproj-F32.gguf").symlink_to(mmproj)
+    content = ["Look: ", random_picture(70, 45), " What is it?"]
+    options = {"backend": "torch", "threads": 1, "kv_cache_tokens": 1024}
+    llm = LLM(tmp_path, mm_processor_kwargs=unrecorded_settings(name), **options)
+    sampling = SamplingParams(max_tokens=3, temperature=0, ignore_eos=True, logprobs=20)
+    (result,) = llm.chat([user_message(*content)], sampling, use_tqdm=False)
+    answer = result.outputs[0]
+    processor = reference_processor(folder, VISION_MODELS[name][0])
+    token_ids, logits = reference_answer(folder, processor, content, answer.token_ids[:-1])
+    assert list(result.prompt_token_ids) == token_ids
+    for row, expected in zip(answer.logprobs, logits[-3:], strict=True):
+        expected = (expected - np.logaddexp.reduce(expected))[list(row)]
+        np.testing.assert_allclose([each.logprob for each in row.values()], expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["gemma4-unified", "mistral3", "qwen3-vl"])
+@pytest.mark.parametrize(("kind", "limit"), [("f16", 2**-11), ("bf16", 2**-8), ("q8_0", 1 / 200)])
+def test_each_weight_of_a_tower_is_within_its_types_error(name, kind, limit, vision_files):
+    """These three have rows, columns and frames moved."""
+    folder, model, mmproj = vision_files(name, kind)
+    assert_same_tower(locate(model, mmproj=mmproj), locate(str(folder)), limit)
+
+
+@pytest.mark.parametrize("name", ["qwen3-vl", "qwen3-vl-moe"])
+def test_qwen3_vl_without_its_tower_gives_the_same_logits(name, vision_files):
+    folder, model, _ = vision_files(name)
+    assert logit_errors(model, folder).max() < 1e-4
+
+
+@pytest.mark.parametrize("vocab_size", [VOCAB_SIZE - 3, VOCAB_SIZE])
+def test_gemma3_gets_the_image_token_that_only_its_tower_needs(
+    vocab_size, vision_files, convert, tmp_path
+):
+    """The tokenizer has `VOCAB_SIZE - 3` tokens, so only the smaller model lacks a row for it."""
+    save_vision_family("gemma3", tmp_path, vocab_size=vocab_size)
+    save_tiny_tokenizer(tmp_path, ["<start_of_image>", "<end_of_image>"])
+    update_json(tmp_path / "tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+    made = locate(str(convert(tmp_path, "q8_0")), mmproj=vision_files("gemma3")[2])
+    token_id = made.config.get("image_token_index")
+    assert encoded(made.folder, ["<image_soft_token>"]) == [[token_id]] == [[VOCAB_SIZE - 3]]
+    model = describe_model(made.config)
+    tensors = made.tensors(model.weights_mapper)
+    tensors.check(model.weights)
+    assert model.vocab_size == max(vocab_size, token_id + 1)
+    assert tensors.read_rows(model.embedding.name, [token_id]).any() == (vocab_size > token_id)
+    assert tensors.bits(model.embedding) == 8.5
 
 
 def save_wordpiece_tokenizer(folder):

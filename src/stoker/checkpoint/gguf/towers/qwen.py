@@ -30,8 +30,10 @@ def qwen3_vl(tower: Tower) -> None:
         "model_type": f"{model_type}_vision",
         "spatial_merge_size": merge,
         "out_hidden_size": text_width,
-        "deepstack_visual_indexes": _mergers(tower, tower.width * merge**2, text_width),
     }
+    deepstack_layers = _mergers(tower, tower.width * merge**2, text_width)
+    if model_type.startswith("qwen3_vl"):
+        vision["deepstack_visual_indexes"] = deepstack_layers
     model.config["model_type"] = f"{model_type}_text"
     model.config["rope_parameters"] |= {
         "mrope_section": model.settings.array("rope.dimension_sections", int, 4)[:3],
