@@ -84,7 +84,7 @@ OWN_SHAPES = {
     "deepseek2": EXPERTS | {"blk.0.attn_k_b.weight": (2, 2, 2), "blk.0.attn_v_b.weight": (2, 4, 2)},
     "gemma4": {"rope_freqs.weight": (1,)},
     "llama": QKV | {"rope_freqs.weight": (1,)},
-    **dict.fromkeys(("glm4moe", "gpt-oss", "qwen3moe"), EXPERTS | QKV),
+    **dict.fromkeys(("glm4moe", "gpt-oss", "qwen3moe", "qwen3vlmoe"), EXPERTS | QKV),
     **dict.fromkeys(("qwen35", "qwen3next", "qwen4exp"), DELTA_NET),
 }
 OTHER_TENSORS = [
