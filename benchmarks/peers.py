@@ -75,6 +75,16 @@ class Peers:
             run(self.llama_program("llama-quantize"), wide, target, quantization)
         return target
 
+    def mmproj(self, checkpoint, precision):
+        """A vision tower, in a folder apart: beside a GGUF file, it would be loaded with it."""
+        target = self.folder / f"towers/mmproj-{Path(checkpoint.name).name}-{precision}.gguf"
+        if not target.exists():
+            target.parent.mkdir(exist_ok=True)
+            converter = self._llama_source() / "convert_hf_to_gguf.py"
+            options = ["--mmproj", "--outtype", precision.lower(), "--outfile", target]
+            run(self.genai_python(), converter, checkpoint.folder, *options)
+        return target
+
     def _llama_source(self):
         unpacked = self.folder / LLAMA_SOURCE.replace("-", "_").replace("==", "-")
         if not unpacked.exists():

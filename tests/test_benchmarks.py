@@ -10,6 +10,7 @@ import pytest
 from support.families import FAMILIES
 from support.server import Server, environment
 from support.tiny import save_tiny_checkpoint
+from support.vision import save_vision_checkpoint
 
 BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 # A command line, and words from the end of its report. It runs in the folder of `workplace`.
@@ -23,6 +24,7 @@ RUNS = {
     "drafts.py toy toy --no-llama --rounds 1 --batch-rounds 0 --max-tokens 8": "code at 0.7: ",
     "embeddings.py --task embed --rounds 1 --requests 1": "cosine: least",
     "experts.py --backend native --folder .": "peak memory",
+    "images.py seeing --no-llama --rounds 1": "| Stoker |",
     "index.py --entries 5000": "on two tiers",
     "input_limits.py --only depth": "| depth |",
     "neighbours.py wordy --only choices --seconds 4": "choices",
@@ -64,6 +66,7 @@ def workplace(tmp_path_factory):
     save_tiny_checkpoint(folder / "moe-2b", **FAMILIES["mixtral"], **sizes)
     (folder / "moe-2b-active").symlink_to("toy")
     save_tiny_checkpoint(folder / "wordy")  # its tokenizer has text for nearly every id
+    save_vision_checkpoint(folder / "seeing", "idefics3")
     (folder / "schemas").mkdir()
     (folder / "schemas" / "flag.json").write_text('{"type": "boolean"}')
     requests = (json.dumps({"input_length": 300 * number}) for number in range(1, 41))

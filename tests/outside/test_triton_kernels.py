@@ -14,10 +14,18 @@ import pytest
 from support.families import FAMILIES, FULL, LINEAR
 from support.steps import open_backend, relative_error, run_together
 from support.tiny import random_tokens, reference_logits, save_tiny_checkpoint
+from support.vision import (
+    logits_of_a_chat,
+    random_picture,
+    reference_answer,
+    reference_processor,
+    save_vision_checkpoint,
+)
 
 pytestmark = pytest.mark.outside
 
 PROMPTS = [random_tokens(length, seed=length) for length in (80, 9, 1)]
+CHAT = [random_picture(30, 40), "What?"]
 CONFIGS = {
     "scan": FAMILIES["granite4-mamba"]
     | {"num_hidden_layers": 2, "layer_types": ["mamba", "attention"], "mamba_n_heads": 4},
@@ -53,6 +61,7 @@ def folders(tmp_path_factory):
         name: save_tiny_checkpoint(tmp_path_factory.mktemp(name), **config)
         for name, config in CONFIGS.items()
     }
+    made["image"] = save_vision_checkpoint(tmp_path_factory.mktemp("image"), "gemma3")
     variables = {
         "PYTHONPATH": os.pathsep.join([triton, *sys.path]),
         "TRITON_INTERPRET": "1",
@@ -69,6 +78,12 @@ def test_logits_match_transformers(folders, name):
     assert relative_error(np.load(folders[name] / "logits.npy"), expected).max() < 1e-4
 
 
+def test_the_tokens_of_an_image_see_each_other(folders):
+    folder = folders["image"]
+    _, expected = reference_answer(folder, reference_processor(folder, "gemma3"), CHAT)
+    assert relative_error(np.load(folder / "logits.npy"), expected).max() < 1e-4
+
+
 if __name__ == "__main__":
     import torch
 
@@ -78,7 +93,10 @@ if __name__ == "__main__":
     attention._MOST_PARTS = 2  # the interpreter is slow
     CpuDevice.has_kernels = True
     torch.compile = lambda function, **_: function
-    for folder in map(Path, sys.argv[1:]):
+    *texts, seeing = map(Path, sys.argv[1:])
+    options = {"device": "cpu", "static_shapes": True, "skip_warmup": True}
+    np.save(seeing / "logits.npy", logits_of_a_chat(seeing, CHAT, 1, **options)[2])
+    for folder in texts:
         backend = open_backend(folder, device="cpu", static_shapes=True, max_num_seqs=3)
         logits = np.concatenate(run_together(backend, PROMPTS, [70, 1, 1, 8]))
         np.save(folder / "logits.npy", logits)

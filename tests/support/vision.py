@@ -10,6 +10,10 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from stoker.config.engine import EngineConfig
+from stoker.protocol.request import ChatPrompt, GenerationRequest
+from stoker.protocol.sampling_params import SamplingParams
+from stoker.runtime.loader import load_llm_engine
 from support.families import FAMILIES, MINISTRAL3
 from support.tiny import save_tiny_checkpoint, save_tiny_tokenizer
 
@@ -242,6 +246,27 @@ def reference_answer(folder, processor, content, later_ids=()):
     model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
         return token_ids, model(**inputs, use_cache=False).logits[0].numpy()
+
+
+def logits_of_a_chat(folder, content, num_generated=4, **options):
+    """The prompt's ids, the tokens that follow, and the logits of all but the last of those."""
+    sizes = {"kv_cache_tokens": 2048, "max_num_batched_tokens": 50, "max_num_seqs": 2}
+    config = EngineConfig(model=str(folder), speculation=False, **sizes | options)
+    engine, rows = load_llm_engine(config), []
+    forward = engine.engine.backend.forward
+
+    def spy(batch):
+        rows.append((logits := forward(batch)).to_array().copy())
+        return logits
+
+    engine.engine.backend.forward = spy
+    chat = ChatPrompt([user_message(*content)])
+    params = SamplingParams(
+        max_tokens=num_generated, temperature=0, prompt_logprobs=0, ignore_eos=True
+    )
+    deltas = engine.run([GenerationRequest([chat], params)])
+    generated = [token for _, delta in deltas for token in delta.token_ids]
+    return engine.input_processor.renderer.encode(chat), generated, np.concatenate(rows)
 
 
 def random_picture(width, height, seed=0):

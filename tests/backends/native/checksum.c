@@ -180,6 +180,11 @@ static void add_encoder_layer(Plan *plan) {
     check(plan_add(plan, op));
     check(plan_add(
         plan, (Op){LAYER_NORM, 1, {whole(X)}, X, 1e-5f, .array = random_floats(2 * HIDDEN, 1)}));
+    op = (Op){FLOAT_LINEAR, 1, {whole(X)}, .output = ATTENDED};
+    op.router.weights = random_floats((int)round_up(HEADS * HEAD, ROUTER_PANEL) * HIDDEN, 0.1f);
+    check(plan_add(plan, op));
+    check(plan_add(plan, (Op){CLAMP, 1, {whole(ATTENDED)}, ATTENDED, .low = -1, .high = 0.5f}));
+    add_linear(plan, whole(ATTENDED), 8, X);
 }
 
 static Plan *build(const Kernels *k) {

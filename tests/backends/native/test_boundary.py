@@ -17,7 +17,10 @@ from stoker.backends.native import _kernels
 
 BEST = _kernels.instruction_sets()[0]
 BATCH = StepBatch.from_chunks(
-    [Chunk([1, 2, 3], 30, [0, 1], 1), Chunk([4], 0, [3], 1, [2], 1, adapter_slot=1)]
+    [
+        Chunk([1, 2, 3], 30, [0, 1], 1, lookaheads=np.array([2, 1, 0])),
+        Chunk([4], 0, [3], 1, [2], 1, adapter_slot=1),
+    ]
 )
 ODD_INTS = st.sampled_from([-(2**31), -1, 0, 1, 2, 3, 4, 31, 32, 64, 96, 513, 2**28, 2**31 - 1])
 
@@ -60,13 +63,15 @@ def calls():
         ["add_match", heads, v, 6],
         ["add_index", operand(1, 64), v, (np.ones(64, "f"), 1e-5), ones, 1, 4, 2],
         ["add_attention", q, k, heads, 0, np.ones(1, "f"), 1, 3, True],
-        ["add_attention", heads, k, v, 1, None, 1, 3],
+        ["add_attention", heads, k, v, 1, None, 1, 3, False, True],
         ["add_attention", heads, None, None, 1, None, 1, 3],
         ["add_full_attention", q, k, heads, 1, 2, 2048, normal(2 * 2048 + 32), 3],
         ["add_copy", operand(1, 32, 7, head_size=8, norm=norm[:8]), (3, 1, True)],
         ["add_layer_norm", heads, normal(2, 32), 1e-5, 3],
         ["add_plain_mlp", heads, matrix(64, 32), "gelu", matrix(32, 64), (3, 1, True)],
         ["add_multiply", heads, operand(1, 1, 95), 3],
+        ["add_float_linear", v, normal(2, 32, 16), normal(32), 3],
+        ["add_clamp", heads, -2, 2, 3],
         ["add_gather", heads, 4],
         ["add_linear", operand(4, 32), head, (5, 1, False)],
         ["set_adapter", 1, ((head[0], *thin, np.zeros(2, "i"), 16, 16),)],
@@ -115,6 +120,9 @@ def ints(*values):
         ({"num_drafted": ints(0, -1)}, "token before its draft"),
         ({"adapter_slots": ints(1)}, "slot is missing"),
         ({"adapter_slots": ints(0, 257)}, "out of range"),
+        ({"lookaheads": ints(0)}, "lookahead"),
+        ({"lookaheads": ints(3, 2, 1, 0)}, "lookahead"),
+        ({"lookaheads": ints(2, 0, 0, 0)}, "lookahead"),
         ({"wanted_rows": ints(4)}, "wanted row"),
         ({"wanted_rows": ints(0, 1, 2)}, "logits do not fit"),
     ],
@@ -191,6 +199,48 @@ def test_any_step_runs_or_is_refused(data):
     except ValueError:
         return
     assert np.isfinite(logits).all()
+
+
+TOWER_CALLS = [
+    *(["add_buffer", 32, False] for _ in range(2)),
+    ["add_buffer", 64, True],
+    ["add_import", normal(8, 32), 0],
+    ["add_full_attention", *[operand(0, 32)] * 3, 1, 8, 8, None, 1],
+    ["add_gather", operand(1, 32), 2],
+]
+RANGES = st.tuples(*[ODD_INTS | st.integers(0, 8)] * 2) | st.sampled_from([(0, 2), (1, 3)])
+
+
+@settings(max_examples=300)
+@given(RANGES, RANGES, RANGES, st.lists(st.integers(0, 8), max_size=3))
+def test_any_slice_runs_or_is_refused(ops, rows, wanted, wanted_rows):
+    batch = replace(
+        StepBatch.from_chunks([Chunk([0] * 8, 0, [0], 0)]), wanted_rows=ints(*wanted_rows)
+    )
+    output = np.full((4, 64), 7, np.float32)
+    try:
+        build(TOWER_CALLS).run_slice(batch, output[:3], ops, rows, wanted)
+    except ValueError:
+        assert (output == 7).all()
+    else:
+        assert max(wanted_rows, default=0) < 7 and wanted[1] <= len(wanted_rows) and rows[1] <= 8
+    assert (output[3] == 7).all()
+
+
+def test_only_operations_on_rows_alone_are_sliced():
+    plan, batch = build(), StepBatch.from_chunks([Chunk([1], 0, [0], 1)])
+    with pytest.raises(ValueError, match="block id"):
+        plan.run_slice(batch, np.zeros((1, 64), "f"), (0, 1), (0, 1), (0, 1))
+    plan = build(
+        [
+            TOWER_CALLS[0],
+            ["add_buffer", 32, True],
+            ["add_embed", matrix(10, 32), 1, 0],
+            ["add_gather", operand(0, 32), 1],
+        ]
+    )
+    with pytest.raises(ValueError, match="cannot be sliced"):
+        plan.run_slice(batch, np.zeros((1, 64), "f"), (0, 1), (0, 1), (0, 1))
 
 
 def damaged(data, value):

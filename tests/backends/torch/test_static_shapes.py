@@ -5,6 +5,7 @@ import torch
 from support.families import FAMILIES
 from support.static_shapes import OperationLog, mixed_requests
 from support.tiny import VOCAB_SIZE, save_tiny_checkpoint
+from support.vision import random_picture, save_vision_checkpoint, user_message
 
 from stoker import LLM, SamplingParams, StokerError
 from stoker.backends.torch import gather_attention
@@ -79,6 +80,26 @@ def test_nor_with_experts_windows_or_state(xpu, tmp_path, family):
     assert engine_of(llm).scheduler.counters.hit_tokens > 0
     uncached = {"enable_prefix_caching": False, "speculation": False, "threads": 1}
     assert tokens == run(LLM(folder, backend="torch", device="cpu", **uncached), 12)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3-vl"])
+def test_nor_does_a_decoder_that_reads_images(xpu, tmp_path, family):
+    folder = save_vision_checkpoint(tmp_path, family)
+    chats = [[user_message("Look:", random_picture(40, 20 * n, n))] for n in (1, 2)]
+    chats.append([user_message("No picture")])
+
+    def answers(llm):
+        params = SamplingParams(temperature=0, max_tokens=4)
+        return [each.outputs[0].token_ids for each in llm.chat(chats, params, use_tqdm=False)]
+
+    with OperationLog() as warm_up:
+        llm = LLM(folder, **STATIC)
+    tokens = answers(llm)
+    engine_of(llm).reset()  # the towers' outputs stay cached, and only they have any size
+    with OperationLog() as traffic:
+        assert answers(llm) == tokens
+    assert traffic.calls.keys() - warm_up.calls.keys() == set()
+    assert tokens == answers(LLM(folder, backend="torch", device="cpu"))
 
 
 def test_a_step_has_no_loop_over_sequences_and_reads_nothing_back(tiny_llama):

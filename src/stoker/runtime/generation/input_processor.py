@@ -135,7 +135,7 @@ class InputProcessor:
         """Their pixels are not kept, since a waiting request would hold far more than its size."""
         assert isinstance(self._model, Decoder)
         for each in placed:
-            each.image.check()
+            each.image.check(cache_salt)
         return PromptImages(placed, self._model, cache_salt)
 
     def _bad_words(self, params: SamplingParams) -> tuple[list[int], ...]:
