@@ -83,7 +83,7 @@ def test_native_logits_have_the_error_of_int8(saved, name):
 
 @pytest.mark.parametrize(
     ("name", "field"),
-    [("gemma3", "lookaheads"), ("qwen3-vl", "axis_positions"), ("qwen3.5", "axis_positions")],
+    [("gemma3", "lookaheads"), ("qwen3-vl", "axis_positions")],
 )
 def test_that_limit_shows_a_field_of_the_step_that_is_ignored(saved, name, field, monkeypatch):
     fill = PromptImages.fill

@@ -159,6 +159,10 @@ _OPTIONS = {
     "mm_processor_kwargs": _model(
         "Changes the image processor's settings, and so the tokens for each image.", "JSON"
     ),
+    "mmproj": _model(
+        "A GGUF model's vision tower: a path, or a file of its repository. Default: found there.",
+        "FILE",
+    ),
     "backend": _backend(
         "native, openvino, torch or an installed back end. auto prefers an accelerator.",
         "NAME",

@@ -58,6 +58,7 @@ class EngineConfig:
     limit_mm_per_prompt: Mapping[str, Any] | None = None
     language_model_only: bool = False
     mm_processor_kwargs: Mapping[str, Any] | None = None
+    mmproj: str | None = None  # a GGUF model's vision tower, as in llama.cpp
     runner: Runner = "auto"
     # These two make a reranker of a language model, as in vLLM.
     convert: Literal["auto", "classify"] = "auto"

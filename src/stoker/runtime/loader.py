@@ -10,14 +10,20 @@ from stoker.backends.base import Backend
 from stoker.backends.choice import load_backend
 from stoker.backends.sizing import CacheSize, cache_bytes, longest_window, size_cache
 from stoker.backends.towers import LoadedTower
-from stoker.checkpoint.loader import locate
 from stoker.config.engine import EngineConfig
 from stoker.protocol.errors import StokerError
 from stoker.runtime.generation.drafting import Draft, draft_share, errors_naming_draft, load_draft
 from stoker.runtime.generation.llm_engine import LLMEngine
 from stoker.runtime.generation.loader import start_llm_engine
 from stoker.runtime.generation.vision import load_tower
-from stoker.runtime.model_plan import LLMPlan, ModelPlan, PoolingPlan, errors_naming, plan_llm
+from stoker.runtime.model_plan import (
+    LLMPlan,
+    ModelPlan,
+    PoolingPlan,
+    errors_naming,
+    locate_model,
+    plan_llm,
+)
 from stoker.runtime.pooling.loader import start_pooling_model
 from stoker.runtime.pooling.worker import PoolingModel
 from stoker.utils import host
@@ -72,8 +78,7 @@ def load_llm_engine(config: EngineConfig) -> LLMEngine:
     """One language model, for a process that serves nothing."""
     if config.runner == "pooling":
         raise StokerError("embedders and rerankers run only in `stoker serve`")
-    checkpoint = locate(config.model, config.revision, config.cache_dir)
-    plan = plan_llm(config, checkpoint).with_adapters({})
+    plan = plan_llm(config, locate_model(config)).with_adapters({})
     plan.fetch_weights()
     cache, draft = _size_caches(weights := _load_llm(plan))
     return start_llm_engine(plan, weights.backend, cache, draft=draft, tower=weights.tower)

@@ -120,9 +120,15 @@ class PoolingPlan(ModelPlan):
             self.checkpoint.tensors(self.model.weights_mapper).check(layer.weights)
 
 
+def locate_model(config: EngineConfig) -> Checkpoint:
+    takes_images = config.max_images and config.runner != "pooling"
+    mmproj = config.mmproj if takes_images else False
+    return locate(config.model, config.revision, config.cache_dir, mmproj=mmproj)
+
+
 def plan_model(config: EngineConfig) -> ModelPlan:
     """For the task that its checkpoint is made for, unless `config.runner` says otherwise."""
-    checkpoint = locate(config.model, config.revision, config.cache_dir)
+    checkpoint = locate_model(config)
     with errors_naming(config.model):
         if config.runner != "pooling" and as_adapter(checkpoint):
             return plan_llm(config, checkpoint)
@@ -151,7 +157,7 @@ def _plan_adapter(config: EngineConfig, files: AdapterFiles) -> LLMPlan:
     revision = None if os.path.exists(base) else files.config.revision  # noqa: PTH110
     config = replace(config, model=base, revision=revision)
     try:
-        checkpoint = locate(base, revision, config.cache_dir)
+        checkpoint = locate_model(config)
         plan = _plan_base(config, checkpoint, files.folder if has_tokenizer else None)
     except StokerError as error:
         raise StokerError(f"the adapter's base is {base}, but {error}; {advice}") from None

@@ -109,7 +109,7 @@ def _plan_model(
     settings: SpeculativeConfig, config: EngineConfig, tokenizer: Tokenizer
 ) -> DraftPlan:
     assert settings.model is not None
-    checkpoint = locate(settings.model, settings.revision, config.cache_dir)
+    checkpoint = locate(settings.model, settings.revision, config.cache_dir, mmproj=False)
     model = describe_model(checkpoint.config)
     own = Tokenizer.read(checkpoint.tokenizer_folder)
     if own.digest != tokenizer.digest and tokenizer.share_unlike(own) > _MAX_OTHER_TOKENS:

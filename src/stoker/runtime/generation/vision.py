@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 def plan_tower(config: EngineConfig, checkpoint: Checkpoint) -> Tower | str | None:
     """A text says why a vision model takes no images. None is for any other model."""
     if not takes_images(checkpoint.config):
-        if config.mm_processor_kwargs:
+        if config.mm_processor_kwargs and config.max_images:
             raise StokerError("--mm-processor-kwargs is for a model that takes images")
         return None
     if not config.max_images:
@@ -37,7 +37,7 @@ def plan_tower(config: EngineConfig, checkpoint: Checkpoint) -> Tower | str | No
         if checkpoint.commit is None:
             check_weights(tower, checkpoint)
     except StokerError as error:
-        if config.mm_processor_kwargs:
+        if config.mm_processor_kwargs or config.mmproj:
             raise
         return _text_only(error)
     return tower
