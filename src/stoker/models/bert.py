@@ -54,6 +54,7 @@ class Bert(Encoder):
     layers: list[BertLayer]
     attention: FullAttention
     padding_id: int | None = None  # RoBERTa counts positions from just after it
+    begins_in_floats: bool = False  # its first queries, keys and values are never quantised
 
     def position_ids(self, token_ids: Ints, positions: Ints) -> Ints:
         """RoBERTa does not count a padding token, and gives it the position `padding_id`."""
@@ -69,7 +70,10 @@ class Bert(Encoder):
         x = ops.embed_inputs(self.embedding, self.positions, self.segments)
         x = ops.layer_norm(x, self.embedding_norm)
         for layer in self.layers:
-            q, k, v = ops.linears(x, layer.projections)
+            if self.begins_in_floats and layer is self.layers[0]:
+                q, k, v = (ops.float_linear(x, each) for each in layer.projections)
+            else:
+                q, k, v = ops.linears(x, layer.projections)
             attended = ops.full_attention(q, k, v, self.attention)
             if layer is self.layers[-1]:
                 x, attended = ops.wanted_rows(x), ops.wanted_rows(attended)
@@ -112,7 +116,9 @@ def mpnet(config: Config) -> Bert:
 
     bias = Computed(f"{stored.name} (by offset)", (shape[1], len(offsets)), compute=compute)
     attention = replace(encoder.attention, bias=bias)
-    return replace(encoder, attention=attention, weights=[*encoder.weights, stored])
+    weights = [*encoder.weights, stored]
+    # In all-mpnet-base-v2, rounding that one product does more harm than rounding all the others.
+    return replace(encoder, attention=attention, weights=weights, begins_in_floats=True)
 
 
 def _counting_past(padding_id: object, encoder: Bert) -> Bert:

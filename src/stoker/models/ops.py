@@ -325,8 +325,7 @@ class Ops(Protocol[Value]):
     def full_attention(self, q: Value, k: Value, v: Value, attention: FullAttention) -> Value: ...
 
     def float_linear(self, x: Value, layer: Linear) -> Value:
-        """Never quantised. A patch's pixels are nearly equal, and the rounding of what they share
-        would drown their differences."""
+        """As `linear`, but never quantised."""
 
     def clamp(self, x: Value, low: Weight, high: Weight) -> Value:
         """Between two scalars."""

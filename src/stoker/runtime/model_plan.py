@@ -238,6 +238,9 @@ def _plan_pooling_model(config: EngineConfig, checkpoint: Checkpoint, task: Task
     stated = recipe.max_len or renderer.tokenizer.config.get("model_max_length")
     limits = (stated, model.max_len, config.max_model_len)
     max_len = min(limit for limit in limits if type(limit) is int and limit > 0)
+    if task == "token_classify" and config.backend in ("auto", "openvino"):
+        # With int8, the probabilities of a token that is torn between two labels are 0.03 off.
+        config = replace(config, weights=config.weights or "float")
     config = _settle(config, checkpoint, model)
     plan = PoolingPlan(
         config, checkpoint, task, model, renderer, max_len, recipe, scorer, classifier, classes

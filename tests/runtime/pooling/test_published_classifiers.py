@@ -53,13 +53,15 @@ def test_entities(entities):
     assert scores(ours) == pytest.approx(scores(theirs), abs=0.01)
 
 
-def test_each_tokens_label_and_span(entities):
+def test_each_tokens_label_span_and_probability(entities):
     ours, theirs = entities(**EACH_TOKEN)
     assert places(ours) == places(theirs) != []
+    assert scores(ours) == pytest.approx(scores(theirs), abs=0.01)
 
 
-def test_each_tokens_probability_with_float_weights(entities):
-    """With int8, a token that is torn between two labels can be further off than this."""
-    with Server(NER, "--weights", "float") as exact:
-        ours, theirs = entities(exact, **EACH_TOKEN)
+def test_the_native_kernels_give_the_same_labels_and_entities(entities):
+    with Server(NER, "--backend", "native") as native:
+        tokens = entities(native, **EACH_TOKEN)
+        ours, theirs = entities(native, aggregation_strategy="first")
+    assert places(tokens[0]) == places(tokens[1])
     assert scores(ours) == pytest.approx(scores(theirs), abs=0.01)

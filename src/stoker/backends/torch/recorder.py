@@ -303,7 +303,10 @@ class Recorder:
         self.end_stretch()  # so that the layers share one compiled function
         return attended
 
-    float_linear = linear  # a tower is never quantised here
+    def float_linear(self, x: Value, layer: Linear) -> Value:
+        matrix = self._weights.vector([layer.weight])
+        bias = self._weights.vector([layer.bias]) if layer.bias else None
+        return self._call(len(matrix), functions.linear, x, matrix, None, bias)
 
     def clamp(self, x: Value, low: Weight, high: Weight) -> Value:
         limits = (self._weights.tensors.read(each).item() for each in (low, high))

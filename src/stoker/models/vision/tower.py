@@ -2,6 +2,9 @@
 
 The patches that are merged into one image token are given one after another, so merging only
 joins rows. Attention does not mind the order, since each patch brings its place.
+
+Patches are projected in floats. A patch's pixels are nearly equal, and the rounding of what they
+share would drown their differences.
 """
 
 from abc import abstractmethod
