@@ -15,6 +15,7 @@ from stoker.checkpoint.adapter.files import AdapterFiles, as_adapter
 from stoker.checkpoint.base import Checkpoint
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.generation import GenerationDefaults
+from stoker.checkpoint.gguf.pairing import Mmproj
 from stoker.checkpoint.loader import locate
 from stoker.checkpoint.prequantized.scheme import read_scheme
 from stoker.checkpoint.sentence_files import Recipe, read_recipe
@@ -122,7 +123,7 @@ class PoolingPlan(ModelPlan):
 
 def locate_model(config: EngineConfig) -> Checkpoint:
     takes_images = config.max_images and config.runner != "pooling"
-    mmproj = config.mmproj if takes_images else False
+    mmproj: Mmproj = config.mmproj if takes_images else False
     return locate(config.model, config.revision, config.cache_dir, mmproj=mmproj)
 
 
