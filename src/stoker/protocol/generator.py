@@ -21,6 +21,7 @@ class ModelCard:
     task: Task | None = "generate"  # None: a server behind the router does not say
     weights: str = ""  # a digest, equal for workers that give the same answers; empty if unknown
     adapter_digest: str = ""  # of a Stoker worker's adapter, whose block hashes cover it
+    is_loaded: bool = True  # else a request for it loads it first
 
 
 class Route(NamedTuple):
@@ -32,6 +33,7 @@ class Route(NamedTuple):
 class Generation:
     deltas: AsyncIterator[Delta]
     route: Route | None = None  # set by a router, and again if it moves the request
+    load_seconds: float = 0  # that the request waited for its model to load
 
 
 class Generator(Protocol):

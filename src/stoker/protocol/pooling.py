@@ -8,6 +8,7 @@ import msgspec
 
 from stoker.protocol.arrays import Floats
 from stoker.protocol.errors import RequestError
+from stoker.protocol.request import check_keep_alive
 
 MAX_INPUTS = 2048  # in one request, as at OpenAI
 MAX_INPUT_SIZE = 2**23  # characters or token ids, over all of a request's inputs
@@ -36,8 +37,10 @@ class PoolingRequest:
     aggregation_strategy: AggregationStrategy = "none"  # how labelled tokens make entities
     ignore_labels: tuple[str, ...] = ("O",)  # these make no entity
     inputs_name: str | None = None  # what errors call the inputs, if not as the task's API does
+    keep_alive: float | None = None  # seconds, as ModelHost takes them
 
     def __post_init__(self) -> None:
+        check_keep_alive(self.keep_alive)
         if self.query is not None and self.task == "embed":
             object.__setattr__(self, "task", "rerank")
         if not 0 < len(self.inputs) <= MAX_INPUTS:
@@ -117,6 +120,7 @@ class Pooled(NamedTuple):
     worker: str | None = None  # set by a router
     labels: Sequence[str | None] = ()  # when classifying, each input's likeliest
     token_labels: Sequence[TokenLabels] = ()  # when classifying tokens, each input's
+    load_seconds: float = 0  # that the request waited for its model to load
 
 
 class Pooler(Protocol):

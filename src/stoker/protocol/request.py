@@ -1,5 +1,6 @@
 """Prompts and generation requests. A router sends the same objects on to its workers."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -88,6 +89,11 @@ def has_images(prompt: Prompt) -> bool:
     return isinstance(prompt, TextPrompt) and bool(prompt.images)
 
 
+def check_keep_alive(seconds: float | None) -> None:
+    if seconds is not None and not math.isfinite(seconds):
+        raise RequestError("keep_alive must be finite; a negative one sets no limit", "keep_alive")
+
+
 class Truncation(_Message, frozen=True):
     """`truncate_prompt_tokens`: each prompt is cut to at most `num_tokens`."""
 
@@ -134,8 +140,10 @@ class GenerationRequest(_Message, frozen=True):
     progress: Mapping[int, Progress] = {}  # by index, for the choices that are to be continued
     truncation: Truncation | None = None
     priority: int = 0  # lower is sooner
+    keep_alive: float | None = None  # seconds, as ModelHost takes them
 
     def __post_init__(self) -> None:
+        check_keep_alive(self.keep_alive)
         if not 0 < self.num_choices <= MAX_SEQUENCES:
             raise RequestError(
                 f"the request asks for {self.num_choices} choices; the limit is {MAX_SEQUENCES}",

@@ -69,4 +69,5 @@ def _model(card: ModelCard) -> dict[str, object]:
         "parent": card.parent,
         "max_model_len": card.max_model_len,
         "task": card.task,
+        "loaded": card.is_loaded,
     }
