@@ -24,6 +24,10 @@ _NUM_SAMPLES, _SAMPLE_BYTES = 512, 4096  # a fine-tune that changes 1% of a file
 MapNames = Callable[[Views], Views]
 
 
+def cache_prefix(commit: str, first_file: Path) -> str:
+    return sha256(f"{commit} {first_file.name}".encode()).hexdigest()[:16] + "-"
+
+
 @dataclass(eq=False)
 class Checkpoint(ABC):
     """A model's config, tokenizer and tensors. A hub model's weights wait for `fetch_weights`.
@@ -101,6 +105,11 @@ class Checkpoint(ABC):
         stats = [(path.name, path.stat()) for path in sorted(paths) if path.exists()]
         changes = [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, stat in stats]
         return f"{sha256(repr(changes).encode()).hexdigest()} {self.sample_digest()}"
+
+    @property
+    def cache_prefix(self) -> str:
+        """Starts the name of what is made from a hub model and kept, so that `rm` can find it."""
+        return "" if self.commit is None else cache_prefix(self.commit, self.weight_files[0])
 
     def fetch(self, name: str) -> Path:
         """The path of one of its files, which is downloaded if it is not there yet."""

@@ -3,9 +3,10 @@
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from stoker.protocol.errors import StokerError, first_line
 
@@ -32,6 +33,17 @@ _SMALL_FILES = (
 _WORDPIECE_FILES = ("vocab.txt", "added_tokens.json")  # read where there is no tokenizer.json
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _TIMEOUT_SECONDS = 10
+_is_offline = ContextVar("is_offline", default=False)
+
+
+@contextmanager
+def offline() -> Iterator[None]:
+    """Within it, this thread or task opens models from the disk, and never asks the hub."""
+    token = _is_offline.set(True)
+    try:
+        yield
+    finally:
+        _is_offline.reset(token)
 
 
 def download_small_files(model: str, revision: str | None, extra: Iterable[str]) -> Path:
@@ -40,8 +52,9 @@ def download_small_files(model: str, revision: str | None, extra: Iterable[str])
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    with _hub_errors(model, revision):
+    with _hub_errors(model, revision, asks_hub=False):
         try:
+            _require_online()
             main_file = _find_main_file(model, revision)
         except Exception:  # offline, or the hub is down: what was downloaded before still serves
             for name in _MAIN_FILES:
@@ -135,8 +148,15 @@ def is_inside(name: str) -> bool:
     return not {"", ".."} & set(name.split("/"))
 
 
-def read_range(model: str, commit: str, name: str, offset: int, size: int) -> tuple[bytes, int]:
-    """Up to `size` bytes of a file, and the size of the whole. Nothing is cached."""
+class Download(NamedTuple):
+    chunks: Iterator[bytes]
+    start: int  # of the chunks within the file: 0 from a server that ignores ranges
+    file_size: int
+
+
+@contextmanager
+def open_range(model: str, commit: str, name: str, first: int, last: int) -> Iterator[Download]:
+    """Asks for a file's bytes from `first` to `last`, both included. Nothing is cached."""
     from huggingface_hub import get_session, hf_hub_url
     from huggingface_hub.utils import (  # type: ignore[attr-defined]  # public, but not in __all__
         build_hf_headers,
@@ -144,42 +164,69 @@ def read_range(model: str, commit: str, name: str, offset: int, size: int) -> tu
     )
 
     url = hf_hub_url(model, name, revision=commit)
-    wanted = {"Range": f"bytes={offset}-{offset + size - 1}", "Accept-Encoding": "identity"}
+    wanted = {"Range": f"bytes={first}-{last}", "Accept-Encoding": "identity"}
     options: dict[str, Any] = {"headers": build_hf_headers() | wanted, "timeout": _TIMEOUT_SECONDS}
-    with _hub_errors(model, commit, name):
-        session: Any = get_session()
-        is_requests = isinstance(getattr(session, "stream", None), bool)  # before the hub's 1.0
-        with (
-            session.get(url, stream=True, **options)
-            if is_requests
-            else session.stream("GET", url, follow_redirects=True, **options)
-        ) as response:
+
+    def chunks() -> Iterator[bytes]:
+        with _hub_errors(model, commit, name):
+            yield from (response.iter_content if is_requests else response.iter_bytes)(2**16)
+
+    with ExitStack() as stack:
+        with _hub_errors(model, commit, name):
+            session: Any = get_session()
+            is_requests = isinstance(getattr(session, "stream", None), bool)  # before the hub's 1.0
+            response = stack.enter_context(
+                session.get(url, stream=True, **options)
+                if is_requests
+                else session.stream("GET", url, follow_redirects=True, **options)
+            )
             hf_raise_for_status(response)
-            # A server that ignores the range sends the whole file, which is left once it is past.
             is_range = response.status_code == 206
             total = response.headers["Content-Range" if is_range else "Content-Length"]
-            data, to_skip = bytearray(), 0 if is_range else offset
-            for chunk in (response.iter_content if is_requests else response.iter_bytes)(2**16):
-                data += chunk[to_skip:]
-                to_skip = max(to_skip - len(chunk), 0)
-                if len(data) >= size:
-                    break
-            return bytes(data[:size]), int(total.rpartition("/")[2])
+            file_size = int(total.rpartition("/")[2])
+        yield Download(chunks(), first * is_range, file_size)
 
 
-def _cache_folder(model: str) -> Path:
+def read_range(model: str, commit: str, name: str, offset: int, size: int) -> tuple[bytes, int]:
+    """Up to `size` bytes of a file, and the size of the whole."""
+    with open_range(model, commit, name, offset, offset + size - 1) as download:
+        # A server that ignores the range sends the whole file, which is left once it is past.
+        data, to_skip = bytearray(), offset - download.start
+        for chunk in download.chunks:
+            data += chunk[to_skip:]
+            to_skip = max(to_skip - len(chunk), 0)
+            if len(data) >= size:
+                break
+        return bytes(data[:size]), download.file_size
+
+
+def describe_file(model: str, commit: str, name: str) -> tuple[str | None, int | None]:
+    """Its ETag, which names its blob in the cache, and its size."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    with _hub_errors(model, commit, name):
+        metadata = get_hf_file_metadata(hf_hub_url(model, name, revision=commit))
+    return metadata.etag, metadata.size
+
+
+def cache_root() -> Path:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import constants
 
-    return Path(constants.HF_HUB_CACHE, f"models--{model.replace('/', '--')}")
+    return Path(constants.HF_HUB_CACHE)
+
+
+def repository_folder(model: str) -> Path:
+    return cache_root() / f"models--{model.replace('/', '--')}"
 
 
 def snapshot_folder(model: str, commit: str) -> Path:
-    return _cache_folder(model) / "snapshots" / commit
+    return repository_folder(model) / "snapshots" / commit
 
 
 def cached_snapshots(model: str, revision: str | None) -> list[Path]:
     """The revision's. With none given, all but those of other branches, the latest first."""
-    folder = _cache_folder(model)
+    folder = repository_folder(model)
     with suppress(OSError, ValueError):
         refs = {
             path.relative_to(folder / "refs").as_posix(): path.read_text().strip()
@@ -199,7 +246,7 @@ def remember_revision(model: str, revision: str, commit: str) -> None:
     """For use offline. The library does so only for a file that it is asked for by the branch."""
     if revision != commit and is_inside(revision):
         with suppress(OSError):
-            path = _cache_folder(model) / "refs" / revision
+            path = repository_folder(model) / "refs" / revision
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(commit)
 
@@ -212,11 +259,22 @@ def _status(error: BaseException | None) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
+def _require_online() -> None:
+    from huggingface_hub import errors
+
+    if _is_offline.get():
+        raise errors.OfflineModeIsEnabled
+
+
 @contextmanager
-def _hub_errors(model: str, revision: str | None, file: str = "config.json") -> Iterator[None]:
+def _hub_errors(
+    model: str, revision: str | None, file: str = "config.json", *, asks_hub: bool = True
+) -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
+        if asks_hub:
+            _require_online()
         yield
     except errors.GatedRepoError:
         raise StokerError(

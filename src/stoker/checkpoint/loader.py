@@ -34,6 +34,13 @@ def locate(
     return found
 
 
+def locate_on_hub(repository: str, tag: str | None) -> Checkpoint:
+    """As `locate`, but no folder or other store is taken for the name."""
+    name = repository if tag is None else f"{repository}:{tag}"
+    found = _find_on_hub(name, repository, tag, None)
+    return open_paired(name, found, None, None, None) if isinstance(found, Found) else found
+
+
 def locate_tokenizer(model: str) -> Path:
     """Its folder. One that has a tokenizer.json is taken as it is, whatever weights it holds."""
     if _exists(Path(model, "tokenizer.json")):
@@ -80,7 +87,7 @@ def _find_local(model: str, place: str, tag: str | None) -> Checkpoint | Found:
         raise StokerError(f"{model} is a file; give the folder that holds config.json")
     if (tag or not _has_own_files(path)) and (found := finder.in_folder(path, place, tag or None)):
         return found
-    return _open(model, path)
+    return open_folder(model, path)
 
 
 def _find_on_hub(
@@ -97,10 +104,10 @@ def _find_on_hub(
     # Many repositories of GGUF files also have the config.json of the model that they came from.
     if not _has_own_files(folder) and (found := finder.on_hub(model, None, revision)):
         return found
-    return _open(model, folder, commit=folder.name)
+    return open_folder(model, folder, commit=folder.name)
 
 
-def _open(name: str, folder: Path, commit: str | None = None) -> Checkpoint:
+def open_folder(name: str, folder: Path, commit: str | None = None) -> Checkpoint:
     if (folder / GRAPH_FILE).exists():
         return OpenVINOCheckpoint(name, folder, commit)
     return SafetensorsCheckpoint(name, folder, commit)

@@ -6,7 +6,13 @@ from typing import NamedTuple
 from stoker.checkpoint.base import Checkpoint
 from stoker.checkpoint.config import Config
 from stoker.checkpoint.prequantized.scheme import read_scheme
-from stoker.checkpoint.sentence_files import has_logit_score, has_sentence_modules
+from stoker.checkpoint.task import (
+    CLASSIFIER,
+    TOKEN_CLASSIFIER,
+    count_labels,
+    read_task,
+    scores_with_tokens,
+)
 from stoker.checkpoint.weights import Weight
 from stoker.config.engine import Runner
 from stoker.models import architecture, describe_decoder, describe_encoder, is_encoder
@@ -19,8 +25,6 @@ from stoker.protocol.errors import StokerError
 from stoker.protocol.generator import Task
 
 _EMBEDDING_ENDINGS = ("Model", "ForMaskedLM", "ForPreTraining", "ForCausalLM")
-_CLASSIFIER, _TOKEN_CLASSIFIER = "ForSequenceClassification", "ForTokenClassification"
-_MAX_LABELS = 2**20
 _ACTIVATIONS = {  # by problem_type
     "single_label_classification": "Softmax",
     "multi_label_classification": "Sigmoid",
@@ -34,21 +38,7 @@ class Classes(NamedTuple):
 
 
 def resolve_task(checkpoint: Checkpoint, runner: Runner = "auto") -> Task:
-    config = checkpoint.config
-    name = architecture(config)
-    if runner == "generate":
-        return "generate"
-    if name.endswith(_TOKEN_CLASSIFIER):
-        return "token_classify"
-    if name.endswith(_CLASSIFIER) and not _scores_with_tokens(config):
-        return "rerank" if _num_labels(config) == 1 else "classify"
-    if is_encoder(config):
-        return "embed"
-    if _scores_with_tokens(config) or has_logit_score(checkpoint):
-        return "rerank"
-    is_bare = name.endswith("Model") and not name.endswith("LMHeadModel")
-    is_embedder = runner == "pooling" or is_bare or has_sentence_modules(checkpoint)
-    return "embed" if is_embedder else "generate"
+    return read_task(checkpoint, is_encoder(checkpoint.config), runner)
 
 
 def describe_pooled_model(config: Config, task: Task) -> Encoder | Decoder:
@@ -68,10 +58,10 @@ def describe_pooled_model(config: Config, task: Task) -> Encoder | Decoder:
 def describe_classifier(config: Config, model: Encoder | Decoder) -> ClassifierHead | None:
     """None for an embedder, and for a reranker that scores with rows of its LM head."""
     name, size = architecture(config), model.output_size
-    per_token = name.endswith(_TOKEN_CLASSIFIER)
-    if not (per_token or name.endswith(_CLASSIFIER)) or _scores_with_tokens(config):
+    per_token = name.endswith(TOKEN_CLASSIFIER)
+    if not (per_token or name.endswith(CLASSIFIER)) or scores_with_tokens(config):
         return None
-    num_labels = _num_labels(config)
+    num_labels = count_labels(config)
     if isinstance(model, Encoder):
         return describe_head(config, size, num_labels, per_token)
     has_bias = per_token and config.flag("token_classification_bias", True)
@@ -81,7 +71,7 @@ def describe_classifier(config: Config, model: Encoder | Decoder) -> ClassifierH
 
 
 def read_classes(config: Config, task: Task) -> Classes:
-    count, named = 1 if task == "rerank" else _num_labels(config), config.section("id2label")
+    count, named = 1 if task == "rerank" else count_labels(config), config.section("id2label")
     if task != "rerank" and named.values and named.values.keys() != set(map(str, range(count))):
         raise StokerError(f"config.json: the keys of id2label must be 0 to {count - 1}")
     labels = tuple(str(named.get(str(at), f"LABEL_{at}")) for at in range(count))
@@ -90,17 +80,6 @@ def read_classes(config: Config, task: Task) -> Classes:
         raise StokerError(f"config.json: problem_type must be one of {', '.join(_ACTIVATIONS)}")
     activation = _ACTIVATIONS.get(problem, "Softmax")
     return Classes(labels, None if count == 1 and activation == "Softmax" else activation)
-
-
-def _num_labels(config: Config) -> int:
-    count = len(config.section("id2label").values) or config.count("num_labels", 2)
-    if count > _MAX_LABELS:
-        raise StokerError(f"config.json: more than {_MAX_LABELS} labels are not supported")
-    return count
-
-
-def _scores_with_tokens(config: Config) -> bool:
-    return config.language_model().get("classifier_from_token") is not None
 
 
 def _without_head(config: Config, task: Task) -> Decoder:

@@ -106,8 +106,9 @@ def _open_cache(
         return None
     settings = weight_format, config.calibration, list(default_bits.items())
     key = sha256(f"{_code_digest()} {checkpoint.quick_digest()} {settings}".encode()).hexdigest()
+    key = checkpoint.cache_prefix + key[:32]
     try:
-        return WeightCache(config.cache_folder, int(config.weight_cache_size * 2**30), key[:32])
+        return WeightCache(config.cache_folder, int(config.weight_cache_size * 2**30), key)
     except StokerError as error:
         logger.warning("The packed weights are not kept: %s", error)
         return None

@@ -33,7 +33,7 @@ def cached_folder(
     key = sha256(f"{_code_digest()} {identity!r}".encode()).hexdigest()[:32]
     make_once = cache(make_files)
     try:
-        return _find_or_write(_cache_root(cache_dir) / key, make_once, needed)
+        return _find_or_write(translations_folder(cache_dir) / key, make_once, needed)
     except OSError as error:
         logger.warning(
             "A GGUF model's tokenizer is kept only for this run (%s); set STOKER_CACHE_DIR",
@@ -47,7 +47,7 @@ def cached_folder(
         ) from None
 
 
-def _cache_root(cache_dir: str | None) -> Path:
+def translations_folder(cache_dir: str | None) -> Path:
     try:
         return EngineConfig(model="", cache_dir=cache_dir).cache_folder / f"gguf-v{VERSION}"
     except StokerError:

@@ -105,8 +105,8 @@ def _without_listing(
     repository: str, tag: str | None, revision: str | None, error: StokerError
 ) -> Found | None:
     """The hub is out of reach, or it is a mirror that has only files."""
-    files = {each.name: _cached_files(each) for each in cached_snapshots(repository, revision)}
-    cached = {commit: _whole_models(set(own)) for commit, own in files.items()}
+    files = {each.name: cached_files(each) for each in cached_snapshots(repository, revision)}
+    cached = {commit: whole_models(set(own)) for commit, own in files.items()}
     for commit, models in cached.items():
         if found := tagged(models, tag or DEFAULT_TAG):
             return _in_repository(
@@ -125,9 +125,11 @@ def _without_listing(
     raise error
 
 
-def _cached_files(snapshot: Path) -> list[str]:
-    return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")]
+def cached_files(snapshot: Path) -> list[str]:
+    """A link whose blob has been deleted is no file."""
+    paths = snapshot.rglob("*")
+    return [path.relative_to(snapshot).as_posix() for path in paths if path.is_file()]
 
 
-def _whole_models(files: set[str]) -> list[str]:
+def whole_models(files: set[str]) -> list[str]:
     return [name for name in models_among(files) if files.issuperset(part_names(name))]

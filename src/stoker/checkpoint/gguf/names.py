@@ -39,7 +39,7 @@ def models_among(files: Iterable[str]) -> list[str]:
 
 def _is_model(name: str) -> bool:
     """One that was quantised with an importance matrix may say so too, beside its type."""
-    is_matrix = _IMPORTANCE_MATRIX.fullmatch(name) and "Q" not in _tag_of(name).upper()
+    is_matrix = _IMPORTANCE_MATRIX.fullmatch(name) and "Q" not in tag_of(name).upper()
     return is_gguf_name(name) and not is_matrix and not _NOT_A_MODEL.fullmatch(name)
 
 
@@ -47,7 +47,7 @@ def projectors_among(files: Iterable[str]) -> list[str]:
     """The mmproj files, those of the best precision to serve from first."""
 
     def rank(file: str) -> int:
-        tag = _tag_of(PurePosixPath(file).name).upper()
+        tag = tag_of(PurePosixPath(file).name).upper()
         return _PROJECTOR_TAGS.index(tag) if tag in _PROJECTOR_TAGS else len(_PROJECTOR_TAGS)
 
     return sorted(filter(_is_projector, files), key=rank)
@@ -78,7 +78,7 @@ def tagged(models: Iterable[str], tag: str) -> list[str]:
     pattern = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}(?!\w)", re.IGNORECASE)
     found = [name for name in models if pattern.search(name)]
     # Q2_K is not UD-Q2_K, where a repository has both.
-    return [name for name in found if _tag_of(name).lower() == tag.lower()] or found
+    return [name for name in found if tag_of(name).lower() == tag.lower()] or found
 
 
 def choose(models: list[str], tag: str | None, place: str) -> str:
@@ -89,7 +89,7 @@ def choose(models: list[str], tag: str | None, place: str) -> str:
     if not models:
         raise StokerError(f"{place} has no GGUF file of a language model")
     listed = found or models
-    tags = [_tag_of(name) for name in listed]
+    tags = [tag_of(name) for name in listed]
     choices = tags if all(tags) and len({*map(str.lower, tags)}) == len(tags) else listed
     problem = "several GGUF models" if found else f"no GGUF file for {tag}"
     raise StokerError(
@@ -97,6 +97,6 @@ def choose(models: list[str], tag: str | None, place: str) -> str:
     )
 
 
-def _tag_of(name: str) -> str:
+def tag_of(name: str) -> str:
     matches = list(_TAG.finditer(name))
     return matches[-1][0] if matches else ""
