@@ -8,7 +8,6 @@ from support.vision import random_picture, save_vision_checkpoint, user_message
 from stoker.config.engine import EngineConfig
 from stoker.engine.kv_cache.changes import as_events
 from stoker.multimodal.image import ImageFile
-from stoker.protocol.errors import RequestError
 from stoker.protocol.kv_events.events import BlocksStored
 from stoker.protocol.request import ChatPrompt, GenerationRequest, TextPrompt
 from stoker.protocol.sampling_params import SamplingParams
@@ -119,6 +118,31 @@ def test_a_stream_has_a_token_in_every_step_while_the_tower_works(load, backend)
     assert tiles.count(3) > 1  # even one tile is spread over steps
 
 
+def test_a_longer_text_prompt_has_half_of_each_step_while_the_tower_works(load):
+    sizes = {"max_num_batched_tokens": 8, "max_num_seqs": 2}
+    engine = load("qwen3-vl", mm_processor_kwargs={"max_pixels": 12_000}, **sizes)
+    start(engine, request(random_picture(200, 150)))
+    while not engine.engine._encoder._job:
+        engine.step()
+    engine.engine._encoder._job.pixels.result()
+    text = start(engine, request("word " * 120, max_tokens=1)).sequence
+    for _ in range(4):
+        engine.step()
+    assert not engine.engine.stats().num_encoded_tiles and text.num_computed == 4 * 4
+
+
+@pytest.mark.parametrize("name", ["qwen3-vl", "qwen3.5", "gemma3"])
+def test_a_second_question_about_an_image_too_large_to_keep(load, name):
+    engine = load(name, mm_processor_kwargs={"max_pixels": 12_000} if "qwen" in name else None)
+    engine.engine._encoder._wholes._max_bytes = 0
+    picture, words = random_picture(200, 150), "and more words " * 6
+    answers(engine, request(picture, "What?", words))
+    tiles, tokens = work_for(engine, second := request(picture, "Why?", max_tokens=1))
+    assert tiles == 0 and tokens < 32 + 20
+    fresh = load(name, mm_processor_kwargs={"max_pixels": 12_000} if "qwen" in name else None)
+    assert answers(engine, second) == answers(fresh, second)
+
+
 def test_an_image_that_is_given_up_halfway_spoils_no_other(load):
     engine = load(max_num_batched_tokens=4, max_num_seqs=2)
     first = start(engine, request(CAT))
@@ -138,14 +162,14 @@ def test_an_image_that_fails_in_the_engine_harms_only_its_request(load, monkeypa
 
     def decode_one(image):
         if image is failing:
-            raise RequestError("no memory", "messages")
+            raise RuntimeError("can't allocate memory")
         return decode(image)
 
     monkeypatch.setattr(ImageFile, "decode", decode_one)
     ends = {}
     while engine.engine.is_busy:
         ends.update(engine.step())
-    assert str(ends[doomed]) == "no memory" and ends[fine].finish_reason == "length"
+    assert "a smaller image" in str(ends[doomed]) and ends[fine].finish_reason == "length"
 
 
 def test_a_prompt_may_end_inside_an_image(load):

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from safetensors.numpy import load_file, save_file
+from support.adapters import save_adapter
 from support.steps import relative_error
 from support.vision import (
     VISION_FAMILIES,
@@ -192,6 +193,51 @@ def test_settings_are_read_where_transformers_5_saves_them(saved, tmp_path):
     assert not old.exists()
     found, expected = (describe_tower(locate(str(f)), {}) for f in (folder, saved("qwen3-vl")))
     assert found.processor == expected.processor
+
+
+def test_a_tile_that_is_no_whole_number_of_patches_and_a_sparse_config(tmp_path):
+    """As in the 2B SmolVLM models."""
+    config = VISION_FAMILIES["idefics3"].config
+    vision, text = config["vision_config"] | {"patch_size": 7}, {"num_attention_heads": 32}
+    changes = {"scale_factor": 1, "text_config": config["text_config"] | text}
+    folder = save_vision_checkpoint(tmp_path, "idefics3", vision_config=vision, **changes)
+    saved = json.loads((folder / "config.json").read_text())
+    del saved["text_config"]["num_attention_heads"]
+    (folder / "config.json").write_text(json.dumps(saved))
+    assert errors(folder, "idefics3", backend="torch").max() < 1e-4
+
+
+def test_an_adapter_that_changes_the_tower_answers_only_text(saved, tmp_path):
+    shapes = {
+        "text_model.layers.0.self_attn.q_proj": 128,
+        "connector.modality_projection.proj": 256,
+    }
+    tensors = {}
+    for module, width in shapes.items():
+        tensors[f"base_model.model.model.{module}.lora_A.weight"] = np.ones((4, width), "f")
+        tensors[f"base_model.model.model.{module}.lora_B.weight"] = np.full((128, 4), 0.01, "f")
+    base = str(saved("idefics3"))
+    llm = LLM(save_adapter(tmp_path, tensors=tensors, base_model_name_or_path=base))
+    assert answer(llm, "Hi").outputs != answer(LLM(base), "Hi").outputs
+    with pytest.raises(RequestError, match="also changes the vision tower"):
+        answer(llm, random_picture(9, 9))
+
+
+def test_a_tower_that_fails_to_load_or_has_no_token_leaves_text(saved, tmp_path, monkeypatch):
+    folder = shutil.copytree(saved("gemma3"), tmp_path / "copy")
+    path = folder / "tokenizer.json"
+    path.write_text(path.read_text().replace("<image_soft_token>", "<other>"))
+    with pytest.raises(RequestError, match="its tokenizer lacks <image_soft_token>"):
+        answer(LLM(folder), random_picture(9, 9))
+
+    def no_room(*_):
+        raise StokerError("the weights do not fit")
+
+    monkeypatch.setattr(native_tower, "check_weights_fit", no_room)
+    llm = LLM(saved("gemma3"), backend="native")
+    assert answer(llm, "Hi").outputs[0].token_ids
+    with pytest.raises(RequestError, match="vision tower cannot be used"):
+        answer(llm, random_picture(9, 9))
 
 
 def test_a_checkpoint_without_its_tower_still_serves_text(saved, tmp_path, caplog):

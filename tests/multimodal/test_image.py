@@ -168,3 +168,31 @@ def test_a_damaged_file_is_refused_or_has_the_size_that_it_claimed(data, changes
     except RequestError:
         return
     assert image.decode().size == image.size
+
+
+def png_with(kind, data, count):
+    chunk = struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+    file = saved(plain("RGB", RED))
+    return file[:33] + chunk * count + file[33:]
+
+
+@pytest.mark.parametrize("kind", [b"iCCP", b"zTXt"])
+def test_a_png_s_metadata_is_not_unpacked(kind):
+    """Pillow refuses any that unpacks to more than a megabyte."""
+    data = png_with(kind, b"name\0\0" + zlib.compress(b" " * 2**21), 3)
+    assert ImageFile(data).decode().getpixel((0, 0)) == RED
+
+
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (png_with(b"abCd", b"", 40_000), "32768 chunks"),
+        (png_with(b"tRNS", bytes(6), 2000), "4096 pieces"),
+        (b"\xff\xd8" + b"\xff" * 10_000 + saved(plain("RGB", RED), "JPEG")[2:], "4096 pieces"),
+        (claiming(1, 40_000), "32768 a side"),
+    ],
+    ids=["chunks", "png header", "jpeg padding", "thin"],
+)
+def test_what_would_take_long_for_its_size_is_refused(data, cause):
+    with pytest.raises(RequestError, match=cause):
+        ImageFile(data)

@@ -46,6 +46,7 @@ def tile_batch(tower: Tower, tables: list[Floats], pixels: Bytes) -> StepBatch:
     size, merge, processor = tower.patch_size, tower.merge, tower.processor
     rows, columns = (side // processor.token_side for side in pixels.shape[:2])
     count = rows * columns * merge**2
+    pixels = pixels[: rows * merge * size, : columns * merge * size]  # as a convolution would
     split = pixels.reshape(rows, merge, size, columns, merge, size, -1)
     patches = split.transpose(0, 3, 1, 4, 2, 5, 6).reshape(count, -1).astype(np.float32)
     patches *= np.tile(np.array(processor.scales, np.float32), size * size)

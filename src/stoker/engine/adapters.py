@@ -14,6 +14,7 @@ class Adapter:
     source: str  # the hub name or folder
     digest: str  # of `changes`; slots and cached blocks go by this, and not by the name
     changes: LowRanks = field(repr=False)
+    is_text_only: bool = False  # it also changes the vision tower, and that is not applied
 
 
 @dataclass

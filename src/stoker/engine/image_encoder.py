@@ -1,5 +1,6 @@
 """Runs the vision tower within the steps' budgets, one image at a time, and caches its outputs."""
 
+import logging
 from collections import OrderedDict
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,9 +15,12 @@ from stoker.engine.sequence import Sequence
 from stoker.models.ops import Model
 from stoker.multimodal.image import ImageFile
 from stoker.protocol.arrays import Bytes, Floats
-from stoker.protocol.errors import StokerError
+from stoker.protocol.errors import StokerError, first_line
+
+logger = logging.getLogger(__name__)
 
 CACHE_BYTES = 256 * 2**20
+_ENDS_SHARE = 4  # the tiles' last rows have a cache of their own, so many times smaller
 _EXPERT_SHARE = 1 / 8  # about so much of all experts' weights meets a token
 
 
@@ -27,19 +31,35 @@ class _Job:
     slices: Iterator[float]  # each gives its cost
 
 
+class _RowCache(OrderedDict[TileKey, Floats]):
+    """The least recently used go first. What is larger than all of it is not kept."""
+
+    def __init__(self, max_bytes: int) -> None:
+        super().__init__()
+        self._max_bytes = self._free_bytes = max_bytes
+
+    def keep(self, key: TileKey, rows: Floats) -> None:
+        if key not in self and rows.nbytes <= self._max_bytes:
+            self[key] = rows
+            self._free_bytes -= rows.nbytes
+            while self._free_bytes < 0:
+                self._free_bytes += self.popitem(last=False)[1].nbytes
+
+
 class ImageEncoder:
     """Work is counted in the decoder's tokens: as many as take the same multiply-adds.
 
     A sequence holds the outputs that it is about to read in its `tile_outputs`, where the cache
-    cannot evict them.
+    cannot evict them. A cached prefix mostly ends in an image's last block, and then needs only
+    that block's rows, so those are kept for longer.
     """
 
-    def __init__(self, tower: LoadedTower, model: Model, cache_bytes: int) -> None:
+    def __init__(self, tower: LoadedTower, model: Model, cache_bytes: int, block_size: int) -> None:
         self._tower = tower
         matrices = (each for each in model.weights if each.role is not Role.EMBEDDING)
         self._token_cost = sum(m.size * (_EXPERT_SHARE if m.is_expert else 1) for m in matrices)
-        self._cache: OrderedDict[TileKey, Floats] = OrderedDict()  # least recently used first
-        self._free_bytes = cache_bytes
+        self._wholes, self._ends = _RowCache(cache_bytes), _RowCache(cache_bytes // _ENDS_SHARE)
+        self._block_size = block_size
         self._decoding = ThreadPoolExecutor(1, "stoker-images")
         self._job: _Job | None = None
         self._budget = 0.0
@@ -48,7 +68,7 @@ class ImageEncoder:
     def cost(self, sequence: Sequence, start: int) -> float:
         """Of its tiles from that position on, but for those that are cached."""
         tower, tiles = self._tower.model, sequence.images.tiles(start) if sequence.images else []
-        counts = (len(tile.positions) for tile in tiles if tile.key not in self._cache)
+        counts = (len(tile.positions) for tile in tiles if self._find(tile, start) is None)
         return sum(sum(tower.cost(count * tower.merge**2)) for count in counts) / self._token_cost
 
     def ready_until(self, sequence: Sequence, end: int) -> int:
@@ -84,10 +104,13 @@ class ImageEncoder:
                 budget -= next(job.slices)
         except StopIteration:
             self._job = None
-        except (StokerError, MemoryError) as error:
+        except StokerError as error:
             self._job = None
-            lack = StokerError("ran out of memory for an image")
-            return job.sequence, error if isinstance(error, StokerError) else lack
+            return job.sequence, error
+        except (MemoryError, RuntimeError) as error:  # PyTorch's and OpenVINO's lack of memory
+            self._job = None
+            logger.warning("The vision tower failed on an image: %s", first_line(error))
+            return job.sequence, StokerError("the vision tower failed; try a smaller image")
         return None
 
     def forget_computed(self, sequence: Sequence) -> None:
@@ -103,10 +126,19 @@ class ImageEncoder:
             self._job, self._budget = None, 0
 
     def _hold(self, sequence: Sequence, tile: Tile) -> bool:
-        if tile.key in self._cache:
-            self._cache.move_to_end(tile.key)
-            sequence.tile_outputs[tile.key] = self._cache[tile.key]
+        if (rows := self._find(tile, sequence.num_computed)) is not None:
+            sequence.tile_outputs.setdefault(tile.key, rows)
         return tile.key in sequence.tile_outputs
+
+    def _find(self, tile: Tile, start: int) -> Floats | None:
+        """Its last rows, from that position on at least."""
+        num_needed = len(tile.positions) - tile.positions.searchsorted(start)
+        found = None
+        for cache in self._ends, self._wholes:
+            if (rows := cache.get(tile.key)) is not None and len(rows) >= num_needed:
+                cache.move_to_end(tile.key)
+                found = rows
+        return found
 
     def _begin(self, sequence: Sequence) -> _Job:
         assert sequence.images is not None
@@ -125,8 +157,8 @@ class ImageEncoder:
         for tile in tiles:
             if not self._hold(sequence, tile):
                 rows = yield from self._tower.encode(pixels.result()[tile.key.number])
-                sequence.tile_outputs[tile.key] = self._cache[tile.key] = rows = rows.copy()
+                sequence.tile_outputs[tile.key] = rows = rows.copy()
+                self._wholes.keep(tile.key, rows)
+                if tile is tiles[-1]:
+                    self._ends.keep(tile.key, rows[-self._block_size :].copy())
                 self.num_encoded += 1
-                self._free_bytes -= rows.nbytes
-                while self._free_bytes < 0:
-                    self._free_bytes += self._cache.popitem(last=False)[1].nbytes

@@ -64,7 +64,7 @@ class PromptImages:
         return self._tiles[bisect_right(self._ends, start) : stop]
 
     def fill(self, chunk: Chunk, outputs: Mapping[TileKey, Floats]) -> Chunk:
-        """`outputs` has the tower's rows for each tile that the chunk reaches."""
+        """`outputs` has the tower's rows for each tile that it reaches: the last, or all."""
         start, count = chunk.past_len, len(chunk.token_ids)
         if (known := self._axis_positions) is not None:
             wanted = np.arange(start, start + count, dtype=np.int32)
@@ -78,7 +78,9 @@ class PromptImages:
         for tile in tiles:
             own = slice(*tile.positions.searchsorted([start, start + count]))
             at = tile.positions[own] - start
-            rows[at], is_text[at] = outputs[tile.key][own], 0
+            known_rows = outputs[tile.key]
+            first = own.start - len(tile.positions) + len(known_rows)
+            rows[at], is_text[at] = known_rows[first : first + len(at)], 0
             lookaheads[at] = tile.end - 1 - tile.positions[own]
         inputs = dict(zip((p.name for p in parts), np.split(rows, len(parts), 1), strict=True))
         return chunk._replace(

@@ -21,6 +21,7 @@ class StepPlan:
     allowance: float
     work: dict[Sequence, int] = field(default_factory=dict)
     may_admit: bool = True
+    awaiting_image: Sequence | None = None  # the first whose image the tower is to work on
     refused: set[Sequence] = field(default_factory=set)
     unmet_claim: Claim | None = None  # the best claim that had to wait: no worse is admitted
     hashes_in_progress: set[bytes] = field(default_factory=set)

@@ -115,6 +115,8 @@ class Scheduler:
             self._schedule_decodes(plan, decoding)
         self._schedule_prompts(plan)
         self._schedule_decodes(plan, decoding)
+        if (awaiting := plan.awaiting_image) and awaiting.block_ids:
+            self._grant(plan, awaiting, plan.room_for(awaiting))
         for sequence in plan.work:
             sequence.last_step = self._step
         # Back ends are quickest with the sequences of one token side by side.
@@ -253,12 +255,18 @@ class Scheduler:
         end = self.cache.chunk_end(sequence, start + min(sequence.num_pending, room))
         if (images := sequence.images) and self._encoder:
             ready = self._encoder.ready_until(sequence, end)
-            if ready < end and self._encoder.grant(sequence, rest := room - (ready - start)):
-                plan.spend(sequence, rest)
+            if ready < end and plan.awaiting_image is None:
+                # Its tokens understate its work, so it leaves half to the prompts after it.
+                plan.awaiting_image = sequence
+                self._grant(plan, sequence, (room - (ready - start) + 1) // 2)
             whole = images.tiles(start, ready) if images.are_whole else []
             end = max(whole[0].start, start) if whole else ready
         if num_tokens := min(end, self.cache.extend(sequence, end)) - start:
             self._add_chunk(plan, sequence, num_tokens)
+
+    def _grant(self, plan: StepPlan, sequence: Sequence, num_tokens: int) -> None:
+        if self._encoder and self._encoder.grant(sequence, num_tokens):
+            plan.spend(sequence, num_tokens)
 
     def _add_chunk(self, plan: StepPlan, sequence: Sequence, num_tokens: int) -> None:
         plan.add(sequence, num_tokens)

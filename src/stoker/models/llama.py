@@ -5,6 +5,15 @@ from stoker.models.builder import DecoderBuilder
 from stoker.models.decoder import Decoder
 from stoker.protocol.errors import StokerError
 
+# Multimodal checkpoints list only the settings that differ from these.
+_DEFAULTS = {
+    "vocab_size": 32_000,
+    "hidden_size": 4096,
+    "intermediate_size": 11_008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+}
+
 
 def llama(config: Config) -> Decoder:
     build = DecoderBuilder(config.with_defaults(max_position_embeddings=2048))
@@ -19,4 +28,4 @@ def idefics3(config: Config) -> Decoder:
     """A vision model around Llama, as SmolVLM is too."""
     if (inner := config.section("text_config").get("model_type", "llama")) != "llama":
         raise StokerError(f"an Idefics3 model around {inner} is not supported")
-    return llama(config)
+    return llama(config.with_defaults(**_DEFAULTS))

@@ -8,6 +8,7 @@ from hashlib import sha256
 from io import BytesIO
 from typing import TYPE_CHECKING, Self
 
+from stoker.multimodal.headers import HeaderReader, without_metadata
 from stoker.multimodal.processors import Size
 from stoker.protocol.errors import RequestError, first_line
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 MAX_IMAGE_BYTES = 12 * 2**20  # in base64, that fills a request's body
 MAX_IMAGE_PIXELS = 2**26
+MAX_IMAGE_SIDE = 2**15  # resizing takes memory for each row and column, however thin the picture
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # JPEG's reader also takes MPO
 # Each scan of a JPEG is a pass over all pixels, however few bytes it has. Encoders write about ten,
@@ -108,7 +110,10 @@ class ImageFile:
         from PIL import Image
 
         with _errors_naming(self.name):
-            yield Image.open(BytesIO(self.data), formats=_FORMATS)
+            file = HeaderReader(without_metadata(self.data))
+            picture = Image.open(file, formats=_FORMATS)
+            file.is_read = True
+            yield picture
 
 
 @contextmanager
@@ -132,6 +137,8 @@ def _refusal(name: str, fault: str) -> RequestError:
 def _check_pixels(width: int, height: int, name: str) -> None:
     if not 0 < width * height <= MAX_IMAGE_PIXELS:
         raise _refusal(name, f"has {width}x{height} pixels; the limit is {MAX_IMAGE_PIXELS} in all")
+    if max(width, height) > MAX_IMAGE_SIDE:
+        raise _refusal(name, f"has {width}x{height} pixels; the limit is {MAX_IMAGE_SIDE} a side")
 
 
 def _orientation(picture: "Image") -> int:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from stoker.multimodal.image import ImageFile
 from stoker.multimodal.placement import EncodedPrompt, ImageSupport, count_tokens, place
 from stoker.multimodal.processors import ImageLayout, QwenProcessor
-from stoker.protocol.errors import AT_LEAST, RequestError, StokerError
+from stoker.protocol.errors import AT_LEAST, RequestError
 from stoker.text.control_tokens import Escaper
 from stoker.text.image_marks import mark, marked_order, replace_marks
 from stoker.text.tokenizer import Tokenizer
@@ -18,9 +18,7 @@ class ImageSpeller:
         self._support = support
         self._processor = processor = support.processor
         self.tokens = {processor.token, processor.placeholder}  # that no typed text may become
-        if (token_id := tokenizer.token_id(processor.token)) is None:
-            raise StokerError(f"the tokenizer lacks {processor.token}, which stands for an image")
-        self._token_id = token_id
+        self._token_id = tokenizer.token_id(processor.token)
         self._escape = Escaper(self.tokens)
         # Qwen's templates write these two, where other families leave theirs to the processor.
         is_qwen = isinstance(processor, QwenProcessor)

@@ -105,6 +105,8 @@ class Renderer:
         `images` is None for a model of text alone, or the reason why another takes no images.
         """
         self.tokenizer = tokenizer
+        if isinstance(images, ImageSupport) and tokenizer.token_id(images.processor.token) is None:
+            images = f"its tokenizer lacks {images.processor.token}, which stands for an image"
         self.images = images
         self._speller, self._placeholder, image_tokens = None, "", set[str]()
         if isinstance(images, ImageSupport):
@@ -230,7 +232,7 @@ class Renderer:
         return EncodedPrompt(self._encode_text(prompt, _Room.of(max_tokens, truncation, to_count)))
 
     def _image_speller(self) -> ImageSpeller:
-        if self._speller is None:
+        if self._speller is None or isinstance(self.images, str):
             reason = self.images or "it reads only text"
             raise RequestError(f"this model takes no images: {reason}", "messages")
         return self._speller

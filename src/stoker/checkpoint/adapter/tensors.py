@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 _FACTOR = re.compile(r"(?:base_model\.model\.)?([\w.]{1,256})\.lora_([AB])\.weight", re.ASCII)
 # The parts of a multimodal checkpoint that text does not pass through.
 _NOT_FOR_TEXT = re.compile(
-    r"(^|\.)(vision_tower|vision_model|visual|audio_tower|multi_modal_projector|"
+    r"(^|\.)(vision_tower|vision_model|visual|audio_tower|multi_modal_projector|connector|"
     r"embed_vision|embed_audio|vision_embedder)\."
 )
 
@@ -60,6 +60,10 @@ def changes_digest(changes: LowRanks) -> str:
             digest.update(f"{name}{factor.shape}".encode())
             digest.update(factor.data)
     return digest.hexdigest()
+
+
+def changes_a_tower(views: Views) -> bool:
+    return any(_NOT_FOR_TEXT.search(name) and "audio" not in name for name in views)
 
 
 def _by_module(views: Views) -> dict[str, _Factors]:

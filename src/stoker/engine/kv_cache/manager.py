@@ -2,8 +2,8 @@
 
 With windows or recurrent state, a prefix is of use only where those are cached too. They are kept
 longest at a sequence's *resume points*, the likeliest places for another to start: where it
-started, where it parted from earlier prompts, and just before its prompt's end. Elsewhere they are
-evicted first.
+started, where it parted from earlier prompts, at the end of its images, and just before its
+prompt's end. Elsewhere they are evicted first.
 """
 
 import logging
@@ -110,7 +110,10 @@ class KVCacheManager:
         if len(self.pools) > 1 and self._limits.enable_prefix_caching:
             # A chat's next turn repeats the prompt but for its last few tokens.
             near_end = max(sequence.num_prompt_tokens - size // 2, 0) // size
-            sequence.resume_points = sorted({hit.length, hit.num_matched, near_end})
+            points = {hit.length, hit.num_matched, near_end}
+            if sequence.images:  # another question about them starts here
+                points.add(min(sequence.images.tiles(0)[-1].end // size, near_end))
+            sequence.resume_points = sorted(points)
 
     def advance_load(self) -> tuple[int, bool]:
         """Caches the blocks that have come. Returns their tokens, and whether the rest are lost.

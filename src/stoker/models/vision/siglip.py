@@ -109,7 +109,7 @@ def _siglip(
     projection: Linear,
 ) -> Tower:
     side, patch = build.config.count("image_size"), build.config.count("patch_size")
-    if math.isqrt(processor.max_tile_tokens) * merge * patch != side:
+    if math.isqrt(processor.max_tile_tokens) * merge != side // patch:
         raise StokerError(f"config.json: image tokens do not divide a tile of {side} pixels")
     inner, attention = build.config.count("intermediate_size"), build.attention()
 

@@ -11,7 +11,7 @@ import msgspec
 
 from stoker.backends.base import AdapterSlots, Backend
 from stoker.checkpoint.adapter.files import AdapterFiles
-from stoker.checkpoint.adapter.tensors import changes_digest, read_changes
+from stoker.checkpoint.adapter.tensors import changes_a_tower, changes_digest, read_changes
 from stoker.checkpoint.base import Checkpoint
 from stoker.config.engine import BUILT_IN_BACKENDS, MAX_LORA_RANK, EngineConfig
 from stoker.engine.adapters import Adapter
@@ -53,8 +53,12 @@ class AdapterReader:
             max_rank = self.config.adapter_limits.rank
         with errors_naming_adapter(name):
             weights, map_names = self.model.weights, self.model.weights_mapper
-            changes = read_changes(files.config, files.views(), weights, map_names, max_rank)
-        adapter = Adapter(name, files.source, changes_digest(changes), changes)
+            changes = read_changes(
+                files.config, views := files.views(), weights, map_names, max_rank
+            )
+        adapter = Adapter(
+            name, files.source, changes_digest(changes), changes, changes_a_tower(views)
+        )
         if self.backend is not None:
             self.check(adapter)
         logger.info(

@@ -61,6 +61,12 @@ class InputProcessor:
         self, request: GenerationRequest, adapter: Adapter | None = None
     ) -> list[OutputProcessor]:
         arrived_at = time.monotonic()
+        if adapter and adapter.is_text_only and request.has_images:
+            raise RequestError(
+                f"the adapter {adapter.name!r} takes no images, since it also changes the vision "
+                "tower; merge it into its model to use it with them",
+                "model",
+            )
         params = self.defaults.fill(request.params)
         self.renderer.check_token_ids(params.logit_bias, "logit_bias")
         self.renderer.check_token_ids(params.stop_token_ids, "stop_token_ids")

@@ -57,7 +57,9 @@ def start_llm_engine(
     )
     encoder = None
     if tower:
-        encoder = ImageEncoder(tower, plan.model, CACHE_BYTES * config.enable_prefix_caching)
+        encoder = ImageEncoder(
+            tower, plan.model, CACHE_BYTES * config.enable_prefix_caching, backend.block_size
+        )
     return LLMEngine(
         Engine(backend, limits, proposer, connector, encoder), inputs, reader, plan.own_adapter
     )
