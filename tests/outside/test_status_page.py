@@ -1,58 +1,36 @@
-"""The page at `/`, in Chromium."""
+"""The page at `/`, in Chromium. test_chat_page.py has more of its chat."""
 
 import re
-import shutil
 from contextlib import ExitStack
 
 import pytest
 from prometheus_client import CollectorRegistry, Gauge, Histogram, generate_latest
+from support.browser import chromium, expect, last_posted, say, watched_page
 from support.dashboard import infer
 from support.embedders import save_pooled_model
 from support.mock_openai import MockOpenAI
 from support.repositories import write_common_models
 from support.routing import COMPLETIONS, Router, Worker, fresh_tokens
-from support.server import PATIENCE, Server, read_reply, wait_until
+from support.server import Server, read_reply, wait_until
 
 pytestmark = pytest.mark.outside
 
 KEY = "open-sesame"
 MARKUP = '<img src=x onerror="document.title=1"> & \\ <b>"bold"</b>'
 LANGUAGE_TILES = ["Throughput", "Time to first token", "Requests", "Queue", "Cache use", "Hit rate"]
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-
-
-def expect(locator):
-    from playwright.sync_api import expect
-
-    expect.set_options(timeout=PATIENCE * 1000)
-    return expect(locator)
 
 
 @pytest.fixture(scope="module")
 def browser():
-    if (program := shutil.which("chromium")) is None:
-        pytest.skip("chromium is not on PATH")
-    from playwright.sync_api import sync_playwright
-
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=QUIET)
+    with chromium() as running:
+        yield running
 
 
 @pytest.fixture
 def page(browser):
-    """Fails the test after a script's error, a breach of the policy or a request elsewhere."""
-    with browser.new_context() as context:
-        context.set_default_timeout(PATIENCE * 1000)
-        page = context.new_page()
-        errors, logged, page.requests = [], [], []
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("console", lambda message: logged.append(message.text))
-        page.on("request", lambda request: page.requests.append(request))
+    with watched_page(browser) as page:
         yield page
-        assert errors == []
-        assert [line for line in logged if not line.startswith("Failed to load resource")] == []
-        opened = tuple(each.url for each in page.requests if each.is_navigation_request())
-        assert all(request.url.startswith(opened) for request in page.requests)
+        page.check()
 
 
 @pytest.fixture(scope="module")
@@ -72,11 +50,6 @@ def cell(page, name, figure):
 
 def tile_titles(page):
     return page.locator("#tiles h2:visible")
-
-
-def say(page, text):
-    page.get_by_role("textbox", name="Message").fill(text)
-    page.keyboard.press("Enter")
 
 
 def test_a_worker_and_its_router_show_the_traffic(page, worker):
@@ -138,11 +111,14 @@ def test_the_chat_box_streams_stops_and_shows_errors(page, worker):
     with worker.switched("slow"):
         say(page, "Hello")
         expect(page.locator(".assistant .text")).not_to_be_empty()
-        expect(page.get_by_role("button", name="Send")).to_be_hidden()
+        expect(page.get_by_role("button", name="Send")).to_be_disabled()
         page.get_by_role("button", name="Stop").click()
         expect(page.locator(".assistant .note")).to_contain_text("stopped")
         wait_until(lambda: num_aborted() == before + 1)
-    partial = page.locator(".assistant .text").text_content()
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    page.get_by_role("button", name="Copy answer").click()
+    expect(page.get_by_role("button", name="Copy answer")).to_have_text("Copied")
+    partial = page.evaluate("navigator.clipboard.readText()")
 
     too_long = "é" * 600
     say(page, too_long)
@@ -152,7 +128,7 @@ def test_the_chat_box_streams_stops_and_shows_errors(page, worker):
     say(page, "Again")
     expect(page.locator(".assistant .note").nth(1)).to_contain_text("tokens in")
     expect(page.get_by_role("alert")).to_be_hidden()
-    last = [request for request in page.requests if request.method == "POST"][-1].post_data_json
+    last = last_posted(page)
     assert [message["content"] for message in last["messages"]] == ["Hello", partial, "Again"]
 
     page.get_by_role("button", name="Clear").click()

@@ -58,9 +58,11 @@ def test_the_policy_allows_the_pages_own_script_and_style_and_no_other(servers):
         policy = dict(each.split(" ", 1) for each in headers["content-security-policy"].split("; "))
         assert (policy["default-src"], policy["connect-src"]) == ("'none'", "'self'")
         for tag in ("script", "style"):
-            (content,) = re.findall(f"<{tag}[^>]*>(.*?)</{tag}>", text, re.DOTALL)
-            digest = b64encode(sha256(content.encode()).digest()).decode()
-            assert policy[f"{tag}-src"] == f"'sha256-{digest}'"
+            contents = re.findall(f"<{tag}[^>]*>(.*?)</{tag}>", text, re.DOTALL)
+            digests = [b64encode(sha256(each.encode()).digest()).decode() for each in contents]
+            assert policy[f"{tag}-src"].split() == [f"'sha256-{digest}'" for digest in digests]
+        assert policy["require-trusted-types-for"] == "'script'"
+        assert (policy["img-src"], headers["x-dns-prefetch-control"]) == ("data:", "off")
 
 
 def test_a_router_counts_each_workers_tokens_and_first_tokens(servers):

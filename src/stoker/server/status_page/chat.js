@@ -1,165 +1,152 @@
-// The chat box. The conversation lives only in this page.
+// The chat: sending, the history and its errors. The conversation lives only in this page.
 
-// The message of an error response, which a proxy may have written.
-async function problemOf(response) {
-  const body = await response.json().catch(() => null);
-  return body?.error?.message ?? `the server answered ${response.status}`;
-}
-
-async function* streamedChunks(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let part; !(part = await reader.read()).done; ) {
-    const lines = (rest + part.value).split("\n");
-    rest = lines.pop();
-    for (const line of lines.filter((each) => each.startsWith("data:"))) {
-      const data = line.slice("data:".length).trim();
-      if (data === "[DONE]") return;
-      const chunk = JSON.parse(data);
-      if (chunk.error) throw new Error(chunk.error.message);
-      yield chunk;
-    }
-  }
-  throw new Error("the answer was cut off");
-}
-
-class Answer {
-  startedAt = performance.now();
-  facts = new Map();
-
-  constructor() {
-    this.element = add(byId("messages"), "div", "assistant");
-    this.element.setAttribute("aria-busy", "true");
-    this.reasoning = add(this.element, "p", "reasoning");
-    this.text = add(this.element, "p", "text");
-  }
-
-  take({ choices: [choice], usage }) {
-    const { content, reasoning } = choice?.delta ?? {};
-    if (reasoning) this.reasoning.append(reasoning);
-    if (content) this.text.append(content);
-    if ((content || reasoning) && !this.facts.has("first")) {
-      const seconds = (performance.now() - this.startedAt) / 1000;
-      this.facts.set("first", `first token in ${formatSeconds(seconds)}`);
-    }
-    if (choice?.finish_reason === "length") this.facts.set("end", "reached the length limit");
-    if (usage) {
-      const cached = usage.prompt_tokens_details?.cached_tokens ?? 0;
-      this.facts.set("in", `${usage.prompt_tokens} tokens in (${cached} cached)`);
-      this.facts.set("out", `${usage.completion_tokens} out`);
-    }
-  }
-
-  finish() {
-    this.element.setAttribute("aria-busy", "false");
-    add(this.element, "p", "note", [...this.facts.values()].join(" · "));
-  }
+function userMessage({ text, images }) {
+  if (!images.length) return { role: "user", content: text };
+  const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  return { role: "user", content: text ? [...parts, { type: "text", text }] : parts };
 }
 
 class Chat {
-  messages = [];
-  running = null; // an AbortController, while an answer streams
+  history = []; // the messages of the turns that were answered
+  running = null; // { answer, controller }, while an answer streams
+  problem = null; // { isOutage, hasSeenOutage }, while one is shown
+  withdrawn = null; // a message that got no answer, and that the user may still want
+  transcript = new Transcript();
+  picker = new Picker();
+  settings = new Settings();
+  draft = new Draft((text) => this.report(text));
 
-  // `request` is like fetch, and adds the API key.
-  constructor(request) {
-    this.request = request;
-    byId("compose").addEventListener("submit", (event) => {
-      event.preventDefault();
-      this.send();
-    });
+  // `poll` has the server asked for its state at once.
+  constructor(api, poll) {
+    Object.assign(this, { api, poll });
+    // A double click is one click, also if the first was refused and its text is back in the box.
+    byId("send").addEventListener("click", ({ detail }) => detail <= 1 && this.send());
     byId("message").addEventListener("keydown", (event) => {
-      if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+      // Safari ends a composition before the Enter that confirms it, which has this key code.
+      if (event.key !== "Enter" || event.isComposing || event.keyCode === 229) return;
+      // A phone's keyboard has no other way to add a line.
+      const isTouch = matchMedia("(pointer: coarse)").matches;
+      if (event.shiftKey || (isTouch && !event.ctrlKey && !event.metaKey)) return;
       event.preventDefault();
-      this.send();
+      if (!event.repeat) this.send();
     });
     document.addEventListener("keydown", (event) => {
-      if (event.key === "Escape" && !event.isComposing) this.running?.abort();
+      if (event.key === "Escape" && !event.isComposing) this.stop();
     });
-    byId("stop").addEventListener("click", () => this.running?.abort());
+    byId("stop").addEventListener("click", () => this.stop());
     byId("clear").addEventListener("click", () => this.clear());
+    byId("restore").addEventListener("click", () => this.restore());
+    byId("model").addEventListener("change", () => this.report(""));
   }
 
-  // `cards` are from /v1/models. Another make of server behind a router gives no task.
-  offer(cards) {
-    const select = byId("model");
-    const names = cards.filter(({ task }) => (task ?? "generate") === "generate").map(({ id }) => id);
-    // The chosen model stays while its workers are away, so that no other answers in its place.
-    if (select.value && !names.includes(select.value)) names.push(select.value);
-    const offered = [...select.options].map(({ value }) => value);
-    if (JSON.stringify(names) === JSON.stringify(offered)) return;
-    const option = (name) => new Option(name, name, false, name === select.value);
-    select.replaceChildren(...names.map(option));
-    byId("chat").hidden = false;
+  // `cards` are from /v1/models, or null if the server has no such route.
+  offer(cards, fleet) {
+    const { picker, running } = this;
+    picker.offer(cards ?? [], fleet, Boolean(cards));
+    const isInUse = byId("turns").hasChildNodes() || !this.draft.isEmpty;
+    byId("chat").hidden = !(picker.name || picker.awaitsModels || isInUse);
+    running?.answer.showWaiting(picker.needsLoading(running.answer.model));
+  }
+
+  noteOutage() {
+    if (this.problem) this.problem.hasSeenOutage = true;
+  }
+
+  // An error that the server's return has outdated goes. Any other stays until it is acted on.
+  noteReady() {
+    if (this.problem?.isOutage && this.problem.hasSeenOutage) this.report("");
+  }
+
+  report(text, isOutage = false) {
+    this.problem = text ? { isOutage, hasSeenOutage: false } : null;
+    const shown = text || (this.withdrawn ? "Your last message got no answer." : "");
+    setText(byId("chat-problem-text"), shown);
+    byId("chat-problem").hidden = !shown;
+    byId("restore").hidden = !this.withdrawn;
+  }
+
+  restore() {
+    this.draft.restore(this.withdrawn);
+    this.withdrawn = null;
+    this.report("");
+    this.draft.box.focus();
+  }
+
+  stop() {
+    this.running?.controller.abort();
   }
 
   clear() {
-    this.running?.abort();
-    this.messages = [];
-    byId("messages").replaceChildren();
-    showProblem(byId("chat-problem"), "");
-    byId("message").focus();
+    this.stop();
+    this.setRunning(null);
+    [this.history, this.withdrawn] = [[], null];
+    this.transcript.clear();
+    this.report("");
+    this.draft.box.focus();
   }
 
   async send() {
-    const input = byId("message");
-    const content = input.value;
-    if (this.running || !content.trim()) return;
-    input.value = "";
-    showProblem(byId("chat-problem"), "");
-    const { messages } = this; // clear() swaps the list, and a late answer must not join the new one
-    const asked = { role: "user", content };
-    const question = add(byId("messages"), "p", "user", content);
-    const answer = new Answer();
-    question.scrollIntoView({ block: "nearest" });
-    this.setRunning(new AbortController());
-    let hasFailed = false;
+    if (this.draft.numReading && !(await this.draft.reading)) return;
+    if (this.running || this.draft.isEmpty) return;
+    if (!this.picker.name) return this.report("This server has no model to chat with.", true);
+    let fields;
     try {
-      await this.stream([...messages, asked], answer);
+      fields = this.settings.read();
     } catch (error) {
-      hasFailed = !this.running.signal.aborted;
-      answer.facts.set("end", hasFailed ? "failed" : "stopped");
-      // fetch reports every failure of the network as a TypeError.
-      const problem = error instanceof TypeError ? "the connection failed" : error.message;
-      if (hasFailed) showProblem(byId("chat-problem"), `Error: ${problem}`);
+      return this.report(error.message);
     }
-    this.setRunning(null);
-    if (hasFailed && !answer.facts.has("first") && !input.value) {
-      question.remove();
-      answer.element.remove();
-      input.value = content; // for another try
-    } else {
-      this.following(() => answer.finish());
-      messages.push(asked, { role: "assistant", content: answer.text.textContent });
-    }
+    this.withdrawn = null;
+    this.report("");
+    this.settings.show(false);
+    await this.ask(this.draft.take(), fields);
+    this.poll(); // a model may have been loaded, or the server may have gone
   }
 
-  async stream(messages, answer) {
-    const options = { stream: true, stream_options: { include_usage: true } };
-    const response = await this.request("v1/chat/completions", {
-      method: "POST",
-      headers: { "Content-Type": "application/json" },
-      body: JSON.stringify({ model: byId("model").value, messages, ...options }),
-      signal: this.running.signal,
-    });
-    if (!response.ok) throw new Error(await problemOf(response));
+  async ask(message, fields) {
+    const model = this.picker.use();
+    const asked = userMessage(message);
+    const messages = [...this.settings.systemMessages, ...this.history, asked];
+    const answer = this.transcript.ask(message, model);
+    answer.showWaiting(this.picker.needsLoading(model));
+    const running = { answer, controller: new AbortController() };
+    this.setRunning(running);
+    const error = await this.stream({ model, messages, ...fields }, running).catch((each) => each);
+    if (this.running !== running) return; // it was cleared
+    this.setRunning(null);
+    const wasStopped = running.controller.signal.aborted;
+    if (error && !answer.hasBegun) {
+      answer.remove();
+      if (this.draft.isEmpty) this.draft.restore(message);
+      else this.withdrawn = message;
+    } else {
+      if (error) answer.facts.set("end", wasStopped ? "stopped" : "failed");
+      answer.finish();
+      this.history.push(asked, { role: "assistant", content: answer.text.source });
+    }
+    if (error) this.report(wasStopped ? "" : this.explain(error), error.isOutage);
+  }
+
+  // What was said before may be the cause: it fills the context, or has images.
+  explain({ message, status }) {
+    const mayBeHistory = this.history.length && [400, 413].includes(status);
+    const sentence = /[.?!]$/.test(message) ? message : `${message}.`;
+    return `Error: ${sentence}${mayBeHistory ? " Earlier messages count too, until Clear." : ""}`;
+  }
+
+  async stream(fields, { answer, controller }) {
+    const body = { ...fields, stream: true, stream_options: { include_usage: true } };
+    const response = await this.api.post("v1/chat/completions", body, controller.signal);
     const worker = response.headers.get("x-stoker-worker");
     if (worker) answer.facts.set("worker", worker);
-    for await (const chunk of streamedChunks(response)) this.following(() => answer.take(chunk));
+    for await (const chunk of streamedChunks(response)) answer.take(chunk);
   }
 
-  // Keeps the end in view, unless the reader has scrolled away from it.
-  following(change) {
-    const log = byId("messages");
-    const wasAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 60;
-    change();
-    if (wasAtEnd) log.scrollTop = log.scrollHeight;
-  }
-
-  setRunning(controller) {
-    const hadFocus = [byId("send"), byId("stop")].includes(document.activeElement);
-    this.running = controller;
-    byId("send").hidden = Boolean(controller);
-    byId("stop").hidden = !controller;
-    if (hadFocus) byId("message").focus(); // that button is now hidden
+  // Stop has a place of its own, so that no second click or tap on Send can land on it.
+  setRunning(running) {
+    const hadFocus = document.activeElement === byId("stop");
+    this.running = running;
+    byId("send").setAttribute("aria-disabled", Boolean(running));
+    byId("stop").hidden = !running;
+    if (hadFocus) this.draft.box.focus();
   }
 }

@@ -21,6 +21,34 @@ function showProblem(element, text) {
   element.hidden = !text;
 }
 
+function addButton(parent, className, text) {
+  const button = add(parent, "button", className, text);
+  button.type = "button";
+  return button;
+}
+
+// navigator.clipboard is missing on plain HTTP to another machine, where the older way still works.
+async function writeClipboard(text) {
+  try {
+    await navigator.clipboard.writeText(text);
+    return true;
+  } catch {
+    const fill = (event) => {
+      event.clipboardData.setData("text/plain", text);
+      event.preventDefault();
+    };
+    document.addEventListener("copy", fill);
+    const wasCopied = document.execCommand("copy");
+    document.removeEventListener("copy", fill);
+    return wasCopied;
+  }
+}
+
+async function copyFrom(button, text) {
+  button.textContent = (await writeClipboard(text)) ? "Copied" : "Could not copy";
+  setTimeout(() => (button.textContent = "Copy"), 1500);
+}
+
 // A line over the last `seconds`, with gaps where there is no value.
 class Chart {
   constructor(parent, seconds) {

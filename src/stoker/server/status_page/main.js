@@ -1,58 +1,93 @@
 // Signs in if that is needed, and then asks the server for its state, over and over.
-// URLs are relative, so the page also works under a proxy's path prefix.
 
 const POLL_MS = 1000;
 const MAX_POLL_MS = 10_000;
-const PATIENCE_MS = 10_000;
 const IDLE_RATIO = 5; // a server that is slow to answer is asked less often
 
-class KeyRefused extends Error {}
+class Poller {
+  hasModelList = true; // a worker with only tensor models has no /v1/models
+  startedAt = null; // of the server's process
+  isDue = false;
+  endPause = () => {};
 
-async function refresh(request, status, chat) {
-  async function get(path) {
-    const response = await request(path, { signal: AbortSignal.timeout(PATIENCE_MS) });
-    if (response.status === 401) throw new KeyRefused();
-    return response;
+  constructor(api) {
+    this.api = api;
+    this.status = new Status();
+    this.chat = new Chat(api, () => this.wake());
+    document.addEventListener("visibilitychange", () => this.wake());
   }
 
-  const metrics = await get("metrics");
-  const now = performance.now() / 1000;
-  if (!metrics.ok) throw new Error(await problemOf(metrics));
-  const server = parseMetrics(await metrics.text());
-  // A worker with only tensor models has no /v1/models.
-  const canList = server.isRouter || [...server.readings.values()].some((each) => "tokens" in each);
-  const [health, fleet, models] = await Promise.all([
-    get("health"),
-    server.isRouter ? get("workers").then((response) => response.json()) : null,
-    canList ? get("v1/models") : null,
-  ]);
-  status.update(server, fleet, now);
-  if (health.ok) status.showState("Ready");
-  else status.showState("Not ready", `Not ready: ${await problemOf(health)}`);
-  if (models?.ok) chat.offer((await models.json()).data);
+  // Asks again without the usual pause.
+  wake() {
+    this.isDue = true;
+    this.endPause();
+  }
+
+  async run() {
+    for (;;) {
+      const startedAt = performance.now();
+      this.isDue = false;
+      if (!document.hidden) await this.refresh().catch((error) => this.fail(error));
+      if (this.isDue) continue;
+      const pause = Math.max(POLL_MS, IDLE_RATIO * (performance.now() - startedAt));
+      await new Promise((resolve) => {
+        this.endPause = resolve;
+        setTimeout(resolve, Math.min(pause, MAX_POLL_MS));
+      });
+    }
+  }
+
+  async refresh() {
+    const { api, status, chat } = this;
+    const metrics = await api.get("metrics");
+    const now = performance.now() / 1000;
+    if (!metrics.ok) throw await refusalOf(metrics);
+    const server = parseMetrics(await metrics.text());
+    if (server.startedAt !== this.startedAt) this.noteOutage();
+    this.startedAt = server.startedAt;
+    const [health, fleet, models] = await Promise.all([
+      api.get("health"),
+      server.isRouter ? api.get("workers").then((response) => response.json()) : null,
+      this.hasModelList ? api.get("v1/models") : null,
+    ]);
+    status.update(server, fleet, now);
+    if (models?.ok) chat.offer((await models.json()).data, fleet);
+    if (models?.status === 404) chat.offer(null, fleet);
+    if (health.ok) {
+      status.showState("Ready");
+      chat.noteReady();
+    } else {
+      status.showState("Not ready", `Not ready: ${(await refusalOf(health)).message}`);
+      this.noteOutage();
+    }
+    if (models?.status === 404) this.hasModelList = false;
+  }
+
+  fail(error) {
+    this.noteOutage();
+    if (error.status === 401) this.status.showFailure("Signed out", error.message);
+    else this.status.showFailure("Unreachable", `${error.message} This page keeps trying.`);
+  }
+
+  // What answers next may be another server.
+  noteOutage() {
+    this.hasModelList = true;
+    this.chat.noteOutage();
+  }
 }
 
-// The key lives only in this closure: never in a URL, a cookie or the browser's storage.
-async function run(key) {
-  const authorization = key ? { Authorization: `Bearer ${key}` } : {};
-  const request = (path, options) =>
-    fetch(path, { ...options, cache: "no-store", headers: { ...options.headers, ...authorization } });
-  const status = new Status();
-  const chat = new Chat(request);
-  for (;;) {
-    const startedAt = performance.now();
-    try {
-      if (!document.hidden) await refresh(request, status, chat);
-    } catch (error) {
-      if (error instanceof KeyRefused) {
-        status.showFailure("Signed out", "The server wants another API key. Reload to give it.");
-      } else {
-        status.showFailure("Unreachable", `The server does not answer (${error.message}). Retrying.`);
-      }
-    }
-    const pause = Math.max(POLL_MS, IDLE_RATIO * (performance.now() - startedAt));
-    await new Promise((resolve) => setTimeout(resolve, Math.min(pause, MAX_POLL_MS)));
-  }
+// The address holds the view, so that it can be bookmarked.
+function showView() {
+  const links = [...byId("views").children];
+  const current = links.find(({ hash }) => hash === location.hash) ?? links[0];
+  for (const link of links) link.setAttribute("aria-current", link === current);
+  document.body.dataset.view = current.hash.slice(1);
+}
+
+function run(key) {
+  showView();
+  addEventListener("hashchange", showView);
+  new Poller(new Api(key)).run();
 }
 
 // Unlike fetch, this gives a parsed document, and the page's policy forbids parsing a string.

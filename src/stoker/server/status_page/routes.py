@@ -10,7 +10,12 @@ from string import Template
 from fastapi import APIRouter
 from starlette.responses import HTMLResponse, Response
 
-_SCRIPTS = ("dom.js", "readings.js", "figures.js", "status.js", "chat.js", "main.js")  # one module
+_LIBRARIES = ("vendor/markdown-it.umd.min.js", "vendor/highlight.min.js")
+_SCRIPTS = (  # joined into one module
+    *("dom.js", "api.js", "readings.js", "figures.js", "status.js"),
+    *("markdown.js", "transcript.js", "picker.js", "settings.js", "draft.js", "chat.js", "main.js"),
+)
+_STYLES = ("page.css", "chat.css")
 
 
 def status_page_routes() -> APIRouter:
@@ -34,23 +39,26 @@ def sign_in_response(headers: Mapping[str, str]) -> Response:
 @cache
 def _document(body_file: str) -> tuple[str, Mapping[str, str]]:
     """A page and its headers. All pages have the same script, so one can load another's body."""
-    style, script = _read("page.css"), "\n".join(map(_read, _SCRIPTS))
+    style, script = "\n".join(map(_read, _STYLES)), "\n".join(map(_read, _SCRIPTS))
+    libraries = "\n;\n".join(map(_read, _LIBRARIES))
     frame = Template(_read("frame.html"))
     policy = (
         "default-src 'none'",
         f"style-src {_hash_source(style)}",
-        f"script-src {_hash_source(script)}",
+        f"script-src {_hash_source(libraries)} {_hash_source(script)}",
         "connect-src 'self'",
-        "img-src data:",  # the icon
+        "img-src data:",  # the icon, and the images that the user attaches
         "base-uri 'none'",
         "form-action 'none'",
         "frame-ancestors 'none'",
         "require-trusted-types-for 'script'",  # no string can become markup
     )
-    return frame.substitute(style=style, script=script, body=_read(body_file)), {
+    body = _read(body_file)
+    return frame.substitute(style=style, libraries=libraries, script=script, body=body), {
         "Content-Security-Policy": "; ".join(policy),
         "X-Content-Type-Options": "nosniff",
         "Referrer-Policy": "no-referrer",
+        "X-DNS-Prefetch-Control": "off",  # or a link in an answer is looked up without a click
         "Cache-Control": "no-store",
     }
 

@@ -100,6 +100,7 @@ class Status {
     const role = fleet ? `router · ${fleet.policy} · ${numUp} of ${workers.size} up` : "worker";
     setText(byId("role"), role);
     setText(byId("rows-title"), fleet ? "Workers" : "Models");
+    setText(byId("no-rows"), fleet ? "None has joined." : "None is loaded.");
     document.title = `Stoker ${fleet ? "router" : "worker"} · ${location.host}`;
     byId("figures").classList.remove("stale");
 
