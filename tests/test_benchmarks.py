@@ -36,6 +36,7 @@ RUNS = {
     "start_up.py toy --no-llama --rounds 1": "| Stoker, second start |",
     "static_shapes.py fit trace.jsonl": "Chunks of 2048",
     "structure.py toy --schemas 2": "1 queued at once",
+    "switching.py toy wordy --switches 4": ", 0 failed",
     "tensors.py memory --rounds 1": "Python model  grpc",
 }
 JUDGE_SPEED = {"neighbours.py", "soak.py"}  # and so may exit with 1 at this size

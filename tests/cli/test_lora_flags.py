@@ -30,7 +30,7 @@ BOTH = (LoRAModule("a", "x"), LoRAModule("b", "y=z"))
 )
 def test_every_form_of_lora_modules(parse, line):
     served = parse(line)
-    assert (served.adapters, [model.source for model in served.models]) == (BOTH, ["m"])
+    assert (served.adapters, [model.engine.model for model in served.models]) == (BOTH, ["m"])
 
 
 def test_they_may_be_in_a_config_file(parse, tmp_path):
@@ -38,7 +38,7 @@ def test_they_may_be_in_a_config_file(parse, tmp_path):
         "model: m\nmax-loras: 3\nlora-modules:\n- a=x\n- name: b\n  path: y=z\n"
     )
     served = parse(f"--config {path}")
-    assert (served.adapters, served.engine.max_loras) == (BOTH, 3)
+    assert (served.adapters, served.models[0].engine.max_loras) == (BOTH, 3)
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ def test_bad_flags(parse, flags, words):
 )
 def test_clients_may_load_adapters_only_if_allowed(parse, monkeypatch, flags, variable, is_open):
     monkeypatch.setenv(VARIABLE, variable)
-    assert parse(f"m {flags}").engine.enable_lora is is_open
+    assert parse(f"m {flags}").models[0].engine.enable_lora is is_open
 
 
 @pytest.mark.parametrize(

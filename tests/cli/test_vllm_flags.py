@@ -35,7 +35,7 @@ from stoker.runtime.model_plan import follow_quantization
     ],
 )
 def test_models_and_their_names(parse, line, models):
-    assert list(parse(line).models) == list(models.items())
+    assert [(each.engine.model, each.names) for each in parse(line).models] == list(models.items())
 
 
 def test_several_keys_after_one_flag_are_not_taken_for_models(parse, monkeypatch):
@@ -43,7 +43,7 @@ def test_several_keys_after_one_flag_are_not_taken_for_models(parse, monkeypatch
     monkeypatch.setattr("stoker.entrypoints.serve.serve", lambda *given: served.append(given))
     app(["serve", "--api-key", "k", "l", "--model", "m"], standalone_mode=False)
     ((language, _, server),) = served
-    assert (list(language.models), server.api_keys) == ([("m", ("m",))], ("k", "l"))
+    assert ([each.names for each in language.models], server.api_keys) == ([("m",)], ("k", "l"))
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,9 @@ def test_several_keys_after_one_flag_are_not_taken_for_models(parse, monkeypatch
     ],
 )
 def test_flags_that_are_followed_or_neutral(parse, flags, settings):
-    assert parse(f"m {flags}").engine == EngineConfig(override_generation_config={}, **settings)
+    assert parse(f"m {flags}").models[0].engine == EngineConfig(
+        model="m", override_generation_config={}, **settings
+    )
 
 
 @pytest.mark.parametrize(
@@ -111,7 +113,7 @@ def test_a_config_file_of_vllms(parse, tmp_path, caplog):
         "model: m\ntensor_parallel_size: 1\ntrust-remote-code: true\nmax-model-len: 4K\n"
         "limit-mm-per-prompt: {image: 0}\noverride-generation-config: {top_k: 5}\n"
     )
-    engine = parse(f"--config {path}").engine
+    engine = parse(f"--config {path}").models[0].engine
     assert (engine.max_model_len, engine.override_generation_config) == (4096, {"top_k": 5})
     assert "no effect here: --trust-remote-code" in caplog.text
     assert engine.max_images == 0
@@ -129,7 +131,7 @@ def test_a_config_file_of_vllms(parse, tmp_path, caplog):
     ],
 )
 def test_the_limit_on_images(parse, flags, count):
-    assert parse(f"m {flags}").engine.max_images == count
+    assert parse(f"m {flags}").models[0].engine.max_images == count
 
 
 def test_a_whole_command_line_serves(tiny_llama, tmp_path):
@@ -221,5 +223,5 @@ def test_the_hosts_of_images(parse, monkeypatch, line):
     monkeypatch.setattr("stoker.entrypoints.serve.serve", lambda *given: served.extend(given))
     app(["serve", *shlex.split(line)], standalone_mode=False)
     language, _, config = served
-    assert [model.source for model in language.models] == ["m"]
+    assert [model.engine.model for model in language.models] == ["m"]
     assert config.allowed_media_domains == ("a.example", "b.example")

@@ -13,5 +13,5 @@ from stoker.runtime.registry import ModelRegistry
 def registry_of(config, metrics=None):
     """The model is named "tiny"."""
     with closing(ModelRegistry(ServerConfig(), metrics or CollectorRegistry())) as registry:
-        registry.load([plan_model(config)], [["tiny"]])
+        registry.start([plan_model(config)], [["tiny"]])
         yield registry

@@ -47,12 +47,15 @@ def size_cache(
     memory_share: float = 1,
     window: int = 0,
     promised_bytes: int = 0,
+    free_bytes: int | None = None,
 ) -> CacheSize:
     """With no `window`, the caller frees no block early, so it gets as many of both groups.
 
     `promised_bytes` of the free memory are for other caches, which are yet to be allocated.
+    `free_bytes` stands in for the free memory, where a budget sets it.
     """
-    free, share = backend.free_memory(), backend.cache_share * memory_share
+    free = backend.free_memory() if free_bytes is None else free_bytes
+    share = backend.cache_share * memory_share
     states = _count_states(config, backend, int(free * share))
     state_bytes = states * backend.block_bytes.state
     # Slots that were asked for may take more than the whole share.

@@ -19,6 +19,7 @@ class Group(StrEnum):
     OPTIONS = "Options"
     WORKERS = "Workers"
     MODEL = "Model"
+    ON_DEMAND = "Models on demand"
     TRITON = "Triton"
     NETWORK = "Network"
     BACKEND = "Back end and precision"

@@ -3,6 +3,7 @@
 import inspect
 import logging
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -85,6 +86,14 @@ def _settings(
         max_cpu_loras=max_cpu_loras,
     )
     return engine, modules
+
+
+def lora_settings_from(
+    engine: EngineConfig, values: Mapping[str, Any]
+) -> tuple[EngineConfig, tuple[LoRAModule, ...]]:
+    """`values` has those of the adapters' flags, among others."""
+    _, *names = inspect.signature(_settings).parameters
+    return _settings(engine, **{name: values[name] for name in names})
 
 
 def _parse_modules(text: str) -> list[LoRAModule]:

@@ -247,3 +247,9 @@ with_engine_options = with_config(
     _engine_config,
     {"kv_cache_dtype": (str, "auto"), **dict.fromkeys(JSON_OPTIONS, (str | None, None))},
 )
+ENGINE_FLAGS = tuple(_OPTIONS)
+
+
+def engine_config_from(values: Mapping[str, Any]) -> EngineConfig:
+    """`values` has those of ENGINE_FLAGS, among others."""
+    return _engine_config(**{name: values[name] for name in ENGINE_FLAGS})

@@ -9,6 +9,7 @@ import typer
 
 from stoker.cli.help import Group
 from stoker.cli.lora_options import with_lora_options
+from stoker.cli.model_settings import ModelOptions, with_model_settings
 from stoker.cli.options import option, with_engine_options
 from stoker.cli.server_options import with_serve_options
 from stoker.cli.vllm_options import with_vllm_options
@@ -18,9 +19,10 @@ from stoker.config.server import ServerConfig
 from stoker.protocol.errors import StokerError
 from stoker.utils.signals import until_signalled
 
-_MODELS_HELP = "Hugging Face names or folders. Also --model, or STOKER_MODEL."
+_MODELS_HELP = "Hugging Face names or folders. Also --model, or STOKER_MODEL. Default: all on disk."
 
 
+@with_model_settings
 @with_engine_options
 @with_serve_options
 @with_vllm_options
@@ -29,6 +31,7 @@ def serve(
     engine: EngineConfig,
     server: ServerConfig,
     adapters: tuple[LoRAModule, ...],
+    options: ModelOptions,
     model: Annotated[
         list[str] | None, typer.Argument(help=_MODELS_HELP, envvar="STOKER_MODEL")
     ] = None,
@@ -65,10 +68,15 @@ def serve(
     names = _served_names(models, served_model_name or [])
     if len(models) > 1 and engine.revision is not None:
         raise StokerError("--revision needs a single MODEL")
+    if len(models) > 1 and engine.mmproj is not None:
+        raise StokerError("--mmproj needs a single MODEL")
     if len(models) > 1 and engine.hf_overrides:
         raise StokerError("--hf-overrides needs a single MODEL; config.json takes the same keys")
-    if not models and model_repository is None:
-        raise typer.BadParameter("give a MODEL, or --model-repository")
+    on_demand = options.on_demand(bool(models), model_repository is not None)
+    if not models and model_repository is None and on_demand is None:
+        raise typer.BadParameter("with --no-load-on-demand, give a MODEL or --model-repository")
+    if not models and on_demand and kv_events_config is not None:
+        raise StokerError("--kv-events-config needs a MODEL; routers read the others' over HTTP")
     if not models and (adapters or engine.enable_lora):
         raise StokerError("LoRA adapters need a MODEL")
     is_explicit = model_control_mode == "explicit"
@@ -81,11 +89,17 @@ def serve(
     from stoker.protocol.kv_events.publisher import PublisherConfig
 
     language = repository = None
-    if models:
+    if models or on_demand:
         publisher = None if kv_events_config is None else PublisherConfig.parse(kv_events_config)
-        served = tuple(map(NamedModel, models, names))
         engine = replace(engine, auto_truncate=auto_truncate)
-        language = LanguageConfig(served, engine, share_kv_events, publisher, adapters)
+        served = []
+        for source, own_names in zip(models, names, strict=False):
+            own = options.of_named(source, own_names)
+            served.append(
+                NamedModel(own.engine if own else replace(engine, model=source), own_names)
+            )
+            adapters += own.adapters if own else ()
+        language = LanguageConfig(tuple(served), share_kv_events, publisher, adapters, on_demand)
     if model_repository is not None:
         at_start = tuple(load_model or ()) if is_explicit else ("*",)
         repository = RepositoryConfig(model_repository, engine.threads, at_start, is_explicit)

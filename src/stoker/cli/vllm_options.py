@@ -6,6 +6,7 @@ Each is followed, or cannot change an answer, or is refused by name.
 import inspect
 import logging
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from inspect import Parameter
 from pathlib import Path
@@ -175,6 +176,14 @@ def _followed(
         hf_overrides=None if changes == {} else changes,
         scheduling_policy=scheduling_policy,
     )
+
+
+FOLLOWED_FLAGS = tuple(inspect.signature(_followed).parameters)[1:]
+
+
+def follow_vllm_flags(engine: EngineConfig, values: Mapping[str, Any]) -> EngineConfig:
+    """`values` has those of FOLLOWED_FLAGS, among others."""
+    return _followed(engine, **{name: values[name] for name in FOLLOWED_FLAGS})
 
 
 def _unused(name: str, is_switch: bool) -> Parameter:

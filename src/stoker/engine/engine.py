@@ -89,6 +89,11 @@ class Engine:
                 owner.release(sequence)
         self.scheduler = self._new_scheduler()
 
+    def close(self) -> None:
+        """After its last step. Ends the threads and the locks of its parts, which may take time."""
+        for part in filter(None, [self.connector, self._encoder]):
+            part.close()
+
     def stats(self) -> EngineStats:
         scheduler = self.scheduler
         return EngineStats(

@@ -125,6 +125,9 @@ class ImageEncoder:
             self._job.pixels.cancel()
             self._job, self._budget = None, 0
 
+    def close(self) -> None:
+        self._decoding.shutdown(cancel_futures=True)
+
     def _hold(self, sequence: Sequence, tile: Tile) -> bool:
         if (rows := self._find(tile, sequence.num_computed)) is not None:
             sequence.tile_outputs.setdefault(tile.key, rows)

@@ -22,6 +22,7 @@ from stoker.router.fleet.fleet import Fleet, FleetConfig
 from stoker.router.fleet.routes import admin_routes
 from stoker.router.gateway.picker import Picker
 from stoker.router.metrics import RouterMetrics, describe_workers
+from stoker.router.model_host import FleetModelHost
 from stoker.router.placement.kv_index.index import KVIndex
 from stoker.router.router import Router
 from stoker.router.scoring.routes import scoring_routes
@@ -77,7 +78,8 @@ def route(
     server.lifetimes.append(fleet.running)
     server.hooks.abort.append(fleet.abort)
     fetcher = ImageFetcher(config.allowed_media_domains)
-    server.app.include_router(openai_routes(router, fetcher))
+    host = FleetModelHost(fleet, metrics, max_requests)
+    server.app.include_router(openai_routes(router, fetcher, host))
     server.app.include_router(anthropic_routes(router, fetcher))
     server.app.include_router(pooling_routes(router.pooling))
     server.app.include_router(scoring_routes(router, scoring.trust_request_chat_template))

@@ -5,13 +5,14 @@ import logging
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from stoker.config.engine import EngineConfig
 from stoker.config.lora import LoRAModule
+from stoker.config.on_demand import OnDemandConfig
 from stoker.config.server import ServerConfig
 from stoker.entrypoints.membership import check_membership, joined
 from stoker.entrypoints.server import Server
@@ -25,24 +26,24 @@ from stoker.server.anthropic.routes import anthropic_routes
 from stoker.server.lora_routes import closed_lora_routes, lora_routes
 from stoker.server.openai.routes import openai_routes
 from stoker.server.pooling.routes import pooling_routes
-from stoker.server.worker_routes import generation_routes, status_route
+from stoker.server.worker_routes import generation_routes, model_host_routes, status_route
 from stoker.utils import host
 
 logger = logging.getLogger(__name__)
 
 
 class NamedModel(NamedTuple):
-    source: str  # a hub name or a folder
+    engine: EngineConfig  # with `enable_lora`, clients may load adapters
     names: tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class LanguageConfig:
     models: tuple[NamedModel, ...]
-    engine: EngineConfig  # for all of them; with `enable_lora`, clients may load adapters
     share_kv_events: bool = True  # with routers, over HTTP
     publisher: PublisherConfig | None = None
     adapters: tuple[LoRAModule, ...] = ()
+    on_demand: OnDemandConfig | None = None  # None: only `models` are served
 
 
 @dataclass(frozen=True)
@@ -78,11 +79,14 @@ def serve(
         names = [state.name for state in predictor.states() if state.info] if predictor else []
         if language is not None and models is not None:
             aliases = [model.names for model in language.models]
-            models.load(plans, aliases, publisher, language.share_kv_events)
+            models.start(plans, aliases, publisher)
             names[:0] = (model.names[0] for model in language.models)
             names += (adapter.name for adapter in language.adapters)
+            if language.on_demand:
+                names.append(_describe_on_demand(models))
             plans.clear()  # or they would keep an unloaded adapter in memory
-        # What loading left lives for good; a collector that walked it would stall streams.
+        # What loading left lives for good; a collector that walked it would stall streams. Models
+        # on demand come later, so the collector can free them.
         gc.collect()
         gc.freeze()
         stack.enter_context(joined(config, http.url))
@@ -91,14 +95,24 @@ def serve(
         http.wait()
 
 
+def _describe_on_demand(models: ModelRegistry) -> str:
+    count = sum(not card.is_loaded for card in models.models())
+    if not count:
+        logger.info("There is no model on disk to load on demand; `stoker pull` downloads one")
+    return f"{count} {'model' if count == 1 else 'models'} on demand"
+
+
 def _add_models(server: Server, config: LanguageConfig) -> ModelRegistry:
-    models = ModelRegistry(server.config, server.registry)
+    models = ModelRegistry(server.config, server.registry, config.on_demand, config.share_kv_events)
     fetcher = ImageFetcher(server.config.allowed_media_domains)
-    server.app.include_router(openai_routes(models, fetcher))
+    server.app.include_router(openai_routes(models, fetcher, models))
     server.app.include_router(anthropic_routes(models, fetcher))
     server.app.include_router(pooling_routes(models))
     server.app.include_router(generation_routes(models))
-    if config.engine.enable_lora:
+    server.app.include_router(model_host_routes(models))
+    if config.on_demand and config.on_demand.allow_pull:
+        logger.warning("Every client may download models from the Hub to this machine's disk")
+    if any(model.engine.enable_lora for model in config.models):
         logger.warning("Every client may load LoRA adapters, from any folder or from the hub")
         server.app.include_router(lora_routes(models))
     else:
@@ -108,6 +122,7 @@ def _add_models(server: Server, config: LanguageConfig) -> ModelRegistry:
     server.health.liveness_checks.append(models.check_alive)
     server.lifetimes.append(models.watched)
     server.hooks.drain.append(models.drain)
+    server.hooks.abort.append(models.abort)
     server.hooks.stop_work.append(models.close)
     return models
 
@@ -120,11 +135,11 @@ def _open_publisher(config: PublisherConfig, stack: ExitStack) -> Publisher:
 
 def _prepare_models(config: LanguageConfig) -> list[ModelPlan]:
     """Checks all before it downloads any weights, and all weights before any are loaded."""
-    plans = [plan_model(replace(config.engine, model=model.source)) for model in config.models]
+    plans = [plan_model(model.engine) for model in config.models]
     num_generators = sum(plan.task == "generate" for plan in plans)
     if config.publisher is not None and num_generators != 1:
         raise StokerError(f"--kv-events-config needs one language model, not {num_generators}")
-    if config.engine.chat_template is not None and not num_generators:
+    if not num_generators and any(each.engine.chat_template is not None for each in config.models):
         raise StokerError("--chat-template needs a language model")
     plans = plan_lora_modules(plans, [model.names for model in config.models], config.adapters)
     for plan in plans:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 # Marks the token count in a "prompt too long" message as a lower bound. It is a phrase, and no
 # field, because only an error's text passes through a router.
 AT_LEAST = "which is at least"
+NO_MODEL = "no model yet; `stoker pull` downloads one"
 
 
 class StokerError(Exception):
@@ -28,7 +29,9 @@ class UnknownModelError(RequestError):
     """The request names a model that is not served here."""
 
     def __init__(self, name: str | None, known: Iterable[str]) -> None:
-        message = f"the model {name!r} does not exist; this server has {', '.join(known)}"
+        message = (
+            f"the model {name!r} does not exist; this server has {', '.join(known) or NO_MODEL}"
+        )
         super().__init__(message, "model", "model_not_found")
 
 
@@ -50,6 +53,16 @@ class UnsupportedError(StokerError):
 
 class UnavailableError(StokerError):
     """Nothing can be served now: the model is loading, the engine is dead, or no worker is up."""
+
+
+class LoadError(StokerError):
+    """A model could not be loaded on demand. The next request for it tries again."""
+
+    code = "model_load_failed"
+
+    @classmethod
+    def of(cls, name: str, cause: str) -> "LoadError":
+        return cls(f"the model {name!r} cannot be loaded: {cause.removeprefix(f'{name}: ')}")
 
 
 class OverloadedError(StokerError):

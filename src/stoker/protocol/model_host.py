@@ -7,6 +7,11 @@ import msgspec
 
 from stoker.protocol.stored import PullProgress, StoredModel
 
+PULL_IS_OFF = (
+    "clients may not download models here; run `stoker pull` on the server's machine, or start "
+    "`stoker serve` with no model and with --allow-pull"
+)
+
 
 class ModelDescription(msgspec.Struct, frozen=True):
     """What can be told of a model without loading its weights."""
@@ -30,9 +35,12 @@ class ModelHost(Protocol):
     """Models go by the names that requests use. An unknown one raises UnknownModelError.
 
     `keep_alive` is how many seconds a model stays loaded after its last request. 0 unloads it as
-    soon as it is idle, a negative number sets no limit, and None is the server's default.
-    Models that were named when the server started stay loaded regardless.
+    soon as it is idle, a negative number sets no limit, and None leaves it as it is, which after a
+    load is the server's default. Models that were named at the start stay loaded regardless.
     """
+
+    async def refresh(self) -> None:
+        """Brings `Generator.models` up to date with the disk."""
 
     async def stored(self) -> list[StoredModel]:
         """Every model that can be served, loaded or not."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from stoker.protocol.errors import RequestError
+from stoker.protocol.errors import NO_MODEL, RequestError
 from stoker.protocol.generator import ModelCard, Task
 from stoker.protocol.pooling import PoolingTask
 
@@ -41,11 +41,12 @@ def check_task(card: ModelCard, task: RequestTask) -> None:
 
 
 def default_model(cards: Iterable[ModelCard], task: RequestTask | None) -> str:
-    """For a request that names none. `cards` are at least one, without aliases and adapters.
+    """For a request that names none. `cards` are without aliases and adapters.
 
     With no task, as when tokenising, language models come first.
     """
-    cards = list(cards)
+    if not (cards := list(cards)):
+        raise RequestError(f"this server has {NO_MODEL}", "model")
     names: set[str] = set()
     for wanted in TASKS[task or "generate"].served_by:
         names = names or {card.name for card in cards if card.task == wanted}

@@ -11,10 +11,12 @@ import msgspec
 
 from stoker.protocol.errors import RequestError
 from stoker.protocol.generator import Generator, ModelCard
+from stoker.protocol.model_host import ModelHost
 from stoker.protocol.outputs import Delta
 from stoker.protocol.predictor import InferRequest, InferResponse
 from stoker.protocol.request import GenerationRequest
 from stoker.protocol.sampling_params import SamplingParams, changed_settings
+from stoker.protocol.stored import PullProgress
 
 LIVE_PATH = "/v2/health/live"  # tells a worker that is draining from one that is stuck
 STATUS_PATH = "/stoker/v1/status"
@@ -22,6 +24,12 @@ TOKENIZER_PATH = "/stoker/v1/tokenizer"  # this and the next take ?model=NAME
 # Batches of kv_events/wire.py. An empty frame ends the snapshot; later ones are keep-alives.
 EVENTS_PATH = "/stoker/v1/kv_events"
 GENERATE_PATH = "/stoker/v1/generate"  # a frame for each Output
+# ModelHost's methods, as JSON. DESCRIBE_PATH takes ?model=NAME, and the last two a ModelQuery.
+STORED_PATH = "/stoker/v1/stored"
+LOADED_PATH = "/stoker/v1/loaded"
+DESCRIBE_PATH = "/stoker/v1/describe"
+LOAD_PATH = "/stoker/v1/load"
+PULL_PATH = "/stoker/v1/pull"  # a frame for each PullOutput
 TENSOR_MODELS_PATH = "/stoker/v1/tensor_models"
 STATISTICS_PATH = "/stoker/v1/tensor_statistics"
 INFER_PATH = "/stoker/v1/infer"  # takes a TensorQuery and gives TensorOutputs, all as packets
@@ -31,9 +39,19 @@ JOIN_PATH = "/admin/workers"  # on the router
 # limits on a body by this factor, for a router's requests to GENERATE_PATH or with this header.
 RELAYED_FACTOR = 2
 RELAYED_HEADER = "x-stoker-relayed"
+LOAD_SECONDS_HEADER = "x-stoker-load-seconds"  # on the answer to a request that waited for a load
 
 _LENGTH_BYTES = 4
 _PARAMS = {field.name for field in fields(SamplingParams)}
+
+
+class OnDemandStatus(msgspec.Struct, frozen=True):
+    """Apart from the loaded models, since a router of release 0.1 fetches each one's tokenizer."""
+
+    unloaded: list[ModelCard] = []  # those that a request would load
+    awaited: list[str] = []  # those that are loading, or in line for it
+    num_free_slots: int = 0  # of --max-loaded-models
+    allows_pull: bool = False
 
 
 class WorkerStatus(msgspec.Struct, frozen=True):
@@ -55,6 +73,8 @@ class WorkerStatus(msgspec.Struct, frozen=True):
     # Only for the status page, not for routing. None if the worker does not report them.
     num_waiting: int | None = None
     cache_usage: float | None = None  # the share of blocks that running sequences hold
+    load_id: str = ""  # new each time that this language model is loaded
+    on_demand: OnDemandStatus | None = None  # None: its models do not come and go
 
     @property
     def language_models(self) -> list["WorkerStatus"]:
@@ -63,13 +83,28 @@ class WorkerStatus(msgspec.Struct, frozen=True):
     @property
     def cards(self) -> list[ModelCard]:
         language = [card for each in self.language_models for card in each.models]
-        return [*language, *self.pooling, *self.classifiers]
+        return [*language, *self.pooling, *self.classifiers, *self.unloaded]
+
+    @property
+    def unloaded(self) -> list[ModelCard]:
+        return self.on_demand.unloaded if self.on_demand else []
 
 
 class Output(msgspec.Struct, omit_defaults=True):
     delta: Delta | None = None
     error: str | None = None
     may_retry: bool = False  # the worker is at fault, rather than the request
+
+
+class ModelQuery(msgspec.Struct, omit_defaults=True):
+    model: str
+    keep_alive: float | None = None
+
+
+class PullOutput(msgspec.Struct, omit_defaults=True):
+    progress: PullProgress | None = None
+    status: int = 200
+    error: str = ""
 
 
 class TensorQuery(msgspec.Struct):
@@ -86,8 +121,6 @@ class TensorOutput(msgspec.Struct, omit_defaults=True):
 
 
 class RoutableModel(Protocol):
-    async def export_tokenizer(self) -> bytes: ...
-
     def kv_events(self) -> AsyncGenerator[bytes, None]:
         """The payloads of EVENTS_PATH. Raises at once if the model has no such feed."""
 
@@ -95,12 +128,16 @@ class RoutableModel(Protocol):
         """The model's ZMQ publisher, as vLLM describes its own."""
 
 
-class RoutableWorker(Generator, Protocol):
+class RoutableWorker(Generator, ModelHost, Protocol):
     """What the routes that a router calls need of a worker."""
 
     async def status(self) -> WorkerStatus: ...
 
-    def language_model(self, name: str | None) -> RoutableModel: ...
+    async def export_tokenizer(self, name: str | None) -> bytes:
+        """Loads no weights."""
+
+    def language_model(self, name: str | None) -> RoutableModel:
+        """Raises UnavailableError for one that is not loaded."""
 
 
 def encode_request(request: GenerationRequest) -> bytes:

@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-from stoker.protocol.errors import OverloadedError, StokerError, UnavailableError
+from stoker.protocol.errors import LoadError, OverloadedError, StokerError, UnavailableError
 from stoker.router.fleet.worker import Worker
 from stoker.router.metrics import RouterMetrics
 from stoker.router.remotes.connection import (
     WorkerBusyError,
     WorkerError,
     WorkerFullError,
+    WorkerLoadError,
     WorkerUnreachableError,
 )
 
@@ -54,6 +55,7 @@ class Dispatch:
         self._tries_per_worker = tries_per_worker
         self._failures: Counter[Worker] = Counter()
         self._refusals: dict[Worker, WorkerBusyError] = {}
+        self._load_errors: dict[Worker, WorkerLoadError] = {}  # each is asked only once
         self._num_runs = self._num_turned_away = 0
         self._admission = 0  # the worker's `num_admissions` when the attempt began
 
@@ -97,6 +99,8 @@ class Dispatch:
             self._refusals[worker] = error
         if isinstance(error, WorkerFullError):
             return
+        if isinstance(error, WorkerLoadError):
+            self._load_errors[worker] = error
         self._failures[worker] += 1
         self.last_failure = f"worker {worker.url} failed: {error}"
         self.metrics.record_failure(worker.url)
@@ -111,12 +115,17 @@ class Dispatch:
         self._num_turned_away = 0
 
     def final_error(self, message: str) -> StokerError:
-        """The client's error when no worker is left: a 429 for a full queue, or else a 503."""
+        """The client's error when no worker is left: a 429 for a full queue, or else a 503.
+
+        If the only fault is that the model does not load, it is what a worker would answer.
+        """
         for worker, refusal in self._refusals.items():
             if isinstance(refusal, WorkerFullError) and self._num_runs < _MAX_RUNS:
                 return OverloadedError(
                     f"no worker has room for the request; as for {worker.url}, {refusal}"
                 )
+        if self._load_errors and self._load_errors.keys() == self._failures.keys():
+            return LoadError(str(next(iter(self._load_errors.values()))))
         return UnavailableError(message)
 
     def _shortlist(
@@ -131,6 +140,7 @@ class Dispatch:
             if (among is None or worker in among)
             and self._failures[worker] < self._tries_per_worker
             and worker not in self._refusals
+            and worker not in self._load_errors
         ]
         return all_lowest(eligible, lambda worker: (worker.is_suspect, self._failures[worker]))
 

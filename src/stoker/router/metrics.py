@@ -44,15 +44,17 @@ def describe_workers(fleet: Fleet) -> list[dict[str, Any]]:
     descriptions = []
     for worker in fleet:
         targets = worker.targets
+        with_caches = [target for served in worker.served_models for target in served.targets]
         feeds = [target.feed for target in targets if target.feed is not None]
         descriptions.append(
             {
                 "url": worker.url,
                 "kind": worker.kind,
                 "models": worker.model_names(),
+                "unloaded_models": [card.name for card in worker.last_status.unloaded],
                 "healthy": worker.is_up,
                 "problem": worker.problem,
-                "kv_events": _event_state(targets),
+                "kv_events": _event_state(with_caches),
                 "ranks": len({target.rank for target in targets}),
                 "requests_in_flight": sum(target.load.num_requests for target in targets)
                 + sum(each.num_requests for each in worker.in_flight.values()),
@@ -153,9 +155,9 @@ class RouterMetrics(Collector):
         now = time.monotonic()
         for worker in self._fleet:
             self._seen_at[worker.url] = now
-            for name in _COUNTERS | (_TOKEN_COUNTERS if worker.served_models else {}):
+            for name in _COUNTERS | (_TOKEN_COUNTERS if worker.language_models else {}):
                 self._counters[name].labels(worker.url)
-            if worker.served_models:
+            if worker.language_models:
                 self._first_token.labels(worker.url)
         for url in [url for url, at in self._seen_at.items() if now - at > _LINGER_SECONDS]:
             del self._seen_at[url]

@@ -29,8 +29,14 @@ class PoolingRouter:
             holders = [w for w in self._holders(name) if serves(w.models[name], request.task)]
             return supporting({w: w.pooling.unsupported_param(request, name) for w in holders})
 
-        selector = LoadSelector(capable, "pooling", request.size)
-        return await self._send(name, lambda worker: worker.pooling.pool(request, name), selector)
+        selector = LoadSelector(capable, "pooling", request.size, name)
+
+        async def pool_on(worker: Worker) -> Pooled:
+            if (pooled := await worker.pooling.pool(request, name)).load_seconds:
+                worker.check_soon()
+            return pooled
+
+        return await self._send(name, pool_on, selector)
 
     async def tokenize(self, name: str, prompt: Prompt) -> list[int]:
         return await self._send(name, lambda worker: worker.pooling.tokenize(name, prompt))
@@ -50,13 +56,13 @@ class PoolingRouter:
             dispatch.metrics.record_request(placement.worker.url)
             return call(placement.worker)
 
-        selector = selector or LoadSelector(partial(self._holders, name), "pooling", None)
+        selector = selector or LoadSelector(partial(self._holders, name), "pooling", None, name)
         with self._dispatcher.admit() as dispatch:
             return await dispatch.send(name, selector.select, attempt)
 
     def _model_name(self, request: PoolingRequest) -> str:
         self._fleet.check_any_up()
-        name = request.model
+        name = request.model and self._fleet.spelling_of(request.model)
         if not name:
             if not (primary := self._fleet.primary_models()):
                 raise UnavailableError(f"no worker that is up has a model to {request.task} with")

@@ -69,7 +69,12 @@ class Relay:
         self.generation.route = Route(url, placement.lease.matched)
         tokenized = self._selector.tokenized(self._sent, served)
         response = served.remote.generate(self._sent, tokenized, placement.rank)
-        self._upstream = placement, await self._response.enter_async_context(response)
+        generation = await self._response.enter_async_context(response)
+        self._upstream = placement, generation.deltas
+        self.generation.load_seconds += generation.load_seconds
+        if generation.load_seconds:
+            placement.lease.end_prefill(time.monotonic(), is_timed=False)  # a load is no prefill
+            placement.worker.check_soon()
         self._metrics.record_placement(url, placement.lease)
 
     async def _reconnect(self, wait_seconds: float) -> None:

@@ -1,5 +1,7 @@
 """The fleet's language models as a Generator, and the scores of its KV index."""
 
+import asyncio
+from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
@@ -8,7 +10,7 @@ import msgspec
 
 from stoker.config.engine import PolicyName
 from stoker.multimodal.placement import EncodedPrompt
-from stoker.protocol.errors import RequestError, UnavailableError, UnknownModelError
+from stoker.protocol.errors import LoadError, RequestError, UnavailableError, UnknownModelError
 from stoker.protocol.generator import Generation, ModelCard
 from stoker.protocol.request import GenerationRequest, Prompt, has_images
 from stoker.protocol.tasks import check_task, default_model, serves
@@ -20,7 +22,7 @@ from stoker.router.metrics import RouterMetrics
 from stoker.router.placement.balancer import Balancer
 from stoker.router.pooling_router import PoolingRouter
 from stoker.router.relay import Relay
-from stoker.router.remotes.connection import WorkerError
+from stoker.router.remotes.connection import WorkerError, WorkerLoadError
 from stoker.router.remotes.foreign_tokenizer import RemoteTokenizer
 from stoker.router.scoring.scorer import (
     MAX_SCORED_TOKENS,
@@ -52,6 +54,7 @@ class Router:
         self.balancer = Balancer(fleet.index, policy)
         self._dispatcher = Dispatcher(metrics, max_requests, _TRIES_PER_WORKER)
         self.pooling = PoolingRouter(fleet, metrics, max_requests)
+        self._fetching: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by model
 
     def check_health(self) -> None:
         if self._fleet:
@@ -64,17 +67,18 @@ class Router:
 
     def model(self, name: str | None) -> ModelCard:
         self._fleet.check_any_up()
-        name = name or self._default_model()
+        name = self._fleet.spelling_of(name) if name else self._default_model()
         cards = [worker.models[name] for worker in self._fleet if name in worker.models]
         if not cards:
             self._fleet.check_all_known(name)
             raise UnknownModelError(name, (card.name for card in self.models()))
-        return max(cards, key=lambda card: card.max_model_len or 0)
+        return max(cards, key=lambda card: (card.is_loaded, card.max_model_len or 0))
 
     async def tokenize(self, model: str | None, prompt: Prompt) -> list[int]:
         card = self.model(model)
         if not serves(card, "generate"):
             return await self.pooling.tokenize(card.name, prompt)
+        await self._fetch_tokenizer(card.name)
         tokenizer = self._image_counter(card.name) if has_images(prompt) else None
         tokenizer = tokenizer or self._tokenizer(card.name)
         return await _encode(tokenizer, prompt, card.max_model_len, to_count=True)
@@ -83,6 +87,7 @@ class Router:
         card = self.model(model)
         if not serves(card, "generate"):
             return await self.pooling.detokenize(card.name, token_ids)
+        await self._fetch_tokenizer(card.name)
         renderer = _require_renderer(self._tokenizer(card.name).renderer, card.name)
         return await in_lane(len(token_ids), partial(renderer.decode, token_ids))
 
@@ -99,6 +104,8 @@ class Router:
 
     async def score(self, request: ScoreRequest) -> Scores:
         name = request.model or self._default_model()
+        if name not in self._renderers:
+            await self._fetch_tokenizer(name)
         base = self._index.base_model(name)
         models: dict[CachedAs, set[str] | None] = {CachedAs(base or name, base and name): None}
         for served in self._served_models(name):
@@ -125,11 +132,34 @@ class Router:
 
     def _served_models(self, model: str) -> list[ServedModel]:
         return [
-            each for worker in self._fleet for each in worker.served_models if model in each.names
+            each for worker in self._fleet for each in worker.language_models if model in each.names
         ]
 
+    async def _fetch_tokenizer(self, model: str) -> None:
+        """Of a model that no worker has loaded, whose tokenizer is fetched only if it is needed."""
+        if not self._lacks_tokenizer(model):
+            return
+        failure = None
+        async with self._fetching[model]:
+            for served in self._served_models(model):
+                if not served.is_loaded and self._lacks_tokenizer(model):
+                    try:
+                        await served.worker.fetch_tokenizer(served)
+                    except WorkerError as error:
+                        failure = error
+        if failure and self._lacks_tokenizer(model):
+            if isinstance(failure, WorkerLoadError):
+                raise LoadError(str(failure))
+            raise UnavailableError(f"a worker was asked for the tokenizer, but {failure}")
+
+    def _lacks_tokenizer(self, model: str) -> bool:
+        served = self._served_models(model)
+        has_unloaded = any(not each.is_loaded for each in served)
+        return has_unloaded and all(each.tokenizer.renderer is None for each in served)
+
     def _tokenizer(self, model: str) -> PromptTokenizer:
-        tokenizers = [served.tokenizer for served in self._served_models(model)]
+        loaded_first = sorted(self._served_models(model), key=lambda each: not each.is_loaded)
+        tokenizers = [served.tokenizer for served in loaded_first]
         if not tokenizers and (known := self._known_models()) and model not in known:
             raise UnknownModelError(model, known)
         if not tokenizers:

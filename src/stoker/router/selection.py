@@ -15,6 +15,7 @@ from stoker.router.fleet.worker import RequestKind, ServedModel, Worker
 from stoker.router.image_estimates import takes_images
 from stoker.router.placement.balancer import Balancer, Lease, RequestInfo
 from stoker.router.placement.kv_index.keys import PromptKeys
+from stoker.router.placement.loading import prefer_loaded
 from stoker.router.tokenization import Prediction, TokenizedPrompts, predict
 from stoker.utils.lanes import LARGE, in_lane
 
@@ -41,9 +42,13 @@ class LoadSelector:
     workers: Callable[[], Iterable[Worker]]  # those that can serve the request now
     kind: RequestKind
     size: int | None  # in the unit of `InFlight.size`; None for a request too small to count
+    model: str | None = None  # workers that have it loaded come first
 
     async def select(self, shortlist: Shortlist) -> Placement | None:
-        if (worker := min(shortlist(self.workers()), key=self.cost, default=None)) is None:
+        workers = shortlist(self.workers())
+        if self.model is not None:
+            workers = prefer_loaded(workers, self.model)
+        if (worker := min(workers, key=self.cost, default=None)) is None:
             return None
         worker.in_flight[self.kind].last_turn = next(_TURNS)
         self._count(worker, 1)
@@ -82,7 +87,7 @@ class GenerationSelector:
     """
 
     def __init__(self, served_models: Callable[[], list[ServedModel]], balancer: Balancer) -> None:
-        """`served_models` gives the request's model on each worker that is up."""
+        """`served_models` gives the request's model on each worker that is up, loaded or not."""
         self._served_models = served_models
         self._balancer = balancer
         self._tokens: dict[Hashable, list[Prediction] | None] = {}  # by tokenizer
@@ -91,11 +96,19 @@ class GenerationSelector:
     async def select(
         self, request: GenerationRequest, shortlist: Shortlist
     ) -> GenerationPlacement | None:
-        capable = self._capable(request)
+        """A model is loaded only if no worker that has it loaded can take the request."""
+        if placement := await self._select(request, shortlist, is_loaded=True):
+            return placement
+        return await self._select(request, shortlist, is_loaded=False)
+
+    async def _select(
+        self, request: GenerationRequest, shortlist: Shortlist, is_loaded: bool
+    ) -> GenerationPlacement | None:
+        capable = self._capable(request, is_loaded)
         # Workers come and go during an await, so the list is only final once nothing is missing.
         while missing := [each for each in capable if each.tokenizer.key not in self._tokens]:
             await self._tokenize(request, missing)
-            capable = self._capable(request)
+            capable = self._capable(request, is_loaded)
 
         tokenized = partial(self.tokenized, request)
         if request.progress:
@@ -135,6 +148,10 @@ class GenerationSelector:
         owners = {target: s for s in capable if s.worker in workers for target in s.targets}
         if not owners:
             return None
+        if not all(served.is_loaded for served in owners.values()):
+            first = next(iter(owners.values()))
+            workers = set(prefer_loaded(list(workers), first.names[0]))
+            owners = {target: s for target, s in owners.items() if s.worker in workers}
         prompts = {target: prompt_keys(served) for target, served in owners.items()}
         lease = self._balancer.place(prompts, info, time.monotonic())
         served = owners[lease.target]
@@ -143,11 +160,13 @@ class GenerationSelector:
             served.worker, lambda: lease.close(time.monotonic()), served, lease
         )
 
-    def _capable(self, request: GenerationRequest) -> list[ServedModel]:
+    def _capable(self, request: GenerationRequest, is_loaded: bool) -> list[ServedModel]:
         unsupported = {s: s.remote.unsupported_param(request) for s in self._served_models()}
         if request.progress:  # a worker has accepted it, so the client is not at fault
-            return [served for served, param in unsupported.items() if param is None]
-        return supporting(unsupported, " in such a request")
+            capable = [served for served, param in unsupported.items() if param is None]
+        else:
+            capable = supporting(unsupported, " in such a request")
+        return [served for served in capable if served.is_loaded == is_loaded]
 
     def _prompt_keys(
         self, request: GenerationRequest, served: ServedModel, card: ModelCard

@@ -1,6 +1,7 @@
 """From plans to warm engines, within one memory budget."""
 
 import logging
+import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,10 +13,14 @@ from stoker.backends.sizing import CacheSize, cache_bytes, longest_window, size_
 from stoker.backends.towers import LoadedTower
 from stoker.config.engine import EngineConfig
 from stoker.protocol.errors import StokerError
+from stoker.protocol.generator import ModelCard
+from stoker.protocol.kv_events.publisher import Publisher
+from stoker.runtime.footprint import footprint_of
 from stoker.runtime.generation.drafting import Draft, draft_share, errors_naming_draft, load_draft
 from stoker.runtime.generation.llm_engine import LLMEngine
 from stoker.runtime.generation.loader import start_llm_engine
 from stoker.runtime.generation.vision import load_tower
+from stoker.runtime.generation.worker import LLMWorker
 from stoker.runtime.model_plan import (
     LLMPlan,
     ModelPlan,
@@ -25,13 +30,14 @@ from stoker.runtime.model_plan import (
     plan_llm,
 )
 from stoker.runtime.pooling.loader import start_pooling_model
-from stoker.runtime.pooling.worker import PoolingModel
+from stoker.runtime.pooling.worker import PoolingModel, PoolingWorker
+from stoker.runtime.worker import ModelWorker, WorkerContext
 from stoker.utils import host
 
 logger = logging.getLogger(__name__)
 
 
-class _Weights(NamedTuple):
+class LLMWeights(NamedTuple):
     """A language model before it has a cache."""
 
     plan: LLMPlan
@@ -40,38 +46,71 @@ class _Weights(NamedTuple):
     tower: LoadedTower | None
 
 
+class Caches(NamedTuple):
+    """The size of a model's cache, and its draft with that of its own."""
+
+    cache: CacheSize
+    draft: Draft | None
+    num_bytes: int  # of both
+
+
 def load_models(plans: Sequence[ModelPlan]) -> list[LLMEngine | PoolingModel]:
     """Loads all weights, and then shares what is left of each memory equally among its caches.
 
     A pooling model keeps nothing cached, so it takes only the little that it needs, first.
     """
     loaded: dict[int, LLMEngine | PoolingModel] = {}
-    llms: dict[int, _Weights] = {}
+    llms: dict[int, LLMWeights] = {}
     for at, plan in enumerate(plans):
         with errors_naming(plan.config.model):
             if isinstance(plan, PoolingPlan):
-                loaded[at] = start_pooling_model(plan, _load_weights(plan))
+                loaded[at] = start_pooling_model(plan, load_weights(plan))
             elif isinstance(plan, LLMPlan):
-                llms[at] = _load_llm(plan)
+                llms[at] = load_llm(plan)
 
     # All are sized before any is allocated, or a device would give the first the largest share.
-    caches: dict[int, tuple[CacheSize, Draft | None]] = {}
+    caches: dict[int, Caches] = {}
     num_caches = Counter(each.backend.accelerator for each in llms.values())
     promised_bytes = dict.fromkeys(num_caches, 0)
     for at, each in llms.items():
         memory = each.backend.accelerator
         with errors_naming(each.plan.config.model):
-            caches[at] = cache, draft = _size_caches(
-                each, 1 / num_caches[memory], promised_bytes[memory]
-            )
-        promised_bytes[memory] += cache_bytes(cache.num_blocks, each.backend)
-        if draft and draft.cache:
-            promised_bytes[memory] += cache_bytes(draft.cache.num_blocks, draft.backend)
+            caches[at] = size_caches(each, 1 / num_caches[memory], promised_bytes[memory])
+        promised_bytes[memory] += caches[at].num_bytes
     for at, (plan, backend, _, tower) in llms.items():
         with errors_naming(plan.config.model):
-            cache, draft = caches[at]
+            cache, draft, _ = caches[at]
             loaded[at] = start_llm_engine(plan, backend, cache, 1 / len(llms), draft, tower)
     return [loaded[at] for at in range(len(plans))]
+
+
+def start_worker(
+    plan: ModelPlan,
+    model: LLMEngine | PoolingModel,
+    names: Sequence[str],
+    context: WorkerContext,
+    publisher: Publisher | None = None,
+    shares_events: bool = True,
+) -> ModelWorker:
+    """Puts a loaded model on the model thread, under its names."""
+    max_len, now = model.input_processor.max_model_len, int(time.time())
+    weights = plan.describe_weights()
+    cards = [
+        ModelCard(name, plan.config.model, max_len, now, task=plan.task, weights=weights)
+        for name in names
+    ]
+    backend = model.engine.backend
+    footprint = footprint_of(plan, backend, cache_bytes(model.engine.limits.num_blocks, backend))
+    worker: ModelWorker
+    if isinstance(model, PoolingModel):
+        worker = PoolingWorker(model, cards, context)
+    else:
+        assert isinstance(plan, LLMPlan)
+        worker = LLMWorker(model, cards, context, publisher, shares_events)
+        for adapter in plan.adapters:
+            worker.add_adapter(adapter)
+    worker.footprint = footprint
+    return worker
 
 
 def load_llm_engine(config: EngineConfig) -> LLMEngine:
@@ -80,18 +119,18 @@ def load_llm_engine(config: EngineConfig) -> LLMEngine:
         raise StokerError("embedders and rerankers run only in `stoker serve`")
     plan = plan_llm(config, locate_model(config)).with_adapters({})
     plan.fetch_weights()
-    cache, draft = _size_caches(weights := _load_llm(plan))
+    cache, draft, _ = size_caches(weights := load_llm(plan))
     return start_llm_engine(plan, weights.backend, cache, draft=draft, tower=weights.tower)
 
 
-def _load_llm(plan: LLMPlan) -> _Weights:
-    backend, threads = _load_weights(plan), plan.config.threads or host.usable_cores()
+def load_llm(plan: LLMPlan) -> LLMWeights:
+    backend, threads = load_weights(plan), plan.config.threads or host.usable_cores()
     draft = load_draft(plan.draft, backend, plan.max_model_len, threads) if plan.draft else None
     tower = load_tower(plan.tower, plan.checkpoint, backend, plan.renderer) if plan.tower else None
-    return _Weights(plan, backend, draft, tower)
+    return LLMWeights(plan, backend, draft, tower)
 
 
-def _load_weights(plan: ModelPlan) -> Backend:
+def load_weights(plan: ModelPlan) -> Backend:
     config = plan.config
     threads = config.threads or host.usable_cores()
     why = "as asked" if config.threads else "one for each core that this process may use"
@@ -99,23 +138,25 @@ def _load_weights(plan: ModelPlan) -> Backend:
     return load_backend(config, plan.checkpoint, plan.model, plan.max_model_len, threads)
 
 
-def _size_caches(
-    weights: _Weights, share: float = 1, promised_bytes: int = 0
-) -> tuple[CacheSize, Draft | None]:
-    """The model's cache, and its draft with one."""
+def size_caches(
+    weights: LLMWeights, share: float = 1, promised_bytes: int = 0, free_bytes: int | None = None
+) -> Caches:
+    """The arguments are those of `size_cache`."""
     plan, backend, draft, _ = weights
     drafts = share * draft_share(backend, draft)
     window = longest_window(plan.model)
     if window and plan.tower and any(spec.looks_ahead for spec in plan.model.cache_specs):
         window += plan.tower.processor.max_tile_tokens  # which a sequence holds all at once
     cache = size_cache(
-        plan.config, backend, plan.max_model_len, share - drafts, window, promised_bytes
+        plan.config, backend, plan.max_model_len, share - drafts, window, promised_bytes, free_bytes
     )
+    num_bytes = cache_bytes(cache.num_blocks, backend)
     if draft is None:
-        return cache, None
-    promised_bytes += cache_bytes(cache.num_blocks, backend)
+        return Caches(cache, None, num_bytes)
+    promised_bytes += num_bytes
     max_len, window = min(draft.max_len, cache.max_model_len), longest_window(draft.plan.model)
     config = replace(draft.plan.config, max_model_len=max_len)
     with errors_naming_draft(config.model):
-        own = size_cache(config, draft.backend, max_len, drafts, window, promised_bytes)
-    return cache, replace(draft, cache=own)
+        own = size_cache(config, draft.backend, max_len, drafts, window, promised_bytes, free_bytes)
+    num_bytes += cache_bytes(own.num_blocks, draft.backend)
+    return Caches(cache, replace(draft, cache=own), num_bytes)

@@ -16,6 +16,8 @@ from stoker.utils.units import SECONDS_BUCKETS
 
 Family = TypeVar("Family", bound=MetricWrapperBase)
 
+_Series = tuple[MetricWrapperBase, tuple[str, ...]]  # a family, and the values of its labels
+
 _LABELS = ("model_name", "engine")
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
 
@@ -86,6 +88,8 @@ class MetricFamilies:
     def __init__(self, registry: CollectorRegistry) -> None:
         self._registry = registry
         self._made: dict[str, MetricWrapperBase] = {}
+        # Models can share a series whose labels do not name them.
+        self.holders: dict[_Series, set[ModelSeries]] = {}
         self.lora_requests = LoRARequestsInfo()
         registry.register(self.lora_requests)
 
@@ -103,6 +107,7 @@ class ModelSeries:
     def __init__(self, families: MetricFamilies, model_name: str) -> None:
         self._families = families
         self._labels = model_name, "0"
+        self._read_loras: Callable[[], dict[str, str]] | None = None
 
     def gauge(self, name: str, read: Callable[[], float]) -> None:
         """Read when scraped, so it is current in the middle of a long step too."""
@@ -118,17 +123,36 @@ class ModelSeries:
     def endings(self, *reasons: str) -> dict[str, Counter]:
         text, labels = "Requests that ended, by reason.", (*_LABELS, "finished_reason")
         family = self._families.get(Counter, "vllm:request_success", text, labels)
-        return {reason: family.labels(*self._labels, reason) for reason in reasons}
+        return {reason: self._hold(family, *self._labels, reason) for reason in reasons}
 
     def info(self, name: str, text: str, labels: Mapping[str, object]) -> None:
         """A gauge of 1, whose labels are the information."""
-        self._families.get(Gauge, f"vllm:{name}", text, labels).labels(**labels).set(1)
+        family = self._families.get(Gauge, f"vllm:{name}", text, labels)
+        self._hold(family, *map(str, labels.values())).set(1)
+
+    def lora_requests(self, read_labels: Callable[[], dict[str, str]]) -> None:
+        self._read_loras = read_labels
+        self._families.lora_requests.readers.append(read_labels)
+
+    def remove(self) -> None:
+        """All of its series, whose gauges would keep an unloaded model in memory."""
+        if self._read_loras is not None:
+            self._families.lora_requests.readers.remove(self._read_loras)
+        for (family, labels), holders in list(self._families.holders.items()):
+            if holders == {self}:
+                del self._families.holders[family, labels]
+                family.remove(*labels)
+            holders.discard(self)
+
+    def _hold(self, family: Family, *labels: str) -> Family:
+        self._families.holders.setdefault((family, labels), set()).add(self)
+        return family.labels(*labels)
 
     def _get(
         self, kind: type[Family], name: str, vllm: dict[str, str], own: dict[str, str], **more: Any
     ) -> Family:
         full, text = (f"stoker_{name}", own[name]) if name in own else (f"vllm:{name}", vllm[name])
-        return self._families.get(kind, full, text, _LABELS, **more).labels(*self._labels)
+        return self._hold(self._families.get(kind, full, text, _LABELS, **more), *self._labels)
 
 
 class RunningTotals:

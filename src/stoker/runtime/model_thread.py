@@ -5,6 +5,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Collection
+from concurrent.futures import Future
 from functools import partial
 from typing import Protocol
 
@@ -47,19 +48,38 @@ class FairShare:
     def charge(self, model: SteppedModel, seconds: float) -> None:
         self._used[model] += seconds
 
+    def forget(self, model: SteppedModel) -> None:
+        self._used.pop(model, None)
+        self._leads.pop(model, None)
+
 
 class ModelThread:
     """Any thread may call it. Commands run in order, between steps."""
 
     def __init__(self) -> None:
         self.awaited_step: int | None = None  # the number of the next to end; None while idle
-        self._models: list[SteppedModel] = []  # the thread's own
+        self._models: list[SteppedModel] = []  # the thread's own, as is the next
+        self._share = FairShare()
         self._commands: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="stoker-models", daemon=True)
         self._thread.start()
 
     def add(self, model: SteppedModel) -> None:
         self._commands.put(partial(self._models.append, model))
+
+    def remove(self, model: SteppedModel) -> Future[None]:
+        """Done once its earlier commands have run, and it will be called no more."""
+        removed: Future[None] = Future()
+
+        def remove() -> None:
+            if model in self._models:
+                self._models.remove(model)
+            self._share.forget(model)
+            if removed.set_running_or_notify_cancel():
+                removed.set_result(None)
+
+        self._commands.put(remove)
+        return removed
 
     def call(self, model: SteppedModel, command: Callable[[], None]) -> None:
         """The command is dropped if that model has crashed."""
@@ -73,7 +93,7 @@ class ModelThread:
             atexit.register(self._thread.join)
 
     def _run(self) -> None:
-        share, num_steps = FairShare(), 0
+        share, num_steps = self._share, 0
         while True:
             if self._commands.empty():
                 model = share.choose([each for each in self._models if each.is_busy])
@@ -84,6 +104,7 @@ class ModelThread:
                     share.charge(model, time.perf_counter() - began_at)
                     self.awaited_step = num_steps = num_steps + 1
                     continue
+            model = command = None  # while it waits, it must keep no unloaded model in memory
             if (command := self._commands.get()) is None:
                 return
             command()

@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from stoker.backends.sizing import cache_bytes
 from stoker.config.server import DEFAULT_QUEUE_SIZE
 from stoker.engine.engine import Engine
 from stoker.protocol.errors import OverloadedError, UnavailableError, first_line
 from stoker.protocol.generator import ModelCard
 from stoker.protocol.request import Prompt
+from stoker.runtime.footprint import Footprint
 from stoker.runtime.metric_families import MetricFamilies, ModelSeries
 from stoker.runtime.model_thread import ModelThread
 from stoker.text.renderer import Renderer
@@ -35,9 +37,10 @@ class ModelWorker(ABC):
     ) -> None:
         """`cards` has one for each of its names."""
         self.cards = cards
+        self.footprint = Footprint(0)
         self._name = cards[0].name
         self._engine = engine
-        self._renderer = renderer
+        self.renderer = renderer
         self._thread = context.thread
         self._queue_size = context.queue_size
         self._series = ModelSeries(context.metrics, self._name)
@@ -48,6 +51,16 @@ class ModelWorker(ABC):
     @property
     def is_busy(self) -> bool:
         return self._failure is None and self._engine.is_busy
+
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
+
+    @property
+    def host_cache_bytes(self) -> int:
+        """What its KV cache takes of the host's memory, once it is full."""
+        backend = self._engine.backend
+        return 0 if backend.accelerator else cache_bytes(self._engine.limits.num_blocks, backend)
 
     @abstractmethod
     def step(self) -> None: ...
@@ -65,16 +78,23 @@ class ModelWorker(ABC):
         self._failure = cause
         self.fail_requests(cause)
 
+    def remove_metrics(self) -> None:
+        self._series.remove()
+
+    def release(self) -> None:
+        """Once it is off the model thread. It may block, and leaves the memory to the collector."""
+        self._engine.close()
+
     def check_health(self) -> None:
         if self._failure is not None:
             raise UnavailableError(self._failure)
 
     async def tokenize(self, prompt: Prompt) -> list[int]:
-        encode = partial(self._renderer.encode, prompt, self.cards[0].max_model_len, to_count=True)
+        encode = partial(self.renderer.encode, prompt, self.cards[0].max_model_len, to_count=True)
         return await in_lane(prompt_size(prompt), encode)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
-        return await in_lane(len(token_ids), partial(self._renderer.decode, token_ids))
+        return await in_lane(len(token_ids), partial(self.renderer.decode, token_ids))
 
     def _between_steps(self, command: Callable[[], None]) -> None:
         self._thread.call(self, command)

@@ -8,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
-from stoker.protocol.errors import RequestError, StokerError, http_status
+from stoker.protocol.errors import LoadError, RequestError, StokerError, http_status
 from stoker.server.http_responses import json_response
 from stoker.server.middleware.request_log import note_refusal
 from stoker.server.validation import join_errors, validation_errors
@@ -36,6 +36,8 @@ def describe_error(error: Exception) -> tuple[int, dict[str, Any]]:
         case HTTPException():
             status, message = error.status_code, error.detail
             code = "invalid_api_key" if status == 401 else None
+        case LoadError():
+            status, message, code = 500, str(error), error.code
         case StokerError():
             status, message = http_status(error), str(error)
         case _:

@@ -12,6 +12,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from stoker.protocol.generator import Generation, Route
 from stoker.protocol.outputs import Delta, Usage
+from stoker.protocol.worker_protocol import LOAD_SECONDS_HEADER
 
 Respond = Callable[[Response], Awaitable[None]]
 
@@ -31,6 +32,10 @@ def json_response(
 
 def route_headers(route: Route) -> dict[str, str]:
     return {WORKER_HEADER: route.worker, MATCHED_TOKENS_HEADER: str(route.matched_tokens)}
+
+
+def load_headers(seconds: float) -> dict[str, str]:
+    return {LOAD_SECONDS_HEADER: f"{seconds:.6f}"} if seconds else {}
 
 
 def data_event(body: object) -> bytes:
@@ -128,6 +133,7 @@ def generation_response(
             )
             if route := generation.route:
                 response.headers.update(route_headers(route))
+            response.headers.update(load_headers(generation.load_seconds))
             await respond(response)
 
     return CancellableResponse(run)

@@ -10,11 +10,27 @@ from fastapi import APIRouter, Request
 from starlette.responses import Response
 
 from stoker.protocol import worker_protocol as protocol
-from stoker.protocol.errors import StokerError, UnavailableError
+from stoker.protocol.errors import RequestError, StokerError, UnavailableError, http_status
+from stoker.protocol.keep_alive import parse_keep_alive
+from stoker.protocol.model_host import ModelHost
 from stoker.protocol.outputs import Delta
 from stoker.protocol.predictor import Predictor
-from stoker.protocol.worker_protocol import Output, RoutableWorker, WorkerStatus, frame
-from stoker.server.http_responses import CancellableResponse, EventStream, Respond, json_response
+from stoker.protocol.stored import PullProgress
+from stoker.protocol.worker_protocol import (
+    ModelQuery,
+    Output,
+    PullOutput,
+    RoutableWorker,
+    WorkerStatus,
+    frame,
+)
+from stoker.server.http_responses import (
+    CancellableResponse,
+    EventStream,
+    Respond,
+    json_response,
+    load_headers,
+)
 from stoker.server.json_routes import JsonRoute, process_body
 from stoker.version import VERSION
 
@@ -51,14 +67,16 @@ def generation_routes(worker: RoutableWorker) -> APIRouter:
 
         async def run(respond: Respond) -> None:
             async with worker.generate(request) as generation:
-                await respond(EventStream(_outputs(generation.deltas), _BINARY))
+                response = EventStream(_outputs(generation.deltas), _BINARY)
+                response.headers.update(load_headers(generation.load_seconds))
+                await respond(response)
 
         return CancellableResponse(run)
 
     @router.get(protocol.TOKENIZER_PATH)
     async def tokenizer(model: str | None = None) -> Response:
         """Gives a router a model's tokenizer and chat template."""
-        exported = await worker.language_model(model).export_tokenizer()
+        exported = await worker.export_tokenizer(model)
         return Response(exported, media_type=_BINARY)
 
     @router.get(protocol.EVENTS_PATH)
@@ -78,6 +96,64 @@ def generation_routes(worker: RoutableWorker) -> APIRouter:
         return json_response(worker.language_model(model).kv_event_sources())
 
     return router
+
+
+def model_host_routes(host: ModelHost) -> APIRouter:
+    router = APIRouter(route_class=JsonRoute, include_in_schema=False)
+
+    @router.get(protocol.STORED_PATH)
+    async def stored() -> Response:
+        """Lists for a router the models that can be served, loaded or not."""
+        return json_response(await host.stored())
+
+    @router.get(protocol.LOADED_PATH)
+    async def loaded() -> Response:
+        """Lists for a router the loaded models, with their memory and expiry."""
+        return json_response(await host.loaded())
+
+    @router.get(protocol.DESCRIBE_PATH)
+    async def describe(model: str = "") -> Response:
+        """Gives a router a model's template and capabilities, without loading it."""
+        return json_response(await host.describe(model))
+
+    @router.post(protocol.LOAD_PATH)
+    async def load(request: Request) -> Response:
+        """Loads or unloads a model for a router."""
+        query = _model_query(await request.json())
+
+        async def run(respond: Respond) -> None:
+            seconds = await host.load(query.model, parse_keep_alive(query.keep_alive))
+            await respond(json_response(seconds))
+
+        return CancellableResponse(run)
+
+    @router.post(protocol.PULL_PATH)
+    async def pull(request: Request) -> Response:
+        """Downloads a model for a router, with --allow-pull, and streams the progress."""
+        query = _model_query(await request.json())
+
+        async def run(respond: Respond) -> None:
+            async with aclosing(host.pull(query.model)) as events:
+                await respond(EventStream(_pull_outputs(events), _BINARY))
+
+        return CancellableResponse(run)
+
+    return router
+
+
+def _model_query(body: object) -> ModelQuery:
+    try:
+        return msgspec.convert(body, ModelQuery)
+    except msgspec.ValidationError as error:
+        raise RequestError(f"the request is not valid: {error}") from None
+
+
+async def _pull_outputs(events: AsyncIterator[PullProgress]) -> AsyncIterator[bytes]:
+    try:
+        async for event in events:
+            yield frame(_encode(PullOutput(event)))
+    except StokerError as error:
+        yield frame(_encode(PullOutput(status=http_status(error), error=str(error))))
 
 
 async def _outputs(deltas: AsyncIterator[Delta]) -> AsyncIterator[bytes]:

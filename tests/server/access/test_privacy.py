@@ -46,6 +46,8 @@ BODIES = VALID | {
     "/stoker/v1/infer": b"".join(
         encode_packet(TensorQuery(InferRequest("echo", "", {"x": np.ones(2, np.float32)}), False))
     ),
+    "/stoker/v1/load": {"model": "tiny"},
+    "/stoker/v1/pull": {"model": "tiny"},
     "/stoker/v1/tensor_statistics": {"name": "echo", "version": ""},
 }
 # Every other route must answer 200, or else the walk has not seen what it gives. The tiny model

@@ -142,6 +142,15 @@ class Fleet:
         """Every worker's models, without aliases and adapters."""
         return [card for worker in self for card in worker.primary_models]
 
+    def spelling_of(self, name: str) -> str:
+        """The listed name that a worker would take this one for, or else the name as it is."""
+        if any(name in worker.models for worker in self):
+            return name
+        wanted = _plain_name(name)
+        on_demand = (worker for worker in self if worker.last_status.on_demand)
+        listed = (each for worker in on_demand for each in worker.models)
+        return next((each for each in listed if _plain_name(each) == wanted), name)
+
     def check_any_up(self) -> None:
         if not self._workers:
             down = (f"; discovery is down: {w.problem}" for w in self.discovery if w.problem)
@@ -261,3 +270,8 @@ class Fleet:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
+
+
+def _plain_name(name: str) -> str:
+    """Without what Ollama's names may add or leave out."""
+    return name.lower().removeprefix("hf.co/").removesuffix(":latest")

@@ -79,6 +79,8 @@ class Picker:
                 return default_model(cards, parsed.kind)
             except RequestError:
                 return None
+        if parsed.kind != "tensor":
+            name = fleet.spelling_of(name)
         if any(_has_model(worker, name, parsed.version) for worker in fleet):
             return name
         if any(worker.kind is None for worker in fleet):  # a client would give up on a 404
@@ -117,6 +119,7 @@ class Pick:
             return False
         chosen = placement.worker
         others = sorted((w for w in eligible if w is not chosen), key=self._by_load.cost)
+        others.sort(key=lambda worker: not worker.has_loaded(self._parsed.model or ""))
         self.endpoints = [self._endpoint_of[each] for each in (chosen, *others[:num_fallbacks])]
         self.rank = placement.rank if isinstance(placement, GenerationPlacement) else None
         return True
@@ -174,7 +177,7 @@ class Pick:
         return await self._by_cache.select_without_prompt(shortlist)
 
     def _served_models(self) -> list[ServedModel]:
-        served = (each for worker in self._workers.values() for each in worker.served_models)
+        served = (each for worker in self._workers.values() for each in worker.language_models)
         return [each for each in served if self._parsed.model in each.names]
 
 
@@ -185,8 +188,8 @@ def _load_selector(parsed: ParsedRequest, workers: Collection[Worker]) -> LoadSe
     if parsed.kind == "tensor":
         return LoadSelector(capable, "tensor", 1)
     if parsed.kind not in ("generate", "other"):
-        return LoadSelector(capable, "pooling", parsed.size)
-    return LoadSelector(capable, "other", None)
+        return LoadSelector(capable, "pooling", parsed.size, parsed.model)
+    return LoadSelector(capable, "other", None, parsed.model)
 
 
 def _can_serve(worker: Worker, parsed: ParsedRequest) -> bool:

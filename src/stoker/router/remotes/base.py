@@ -1,10 +1,10 @@
 """What the router needs of any kind of worker, and what an old Stoker worker lacks."""
 
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
-from stoker.protocol.outputs import Delta
+from stoker.protocol.generator import Generation
 from stoker.protocol.pooling import PoolingRequest
 from stoker.protocol.request import GenerationRequest
 from stoker.protocol.worker_protocol import WorkerStatus
@@ -41,7 +41,7 @@ class Remote(Protocol):
 
     def generate(
         self, request: GenerationRequest, tokenized: TokenizedPrompts, rank: int | None
-    ) -> AbstractAsyncContextManager[AsyncIterator[Delta]]:
+    ) -> AbstractAsyncContextManager[Generation]:
         """Entering raises RequestError for a bad request; leaving cancels what is unfinished."""
 
 

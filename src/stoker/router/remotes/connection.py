@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import math
 import os
 import ssl
 import time
@@ -12,11 +13,14 @@ from typing import Any, NamedTuple, TypeVar
 import aiohttp
 import msgspec
 
-from stoker.protocol.errors import RequestError, StokerError, first_line
+from stoker.protocol.errors import LoadError, RequestError, StokerError, first_line
 from stoker.protocol.fleet_key import HELLO_PATH
+from stoker.protocol.worker_protocol import LOAD_SECONDS_HEADER
 from stoker.utils.logs import REQUEST_ID_HEADER, request_id
 
 T = TypeVar("T")
+
+NO_LIMIT = math.inf  # as `seconds`
 
 _CONNECT_SECONDS = 3
 _IDLE_SECONDS = 4  # vLLM and SGLang close a connection that has been idle for 5
@@ -45,6 +49,10 @@ class WorkerFullError(WorkerBusyError):
     """The worker is healthy, but has no room for the request now."""
 
 
+class WorkerLoadError(WorkerError):
+    """The worker cannot load the model. The message is its own, and is meant for the client."""
+
+
 class MissingRouteError(WorkerError):
     """The worker answered 404 or 405."""
 
@@ -56,6 +64,7 @@ class KeyRefusedError(WorkerError):
 class Reply(NamedTuple):
     content_type: str
     chunks: AsyncIterator[bytes]
+    load_seconds: float = 0  # that the request waited there for its model
 
 
 class _Tokens(msgspec.Struct):
@@ -103,7 +112,7 @@ class Connection:
                 chunks = self._chunks(response)
                 if response.status != 200:
                     raise await _response_error(response.status, chunks)
-                yield Reply(response.content_type, chunks)
+                yield Reply(response.content_type, chunks, _load_seconds(response.headers))
         finally:
             self.num_open -= 1
 
@@ -135,7 +144,9 @@ class Connection:
                 headers=headers,
                 allow_redirects=False,
                 read_bufsize=buffer_bytes,
-                timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=_CONNECT_SECONDS),
+                timeout=aiohttp.ClientTimeout(
+                    total=None if seconds == NO_LIMIT else seconds, sock_connect=_CONNECT_SECONDS
+                ),
             )
         )
 
@@ -158,14 +169,16 @@ class Connection:
         async with self.open(path, data, seconds=seconds or self.timeout_seconds) as reply:
             return b"".join([chunk async for chunk in reply.chunks])
 
-    async def fetch_json(self, path: str, schema: type[T], body: object | None = None) -> T:
+    async def fetch_json(
+        self, path: str, schema: type[T], body: object | None = None, seconds: float | None = None
+    ) -> T:
         try:
-            return msgspec.json.decode(await self.fetch(path, body), type=schema)
+            return msgspec.json.decode(await self.fetch(path, body, seconds), type=schema)
         except (msgspec.DecodeError, UnicodeError) as error:
             raise WorkerError(f"its answer at {path} cannot be read: {error}") from None
 
-    async def tokenize(self, body: object) -> list[int]:
-        return (await self.fetch_json("/tokenize", _Tokens, body)).tokens
+    async def tokenize(self, body: object, seconds: float | None = None) -> list[int]:
+        return (await self.fetch_json("/tokenize", _Tokens, body, seconds)).tokens
 
     async def _wait_for(self, step: Awaitable[T]) -> T:
         try:
@@ -177,6 +190,14 @@ class Connection:
                     del self._waits[wait]
         except (aiohttp.ClientError, TimeoutError) as error:
             raise _worker_error(error) from None
+
+
+def _load_seconds(headers: Mapping[str, str]) -> float:
+    try:
+        seconds = float(headers.get(LOAD_SECONDS_HEADER, 0))
+    except ValueError:
+        return 0
+    return seconds if 0 <= seconds < math.inf else 0
 
 
 def reported_error(status: object, body: Any) -> StokerError:
@@ -193,6 +214,8 @@ def reported_error(status: object, body: Any) -> StokerError:
             param if isinstance(param, str) else None,
             code if isinstance(code, str) else None,
         )
+    if details.get("code") == LoadError.code:
+        return WorkerLoadError(message)
     if status in (401, 403):
         if "--fleet-key" in message:
             return KeyRefusedError(f"it answered {status}; give the router its --fleet-key")

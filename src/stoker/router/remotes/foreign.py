@@ -10,9 +10,8 @@ from typing import Any
 import msgspec
 
 from stoker.protocol.errors import RequestError
-from stoker.protocol.generator import ModelCard
+from stoker.protocol.generator import Generation, ModelCard
 from stoker.protocol.kv_events.events import MAX_RANKS
-from stoker.protocol.outputs import Delta
 from stoker.protocol.request import GenerationRequest
 from stoker.protocol.worker_protocol import WorkerStatus
 from stoker.router.fleet.address import Address
@@ -105,12 +104,12 @@ class ForeignRemote:
     @asynccontextmanager
     async def generate(
         self, request: GenerationRequest, tokenized: TokenizedPrompts, rank: int | None
-    ) -> AsyncIterator[AsyncIterator[Delta]]:
+    ) -> AsyncIterator[Generation]:
         path, body = foreign_request.translate(request, tokenized, self.kind)
         headers = None if rank is None else {"X-Data-Parallel-Rank": str(rank)}
         async with self._connection.open(path, msgspec.json.encode(body), headers) as reply:
             is_stream = reply.content_type == "text/event-stream"
-            yield ResponseParser(request, tokenized).deltas(reply.chunks, is_stream)
+            yield Generation(ResponseParser(request, tokenized).deltas(reply.chunks, is_stream))
 
     async def _optional(self, path: str, seconds: float | None = None) -> bytes:
         """Fetches a path; empty if the worker has no such route."""

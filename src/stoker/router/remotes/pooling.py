@@ -15,7 +15,7 @@ from stoker.protocol.request import Prompt, TextPrompt
 from stoker.protocol.tasks import TASKS
 from stoker.protocol.worker_protocol import RELAYED_HEADER, WorkerStatus
 from stoker.router.remotes.base import FIRST_RELEASE, too_new
-from stoker.router.remotes.connection import Connection, MissingRouteError, WorkerError
+from stoker.router.remotes.connection import NO_LIMIT, Connection, MissingRouteError, WorkerError
 from stoker.utils.lanes import off_loop_if_large
 
 _BYTES_PER_VALUE = 5  # of an answer, in base64
@@ -64,6 +64,8 @@ class PoolingRemote:
         body |= {"model": model} | _inputs(request, kind)
         if kind == "vllm" and request.truncate_to is not None:
             body["truncation_side"] = request.truncation_side  # it has its own default
+        if self._status.on_demand and request.keep_alive is not None:
+            body["keep_alive"] = request.keep_alive
         path = TASKS[request.task].route
         data = await off_loop_if_large(request.size, lambda: msgspec.json.encode(body))
         try:
@@ -82,17 +84,23 @@ class PoolingRemote:
             raise WorkerError(f"its answer at {path} cannot be read: {error!r}") from None
         if request.dimensions not in (None, pooled.values.shape[1]):
             raise RequestError("this model's workers do not support dimensions", "dimensions")
-        return pooled._replace(worker=self._connection.url)
+        return pooled._replace(worker=self._connection.url, load_seconds=reply.load_seconds)
 
     async def tokenize(self, model: str, prompt: Prompt) -> list[int]:
         if not isinstance(prompt, TextPrompt):
             raise RequestError(f"the model {model!r} reads no messages; give a prompt", "messages")
         body = {"prompt": prompt.text, "add_special_tokens": prompt.add_special_tokens}
-        return await self._connection.tokenize(body | {"model": model})
+        return await self._connection.tokenize(body | {"model": model}, self._tokenizing_seconds)
 
     async def detokenize(self, model: str, token_ids: Sequence[int]) -> str:
         body = {"model": model, "tokens": token_ids}
-        return (await self._connection.fetch_json("/detokenize", _Text, body)).prompt
+        seconds = self._tokenizing_seconds
+        return (await self._connection.fetch_json("/detokenize", _Text, body, seconds)).prompt
+
+    @property
+    def _tokenizing_seconds(self) -> float | None:
+        """The worker may have to load the model first."""
+        return NO_LIMIT if self._status.on_demand else None
 
     def _adapted(self, request: PoolingRequest, model: str) -> PoolingRequest:
         """Leaves out the parameters that would change nothing here, since few workers know them."""

@@ -13,6 +13,7 @@ from stoker.protocol import worker_protocol as protocol
 from stoker.protocol.block_hash import HASH_SCHEME
 from stoker.protocol.client_json import MAX_BODY_BYTES
 from stoker.protocol.errors import StokerError
+from stoker.protocol.generator import Generation
 from stoker.protocol.kv_events.wire import decode_batch
 from stoker.protocol.outputs import Delta, PromptReport
 from stoker.protocol.request import Encoded, GenerationRequest, TokenPrompt
@@ -42,10 +43,11 @@ class StokerRemote:
         self._connection = connection
         self._on_disconnect = on_disconnect
         self._version = ""
+        self._loads_on_demand = False
 
     async def status(self) -> WorkerStatus:
         status = await self._connection.fetch_json(protocol.STATUS_PATH, WorkerStatus)
-        self._version = status.version
+        self._version, self._loads_on_demand = status.version, status.on_demand is not None
         return status
 
     async def event_subscribers(self, status: WorkerStatus) -> Sequence[EventSubscriber]:
@@ -69,7 +71,9 @@ class StokerRemote:
     @asynccontextmanager
     async def generate(
         self, request: GenerationRequest, tokenized: TokenizedPrompts, rank: int | None
-    ) -> AsyncIterator[AsyncIterator[Delta]]:
+    ) -> AsyncIterator[Generation]:
+        if not self._loads_on_demand:  # its models stay loaded, and release 0.1 lacks the field
+            request = msgspec.structs.replace(request, keep_alive=None)
         # Another release may turn messages into text differently, and tokens do not carry images.
         encoded, tokens = None, None if request.has_images else tokenized.tokens
         if tokens is not None and tokenized.tokenizer.renderer and self._version == VERSION:
@@ -77,7 +81,8 @@ class StokerRemote:
         size = sum(map(len, tokens)) if tokens else prompt_size(*request.prompts)
         body = await off_loop_if_large(size, partial(_body, request, encoded))
         async with self._connection.open(protocol.GENERATE_PATH, body) as reply:
-            yield _deltas(read_frames(reply.chunks), request.params.n)
+            deltas = _deltas(read_frames(reply.chunks), request.params.n)
+            yield Generation(deltas, load_seconds=reply.load_seconds)
 
     async def _subscribe(self, path: str, feed: EventFeed) -> None:
         while True:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -58,11 +59,12 @@ class LLMWorker(ModelWorker):
             self._base = replace(self._base, name=self._base.source)
             self._own = {name: replace(own, name=name) for name in self._own}
             cards = [self._card(each) for each in self._own.values() if each]
+        llm.input_processor.output_formats.warm_up()
+        self._load_id = uuid.uuid4().hex
         super().__init__(llm.engine, llm.input_processor.renderer, cards, context)
         self.adapter_reader = llm.adapter_reader
         self.adapters: dict[str, Adapter] = {}  # served beside it
         llm.engine.pacer = Pacer()
-        llm.input_processor.output_formats.warm_up()
         self._llm = llm
         self._publisher = publisher
         self._shares_events = shares_events
@@ -75,7 +77,7 @@ class LLMWorker(ModelWorker):
         self._metrics = EngineMetrics(self._series, llm.engine, lambda: self._num_arriving)
         self._events = EventHub(llm.engine, publisher, self._between_steps, self._on_loop)
         if llm.engine.limits.max_loras:
-            context.metrics.lora_requests.readers.append(self._lora_labels)
+            self._series.lora_requests(self._lora_labels)
 
     @property
     def base_names(self) -> BaseNames:
@@ -141,11 +143,9 @@ class LLMWorker(ModelWorker):
             block_size=limits.block_size,
             cache_tokens=limits.num_blocks.full * limits.block_size * limits.enable_prefix_caching,
             hash_scheme=HASH_SCHEME if self._shares_events else "",
-            tokenizer=self._renderer.fingerprint,
+            tokenizer=self.renderer.fingerprint,
+            load_id=self._load_id,
         )
-
-    async def export_tokenizer(self) -> bytes:
-        return await asyncio.to_thread(self._renderer.export)
 
     def kv_events(self) -> AsyncGenerator[bytes, None]:
         if not self._shares_events:

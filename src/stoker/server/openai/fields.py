@@ -24,7 +24,6 @@ _HINTS = {
     "cache_prompt",
     "n_cache_reuse",
     "id_slot",
-    "keep_alive",
     "session_id",
     "rid",
     "stream_interval",

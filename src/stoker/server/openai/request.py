@@ -6,6 +6,7 @@ from pydantic import BeforeValidator, Field, SkipValidation
 
 from stoker.protocol.client_json import Json
 from stoker.protocol.errors import RequestError
+from stoker.protocol.keep_alive import parse_keep_alive
 from stoker.protocol.request import (
     MAX_SEQUENCES,
     GenerationRequest,
@@ -88,6 +89,7 @@ class GenerationBody(SamplingFields):
     prompt_logprobs: LogprobCount | None = None
     cache_salt: str | None = None
     priority: int = 0
+    keep_alive: float | str | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
@@ -134,6 +136,7 @@ class GenerationBody(SamplingFields):
             use,
             truncation=None if kept is None else Truncation(kept, self.truncation_side),
             priority=self.priority,
+            keep_alive=parse_keep_alive(self.keep_alive),
         )
 
     def _penalties(self) -> Json:

@@ -5,6 +5,7 @@ from starlette.responses import Response
 
 from stoker.multimodal.fetch import ImageFetcher
 from stoker.protocol.generator import Generator, ModelCard
+from stoker.protocol.model_host import ModelHost
 from stoker.server.http_responses import ResponseWriter, generation_response, json_response
 from stoker.server.json_routes import json_router, process_body
 from stoker.server.llama_cpp.routes import llama_cpp_routes
@@ -13,7 +14,9 @@ from stoker.server.openai.response import ChatWriter, CompletionWriter, Function
 from stoker.server.openai.responses_api.routes import responses_routes
 
 
-def openai_routes(generator: Generator, fetcher: ImageFetcher) -> APIRouter:
+def openai_routes(
+    generator: Generator, fetcher: ImageFetcher, host: ModelHost | None = None
+) -> APIRouter:
     router = json_router()
     router.include_router(responses_routes(generator, fetcher))
     router.include_router(llama_cpp_routes(generator))
@@ -36,6 +39,8 @@ def openai_routes(generator: Generator, fetcher: ImageFetcher) -> APIRouter:
     @router.get("/v1/models")
     async def models() -> Response:
         """Lists the language models, embedders, rerankers and classifiers that are served."""
+        if host is not None:
+            await host.refresh()
         return json_response({"object": "list", "data": list(map(_model, generator.models()))})
 
     @router.get("/v1/models/{name:path}")

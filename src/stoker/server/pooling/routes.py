@@ -8,7 +8,13 @@ from starlette.responses import Response
 
 from stoker.protocol.errors import StokerError
 from stoker.protocol.pooling import Pooler
-from stoker.server.http_responses import WORKER_HEADER, CancellableResponse, Respond, json_response
+from stoker.server.http_responses import (
+    WORKER_HEADER,
+    CancellableResponse,
+    Respond,
+    json_response,
+    load_headers,
+)
 from stoker.server.json_routes import json_router, process_body
 from stoker.server.pooling.classification import ClassifyBody, ScoreBody, TokenClassifyBody
 from stoker.server.pooling.schemas import EmbeddingBody, RerankBody
@@ -24,7 +30,8 @@ def pooling_routes(pooler: Pooler) -> APIRouter:
 
     async def pool(body: _Body | TeiEmbedBody | TeiRerankBody) -> Response:
         pooled = await pooler.pool(await process_body(body.to_request))
-        headers = {WORKER_HEADER: pooled.worker} if pooled.worker else None
+        headers = {WORKER_HEADER: pooled.worker} if pooled.worker else {}
+        headers |= load_headers(pooled.load_seconds)
         return await off_loop_if_large(
             pooled.values.size, lambda: json_response(body.to_response(pooled), headers=headers)
         )

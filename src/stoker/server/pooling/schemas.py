@@ -11,6 +11,7 @@ from pydantic import Field
 
 from stoker.protocol.client_json import Json
 from stoker.protocol.errors import RequestError
+from stoker.protocol.keep_alive import parse_keep_alive
 from stoker.protocol.pooling import Pooled, PoolingRequest
 from stoker.server.validation import Body
 
@@ -25,6 +26,7 @@ class PoolingBody(Body):
     auto_truncate: bool = True
     use_activation: bool = True
     prompt_name: str | None = None
+    keep_alive: float | str | None = None
 
     def _request(self, **own: Any) -> PoolingRequest:
         return PoolingRequest(
@@ -34,6 +36,7 @@ class PoolingBody(Body):
             auto_truncate=self.auto_truncate,
             use_activation=self.use_activation,
             prompt_name=self.prompt_name,
+            keep_alive=parse_keep_alive(self.keep_alive),
             **own,
         )
 

@@ -17,8 +17,8 @@ class ConnectorStats(NamedTuple):
 class KVConnector(Protocol):
     """It deals in the bytes of blocks, named by their hashes, and never sees a block id.
 
-    All but `stats` is called on the model thread, between steps, and must neither raise nor
-    wait: a block that cannot be had is a miss.
+    All but `stats` and `close` is called on the model thread, between steps, and must neither
+    raise nor wait: a block that cannot be had is a miss.
     """
 
     changes: ChangeLog  # what it stores and evicts, for KV events
@@ -43,3 +43,6 @@ class KVConnector(Protocol):
         """All that it holds, each block after the one that it continues."""
 
     def stats(self) -> ConnectorStats: ...
+
+    def close(self) -> None:
+        """When its model is unloaded, on any thread. Ends its writes, and frees what it holds."""

@@ -93,6 +93,11 @@ class DiskConnector:
         """Waits until all that was saved is in files."""
         self._writer.flush()
 
+    def close(self) -> None:
+        self._readers.shutdown(cancel_futures=True)
+        self._writer.close()
+        self.folder.release()
+
     def _follow_folder(self) -> None:
         """People free space by deleting a cache's folder, so it starts over in a new one."""
         if (now := time.monotonic()) < self._next_check_at:

@@ -73,6 +73,10 @@ class EntryFolder:
         self._claim()
         release()
 
+    def release(self) -> None:
+        """Unlocks it, for the next model or process."""
+        self._release()
+
     def name(self, group: CacheGroup, block_hash: bytes) -> str:
         return f"{self._prefix}{group:d}-{block_hash.hex()}{_SUFFIX}"
 

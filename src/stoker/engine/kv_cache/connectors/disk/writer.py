@@ -50,6 +50,9 @@ class Writer:
     def flush(self) -> None:
         self._thread.submit(lambda: None).result()
 
+    def close(self) -> None:
+        self._thread.shutdown()
+
     def resume(self) -> None:
         """Ends the pause after a failed write. Call `flush` first."""
         self._paused_until = 0.0

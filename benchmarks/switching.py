@@ -1,0 +1,181 @@
+"""Switches among models that are loaded on demand, under traffic, with room for one fewer.
+
+    python benchmarks/switching.py [MODEL...] [--switches 200] [--clients 2] [-- SERVE_FLAG...]
+
+One client asks for the models in turn, so that each of its requests has to unload one and load
+another. The other clients stream from whichever model was loaded last, and a probe asks for
+/health. A round that is not counted first fills the weight cache.
+
+Memory is the server's RSS at the end of a round, when the same models are loaded each time. A
+switch is timed from the request to its first token. Exits with 1 if any request fails.
+"""
+
+import argparse
+import asyncio
+import json
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+
+import aiohttp
+
+MODELS = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "ibm-granite/granite-4.0-350m",
+    "HuggingFaceTB/SmolLM2-360M-Instruct",
+)
+STREAM_TOKENS = 16
+
+
+@contextmanager
+def server(models, flags):
+    """Yields its URL and its folder under /proc. Only the given models are asked for."""
+    with tempfile.TemporaryDirectory() as folder:
+        config, log = Path(folder, "stoker.yaml"), Path(folder, "log")
+        config.write_text(json.dumps({"models": {name: {"model": name} for name in models}}))
+        limit = ["--max-loaded-models", str(max(len(models) - 1, 1))]
+        command = [sys.executable, "-m", "stoker", "serve", "--port", "0", "--config", config]
+        with log.open("w") as file:
+            process = subprocess.Popen([*command, *limit, *flags], stdout=file, stderr=file)
+        try:
+            while not (found := re.search(r"Serving .* at (http://\S+)", log.read_text())):
+                if process.poll() is not None:
+                    sys.exit(log.read_text())
+                time.sleep(0.05)
+            yield found[1], Path(f"/proc/{process.pid}")
+        finally:
+            process.terminate()
+            process.wait()
+
+
+def usage(process):
+    fields = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())
+    return {
+        "RSS (MiB)": int(fields["VmRSS"].split()[0]) / 1024,
+        "of which not files (MiB)": int(fields["RssAnon"].split()[0]) / 1024,
+        "threads": int(fields["Threads"]),
+        "open files": len(list((process / "fd").iterdir())),
+    }
+
+
+class Run:
+    def __init__(self, session, models):
+        self.session, self.models, self.current = session, models, models[0]
+        self.num_requests, self.failures = 0, []
+        self.switches, self.loads = defaultdict(list), defaultdict(list)
+        self.longest_gap = self.longest_probe = 0.0
+
+    async def stream(self, model, max_tokens):
+        """Returns the seconds to the first token, and those of them that the load took."""
+        self.num_requests += 1
+        body = {"model": model, "prompt": f"Story {self.num_requests}: Once upon a time"}
+        body |= {"max_tokens": max_tokens, "ignore_eos": True, "stream": True}
+        times = [time.perf_counter()]
+        try:
+            async with self.session.post("/v1/completions", json=body) as reply:
+                last = b""
+                async for line in reply.content:
+                    if line.strip() and not line.startswith(b":"):
+                        times.append(time.perf_counter())
+                        if reply.status != 200 or line.startswith(b'data: {"error"'):
+                            raise ValueError(f"{reply.status}: {line[:200]}")
+                        last = line
+                if b"[DONE]" not in last:
+                    raise ValueError("the stream was cut off")
+        except (aiohttp.ClientError, ValueError) as error:
+            self.failures.append(f"{model}: {error}")
+            return 0, 0
+        gaps = (later - earlier for earlier, later in pairwise(times[1:]))
+        self.longest_gap = max([self.longest_gap, *gaps])
+        return times[1] - times[0], float(reply.headers.get("x-stoker-load-seconds", 0))
+
+    async def switch(self, number):
+        model = self.models[number % len(self.models)]
+        seconds, load_seconds = await self.stream(model, 1)
+        self.current = model
+        if load_seconds:
+            self.switches[model].append(seconds)
+            self.loads[model].append(load_seconds)
+
+    async def keep_streaming(self):
+        while True:
+            await self.stream(self.current, STREAM_TOKENS)
+
+    async def keep_probing(self):
+        while True:
+            began_at = time.perf_counter()
+            async with self.session.get("/health") as reply:
+                if reply.status != 200:
+                    self.failures.append(f"/health: {reply.status}")
+            self.longest_probe = max(self.longest_probe, time.perf_counter() - began_at)
+            await asyncio.sleep(0.05)
+
+
+async def measure(url, process, arguments):
+    models = arguments.models
+    async with aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout()) as session:
+        first = Run(session, models)
+        for number in range(len(models)):
+            await first.switch(number)
+        run, rounds = Run(session, models), []
+        run.current, run.failures = first.current, first.failures
+        others = [run.keep_probing(), *(run.keep_streaming() for _ in range(arguments.clients))]
+        tasks = list(map(asyncio.create_task, others))
+        number = 0
+        while sum(map(len, run.switches.values())) < arguments.switches or number % len(models):
+            await run.switch(number)
+            number += 1
+            if number % len(models) == 0:
+                await run.stream(run.current, STREAM_TOKENS)  # the others have come over by then
+                rounds.append(usage(process))
+                if run.failures:
+                    break
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    return run, rounds
+
+
+def report(run, rounds):
+    print(
+        "| Switch to | Times | Median (s) | Slowest (s) | Median load (s) |\n|---|---|---|---|---|"
+    )
+    for model, seconds in run.switches.items():
+        figures = statistics.median(seconds), max(seconds), statistics.median(run.loads[model])
+        print(f"| {model} | {len(seconds)} | " + " | ".join(f"{x:.2f}" for x in figures) + " |")
+    print("\n| After a round | First | Last | Highest | Highest / first |\n|---|---|---|---|---|")
+    for name, first in rounds[0].items():
+        last, highest = rounds[-1][name], max(each[name] for each in rounds)
+        print(f"| {name} | {first:.0f} | {last:.0f} | {highest:.0f} | {highest / first:.3f} |")
+    print(f"\n{run.num_requests} requests, {len(run.failures)} failed")
+    print(f"Longest gap in a stream: {run.longest_gap:.2f} s")
+    print(f"Slowest /health: {run.longest_probe:.2f} s")
+    for failure in run.failures[:10]:
+        print(failure)
+
+
+def main():
+    words = sys.argv[1:]
+    own = words[: words.index("--")] if "--" in words else words
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("models", nargs="*", default=MODELS, help="stored models, or folders")
+    parser.add_argument("--switches", type=int, default=200)
+    parser.add_argument("--clients", type=int, default=2, help="that stream meanwhile")
+    arguments = parser.parse_args(own)
+    if len(set(arguments.models)) < 2:
+        parser.error("give at least two models")
+    with server(arguments.models, words[len(own) + 1 :]) as (url, process):
+        run, rounds = asyncio.run(measure(url, process, arguments))
+    report(run, rounds)
+    sys.exit(bool(run.failures))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Models that are loaded at their first request, and unloaded when their room is needed."""
