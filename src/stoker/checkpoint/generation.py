@@ -1,17 +1,18 @@
 """The checkpoint's stop tokens and default sampling."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 from stoker.checkpoint.base import Checkpoint
 from stoker.checkpoint.config import Config
 from stoker.protocol.errors import RequestError, StokerError
-from stoker.protocol.sampling_params import SamplingParams
+from stoker.protocol.sampling_params import SamplingParams, changed_settings
 from stoker.utils.files import read_json
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+PRESETS_KEY = "stoker_presets"
 _FILE = "generation_config.json"
 
 
@@ -21,6 +22,8 @@ class GenerationDefaults:
     sampling: dict[str, Any]
     max_tokens: int | None
     suppressed_ids: tuple[int, ...] = ()  # such as the marks of images, which Gemma 4 12B lets slip
+    # More of SamplingParams, which only a Modelfile of Ollama's has defaults for.
+    presets: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, vocab_size: int, tokenizer_eos: int | None) -> Self:
@@ -39,7 +42,8 @@ class GenerationDefaults:
         if not isinstance(suppressed, list) or any(type(token) is not int for token in suppressed):
             raise StokerError(f"{path}: suppress_tokens must be token ids, not {suppressed!r}")
         eos, suppressed = ([n for n in ids if 0 <= n < vocab_size] for ids in (eos, suppressed))
-        return cls(frozenset(eos), sampling, max_tokens, tuple(suppressed))
+        presets = values.section(PRESETS_KEY).values if checkpoint.is_gguf else {}
+        return cls(frozenset(eos), sampling, max_tokens, tuple(suppressed), dict(presets))
 
     def with_choices(self, source: str, overrides: Mapping[str, Any]) -> Self:
         """As --generation-config and --override-generation-config say. Stop tokens stay."""
@@ -53,11 +57,17 @@ class GenerationDefaults:
         if unknown := overrides.keys() - {*known, "do_sample"}:
             raise StokerError(f"{flag} takes {', '.join(known)}; not {', '.join(sorted(unknown))}")
         changed, limit = _sampling(Config(overrides), flag)
-        return replace(self, sampling=sampling | changed, max_tokens=limit or max_tokens)
+        presets = self.presets if source == "auto" else {}
+        return replace(
+            self, sampling=sampling | changed, max_tokens=limit or max_tokens, presets=presets
+        )
 
     def fill(self, params: SamplingParams) -> SamplingParams:
         """`params`, with the checkpoint's value wherever the request gave none."""
         unset = {key: value for key, value in self.sampling.items() if getattr(params, key) is None}
+        if self.presets:
+            given = changed_settings(params)
+            unset |= {key: value for key, value in self.presets.items() if key not in given}
         if self.suppressed_ids:
             unset["logit_bias"] = {**dict.fromkeys(self.suppressed_ids, -100), **params.logit_bias}
         return replace(params, **unset) if unset else params

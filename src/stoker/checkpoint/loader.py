@@ -7,9 +7,10 @@ from stoker.checkpoint.base import Checkpoint
 from stoker.checkpoint.config import ADAPTER_CONFIG_FILE
 from stoker.checkpoint.gguf import finder
 from stoker.checkpoint.gguf.finder import Found
-from stoker.checkpoint.gguf.names import is_gguf_name
+from stoker.checkpoint.gguf.names import is_gguf_name, models_among, tagged
 from stoker.checkpoint.gguf.pairing import Mmproj, open_paired
-from stoker.checkpoint.hub import download_small_files
+from stoker.checkpoint.hub import cached_snapshots, download_small_files
+from stoker.checkpoint.ollama.manifests import Manifest, find_manifest, ollama_hint
 from stoker.checkpoint.openvino import GRAPH_FILE, OpenVINOCheckpoint
 from stoker.checkpoint.safetensors import INDEX_FILE, SINGLE_FILE, SafetensorsCheckpoint
 from stoker.protocol.errors import StokerError
@@ -22,6 +23,8 @@ def locate(
     model: str, revision: str | None = None, cache_dir: str | None = None, *, mmproj: Mmproj = None
 ) -> Checkpoint:
     """Downloads all but the weights. A folder or a hub name may end in a GGUF tag, as :Q8_0.
+
+    A name is a path if there is one, then a model in Ollama's store, and last one on the hub.
 
     `mmproj` is a GGUF model's vision tower: a path, or a file's name beside the model. With None,
     one that fits is looked for there. With False, the model is opened without one.
@@ -57,11 +60,34 @@ def _find(model: str, revision: str | None) -> Checkpoint | Found:
             kind = "folder" if _expanded(place).is_dir() else "file"
             raise StokerError(f"a revision applies to hub models, but {place} is a {kind}")
         return _find_local(model, place, tag)
+    if revision is None and (manifest := ollama_manifest(model)):
+        return finder.in_ollamas_store(manifest)
     if is_gguf_name(place):
         raise StokerError(f"there is no file {place}; one on the hub is ORG/REPO:FILE.gguf")
+    if place.lower().startswith(("hf.co/", "huggingface.co/")):  # as Ollama names the hub's models
+        place, tag = place.partition("/")[2], None if tag == "latest" else tag
+        return _find_on_hub(place if tag is None else f"{place}:{tag}", place, tag, revision)
     if place.startswith((".", "/", "~")) or place.count("/") > 1:
         raise StokerError(f"there is no folder {place}")
-    return _find_on_hub(model, place, tag, revision)
+    try:
+        return _find_on_hub(model, place, tag, revision)
+    except StokerError as error:
+        if "/" in place:
+            raise
+        raise StokerError(f"{error}{ollama_hint(model)}") from None
+
+
+def ollama_manifest(name: str) -> Manifest | None:
+    """A name that is also that of a repository in the hub's cache is the hub's, but for :latest."""
+    if (manifest := find_manifest(name)) is None:
+        return None
+    repository, _, tag = name.partition(":")
+    is_hubs = repository.count("/") == 1 and tag.lower() != "latest"
+    if is_hubs and (snapshots := cached_snapshots(repository, None)):
+        files = [file for each in snapshots for file in finder.cached_files(each)]
+        if not tag or tagged(models_among(files), tag):
+            return None
+    return manifest
 
 
 def _expanded(path: str) -> Path:

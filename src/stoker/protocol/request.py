@@ -14,6 +14,8 @@ from stoker.protocol.structured_outputs import ToolUse, callable_tools
 MAX_SEQUENCES = 1024  # prompts times n, in one request
 MAX_SALT_LENGTH = 1024
 MAX_INFILL_FILES = 1024
+# In tokenizer_config.json: messages that start each conversation, such as a stored system prompt.
+PREAMBLE_KEY = "stoker_preamble"
 SYSTEM_ROLES = ("system", "developer")
 
 # Refused here, before any routing: other servers hand these to `apply_chat_template`.

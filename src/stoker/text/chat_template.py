@@ -3,16 +3,17 @@
 import os.path
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from jinja2 import nodes
 
 from stoker.protocol.errors import RequestError, StokerError, first_line
-from stoker.protocol.request import ChatPrompt
+from stoker.protocol.request import SYSTEM_ROLES, ChatPrompt
 from stoker.text.adaptation.capabilities import Capabilities
 from stoker.text.adaptation.probes import probe_capabilities, probe_image_roles
 from stoker.text.adaptation.reasoning_effort import Efforts
@@ -165,8 +166,13 @@ class ChatTemplate:
         reasoning_parser: str | None = None,
         is_token: Callable[[str], bool] | None = None,
         image_placeholder: str = "",
+        preamble: Sequence[Message] = (),
     ) -> None:
-        """`sources` are by name; "default" is used, or "tool_use" when there are tools."""
+        """`sources` are by name; "default" is used, or "tool_use" when there are tools.
+
+        `preamble` starts each conversation. A client's own system prompt replaces the one in it.
+        """
+        self._preamble = normalize_messages(preamble) if preamble else []
         self.sources = {name: sources[name] for name in ("default", "tool_use") if name in sources}
         self.dialect = detect_dialect(
             self.sources.values(), tool_call_parser, reasoning_parser, is_token
@@ -205,10 +211,17 @@ class ChatTemplate:
                 )
             _mark_end(messages[-1])
         variables = {**chat.template_kwargs, "add_generation_prompt": chat.add_generation_prompt}
-        conversation = Conversation(messages, chat.tools, chat.documents)
+        conversation = Conversation(self._with_preamble(messages), chat.tools, chat.documents)
         text = template.render(conversation, variables, adapts)
         _check_roles(messages, template, text)
         return _cut_at_mark(text) if chat.continue_final_message else text
+
+    def _with_preamble(self, messages: list[Message]) -> list[Message]:
+        if not self._preamble:
+            return messages
+        own = list(takewhile(lambda message: message["role"] in SYSTEM_ROLES, messages))
+        replaces = bool(own) and self._preamble[0]["role"] == "system"
+        return [*own, *self._preamble[replaces:], *messages[len(own) :]]
 
 
 def find_sources(

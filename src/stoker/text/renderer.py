@@ -14,6 +14,7 @@ import msgspec
 from stoker.multimodal.placement import EncodedPrompt, ImageSupport
 from stoker.protocol.errors import AT_LEAST, RequestError, StokerError
 from stoker.protocol.request import (
+    PREAMBLE_KEY,
     ChatPrompt,
     InfillPrompt,
     Prompt,
@@ -114,7 +115,12 @@ class Renderer:
             self._placeholder, image_tokens = images.processor.placeholder, self._speller.tokens
         parsers = options.tool_call_parser, options.reasoning_parser
         self.template = template = ChatTemplate(
-            templates, tokenizer.special_tokens, *parsers, tokenizer.is_token, self._placeholder
+            templates,
+            tokenizer.special_tokens,
+            *parsers,
+            tokenizer.is_token,
+            self._placeholder,
+            tokenizer.config.get(PREAMBLE_KEY, ()),
         )
         self.dialect = template.dialect
         self.vocab_size = vocab_size
@@ -168,6 +174,8 @@ class Renderer:
 
     def _exported(self, tokenizer: str) -> bytes:
         config = {"added_tokens_decoder": self.tokenizer.config.get("added_tokens_decoder")}
+        if preamble := self.tokenizer.config.get(PREAMBLE_KEY):
+            config[PREAMBLE_KEY] = preamble
         special_tokens, templates = self.tokenizer.special_tokens, self.template.sources
         images = msgspec.UNSET if self.images is None else self.images
         parts = _Export(

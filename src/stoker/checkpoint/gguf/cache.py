@@ -104,5 +104,9 @@ def _remove_idle(root: Path) -> None:
 @cache
 def _code_digest() -> str:
     """So that another version of Stoker makes its own files."""
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    sources = sorted(
+        path
+        for each in ("gguf", "ollama")
+        for path in (Path(__file__).parents[1] / each).rglob("*.py")
+    )
     return sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

@@ -12,8 +12,10 @@ from stoker.checkpoint.base import Checkpoint
 from stoker.checkpoint.gguf.cache import VERSION, cached_folder
 from stoker.checkpoint.gguf.names import part_names
 from stoker.checkpoint.hub import download_file, remember_revision, snapshot_folder
+from stoker.checkpoint.ollama.manifests import Modelfile
 from stoker.checkpoint.views import Views
 from stoker.protocol.errors import StokerError
+from stoker.utils.files import read_json
 
 if TYPE_CHECKING:
     from stoker.checkpoint.gguf.towers.tower import Tower
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 SOURCE_FILE = "stoker_gguf.json"  # among the small files; says which model they are made from
+NOTES_FILE = "stoker_notes.json"  # likewise; what the user is told at each start
 
 
 class ProjectorError(StokerError):
@@ -35,7 +38,10 @@ class Source:
     first_file: str
     repository: str | None = None
     commit: str | None = None
-    projector: str | None = None  # the mmproj file
+    projector: str | None = None  # the mmproj file; `first_file` if that has the tower too
+    # These two come from a manifest in Ollama's store.
+    adapters: tuple[str, ...] = ()
+    modelfile: Modelfile | None = None
 
     @property
     def parts(self) -> list[str]:
@@ -43,7 +49,7 @@ class Source:
 
     @property
     def files(self) -> list[str]:
-        return self.parts if self.projector is None else [*self.parts, self.projector]
+        return list(dict.fromkeys(filter(None, [*self.parts, self.projector, *self.adapters])))
 
     def is_local(self, file: str) -> bool:
         return self.repository is None or Path(file).is_absolute()
@@ -71,6 +77,8 @@ class GgufCheckpoint(Checkpoint):
         identity = source, [_stamp(source, file) for file in source.files]
         has_tower = source.projector is not None
         folder = cached_folder(identity, lambda: _small_files(source), cache_dir, has_tower)
+        for note in read_json(folder / NOTES_FILE, optional=True).get("warnings", ()):
+            logger.warning("%s: %s", name, note)
         return cls(name, folder, source.commit, source=source, revision=revision)
 
     @property
@@ -110,7 +118,7 @@ def _stamp(source: Source, file: str) -> tuple[int, ...]:
     try:
         stat = Path(file).stat()
     except OSError as error:
-        if file == source.projector:
+        if file == source.projector != source.first_file:
             raise ProjectorError(f"cannot read {file}: {error.strerror}") from None
         part = ", a part of the split model" * (len(source.parts) > 1)
         raise StokerError(f"cannot read {file}{part}: {error.strerror}") from None
@@ -126,12 +134,17 @@ def _translate(source: Source) -> tuple["Translation", "Tower | None"]:
             return parts.open_remote(repository, commit, file)
         return parts.open_local(path)
 
-    if source.projector is None:
-        return parts.translate_parts(list(map(open_file, source.parts))), None
+    adapters = list(map(open_file, source.adapters))
+    if source.projector in (None, source.first_file):
+        own = list(map(open_file, source.parts))
+        model = parts.translate_parts(own, adapters)
+        with _blaming_projector():
+            return model, parts.translate_own_tower(model, own[0]) if source.projector else None
+    assert source.projector is not None
     with _blaming_projector():  # first, since the model's header is far longer
         projector = open_file(source.projector)
         towers.projector_type(projector.header.metadata, projector.name)
-    model = parts.translate_parts(list(map(open_file, source.parts)))
+    model = parts.translate_parts(list(map(open_file, source.parts)), adapters)
     with _blaming_projector():
         return model, parts.translate_projector(model, projector)
 
@@ -150,4 +163,4 @@ def _small_files(source: Source) -> dict[str, str]:
     model, tower = _translate(source)
     model.views()  # refuses an unknown tensor before any is downloaded
     record = json.dumps({"version": VERSION} | asdict(source))
-    return small_files(model, tower) | {SOURCE_FILE: record}
+    return small_files(model, tower, source.modelfile) | {SOURCE_FILE: record}

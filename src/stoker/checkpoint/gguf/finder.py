@@ -19,6 +19,7 @@ from stoker.checkpoint.gguf.names import (
     tagged,
 )
 from stoker.checkpoint.hub import NoListingError, cached_snapshots, commit_of_file, list_files
+from stoker.checkpoint.ollama.manifests import Manifest
 from stoker.protocol.errors import StokerError
 from stoker.utils.files import read_json
 
@@ -37,6 +38,14 @@ def in_file(path: Path) -> Found | None:
         with suppress(OSError), path.open("rb") as file:
             is_gguf = file.read(4) in _MAGICS
     return _local(Path(part_names(str(path.absolute()))[0])) if is_gguf else None
+
+
+def in_ollamas_store(manifest: Manifest) -> Found:
+    model = manifest.read()
+    projector = None if model.projector is None else str(model.projector)
+    adapters = tuple(map(str, model.adapters))
+    source = Source(str(model.weights), None, None, projector, adapters, model.modelfile)
+    return Found(source, [])
 
 
 def _local(first_file: Path) -> Found:

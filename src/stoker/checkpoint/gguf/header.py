@@ -184,6 +184,8 @@ class _Reader(gguf.GGUFReader):
             *_, sizes, type_id, offset = each.parts
             if each.name in self.entries:
                 raise ValueError(f"it has two tensors named {each.name!r}")
+            if each.name.startswith("rope_factors_") and not sizes.any():
+                continue  # Ollama writes these, empty, for a Phi that has none
             if not 0 < len(sizes) <= _MAX_AXES or not sizes.all():
                 raise ValueError(f"the tensor {each.name!r} has an impossible shape")
             shape = tuple(reversed(sizes.tolist()))

@@ -165,3 +165,15 @@ def with_rope_halves(view: View, head_size: int) -> View:
         return stored
 
     return reordered_rows(view, order)
+
+
+def with_rope_pairs(view: View, head_size: int) -> View:
+    """The converter's order, for a tensor that another converter has left as it was."""
+    require(head_size > 0 and head_size % 2 == 0 and view.shape[0] % head_size == 0)
+
+    def order(rows: NDArray[Any]) -> NDArray[Any]:
+        pair, half = np.divmod(rows % head_size, 2)
+        stored: NDArray[Any] = rows - rows % head_size + half * (head_size // 2) + pair
+        return stored
+
+    return reordered_rows(view, order)

@@ -9,7 +9,7 @@ from typing import Literal
 
 from stoker.checkpoint.gguf.checkpoint import GgufCheckpoint, ProjectorError, Source
 from stoker.checkpoint.gguf.finder import Found
-from stoker.checkpoint.gguf.names import model_key, models_among, projectors_among
+from stoker.checkpoint.gguf.names import is_gguf_name, model_key, models_among, projectors_among
 from stoker.checkpoint.hub import is_inside
 from stoker.protocol.errors import StokerError
 
@@ -32,7 +32,13 @@ def open_paired(
     if mmproj is not None:
         return open_with(_named_file(found, mmproj))
     if not (projectors := projectors_among(found.neighbours)):
-        return open_with(source.projector)
+        if is_gguf_name(source.first_file):
+            return open_with(source.projector)
+        try:  # it is a blob of Ollama's, whose tower is a layer, or is in the same file
+            return open_with(source.projector or _if_it_has_a_tower(source.first_file))
+        except ProjectorError as error:
+            logger.warning("%s serves only text: %s", name, error)
+            return open_with(None)
     faults: list[ProjectorError] = []
     for projector, doubt in _candidates(found, projectors):
         try:
@@ -55,6 +61,13 @@ def open_paired(
             ", ".join(PurePath(each).name for each in projectors),
         )
     return checkpoint
+
+
+def _if_it_has_a_tower(file: str) -> str | None:
+    from stoker.checkpoint.gguf.header import read_header
+    from stoker.checkpoint.gguf.ollama.towers import has_tower
+
+    return file if has_tower(read_header(Path(file), file)) else None
 
 
 def _named_file(found: Found, mmproj: str) -> str:

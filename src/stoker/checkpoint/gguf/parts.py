@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 
 from stoker.checkpoint.gguf.architectures import check_architecture, translate
 from stoker.checkpoint.gguf.header import MAX_HEADER_BYTES, CutOffError, Header, read_header
+from stoker.checkpoint.gguf.merged_lora import with_adapter
+from stoker.checkpoint.gguf.ollama.towers import PREFIXES, as_mmproj
 from stoker.checkpoint.gguf.tensors import ReadBytes, stored_view
 from stoker.checkpoint.gguf.towers import AUDIO_PREFIXES, translate_tower
 from stoker.checkpoint.gguf.towers.tower import Tower
@@ -74,7 +76,7 @@ def open_remote(repository: str, commit: str, file: str) -> Part:
                     raise
 
 
-def translate_parts(parts: Sequence[Part]) -> Translation:
+def translate_parts(parts: Sequence[Part], adapters: Sequence[Part] = ()) -> Translation:
     first = parts[0]
     metadata, origin = first.header.metadata, first.name
     for number, part in enumerate(parts):
@@ -94,13 +96,28 @@ def translate_parts(parts: Sequence[Part]) -> Translation:
             stored[name] = stored_view(name, entry, part.name, part.size, part.read)
     if len(parts) > 1 and metadata.natural("split.tensors.count", len(stored)) != len(stored):
         raise StokerError(f"{origin} and its other parts are not of the same split")
+    for each in adapters:
+        stored = with_adapter(metadata, stored, each.header.metadata, _views(each), each.name)
     return translate(metadata, stored, origin)
 
 
 def translate_projector(model: Translation, part: Part) -> Tower:
-    stored = {
+    return translate_tower(model, part.header.metadata, _tower_views(part), part.name)
+
+
+def translate_own_tower(model: Translation, part: Part) -> Tower:
+    """For a file that holds both the model and its tower, as Ollama's do."""
+    stored = {name: view for name, view in _tower_views(part).items() if name.startswith(PREFIXES)}
+    return translate_tower(model, *as_mmproj(part.header.metadata, stored, part.name), part.name)
+
+
+def _tower_views(part: Part) -> Views:
+    return _views(part, left_out=AUDIO_PREFIXES)
+
+
+def _views(part: Part, left_out: tuple[str, ...] = ()) -> Views:
+    return {
         name: stored_view(name, entry, part.name, part.size, part.read)
         for name, entry in part.header.entries.items()
-        if not name.startswith(AUDIO_PREFIXES)
+        if not name.startswith(left_out)
     }
-    return translate_tower(model, part.header.metadata, stored, part.name)

@@ -6,10 +6,14 @@ from typing import Any
 
 from gguf import PoolingType
 
+from stoker.checkpoint.gguf.cache import VERSION
+from stoker.checkpoint.gguf.checkpoint import NOTES_FILE
 from stoker.checkpoint.gguf.header import Metadata
+from stoker.checkpoint.gguf.ollama.modelfile import apply_modelfile
 from stoker.checkpoint.gguf.tokenizer import tokenizer_json
 from stoker.checkpoint.gguf.towers.tower import Tower
 from stoker.checkpoint.gguf.translation import Translation
+from stoker.checkpoint.ollama.manifests import Modelfile
 from stoker.protocol.errors import StokerError
 from stoker.protocol.sampling_params import SamplingParams
 
@@ -26,7 +30,9 @@ _POOLING_MODES = {PoolingType.MEAN: "mean", PoolingType.CLS: "cls", PoolingType.
 _MODULES = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
 
 
-def small_files(model: Translation, tower: Tower | None = None) -> dict[str, str]:
+def small_files(
+    model: Translation, tower: Tower | None = None, modelfile: Modelfile | None = None
+) -> dict[str, str]:
     """Their texts, by their paths within a checkpoint's folder."""
     vocabulary = model.vocabulary
     tokenizer = tokenizer_json(vocabulary)
@@ -48,6 +54,11 @@ def small_files(model: Translation, tower: Tower | None = None) -> dict[str, str
         "tokenizer_config.json": tokenizer_config | vocabulary.named_tokens(),
         **_sentence_files(model),
     }
+    if modelfile is not None and "modules.json" not in objects:
+        warnings = apply_modelfile(
+            modelfile, vocabulary, generation, objects["tokenizer_config.json"]
+        )
+        objects[NOTES_FILE] = {"version": VERSION, "warnings": warnings}
     if tower is not None:
         text = objects["config.json"]
         del text["architectures"]

@@ -24,12 +24,16 @@ _TYPE_NAMES = {31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8", 42: "Q2_0", 43: "
     each.value: each.name for each in Type
 }
 
+_OLLAMA_MXFP4 = 4  # its first files of gpt-oss have a number that llama.cpp had retired
+
 ReadBytes = Callable[[int, int], NDArray[np.uint8]]  # from an offset and a size
 
 
 def stored_view(name: str, entry: Entry, file_name: str, file_size: int, read: ReadBytes) -> View:
     if not name.isprintable():  # errors show names as they are
         raise StokerError(f"{file_name} is damaged: it has a tensor named {name!r:.80}")
+    if entry.type_id == _OLLAMA_MXFP4 and "_exps." in name:
+        entry, read = entry._replace(type_id=Type.MXFP4.value), partial(_read_reordered, read)
     type_name = _TYPE_NAMES.get(entry.type_id, f"{entry.type_id} (from a fork of llama.cpp?)")
     if type_name not in (*FLOATS, *QUANTIZED_TYPES):
         raise StokerError(
@@ -48,6 +52,14 @@ def stored_view(name: str, entry: Entry, file_name: str, file_size: int, read: R
         return View(type_name, entry.shape, read_values, gather=gather)
     # Only float32 holds each decoded value exactly.
     return View("F32", entry.shape, read_values, 8 * block_bytes / block_size, gather)
+
+
+def _read_reordered(read: ReadBytes, offset: int, size: int) -> NDArray[np.uint8]:
+    """A byte holds two neighbours there, where llama.cpp's holds one value of each half."""
+    blocks = read(offset, size).reshape(-1, gguf.GGML_QUANT_SIZES[Type.MXFP4][1])
+    first, second = blocks[:, 1:9].copy(), blocks[:, 9:].copy()
+    blocks[:, 1::2], blocks[:, 2::2] = first & 15 | second << 4, first >> 4 | second & 240
+    return blocks.reshape(-1)
 
 
 def _num_bytes(kind: Type, shape: tuple[int, ...]) -> int:

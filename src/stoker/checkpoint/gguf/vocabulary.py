@@ -3,6 +3,7 @@
 from gguf import TokenType
 
 from stoker.checkpoint.gguf.header import Metadata
+from stoker.checkpoint.gguf.ollama.tokens import corrected_settings
 from stoker.protocol.errors import StokerError
 
 # By transformers' name for each role. The format has the misspelling.
@@ -28,12 +29,13 @@ _ADDED_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
 
 class Vocabulary:
     def __init__(self, metadata: Metadata, origin: str) -> None:
-        self.settings = settings = metadata.under("tokenizer.ggml")
+        settings = metadata.under("tokenizer.ggml")
         self.origin = origin
         self.architecture = metadata.text("general.architecture")
         if settings.get("tokens") is None:
             raise StokerError(f"{origin} has no tokenizer")
         tokens: list[str] = settings.array("tokens", str)
+        self.settings = settings = corrected_settings(metadata, tokens, origin)
         self.num_stored = len(tokens)
         self.types: list[int] = [TokenType.NORMAL] * len(tokens)
         if settings.get("token_type") is not None:
@@ -89,5 +91,8 @@ class Vocabulary:
         if "<|observation|>" in added:  # GLM ends its turn by starting the next
             known.add("<|user|>")
         stated = (self.token_id(f"{role}_token_id") for role in ("eos", "eot", "eom"))
+        has_list = self.settings.get("eos_token_ids") is not None  # as Ollama's files have
+        listed = self.settings.array("eos_token_ids", int) if has_list else []
+        listed = [at for at in listed if 0 <= at < self.num_stored]
         found = (added[token] for token in sorted(known) if token in added)
-        return list(dict.fromkeys(at for at in (*stated, *found) if at is not None))
+        return list(dict.fromkeys(at for at in (*stated, *listed, *found) if at is not None))

@@ -94,6 +94,7 @@ def _gguf_details(paths: tuple[Path, ...], _stamps: object) -> StoredModel | str
     """A fault is returned as its message, so that it is remembered too."""
     from gguf import LlamaFileType
 
+    from stoker.checkpoint.gguf.ollama.towers import has_tower
     from stoker.checkpoint.gguf.parts import open_local, translate_parts
 
     try:
@@ -109,6 +110,7 @@ def _gguf_details(paths: tuple[Path, ...], _stamps: object) -> StoredModel | str
     elif class_name.endswith("Model") or model.settings.get("pooling_type"):
         task = "embed"
     type_names = {each.value: each.name.partition("_")[2] for each in LlamaFileType}
+    type_names.setdefault(4, "MXFP4")  # in Ollama's files
     entries = [entry for part in parts for entry in part.header.entries.values()]
     return StoredModel(
         "",
@@ -118,4 +120,5 @@ def _gguf_details(paths: tuple[Path, ...], _stamps: object) -> StoredModel | str
         quantization=type_names.get(metadata.get("general.file_type"), ""),
         task=task,
         context_length=model.config["max_position_embeddings"],
+        has_vision=has_tower(parts[0].header),
     )

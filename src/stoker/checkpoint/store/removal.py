@@ -19,9 +19,9 @@ from stoker.checkpoint.gguf.names import (
     projectors_among,
 )
 from stoker.checkpoint.hub import cache_root, cached_snapshots, repository_folder
+from stoker.checkpoint.loader import ollama_manifest
 from stoker.checkpoint.store.download import PARTIAL_SUFFIX, unfinished_files
 from stoker.checkpoint.store.hub_cache import parse_name, repositories
-from stoker.checkpoint.store.listing import find_stored
 from stoker.config.engine import EngineConfig
 from stoker.protocol.errors import StokerError
 from stoker.utils.files import read_json
@@ -35,7 +35,7 @@ def remove(name: str, cache_dir: str | None = None) -> int:
 
     Other quantisations, formats and branches of the repository stay, with all that they use.
     """
-    if (stored := find_stored(name)) and stored.store == "ollama":
+    if stored := ollama_manifest(name):
         raise StokerError(
             f"{stored.name} is in Ollama's store, which Stoker never changes; "
             f"run `ollama rm {stored.name}`"

@@ -14,6 +14,7 @@ from stoker.checkpoint.gguf.architectures import (
     qwen4,
 )
 from stoker.checkpoint.gguf.header import Metadata
+from stoker.checkpoint.gguf.ollama.models import ARCHITECTURE_NAMES, as_llama_cpps
 from stoker.checkpoint.gguf.translation import Translation
 from stoker.checkpoint.views import Views
 from stoker.protocol.errors import StokerError
@@ -60,7 +61,7 @@ def check_architecture(metadata: Metadata, origin: str) -> None:
         raise StokerError(f"{origin} {_OTHER_KINDS[kind]}")
     if (name := metadata.text("general.architecture")) == "clip":
         raise StokerError(f"{origin} {_OTHER_KINDS['mmproj']}")
-    if name not in ARCHITECTURES:
+    if ARCHITECTURE_NAMES.get(name, name) not in ARCHITECTURES:
         raise StokerError(
             f"{origin}: the GGUF architecture {name} is not supported; "
             f"the supported ones are {', '.join(ARCHITECTURES)}"
@@ -73,6 +74,7 @@ def translate(metadata: Metadata, stored: Views, origin: str) -> Translation:
     check_architecture(metadata, origin)
     if not stored:
         raise StokerError(f"{origin} holds no weights, only a vocabulary")
+    metadata, stored = as_llama_cpps(metadata, stored, origin)
     model = Translation(metadata, stored, origin)
     has_first_layer = any(name.startswith("blk.0.") for name in stored)
     if model.settings.get("nextn_predict_layers") and not has_first_layer:
