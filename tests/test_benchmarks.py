@@ -17,6 +17,7 @@ BENCHMARKS = Path(__file__).parents[1] / "benchmarks"
 RUNS = {
     "accuracy.py toy --variants native-int8 native-int4": "| native-int4 | 0.",
     "adapters.py toy --rounds 1 --tokens 4": "of the base model's speed",
+    "batch.py toy --rows 20 --max-tokens 4 --kills 0": "20 rows, each exactly once",
     "behaviour.py toy --only python_share": "HTTP threads' CPU time",
     "chart.py speed.json accuracy.json speed.svg": "Wrote speed.svg",
     "compare.py toy --contenders native-int8-u8 limit --workloads prefill 4k shared-4k "

@@ -9,14 +9,25 @@ from stoker.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from stoker.indexer import KVIndexer
-    from stoker.llm import LLM, CompletionOutput, LoRARequest, RequestOutput
+    from stoker.llm import (
+        LLM,
+        AsyncLLM,
+        CompletionOutput,
+        EmbeddingOutput,
+        EmbeddingRequestOutput,
+        LoRARequest,
+        RequestOutput,
+    )
     from stoker.model_server import ModelServer
     from stoker.protocol.sampling_params import SamplingParams
     from stoker.tensor import register_model
 
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
     "KVIndexer",
     "LoRARequest",
     "ModelServer",
@@ -31,7 +42,10 @@ __all__ = [
 # Imported on first use, so that `import stoker` and `stoker --help` stay quick.
 _LAZY = {
     "LLM": "stoker.llm",
+    "AsyncLLM": "stoker.llm",
     "CompletionOutput": "stoker.llm",
+    "EmbeddingOutput": "stoker.llm",
+    "EmbeddingRequestOutput": "stoker.llm",
     "KVIndexer": "stoker.indexer",
     "LoRARequest": "stoker.llm",
     "ModelServer": "stoker.model_server",
@@ -44,7 +58,7 @@ install_aliases()
 
 
 def __getattr__(name: str) -> object:
-    if name in ("LLM", "ModelServer", "register_model"):
+    if name in ("LLM", "AsyncLLM", "ModelServer", "register_model"):
         import_module("stoker.utils.host").check_platform()
     if name in _LAZY:
         return getattr(import_module(_LAZY[name]), name)

@@ -12,7 +12,7 @@ from support.server import Server
 from stoker import StokerError
 from stoker.config.engine import EngineConfig
 from stoker.config.lora import LoRAModule
-from stoker.entrypoints.serve import _prepare_models
+from stoker.entrypoints.serve import prepare_models
 from stoker.runtime.model_plan import plan_model
 
 VARIABLE = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
@@ -80,7 +80,7 @@ def test_clients_may_load_adapters_only_if_allowed(parse, monkeypatch, flags, va
 def test_limits_fit_the_adapters(parse, tiny_llama, tmp_path, flags, limits):
     a, b = (save_adapter(tmp_path / str(rank), rank=rank) for rank in (6, 2))
     line = f"{tiny_llama} --lora-modules a={a} b={b} --draft-model {tiny_llama} --backend native"
-    (plan,) = _prepare_models(parse(f"{line} {flags}"))
+    (plan,) = prepare_models(parse(f"{line} {flags}"))
     assert (plan.config.adapter_limits, plan.draft.config.adapter_limits.slots) == (limits, 0)
 
 
@@ -90,7 +90,7 @@ def test_with_several_models_an_adapter_must_name_its_base(parse, tiny_llama, tm
     vague = save_adapter(tmp_path / "vague", base_model_name_or_path="acme/base")
     line = f"{tiny_llama} {other} --served-model-name one two --lora-modules a={own}"
     named = json.dumps({"name": "b", "path": str(vague), "base_model_name": "one"})
-    plans = _prepare_models(parse(f"{line} '{named}'"))
+    plans = prepare_models(parse(f"{line} '{named}'"))
     assert [[adapter.name for adapter in plan.adapters] for plan in plans] == [["b"], ["a"]]
     for more, words in [
         (f"b={vague}", "'acme/base' does not pick.*base_model_name, as one of one, two"),
@@ -99,7 +99,7 @@ def test_with_several_models_an_adapter_must_name_its_base(parse, tiny_llama, tm
         ("--runner pooling", "only language models take adapters"),
     ]:
         with pytest.raises(StokerError, match=words):
-            _prepare_models(parse(f"{line} {more}"))
+            prepare_models(parse(f"{line} {more}"))
 
 
 def test_what_has_no_slots_is_refused(tiny_llama, monkeypatch):

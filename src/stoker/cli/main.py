@@ -11,6 +11,7 @@ from stoker.cli.buckets import buckets
 from stoker.cli.chat import chat
 from stoker.cli.command import Command, CommandGroup
 from stoker.cli.route import route
+from stoker.cli.run_batch import run_batch
 from stoker.cli.serve import serve
 from stoker.cli.server_options import with_process_options
 from stoker.cli.simulate import simulate
@@ -53,7 +54,7 @@ def doctor() -> None:
 app = typer.Typer(
     cls=CommandGroup, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
 )
-for server in (serve, route, triton_worker):
+for server in (serve, route, triton_worker, run_batch):
     app.command(cls=Command)(with_process_options(server))
 for command in (chat, models, bench, simulate, doctor):
     app.command(cls=Command)(command)

@@ -65,7 +65,7 @@ def serve(
     # The parser splits the variable at spaces, which one folder's name may have.
     if models and models == variable.split() and os.path.isdir(variable):  # noqa: PTH112
         models = [variable]
-    names = _served_names(models, served_model_name or [])
+    names = served_names(models, served_model_name or [])
     if len(models) > 1 and engine.revision is not None:
         raise StokerError("--revision needs a single MODEL")
     if len(models) > 1 and engine.mmproj is not None:
@@ -107,7 +107,7 @@ def serve(
         serve(language, repository, server)
 
 
-def _served_names(models: list[str], given: list[str]) -> list[tuple[str, ...]]:
+def served_names(models: list[str], given: list[str]) -> list[tuple[str, ...]]:
     if len(models) <= 1:
         return [tuple(given or models)]
     if given and len(given) != len(models):

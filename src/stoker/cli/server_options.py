@@ -67,6 +67,10 @@ _WORKER = {
         "URL",
     ),
 }
+_METRICS = {
+    "host": option(Group.NETWORK, "The address for metrics.", "ADDRESS", "--host", "--url"),
+    "port": port_option(Group.NETWORK, "The port for metrics. 0 takes a free one."),
+}
 _ROUTER = {"admin_key": _security("A key with which workers may join, as with --fleet-key.", "KEY")}
 
 
@@ -100,6 +104,15 @@ def _with_server_options(options: dict[str, Any]) -> Callable[[Handler], Handler
 
 with_serve_options = _with_server_options(_BODIES | _MODELS | _WORKER)
 with_worker_options = _with_server_options(_WORKER)
+with_batch_options = with_config(
+    ServerConfig,
+    _BODIES | _METRICS,
+    lambda allowed_media_domains, **values: ServerConfig(
+        allowed_media_domains=_listed("allowed_media_domains", allowed_media_domains or []),
+        **values,
+    ),
+    {"allowed_media_domains": (list[str] | None, None)},
+)
 with_router_options = _with_server_options(_BODIES | _ROUTER)
 
 

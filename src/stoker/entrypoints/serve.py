@@ -72,7 +72,7 @@ def serve(
         http = stack.enter_context(server.listen())
         logger.info("Listening at %s, which answers 503 until the models are ready", http.url)
 
-        plans = _prepare_models(language) if language else []
+        plans = prepare_models(language) if language else []
         # The repository comes first, since the KV cache is sized from the memory that is left.
         if load_repository is not None:
             http.run(load_repository())
@@ -133,7 +133,7 @@ def _open_publisher(config: PublisherConfig, stack: ExitStack) -> Publisher:
     return publisher
 
 
-def _prepare_models(config: LanguageConfig) -> list[ModelPlan]:
+def prepare_models(config: LanguageConfig) -> list[ModelPlan]:
     """Checks all before it downloads any weights, and all weights before any are loaded."""
     plans = [plan_model(model.engine) for model in config.models]
     num_generators = sum(plan.task == "generate" for plan in plans)

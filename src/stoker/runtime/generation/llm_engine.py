@@ -35,6 +35,23 @@ class LLMEngine:
         self.own_adapter = own_adapter
         self._choices: dict[Sequence, OutputProcessor] = {}
 
+    @property
+    def is_busy(self) -> bool:
+        return self.engine.is_busy
+
+    def prepare(
+        self, requests: Collection[GenerationRequest], adapters: Mapping[int, Adapter]
+    ) -> dict[OutputProcessor, int]:
+        """Each choice, with its request's number. Any thread may call it."""
+        numbers: dict[OutputProcessor, int] = {}
+        for number, request in enumerate(requests):
+            adapter = adapters.get(number, self.own_adapter)
+            try:
+                numbers |= dict.fromkeys(self.input_processor.prepare(request, adapter), number)
+            except RequestError as error:
+                raise error.in_batch(number, len(requests)) from None
+        return numbers
+
     def add_request(self, choices: Collection[OutputProcessor]) -> None:
         self._choices |= {choice.sequence: choice for choice in choices}
         self.engine.add_request(choice.sequence for choice in choices)
@@ -45,6 +62,13 @@ class LLMEngine:
         self.engine.abort(choice.sequence for choice in unfinished)
         return unfinished
 
+    def reset(self) -> None:
+        self._choices.clear()
+        self.engine.reset()
+
+    def close(self) -> None:
+        self.engine.close()
+
     def run(
         self, requests: Collection[GenerationRequest], adapters: Mapping[int, Adapter] = {}
     ) -> Generator[tuple[int, Delta], None, None]:
@@ -53,13 +77,7 @@ class LLMEngine:
         `adapters` are by that number too. Nothing starts unless every request is valid. Closing it
         aborts what is unfinished.
         """
-        numbers: dict[OutputProcessor, int] = {}
-        for number, request in enumerate(requests):
-            adapter = adapters.get(number, self.own_adapter)
-            try:
-                numbers |= dict.fromkeys(self.input_processor.prepare(request, adapter), number)
-            except RequestError as error:
-                raise error.in_batch(number, len(requests)) from None
+        numbers = self.prepare(requests, adapters)
         try:
             self.add_request(numbers)
             while self.engine.is_busy:
@@ -70,8 +88,7 @@ class LLMEngine:
         finally:
             # Ctrl-C can land in the middle of a step's bookkeeping, so none of it is trusted.
             if self._choices or self.engine.is_busy:
-                self._choices.clear()
-                self.engine.reset()
+                self.reset()
 
     def step(self) -> list[tuple[OutputProcessor, Outcome]]:
         outcomes: list[tuple[OutputProcessor, Outcome]] = []

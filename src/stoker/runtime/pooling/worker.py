@@ -30,6 +30,19 @@ class PoolingModel(NamedTuple):
     head: PoolerHead
 
 
+def pooling_sequences(inputs: list[PoolingInput], head: PoolerHead) -> dict[Sequence, int]:
+    """A sequence for each input, with the input's index. The longest come first."""
+    group, sequences = SequenceGroup(len(inputs)), {}
+    # These routes take no salt, so no request may learn from its timing what another asked.
+    salt = secrets.token_hex(16)
+    for index in sorted(range(len(inputs)), key=lambda at: len(inputs[at].token_ids))[::-1]:
+        each = inputs[index]
+        pooling = PoolingState(head.wanted(each), each.segment_ids)
+        prompt = SharedPrompt(each.token_ids.data, salt)  # a list takes ten times the memory
+        sequences[Sequence(prompt, group=group, pooling=pooling)] = index
+    return sequences
+
+
 @dataclass(eq=False)
 class _Job:
     """One request. All but `result` is the model thread's, once it has been added."""
@@ -99,15 +112,7 @@ class PoolingWorker(ModelWorker):
             inputs = processor.read_apart(request)
         else:
             inputs = processor.read(request, head.max_tokens)
-        group, sequences = SequenceGroup(len(inputs)), {}
-        # These routes take no salt, so no request may learn from its timing what another asked.
-        salt = secrets.token_hex(16)
-        for index in sorted(range(len(inputs)), key=lambda at: len(inputs[at].token_ids))[::-1]:
-            each = inputs[index]
-            pooling = PoolingState(self._model.head.wanted(each), each.segment_ids)
-            prompt = SharedPrompt(each.token_ids.data, salt)  # a list takes ten times the memory
-            sequences[Sequence(prompt, group=group, pooling=pooling)] = index
-        return _Job(inputs, sequences)
+        return _Job(inputs, pooling_sequences(inputs, head))
 
     async def _run(self, job: _Job, request: PoolingRequest) -> Pooled:
         arrived_at, reason = time.monotonic(), "error"

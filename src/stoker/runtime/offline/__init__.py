@@ -1,0 +1,1 @@
+"""One model in the caller's process, under `stoker.LLM` and `stoker.AsyncLLM`."""

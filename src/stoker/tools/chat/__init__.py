@@ -1,0 +1,1 @@
+"""`stoker chat`."""
