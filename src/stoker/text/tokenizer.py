@@ -20,6 +20,8 @@ from stoker.utils.files import read_json, read_text
 
 TOKENIZER_FILES = ("tokenizer.json", TEKKEN_FILE)  # the first that a checkpoint has is read
 
+_BYTE_LETTERS = frozenset(BYTE_OF_LETTER)
+_BYTE_OF_CODE = str.maketrans(BYTE_OF_LETTER)
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _BERT_SWITCHES = {
     "do_lower_case": "lowercase",
@@ -186,8 +188,8 @@ class Tokenizer:
         piece = piece or self._inner.id_to_token(token_id)
         if piece is None:
             return b""
-        if self._is_byte_level and all(letter in BYTE_OF_LETTER for letter in piece):
-            return bytes(BYTE_OF_LETTER[letter] for letter in piece)
+        if self._is_byte_level and _BYTE_LETTERS.issuperset(piece):
+            return piece.translate(_BYTE_OF_CODE).encode("latin-1")
         if self._has_byte_fallback and (byte := _BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(byte[1])
         decoder = self._inner.decoder

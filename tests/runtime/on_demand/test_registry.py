@@ -9,6 +9,7 @@ import weakref
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
+import psutil
 import pytest
 from huggingface_hub import constants
 from prometheus_client import CollectorRegistry, generate_latest
@@ -112,6 +113,18 @@ def test_unloading_frees_the_memory_threads_locks_and_series(tmp_path):
         run(answer(registry, A, 100))
         labels = {"model_name": A, "engine": "0"}
         assert metrics.get_sample_value("vllm:external_prefix_cache_hits_total", labels) == 96
+
+
+def test_unloading_frees_the_tokenizer_and_ends_the_process_that_tries_grammars():
+    with serving() as (registry, run):
+        run(registry.load(A))
+        inputs = registry.language_model(A)._llm.input_processor
+        inputs.output_formats.compiler.compile('start: "a"', "grammar")
+        tokenizer, children = weakref.ref(inputs.renderer.tokenizer), psutil.Process().children()
+        del inputs
+        run(registry.load(A, 0))
+        assert tokenizer() is None
+        assert len(psutil.Process().children()) == len(children) - 1
 
 
 def test_the_memory_budget_unloads_and_refuses():

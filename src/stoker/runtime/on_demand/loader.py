@@ -82,6 +82,7 @@ class ModelLoader:
                 _COLLECT_PAUSES[-2], self._thread.submit, _collect
             )
             raise
+        self._thread.submit(_trim)  # what reading the tokenizer and calibrating have left
         self._seconds.observe(seconds := time.monotonic() - began_at)
         size = format_bytes(sum(worker.footprint))
         logger.info("Loaded %s in %.1f s; it takes up to %s", entry.name, seconds, size)
@@ -192,9 +193,14 @@ def _may_use_accelerator(config: EngineConfig) -> bool:
 
 
 def _collect() -> None:
-    """An engine is full of cycles, and glibc keeps freed memory until it is asked for it."""
+    """An engine is full of cycles."""
     gc.collect()
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         torch.cuda.empty_cache()
+    _trim()
+
+
+def _trim() -> None:
+    """glibc keeps freed memory until it is asked for it."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

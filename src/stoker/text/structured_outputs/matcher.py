@@ -1,6 +1,7 @@
 """Compiles grammars with llguidance, and computes the grammar bitmask for each next token."""
 
 import threading
+import weakref
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cache, cached_property, partial
@@ -31,8 +32,8 @@ class GrammarCompiler:
     ) -> None:
         """`markup_ids` are special tokens that a grammar matches by their text."""
         self._tokenizer = tokenizer
-        self._size = size
-        self._end_ids = sorted(end_ids)
+        self.size = size
+        self.end_ids = sorted(end_ids)
         self._barred = (tokenizer.special_ids - {*markup_ids}) | {*end_ids}
         self._lock = threading.Lock()
         self._prepared: llguidance.LLTokenizer | None = None
@@ -42,7 +43,11 @@ class GrammarCompiler:
     def prepare(self) -> llguidance.LLTokenizer:
         """Indexes the vocabulary once, which holds the GIL for a good part of a second."""
         with self._lock:
-            self._prepared = self._prepared or index_tokens(self._token_bytes(), self._encode)
+            if self._prepared is None:
+                # The collector cannot see a cycle through llguidance, and would never free it.
+                compiler = weakref.proxy(self)
+                tokens = self._token_bytes()
+                self._prepared = index_tokens(tokens, lambda text: compiler._encode(text))
             return self._prepared
 
     def to_lark(self, text: str) -> str:
@@ -76,13 +81,13 @@ class GrammarCompiler:
         matcher = start_matcher(self.prepare(), grammar)
         if matcher.is_error():
             raise RequestError(f"{param} cannot be enforced: {_cause(matcher.get_error())}", param)
-        return LLGuidanceMatcher(matcher, self._size, self._end_ids, MaskBudget())
+        return LLGuidanceMatcher(matcher, self, MaskBudget())
 
     def _encode(self, given: bytes) -> list[int]:
         """Tokenises text that the grammar forces: with the model's tokenizer, if that is exact."""
         text = given.decode()
         token_ids = self._tokenizer.encode(text, add_special_tokens=False)
-        is_usable = self._barred.isdisjoint(token_ids) and max(token_ids, default=0) < self._size
+        is_usable = self._barred.isdisjoint(token_ids) and max(token_ids, default=0) < self.size
         # The tokenizer may have normalised it, or put a space in front.
         is_exact = b"".join(map(self._tokenizer.token_bytes, token_ids)) == given
         if self._prepared is None or (is_usable and is_exact):
@@ -117,11 +122,12 @@ class LLGuidanceMatcher:
     """The engine's GrammarMatcher, for one sequence."""
 
     def __init__(
-        self, matcher: llguidance.LLMatcher, end_token: int, end_ids: list[int], budget: MaskBudget
+        self, matcher: llguidance.LLMatcher, compiler: GrammarCompiler, budget: MaskBudget
     ) -> None:
         self._start = matcher
-        self._end_token = end_token
-        self._end_ids = end_ids
+        self._compiler = compiler  # which llguidance calls, but does not keep alive
+        self._end_token = compiler.size
+        self._end_ids = compiler.end_ids
         self._budget = budget
         self._is_started = False  # the next bitmask is being computed, or has been
         self._next_bitmask: Ints | None = None
@@ -141,7 +147,7 @@ class LLGuidanceMatcher:
 
     def copy(self) -> "LLGuidanceMatcher":
         """A matcher at the grammar's start, for another choice of the same request."""
-        return LLGuidanceMatcher(self._start, self._end_token, self._end_ids, self._budget)
+        return LLGuidanceMatcher(self._start, self._compiler, self._budget)
 
     def is_ready(self) -> bool:
         self._is_started = self._is_started or self._budget.start(self._prepare_bitmask)
