@@ -4,15 +4,19 @@
 
 One client asks for the models in turn, so that each of its requests has to unload one and load
 another. The other clients stream from whichever model was loaded last, and a probe asks for
-/health. A round that is not counted first fills the weight cache.
+/health. Models that are not on disk are downloaded, and a round that is not counted fills the
+weight cache. With `-- --max-loaded-models 1`, the model that makes way is the busy one.
 
 Memory is the server's RSS at the end of a round, when the same models are loaded each time. A
-switch is timed from the request to its first token. Exits with 1 if any request fails.
+switch is timed from the request to its first token. Its CPU time is the whole server's, so give
+`--clients 0` to see that of the switch alone. Exits with 1 if any request fails.
 """
 
 import argparse
 import asyncio
 import json
+import math
+import os
 import re
 import statistics
 import subprocess
@@ -25,6 +29,8 @@ from itertools import pairwise
 from pathlib import Path
 
 import aiohttp
+
+from stoker.checkpoint.store import find_stored, pull
 
 MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -65,11 +71,17 @@ def usage(process):
     }
 
 
+def cpu_seconds(process):
+    user, system = (process / "stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
 class Run:
-    def __init__(self, session, models):
-        self.session, self.models, self.current = session, models, models[0]
+    def __init__(self, session, process, models):
+        self.session, self.process, self.models, self.current = session, process, models, models[0]
+        self.streaming = {}  # each other client's model
         self.num_requests, self.failures = 0, []
-        self.switches, self.loads = defaultdict(list), defaultdict(list)
+        self.switches = defaultdict(list)  # seconds to the first token, of loading, and of CPU
         self.longest_gap = self.longest_probe = 0.0
 
     async def stream(self, model, max_tokens):
@@ -97,15 +109,22 @@ class Run:
         return times[1] - times[0], float(reply.headers.get("x-stoker-load-seconds", 0))
 
     async def switch(self, number):
-        model = self.models[number % len(self.models)]
+        model = self.models[number]
+        cpu_before = cpu_seconds(self.process)
         seconds, load_seconds = await self.stream(model, 1)
-        self.current = model
         if load_seconds:
-            self.switches[model].append(seconds)
-            self.loads[model].append(load_seconds)
+            cpu = cpu_seconds(self.process) - cpu_before
+            self.switches[model].append((seconds, load_seconds, cpu))
+        elif not self.failures:
+            sys.exit(f"{model} was still loaded, so there was no switch")
+        self.current = model
+        # Or the next switch would unload this model, as the only idle one.
+        while set(self.streaming.values()) - {model}:
+            await asyncio.sleep(0.01)
 
-    async def keep_streaming(self):
+    async def keep_streaming(self, client):
         while True:
+            self.streaming[client] = self.current
             await self.stream(self.current, STREAM_TOKENS)
 
     async def keep_probing(self):
@@ -121,22 +140,20 @@ class Run:
 async def measure(url, process, arguments):
     models = arguments.models
     async with aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout()) as session:
-        first = Run(session, models)
+        first = Run(session, process, models)
         for number in range(len(models)):
             await first.switch(number)
-        run, rounds = Run(session, models), []
+        run, rounds = Run(session, process, models), []
         run.current, run.failures = first.current, first.failures
-        others = [run.keep_probing(), *(run.keep_streaming() for _ in range(arguments.clients))]
+        others = [run.keep_probing(), *map(run.keep_streaming, range(arguments.clients))]
         tasks = list(map(asyncio.create_task, others))
-        number = 0
-        while sum(map(len, run.switches.values())) < arguments.switches or number % len(models):
-            await run.switch(number)
-            number += 1
-            if number % len(models) == 0:
-                await run.stream(run.current, STREAM_TOKENS)  # the others have come over by then
-                rounds.append(usage(process))
-                if run.failures:
-                    break
+        for _ in range(math.ceil(arguments.switches / len(models))):
+            for number in range(len(models)):
+                await run.switch(number)
+            await run.stream(run.current, STREAM_TOKENS)  # beside the others, to fill the buffers
+            rounds.append(usage(process))
+            if run.failures:
+                break
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -144,17 +161,20 @@ async def measure(url, process, arguments):
 
 
 def report(run, rounds):
-    print(
-        "| Switch to | Times | Median (s) | Slowest (s) | Median load (s) |\n|---|---|---|---|---|"
-    )
-    for model, seconds in run.switches.items():
-        figures = statistics.median(seconds), max(seconds), statistics.median(run.loads[model])
+    print("| Switch to | Times | Slowest (s) | Median (s) | Of which loading (s) | CPU (s) |")
+    print("|---|---|---|---|---|---|")
+    for model, switches in run.switches.items():
+        seconds, *others = zip(*switches, strict=True)
+        figures = max(seconds), *map(statistics.median, (seconds, *others))
         print(f"| {model} | {len(seconds)} | " + " | ".join(f"{x:.2f}" for x in figures) + " |")
     print("\n| After a round | First | Last | Highest | Highest / first |\n|---|---|---|---|---|")
     for name, first in rounds[0].items():
         last, highest = rounds[-1][name], max(each[name] for each in rounds)
         print(f"| {name} | {first:.0f} | {last:.0f} | {highest:.0f} | {highest / first:.3f} |")
-    print(f"\n{run.num_requests} requests, {len(run.failures)} failed")
+    series = (f"{each['RSS (MiB)']:.0f}" for each in rounds[:: math.ceil(len(rounds) / 20)])
+    print(f"\nRSS over the run (MiB): {' '.join(series)}")
+    num_switches = sum(map(len, run.switches.values()))
+    print(f"{num_switches} switches, {run.num_requests} requests, {len(run.failures)} failed")
     print(f"Longest gap in a stream: {run.longest_gap:.2f} s")
     print(f"Slowest /health: {run.longest_probe:.2f} s")
     for failure in run.failures[:10]:
@@ -165,12 +185,15 @@ def main():
     words = sys.argv[1:]
     own = words[: words.index("--")] if "--" in words else words
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("models", nargs="*", default=MODELS, help="stored models, or folders")
+    parser.add_argument("models", nargs="*", default=MODELS, help="language models, or folders")
     parser.add_argument("--switches", type=int, default=200)
     parser.add_argument("--clients", type=int, default=2, help="that stream meanwhile")
     arguments = parser.parse_args(own)
     if len(set(arguments.models)) < 2:
         parser.error("give at least two models")
+    for model in arguments.models:
+        if not Path(model).exists() and find_stored(model) is None:
+            pull(model)
     with server(arguments.models, words[len(own) + 1 :]) as (url, process):
         run, rounds = asyncio.run(measure(url, process, arguments))
     report(run, rounds)
