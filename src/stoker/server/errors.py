@@ -1,4 +1,4 @@
-"""Every failure, in the shape of OpenAI's errors, Anthropic's or KServe's."""
+"""Every failure, in the shape of OpenAI's errors, Anthropic's, Ollama's or KServe's."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -71,9 +71,18 @@ def describe_for_kserve(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {"error": message}
 
 
+def describe_for_ollama(error: Exception) -> tuple[int, dict[str, Any]]:
+    status, message = status_and_message(error)
+    if status == 404:  # some clients look for these words
+        message = message.replace("does not exist", "was not found", 1)
+    # A worker gives its advice in vLLM's terms, in which a router speaks to it.
+    return status, {"error": message.replace("truncate_prompt_tokens to -1", "truncate to true")}
+
+
 def error_response(error: Exception, path: str) -> Response:
     """The error in the shape that the clients of `path` read."""
     describe = describe_for_anthropic if path.startswith("/v1/messages") else describe_error
+    describe = describe_for_ollama if path.startswith("/api/") else describe
     describe = describe_for_kserve if is_kserve_path(path) else describe
     status, body = describe(error)
     headers: Mapping[str, str] | None = getattr(error, "headers", None)

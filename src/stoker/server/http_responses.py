@@ -42,6 +42,10 @@ def data_event(body: object) -> bytes:
     return b"data: " + _encode(body) + b"\n\n"
 
 
+def json_line(body: object) -> bytes:
+    return _encode(body) + b"\n"
+
+
 def named_event(name: str, fields: Mapping[str, object]) -> bytes:
     return f"event: {name}\n".encode() + data_event({"type": name, **fields})
 
@@ -116,18 +120,19 @@ class ResponseWriter(Protocol):
     async def full_response(self, deltas: AsyncIterator[Delta]) -> object: ...
 
     def stream_events(self, deltas: AsyncIterator[Delta]) -> AsyncIterator[bytes]:
-        """Server-sent events. The status has been sent by then, so a failure is an event too."""
+        """The status has been sent by then, so a failure is an event too."""
 
 
 def generation_response(
     start: Callable[[], AbstractAsyncContextManager[Generation]],
     is_streamed: bool,
     writer: ResponseWriter,
+    stream_type: str = "text/event-stream",
 ) -> Response:
     async def run(respond: Respond) -> None:
         async with start() as generation:
             response = (
-                EventStream(writer.stream_events(generation.deltas))
+                EventStream(writer.stream_events(generation.deltas), stream_type)
                 if is_streamed
                 else json_response(await writer.full_response(generation.deltas))
             )

@@ -48,9 +48,11 @@ class JsonRoute(APIRoute):
         return handle_as_json
 
 
-def json_router(route_class: type[JsonRoute] = JsonRoute) -> APIRouter:
+def json_router(
+    route_class: type[JsonRoute] = JsonRoute, error: str = '{"message", "type", "param", "code"}'
+) -> APIRouter:
     # Declaring 4XX replaces FastAPI's 422, which is never sent.
-    failure = {"description": '`{"error": {"message", "type", "param", "code"}}`'}
+    failure = {"description": f'`{{"error": {error}}}`'}
     return APIRouter(route_class=route_class, responses={"4XX": failure, "5XX": failure})
 
 

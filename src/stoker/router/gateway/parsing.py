@@ -15,6 +15,7 @@ from stoker.protocol.request import GenerationRequest
 from stoker.protocol.tasks import RequestTask
 from stoker.server.anthropic.request import MessagesBody
 from stoker.server.llama_cpp.request import InfillBody, LlamaCppBody, NativeCompletionBody
+from stoker.server.ollama.request import OllamaChatBody, OllamaGenerateBody, OllamaGenerationBody
 from stoker.server.openai.request import ChatBody, CompletionBody
 from stoker.server.openai.responses_api.request import ResponsesBody
 from stoker.server.pooling.classification import ClassifyBody, ScoreBody, TokenClassifyBody
@@ -25,7 +26,9 @@ from stoker.tensor import MODEL_PATH
 T = TypeVar("T", bound=Body)
 
 _GENERATION_BODIES: dict[
-    str, type[CompletionBody | ChatBody | ResponsesBody | MessagesBody | LlamaCppBody]
+    str,
+    type[CompletionBody | ChatBody | ResponsesBody | MessagesBody]
+    | type[LlamaCppBody | OllamaGenerationBody],
 ] = {
     "/v1/completions": CompletionBody,
     "/v1/chat/completions": ChatBody,
@@ -33,10 +36,14 @@ _GENERATION_BODIES: dict[
     "/v1/messages": MessagesBody,
     "/infill": InfillBody,
     "/completion": NativeCompletionBody,
+    "/api/chat": OllamaChatBody,
+    "/api/generate": OllamaGenerateBody,
 }
 _POOLING: dict[str, PoolingTask] = {
     "/v1/embeddings": "embed",
     "/embed": "embed",
+    "/api/embed": "embed",
+    "/api/embeddings": "embed",
     "/v1/rerank": "rerank",
     "/v2/rerank": "rerank",
     "/rerank": "rerank",
@@ -54,7 +61,7 @@ _POOLING_BODIES: dict[
     "classify": ClassifyBody,
     "token_classify": TokenClassifyBody,
 }
-_NAMING_A_MODEL = {"/tokenize", "/detokenize", "/v1/messages/count_tokens"}
+_NAMING_A_MODEL = {"/tokenize", "/detokenize", "/v1/messages/count_tokens", "/api/show"}
 _INFER = re.compile(f"{MODEL_PATH}/infer")
 _ABOUT_A_MODEL = re.compile(f"{MODEL_PATH}(?:/ready|/config|/stats)?")
 
@@ -67,6 +74,7 @@ class ParsedRequest(msgspec.Struct, frozen=True):
     version: str = ""  # of a tensor model
     request: GenerationRequest | None = None
     size: int = 0  # of the inputs to a pooling model, in characters or tokens
+    is_ollama: bool = False  # so `model` may differ from the served name in its case and its tag
 
 
 def depends_on_body(method: str, path: str) -> bool:
@@ -83,6 +91,11 @@ def parse_request(method: str, path: str, body: bytes) -> ParsedRequest:
             return ParsedRequest("other", found["name"], found["version"] or "")
         return ParsedRequest("other", path.partition("/v1/models/")[2] or None)
 
+    parsed = _parse_body(path, body)
+    return msgspec.structs.replace(parsed, is_ollama=path.startswith("/api/"))
+
+
+def _parse_body(path: str, body: bytes) -> ParsedRequest:
     fields = _fields(body)
     model = name if isinstance(name := fields.get("model"), str) and name else None
     if schema := _GENERATION_BODIES.get(path):

@@ -50,6 +50,20 @@ def _check_pairs(given: list[object]) -> None:
         raise ValueError("logit_bias must map token ids to numbers, or list such pairs")
 
 
+def penalty_overrides(repeat_last_n: int, settings: Json) -> Json:
+    """The settings that `repeat_last_n` overrides. A window is refused only with a penalty."""
+    if repeat_last_n == 0:
+        return NO_PENALTIES
+    is_penalised = any(settings[name] not in (None, off) for name, off in NO_PENALTIES.items())
+    if repeat_last_n != -1 and is_penalised:
+        raise RequestError(
+            "repeat_last_n must be -1 or 0, since penalties have no window; "
+            "presence_penalty and frequency_penalty leave out the prompt",
+            "repeat_last_n",
+        )
+    return {}
+
+
 class StreamOptions(Body):
     include_usage: bool = False
     continuous_usage_stats: bool = False
@@ -116,7 +130,7 @@ class GenerationBody(SamplingFields):
         except ValueError:
             raise RequestError("the keys of logit_bias must be token ids", "logit_bias") from None
         settings = {name: getattr(self, name) for name in SamplingFields.model_fields}
-        settings |= params | self._penalties()
+        settings |= params | penalty_overrides(self.repeat_last_n, settings)
         settings["include_stop_str_in_output"] |= self.no_stop_trim
         if self.seed == _RANDOM_SEED:
             settings["seed"] = None
@@ -138,19 +152,6 @@ class GenerationBody(SamplingFields):
             priority=self.priority,
             keep_alive=parse_keep_alive(self.keep_alive),
         )
-
-    def _penalties(self) -> Json:
-        """The settings that `repeat_last_n` overrides. A window is refused only with a penalty."""
-        if self.repeat_last_n == 0:
-            return NO_PENALTIES
-        is_penalised = self.presence_penalty or self.frequency_penalty
-        if self.repeat_last_n != -1 and (is_penalised or self.repetition_penalty not in (None, 1)):
-            raise RequestError(
-                "repeat_last_n must be -1 or 0, since penalties have no window; "
-                "presence_penalty and frequency_penalty leave out the prompt",
-                "repeat_last_n",
-            )
-        return {}
 
     def _structured_outputs(self) -> Json | None:
         ollamas = {"json_object": True} if self.format == "json" else {"json": self.format}

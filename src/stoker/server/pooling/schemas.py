@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import numpy as np
 from pydantic import Field
 
+from stoker.protocol.arrays import Floats
 from stoker.protocol.client_json import Json
 from stoker.protocol.errors import RequestError
 from stoker.protocol.keep_alive import parse_keep_alive
@@ -109,6 +110,12 @@ class RerankBody(PoolingBody):
 def model_and_usage(pooled: Pooled) -> Json:
     usage = {"prompt_tokens": pooled.num_tokens, "total_tokens": pooled.num_tokens}
     return {"model": pooled.model, "usage": usage}
+
+
+def unit_vectors(rows: Floats) -> Floats:
+    """For APIs that normalise, whether or not the model does."""
+    lengths: Floats = np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
+    return rows / lengths
 
 
 def embedding_inputs(given: object, param: str) -> list[Any]:

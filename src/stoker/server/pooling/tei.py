@@ -9,7 +9,7 @@ from starlette.responses import Response
 from stoker.protocol.pooling import Pooled, PoolingRequest
 from stoker.server.errors import retry_headers, status_and_message
 from stoker.server.http_responses import json_response
-from stoker.server.pooling.schemas import embedding_inputs
+from stoker.server.pooling.schemas import embedding_inputs, unit_vectors
 from stoker.server.validation import Body
 
 _ERROR_TYPES = {429: "Overloaded", 500: "Backend", 503: "Unhealthy"}
@@ -49,10 +49,7 @@ class TeiEmbedBody(_TeiBody):
         )
 
     def to_response(self, pooled: Pooled) -> object:
-        vectors = pooled.values
-        if self.normalize:  # whether or not the model does
-            vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
-        return vectors.tolist()
+        return (unit_vectors(pooled.values) if self.normalize else pooled.values).tolist()
 
 
 class TeiRerankBody(_TeiBody):
