@@ -19,6 +19,7 @@ Respond = Callable[[Response], Awaitable[None]]
 WORKER_HEADER = "x-stoker-worker"
 MATCHED_TOKENS_HEADER = "x-stoker-matched-tokens"
 KEEP_ALIVE_SECONDS = 5
+NDJSON = "application/x-ndjson"
 
 _COMMENT = b": keep-alive\n\n"
 _encode = msgspec.json.Encoder().encode

@@ -30,7 +30,7 @@ from stoker.protocol.request import (
 from stoker.protocol.sampling_params import SamplingParams
 from stoker.router.remotes import stoker as remote
 from stoker.runtime.pooling import inputs
-from stoker.server.anthropic.routes import generate_within_context
+from stoker.server.output_room import generate_within_context
 from stoker.text import control_tokens
 from stoker.text.long_text import PIECE_LENGTH, count_past
 from stoker.text.renderer import Renderer

@@ -13,7 +13,7 @@ from stoker.router.gateway import messages
 from stoker.router.gateway.parsing import depends_on_body, parse_request
 from stoker.router.gateway.picker import Pick, Picker
 from stoker.router.gateway.protos import BodyMode
-from stoker.server.http_responses import route_headers
+from stoker.server.http_responses import NDJSON, route_headers
 from stoker.server.middleware.uploads import BUDGET_BYTES, FREE_BYTES
 from stoker.utils.lanes import off_loop_if_large
 from stoker.utils.logs import REQUEST_ID_HEADER, adopt_request_id
@@ -22,10 +22,11 @@ _CHUNK_BYTES = 2**16  # the most that Envoy recommends
 _MODES_THAT_WAIT = (BodyMode.BUFFERED, BodyMode.BUFFERED_PARTIAL, BodyMode.FULL_DUPLEX_STREAMED)
 
 # The Responses and Messages APIs open a stream with other events, before any token is computed.
-_TOKEN_EVENT = re.compile(rb'"(?:choices|delta)":')
+_TOKEN_EVENT = re.compile(rb'"(?:choices|delta|done)":')
 # In generated text, a quote is escaped, so these match only keys.
 _COUNT = re.compile(
-    rb'"(?:(cached_tokens|cache_read_input_tokens)|completion_tokens|output_tokens)": ?(\d{1,9})\b'
+    rb'"(?:(cached_tokens|cache_read_input_tokens)|completion_tokens|output_tokens|eval_count)"'
+    rb": ?(\d{1,9})\b"
 )
 _OVERLAP_BYTES = 64  # longer than any match, which a chunk may cut
 _USAGE_BYTES = 2**16  # usage comes last, so the start of a larger chunk is not searched
@@ -183,7 +184,7 @@ class Exchange:
         headers, added = messages.headers_of(part), {}
         status = _int_or_zero(headers.get(":status", "")) or 200
         if self._pick is not None and (route := await self._pick.on_response(status, served_by)):
-            is_stream = headers.get("content-type", "").startswith("text/event-stream")
+            is_stream = headers.get("content-type", "").startswith(("text/event-stream", NDJSON))
             self._response = _ResponseWatcher(self._pick, is_stream)
             added = route_headers(route)
         if part.end_of_stream:

@@ -8,14 +8,12 @@ from stoker.protocol.errors import RequestError
 from stoker.protocol.image_parts import image_part
 from stoker.server.conversations import function_call, joined_content, objects, string
 from stoker.server.openai import fields
-from stoker.server.validation import Fields
 
-assert isinstance(_OPENAI_MESSAGE := fields.NESTED["messages"], Fields)
 MESSAGE = replace(
-    _OPENAI_MESSAGE,
+    fields.MESSAGE,
     known={"images"},
     nested={},
-    advice=dict.fromkeys(_OPENAI_MESSAGE.advice, "only content and images reach the model"),
+    advice=dict.fromkeys(fields.MESSAGE.advice, "only content and images reach the model"),
 )
 
 # By how a file begins in base64. Only other servers, behind a router, go by the type.

@@ -15,8 +15,6 @@ from stoker.server.errors import describe_for_ollama
 from stoker.server.http_responses import UsageCounter, json_line
 from stoker.utils.lanes import off_loop_if_large
 
-NDJSON = "application/x-ndjson"
-
 _NOTHING = Delta(0, "", [])
 
 
@@ -76,8 +74,9 @@ class OllamaWriter(ABC):
             self._open_call.append(piece)
         if self._open_call and delta.finish_reason:
             call = self._close_call()
-            # A client would run a call that was cut off, with the arguments that it happens to have.
-            if delta.finish_reason == "tool_calls" or _arguments(call.arguments) is not None:
+            # A call that was cut off is left out, or a client would run it with half its arguments.
+            was_stopped = delta.finish_reason == "length" or delta.stop_reason is not None
+            if not was_stopped or _arguments(call.arguments) is not None:
                 whole.append(call)
         return replace(delta, tool_calls=whole)
 

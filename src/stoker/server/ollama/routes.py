@@ -15,6 +15,7 @@ from stoker.protocol.model_host import ModelHost
 from stoker.protocol.pooling import Pooler
 from stoker.protocol.tasks import RequestTask, check_task, default_model
 from stoker.server.http_responses import (
+    NDJSON,
     WORKER_HEADER,
     CancellableResponse,
     Respond,
@@ -37,7 +38,6 @@ from stoker.server.ollama.request import (
     OllamaGenerationBody,
 )
 from stoker.server.ollama.response import (
-    NDJSON,
     OllamaChatWriter,
     OllamaGenerateWriter,
     OllamaWriter,
@@ -65,7 +65,7 @@ def ollama_routes(generator: Generator, pooler: Pooler, host: ModelHost) -> APIR
 
     @router.post("/api/generate")
     async def generate(body: OllamaGenerateBody) -> Response:
-        """Answers a prompt, continues a raw one, or fills the gap before a suffix (Ollama's API)."""
+        """Answers a prompt, continues a raw one, or fills a gap in code (Ollama's API)."""
         card = model_for(body, "generate")
         writer = OllamaGenerateWriter(body.model or card.name, body.returns_context)
         return await _generate(generator, host, body, card, writer)

@@ -142,16 +142,17 @@ _SCHEMA_FORMAT = Fields(
     ignored=_FORMAT_LABELS,
 )
 
+MESSAGE = Fields(
+    nested={
+        "content": ByType({"text": _TEXT_PART, "refusal": _TEXT_PART, "image_url": _IMAGE_PART})
+    },
+    ignored=_CACHE_MARKS,
+    accepted_when_off=_NO_ATTACHMENTS,
+    advice=_AS_PARTS,
+    is_open=True,
+)
 NESTED: dict[str, Fields | ByType] = {
-    "messages": Fields(
-        nested={
-            "content": ByType({"text": _TEXT_PART, "refusal": _TEXT_PART, "image_url": _IMAGE_PART})
-        },
-        ignored=_CACHE_MARKS,
-        accepted_when_off=_NO_ATTACHMENTS,
-        advice=_AS_PARTS,
-        is_open=True,
-    ),
+    "messages": MESSAGE,
     # The model is shown all else that a tool has.
     "tools": Fields(
         nested={"function": Fields(ignored=_CACHE_MARKS, is_open=True)},
