@@ -184,3 +184,17 @@ def test_the_python_api_takes_vllms_forms(folder, workers, host):
     for data, words in [({"video": A}, "only 'image'"), ({"image": "a.png"}, "PIL image")]:
         with pytest.raises(RequestError, match=words):
             llm.generate(prompt | {"multi_modal_data": data})
+
+
+def test_ollamas_images_come_before_the_text(server):
+    images = [base64.b64encode(saved(each)).decode() for each in (A, B)]
+    expected = chat(server, said("user", A, B, "What?"))
+    body = {"model": "tiny", "stream": False, "options": {"temperature": 0, "num_predict": LENGTH}}
+    message = {"role": "user", "content": "What?", "images": images}
+    answer = server.post("/api/chat", **body, messages=[message]).json
+    assert (answer["message"]["content"], answer["prompt_eval_count"]) == expected
+    answer = server.post("/api/generate", **body, prompt="What?", images=images).json
+    assert (answer["response"], answer["prompt_eval_count"]) == expected
+    assert "context" not in answer
+    reply = server.post("/api/generate", **body, prompt="What?", images=["/a/path.png"])
+    assert (reply.status, reply.json) == (400, {"error": "image 1 is not valid base64"})

@@ -139,3 +139,12 @@ def test_a_vllm_worker_is_sent_the_tokens_and_where_to_stop(coder):
 def test_a_bad_infill_is_refused(either, path, body, words):
     reply = either.post(path, **body)
     assert (reply.status, words in reply.text) == (400, True), reply.text
+
+
+def test_ollamas_suffix_fills_the_same_gap(either):
+    gap = {"prompt": "x =", "suffix": "\n"}
+    expected = either.complete(**gap, temperature=0, max_tokens=4)
+    options = {"temperature": 0, "num_predict": 4}
+    answer = either.post("/api/generate", **gap, options=options, stream=False).json
+    assert answer["response"] == expected["choices"][0]["text"]
+    assert answer["prompt_eval_count"] == expected["usage"]["prompt_tokens"]

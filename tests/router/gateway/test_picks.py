@@ -60,6 +60,18 @@ def test_a_prompt_goes_to_its_holder(router, workers, path, mode):
             assert router.total("router_cached_tokens_total") - cached == matched
 
 
+def test_ollamas_chat_goes_to_its_holder_under_a_tagged_name(router, workers):
+    body = conversation(CHAT, "Ollama " + "the quick brown fox jumps. " * 6)
+    held = warm_at(CHAT, workers[1], router, body)
+    body = {"model": "Tiny:latest", "messages": body["messages"], "options": {"num_predict": 2}}
+    generated = router.total("router_generation_tokens_total")
+    with Exchange(router) as exchange:
+        assert exchange.request("/api/chat", body).endpoints[0] == endpoint_of(workers[1])
+        assert exchange.forward().status == 200
+    assert int(exchange.added["x-stoker-matched-tokens"]) == held
+    wait_until(lambda: router.total("router_generation_tokens_total") == generated + 2)
+
+
 def test_parameters_of_other_servers_do_not_hide_the_prompt(router, workers):
     prompt = fresh_tokens(200)
     warm(workers[1], router, prompt, cache_salt="s")

@@ -109,3 +109,10 @@ def test_a_workers_failure_is_explained(fleet, monkeypatch, reply, status, messa
     answer = router.post("/v1/embeddings", model="vllm", input="a")
     assert answer.status == status
     assert message in answer.error["message"]
+
+
+@pytest.mark.parametrize("truncate", [None, False])
+@pytest.mark.parametrize("kind", ["vllm", "sglang"])
+def test_ollamas_clients_can_embed_where_truncation_cannot_be_chosen(fleet, kind, truncate):
+    answer = fleet[0].post("/api/embed", model=kind, input=["a", "abc"], truncate=truncate).json
+    assert (answer["embeddings"], answer["prompt_eval_count"]) == ([[1], [1]], 6)

@@ -185,3 +185,11 @@ def test_a_worker_that_lacks_the_newer_fields_serves_what_it_can(worker, reranke
         with Router([old, worker]) as router:
             replies = [router.post("/rerank", **body, max_tokens_per_doc=5) for _ in range(2)]
             assert {each.headers["x-stoker-worker"] for each in replies} == {worker.url}
+
+
+def test_only_ollamas_newer_route_normalises(server, bare):
+    expected = means(bare, TEXTS)
+    assert server.post("/api/embed", input=TEXTS).json["embeddings"] == close(unit(expected))
+    shorter = server.post("/api/embed", input=TEXTS[0], dimensions=8).json["embeddings"]
+    assert shorter == close(unit(expected[:1, :8]))
+    assert server.post("/api/embeddings", prompt=TEXTS[0]).json["embedding"] == close(expected[0])

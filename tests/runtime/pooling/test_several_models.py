@@ -185,3 +185,17 @@ def test_requests_are_balanced_and_outlive_a_worker(worker, embedder):
 )
 def test_flags_that_do_not_fit_several_models(flags, message):
     assert message in error_line(run_stoker("serve", *flags))
+
+
+def test_ollamas_embeddings_are_truncated_unless_told_not_to_be(server):
+    def embed(**fields):
+        return server.post("/api/embed", model="embed:latest", options={"num_ctx": 8}, **fields)
+
+    long = "word " * 1000
+    expected = server.post("/v1/embeddings", input=long, truncate_prompt_tokens=-1).json
+    answer = embed(input=long).json
+    assert answer["embeddings"][0] == pytest.approx(expected["data"][0]["embedding"], abs=1e-6)
+    assert answer["prompt_eval_count"] == expected["usage"]["prompt_tokens"]
+    refusal = embed(input=long, truncate=False)
+    assert (refusal.status, "truncate to true" in refusal.json["error"]) == (400, True)
+    assert server.post("/api/embeddings", prompt=long).status == 400

@@ -54,6 +54,7 @@ BODIES = VALID | {
 # has no tokens for /infill.
 CLOSED = re.compile(
     r"/admin/workers|/v1/responses/.+|/v2/repository/models/.+|/infill|/v1/(un)?load_lora_adapter"
+    r"|/api/(create|copy|push|delete|blobs/.+)"
 )
 FOR_ROUTERS = re.compile(r"/stoker/v1/(?!hello).+|/kv_event_sources")
 

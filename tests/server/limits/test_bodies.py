@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 
 import grpc
 import pytest
@@ -15,6 +16,7 @@ from stoker.tensor.kserve.protos import service_pb
 MIB = 2**20
 PACKETS = "/stoker/v1/infer"
 INFER = "/v2/models/echo/infer"
+CLOSED = re.compile(r"_lora_adapter$|^/api/(create|copy|push|delete|blobs)")  # they read no body
 USER = [{"role": "user", "content": "a"}]
 VALID = {
     "/v1/completions": {"prompt": "a", "max_tokens": 1},
@@ -42,7 +44,7 @@ def calling(arguments):
 def with_bodies(routes):
     for method, path in routes:
         has_body = method not in ("GET", "HEAD") and not path.startswith("/v1/responses/")
-        is_closed = path.endswith("_lora_adapter")  # so that no body is read at all
+        is_closed = CLOSED.search(path)
         if has_body and not is_closed and path != PACKETS:
             key = ADMIN_KEY if path.startswith("/admin/") else KEY
             yield method, path, {"Authorization": f"Bearer {key}"}
