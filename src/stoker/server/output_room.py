@@ -52,6 +52,7 @@ async def _room(generator: Generator, request: GenerationRequest, refusal: Reque
         if _TOO_LONG in (refusal.code, getattr(error, "code", None)):
             raise too_long from None
         raise refusal from None
+    length = min(length, request.prompt_limit(limit) or length)
     if limit is None or length + (request.params.max_tokens or 1) <= limit:
         raise refusal
     if length >= limit:  # the answer needs one token

@@ -145,6 +145,8 @@ def test_a_chat_loses_its_oldest_turns_only_if_it_asks_to(server):
     assert answer["prompt_eval_count"] == max(n for n in lengths if n <= MAX_LEN * 3 // 4)
     long = {"prompt": "~" * 600, "raw": True, "options": {"num_predict": 12}}
     assert ask(server, GENERATE, "x", **long, truncate=True)["prompt_eval_count"] == MAX_LEN - 12
+    long["options"]["num_predict"] = 100_000
+    assert ask(server, GENERATE, "x", **long, truncate=True)["prompt_eval_count"] == MAX_LEN * 3 / 4
 
 
 @pytest.mark.parametrize(
