@@ -99,7 +99,9 @@ def test_ollamas_own_command(run):
     commands = map(shlex.split, recipe("Ollama's command", "sh").splitlines())
     printed = {command[1]: run(*command) for command in commands}
     assert re.search(r"granite-4.0-350m:latest +[0-9a-f]{12} +7\d\d MB", printed["list"])
-    assert re.search(r"parameters +352\.\d+M.*context length +\d+.*tools", printed["show"], re.DOTALL)
+    assert re.search(
+        r"parameters +352\.\d+M.*context length +\d+.*tools", printed["show"], re.DOTALL
+    )
     assert printed["run"].strip()
     assert re.search(r"granite-4.0-350m:latest .*100% CPU +2048", printed["ps"])
     assert "SmolVLM" not in run("ollama", "ps")

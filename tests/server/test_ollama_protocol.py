@@ -11,12 +11,13 @@ from starlette.testclient import TestClient
 from stoker.protocol.errors import RequestError, StokerError, UnknownModelError
 from stoker.protocol.generator import Generation, ModelCard
 from stoker.protocol.model_host import ModelDescription
+from stoker.protocol.model_names import match_name
 from stoker.protocol.outputs import Delta
 from stoker.protocol.stored import PullProgress, StoredModel
 from stoker.server.app import create_app
 from stoker.server.ollama.messages import chat_messages
-from stoker.server.ollama.names import listed_name, match_name
-from stoker.server.ollama.options import keep_alive_seconds
+from stoker.server.ollama.names import listed_name
+from stoker.server.ollama.request import OllamaChatBody
 from stoker.server.ollama.routes import ollama_routes
 
 PAUSE = 0.02
@@ -137,13 +138,13 @@ def test_a_manifests_settings_are_shown(post):
     ids=lambda value: repr(value)[:12],
 )
 def test_keep_alive_is_seconds_or_a_duration(given, seconds):
-    assert keep_alive_seconds(given) == seconds
+    assert OllamaChatBody(keep_alive=given).keep_alive_seconds == seconds
 
 
 @pytest.mark.parametrize("given", [True, [], "1d", "m", "5m3", "nan", "1" * 65 + "s"])
 def test_another_keep_alive_is_refused(given):
     with pytest.raises(RequestError, match="keep_alive must be"):
-        keep_alive_seconds(given)
+        OllamaChatBody(keep_alive=given).to_request()
 
 
 def test_each_listed_name_leads_back_to_its_model():
@@ -152,6 +153,7 @@ def test_each_listed_name_leads_back_to_its_model():
     assert listed == ["a", "a:latest", "A:latest", "b:1b", "org/C:latest", "host:80/d:latest"]
     assert [match_name(name, served) for name in listed] == served
     assert (match_name("ORG/c", served), match_name("b", served)) == ("org/C", None)
+    assert match_name("hf.co/org/c:latest", served) == "org/C"
 
 
 @pytest.mark.parametrize(

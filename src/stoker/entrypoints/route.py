@@ -30,6 +30,7 @@ from stoker.router.tensor_router import TensorRouter
 from stoker.server.anthropic.routes import anthropic_routes
 from stoker.server.http_responses import json_response
 from stoker.server.lora_routes import closed_lora_routes
+from stoker.server.ollama.routes import ollama_routes
 from stoker.server.openai.routes import openai_routes
 from stoker.server.pooling.routes import pooling_routes
 from stoker.tensor import KServe
@@ -81,6 +82,7 @@ def route(
     host = FleetModelHost(fleet, metrics, max_requests)
     server.app.include_router(openai_routes(router, fetcher, host))
     server.app.include_router(anthropic_routes(router, fetcher))
+    server.app.include_router(ollama_routes(router, router.pooling, host))
     server.app.include_router(pooling_routes(router.pooling))
     server.app.include_router(scoring_routes(router, scoring.trust_request_chat_template))
     server.app.include_router(admin_routes(config, fleet.join, fleet.leave))

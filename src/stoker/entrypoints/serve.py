@@ -24,6 +24,7 @@ from stoker.runtime.model_plan import ModelPlan, errors_naming, plan_model
 from stoker.runtime.registry import ModelRegistry
 from stoker.server.anthropic.routes import anthropic_routes
 from stoker.server.lora_routes import closed_lora_routes, lora_routes
+from stoker.server.ollama.routes import ollama_routes
 from stoker.server.openai.routes import openai_routes
 from stoker.server.pooling.routes import pooling_routes
 from stoker.server.worker_routes import generation_routes, model_host_routes, status_route
@@ -107,6 +108,7 @@ def _add_models(server: Server, config: LanguageConfig) -> ModelRegistry:
     fetcher = ImageFetcher(server.config.allowed_media_domains)
     server.app.include_router(openai_routes(models, fetcher, models))
     server.app.include_router(anthropic_routes(models, fetcher))
+    server.app.include_router(ollama_routes(models, models, models))
     server.app.include_router(pooling_routes(models))
     server.app.include_router(generation_routes(models))
     server.app.include_router(model_host_routes(models))

@@ -12,12 +12,12 @@ _MAX_LENGTH = 64
 _NO_LIMIT_SECONDS = 100 * 365 * 86400  # a later expiry is no date that clients can read
 
 
-def parse_keep_alive(given: float | str | None) -> float | None:
+def parse_keep_alive(given: object) -> float | None:
     """Seconds, from a number of them or a duration such as 1h30m. -1 stands for no limit."""
     if given is None:
         return None
     seconds = _seconds(given.strip()) if isinstance(given, str) else given
-    if seconds is None or seconds != seconds:
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float) or seconds != seconds:
         raise RequestError(
             "keep_alive must be seconds or a duration such as 90s, 5m or 1h30m, and negative "
             f"for no limit, not {given!r:.80}",

@@ -27,7 +27,7 @@ def ask(server, path, say="", **body):
         assert "".join(part.get(key, "") for part in parts) == message.get(key, "")
     calls = [call["function"] for part in parts for call in part.get("tool_calls", ())]
     assert calls == [call["function"] for call in message.get("tool_calls", ())]
-    for key in ("done_reason", "prompt_eval_count", "eval_count", "context"):
+    for key in ("done_reason", "prompt_eval_count", "eval_count", "context", "dropped_messages"):
         assert last.get(key) == answer.get(key)
     return answer
 
@@ -134,15 +134,23 @@ def test_a_context_goes_on_as_a_chat_would(server, limit):
     assert second["context"][: second["prompt_eval_count"]] == whole
 
 
-def test_a_chat_loses_its_oldest_turns_only_if_it_asks_to(server):
+def test_a_chat_loses_its_oldest_turns_unless_it_forbids_it(server):
     system = {"role": "system", "content": "s"}
     turn = [{"role": role, "content": "~" * 60} for role in ("user", "assistant")]
     messages = [system, *turn * 6, USER]
-    refusal = server.post(CHAT, messages=messages)
+    refusal = server.post(CHAT, messages=messages, truncate=False)
     assert (refusal.status, "prompt is too long" in refusal.json["error"]) == (400, True)
-    answer = ask(server, CHAT, "x", messages=messages, truncate=True)
+    answer = ask(server, CHAT, "x", messages=messages)
     lengths = [len(tokens_of(server, messages=[system, *turn * n, USER])) for n in range(6)]
     assert answer["prompt_eval_count"] == max(n for n in lengths if n <= MAX_LEN * 3 // 4)
+    assert answer["dropped_messages"] == 2 * (6 - lengths.index(answer["prompt_eval_count"]))
+    server.wait_for_log(f"Left out a chat's {answer['dropped_messages']} oldest messages")
+    assert "dropped_messages" not in ask(server, CHAT, "x", messages=[*turn, USER])
+    for path, body in (
+        (CHAT, {"messages": [*turn, USER | {"content": "~" * 600}]}),  # no message is ever cut
+        (GENERATE, {"prompt": "~" * 600, "raw": True}),
+    ):
+        assert "prompt is too long" in server.post(path, **body).json["error"]
     long = {"prompt": "~" * 600, "raw": True, "options": {"num_predict": 12}}
     assert ask(server, GENERATE, "x", **long, truncate=True)["prompt_eval_count"] == MAX_LEN - 12
     long["options"]["num_predict"] = 100_000
@@ -213,7 +221,7 @@ def test_models_are_listed_and_shown_under_a_tag(server):
     assert datetime.fromisoformat(loaded["expires_at"]).year > datetime.now().year + 100
     shown = server.post("/api/show", model="", name="TINY:latest", system="", options=None).json
     assert shown["model_info"]["llama.context_length"] == loaded["context_length"] == MAX_LEN
-    assert set(shown["capabilities"]) == {"completion", "tools", "thinking"}
+    assert shown["capabilities"] == ["completion", "thinking"]  # the template hides a tool's schema
     assert shown["details"] == listed["details"]
 
 

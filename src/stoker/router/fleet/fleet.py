@@ -10,6 +10,7 @@ from typing import Any
 
 from stoker.protocol.errors import RequestError, StokerError, UnavailableError
 from stoker.protocol.generator import ModelCard
+from stoker.protocol.model_names import match_name
 from stoker.router.fleet.address import Address
 from stoker.router.fleet.discovery.source import SkipWarnings, Source, Watcher
 from stoker.router.fleet.worker import FleetContext, Worker
@@ -142,14 +143,15 @@ class Fleet:
         """Every worker's models, without aliases and adapters."""
         return [card for worker in self for card in worker.primary_models]
 
-    def spelling_of(self, name: str) -> str:
-        """The listed name that a worker would take this one for, or else the name as it is."""
+    def spelling_of(self, name: str, is_ollama: bool = False) -> str:
+        """The listed name that a worker would take this one for, or else the name as it is.
+
+        A worker takes other spellings if it loads on demand, and on the routes of Ollama's API.
+        """
         if any(name in worker.models for worker in self):
             return name
-        wanted = _plain_name(name)
-        on_demand = (worker for worker in self if worker.last_status.on_demand)
-        listed = (each for worker in on_demand for each in worker.models)
-        return next((each for each in listed if _plain_name(each) == wanted), name)
+        lenient = (worker for worker in self if is_ollama or worker.last_status.on_demand)
+        return match_name(name, (each for worker in lenient for each in worker.models)) or name
 
     def check_any_up(self) -> None:
         if not self._workers:
@@ -270,8 +272,3 @@ class Fleet:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
-
-
-def _plain_name(name: str) -> str:
-    """Without what Ollama's names may add or leave out."""
-    return name.lower().removeprefix("hf.co/").removesuffix(":latest")

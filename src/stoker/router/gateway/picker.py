@@ -23,7 +23,6 @@ from stoker.router.gateway.parsing import ParsedRequest
 from stoker.router.placement.balancer import Balancer
 from stoker.router.remotes.connection import WorkerError
 from stoker.router.selection import GenerationPlacement, GenerationSelector, LoadSelector
-from stoker.server.ollama.names import match_name
 
 _FULL_SECONDS = 1  # for which a worker that has answered 429 is not picked: its Retry-After
 
@@ -80,10 +79,8 @@ class Picker:
                 return default_model(cards, parsed.kind)
             except RequestError:
                 return None
-        if parsed.is_ollama:
-            name = match_name(name, (each for worker in fleet for each in worker.models)) or name
-        elif parsed.kind != "tensor":
-            name = fleet.spelling_of(name)
+        if parsed.kind != "tensor":
+            name = fleet.spelling_of(name, parsed.is_ollama)
         if any(_has_model(worker, name, parsed.version) for worker in fleet):
             return name
         if any(worker.kind is None for worker in fleet):  # a client would give up on a 404

@@ -114,7 +114,11 @@ class PoolingRemote:
         )
         auto_truncate = request.auto_truncate or not is_known
         return replace(
-            request, model=model, max_tokens_per_doc=per_doc, auto_truncate=auto_truncate
+            request,
+            model=model,
+            inputs_name=None,  # the worker's route has the task's own name for them
+            max_tokens_per_doc=per_doc,
+            auto_truncate=auto_truncate,
         )
 
 

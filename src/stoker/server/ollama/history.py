@@ -4,18 +4,18 @@ from itertools import takewhile
 
 from msgspec.structs import replace
 
-from stoker.protocol.errors import RequestError
+from stoker.protocol.errors import RequestError, UnsupportedError
 from stoker.protocol.generator import Generator, ModelCard
 from stoker.protocol.request import (
     SYSTEM_ROLES,
     ChatPrompt,
     GenerationRequest,
-    Prompt,
     TokenPrompt,
     Truncation,
 )
 
 _ANSWERS_SHARE = 4  # truncation keeps up to a quarter of the context free
+_USUAL_ROOM = 2048  # tokens, for an answer with no num_predict
 
 
 async def after_context(
@@ -43,19 +43,30 @@ async def after_context(
     return replace(request, prompts=[TokenPrompt(context + turn[is_closed:])])
 
 
+def can_be_truncated(request: GenerationRequest) -> bool:
+    """A chat's last turn always stays, and so does all around a gap."""
+    (prompt,) = request.prompts
+    return (
+        len(_turn_starts(prompt)) > 1 if isinstance(prompt, ChatPrompt) else not request.is_infill
+    )
+
+
 async def truncated(
     generator: Generator, request: GenerationRequest, card: ModelCard
-) -> GenerationRequest:
-    """Leaves out a chat's oldest turns, or another prompt's first tokens, to make room."""
-    if card.max_model_len is None or request.is_infill:
-        return request
-    share = card.max_model_len // _ANSWERS_SHARE
-    limit = card.max_model_len - min(request.params.max_tokens or share, share)
+) -> tuple[GenerationRequest, int]:
+    """Leaves out a chat's oldest turns, or another prompt's first tokens, to make room.
+
+    Also returns the number of messages that it has left out.
+    """
+    if card.max_model_len is None or not can_be_truncated(request):
+        return request, 0
+    room = min(request.params.max_tokens or _USUAL_ROOM, card.max_model_len // _ANSWERS_SHARE)
+    limit = card.max_model_len - room
     (chat,) = request.prompts
     if not isinstance(chat, ChatPrompt):
-        return replace(request, truncation=Truncation(limit))
+        return replace(request, truncation=Truncation(limit)), 0
 
-    def from_message(start: int) -> Prompt:
+    def from_message(start: int) -> ChatPrompt:
         kept = [each for each in chat.messages[:start] if each["role"] in SYSTEM_ROLES]
         return replace(chat, messages=[*kept, *chat.messages[start:]])
 
@@ -63,16 +74,22 @@ async def truncated(
         try:
             return len(await generator.tokenize(card.name, from_message(start))) <= limit
         except RequestError as error:
-            if error.code != "context_length_exceeded":
-                raise
-            return False
+            # Another fault is for generation to report. Some workers can generate but not count.
+            return error.code != "context_length_exceeded"
+        except UnsupportedError:
+            return True
 
     if await fits(0):
-        return request
-    # Only a user's message begins a turn, so no result loses its call. The last turn always stays.
-    starts = [at for at, each in enumerate(chat.messages) if each["role"] == "user"] or [0]
+        return request, 0
+    starts = _turn_starts(chat)
     low, high = 0, len(starts) - 1
     while low < high:
         middle = (low + high) // 2
         low, high = (low, middle) if await fits(starts[middle]) else (middle + 1, high)
-    return replace(request, prompts=[from_message(starts[low])])
+    rest = from_message(starts[low])
+    return replace(request, prompts=[rest]), len(chat.messages) - len(rest.messages)
+
+
+def _turn_starts(chat: ChatPrompt) -> list[int]:
+    """Only a user's message begins a turn, so no result loses its call."""
+    return [at for at, each in enumerate(chat.messages) if each["role"] == "user"]

@@ -14,6 +14,7 @@ from stoker.protocol.errors import (
 )
 from stoker.protocol.generator import Generator
 from stoker.protocol.model_host import ModelHost
+from stoker.protocol.model_names import DEFAULT_TAG
 from stoker.protocol.stored import PullProgress
 from stoker.server.errors import describe_for_ollama
 from stoker.server.http_responses import (
@@ -27,7 +28,7 @@ from stoker.server.http_responses import (
 from stoker.server.json_routes import json_router
 from stoker.server.ollama import models
 from stoker.server.ollama.models import OllamaPullBody, OllamaShowBody
-from stoker.server.ollama.names import DEFAULT_TAG, find_model
+from stoker.server.ollama.names import find_model
 from stoker.version import VERSION
 
 # The release of Ollama whose API this is. Clients turn features off below some version.

@@ -12,9 +12,10 @@ from stoker.protocol.generator import ModelCard
 from stoker.protocol.model_host import LoadedModel, ModelDescription
 from stoker.protocol.stored import PullProgress, StoredModel
 from stoker.server.ollama.names import listed_name
-from stoker.server.ollama.options import FOREVER_SECONDS
 from stoker.server.ollama.response import timestamp
 from stoker.server.validation import Body
+
+_FOREVER_SECONDS = 2**63 / 1e9  # the longest duration that Ollama has, about 292 years
 
 
 class _NamingBody(Body):
@@ -55,7 +56,7 @@ def tag_entry(model: StoredModel, served: Collection[str]) -> Json:
 def process_entry(model: LoadedModel, served: Collection[str]) -> Json:
     entry = tag_entry(model.stored, served)
     del entry["modified_at"]
-    never = time.time() + FOREVER_SECONDS  # as Ollama has it, whose CLI then says "Forever"
+    never = time.time() + _FOREVER_SECONDS  # as Ollama has it, whose CLI then says "Forever"
     return entry | {
         "size": model.memory_bytes,
         "size_vram": model.accelerator_bytes,

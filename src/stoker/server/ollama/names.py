@@ -1,27 +1,15 @@
-"""Models' names as Ollama's clients write them: in any case, and with or without `:latest`."""
+"""The names that models are listed under, and the model that a request's name stands for."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 
 from stoker.protocol.errors import UnknownModelError
 from stoker.protocol.generator import Generator, ModelCard
-
-DEFAULT_TAG = ":latest"
-
-
-def with_tag(name: str) -> str:
-    return name if ":" in name.rpartition("/")[2] else name + DEFAULT_TAG
+from stoker.protocol.model_names import match_name, with_tag
 
 
 def listed_name(name: str, served: Collection[str]) -> str:
     """The name with a tag, unless that would be another model's."""
     return name if with_tag(name) in served else with_tag(name)
-
-
-def match_name(given: str, served: Iterable[str]) -> str | None:
-    """The served name that is meant. One that is spelt exactly so comes first."""
-    wanted = with_tag(given)
-    alike = [name for name in served if with_tag(name).lower() == wanted.lower()]
-    return min(alike, key=lambda name: (name != given, with_tag(name) != wanted), default=None)
 
 
 def find_model(generator: Generator, given: str | None) -> ModelCard:

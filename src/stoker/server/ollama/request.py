@@ -7,11 +7,12 @@ from pydantic import Field, SkipValidation
 
 from stoker.protocol.client_json import Json
 from stoker.protocol.errors import RequestError
+from stoker.protocol.keep_alive import parse_keep_alive
 from stoker.protocol.request import ChatPrompt, GenerationRequest, Prompt
 from stoker.protocol.sampling_params import SamplingParams
 from stoker.server.conversations import effort_kwargs, tool_use
 from stoker.server.ollama.messages import MESSAGE, chat_messages, content
-from stoker.server.ollama.options import Options, keep_alive_seconds
+from stoker.server.ollama.options import Options
 from stoker.server.openai import fields
 from stoker.server.openai.request import LogprobCount, TokenIds, completion_prompt
 from stoker.server.validation import Body, Objects
@@ -28,7 +29,7 @@ class OllamaBody(Body):
 
     @property
     def keep_alive_seconds(self) -> float | None:
-        return keep_alive_seconds(self.keep_alive)
+        return None if self.keep_alive == "" else parse_keep_alive(self.keep_alive)
 
     @property
     def is_empty(self) -> bool:
@@ -107,6 +108,7 @@ class OllamaChatBody(OllamaGenerationBody):
 
     messages: Objects = Field(default=[])
     tools: Objects = Field(default=[])
+    truncate: bool = True  # Ollama's clients send a whole history, and most have no such setting
 
     @property
     def is_empty(self) -> bool:

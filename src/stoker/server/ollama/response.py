@@ -30,6 +30,7 @@ class OllamaWriter(ABC):
     """The `ResponseWriter` that chat and generate share. Its clock starts when it is made."""
 
     def __init__(self, model: str) -> None:
+        self.dropped_messages = 0  # by `truncate`
         self._model = model
         self._counter = UsageCounter()
         self._arrived_at = self._first_token_at = self._last_token_at = time.monotonic()
@@ -106,7 +107,7 @@ class OllamaWriter(ABC):
             "prompt_eval_duration": nanoseconds(self._first_token_at - ready_at) or 1,
             "eval_count": usage.completion_tokens,
             "eval_duration": nanoseconds(self._last_token_at - self._first_token_at) or 1,
-        }
+        } | _if_any(dropped_messages=self.dropped_messages)
 
     @abstractmethod
     def _content(self, delta: Delta) -> Json: ...

@@ -1,5 +1,6 @@
 """The routes under /api that run a model. They include those that manage models."""
 
+import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -28,7 +29,7 @@ from stoker.server.ollama.embeddings import (
     OllamaEmbeddingsBody,
     pool_on_any_worker,
 )
-from stoker.server.ollama.history import after_context, truncated
+from stoker.server.ollama.history import after_context, can_be_truncated, truncated
 from stoker.server.ollama.model_routes import model_routes
 from stoker.server.ollama.names import find_model
 from stoker.server.ollama.request import (
@@ -44,6 +45,8 @@ from stoker.server.ollama.response import (
 )
 from stoker.server.output_room import generate_within_context
 from stoker.utils.lanes import off_loop_if_large
+
+logger = logging.getLogger(__name__)
 
 
 def ollama_routes(generator: Generator, pooler: Pooler, host: ModelHost) -> APIRouter:
@@ -103,12 +106,16 @@ async def _generate(
     @asynccontextmanager
     async def start() -> AsyncIterator[Generation]:
         request = given
-        if (context or body.truncate) and not card.is_loaded:  # they need its tokens and context
+        must_count = context or (body.truncate and can_be_truncated(given))
+        if must_count and not card.is_loaded:  # which settles its context length
             writer.add_load(await host.load(card.name, keep_alive or None))
         if context:
             request = await after_context(generator, request, context)
         if body.truncate:
-            request = await truncated(generator, request, generator.model(card.name))
+            request, num_dropped = await truncated(generator, request, generator.model(card.name))
+            if num_dropped:
+                logger.warning("Left out a chat's %d oldest messages, to make room", num_dropped)
+                writer.dropped_messages = num_dropped
         async with generate_within_context(generator, request) as generation:
             writer.add_load(generation.load_seconds)
             yield generation
