@@ -9,7 +9,7 @@ from support.mock_openai import MockOpenAI
 from support.routing import COMPLETIONS, Router
 
 import stoker
-from stoker.cli.server_options import _origins
+from stoker.cli.server_options import _listed
 from stoker.config.server import ServerConfig
 from stoker.server.middleware.auth import warn_if_exposed
 
@@ -84,7 +84,7 @@ def test_preflights_need_no_key_and_every_answer_can_be_read():
     ],
 )
 def test_origins_are_read_as_people_type_them(given):
-    config = ServerConfig(allowed_origins=_origins(given))
+    config = ServerConfig(allowed_origins=_listed("allowed_origins", given))
     assert config.allowed_origins == ("https://a.example", "http://[::1]:3000")
 
 
@@ -93,7 +93,7 @@ def test_origins_are_read_as_people_type_them(given):
 )
 def test_what_could_never_match_is_refused(given):
     with pytest.raises(stoker.StokerError, match="--allowed-origins"):
-        ServerConfig(allowed_origins=_origins([given]))
+        ServerConfig(allowed_origins=_listed("allowed_origins", [given]))
 
 
 @pytest.mark.parametrize(
