@@ -16,7 +16,7 @@ from stoker.protocol.request import GenerationRequest, Prompt, has_images
 from stoker.protocol.tasks import check_task, default_model, serves
 from stoker.router.dispatch import Dispatcher
 from stoker.router.fleet.fleet import Fleet
-from stoker.router.fleet.worker import ServedModel
+from stoker.router.fleet.served_models import ServedModel
 from stoker.router.image_estimates import takes_images, with_stand_ins
 from stoker.router.metrics import RouterMetrics
 from stoker.router.placement.balancer import Balancer

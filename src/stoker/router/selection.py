@@ -11,7 +11,8 @@ from stoker.protocol.errors import RequestError, StokerError
 from stoker.protocol.generator import ModelCard
 from stoker.protocol.request import GenerationRequest, Prompt
 from stoker.router.dispatch import Placement, Shortlist, all_lowest
-from stoker.router.fleet.worker import RequestKind, ServedModel, Worker
+from stoker.router.fleet.served_models import ServedModel
+from stoker.router.fleet.worker import RequestKind, Worker
 from stoker.router.image_estimates import takes_images
 from stoker.router.placement.balancer import Balancer, Lease, RequestInfo
 from stoker.router.placement.kv_index.keys import PromptKeys

@@ -3,29 +3,26 @@
 import asyncio
 import logging
 import ssl
-import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import Literal, get_args
 
-from stoker.protocol.errors import RequestError, StokerError
+from stoker.protocol.errors import StokerError
 from stoker.protocol.generator import ModelCard
-from stoker.protocol.kv_events.events import CacheId
 from stoker.protocol.worker_protocol import LIVE_PATH, WorkerStatus
 from stoker.router.fleet.address import Address
-from stoker.router.placement.kv_events.feed import EventFeed
+from stoker.router.fleet.served_models import ServedModel, ServedModels
 from stoker.router.placement.kv_events.subscriber import Listener
 from stoker.router.placement.kv_index.index import KVIndex
 from stoker.router.placement.target import Target
 from stoker.router.remotes.auth import WorkerKeys
-from stoker.router.remotes.base import FIRST_RELEASE, EventSubscriber, Remote
+from stoker.router.remotes.base import FIRST_RELEASE, Remote
 from stoker.router.remotes.connection import (
     Connection,
     MissingRouteError,
     WorkerBusyError,
     WorkerFullError,
-    WorkerLoadError,
     WorkerTimeoutError,
 )
 from stoker.router.remotes.foreign import ForeignRemote
@@ -33,13 +30,12 @@ from stoker.router.remotes.model_host import HostRemote
 from stoker.router.remotes.pooling import PoolingRemote
 from stoker.router.remotes.stoker import StokerRemote
 from stoker.router.remotes.tensors import TensorRemote
-from stoker.router.tokenization import PromptTokenizer, PseudoTokenizer, RendererCache
+from stoker.router.tokenization import RendererCache
 from stoker.utils.logs import request_id
 
 logger = logging.getLogger(__name__)
 
 _TIMEOUTS_TO_EJECT = 2  # one may be the router's own stall
-_FIRST_EVENTS_SECONDS = 2
 _MIN_CHECK_GAP_SECONDS = 0.05
 
 # Requests that are placed by load alone. "other" is what only a gateway sends, such as /v1/models.
@@ -68,34 +64,11 @@ class InFlight:
     last_turn: int = 0  # higher for a worker that was chosen more recently
 
 
-@dataclass(frozen=True, eq=False)
-class ServedModel:
-    """One of a worker's language models, until it is unloaded or the worker is ejected.
-
-    One that is not loaded has a target with no cache, on which its first requests are counted.
-    """
-
-    worker: "Worker"
-    remote: Remote
-    tokenizer: PromptTokenizer
-    targets: list[Target]  # by data-parallel rank
-    own_feeds: list[EventFeed]  # the router's subscriptions, by rank
-    names: list[str] = field(default_factory=list)  # with its aliases and adapters
-    load_id: str = ""
-    is_loaded: bool = True
-    subscriptions: list[asyncio.Task[None]] = field(default_factory=list)  # which fill own_feeds
-
-    @property
-    def kind(self) -> str:
-        return self.remote.kind
-
-
 class Worker:
     def __init__(self, address: Address, keys: WorkerKeys, context: FleetContext) -> None:
         self.address = address
         self.url = address.url
-        self.served_models: list[ServedModel] = []  # none while it is ejected
-        self.unloaded_models: list[ServedModel] = []  # likewise; those that a request would load
+        self._served = ServedModels(self, context)
         self.claimed_at: dict[str, float] = {}  # when it was last chosen to load each model
         self.problem: str | None = "it has not been checked yet"
         self.kind: str | None = None
@@ -113,7 +86,6 @@ class Worker:
         self._remote: Remote | None = None  # None while it is ejected
         self._is_retired = False
         self._identity: tuple[str, ...] = ()
-        self._subscriptions: set[asyncio.Task[None]] = set()
         self._next_check = asyncio.Event()  # set when the next check to begin has ended
         self._num_timeouts = 0
         self._check_now = asyncio.Event()
@@ -129,8 +101,14 @@ class Worker:
         return [target for served in self.language_models for target in served.targets]
 
     @property
+    def served_models(self) -> list[ServedModel]:
+        """The language models that are loaded. None while it is ejected."""
+        return self._served.loaded
+
+    @property
     def language_models(self) -> list[ServedModel]:
-        return [*self.served_models, *self.unloaded_models]
+        """With those that a request would load."""
+        return [*self._served.loaded, *self._served.unloaded]
 
     @property
     def is_model_host(self) -> bool:
@@ -188,15 +166,7 @@ class Worker:
         await self._next_check.wait()
 
     async def fetch_tokenizer(self, served: ServedModel) -> None:
-        """Gives a model that is not loaded its tokenizer, for which the worker loads no weights."""
-        if (card := self.models.get(served.names[0])) is None:
-            return
-        status = WorkerStatus([card], tokenizer=uuid.uuid4().hex)
-        tokenizer = await served.remote.tokenizer(status, self._context.renderers)
-        self.unloaded_models = [
-            replace(each, tokenizer=tokenizer) if each is served else each
-            for each in self.unloaded_models
-        ]
+        await self._served.fetch_tokenizer(served)
 
     def eject(self, problem: str) -> None:
         """Stops new requests. Those in flight go on: a worker that is draining will finish them."""
@@ -256,7 +226,7 @@ class Worker:
             if _identity(status) == self._identity:
                 await self.tensors.refresh(status.tensor_models)
                 known = self._weights()
-                pairs = await self._follow_loads(remote, status)
+                pairs = await self._served.follow_loads(remote, status)
                 if self._remote is not remote:  # a request has ejected it meanwhile
                     self._withdraw()
                     return
@@ -264,7 +234,7 @@ class Worker:
                 for served, part in pairs:
                     count = own.get(served)
                     num_own = part.num_sequences if count is None else count + self.num_started
-                    self._update_served(served, part, num_own)
+                    self._served.update(served, part, num_own)
                 if self._weights() != known:  # a model or an adapter has come or gone
                     logger.info("Worker %s now serves %s", self.url, self._describe_models())
                     self._context.on_new_models(self)
@@ -273,22 +243,6 @@ class Worker:
         remote, status = await self._identify()
         if not self._is_retired:  # it is then checked only so that a freeze ends its requests
             await self._admit(remote, status)
-
-    async def _follow_loads(
-        self, remote: Remote, status: WorkerStatus
-    ) -> list[tuple[ServedModel, WorkerStatus]]:
-        """Each loaded model with its status. Those known already keep their feeds and load."""
-        if status.on_demand is None:
-            return list(zip(self.served_models, status.language_models, strict=False))
-        known = {served.load_id: served for served in self.served_models}
-        pairs = []
-        for part in status.language_models:
-            try:
-                served = known.get(part.load_id) or await self._served_model(remote, part)
-            except (MissingRouteError, WorkerLoadError, RequestError):
-                continue  # it has gone again, and its files too; the others are not at fault
-            pairs.append((served, part))
-        return pairs
 
     async def _identify(self) -> tuple[Remote, WorkerStatus]:
         remote: Remote = StokerRemote(self._connection, self.check_soon)
@@ -301,9 +255,11 @@ class Worker:
     async def _admit(self, remote: Remote, status: WorkerStatus) -> None:
         await self.tensors.refresh(status.tensor_models)
         if status.on_demand:
-            served_models = [served for served, _ in await self._follow_loads(remote, status)]
+            served_models = [
+                served for served, _ in await self._served.follow_loads(remote, status)
+            ]
         else:
-            served_models = [await self._served_model(remote, p) for p in status.language_models]
+            served_models = [await self._served.connect(remote, p) for p in status.language_models]
         if self._is_retired:
             return
         self.kind, self._identity = remote.kind, _identity(status)
@@ -327,11 +283,7 @@ class Worker:
         return {name: card.weights for name, card in self.models.items()}
 
     def _set_status(self, remote: Remote, status: WorkerStatus, loaded: list[ServedModel]) -> None:
-        earlier = {served.names[0]: served for served in self.language_models}
-        earlier_cards = self.models
-        for served in self.served_models:
-            if served not in loaded:
-                self._forget_cache(served)
+        self._served.set_models(remote, loaded, status.unloaded)
         self.last_status = status
         self.pooling = PoolingRemote(self._connection, self.kind, status)
         self.models = {card.name: card for card in status.cards}
@@ -342,94 +294,10 @@ class Worker:
         self.claimed_at = {
             name: at for name, at in self.claimed_at.items() if not self.has_loaded(name)
         }
-        self.served_models, self.unloaded_models = loaded, []
-        for card in status.unloaded:
-            if card.task == "generate" and card.parent is None:
-                before = earlier.get(card.name)
-                if before and not before.is_loaded and earlier_cards[card.name] != card:
-                    before = None  # its files have changed
-                served = self._unloaded_model(remote, before)
-                served.names[:] = [
-                    c.name for c in status.unloaded if card.name in (c.name, c.parent)
-                ]
-                self.unloaded_models.append(served)
-
-    def _unloaded_model(self, remote: Remote, before: ServedModel | None) -> ServedModel:
-        """It keeps any tokenizer that it had, which would be slow to fetch again at each load."""
-        if before and not before.is_loaded:
-            return before
-        tokenizer = before.tokenizer if before else PseudoTokenizer()
-        return ServedModel(self, remote, tokenizer, [Target(None, None, 0)], [], is_loaded=False)
-
-    def _forget_cache(self, served: ServedModel) -> None:
-        for task in served.subscriptions:
-            task.cancel()
-        for feed in served.own_feeds:
-            feed.restart()
-
-    async def _served_model(self, remote: Remote, status: WorkerStatus) -> ServedModel:
-        tokenizer = await remote.tokenizer(status, self._context.renderers)
-        subscribers, name = await remote.event_subscribers(status), status.models[0].name
-        # An earlier load's feed has the same cache in the index, so it must end first.
-        for earlier in self.served_models:
-            if earlier.names[0] == name:
-                self._forget_cache(earlier)
-                earlier.own_feeds.clear()
-        feeds, tasks = await self._subscribe(subscribers, name)
-        ranks = range(max(len(feeds), self.address.ranks))
-        targets = [Target(status.block_size, status.cache_tokens, rank) for rank in ranks]
-        served = ServedModel(
-            self, remote, tokenizer, targets, feeds, [], status.load_id, True, tasks
-        )
-        self._update_served(served, status, num_own=0)
-        return served
-
-    async def _subscribe(
-        self, event_subscribers: Sequence[EventSubscriber], model: str
-    ) -> tuple[list[EventFeed], list[asyncio.Task[None]]]:
-        """At admission, waits briefly for the snapshot, so that a first request is placed well."""
-        feeds, tasks = [], []
-        for rank, subscribe in enumerate(event_subscribers):
-            feed = EventFeed(self._context.index, CacheId(self.url, model, rank))
-            feeds.append(feed)
-            tasks.append(task := asyncio.create_task(self._run_subscriber(subscribe, feed)))
-            self._subscriptions.add(task)
-            task.add_done_callback(self._subscriptions.discard)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_FIRST_EVENTS_SECONDS):
-                while not (self.is_up or all(feed.is_connected for feed in feeds)):
-                    await asyncio.sleep(0.01)
-        return feeds, tasks
-
-    async def _run_subscriber(self, subscribe: EventSubscriber, feed: EventFeed) -> None:
-        try:
-            await subscribe(feed)
-        except StokerError as error:
-            logger.warning("Worker %s has no KV events: %s", self.url, error)
-
-    def _update_served(self, served: ServedModel, status: WorkerStatus, num_own: int) -> None:
-        """`num_own` is the most sequences from this router that `status` can include."""
-        served.names[:] = (card.name for card in status.models)
-        num_others = max(status.num_sequences - num_own, 0)
-        for target in served.targets:
-            target.load.num_other_sequences = num_others / len(served.targets)
-            # Events match no pseudo-tokens, and would only displace the approximate cache.
-            if not isinstance(served.tokenizer, PseudoTokenizer):
-                target.feed = self._feed(served, target.rank)
-
-    def _feed(self, served: ServedModel, rank: int) -> EventFeed | None:
-        """The router's subscription to the rank, or else what it publishes to the listener."""
-        own = served.own_feeds[rank] if rank < len(served.own_feeds) else None
-        if (own and own.is_connected) or (listener := self._context.listener) is None:
-            return own
-        pods = self.address.pod_names
-        heard = (listener.feed(CacheId(pod, name, rank)) for pod in pods for name in served.names)
-        return next(filter(None, heard), own)
 
     def _withdraw(self) -> None:
-        for task in self._subscriptions:
-            task.cancel()
-        self._remote, self.served_models, self.unloaded_models = None, [], []
+        self._remote = None
+        self._served.clear()
         if not self._is_retired:  # another may have joined under its URL since
             self._context.index.clear_pod(self.url)
 

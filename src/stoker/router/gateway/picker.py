@@ -17,7 +17,8 @@ from stoker.protocol.generator import Route
 from stoker.protocol.tasks import default_model
 from stoker.router.dispatch import Dispatch, Dispatcher, Placement, Shortlist
 from stoker.router.fleet.fleet import Fleet
-from stoker.router.fleet.worker import ServedModel, Worker
+from stoker.router.fleet.served_models import ServedModel
+from stoker.router.fleet.worker import Worker
 from stoker.router.gateway.endpoints import Endpoints
 from stoker.router.gateway.parsing import ParsedRequest
 from stoker.router.placement.balancer import Balancer
