@@ -19,6 +19,7 @@ from stoker.entrypoints.server import Server
 from stoker.multimodal.fetch import ImageFetcher
 from stoker.protocol.errors import ForbiddenError, StokerError
 from stoker.protocol.kv_events.publisher import Publisher, PublisherConfig
+from stoker.runtime.adapter_loader import AdapterLoader
 from stoker.runtime.lora_modules import plan_lora_modules
 from stoker.runtime.model_plan import ModelPlan, errors_naming, plan_model
 from stoker.runtime.registry import ModelRegistry
@@ -116,7 +117,7 @@ def _add_models(server: Server, config: LanguageConfig) -> ModelRegistry:
         logger.warning("Every client may download models from the Hub to this machine's disk")
     if any(model.engine.enable_lora for model in config.models):
         logger.warning("Every client may load LoRA adapters, from any folder or from the hub")
-        server.app.include_router(lora_routes(models))
+        server.app.include_router(lora_routes(AdapterLoader(models)))
     else:
         off = "loading and unloading adapters is off; --allow-runtime-lora-updating turns it on"
         server.app.include_router(closed_lora_routes(partial(ForbiddenError, off)))

@@ -1,9 +1,8 @@
 """The model registry: all of a process's language models and pooling models, by name."""
 
 import asyncio
-import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import aclosing, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,12 +10,10 @@ import msgspec
 from prometheus_client import CollectorRegistry
 
 from stoker.checkpoint.store import find_stored
-from stoker.config.lora import LoRAModule
 from stoker.config.on_demand import OnDemandConfig
 from stoker.config.server import ServerConfig
 from stoker.protocol.errors import (
     ForbiddenError,
-    RequestError,
     UnavailableError,
     UnknownModelError,
 )
@@ -30,7 +27,6 @@ from stoker.protocol.tasks import RequestTask, check_task, default_model
 from stoker.protocol.worker_protocol import WorkerStatus
 from stoker.runtime.generation.worker import LLMWorker
 from stoker.runtime.loader import load_models, start_worker
-from stoker.runtime.lora_modules import locate_module
 from stoker.runtime.metric_families import MetricFamilies
 from stoker.runtime.model_plan import ModelPlan
 from stoker.runtime.model_thread import ModelThread
@@ -41,8 +37,6 @@ from stoker.runtime.pooling.worker import PoolingWorker
 from stoker.runtime.watchdog import Watchdog
 from stoker.runtime.worker import ModelWorker, WorkerContext
 from stoker.text.description import describe
-
-logger = logging.getLogger(__name__)
 
 
 class _InUse(NamedTuple):
@@ -74,7 +68,6 @@ class ModelRegistry:
         if on_demand is not None:
             self._on_demand = OnDemandModels(on_demand, self._context, shares_events)
         self._is_ready = False
-        self._reading = asyncio.Lock()  # one adapter at a time, which bounds threads and memory
 
     def start(
         self,
@@ -93,46 +86,13 @@ class ModelRegistry:
             self._on_demand.start(sum(worker.host_cache_bytes for worker in self._named))
         self._is_ready = True
 
-    async def load_adapter(self, module: LoRAModule, replaces: bool) -> None:
-        """Reads it on another thread. If that fails, any adapter of its name stays as it was."""
-        name = module.name
-        async with self._reading:
-            self._check_ready()
-            bases = {each: each.base_names for each in self._named if isinstance(each, LLMWorker)}
-            holder = next((each for each in bases if name in each.adapters), None)
-            if holder is None and any(card.name == name for card in self.models()):
-                raise RequestError(f"{name!r} is the name of a model", "lora_name")
-            if holder is not None and not replaces:
-                raise RequestError(
-                    f"the adapter {name!r} is loaded already; load_inplace replaces it", "lora_name"
-                )
-            base, files = await asyncio.to_thread(locate_module, module, bases)
-            limit = base.adapter_reader.config.max_cpu_loras
-            if len(base.adapters.keys() - {name}) >= limit:
-                raise RequestError(
-                    f"the model holds its limit of {limit} adapters; unload one, or raise "
-                    "--max-cpu-loras"
-                )
-            adapter = await asyncio.to_thread(base.adapter_reader.read, name, files)
-            if holder is not None:
-                holder.remove_adapter(name)
-            base.add_adapter(adapter)
+    @property
+    def named_language_models(self) -> list[LLMWorker]:
+        self._check_ready()
+        return [each for each in self._named if isinstance(each, LLMWorker)]
 
-    def unload_adapter(self, name: str) -> None:
-        """Its memory is freed when the last request that uses it has ended."""
-        holder = self._find(name, None)[0] if name else None
-        if not isinstance(holder, LLMWorker) or name not in holder.adapters:
-            raise RequestError(f"{name!r} is no adapter that can be unloaded", "lora_name")
-        holder.remove_adapter(name)
-        logger.info("Unloaded the LoRA adapter %r", name)
-
-    @asynccontextmanager
-    async def watched(self) -> AsyncIterator[None]:
-        watcher = asyncio.create_task(self._watch())
-        try:
-            yield
-        finally:
-            watcher.cancel()
+    def watched(self) -> AbstractAsyncContextManager[None]:
+        return self._watchdog.watching(self._fail_requests)
 
     def drain(self) -> None:
         """On the event loop, when the server stops taking requests."""
@@ -325,16 +285,6 @@ class ModelRegistry:
             raise UnavailableError("the model is still loading")
         if problem := self._watchdog.problem:
             raise UnavailableError(problem)
-
-    async def _watch(self) -> None:
-        while True:
-            await asyncio.sleep(self._watchdog.interval)
-            known = self._watchdog.problem
-            self._watchdog.look()
-            if problem := self._watchdog.problem:
-                if not known:
-                    logger.error("Health checks fail until it moves again: %s", problem)
-                self._fail_requests(problem)
 
     def _fail_requests(self, problem: str) -> None:
         for worker in self._workers():

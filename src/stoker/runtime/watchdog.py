@@ -1,9 +1,15 @@
 """Tells an engine that is stuck from one that is only slow."""
 
+import asyncio
+import logging
 import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 
 from stoker.config.server import BUSY_STEP_FACTOR
 from stoker.runtime.model_thread import ModelThread
+
+logger = logging.getLogger(__name__)
 
 _LOOKS = 4  # in one timeout
 _MIN_CPU_SHARE = 0.05  # of a core, which computing exceeds even on a crowded machine
@@ -28,6 +34,26 @@ class Watchdog:
     def problem(self) -> str | None:
         """Why the health checks must fail. It is None again as soon as the step ends."""
         return self._problem if self._thread.awaited_step == self._step else None
+
+    @asynccontextmanager
+    async def watching(self, on_stuck: Callable[[str], None]) -> AsyncIterator[None]:
+        """`on_stuck` is given the problem at each look that finds one."""
+
+        async def watch() -> None:
+            while True:
+                await asyncio.sleep(self.interval)
+                known = self.problem
+                self.look()
+                if problem := self.problem:
+                    if not known:
+                        logger.error("Health checks fail until it moves again: %s", problem)
+                    on_stuck(problem)
+
+        watcher = asyncio.create_task(watch())
+        try:
+            yield
+        finally:
+            watcher.cancel()
 
     def look(self) -> None:
         """To be called each `interval` on the event loop, whose own CPU time does not count."""
