@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from huggingface_hub import constants
+
 MODEL = "acme/tiny"
 
 
@@ -20,6 +22,9 @@ class Hub:
     refused: dict[str, int] = field(default_factory=dict)  # a status, by file
     stalls: bool = False  # in the middle of the weights
     has_ranges: bool = True
+    max_range_bytes: int | None = None  # after which the connection breaks
+    etags: dict[str, str] = field(default_factory=dict)  # by file, in place of its SHA-1
+    version: str = ""  # another gives each branch a new commit
     range_bytes: int = 0  # sent in all; such requests are not among the downloads
     downloads: list[str] = field(default_factory=list)
     closed: threading.Event = field(default_factory=threading.Event)
@@ -39,6 +44,20 @@ def serve_hub(folder):
             server.shutdown()
 
 
+def use_hub(hub, cache, monkeypatch):
+    """In this process, where the library has read its variables already."""
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
+    settings = {
+        "ENDPOINT": hub.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": template,
+        "HF_HUB_CACHE": str(cache),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+    }
+    for name, value in settings.items():
+        monkeypatch.setattr(constants, name, value)
+
+
 def _digest(data):
     return hashlib.sha1(data).hexdigest()
 
@@ -53,10 +72,11 @@ class _Handler(BaseHTTPRequestHandler):
         if route is None or (hub.is_mirror and route[1] != "resolve"):
             return self._refuse(404, "RepoNotFound")
         kind, revision, name = route[1], route[2] or "main", route[3]
-        branches = [key for key in hub.revisions if revision in (key, _digest(key.encode()))]
+        commits = {key: _digest((key + hub.version).encode()) for key in hub.revisions}
+        branches = [key for key in hub.revisions if revision in (key, commits[key])]
         if not branches:
             return self._refuse(404, "RevisionNotFound")
-        files, commit = hub.revisions[branches[0]], _digest(branches[0].encode())
+        files, commit = hub.revisions[branches[0]], commits[branches[0]]
         if kind == "tree":
             tree = [
                 {"type": "file", "path": path, "size": len(data), "oid": _digest(data)}
@@ -76,15 +96,15 @@ class _Handler(BaseHTTPRequestHandler):
             asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
         ):
             start, data = int(asked[1]), files[name][int(asked[1]) : int(asked[2]) + 1]
-            hub.range_bytes += len(data)
+            hub.range_bytes += len(sent := data[: hub.max_range_bytes])
             span = f"bytes {start}-{start + len(data) - 1}/{len(files[name])}"
-            return self._reply(206, data, {"Content-Range": span})
+            return self._reply(206, sent, {"Content-Range": span, "Content-Length": len(data)})
         if self.command == "GET":
             hub.downloads.append(name)
             if hub.stalls and name.endswith(".safetensors"):
                 return hub.closed.wait()
-        headers = {"X-Repo-Commit": commit, "ETag": f'"{_digest(files[name])}"'}
-        return self._reply(200, files[name], headers)
+        etag = hub.etags.get(name) or _digest(files[name])
+        return self._reply(200, files[name], {"X-Repo-Commit": commit, "ETag": f'"{etag}"'})
 
     do_HEAD = do_GET
 

@@ -17,8 +17,9 @@ def cache_model(cache, name, folder, version="main"):
 
 
 class OnDemandServer(Server):
-    def __init__(self, cache, *flags, hub=None, **options):
-        env = {"HF_HUB_CACHE": cache, "OLLAMA_MODELS": cache / "none", "STOKER_BACKEND": "native"}
+    def __init__(self, cache, *flags, hub=None, ollama=None, **options):
+        env = {"HF_HUB_CACHE": cache, "STOKER_BACKEND": "native"}
+        env |= {"OLLAMA_MODELS": ollama or cache / "none"}
         env |= {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": 0} if hub else {"HF_HUB_OFFLINE": 1}
         super().__init__("--kv-cache-tokens", 1024, "--no-calibration", *flags, env=env, **options)
 

@@ -15,6 +15,7 @@ from stoker.cli.run_batch import run_batch
 from stoker.cli.serve import serve
 from stoker.cli.server_options import with_process_options
 from stoker.cli.simulate import simulate
+from stoker.cli.store import list_models, ps, pull, rm
 from stoker.cli.triton_worker import triton_worker
 from stoker.protocol.errors import StokerError
 from stoker.utils.host import check_platform
@@ -56,7 +57,9 @@ app = typer.Typer(
 )
 for server in (serve, route, triton_worker, run_batch):
     app.command(cls=Command)(with_process_options(server))
-for command in (chat, models, bench, simulate, doctor):
+for name, command in {"chat": chat, "pull": pull, "list": list_models, "rm": rm, "ps": ps}.items():
+    app.command(name, cls=Command)(command)
+for command in (models, bench, simulate, doctor):
     app.command(cls=Command)(command)
 app.add_typer(buckets, name="buckets")
 

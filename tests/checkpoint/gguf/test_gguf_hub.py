@@ -2,7 +2,7 @@
 
 import pytest
 from huggingface_hub import constants
-from support.hub import MODEL, serve_hub
+from support.hub import MODEL, serve_hub, use_hub
 
 from stoker.checkpoint.loader import locate
 from stoker.protocol.errors import StokerError
@@ -17,16 +17,7 @@ def hub(tiny_gguf, changed, tmp_path, monkeypatch):
     with serve_hub(tiny_gguf.parent) as hub:
         files = hub.revisions["main"] = dict.fromkeys(NAMES + OTHERS, tiny_gguf.read_bytes())
         files |= {f"Q8_0/{path.name}": path.read_bytes() for path in first.parent.iterdir()}
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
-        settings = {
-            "ENDPOINT": hub.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": template,
-            "HF_HUB_CACHE": str(tmp_path / "hub"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        }
-        for name, value in settings.items():
-            monkeypatch.setattr(constants, name, value)
+        use_hub(hub, tmp_path / "hub", monkeypatch)
         monkeypatch.setenv("STOKER_CACHE_DIR", str(tmp_path / "cache"))
         monkeypatch.setattr("stoker.checkpoint.gguf.parts._FIRST_REQUEST_BYTES", 4096)
         yield hub

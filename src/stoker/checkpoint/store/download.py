@@ -11,7 +11,7 @@ import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import BinaryIO
 
@@ -22,9 +22,8 @@ from stoker.utils.units import format_bytes
 
 OnProgress = Callable[[PullProgress], object]
 
-PARTIAL_SUFFIX = (
-    ".stoker-v1.incomplete"  # the library knows the last part, and passes such files over
-)
+# The library knows the last part, and passes such files over.
+PARTIAL_SUFFIX = ".stoker-v1.incomplete"
 _MAX_NAME_LENGTH = 160  # with an ETag and the suffix, within the 255 bytes of a file's name
 _ETAG = re.compile(r"[\w-]{1,64}", re.ASCII)
 _REPORT_SECONDS = 0.1
@@ -60,6 +59,17 @@ def download(repository: str, snapshot: Path, file: str, on_progress: OnProgress
         except OSError as error:
             raise StokerError(f"cannot write {file} in {blob.parent}: {error.strerror}") from None
     download_file(repository, commit, file)
+    _remove_abandoned(repository, file)
+
+
+def _remove_abandoned(repository: str, file: str) -> None:
+    """Partial downloads of the file's earlier versions, which no pull would ever go on with."""
+    for path, name in unfinished_files(repository).items():
+        # An embedder's dense layers have the same name as its weights, in subfolders.
+        if name == (file if file.endswith(".safetensors") else PurePosixPath(file).name):
+            with suppress(OSError), path.open("rb") as partial:
+                fcntl.flock(partial, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                path.unlink()
 
 
 def _reporter(on_progress: OnProgress, file: str, etag: str, size: int) -> Callable[[int], None]:

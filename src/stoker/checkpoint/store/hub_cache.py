@@ -1,6 +1,7 @@
 """Which models the Hub's cache holds, and which files make up each."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -20,6 +21,7 @@ from stoker.protocol.errors import StokerError
 from stoker.protocol.stored import StoredModel
 
 _HOST = re.compile(r"^(https?://)?(hf|huggingface)\.co/", re.IGNORECASE)
+_SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.safetensors|\.gguf)")
 _TOKENIZER_FILES = ("tokenizer.json", "tekken.json", "vocab.txt")
 
 
@@ -62,6 +64,14 @@ def models_in(repository: str) -> Iterator[StoredModel]:
                 seen.add(tag.lower())
                 with suppress(StokerError, OSError):
                     yield _gguf_model(f"{repository}:{tag}", snapshot, file, files)
+
+
+def lone_shards(repository: str) -> list[str]:
+    """The latest snapshot's parts of split models that lack other parts."""
+    files = (file for each in cached_snapshots(repository, None)[:1] for file in cached_files(each))
+    shards = list(filter(None, map(_SHARD.fullmatch, files)))
+    counts = Counter(shard.groups() for shard in shards)
+    return [shard[0] for shard in shards if counts[shard.groups()] < int(shard[2])]
 
 
 def needed_files(checkpoint: Checkpoint) -> list[Path]:

@@ -36,20 +36,20 @@ def why_not_served(name: str) -> str | None:
     if manifest := ollama_manifest(name):
         return _fault(manifest)
     repository = hub_cache.parse_name(name).repository
-    if repository in hub_cache.repositories() and unfinished_files(repository):
-        return _unfinished(repository)
-    return None
+    return _unfinished(repository) if repository in hub_cache.repositories() else None
 
 
 def list_faults() -> list[str]:
     """Why each unfinished download, and each of Ollama's other models, is not in the list."""
-    faults = [_unfinished(each) for each in hub_cache.repositories() if unfinished_files(each)]
+    faults = list(filter(None, map(_unfinished, hub_cache.repositories())))
     faults += filter(None, map(_fault, manifests()))
     return faults + [f"this user may not read Ollama's store in {at}" for at in locked_folders()]
 
 
-def _unfinished(repository: str) -> str:
-    files = sorted(unfinished_files(repository).values())
+def _unfinished(repository: str) -> str | None:
+    files = sorted([*unfinished_files(repository).values(), *hub_cache.lone_shards(repository)])
+    if not files:
+        return None
     tags = (tag_of(file) or file for file in files if is_gguf_name(file) and "mmproj" not in file)
     name = hub_cache.HubName(repository, next(tags, None))
     return f"{name} is not wholly downloaded; `stoker pull {name}` goes on with it"

@@ -4,7 +4,12 @@ import re
 
 from stoker.checkpoint.base import Checkpoint
 from stoker.checkpoint.gguf.checkpoint import GgufCheckpoint
-from stoker.checkpoint.hub import cached_snapshots, remember_revision, snapshot_folder
+from stoker.checkpoint.hub import (
+    cached_snapshots,
+    commit_of_file,
+    remember_revision,
+    snapshot_folder,
+)
 from stoker.checkpoint.loader import locate_on_hub
 from stoker.checkpoint.store.details import supported_task
 from stoker.checkpoint.store.download import OnProgress, download
@@ -54,6 +59,11 @@ def _pull_from_hub(name: str, on_progress: OnProgress) -> StoredModel:
             files = [path.relative_to(snapshot).as_posix() for path in needed_files(checkpoint)]
         except StokerError as error:
             raise StokerError(f"{repository}: {error}") from None
+    if all((snapshot / file).exists() for file in files):
+        try:  # `locate` falls back on the cache without saying so
+            commit_of_file(repository, None, files[-1])
+        except StokerError:
+            on_progress(PullProgress("the Hub cannot be asked for a newer version"))
     for file in files:
         download(repository, snapshot, file, on_progress)
     on_progress(PullProgress("writing manifest"))

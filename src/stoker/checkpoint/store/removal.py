@@ -35,10 +35,10 @@ def remove(name: str, cache_dir: str | None = None) -> int:
 
     Other quantisations, formats and branches of the repository stay, with all that they use.
     """
-    if stored := ollama_manifest(name):
+    if manifest := ollama_manifest(name):
         raise StokerError(
-            f"{stored.name} is in Ollama's store, which Stoker never changes; "
-            f"run `ollama rm {stored.name}`"
+            f"{manifest.name} is in Ollama's store, which Stoker never changes; "
+            f"run `ollama rm {manifest.name}`"
         )
     repository, tag = parse_name(name)
     if repository not in repositories():

@@ -1,0 +1,1 @@
+"""What `stoker pull`, `list` and `ps` print."""
