@@ -28,10 +28,10 @@ class RequestError(StokerError, ValueError):
 class UnknownModelError(RequestError):
     """The request names a model that is not served here."""
 
-    def __init__(self, name: str | None, known: Iterable[str]) -> None:
-        message = (
-            f"the model {name!r} does not exist; this server has {', '.join(known) or NO_MODEL}"
-        )
+    def __init__(self, name: str | None, known: Iterable[str], cause: str | None = None) -> None:
+        """`cause` is given for one that is on disk, but incomplete or not supported."""
+        fault = f"cannot be served: {cause}" if cause else "does not exist"
+        message = f"the model {name!r} {fault}; this server has {', '.join(known) or NO_MODEL}"
         super().__init__(message, "model", "model_not_found")
 
 

@@ -252,7 +252,8 @@ class ModelRegistry:
         if found is None and self._on_demand and (found := self._on_demand.find(name)):
             found = self._named_worker(found.name) or found  # by another spelling
         if found is None:
-            raise UnknownModelError(name, (card.name for each in self._cards() for card in each))
+            cause = self._on_demand.catalog.why_not_served(name) if self._on_demand else None
+            raise UnknownModelError(name, (c.name for each in self._cards() for c in each), cause)
         if isinstance(found, Entry):
             cards = self._demanded.cards(found)
         else:

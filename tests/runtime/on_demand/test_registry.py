@@ -14,7 +14,9 @@ import pytest
 from huggingface_hub import constants
 from prometheus_client import CollectorRegistry, generate_latest
 from support.adapters import save_adapter
+from support.gguf_files import save_llama_gguf
 from support.hub import MODEL, serve_hub
+from support.ollama_store import write_manifest
 from support.on_demand import cache_model
 from support.tiny import random_tokens
 
@@ -224,6 +226,25 @@ def test_a_request_opens_no_path_and_starts_no_download_unless_allowed(
         with serving(allow_pull=True) as (registry, run):
             assert run(listed(registry.pull(MODEL)))[-1].status == "success"
             assert MODEL in [card.name for card in registry.models()]
+
+
+def test_ollama_s_models_load_by_their_names_there(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("OLLAMA_MODELS", str(store := tmp_path / "ollama"))
+    monkeypatch.chdir(tmp_path)
+    save_llama_gguf(file := tmp_path / "model.gguf", tiny_llama)
+    for path in ("tiny/latest", "tiny/1b", "shadowed/latest"):
+        write_manifest(store, f"registry.ollama.ai/library/{path}", model=file)
+    write_manifest(store, "registry.ollama.ai/library/damaged/latest", model="not GGUF")
+    (tmp_path / "shadowed").mkdir()
+    own = {"tiny": ModelSettings(replace(ENGINE, model="tiny", max_model_len=64))}
+    with serving(models=own) as (registry, run):
+        assert run(answer(registry, "tiny:latest")) == run(answer(registry, "Tiny:1B"))
+        assert loaded(registry) == {"tiny", "tiny:1b"}
+        assert registry.model("tiny:latest").max_model_len == 64
+        with pytest.raises(LoadError, match="working folder has its own shadowed"):
+            run(answer(registry, "shadowed"))
+        with pytest.raises(UnknownModelError, match=r"'damaged' cannot be served: .*GGUF"):
+            run(answer(registry, "damaged"))
 
 
 def test_each_model_has_its_own_settings(tiny_llama, tmp_path):

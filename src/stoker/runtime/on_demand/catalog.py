@@ -5,7 +5,7 @@ import logging
 import time
 from dataclasses import dataclass, replace
 
-from stoker.checkpoint.store import find_stored, list_stored
+from stoker.checkpoint.store import find_stored, list_stored, why_not_served
 from stoker.config.engine import EngineConfig
 from stoker.config.lora import LoRAModule
 from stoker.config.on_demand import ModelSettings, OnDemandConfig
@@ -17,6 +17,7 @@ from stoker.runtime.on_demand.inspection import inspect_model
 logger = logging.getLogger(__name__)
 
 _RESCAN_SECONDS = 1
+_RESCAN_SHARE = 0.01  # of the time at most, since a scan of many models competes with streams
 _MAX_NAME_LENGTH = 512
 
 
@@ -54,7 +55,7 @@ class Catalog:
         self._entries: dict[str, Entry] = {}
         self._inspected: dict[str, StoredModel] = {}  # by name; what is outside the stores
         self._scan_task: asyncio.Task[None] | None = None
-        self._scanned_at = 0.0
+        self._next_scan_at = 0.0
 
     @property
     def entries(self) -> list[Entry]:
@@ -74,6 +75,10 @@ class Catalog:
                 return entry
         self._entries[stored.name] = entry = self._entry(stored, None)
         return entry
+
+    def why_not_served(self, name: str) -> str | None:
+        """For a name that `find` does not know. None if there is nothing of it on disk."""
+        return why_not_served(name) if len(name) <= _MAX_NAME_LENGTH else None
 
     def scan(self) -> None:
         """Reads the disk on the caller's thread."""
@@ -95,19 +100,21 @@ class Catalog:
         await asyncio.shield(self._start_scan())
 
     def refresh_soon(self) -> None:
-        if time.monotonic() > self._scanned_at + _RESCAN_SECONDS:
+        if time.monotonic() > self._next_scan_at:
             self._start_scan()
 
     def _start_scan(self) -> asyncio.Task[None]:
-        async def scan() -> None:
+        def scan() -> None:
+            cpu_before = time.thread_time()
             try:
-                await asyncio.to_thread(self.scan)
+                self.scan()
             except Exception:
                 logger.exception("Cannot list the models on disk")
-            self._scanned_at = time.monotonic()
+            pause = (time.thread_time() - cpu_before) / _RESCAN_SHARE
+            self._next_scan_at = time.monotonic() + max(pause, _RESCAN_SECONDS)
 
         if self._scan_task is None or self._scan_task.done():
-            self._scan_task = asyncio.create_task(scan())
+            self._scan_task = asyncio.create_task(asyncio.to_thread(scan))
         return self._scan_task
 
     def _spells(self, name: str, stored: StoredModel) -> bool:

@@ -42,8 +42,9 @@ _COLLECT_PAUSES = (0.005, 0.02, 0.1, 0)  # seconds, for the last responses to le
 
 def plan_entry(entry: Entry) -> ModelPlan:
     """From what is on disk: no request may start a download."""
-    place = entry.config.model.partition(":")[0]
-    if entry.stored.store == "hub" and not entry.is_configured and os.path.lexists(place):
+    source = entry.config.model
+    place = next(filter(os.path.lexists, (source, source.rpartition(":")[0])), None)
+    if place and not entry.is_configured:
         raise StokerError(  # `locate` would open that, and the operator has not named it
             f"the server's working folder has its own {place}; start it in another folder, or "
             "name the model under `models` in the config file"
