@@ -8,10 +8,10 @@ from stoker.protocol.errors import RequestError, StokerError
 from stoker.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from stoker.async_llm import AsyncLLM
     from stoker.indexer import KVIndexer
     from stoker.llm import (
         LLM,
-        AsyncLLM,
         CompletionOutput,
         EmbeddingOutput,
         EmbeddingRequestOutput,
@@ -42,7 +42,7 @@ __all__ = [
 # Imported on first use, so that `import stoker` and `stoker --help` stay quick.
 _LAZY = {
     "LLM": "stoker.llm",
-    "AsyncLLM": "stoker.llm",
+    "AsyncLLM": "stoker.async_llm",
     "CompletionOutput": "stoker.llm",
     "EmbeddingOutput": "stoker.llm",
     "EmbeddingRequestOutput": "stoker.llm",
