@@ -1,25 +1,34 @@
 """`stoker run-batch`, killed twice, beside the engine's own throughput on the same chats.
 
-python benchmarks/batch.py [MODEL] [--rows 2000] [--max-tokens 32]
+python benchmarks/batch.py [MODEL] [--rows 2000] [--max-tokens 16]
 
 The engine's figure is one call of `LLM.chat`, with the chats in the best order for its cache. The
-batch's input has them shuffled. A batch's seconds run from its first row to its kill or its exit,
-so they include the work that a kill loses; the model's three starts are shown apart.
+batch's input has them shuffled. A batch's seconds run from its first row to its SIGKILL or its
+exit, so they include the work that a kill loses, and the final sort. Loading the model is in
+neither figure; the last line adds the batch's starts.
 """
 
 import argparse
 import json
 import random
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 from stoker import LLM, SamplingParams
 
 ROWS_PER_DOCUMENT = 20
-DOCUMENT_WORDS = 100
+DOCUMENT_WORDS = 60
+
+
+class Run(NamedTuple):
+    starting: float  # seconds, as is the next
+    running: float
+    lines: list[bytes]  # the whole ones in the output afterwards
 
 
 def make_chats(count):
@@ -29,7 +38,7 @@ def make_chats(count):
         if number % ROWS_PER_DOCUMENT == 0:
             start = rng.randrange(len(words) - DOCUMENT_WORDS)
             document = f"Text {number}: {' '.join(words[start : start + DOCUMENT_WORDS])}"
-        question = f"Question {number}: what does it say about {rng.choice(words)}?"
+        question = f"Explain {' '.join(rng.sample(words, 2))}"
         chats.append(
             [{"role": "system", "content": document}, {"role": "user", "content": question}]
         )
@@ -37,32 +46,34 @@ def make_chats(count):
 
 
 def run_batch(command, output, kill_at):
-    """Returns the seconds until its first row began, and from then on."""
+    """Kills it once the output has `kill_at` rows, unless that is None."""
     started_at = time.perf_counter()
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         log = ""
-        while " INFO Running " not in (line := process.stderr.readline()):
+        while not (line := process.stderr.readline()).endswith(" rows\n"):  # Running N rows
             log += line
-            if not line:
-                assert process.wait() == 0, log  # the last kill came after the last row
-                return time.perf_counter() - started_at, 0
+            assert line, f"it ran no row; kills need more --rows\n{log}"
         running_at = time.perf_counter()
         if kill_at is not None:
             with output.open("rb") as rows:
-                while kill_at > 0 and process.poll() is None:
-                    kill_at -= rows.read().count(b"\n")
+                count = 0
+                while (count := count + rows.read().count(b"\n")) < kill_at:
+                    assert process.poll() is None, log + process.stderr.read()
                     time.sleep(0.05)
             process.kill()
         log += process.stderr.read()
-    assert kill_at is not None or process.returncode == 0, log
-    return running_at - started_at, time.perf_counter() - running_at
+    ended_at = time.perf_counter()
+    assert process.returncode == (0 if kill_at is None else -signal.SIGKILL), log
+    return Run(
+        running_at - started_at, ended_at - running_at, output.read_bytes().split(b"\n")[:-1]
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rows", type=int, default=2000)
-    parser.add_argument("--max-tokens", type=int, default=32)
+    parser.add_argument("--max-tokens", type=int, default=16)
     parser.add_argument("--kills", type=int, default=2)
     parser.add_argument("--threads", type=int)
     arguments = parser.parse_args()
@@ -86,23 +97,36 @@ def main():
         command += ["--threads", str(arguments.threads)] if arguments.threads else []
         stops = [len(chats) * (number + 1) // (kills + 1) for number in range(kills)]
         runs = [run_batch(command, output, kill_at) for kill_at in (*stops, None)]
-        rows = [json.loads(line) for line in output.read_bytes().splitlines()]
 
+    *killed, last = runs
+    rows = list(map(json.loads, last.lines))
     assert [row["custom_id"] for row in rows] == list(map(str, order))
-    texts = [row["response"]["body"]["choices"][0]["message"]["content"] for row in rows]
+    # A line has a random request_id, so one that was run again would differ.
+    assert all(set(run.lines) < set(last.lines) for run in killed)
+    bodies = [row["response"]["body"] for row in rows]
     num_same = sum(
-        expected[at].outputs[0].text == text for at, text in zip(order, texts, strict=True)
+        expected[at].outputs[0].text == body["choices"][0]["message"]["content"]
+        for at, body in zip(order, bodies, strict=True)
     )
-    starting, running = map(sum, zip(*runs, strict=True))
-    print(f"{len(rows)} rows, each exactly once; {num_same} have the engine's text\n")
-    print("| | Seconds | Output tokens/s | Of the engine's |\n|---|---|---|---|")
+    usages = [body["usage"] for body in bodies]
+    num_out = sum(usage["completion_tokens"] for usage in usages)
+    assert num_out == sum(len(each.outputs[0].token_ids) for each in expected)
+    num_in = sum(usage["prompt_tokens"] for usage in usages)
+    num_cached = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
+    engine_cached = sum(each.num_cached_tokens for each in expected)
+
+    print(f"{len(rows)} rows, each exactly once; {num_same} have the engine's text")
+    print(f"Killed after these rows: {[len(run.lines) for run in killed]}")
+    print(f"Of {num_in} prompt tokens, {num_cached} were cached; in the engine, {engine_cached}\n")
+    print("| | Seconds | Rows/s | Output tokens/s | Of the engine's |\n|---|---|---|---|---|")
+    running, starting = sum(run.running for run in runs), sum(run.starting for run in runs)
     for name, seconds in (
         ("The engine", engine_seconds),
         (f"run-batch, killed {kills} times", running),
-        ("The same, with its starts", running + starting),
+        (f"The same, with its {len(runs)} starts", running + starting),
     ):
-        rate = len(rows) * arguments.max_tokens / seconds
-        print(f"| {name} | {seconds:.1f} | {rate:.0f} | {engine_seconds / seconds:.0%} |")
+        rates = f"{len(rows) / seconds:.1f} | {num_out / seconds:.0f}"
+        print(f"| {name} | {seconds:.1f} | {rates} | {engine_seconds / seconds:.0%} |")
 
 
 if __name__ == "__main__":

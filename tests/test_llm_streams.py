@@ -10,8 +10,11 @@ from dataclasses import replace
 import numpy as np
 import psutil
 import pytest
+from support import scripted
+from support.calls import save_markup_checkpoint
 from support.embedders import TEXTS, read_tokenizer, reference_states, save_pooled_model
 from support.server import wait_until
+from support.tiny import CHAT_TEMPLATE
 
 import stoker
 from stoker import LLM, AsyncLLM, RequestError, SamplingParams, StokerError
@@ -74,6 +77,17 @@ def test_the_pieces_of_a_stream_make_the_whole_answer(llm):
             assert own[-1].finish_reason == "length"
 
 
+def test_reasoning_comes_apart_from_the_text(tmp_path, monkeypatch):
+    scripted.install(monkeypatch.setattr)
+    model, template = save_markup_checkpoint(tmp_path), "{# </think> #}" + CHAT_TEMPLATE
+    params, salt = SamplingParams(max_tokens=40), "say:<think>Hm</think>Yes"
+    with LLM(model, chat_template=template, **SMALL) as llm:
+        (whole,) = llm.chat(HELLO, params, cache_salt=salt)[0].outputs
+        pieces = [each.outputs[0] for each in llm.stream_chat(HELLO, params, cache_salt=salt)]
+    assert (whole.reasoning, whole.text) == ("Hm", "Yes")
+    assert "".join(each.reasoning for each in pieces) == "Hm"
+
+
 def test_a_half_read_stream_holds_up_no_other_call(llm):
     expected = tokens(llm.generate("a", GREEDY))
     first = next(stream := llm.stream("a", GREEDY))
@@ -107,7 +121,7 @@ def test_embeddings_are_those_of_transformers(embedder, bert):
     results = embedder.embed(TEXTS)
     expected = np.array([states.mean(0) for states in reference_states(bert, TEXTS)])
     np.testing.assert_allclose([each.outputs.embedding for each in results], expected, atol=1e-4)
-    ids = read_tokenizer(bert)(TEXTS[0])["input_ids"]
+    ids = read_tokenizer(bert).encode(TEXTS[0]).ids
     assert results[0].prompt_token_ids == ids
     for form in (TEXTS[0], ids, np.array([ids]), {"prompt_token_ids": ids}):
         (result,) = embedder.embed(form, dimensions=8)
@@ -128,7 +142,7 @@ def test_a_call_may_embed_more_than_a_request(embedder):
         (lambda llm, _: llm.stream([5] * 600), "512 tokens"),
         (lambda llm, _: llm.embed("a"), 'runner="pooling"'),
         (lambda _, embedder: embedder.chat(HELLO), "is an embedder"),
-        (lambda _, embedder: embedder.embed(["a", "word " * 900]), "prompt 1: the input"),
+        (lambda _, embedder: embedder.embed(["a", "word " * 900]), "prompt 1: .* the input has"),
         (lambda _, embedder: embedder.embed("\ud800"), "not valid Unicode"),
         (lambda _, embedder: embedder.embed([[1.5]]), "token"),
         (lambda _, embedder: embedder.embed("a", dimensions="8"), "dimensions must be an integer"),
@@ -143,7 +157,7 @@ def test_bad_input_is_named(llm, embedder, call, words):
 def test_close_frees_the_memory_the_threads_and_the_disk_cache(tiny_llama, tmp_path):
     process, prompt = psutil.Process(), list(range(3, 70))
     options = {"threads": 2, "kv_cache_tokens": 2**18, "kv_disk_cache": tmp_path}
-    threads, rss = {each.id for each in process.threads()}, process.memory_info().rss
+    rss, unnamed = process.memory_info().rss, []
     for num_cached in (0, 64):
         with LLM(tiny_llama, **options) as llm:
             assert llm.generate(prompt, GREEDY)[0].num_cached_tokens == num_cached
@@ -155,7 +169,10 @@ def test_close_frees_the_memory_the_threads_and_the_disk_cache(tiny_llama, tmp_p
             with pytest.raises(StokerError, match="has been closed"):
                 use()
         llm.close()
-    assert {each.id for each in process.threads()} <= threads
+        named = {each.native_id: each.name for each in threading.enumerate()}
+        assert not [name for name in named.values() if name.startswith("stoker-disk")]
+        unnamed.append({each.id for each in process.threads()} - named.keys())
+    assert unnamed[1] <= unnamed[0]  # the first starts the tokenizer's pool, which is the process's
 
 
 def test_close_ends_a_call_on_another_thread(tiny_llama):

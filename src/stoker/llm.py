@@ -1,39 +1,20 @@
 """A model in the caller's process: batches, streams and embeddings."""
 
-import asyncio
-import gc
-import os
-import threading
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, closing, suppress
-from numbers import Integral
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import closing
 from typing import Any, Self, TypeVar
 
 from tqdm.auto import tqdm
 
-from stoker.checkpoint.adapter.files import locate_adapter
-from stoker.config.engine import EngineConfig
-from stoker.config.lora import LoRAModule
-from stoker.config.media import checked_domains
-from stoker.engine.adapters import Adapter
-from stoker.multimodal.fetch import ImageFetcher
-from stoker.protocol.errors import RequestError, UnavailableError
-from stoker.protocol.request import ChatPrompt, Prompt, has_images
 from stoker.protocol.sampling_params import SamplingParams
-from stoker.runtime.generation.adapters import errors_naming_adapter
-from stoker.runtime.generation.llm_engine import LLMEngine
 from stoker.runtime.offline.arguments import (
     Conversation,
     LoRARequest,
     PromptInput,
     to_chats,
-    to_lora_requests,
     to_prompts,
-    to_requests,
 )
-from stoker.runtime.offline.jobs import EmbeddingJob, GenerationJob, Job, StreamJob
-from stoker.runtime.offline.loader import load_offline_model
+from stoker.runtime.offline.jobs import GenerationJob, Job, StreamJob
 from stoker.runtime.offline.model import OfflineModel
 from stoker.runtime.offline.outputs import (
     CompletionOutput,
@@ -41,8 +22,6 @@ from stoker.runtime.offline.outputs import (
     EmbeddingRequestOutput,
     RequestOutput,
 )
-from stoker.runtime.offline.pooling_engine import PoolingEngine
-from stoker.runtime.offline.stepper import CLOSED, Stepper
 
 __all__ = [
     "LLM",

@@ -2,6 +2,7 @@
 
 import json
 import queue
+import signal
 import socket
 import threading
 from contextlib import contextmanager, suppress
@@ -17,7 +18,11 @@ from support.vision import save_vision_checkpoint
 
 from stoker import SamplingParams, StokerError
 from stoker.cli.main import app
+from stoker.config.engine import EngineConfig
+from stoker.protocol.request import ChatPrompt, GenerationRequest
+from stoker.runtime.loader import load_llm_engine
 from stoker.tools.chat.history import MAX_ENTRIES, ChatHistory
+from stoker.tools.chat.models import LocalModel
 from stoker.tools.chat.remote import RemoteModel
 
 UP, LEFT, CTRL_A, CTRL_C, CTRL_D, CTRL_R = "\x1b[A", "\x1b[D", "\x01", "\x03", "\x04", "\x12"
@@ -211,6 +216,25 @@ def test_one_message_and_what_goes_wrong_before_it(server, tmp_path, capsys):
                 chat(*flags)
 
 
+def test_ctrl_c_in_a_step_waits_for_its_end_and_so_keeps_the_prefix_cache(tiny_llama, monkeypatch):
+    engine = load_llm_engine(EngineConfig(model=str(tiny_llama), threads=1, kv_cache_tokens=1024))
+    params, pieces = SamplingParams(temperature=0, max_tokens=50, ignore_eos=True), []
+    messages, step = [{"role": "user", "content": "Hello " * 20}], engine.step
+
+    def interrupted_step():
+        if len(pieces) == 2:
+            signal.raise_signal(signal.SIGINT)
+        return step()
+
+    monkeypatch.setattr(engine, "step", interrupted_step)
+    with pytest.raises(KeyboardInterrupt):
+        LocalModel("m", engine, params).answer(messages, pieces.append)
+    assert len(pieces) == 3 and not engine.is_busy
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    _, first = next(engine.run([GenerationRequest([ChatPrompt(messages)], params)]))
+    assert first.prompt.num_cached_tokens >= 32
+
+
 @pytest.mark.slow
 def test_a_model_answers_alike_here_on_a_worker_and_through_a_router(tmp_path):
     model = save_vision_checkpoint(tmp_path / "model", "idefics3")
@@ -219,7 +243,8 @@ def test_a_model_answers_alike_here_on_a_worker_and_through_a_router(tmp_path):
     keys = {"STOKER_API_KEY": "key", "STOKER_FLEET_KEY": "0123456789abcdef" * 2}
     here = run_stoker("chat", model, *flags, "--threads", 1, stdin="one\ntwo")
     assert here.stdout.strip() and "error" not in here.stderr, here.stderr
-    with Server(model, env=keys) as worker, Router([worker], env=keys) as router:
+    secured = ["--api-key", "key", "--fleet-key", keys["STOKER_FLEET_KEY"]]
+    with Server(model, env=keys) as worker, Router([worker], *secured) as router:
         for url in (worker.url, router.url):
             there = run_stoker("chat", "--url", url, *flags, stdin="one\ntwo", env=keys)
             assert there.stdout == here.stdout, there.stderr
@@ -232,11 +257,10 @@ def test_ctrl_c_stops_only_the_answer_of_a_model_in_the_process(tmp_path):
     flags = ["HuggingFaceTB/SmolLM2-135M-Instruct", "--temperature", 0, "--no-calibration"]
     with chatting(tmp_path, *flags, "--threads", 1, "--weight-cache-size", 0) as terminal:
         terminal.type("Write a very long story.\r")
-        terminal.wait_for(" the ")
+        terminal.wait_for(" the ", terminal.raw.count(" the ") + 1)
         terminal.child.send(CTRL_C)
         terminal.type("/clear\r")
         terminal.type("What is the capital of France?\r")
         terminal.wait_for("Paris")
-        terminal.child.send(CTRL_C)
         terminal.leave()
     assert "^C" in terminal.text.partition("/clear")[0]

@@ -21,6 +21,7 @@ from support.tiny import save_tiny_checkpoint
 
 from stoker import LLM, SamplingParams, StokerError
 from stoker.cli.main import app
+from stoker.engine.pacing import Pacer
 from stoker.entrypoints.batch import rows as batch_rows
 from stoker.entrypoints.batch.index import BatchIndex
 from stoker.entrypoints.batch.output import OutputFile
@@ -101,14 +102,14 @@ def test_a_bad_row_is_reported_and_stops_no_other(batch, caplog, monkeypatch):
     monkeypatch.setattr(batch_rows, "MAX_LINE_BYTES", 4000)
     cases = [
         (row("a"), "a", 200, None),
-        (row("a", prompt="other"), None, 400, "line 2: custom_id 'a' is used on line 1 already"),
-        (row("a"), None, 400, "line 3: custom_id 'a' is used on line 1"),
-        (row(None), None, 400, "line 4: custom_id is missing"),
-        (row(["b"]), None, 400, "a string or an integer"),
-        (b'{"custom_id": "c", "url"', None, 400, "line 6: it is not valid JSON"),
-        (b'{"custom_id": "\xe9"}', None, 400, "not UTF-8"),
-        (b"[1]", None, 400, "not a JSON object"),
-        (row("d", prompt="x" * 9000), None, 413, "longer than the limit of 4000"),
+        (row("a", prompt="other"), "", 400, "line 2: custom_id 'a' is used on line 1 already"),
+        (row("a"), "", 400, "line 3: custom_id 'a' is used on line 1"),
+        (row(None), "", 400, "line 4: custom_id is missing"),
+        (row(["b"]), "", 400, "a string or an integer"),
+        (b'{"custom_id": "c", "url"', "", 400, "line 6: it is not valid JSON"),
+        (b'{"custom_id": "\xe9"}', "", 400, "not UTF-8"),
+        (b"[1]", "", 400, "not a JSON object"),
+        (row("d", prompt="x" * 9000), "", 413, "longer than the limit of 4000"),
         (row("e") | {"method": "GET"}, "e", 400, "method must be POST"),
         (row("f", "/v1/responses"), "f", 400, "url must be one of /v1/chat/completions"),
         (row("g") | {"body": "{}"}, "g", 400, "body must be a JSON object"),
@@ -225,6 +226,11 @@ def test_rows_that_share_a_prefix_run_together(batch):
     assert [each["prompt_tokens_details"]["cached_tokens"] for each in usages].count(192) == 8
 
 
+def test_no_step_is_kept_short_for_a_request_that_might_arrive(batch, monkeypatch):
+    monkeypatch.setattr(Pacer, "pace", lambda *_: pytest.fail("a step was paced"))
+    assert batch.run([row("a")])[0]["error"] is None
+
+
 def test_a_full_disk_ends_the_run_with_whole_rows(batch, monkeypatch):
     start, limits = OutputFile.start, resource.getrlimit(resource.RLIMIT_FSIZE)
 
@@ -235,20 +241,22 @@ def test_a_full_disk_ends_the_run_with_whole_rows(batch, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    rows = [row(at, max_tokens=9 - at) for at in range(8)]
+    rows = [row(at) for at in range(8)]
     with monkeypatch.context() as patch, pytest.raises(StokerError, match="Its rows are kept"):
         patch.setattr(OutputFile, "start", start_with_little_room)
         try:
             batch.run(rows)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-    assert 0 < len(kept := read(batch.output)) < 8
+    kept = read(batch.output)
+    assert 0 < len(kept) < 8
+    rows.append(rows.pop(kept[0]["custom_id"]))  # so the output is sure to need sorting
     with monkeypatch.context() as patch, pytest.raises(StokerError, match="every row is answered"):
-        patch.setattr(os, "pread", full)
-        batch.run()
+        patch.setattr(os, "replace", full)
+        batch.run(rows)
     assert sorted(batch.output.parent.iterdir()) == [batch.input, batch.output]
     results = batch.run()
-    assert [each["custom_id"] for each in results] == list(range(8))
+    assert [each["custom_id"] for each in results] == [each["custom_id"] for each in rows]
     assert all(each in results for each in kept)
 
 

@@ -11,7 +11,7 @@ import typer
 from stoker.cli.help import Group
 from stoker.cli.lora_options import with_lora_options
 from stoker.cli.options import option, with_engine_options
-from stoker.cli.serve import served_names
+from stoker.cli.serve import given_models, served_names
 from stoker.cli.server_options import with_batch_options
 from stoker.cli.vllm_options import with_vllm_options
 from stoker.config.engine import EngineConfig
@@ -65,6 +65,7 @@ def run_batch(
     ] = False,
 ) -> None:
     """Answer a file of requests in OpenAI's batch format. It resumes if it was stopped."""
+    model = given_models(model)
     names = served_names(model, served_model_name or [])
     if len(model) > 1 and (engine.revision is not None or engine.mmproj or engine.hf_overrides):
         raise StokerError("--revision, --mmproj and --hf-overrides need a single MODEL")
@@ -78,8 +79,9 @@ def run_batch(
     engine = replace(engine, auto_truncate=auto_truncate)
     engines = (replace(engine, model=source) for source in model)
     language = LanguageConfig(tuple(map(NamedModel, engines, names)), adapters=adapters)
-    with until_signalled(must_exit=True):
-        # --max-inflight is the only limit, since a refused row could only be written as failed.
-        run_batch(batch, language, replace(server, max_queued_requests=sys.maxsize))
+    # --max-inflight is the only limit, since a refused row could only be written as failed.
+    server = replace(server, max_queued_requests=sys.maxsize, paces_steps=False)
+    with until_signalled(must_exit=True, status=_INTERRUPTED):
+        run_batch(batch, language, server)
         return
     raise typer.Exit(_INTERRUPTED)

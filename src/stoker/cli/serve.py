@@ -61,10 +61,7 @@ def serve(
     ] = None,
 ) -> None:
     """Serve language models, embedders, rerankers and classifiers, or tensor models."""
-    models, variable = list(model or ()), os.environ.get("STOKER_MODEL", "")
-    # The parser splits the variable at spaces, which one folder's name may have.
-    if models and models == variable.split() and os.path.isdir(variable):  # noqa: PTH112
-        models = [variable]
+    models = given_models(model or [])
     names = served_names(models, served_model_name or [])
     if len(models) > 1 and engine.revision is not None:
         raise StokerError("--revision needs a single MODEL")
@@ -105,6 +102,13 @@ def serve(
         repository = RepositoryConfig(model_repository, engine.threads, at_start, is_explicit)
     with until_signalled(must_exit=True):
         serve(language, repository, server)
+
+
+def given_models(parsed: list[str]) -> list[str]:
+    """The parser splits STOKER_MODEL at spaces, which one folder's name may have."""
+    variable = os.environ.get("STOKER_MODEL", "")
+    is_split = parsed and list(parsed) == variable.split() and os.path.isdir(variable)  # noqa: PTH112
+    return [variable] if is_split else list(parsed)
 
 
 def served_names(models: list[str], given: list[str]) -> list[tuple[str, ...]]:

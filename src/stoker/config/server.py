@@ -36,6 +36,7 @@ class ServerConfig:
     client_timeout: float = 60
     stuck_timeout: float = 60
     max_queued_requests: int = DEFAULT_QUEUE_SIZE  # for each model
+    paces_steps: bool = True  # gives up some throughput, so that short requests start sooner
     ignore_unknown_parameters: bool = False
     ssl_certfile: str | None = None
     ssl_keyfile: str | None = None

@@ -11,6 +11,7 @@ from stoker.backends.base import Backend
 from stoker.backends.choice import load_backend
 from stoker.backends.sizing import CacheSize, cache_bytes, longest_window, size_cache
 from stoker.backends.towers import LoadedTower
+from stoker.checkpoint.base import Checkpoint
 from stoker.config.engine import EngineConfig
 from stoker.protocol.errors import StokerError
 from stoker.protocol.generator import ModelCard
@@ -113,11 +114,11 @@ def start_worker(
     return worker
 
 
-def load_llm_engine(config: EngineConfig) -> LLMEngine:
+def load_llm_engine(config: EngineConfig, checkpoint: Checkpoint | None = None) -> LLMEngine:
     """One language model, for a process that serves nothing."""
     if config.runner == "pooling":
-        raise StokerError("embedders and rerankers run only in `stoker serve`")
-    plan = plan_llm(config, locate_model(config)).with_adapters({})
+        raise StokerError("embedders and rerankers generate no text; `stoker serve` runs them")
+    plan = plan_llm(config, checkpoint or locate_model(config)).with_adapters({})
     plan.fetch_weights()
     cache, draft, _ = size_caches(weights := load_llm(plan))
     return start_llm_engine(plan, weights.backend, cache, draft=draft, tower=weights.tower)

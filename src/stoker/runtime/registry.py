@@ -60,7 +60,9 @@ class ModelRegistry:
         shares_events: bool = True,
     ) -> None:
         thread = ModelThread()
-        self._context = WorkerContext(thread, MetricFamilies(metrics), config.max_queued_requests)
+        self._context = WorkerContext(
+            thread, MetricFamilies(metrics), config.max_queued_requests, config.paces_steps
+        )
         self._watchdog = Watchdog(thread, config.stuck_timeout)
         self._shares_events = shares_events
         self._named: dict[ModelWorker, StoredModel] = {}

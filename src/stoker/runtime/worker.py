@@ -27,6 +27,7 @@ class WorkerContext(NamedTuple):
     thread: ModelThread
     metrics: MetricFamilies
     queue_size: int = DEFAULT_QUEUE_SIZE  # requests, for each model
+    paces_steps: bool = True
 
 
 class ModelWorker(ABC):

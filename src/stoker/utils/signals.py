@@ -15,10 +15,10 @@ _EXIT_SECONDS = 5
 
 
 @contextmanager
-def until_signalled(must_exit: bool = False) -> Iterator[None]:
+def until_signalled(must_exit: bool = False, status: int = 0) -> Iterator[None]:
     """SIGTERM and Ctrl-C both end the block, quietly. Only the main thread can be signalled.
 
-    With `must_exit`, the process then ends soon, even if a thread is stuck in a model.
+    With `must_exit`, the process then ends soon: with `status`, if a thread is stuck in a model.
     """
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -39,7 +39,7 @@ def until_signalled(must_exit: bool = False) -> Iterator[None]:
         yield
     except KeyboardInterrupt:
         if must_exit:
-            timer = threading.Timer(_EXIT_SECONDS, _exit_now)
+            timer = threading.Timer(_EXIT_SECONDS, _exit_now, [status])
             timer.daemon = True
             timer.start()
     finally:
@@ -47,6 +47,6 @@ def until_signalled(must_exit: bool = False) -> Iterator[None]:
         signal.signal(signal.SIGTERM, earlier_handler)
 
 
-def _exit_now() -> None:
+def _exit_now(status: int) -> None:
     logger.warning("Exiting without waiting for a step that has not ended")
-    os._exit(0)
+    os._exit(status)

@@ -97,7 +97,7 @@ class BatchIndex:
         self._file.seek(entry.offset)
         row = parse_row(self._file.read(entry.size))
         if entry.first_line is not None:
-            # Its output has no custom_id, or it would replace the first's in a reader's table.
+            # Its output has an empty custom_id, or a reader's table would lose the first's.
             problem = f"custom_id {row.custom_id!r:.200} is used on line {entry.first_line} already"
             return Row(problem=RequestError(problem, "custom_id"))
         if entry.digest != (None if row.problem else row.digest):

@@ -42,7 +42,7 @@ def output_line(model_digest: str, row: Row, status: int, reply: bytes) -> bytes
     request_id = f"stoker-batch-{secrets.token_hex(16)}"
     fields = {
         "id": f"stoker-{_VERSION}-{model_digest}-{digest}",
-        "custom_id": row.custom_id,
+        "custom_id": "" if row.custom_id is None else row.custom_id,  # readers expect no null
         "response": {"status_code": status, "request_id": request_id, "body": body},
         "error": error,
     }

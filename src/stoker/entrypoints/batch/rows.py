@@ -46,7 +46,7 @@ class Row:
 
     @property
     def digest(self) -> str:
-        """Equal for lines that differ only in how the same JSON is spelt."""
+        """Spacing and escapes do not change it. The order of keys does, as it may a prompt."""
         return sha256(to_json([self.custom_id, self.url, self.body])).hexdigest()[:32]
 
     @property

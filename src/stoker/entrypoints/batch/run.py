@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import json
 import logging
 import signal
 import sqlite3
@@ -138,8 +139,10 @@ def _metrics_server(config: ServerConfig, metrics: CollectorRegistry) -> Iterato
 
 def _digest(plans: Sequence[ModelPlan]) -> str:
     """Of the checkpoints and adapters, wherever they lie and however they are loaded."""
-    parts = [plan.checkpoint.sample_digest() for plan in plans]
+    parts = []
     for plan in plans:
+        config = json.dumps(dict(plan.checkpoint.config.values), sort_keys=True, default=str)
+        parts.append(plan.checkpoint.sample_digest() + config)
         if isinstance(plan, LLMPlan):
             parts += (each.digest for each in (plan.own_adapter, *plan.adapters) if each)
     return sha256(" ".join(sorted(parts)).encode()).hexdigest()[:8]

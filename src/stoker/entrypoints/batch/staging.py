@@ -56,7 +56,7 @@ def local_output(given: str, folder: Path | None, cache_folder: Path) -> Iterato
         folder = folder or cache_folder / "batches"
         path = folder / f"output-{sha256(shown(given).encode()).hexdigest()[:16]}.jsonl"
         with _errors_writing(str(folder)):
-            folder.mkdir(0o700, parents=True, exist_ok=True)
+            _make(folder)
             path.touch(0o600)
         logger.info("Keeping the output in %s until it is uploaded", path)
         yield path
@@ -64,6 +64,7 @@ def local_output(given: str, folder: Path | None, cache_folder: Path) -> Iterato
         path.unlink(missing_ok=True)
     elif _is_stream(given):
         with _errors_writing(str(folder or "a temporary folder")):
+            _make(folder)
             scratch = tempfile.TemporaryDirectory(dir=folder, prefix="stoker-batch-")
         with scratch:
             yield (path := Path(scratch.name, "output.jsonl"))
@@ -84,6 +85,11 @@ def check_distinct(source: str, target: str) -> None:
             raise StokerError(f"--input-file and --output-file are the same file, {target}")
 
 
+def _make(folder: Path | None) -> None:
+    if folder is not None:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+
+
 def _is_stream(given: str) -> bool:
     path = Path(given)
     with suppress(OSError):
@@ -98,6 +104,7 @@ def _open_input(given: str, folder: Path | None) -> IO[bytes]:
         if source.seekable():
             return source
     with _errors_writing(f"a copy of the input in {folder or tempfile.gettempdir()}"):
+        _make(folder)
         copy = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
         if source is None:
             asyncio.run(_download(given, copy))

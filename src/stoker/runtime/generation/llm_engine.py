@@ -85,6 +85,9 @@ class LLMEngine:
                     if not isinstance(outcome, Delta):
                         raise outcome
                     yield numbers[choice], outcome
+        except GeneratorExit:  # between steps, so the prefix cache can stay
+            self.abort(numbers)
+            raise
         finally:
             # Ctrl-C can land in the middle of a step's bookkeeping, so none of it is trusted.
             if self._choices or self.engine.is_busy:

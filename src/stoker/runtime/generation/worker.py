@@ -64,7 +64,7 @@ class LLMWorker(ModelWorker):
         super().__init__(llm.engine, llm.input_processor.renderer, cards, context)
         self.adapter_reader = llm.adapter_reader
         self.adapters: dict[str, Adapter] = {}  # served beside it
-        llm.engine.pacer = Pacer()
+        llm.engine.pacer = Pacer() if context.paces_steps else None
         self._llm = llm
         self._publisher = publisher
         self._shares_events = shares_events

@@ -129,4 +129,8 @@ def _embedded(prompt: Prompt) -> Any:
         return [each.item() if hasattr(each, "item") else each for each in prompt.token_ids]
     if not isinstance(prompt, TextPrompt) or prompt.images:
         raise RequestError("images cannot be embedded")
+    try:
+        prompt.text.encode()
+    except UnicodeEncodeError:
+        raise RequestError("the prompt is not valid Unicode: it has a lone surrogate") from None
     return prompt.text

@@ -4,13 +4,10 @@ import asyncio
 import gc
 import os
 import threading
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, closing, suppress
 from numbers import Integral
-from typing import Any, Self, TypeVar
-
-from tqdm.auto import tqdm
+from typing import Any
 
 from stoker.checkpoint.adapter.files import locate_adapter
 from stoker.config.engine import EngineConfig
@@ -20,26 +17,16 @@ from stoker.engine.adapters import Adapter
 from stoker.multimodal.fetch import ImageFetcher
 from stoker.protocol.errors import RequestError, UnavailableError
 from stoker.protocol.request import ChatPrompt, Prompt, has_images
-from stoker.protocol.sampling_params import SamplingParams
 from stoker.runtime.generation.adapters import errors_naming_adapter
 from stoker.runtime.generation.llm_engine import LLMEngine
 from stoker.runtime.offline.arguments import (
-    Conversation,
     LoRARequest,
-    PromptInput,
-    to_chats,
     to_lora_requests,
     to_prompts,
     to_requests,
 )
-from stoker.runtime.offline.jobs import EmbeddingJob, GenerationJob, Job, StreamJob
+from stoker.runtime.offline.jobs import EmbeddingJob, GenerationJob
 from stoker.runtime.offline.loader import load_offline_model
-from stoker.runtime.offline.outputs import (
-    CompletionOutput,
-    EmbeddingOutput,
-    EmbeddingRequestOutput,
-    RequestOutput,
-)
 from stoker.runtime.offline.pooling_engine import PoolingEngine
 from stoker.runtime.offline.stepper import CLOSED, Stepper
 

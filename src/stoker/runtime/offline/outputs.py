@@ -18,6 +18,7 @@ class CompletionOutput:
     stop_reason: str | int | None
     logprobs: list[dict[int, Logprob]] | None
     cumulative_logprob: float | None
+    reasoning: str = ""  # of a chat; it is not part of `text`
 
 
 @dataclass(frozen=True)
@@ -75,6 +76,7 @@ def completion_output(delta: Delta, earlier_logprob: float | None = None) -> Com
         stop_reason=delta.stop_reason,
         logprobs=None if logprobs is None else list(_by_token(logprobs)),
         cumulative_logprob=total,
+        reasoning=delta.reasoning,
     )
 
 
