@@ -57,9 +57,10 @@ app = typer.Typer(
 )
 for server in (serve, route, triton_worker, run_batch):
     app.command(cls=Command)(with_process_options(server))
-for name, command in {"chat": chat, "pull": pull, "list": list_models, "rm": rm, "ps": ps}.items():
-    app.command(name, cls=Command)(command)
-for command in (models, bench, simulate, doctor):
+app.command(cls=Command)(chat)
+app.command(cls=Command)(pull)
+app.command("list", cls=Command)(list_models)
+for command in (rm, ps, models, bench, simulate, doctor):
     app.command(cls=Command)(command)
 app.add_typer(buckets, name="buckets")
 
