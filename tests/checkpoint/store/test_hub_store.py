@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import huggingface_hub
 import pytest
 from safetensors.numpy import load_file
+from support.adapters import save_adapter
+from support.gguf_files import idefics3_contents, llama_contents, with_tokens, write_gguf
 from support.hub import MODEL
 from support.steps import open_backend
 from support.tiny import save_tiny_checkpoint
@@ -237,3 +239,30 @@ def test_removal_takes_its_packed_weights_and_leaves_all_else(hub, files, tiny_l
     assert store.remove(MODEL) == packed > 0  # the other branch shares the blob
     assert bytes_under(tmp_path / "cache") == others and names() == []
     assert all(map(os.path.exists, kept))
+
+
+def test_a_vision_tower_comes_with_a_gguf_model_and_goes_with_the_last(hub, tiny_llama, tmp_path):
+    metadata, tensors = llama_contents(tiny_llama)
+    metadata |= with_tokens(metadata, "<image>", "<fake_token_around_image>")
+    hub.revisions["main"] = {
+        name: write_gguf(tmp_path / name, *contents).read_bytes()
+        for name, contents in {
+            "m-F32.gguf": (metadata, tensors),
+            "m-F16.gguf": (metadata, tensors, "F16"),
+            "mmproj-F16.gguf": idefics3_contents(128),
+        }.items()
+    }
+    first, second = (store.pull(f"{MODEL}:{tag}") for tag in ("F32", "F16"))
+    assert first.has_vision and second.has_vision
+    store.remove(first.name)
+    assert store.list_stored() == [second]
+    assert store.remove(second.name) >= second.size
+    assert not list((tmp_path / "hub").glob("models--*"))
+
+
+def test_an_adapter_is_no_model(hub, tmp_path):
+    save_adapter(tmp_path / "lora")
+    hub.revisions["main"] = {path.name: path.read_bytes() for path in (tmp_path / "lora").iterdir()}
+    with pytest.raises(StokerError, match="adapter"):
+        store.pull(MODEL)
+    assert names() == []
