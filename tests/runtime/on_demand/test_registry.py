@@ -163,6 +163,20 @@ def test_a_model_that_fails_to_load_unloads_no_other_and_is_tried_again(cache):
         assert len(run(answer(registry, B))) == 4
 
 
+@pytest.mark.parametrize("kind", [MemoryError, BaseException])  # as a panic in Rust is
+def test_an_unforeseen_fault_in_a_load_is_counted_and_harms_no_other(monkeypatch, kind):
+    def fail(_):
+        raise kind("out of luck")
+
+    with serving(metrics := CollectorRegistry()) as (registry, run):
+        wanted = run(answer(registry, A))
+        monkeypatch.setattr(loader, "load_llm", fail)
+        with pytest.raises(LoadError, match="out of luck"):
+            run(answer(registry, B))
+        assert metrics.get_sample_value("stoker_model_load_failures_total") == 1
+        assert run(answer(registry, A)) == wanted
+
+
 def test_a_crash_harms_no_other_model_nor_the_health(monkeypatch):
     with serving() as (registry, run):
         wanted = run(answer(registry, B))

@@ -26,7 +26,7 @@ from stoker.runtime.loader import LLMWeights, load_llm, load_weights, size_cache
 from stoker.runtime.lora_modules import plan_lora_modules
 from stoker.runtime.model_plan import LLMPlan, ModelPlan, PoolingPlan, plan_model
 from stoker.runtime.on_demand.catalog import Entry
-from stoker.runtime.on_demand.residency import MakeRoom
+from stoker.runtime.on_demand.residency import AbandonedError, MakeRoom
 from stoker.runtime.pooling.loader import start_pooling_model
 from stoker.runtime.worker import ModelWorker, WorkerContext
 from stoker.utils.units import SECONDS_BUCKETS, format_bytes
@@ -77,7 +77,7 @@ class ModelLoader:
         try:
             worker = await self._load(entry, make_room)
         except Exception as error:
-            self._failures.inc(isinstance(error, StokerError))
+            self._failures.inc(not isinstance(error, AbandonedError))
             # After the traceback has let go of whatever was loaded by then.
             asyncio.get_running_loop().call_later(
                 _COLLECT_PAUSES[-2], self._thread.submit, _collect
@@ -175,11 +175,10 @@ class ModelLoader:
             try:
                 with offline():
                     return work()
-            except StokerError:
+            except Exception:
                 raise
-            except BaseException as error:  # a panic in a Rust library is no Exception
-                logger.exception("Loading a model failed")
-                raise StokerError(first_line(error)) from None
+            except BaseException as error:  # a panic in a Rust library, which would end the loop
+                raise RuntimeError(first_line(error)) from error
 
         return await asyncio.wrap_future(self._thread.submit(run))
 

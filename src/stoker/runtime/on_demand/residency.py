@@ -74,7 +74,7 @@ class _Queue:
     waiters: set[asyncio.Future[Resident]] = field(default_factory=set)
 
 
-class _AbandonedError(Exception):
+class AbandonedError(Exception):
     """Every request that waited for a load has left."""
 
 
@@ -226,7 +226,7 @@ class Residency:
             name, queue = next(iter(self._queues.items()))
             try:
                 await self._load(queue)
-            except _AbandonedError:
+            except AbandonedError:
                 if not queue.waiters:  # else a request has come since, and it starts over
                     del self._queues[name]
             except StokerError as error:
@@ -238,7 +238,7 @@ class Residency:
 
     async def _load(self, queue: _Queue) -> None:
         if not queue.waiters:
-            raise _AbandonedError
+            raise AbandonedError
         entry = queue.entry
         worker = await self._loader.load(entry, partial(self._make_room, queue))
         self.residents[entry.name] = resident = Resident(entry, worker, entry.keep_alive)
@@ -252,7 +252,7 @@ class Residency:
                 if (victim := self._victim(name, fits)) is None:
                     return
                 if not queue.waiters:
-                    raise _AbandonedError
+                    raise AbandonedError
                 if victim.num_requests:
                     self._drain(victim)
                     self._changed.clear()
