@@ -160,12 +160,12 @@ def python_api(old_text):
 
 
 @contextmanager
-def running(*arguments):
+def running(*arguments, **variables):
     """Yields the URL of a `stoker` server, once it is healthy."""
     command = [*STOKER, *map(str, arguments), "--port", "0"]
     with (
         tempfile.NamedTemporaryFile() as log,
-        subprocess.Popen(command, env=ENVIRONMENT, stdout=log, stderr=log) as process,
+        subprocess.Popen(command, env=ENVIRONMENT | variables, stdout=log, stderr=log) as process,
     ):
         try:
             deadline = time.monotonic() + START_SECONDS
@@ -189,10 +189,13 @@ class Servers:
 
     def __init__(self):
         flags = ["--model-repository", ROOT / "examples/repository", "--kv-cache-tokens", 256]
-        flags.append("--allow-runtime-lora-updating")
+        flags += ["--allow-runtime-lora-updating", "--load-on-demand"]
         with (
             tempfile.TemporaryDirectory() as folder,
-            running("serve", TINY_MODEL, *flags, "--kv-disk-cache", folder) as worker,
+            running(
+                *("serve", TINY_MODEL, *flags, "--kv-disk-cache", folder),
+                **dict.fromkeys(("HF_HUB_CACHE", "OLLAMA_MODELS"), folder),  # no other model
+            ) as worker,
             running("route", "--discover", worker.replace("http:", "dns:")) as router,
         ):
             # A router's series for a worker begin with its first request.
