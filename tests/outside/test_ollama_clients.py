@@ -24,7 +24,11 @@ pytestmark = pytest.mark.outside
 PAGE = (Path(__file__).parents[2] / "docs/guides/ollama.md").read_text()
 PORTS = {"worker": 11434, "router": 11435}
 QUIET = {"DO_NOT_TRACK": "1", "LANGSMITH_TRACING": "false", "OLLAMA_NO_CLOUD": "1"}
-ONE_TILE = "--mm-processor-kwargs", '{"do_image_splitting": false}'
+ONE_TILE = """
+models:
+  HuggingFaceTB/SmolVLM-256M-Instruct:
+    mm-processor-kwargs: {do_image_splitting: false}
+"""
 
 
 def recipe(title, language):
@@ -41,8 +45,11 @@ def inside(tmp_path_factory):
     *pulls, serve = map(shlex.split, recipe("Use Stoker in place of Ollama", "sh").splitlines())
     for *_, name in pulls:  # the server cannot download them
         locate(name).fetch_weights()
-    flags = *serve[2:], *ONE_TILE, "--kv-cache-tokens", 2048, "--threads", 2
-    env = {"HF_HUB_OFFLINE": 1, "OLLAMA_MODELS": tmp_path_factory.mktemp("no-models")}
+    folder = tmp_path_factory.mktemp("server")
+    (folder / "config.yaml").write_text(ONE_TILE)
+    flags = *serve[2:], "--config", folder / "config.yaml", "--no-calibration"
+    flags += "--kv-cache-tokens", 2048, "--threads", 1
+    env = {"HF_HUB_OFFLINE": 1, "OLLAMA_MODELS": folder / "no-models"}
     with (
         loopback_only() as prefix,
         Server(*flags, program=[*prefix, *STOKER], env=env) as worker,
