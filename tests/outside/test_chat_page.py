@@ -8,6 +8,7 @@ import pytest
 from support.browser import chromium, expect, last_posted, say, watched_page
 from support.image_files import noise, saved
 from support.mock_openai import MockOpenAI
+from support.on_demand import OnDemandServer, cache_model
 from support.routing import Router, Worker
 from support.server import PATIENCE
 from support.vision import save_vision_checkpoint
@@ -506,6 +507,29 @@ def test_the_picker_and_the_errors_follow_a_server_that_restarts(both, tiny_llam
             button(page, "Send").click()
             expect(finished(page)).to_contain_text(second)
             assert contents(page) == ["Again"]
+
+
+def test_the_picker_offers_what_is_on_disk_and_a_message_loads_it(both, tiny_llama, tmp_path):
+    names = ["acme/a", "acme/b"]
+    with OnDemandServer(tmp_path, "--max-loaded-models", 1) as server:
+        both[0].goto(server.url)
+        expect(both[0].locator("#model-note")).to_contain_text("stoker pull")
+        for name in names:
+            cache_model(tmp_path, name, tiny_llama)
+        for page, name in zip(both, names, strict=True):
+            page.goto(server.url)
+            page.get_by_label("Model", exact=True).select_option(name)
+            expect(page.locator("#model-note")).to_contain_text("Not loaded.")
+            set_fields(page, Max_tokens="1")
+            say(page, "Hello")
+            expect(finished(page)).to_contain_text(f"{name} · loaded in ")
+            assert server.loaded() == {name}
+            expect(page.locator("optgroup[label=Loaded] option")).to_have_text([name])
+            expect(page.locator("#model-note")).to_be_empty()
+            expect(page.locator("#rows th")).to_have_text([name])
+            expect(page.locator("#tiles [data-figure=hits] .value")).to_have_text("0%")
+            assert_it_fits(page)
+        expect(both[0].locator("#model-note")).to_contain_text("Not loaded.")  # it has made way
 
 
 def test_no_other_model_answers_for_one_whose_workers_are_out(page, model, routed):

@@ -82,18 +82,24 @@ def run(request, inside, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("title", "pattern"),
+    ("run", "title", "pattern"),
     [
-        ("Python", r'17.*"capital": ?"Paris".*\b[Rr]ed\b.*384 .*MiniLM-L6-v2:latest'),
-        ("LangChain", r"17.*\nParis\n.*\b[Rr]ed\b.*Cats purr"),
+        *(
+            (each, "Python", r'17.*"capital": ?"Paris".*\b[Rr]ed\b.*384 .*v2:latest')
+            for each in PORTS
+        ),
+        # It calls Ollama's client, which the rows above run at both.
+        ("router", "LangChain", r"17.*\nParis\n.*\b[Rr]ed\b.*Cats purr"),
     ],
-    ids=["python", "langchain"],
+    ids=[*PORTS, "langchain"],
+    indirect=["run"],
 )
 def test_a_python_recipe(run, title, pattern):
     printed = run(find("clients-python"), "-c", recipe(title, "python"))
     assert re.search(pattern, printed, re.DOTALL), printed
 
 
+@pytest.mark.parametrize("run", ["worker"], indirect=True)
 def test_the_javascript_recipe(run, tmp_path):
     parents = Path(find("codex")).resolve().parents
     (tmp_path / "node_modules").symlink_to(next(p for p in parents if (p / "ai").is_dir()))

@@ -138,6 +138,8 @@ class Chat {
     const response = await this.api.post("v1/chat/completions", body, controller.signal);
     const worker = response.headers.get("x-stoker-worker");
     if (worker) answer.facts.set("worker", worker);
+    const loadSeconds = Number(response.headers.get("x-stoker-load-seconds"));
+    if (loadSeconds) answer.facts.set("load", `loaded in ${formatSeconds(loadSeconds)}`);
     for await (const chunk of streamedChunks(response)) answer.take(chunk);
   }
 

@@ -68,6 +68,7 @@ class Row {
 class Status {
   rows = new Map();
   startedAt = null;
+  updatedAt = null;
 
   constructor() {
     this.tiles = FIGURES.filter(({ title }) => title).map((figure) => {
@@ -105,13 +106,16 @@ class Status {
     byId("figures").classList.remove("stale");
 
     this.listRows(new Set((fleet ? workers : server.readings).keys()));
+    const isSameProcess = this.updatedAt !== null && server.startedAt === this.startedAt;
     for (const [name, row] of this.rows) {
-      if (server.startedAt !== this.startedAt) row.history = new History();
+      if (!isSameProcess) row.history = new History();
+      // A model that was loaded since the last reading has counted from 0, its first request too.
+      else if (!fleet && !row.history.last) row.history.add({}, this.updatedAt);
       row.history.add(server.readings.get(name) ?? {}, now);
       if (fleet) row.describe(workers.get(name));
       for (const display of row.displays) display.update([row.history], now);
     }
-    this.startedAt = server.startedAt;
+    [this.startedAt, this.updatedAt] = [server.startedAt, now];
     this.draw(now);
   }
 
