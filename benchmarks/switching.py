@@ -79,7 +79,7 @@ def cpu_seconds(process):
 class Run:
     def __init__(self, session, process, models):
         self.session, self.process, self.models, self.current = session, process, models, models[0]
-        self.streaming = {}  # each other client's model
+        self.streamed = {}  # the model of each other client's last whole answer
         self.num_requests, self.failures = 0, []
         self.switches = defaultdict(list)  # seconds to the first token, of loading, and of CPU
         self.longest_gap = self.longest_probe = 0.0
@@ -116,16 +116,17 @@ class Run:
             cpu = cpu_seconds(self.process) - cpu_before
             self.switches[model].append((seconds, load_seconds, cpu))
         elif not self.failures:
-            sys.exit(f"{model} was still loaded, so there was no switch")
+            self.failures.append(f"{model} was still loaded, so there was no switch")
         self.current = model
         # Or the next switch would unload this model, as the only idle one.
-        while set(self.streaming.values()) - {model}:
+        while set(self.streamed.values()) - {model}:
             await asyncio.sleep(0.01)
 
     async def keep_streaming(self, client):
+        self.streamed[client] = None
         while True:
-            self.streaming[client] = self.current
-            await self.stream(self.current, STREAM_TOKENS)
+            await self.stream(model := self.current, STREAM_TOKENS)
+            self.streamed[client] = model
 
     async def keep_probing(self):
         while True:
