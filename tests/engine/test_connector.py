@@ -29,7 +29,7 @@ def engine():
 
 
 def test_a_long_load_is_written_a_piece_at_a_time(engine, monkeypatch):
-    monkeypatch.setattr(block_load, "_STEP_BYTES", 1)
+    monkeypatch.setattr(block_load, "STEP_BYTES", 1)
     engine.add_request([make_sequence([5], 10), loaded := make_sequence(PROMPT, 1)])
     served = []
     while not loaded.num_generated:
@@ -73,7 +73,7 @@ def test_an_abort_frees_the_blocks_that_it_waited_for(engine):
 
 @pytest.mark.parametrize("cause", ["no answer in 0 s", "reset by peer"])
 def test_prompts_are_computed_when_the_connector_hangs_or_raises(cause, monkeypatch, caplog):
-    monkeypatch.setattr(block_load, "_PIECE_SECONDS", 0)
+    monkeypatch.setattr(block_load, "PIECE_SECONDS", 0)
     engine = cold_engine(PROMPT, [3, *PROMPT])
     engine.add_request(sequences := [make_sequence(PROMPT, 1), make_sequence([3, *PROMPT], 1)])
     engine.step()

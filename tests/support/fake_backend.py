@@ -107,6 +107,9 @@ class FakeConnector:
     def has(self, group, block_hash):
         return (group, block_hash) in self.blocks
 
+    def peek(self, key):
+        return None
+
     def save(self, run, read):
         self.blocks |= {(each.group, each.block_hash): read(each) for each in run}
 

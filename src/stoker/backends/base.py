@@ -186,7 +186,11 @@ def _ints(values: list[int]) -> Ints:
 
 
 class BlockStorage(Protocol):
-    """The cache's blocks as bytes, whose layout only the back end knows. Used between steps."""
+    """The cache's blocks as bytes, whose layout only the back end knows. Used between steps.
+
+    With an attribute `can_read_during_step` that is true, any thread may call `read_block` at any
+    time, so another worker need not wait for a step to end.
+    """
 
     @property
     def block_bytes(self) -> PerGroup:

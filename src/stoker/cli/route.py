@@ -6,7 +6,11 @@ from typing import Annotated
 from stoker.cli.help import Group
 from stoker.cli.options import option
 from stoker.cli.server_options import port_option, with_router_options
-from stoker.config.engine import DEFAULT_MAX_INDEX_ENTRIES, PolicyName
+from stoker.config.engine import (
+    DEFAULT_MAX_INDEX_ENTRIES,
+    DEFAULT_MAX_LOCAL_PREFILL_TOKENS,
+    PolicyName,
+)
 from stoker.config.server import DEFAULT_MAX_REQUESTS, ServerConfig
 from stoker.protocol.errors import StokerError
 from stoker.utils.signals import until_signalled
@@ -27,6 +31,9 @@ def route(
     worker: Annotated[list[str] | None, _workers(_WORKER_HELP, "URL")] = None,
     discover: Annotated[list[str] | None, _workers(_DISCOVER_HELP, "URL")] = None,
     policy: Annotated[PolicyName, _workers("How a worker is chosen.")] = "cache-aware",
+    max_local_prefill_tokens: Annotated[
+        int, _workers("A prompt with more left to compute goes to a --role prefill worker.", min=0)
+    ] = DEFAULT_MAX_LOCAL_PREFILL_TOKENS,
     worker_api_key: Annotated[
         str | None, _workers("The key to send to workers. Default: the first --api-key.", "KEY")
     ] = None,
@@ -119,6 +126,7 @@ def route(
             max_concurrent_requests,
             ext_proc_port,
             ext_proc_fallbacks,
+            max_local_prefill_tokens,
         )
 
 

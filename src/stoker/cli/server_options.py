@@ -67,6 +67,14 @@ _WORKER = {
         "URL",
     ),
 }
+_TRANSFER = {
+    "role": _fleet("prefill computes long prompts for the others, and decode leaves them to it."),
+    "kv_transfer_bandwidth": _fleet(
+        "Most MB a second of KV blocks to send to other workers. 0 turns transfer off.", "MBPS"
+    ),
+    "kv_transfer_timeout": _fleet("How long a worker with KV blocks may be silent.", "SECONDS"),
+    "worker_ca_certs": _fleet("The CAs that sign the other https workers.", "FILE"),
+}
 _METRICS = {
     "host": option(Group.NETWORK, "The address for metrics.", "ADDRESS", "--host", "--url"),
     "port": port_option(Group.NETWORK, "The port for metrics. 0 takes a free one."),
@@ -102,7 +110,7 @@ def _with_server_options(options: dict[str, Any]) -> Callable[[Handler], Handler
     return with_config(ServerConfig, _COMMON | options, _build, lists)
 
 
-with_serve_options = _with_server_options(_BODIES | _MODELS | _WORKER)
+with_serve_options = _with_server_options(_BODIES | _MODELS | _WORKER | _TRANSFER)
 with_worker_options = _with_server_options(_WORKER)
 with_batch_options = with_config(
     ServerConfig,

@@ -78,7 +78,7 @@ UNSUPPORTED = {
     "logprobs-mode": _Unsupported("logprobs are taken before sampling", ("raw_logprobs",)),
     "kv-cache-memory-bytes": _IN_TOKENS,
     "num-gpu-blocks-override": _IN_TOKENS,
-    "kv-transfer-config": _Unsupported("caches are not transferred; --kv-disk-cache offloads them"),
+    "kv-transfer-config": _Unsupported("workers with a --fleet-key share their caches; see --role"),
     "allowed-methods": _Unsupported("--allowed-origins allows them all", ('["*"]',)),
     "allowed-headers": _Unsupported("--allowed-origins allows them all", ('["*"]',)),
     "root-path": _Unsupported("let the proxy strip its prefix", ("", "/")),

@@ -19,6 +19,7 @@ PolicyName = Literal["cache-aware", "round-robin", "least-loaded"]
 BUILT_IN_BACKENDS = ("auto", "native", "openvino", "torch")
 BACKEND_ENTRY_POINTS = "stoker.backends"
 DEFAULT_MAX_INDEX_ENTRIES = 10_000_000  # about 2 GB when full
+DEFAULT_MAX_LOCAL_PREFILL_TOKENS = 128
 MAX_LORAS, MAX_LORA_RANK = 256, 512
 DEFAULT_MAX_IMAGES = 100  # an agent sends all of its earlier screenshots again in each turn
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from stoker.config.media import checked_domains
 from stoker.protocol.errors import StokerError
+from stoker.protocol.kv_transfer import WorkerRole
 
 DEFAULT_QUEUE_SIZE = 1024
 DEFAULT_MAX_REQUESTS = 4096  # of each kind, in a router
@@ -32,6 +33,10 @@ class ServerConfig:
     advertise_url: str | None = None
     # An etcd URL under which a worker registers. It may hold a password.
     discover: str | None = field(default=None, repr=False)
+    role: WorkerRole = "both"
+    kv_transfer_bandwidth: float = 1000  # MB/s sent; 0 turns transfer off
+    kv_transfer_timeout: float = 2  # seconds of a peer's silence
+    worker_ca_certs: str | None = None  # of the other workers
     shutdown_timeout: float = 30  # seconds, as are the next two
     client_timeout: float = 60
     stuck_timeout: float = 60
@@ -71,12 +76,27 @@ class ServerConfig:
         object.__setattr__(self, "allowed_media_domains", domains)
         self._check_limits()
         self._check_tls()
+        self._check_transfer()
+
+    @property
+    def moves_kv(self) -> bool:
+        return self.fleet_key is not None and self.kv_transfer_bandwidth > 0
+
+    def _check_transfer(self) -> None:
+        if not (speed := self.kv_transfer_bandwidth) >= 0:
+            raise StokerError(f"--kv-transfer-bandwidth must be at least 0 MB/s, not {speed:g}")
+        if self.role != "both" and not self.moves_kv:
+            raise StokerError(
+                f"--role {self.role} moves KV blocks, which needs --fleet-key, and a "
+                "--kv-transfer-bandwidth above 0"
+            )
 
     def _check_limits(self) -> None:
         for flag, seconds, least in (
             ("--shutdown-timeout", self.shutdown_timeout, 0),
             ("--client-timeout", self.client_timeout, 0.1),
             ("--stuck-timeout", self.stuck_timeout, 0.1),
+            ("--kv-transfer-timeout", self.kv_transfer_timeout, 0.01),
         ):
             if not least <= seconds <= _MAX_SECONDS:
                 raise StokerError(

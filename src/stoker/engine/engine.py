@@ -20,7 +20,8 @@ from stoker.backends.base import (
 )
 from stoker.engine.image_encoder import ImageEncoder
 from stoker.engine.kv_cache.changes import BlockChange
-from stoker.engine.kv_cache.connectors.base import ConnectorStats, KVConnector
+from stoker.engine.kv_cache.connectors.base import ConnectorStats, KVConnector, KVSource
+from stoker.engine.kv_cache.exchange import BlockExchange
 from stoker.engine.limits import SchedulerLimits
 from stoker.engine.pacing import FULL_STEPS, Pace, Pacer
 from stoker.engine.sampler import EngineOutput, NextToken, prompt_logprobs, sample
@@ -57,6 +58,7 @@ class Engine:
         self.limits = limits
         self.connector = connector
         self._encoder = encoder
+        self._peers: KVSource | None = None
         self.pacer: Pacer | None = None  # set by a server, where requests can arrive during a step
         has_state = bool(limits.num_blocks.state)
         self._rollback = backend if has_state and isinstance(backend, StateRollback) else None
@@ -88,6 +90,12 @@ class Engine:
             for sequence in self.scheduler.running:
                 owner.release(sequence)
         self.scheduler = self._new_scheduler()
+
+    def share_cache(self, peers: KVSource) -> BlockExchange:
+        """Lets it load other workers' blocks, and them its own. It is reset, for the last time."""
+        self._peers = peers
+        self.reset()
+        return BlockExchange(self.scheduler.cache.pools, self.backend, self.connector)
 
     def close(self) -> None:
         """After its last step. Ends the threads and the locks of its parts, which may take time."""
@@ -168,7 +176,9 @@ class Engine:
 
     def _new_scheduler(self) -> Scheduler:
         on_release = self._proposer.release if self._proposer else None
-        return Scheduler(self.limits, self.backend, self.connector, on_release, self._encoder)
+        return Scheduler(
+            self.limits, self.backend, self.connector, on_release, self._encoder, self._peers
+        )
 
     def _fill_slots(self, scheduled: list[Scheduled]) -> None:
         for adapter in filter(None, (sequence.adapter for sequence, _ in scheduled)):

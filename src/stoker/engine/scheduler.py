@@ -11,7 +11,7 @@ from typing import NamedTuple
 from stoker.backends.base import BlockStorage
 from stoker.engine.adapters import SlotScheduler
 from stoker.engine.image_encoder import ImageEncoder
-from stoker.engine.kv_cache.connectors.base import KVConnector
+from stoker.engine.kv_cache.connectors.base import KVConnector, KVSource
 from stoker.engine.kv_cache.manager import KVCacheManager
 from stoker.engine.kv_cache.prefix_cache import CacheHit
 from stoker.engine.limits import SchedulerLimits
@@ -32,7 +32,7 @@ class SchedulerCounters:
     preemptions: int = 0
     queried_tokens: int = 0  # looked up in the prefix cache
     hit_tokens: int = 0
-    loaded_tokens: int = 0  # from the KV connector
+    loaded_tokens: int = 0  # from the disk or from other workers
     computed_tokens: int = 0
     drafts: int = 0
     drafted_tokens: int = 0
@@ -60,10 +60,11 @@ class Scheduler:
         connector: KVConnector | None = None,
         on_release: Callable[[Sequence], None] | None = None,
         encoder: ImageEncoder | None = None,
+        peers: KVSource | None = None,
     ) -> None:
         """`on_release` is told of each sequence that gives up its blocks."""
         self.limits = limits
-        self.cache = KVCacheManager(limits, storage, connector)
+        self.cache = KVCacheManager(limits, storage, connector, peers)
         self._on_release = on_release
         self._encoder = encoder
         self._whole_tile_step = -1  # the latest in which a tile went before all else
@@ -144,9 +145,14 @@ class Scheduler:
         self.counters.accepted_tokens += num_tokens
 
     def _register(self, first: Sequence) -> None:
-        group, level = first.group, self._policy.level
-        group.arrival = next(self._arrivals)
-        group.num_cached = self.cache.prefix_cache.find(first).length * self.limits.block_size
+        first.group.arrival = next(self._arrivals)
+        self._classify(first)
+
+    def _classify(self, first: Sequence) -> None:
+        """Notes how much its request has to compute. It must not be in the waiting queue."""
+        group, level, hit = first.group, self._policy.level, self.cache.prefix_cache.find(first)
+        hit = self.cache.external_hit(first, hit) or hit
+        group.num_cached = hit.length * self.limits.block_size
         group.num_uncached = len(first.token_ids) - group.num_cached
         cost = group.num_uncached * FULL_STEPS.token_cost(first, group.num_cached)
         cost += self._encoder.cost(first, group.num_cached) if self._encoder else 0
@@ -166,6 +172,8 @@ class Scheduler:
         self.counters.loaded_tokens += num_tokens
         if has_failed:  # it starts over, from what it has loaded
             self._release(sequence)
+            if sequence.group not in self.waiting.by_group:
+                self._classify(sequence)
             self.waiting.add(sequence, is_next=True)
         elif not sequence.is_loading:
             self._record_start(sequence)
@@ -305,7 +313,10 @@ class Scheduler:
         if sequence.admitted_at is None:
             sequence.admitted_at = time.monotonic()
             # One that was begun on another worker can hit past the end of its prompt.
-            sequence.num_cached_tokens = min(sequence.num_computed, sequence.num_prompt_tokens)
+            most = sequence.max_cached_tokens
+            sequence.num_cached_tokens = min(
+                sequence.num_computed, sequence.num_prompt_tokens if most is None else most
+            )
             self.counters.queried_tokens += sequence.num_prompt_tokens
             self.counters.hit_tokens += sequence.num_cached_tokens
 

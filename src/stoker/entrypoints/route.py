@@ -23,6 +23,7 @@ from stoker.router.fleet.routes import admin_routes
 from stoker.router.gateway.picker import Picker
 from stoker.router.metrics import RouterMetrics, describe_workers
 from stoker.router.model_host import FleetModelHost
+from stoker.router.placement.balancer import Balancer
 from stoker.router.placement.kv_index.index import KVIndex
 from stoker.router.router import Router
 from stoker.router.scoring.routes import scoring_routes
@@ -56,6 +57,7 @@ def route(
     max_requests: int,
     ext_proc_port: int | None,
     ext_proc_fallbacks: int,
+    max_local_prefill_tokens: int,
 ) -> None:
     """Runs until interrupted."""
     index = KVIndex(scoring.tier_weights, scoring.max_entries)
@@ -71,7 +73,7 @@ def route(
     server = Server(config, "router")
     metrics = RouterMetrics(server.registry, fleet)
     _add_discovery_metric(server.registry, fleet.discovery)
-    router = Router(fleet, policy, metrics, max_requests)
+    router = Router(fleet, Balancer(index, policy, max_local_prefill_tokens), metrics, max_requests)
     server.kserve = KServe(TensorRouter(fleet, metrics, max_requests))
     server.health_checks.append(router.check_health)
     if fleet.discovery:  # a replica that has found no worker must not be given traffic

@@ -20,6 +20,7 @@ from stoker.multimodal.fetch import ImageFetcher
 from stoker.protocol.errors import ForbiddenError, StokerError
 from stoker.protocol.kv_events.publisher import Publisher, PublisherConfig
 from stoker.runtime.adapter_loader import AdapterLoader
+from stoker.runtime.generation.shared_cache import SharedCache
 from stoker.runtime.lora_modules import plan_lora_modules
 from stoker.runtime.model_plan import ModelPlan, errors_naming, plan_model
 from stoker.runtime.registry import ModelRegistry
@@ -29,6 +30,9 @@ from stoker.server.ollama.routes import ollama_routes
 from stoker.server.openai.routes import openai_routes
 from stoker.server.pooling.routes import pooling_routes
 from stoker.server.worker_routes import generation_routes, model_host_routes, status_route
+from stoker.transfer.handover import hand_over
+from stoker.transfer.peers import FleetPeers
+from stoker.transfer.routes import Bandwidth, SignedHeaders, transfer_routes
 from stoker.utils import host
 
 logger = logging.getLogger(__name__)
@@ -105,7 +109,12 @@ def _describe_on_demand(models: ModelRegistry) -> str:
 
 
 def _add_models(server: Server, config: LanguageConfig) -> ModelRegistry:
-    models = ModelRegistry(server.config, server.registry, config.on_demand, config.share_kv_events)
+    peers = FleetPeers(server.config) if server.config.moves_kv else None
+    models = ModelRegistry(
+        server.config, server.registry, config.on_demand, config.share_kv_events, peers
+    )
+    if peers is not None:
+        _add_transfer(server, models, peers)
     fetcher = ImageFetcher(server.config.allowed_media_domains)
     server.app.include_router(openai_routes(models, fetcher, models))
     server.app.include_router(anthropic_routes(models, fetcher))
@@ -128,6 +137,17 @@ def _add_models(server: Server, config: LanguageConfig) -> ModelRegistry:
     server.hooks.abort.append(models.abort)
     server.hooks.stop_work.append(models.close)
     return models
+
+
+def _add_transfer(server: Server, models: ModelRegistry, peers: FleetPeers) -> None:
+    def caches() -> list[SharedCache]:
+        return [cache for each in models.language_models() if (cache := each.shared_cache)]
+
+    bandwidth = Bandwidth(server.config.kv_transfer_bandwidth * 1e6)
+    server.app.include_router(transfer_routes(peers, caches, bandwidth))
+    server.middleware.append(partial(SignedHeaders, peers=peers))
+    server.lifetimes.append(peers.running)
+    server.hooks.farewell.append(lambda: hand_over(peers, models.language_models()))
 
 
 def _open_publisher(config: PublisherConfig, stack: ExitStack) -> Publisher:

@@ -8,6 +8,7 @@ from typing import Any
 
 from fastapi import FastAPI
 from prometheus_client import CollectorRegistry, ProcessCollector
+from starlette.types import ASGIApp
 
 from stoker import tensor
 from stoker.config.server import ServerConfig
@@ -31,6 +32,7 @@ class Server:
     hooks: Hooks = field(default_factory=Hooks)
     health: Health = field(default_factory=Health)
     kserve: tensor.KServe | None = None
+    middleware: list[Callable[[ASGIApp], ASGIApp]] = field(default_factory=list)  # after auth
     grpc_services: list[Any] = field(default_factory=list)  # beside KServe's
     grpc_address: str | None = None  # once it runs
     app: FastAPI = field(init=False)
@@ -71,7 +73,13 @@ class Server:
             self.kserve.health = self.health
             kserve_routes = partial(tensor.KServeRoutes, service=self.kserve)
         app = add_middleware(
-            self.app, kserve_routes, self.config, self.health, self.role, self._door
+            self.app,
+            kserve_routes,
+            self.config,
+            self.health,
+            self.role,
+            self._door,
+            self.middleware,
         )
         http = HttpServer(app, self.config, self._lifetime, self.hooks, self.health)
         warn_if_exposed(self.config, http.url)

@@ -36,10 +36,10 @@ class FleetDoor:
         self._key = key
         self._session = secrets.token_hex(16)
         # The key itself is for callers that cannot say hello: release 0.1's routers, and curl.
-        self.bearer_tokens = _sign(key, "pass", self._session), key
+        self.bearer_tokens = sign(key, "pass", self._session), key
 
     def hello(self, nonce: str) -> Hello:
-        return Hello(self._session, _sign(self._key, self.role, self._session, nonce))
+        return Hello(self._session, sign(self._key, self.role, self._session, nonce))
 
 
 class Challenge:
@@ -57,12 +57,13 @@ class Challenge:
             hello = msgspec.json.decode(answer, type=Hello)
         except (msgspec.DecodeError, UnicodeError):
             return None
-        proof = _sign(self._key, self._expected, hello.session, self._nonce)
+        proof = sign(self._key, self._expected, hello.session, self._nonce)
         if not hmac.compare_digest(hello.proof.encode(), proof.encode()):
             raise FleetKeyError(f"it has another --fleet-key, or is not a {self._expected}")
-        return _sign(self._key, "pass", hello.session)
+        return sign(self._key, "pass", hello.session)
 
 
-def _sign(key: str, *parts: str) -> str:
+def sign(key: str, *parts: str) -> str:
+    """The first part says what is signed, so that no signature can pass for another."""
     message = msgspec.json.encode(["stoker fleet 1", *parts])
     return hmac.new(key.encode(), message, "sha256").hexdigest()

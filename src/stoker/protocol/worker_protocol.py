@@ -11,6 +11,7 @@ import msgspec
 
 from stoker.protocol.errors import RequestError
 from stoker.protocol.generator import Generator, ModelCard
+from stoker.protocol.kv_transfer import TransferStatus
 from stoker.protocol.model_host import ModelHost
 from stoker.protocol.outputs import Delta
 from stoker.protocol.predictor import InferRequest, InferResponse
@@ -75,6 +76,7 @@ class WorkerStatus(msgspec.Struct, frozen=True):
     cache_usage: float | None = None  # the share of blocks that running sequences hold
     load_id: str = ""  # new each time that this language model is loaded
     on_demand: OnDemandStatus | None = None  # None: its models do not come and go
+    transfer: TransferStatus | None = None  # None: this language model's KV blocks do not move
 
     @property
     def language_models(self) -> list["WorkerStatus"]:

@@ -24,6 +24,7 @@ _COUNTERS = {
 _TOKEN_COUNTERS = {
     "prompt_tokens": "Prompt tokens of accepted requests.",
     "matched_tokens": "Those that the router expected to be cached.",
+    "moved_tokens": "Those of the matched tokens that it was told to pull from other workers.",
     "cached_tokens": "Those that the worker then reported as cached.",
     "generation_tokens": "Tokens that the worker generated for this router.",
 }
@@ -55,6 +56,8 @@ def describe_workers(fleet: Fleet) -> list[dict[str, Any]]:
                 "healthy": worker.is_up,
                 "problem": worker.problem,
                 "kv_events": _event_state(with_caches),
+                "role": next((target.role for target in with_caches), "both"),
+                "kv_identities": [t.transfer.identity[:12] for t in with_caches if t.transfer],
                 "ranks": len({target.rank for target in targets}),
                 "requests_in_flight": sum(target.load.num_requests for target in targets)
                 + sum(each.num_requests for each in worker.in_flight.values()),
@@ -113,6 +116,7 @@ class RouterMetrics(Collector):
         self.record_request(worker)
         self._counters["prompt_tokens"].labels(worker).inc(lease.num_tokens)
         self._counters["matched_tokens"].labels(worker).inc(lease.matched)
+        self._counters["moved_tokens"].labels(worker).inc((lease.prefill or lease).move.num_tokens)
 
     def record_cached(self, worker: str, num_tokens: int) -> None:
         self._counters["cached_tokens"].labels(worker).inc(max(num_tokens, 0))

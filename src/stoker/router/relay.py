@@ -68,7 +68,7 @@ class Relay:
         url, served = placement.worker.url, placement.served
         self.generation.route = Route(url, placement.lease.matched)
         tokenized = self._selector.tokenized(self._sent, served)
-        response = served.remote.generate(self._sent, tokenized, placement.rank)
+        response = served.remote.generate(self._sent, tokenized, placement.headers)
         generation = await self._response.enter_async_context(response)
         self._upstream = placement, generation.deltas
         self.generation.load_seconds += generation.load_seconds

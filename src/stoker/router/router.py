@@ -8,7 +8,6 @@ from functools import partial
 
 import msgspec
 
-from stoker.config.engine import PolicyName
 from stoker.multimodal.placement import EncodedPrompt
 from stoker.protocol.errors import LoadError, RequestError, UnavailableError, UnknownModelError
 from stoker.protocol.generator import Generation, ModelCard
@@ -45,13 +44,13 @@ class Router:
     """Belongs to one event loop."""
 
     def __init__(
-        self, fleet: Fleet, policy: PolicyName, metrics: RouterMetrics, max_requests: int
+        self, fleet: Fleet, balancer: Balancer, metrics: RouterMetrics, max_requests: int
     ) -> None:
         """Generation and pooling may each have `max_requests` in flight."""
         self._fleet = fleet
         self._index = fleet.index
         self._renderers = fleet.renderers
-        self.balancer = Balancer(fleet.index, policy)
+        self.balancer = balancer
         self._dispatcher = Dispatcher(metrics, max_requests, _TRIES_PER_WORKER)
         self.pooling = PoolingRouter(fleet, metrics, max_requests)
         self._fetching: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # by model

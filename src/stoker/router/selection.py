@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from stoker.protocol.errors import RequestError, StokerError
 from stoker.protocol.generator import ModelCard
+from stoker.protocol.kv_transfer import PLAN_HEADER, TransferPlan
 from stoker.protocol.request import GenerationRequest, Prompt
 from stoker.router.dispatch import Placement, Shortlist, all_lowest
 from stoker.router.fleet.served_models import ServedModel
@@ -76,9 +77,14 @@ class GenerationPlacement(Placement):
     lease: Lease
 
     @property
-    def rank(self) -> int | None:
-        """The data-parallel rank, if the worker has several."""
-        return self.lease.target.rank if len(self.served.targets) > 1 else None
+    def headers(self) -> dict[str, str]:
+        """Tell the worker the data-parallel rank, if it has several, and where blocks are."""
+        headers = {}
+        if len(self.served.targets) > 1:
+            headers["x-data-parallel-rank"] = str(self.lease.target.rank)
+        if (plan := self.lease.plan) != TransferPlan():
+            headers[PLAN_HEADER] = self.worker.signed(plan)
+        return headers
 
 
 class GenerationSelector:
@@ -92,7 +98,7 @@ class GenerationSelector:
         self._served_models = served_models
         self._balancer = balancer
         self._tokens: dict[Hashable, list[Prediction] | None] = {}  # by tokenizer
-        self._keys: dict[Hashable, list[PromptKeys]] = {}  # by tokenizer and LoRA adapter
+        self._keys: dict[Hashable, list[PromptKeys]] = {}  # by tokenizer, adapter and progress
 
     async def select(
         self, request: GenerationRequest, shortlist: Shortlist
@@ -154,7 +160,14 @@ class GenerationSelector:
             workers = set(prefer_loaded(list(workers), first.names[0]))
             owners = {target: s for target, s in owners.items() if s.worker in workers}
         prompts = {target: prompt_keys(served) for target, served in owners.items()}
-        lease = self._balancer.place(prompts, info, time.monotonic())
+        # One that is full, or has failed this request, can still send what it holds.
+        others = {
+            target: prompt_keys(served)
+            for served in capable
+            for target in served.targets
+            if target.transfer and target not in owners and not served.worker.is_suspect
+        }
+        lease = self._balancer.place(prompts, info, time.monotonic(), others)
         served = owners[lease.target]
         served.worker.num_started += info.num_sequences
         return GenerationPlacement(
@@ -173,10 +186,20 @@ class GenerationSelector:
         self, request: GenerationRequest, served: ServedModel, card: ModelCard
     ) -> list[PromptKeys]:
         lora_name, digest = card.name if card.parent else None, card.adapter_digest
-        if (key := (served.tokenizer.key, lora_name, digest)) not in self._keys:
+        # What a lone choice has generated may be cached too, if its worker has handed it over.
+        resumed = request.progress.get(0) if request.num_choices == 1 else None
+        output = resumed.token_ids if resumed else []
+        if (key := (served.tokenizer.key, lora_name, digest, len(output))) not in self._keys:
             prompts = self._tokens[served.tokenizer.key] or ()
             self._keys[key] = [
-                PromptKeys(ids, lora_name, request.cache_salt, digest, images, is_estimate)
+                PromptKeys(
+                    ids + output if output else ids,
+                    lora_name,
+                    request.cache_salt,
+                    digest,
+                    images,
+                    is_estimate,
+                )
                 for ids, images, is_estimate in prompts
             ]
         return self._keys[key]

@@ -19,7 +19,7 @@ from stoker.protocol.kv_events.publisher import Publisher
 from stoker.runtime.footprint import footprint_of
 from stoker.runtime.generation.drafting import Draft, draft_share, errors_naming_draft, load_draft
 from stoker.runtime.generation.llm_engine import LLMEngine
-from stoker.runtime.generation.loader import start_llm_engine
+from stoker.runtime.generation.loader import fleet_identity, start_llm_engine
 from stoker.runtime.generation.vision import load_tower
 from stoker.runtime.generation.worker import LLMWorker
 from stoker.runtime.model_plan import (
@@ -107,7 +107,8 @@ def start_worker(
         worker = PoolingWorker(model, cards, context)
     else:
         assert isinstance(plan, LLMPlan)
-        worker = LLMWorker(model, cards, context, publisher, shares_events)
+        identity = fleet_identity(plan, backend) if context.peers else None
+        worker = LLMWorker(model, cards, context, publisher, shares_events, identity)
         for adapter in plan.adapters:
             worker.add_adapter(adapter)
     worker.footprint = footprint

@@ -33,7 +33,7 @@ COUNTERS = {
     "num_preemptions": "Times that a sequence gave up its blocks.",
     "prefix_cache_queries": "Prompt tokens looked up in the prefix cache.",
     "prefix_cache_hits": "Prompt tokens found in the prefix cache.",
-    "external_prefix_cache_hits": "Prompt tokens read from the disk tier.",
+    "external_prefix_cache_hits": "Prompt tokens loaded from the disk tier or from other workers.",
     "spec_decode_num_drafts": "Drafts that were checked.",
     "spec_decode_num_draft_tokens": "Tokens in those drafts.",
     "spec_decode_num_accepted_tokens": "Drafted tokens that were right.",
@@ -45,6 +45,10 @@ _OWN_COUNTERS = {
     "encoded_image_tiles": "Tiles of images that the vision tower has read, not being cached.",
     "rejected_requests": "Requests that got 429 because the queue was full.",
     "kv_disk_cache_unreadable": "Entries on disk that were damaged or gone.",
+    "kv_transfer_sent_bytes": "KV blocks sent to other workers.",
+    "kv_transfer_received_bytes": "KV blocks pulled from other workers.",
+    "kv_transfer_failures": "Calls to other workers that failed or were late. Each is only a miss.",
+    "remote_prefills": "Requests whose prompts a prefill worker computed for this one.",
 }
 HISTOGRAMS = {
     "time_to_first_token_seconds": "From arrival to the first token.",

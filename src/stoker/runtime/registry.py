@@ -25,6 +25,7 @@ from stoker.protocol.request import GenerationRequest, Prompt
 from stoker.protocol.stored import PullProgress, StoredModel
 from stoker.protocol.tasks import RequestTask, check_task, default_model
 from stoker.protocol.worker_protocol import WorkerStatus
+from stoker.runtime.generation.shared_cache import Peers
 from stoker.runtime.generation.worker import LLMWorker
 from stoker.runtime.loader import load_models, start_worker
 from stoker.runtime.metric_families import MetricFamilies
@@ -58,10 +59,11 @@ class ModelRegistry:
         metrics: CollectorRegistry,
         on_demand: OnDemandConfig | None = None,
         shares_events: bool = True,
+        peers: Peers | None = None,
     ) -> None:
         thread = ModelThread()
         self._context = WorkerContext(
-            thread, MetricFamilies(metrics), config.max_queued_requests, config.paces_steps
+            thread, MetricFamilies(metrics), config.max_queued_requests, config.paces_steps, peers
         )
         self._watchdog = Watchdog(thread, config.stuck_timeout)
         self._shares_events = shares_events
@@ -98,9 +100,8 @@ class ModelRegistry:
 
     def drain(self) -> None:
         """On the event loop, when the server stops taking requests."""
-        for worker in self._workers():
-            if isinstance(worker, LLMWorker):
-                worker.end_kv_events()
+        for worker in self.language_models():
+            worker.end_kv_events()
 
     def abort(self) -> None:
         """On the event loop, before `close`. Fails the requests for models on demand."""
@@ -128,6 +129,10 @@ class ModelRegistry:
 
     def model(self, name: str | None) -> ModelCard:
         return self._find(name, None)[1]
+
+    def language_models(self) -> list[LLMWorker]:
+        """Those that are loaded."""
+        return [each for each in self._workers() if isinstance(each, LLMWorker)]
 
     def language_model(self, name: str | None) -> LLMWorker:
         """One that is loaded. Following a model's cache must not load it again."""
@@ -175,7 +180,7 @@ class ModelRegistry:
         classifiers = [card for card in loaded if card.task in ("classify", "token_classify")]
         unloaded = [card for card in cards if not card.is_loaded]
         on_demand = self._on_demand and self._on_demand.status(unloaded)
-        workers = (each for each in self._workers() if isinstance(each, LLMWorker))
+        workers = self.language_models()
         first, *others = [await each.status() for each in workers] or [WorkerStatus([])]
         return msgspec.structs.replace(
             first, others=others, pooling=pooling, classifiers=classifiers, on_demand=on_demand

@@ -13,6 +13,7 @@ from stoker.protocol.errors import OverloadedError, UnavailableError, first_line
 from stoker.protocol.generator import ModelCard
 from stoker.protocol.request import Prompt
 from stoker.runtime.footprint import Footprint
+from stoker.runtime.generation.shared_cache import Peers
 from stoker.runtime.metric_families import MetricFamilies, ModelSeries
 from stoker.runtime.model_thread import ModelThread
 from stoker.text.renderer import Renderer
@@ -28,6 +29,7 @@ class WorkerContext(NamedTuple):
     metrics: MetricFamilies
     queue_size: int = DEFAULT_QUEUE_SIZE  # requests, for each model
     paces_steps: bool = True
+    peers: Peers | None = None  # with which KV blocks are shared
 
 
 class ModelWorker(ABC):

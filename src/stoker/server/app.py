@@ -1,6 +1,6 @@
 """The HTTP application: the routes that every server has, and the order of the middleware."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from fastapi import FastAPI
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
@@ -63,6 +63,7 @@ def add_middleware(
     health: Health,
     role: Role,
     door: FleetDoor | None,
+    after_auth: Iterable[Callable[[ASGIApp], ASGIApp]] = (),
 ) -> ASGIApp:
     """A request passes the log, origins, auth, health, uploads and KServe's routes, in order."""
     app: ASGIApp = routes
@@ -71,6 +72,8 @@ def add_middleware(
     if kserve_routes is not None:
         app = kserve_routes(app)
     app = HealthMiddleware(UploadBudget(app), health)
+    for middleware in after_auth:
+        app = middleware(app)
     app = AuthMiddleware(app, config.api_keys, role, door)
     return RequestLogMiddleware(restrict_origins(app, config), routes.routes)
 

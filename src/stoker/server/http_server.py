@@ -41,6 +41,8 @@ class Hooks:
     """What a shutdown calls. After the grace period, `abort` and `stop_work` end all requests."""
 
     drain: list[Callable[[], None]] = field(default_factory=list)  # on the loop, as it begins
+    # Started then too, and given the grace period.
+    farewell: list[Callable[[], Coroutine[Any, Any, None]]] = field(default_factory=list)
     abort: list[Callable[[], None]] = field(default_factory=list)  # on the loop
     stop_work: list[Callable[[], None]] = field(default_factory=list)  # may block
 
@@ -92,6 +94,7 @@ class HttpServer:
         self._health = health
         self._grace_seconds = config.shutdown_timeout
         self._deadline = math.inf  # of the grace period, by time.monotonic
+        self._farewells: list[Future[None]] = []
         protocol: Any = partial(HttpProtocol, client_timeout=config.client_timeout)
         settings = uvicorn.Config(
             app,
@@ -164,10 +167,16 @@ class HttpServer:
             self._health.is_draining = True
             for drain in self._hooks.drain:
                 self._call_on_loop(drain)
+            if not self._ended.is_set():
+                start = partial(asyncio.run_coroutine_threadsafe, loop=self._loop)
+                self._farewells = [start(farewell()) for farewell in self._hooks.farewell]
 
     async def _drain(self) -> None:
         if count := self._health.num_running:
             logger.info("Shutting down; running requests (%d) get %g s", count, self._grace_seconds)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._deadline - time.monotonic()):
+                await asyncio.gather(*map(asyncio.wrap_future, self._farewells))
         if not await self._server.until_idle(self._deadline - time.monotonic()):
             logger.warning("--shutdown-timeout has passed; ending the requests that remain")
 

@@ -106,6 +106,8 @@ class NativeBackend(DynamicBackend):
         self.cache_identity = (
             f"native kernels ({_FORMER_SETS.get(instruction_set, instruction_set)}), {held}"
         )
+        self.fleet_identity = f"native kernels, {held}"  # every instruction set gives the same bits
+        self.can_read_during_step = True
         self._output_size = model.output_size
         self._pools = (_NO_BYTES,) * len(CacheGroup)  # each [blocks, bytes]
         self._logits = _NO_FLOATS

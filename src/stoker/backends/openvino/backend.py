@@ -71,6 +71,7 @@ class OpenVINOBackend(DynamicBackend):
 
         self.block_size = paged_attention.block_size(self._device)
         self.block_bytes = self._pools.block_bytes
+        self.can_read_during_step = self._is_cpu
         self.step_tokens = config.max_num_batched_tokens
         self.description = f"OpenVINO on {self._device}, {weight_format} weights"
         if model.is_encoder:

@@ -1,9 +1,14 @@
 """Who holds each KV block, and which blocks can be found again by their content."""
 
+import math
+import time
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 from stoker.engine.kv_cache.changes import BlockChange, BlockContent, ChangeLog
+
+# With the time.monotonic of its last use, which is -inf for one that is to be evicted first.
+CachedBlock = tuple[BlockContent, float]
 
 
 class BlockPool:
@@ -14,7 +19,8 @@ class BlockPool:
         self._holders = [0] * num_blocks
         # A stack: reusing the latest block first leaves memory that is not needed untouched.
         self._empty = list(reversed(range(num_blocks)))
-        self._idle: OrderedDict[int, None] = OrderedDict()  # the next to be evicted comes first
+        # With the time of its last use. The next to be evicted comes first.
+        self._idle: OrderedDict[int, float] = OrderedDict()
         self._block_of_hash: dict[bytes, int] = {}
         # In the order of storing. A full-attention block is evicted after all that continue it,
         # so this order has each parent before its children.
@@ -30,6 +36,22 @@ class BlockPool:
 
     def __getitem__(self, block_hash: bytes) -> int:
         return self._block_of_hash[block_hash]
+
+    def peek(self, block_hash: bytes) -> tuple[int, BlockContent] | None:
+        """As `find`, but on any thread. The content is a new object each time that it is cached."""
+        block = self._block_of_hash.get(block_hash, -1)
+        content = self._contents.get(block)
+        return (block, content) if content and content.block_hash == block_hash else None
+
+    def by_recency(self) -> list[CachedBlock]:
+        """What is cached, the latest used first."""
+        now, contents = time.monotonic(), self._contents
+        held = [(content, now) for block, content in contents.items() if self._holders[block]]
+        return held + [(contents[block], at) for block, at in reversed(self._idle.items())]
+
+    def has_room_for(self, used_at: float) -> bool:
+        """Whether a block can be allocated without evicting one that was used since then."""
+        return bool(self._empty) or next(iter(self._idle.values()), math.inf) < used_at
 
     def count_unheld(self, blocks: Iterable[int | None]) -> int:
         """How many of the free blocks `claim` would take."""
@@ -54,13 +76,14 @@ class BlockPool:
         return blocks
 
     def release(self, blocks: Sequence[int], evict_first: bool = False) -> None:
+        used_at = -math.inf if evict_first else time.monotonic()
         # Backwards, so that a prefix outlives its continuations, which are useless without it.
         for block in reversed(blocks):
             self._holders[block] -= 1
             if self._holders[block] > 0:
                 continue
             if block in self._contents:
-                self._idle[block] = None
+                self._idle[block] = used_at
                 self._idle.move_to_end(block, last=not evict_first)
             else:
                 self._empty.append(block)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from stoker.protocol.block_hash import short_hash
+from stoker.protocol.block_hash import chain_hash, root_hash, short_hash
 from stoker.protocol.kv_events.events import (
     MAIN_TIER,
     TOKEN_BYTES,
@@ -11,9 +11,12 @@ from stoker.protocol.kv_events.events import (
     BlocksStored,
     CacheGroup,
     KVEvent,
+    unpack_tokens,
 )
 
 _MAX_BLOCKS_PER_EVENT = 256
+
+BlockKey = tuple[CacheGroup, bytes]  # with a block's hash
 
 
 class BlockContent(NamedTuple):
@@ -26,6 +29,18 @@ class BlockContent(NamedTuple):
     group: CacheGroup
     adapter_digest: str = ""
     lora_name: str | None = None  # only for events: adapters with equal weights share their blocks
+
+    @property
+    def key(self) -> BlockKey:
+        return self.group, self.block_hash
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether its hash is that of its tokens."""
+        if len(self.tokens) % TOKEN_BYTES:
+            return False
+        parent = self.parent_hash or root_hash(self.cache_salt, self.adapter_digest)
+        return self.block_hash == chain_hash(parent, unpack_tokens(self.tokens))
 
 
 class BlockChange(NamedTuple):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from stoker.backends.base import BlockStorage, Chunk
 from stoker.engine.kv_cache.block_pool import BlockPool
 from stoker.engine.kv_cache.changes import BlockChange
-from stoker.engine.kv_cache.connectors.base import KVConnector
+from stoker.engine.kv_cache.connectors.base import KVConnector, KVSource
 from stoker.engine.kv_cache.connectors.block_load import BlockLoad, EmptyBlock
 from stoker.engine.kv_cache.prefix_cache import CacheHit, PrefixCache
 from stoker.engine.limits import SchedulerLimits
@@ -34,7 +34,11 @@ class _Loading(NamedTuple):
 
 class KVCacheManager:
     def __init__(
-        self, limits: SchedulerLimits, storage: BlockStorage | None, connector: KVConnector | None
+        self,
+        limits: SchedulerLimits,
+        storage: BlockStorage | None,
+        connector: KVConnector | None,
+        peers: KVSource | None = None,
     ) -> None:
         """`storage` is needed only for recurrent state, and with a connector."""
         self.pools = {
@@ -44,6 +48,7 @@ class KVCacheManager:
         self._limits = limits
         self._storage = storage
         self._connector = connector
+        self._sources = [each for each in (connector, peers) if each is not None]
         self._loading: _Loading | None = None  # one at a time, so a shared prefix is loaded once
         self.load_waiters: set[Sequence] = set()  # those that need the next load
         self._paused_until = 0.0
@@ -58,14 +63,14 @@ class KVCacheManager:
 
     @property
     def loading(self) -> Sequence | None:
-        """The sequence that waits for blocks from the connector."""
+        """The sequence that waits for blocks from a connector."""
         return self._loading.sequence if self._loading else None
 
     def external_hit(self, sequence: Sequence, hit: CacheHit) -> CacheHit | None:
-        """A hit that the connector makes longer than the one in memory."""
-        if self._connector is None or time.monotonic() < self._paused_until:
+        """A hit that the connectors make longer than the one in memory."""
+        if not self._sources or time.monotonic() < self._paused_until:
             return None
-        longer = self.prefix_cache.find(sequence, use_connector=True)
+        longer = self.prefix_cache.find(sequence, self._sources)
         return longer if longer.length > hit.length else None
 
     def fits(self, sequence: Sequence, hit: CacheHit) -> bool:
@@ -81,7 +86,7 @@ class KVCacheManager:
     def admit(self, sequence: Sequence, hit: CacheHit) -> None:
         """It gets full-attention blocks for all of its tokens, and window blocks as it goes.
 
-        If the connector has some of the hit, it is then `loading`.
+        If a connector has some of the hit, it is then `loading`.
         """
         size = self._limits.block_size
         tables = {group: pool.claim(hit.blocks[group]) for group, pool in self.pools.items()}
@@ -102,8 +107,8 @@ class KVCacheManager:
         if self._states:
             (sequence.state_id,) = self._states.allocate(1)
         checkpoints = tables.get(CacheGroup.STATE, [])
-        if empty and self._connector and self._storage:
-            load = BlockLoad(self._connector, self._storage, empty)
+        if empty and self._storage:
+            load = BlockLoad(self._sources, self._storage, empty)
             self._loading, sequence.is_loading = _Loading(sequence, load, checkpoints), True
         else:
             self._restore_state(sequence, checkpoints)
@@ -126,6 +131,10 @@ class KVCacheManager:
         for table, at, content in filled:
             table[at] = self.pools[content.group].publish(table[at], content)
         if load.is_complete:
+            # What came from another worker is not on this one's disk yet.
+            self.prefix_cache.save_prefix(
+                sequence, sequence.num_computed // self._limits.block_size
+            )
             self._restore_state(sequence, checkpoints)
             self._end_load(self._loading)
         elif load.fault:

@@ -4,7 +4,7 @@ It can start after `n` blocks if all `n` full-attention blocks are cached, the w
 its next token sees, and the recurrent state after exactly `n` blocks.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from stoker.backends.base import BlockStorage
 from stoker.engine.kv_cache.block_pool import BlockPool
 from stoker.engine.kv_cache.changes import BlockContent
-from stoker.engine.kv_cache.connectors.base import KVConnector
+from stoker.engine.kv_cache.connectors.base import KVConnector, KVSource
 from stoker.engine.limits import SchedulerLimits
 from stoker.engine.sequence import Sequence
 from stoker.protocol.arrays import Bytes
@@ -21,10 +21,16 @@ from stoker.protocol.kv_events.events import CacheGroup
 _NO_BYTES = np.empty(0, np.uint8)  # where all layers have windows, a full block is only a name
 
 
+def read_block(storage: BlockStorage | None, group: CacheGroup, block: int) -> Bytes:
+    if storage is None or not storage.block_bytes[group]:
+        return _NO_BYTES
+    return storage.read_block(group, block)
+
+
 class CacheHit(NamedTuple):
     length: int  # in blocks
     # For each group, the last blocks up to `length` that a start there needs. None is a block that
-    # only the connector has.
+    # only a connector has.
     blocks: dict[CacheGroup, list[int | None]]
     num_matched: int  # full-attention blocks that are cached, which may be more than `length`
     first_miss: bytes | None  # the hash of the block after those
@@ -43,14 +49,14 @@ class PrefixCache:
         self._storage = storage
         self._connector = connector
 
-    def find(self, sequence: Sequence, use_connector: bool = False) -> CacheHit:
-        """The longest prefix that it can start after."""
-        size, connector = self._limits.block_size, self._connector if use_connector else None
+    def find(self, sequence: Sequence, sources: Collection[KVSource] = ()) -> CacheHit:
+        """The longest prefix that it can start after, with the blocks in memory and `sources`."""
+        size = self._limits.block_size
 
         def lacks(group: CacheGroup, index: int) -> bool:
             block_hash = sequence.block_hash(index, size)
             is_in_memory = self._pools[group].find(block_hash) is not None
-            return not (is_in_memory or (connector and connector.has(group, block_hash)))
+            return not (is_in_memory or any(each.has(group, block_hash) for each in sources))
 
         most = sequence.first_wanted // size if self._limits.enable_prefix_caching else 0
         length = num_matched = next((at for at in range(most) if lacks(CacheGroup.FULL, at)), most)
@@ -98,10 +104,9 @@ class PrefixCache:
             connector.save(run, self._read)
 
     def _read(self, content: BlockContent) -> Bytes:
-        group = content.group
-        if self._storage is None or not self._storage.block_bytes[group]:
-            return _NO_BYTES
-        return self._storage.read_block(group, self._pools[group][content.block_hash])
+        return read_block(
+            self._storage, content.group, self._pools[content.group][content.block_hash]
+        )
 
     def _needed(self, group: CacheGroup, length: int) -> range:
         """The indices of that group's blocks that a start after `length` blocks needs."""

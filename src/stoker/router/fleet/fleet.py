@@ -13,6 +13,7 @@ from stoker.protocol.generator import ModelCard
 from stoker.protocol.model_names import match_name
 from stoker.router.fleet.address import Address
 from stoker.router.fleet.discovery.source import SkipWarnings, Source, Watcher
+from stoker.router.fleet.heirs import MAX_HEIRS, HeirRanking
 from stoker.router.fleet.worker import FleetContext, Worker
 from stoker.router.placement.kv_events.subscriber import Listener
 from stoker.router.placement.kv_index.index import KVIndex
@@ -97,7 +98,8 @@ class Fleet:
             config.health_check_interval,
             config.health_check_timeout,
             None if ca_certs is None else worker_tls_context(ca_certs),
-            self._warn_of_other_weights,
+            self._on_new_models,
+            HeirRanking(lambda: (target for worker in self for target in worker.targets)),
         )
         self._workers: dict[str, Worker] = {}
         self._listed = _ListedWorkers(config.workers, config.sources, self._sync_with_listed)
@@ -192,6 +194,14 @@ class Fleet:
         url = Address.of_url(url).url
         if url in self._workers and self._dismiss(self._workers[url]):
             logger.info("Worker %s has left", url)
+
+    def _on_new_models(self, worker: Worker) -> None:
+        self._warn_of_other_weights(worker)
+        # In a rolling restart the next is stopped at once, and in a small fleet has no other heir.
+        if len(self) <= 2 * MAX_HEIRS and any(target.transfer for target in worker.targets):
+            self._context.heirs.refresh()
+            for each in self:
+                each.check_soon()
 
     def _warn_of_other_weights(self, worker: Worker) -> None:
         """A stream that fails over goes on with the next worker's base weights, or ends."""

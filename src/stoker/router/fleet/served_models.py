@@ -133,7 +133,9 @@ class ServedModels:
                 earlier.own_feeds.clear()
         feeds, tasks = await self._subscribe(subscribers, name)
         ranks = range(max(len(feeds), self._worker.address.ranks))
-        targets = [Target(status.block_size, status.cache_tokens, rank) for rank in ranks]
+        targets = [
+            Target(status.block_size, status.cache_tokens, rank, self._worker.url) for rank in ranks
+        ]
         served = ServedModel(
             self._worker, remote, tokenizer, targets, feeds, [], status.load_id, True, tasks
         )
@@ -168,6 +170,7 @@ class ServedModels:
         served.names[:] = (card.name for card in status.models)
         num_others = max(status.num_sequences - num_own, 0)
         for target in served.targets:
+            target.transfer = status.transfer if self._worker.has_fleet_key else None
             target.load.num_other_sequences = num_others / len(served.targets)
             # Events match no pseudo-tokens, and would only displace the approximate cache.
             if not isinstance(served.tokenizer, PseudoTokenizer):

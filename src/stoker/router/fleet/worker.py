@@ -10,8 +10,10 @@ from typing import Literal, get_args
 
 from stoker.protocol.errors import StokerError
 from stoker.protocol.generator import ModelCard
+from stoker.protocol.kv_transfer import HEIRS_HEADER, Heirs, TransferPlan
 from stoker.protocol.worker_protocol import LIVE_PATH, WorkerStatus
 from stoker.router.fleet.address import Address
+from stoker.router.fleet.heirs import HeirRanking
 from stoker.router.fleet.served_models import ServedModel, ServedModels
 from stoker.router.placement.kv_events.subscriber import Listener
 from stoker.router.placement.kv_index.index import KVIndex
@@ -53,6 +55,7 @@ class FleetContext:
     check_timeout: float
     tls: ssl.SSLContext | None  # for https workers; None trusts the system's authorities
     on_new_models: Callable[["Worker"], None]
+    heirs: HeirRanking
 
 
 @dataclass
@@ -119,6 +122,10 @@ class Worker:
         return model not in self.models or self.models[model].is_loaded
 
     @property
+    def has_fleet_key(self) -> bool:
+        return self._keys.is_proven
+
+    @property
     def is_suspect(self) -> bool:
         """Whether the last health check timed out. The worker is then a last resort."""
         return self._num_timeouts > 0
@@ -157,6 +164,9 @@ class Worker:
         ready = (state.name for state in self.tensors.catalogue.states if state.info)
         return [*self.models, *dict.fromkeys(ready)]
 
+    def signed(self, value: TransferPlan | Heirs) -> str:
+        return self._keys.signed(value)
+
     def check_soon(self) -> None:
         self._check_now.set()
 
@@ -174,6 +184,13 @@ class Worker:
             logger.warning("Worker %s is out: %s", self.url, problem)
         self.problem = problem
         self._withdraw()
+
+    def _heirs_header(self) -> dict[str, str]:
+        shared = [each.transfer for each in self.last_status.language_models]
+        if not (self.has_fleet_key and any(shared)):
+            return {}
+        heirs = self._context.heirs.heirs_of(self.url, (each.identity for each in shared if each))
+        return {HEIRS_HEADER: self.signed(heirs)}
 
     async def _check(self) -> None:
         try:
@@ -245,7 +262,7 @@ class Worker:
             await self._admit(remote, status)
 
     async def _identify(self) -> tuple[Remote, WorkerStatus]:
-        remote: Remote = StokerRemote(self._connection, self.check_soon)
+        remote: Remote = StokerRemote(self._connection, self.check_soon, self._heirs_header)
         try:
             return remote, await remote.status()
         except MissingRouteError:

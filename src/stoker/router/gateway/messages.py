@@ -58,8 +58,7 @@ def destination(phase: str, pick: Pick) -> Any:
     ].string_value = endpoints
     if phase != "request_trailers":  # whose reply cannot reach the headers
         common = getattr(reply, phase).response
-        rank = {} if pick.rank is None else {"x-data-parallel-rank": str(pick.rank)}
-        _set_headers(common.header_mutation, {_DESTINATION: endpoints, **rank})
+        _set_headers(common.header_mutation, {_DESTINATION: endpoints, **pick.headers})
         common.clear_route_cache = True  # a route may match on the header
     return reply
 

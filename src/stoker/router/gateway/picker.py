@@ -103,7 +103,7 @@ class Pick:
         dispatch: Dispatch,
     ) -> None:
         self.endpoints: list[str] = []  # as `ip:port`, the best first
-        self.rank: int | None = None  # among the first one's data-parallel ranks, if it has several
+        self.headers: dict[str, str] = {}  # for the worker
         self._picker = picker
         self._parsed = parsed
         self._endpoint_of = endpoints
@@ -115,14 +115,14 @@ class Pick:
         self._by_load = _load_selector(parsed, endpoints)
 
     async def choose(self, eligible: Collection[Worker], num_fallbacks: int) -> bool:
-        """Sets `endpoints` and `rank`. Returns whether any worker can take the request."""
+        """Sets `endpoints` and `headers`. Returns whether any worker can take the request."""
         if (placement := await self._dispatch.place(self._select, set(eligible))) is None:
             return False
         chosen = placement.worker
         others = sorted((w for w in eligible if w is not chosen), key=self._by_load.cost)
         others.sort(key=lambda worker: not worker.has_loaded(self._parsed.model or ""))
         self.endpoints = [self._endpoint_of[each] for each in (chosen, *others[:num_fallbacks])]
-        self.rank = placement.rank if isinstance(placement, GenerationPlacement) else None
+        self.headers = placement.headers if isinstance(placement, GenerationPlacement) else {}
         return True
 
     async def on_response(self, status: int, endpoint: str | None) -> Route | None:

@@ -1,11 +1,12 @@
 """The routing policies. Each gives every candidate a cost, and the lowest wins."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from stoker.config.engine import PolicyName
 from stoker.router.placement.approximate_prefix_cache import UNKNOWN_CACHE_TOKENS
 from stoker.router.placement.target import Target
+from stoker.router.placement.transfers import Move
 
 # Generating a token takes about as long as prefilling two, and most answers are short.
 _DECODE_COST = 2
@@ -24,12 +25,38 @@ class Candidate(NamedTuple):
     target: Target
     num_tokens: int  # in the prompts
     matched: int
-    uncached: float  # what is left to compute, counting the cost of loading from lower tiers
+    uncached: float  # what it lacks, counting the cost of loading from lower tiers
+    move: Move = Move()  # the part of that which it would pull from other workers
 
 
 class PolicyContext(NamedTuple):
     now: float
     num_sharers: int  # requests in flight whose best match was the same prefix as this one's
+    speeds: "PrefillSpeeds"
+
+
+class PrefillSpeeds:
+    """The measured speeds of some targets."""
+
+    def __init__(self, targets: Iterable[Target], now: float) -> None:
+        timed_tokens = timed_seconds = 0.0
+        for target in targets:
+            target.load.decay(now)
+            timed_tokens += target.load.timed_tokens
+            timed_seconds += target.load.timed_seconds
+        self._mean = timed_seconds / timed_tokens if timed_tokens >= 1 and timed_seconds else None
+
+    def slowness(self, target: Target) -> float:
+        """Its time for a token, over the mean."""
+        if self._mean is None:
+            return 1
+        load = target.load
+        return (load.timed_seconds / self._mean + _PRIOR_TOKENS) / (
+            load.timed_tokens + _PRIOR_TOKENS
+        )
+
+    def seconds_per_token(self, target: Target) -> float | None:
+        return self._mean and self._mean * self.slowness(target)
 
 
 Policy = Callable[[Sequence[Candidate], PolicyContext], list[float]]
@@ -53,32 +80,22 @@ def cache_sizes(candidates: Sequence[Candidate]) -> list[int]:
 
 def cache_aware(candidates: Sequence[Candidate], context: PolicyContext) -> list[float]:
     """The expected wait, in tokens of prefill at the fleet's mean speed."""
-    now = context.now
+    now, speeds = context.now, context.speeds
     # A second copy of a prefix that many are using is no waste, so a hot one spills over sooner.
-    miss_weight = 1 + (_MISS_WEIGHT - 1) / (1 + context.num_sharers)
-    timed_tokens = timed_seconds = 0.0
-    for candidate in candidates:
-        load = candidate.target.load
-        load.decay(now)
-        timed_tokens += load.timed_tokens
-        timed_seconds += load.timed_seconds
-    mean = timed_seconds / timed_tokens if timed_tokens >= 1 and timed_seconds else None
-
+    spread = 1 / (1 + context.num_sharers)
     costs = []
-    for (target, num_tokens, _, uncached), size in zip(
+    for (target, num_tokens, _, uncached, move), size in zip(
         candidates, cache_sizes(candidates), strict=True
     ):
+        # Where blocks move, that copy can be had without computing it again.
+        miss_weight = _MISS_WEIGHT if target.transfer else 1 + (_MISS_WEIGHT - 1) * spread
         load = target.load
-        slowness = 1.0
-        if mean is not None:
-            slowness = (load.timed_seconds / mean + _PRIOR_TOKENS) / (
-                load.timed_tokens + _PRIOR_TOKENS
-            )
-        ahead = load.backlog(now, mean and mean * slowness) + load.decode_work
+        own = miss_weight * (uncached - move.num_tokens) + move.cost
+        ahead = load.backlog(now, speeds.seconds_per_token(target)) + load.decode_work
         ahead += decode_work(load.num_other_sequences) if load.num_other_sequences else 0
-        crowding = (load.cache_inflow + uncached) / size
+        crowding = (load.cache_inflow + uncached - move.num_tokens * (1 - spread)) / size
         costs.append(
-            (miss_weight * uncached + ahead) * slowness + _CROWDING_WEIGHT * num_tokens * crowding
+            (own + ahead) * speeds.slowness(target) + _CROWDING_WEIGHT * num_tokens * crowding
         )
     return costs
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from stoker.protocol.kv_events.events import CacheId
+from stoker.protocol.kv_transfer import TransferStatus, WorkerRole
 from stoker.router.placement.approximate_prefix_cache import ApproximatePrefixCache
 from stoker.router.placement.kv_events.feed import EventFeed
 from stoker.router.placement.kv_index.index import Match
@@ -77,11 +78,15 @@ class _PendingPrompt(NamedTuple):
 
 
 class Target:
-    def __init__(self, block_size: int | None, cache_tokens: int | None, rank: int = 0) -> None:
+    def __init__(
+        self, block_size: int | None, cache_tokens: int | None, rank: int = 0, url: str = ""
+    ) -> None:
+        self.url = url  # its worker's
         self.rank = rank
         self.block_size = block_size
         self.cache_tokens = cache_tokens
         self.feed: EventFeed | None = None
+        self.transfer: TransferStatus | None = None  # None: its blocks do not move
         self.load = Load()
         self.approximate_cache = ApproximatePrefixCache(block_size, cache_tokens)
         self.last_turn = 0  # when it was last chosen, in the balancer's count of requests
@@ -91,6 +96,17 @@ class Target:
     def is_exact(self) -> bool:
         """Whether the KV index knows every block that the target holds."""
         return self.feed is not None and self.feed.is_exact
+
+    @property
+    def role(self) -> WorkerRole:
+        return self.transfer.role if self.transfer else "both"
+
+    def held(self, matches: Mapping[CacheId, Match], matched: int) -> int:
+        """Those of `matched` tokens that it has now, rather than once its queue has run."""
+        if not (self.feed and self.is_exact):
+            return matched
+        indexed = matches.get(self.feed.cache)
+        return min(indexed.num_tokens, matched) if indexed else 0
 
     def match(
         self, prompt: PromptKeys, matches: Mapping[CacheId, Match], now: float

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from stoker.protocol.errors import RequestError, StokerError
 from stoker.protocol.fleet_key import Challenge, FleetKeyError
+from stoker.protocol.kv_transfer import Heirs, TransferPlan, signed_header
 from stoker.router.remotes.connection import Connection, KeyRefusedError, MissingRouteError
 
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.*?-----END CERTIFICATE-----", re.DOTALL)
@@ -31,6 +32,11 @@ class WorkerKeys:
                 )
         self.is_proven = token is not None
         connection.bearer_token = token or self._api_key
+
+    def signed(self, value: TransferPlan | Heirs) -> str:
+        """As a header, for a worker that has proven that it has the fleet key."""
+        assert self._fleet_key is not None
+        return signed_header(self._fleet_key, value)
 
 
 def worker_tls_context(ca_certs: str) -> ssl.SSLContext:

@@ -1,6 +1,6 @@
 """What the router needs of any kind of worker, and what an old Stoker worker lacks."""
 
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
 
@@ -40,7 +40,7 @@ class Remote(Protocol):
         """Whether the worker can go on from `request.progress` with no change to the output."""
 
     def generate(
-        self, request: GenerationRequest, tokenized: TokenizedPrompts, rank: int | None
+        self, request: GenerationRequest, tokenized: TokenizedPrompts, headers: Mapping[str, str]
     ) -> AbstractAsyncContextManager[Generation]:
         """Entering raises RequestError for a bad request; leaving cancels what is unfinished."""
 

@@ -163,17 +163,26 @@ class Connection:
         return chunks()
 
     async def fetch(
-        self, path: str, body: object | None = None, seconds: float | None = None
+        self,
+        path: str,
+        body: object | None = None,
+        seconds: float | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> bytes:
         data = None if body is None else msgspec.json.encode(body)
-        async with self.open(path, data, seconds=seconds or self.timeout_seconds) as reply:
+        async with self.open(path, data, headers, seconds or self.timeout_seconds) as reply:
             return b"".join([chunk async for chunk in reply.chunks])
 
     async def fetch_json(
-        self, path: str, schema: type[T], body: object | None = None, seconds: float | None = None
+        self,
+        path: str,
+        schema: type[T],
+        body: object | None = None,
+        seconds: float | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> T:
         try:
-            return msgspec.json.decode(await self.fetch(path, body, seconds), type=schema)
+            return msgspec.json.decode(await self.fetch(path, body, seconds, headers), type=schema)
         except (msgspec.DecodeError, UnicodeError) as error:
             raise WorkerError(f"its answer at {path} cannot be read: {error}") from None
 

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any
@@ -103,10 +103,9 @@ class ForeignRemote:
 
     @asynccontextmanager
     async def generate(
-        self, request: GenerationRequest, tokenized: TokenizedPrompts, rank: int | None
+        self, request: GenerationRequest, tokenized: TokenizedPrompts, headers: Mapping[str, str]
     ) -> AsyncIterator[Generation]:
         path, body = foreign_request.translate(request, tokenized, self.kind)
-        headers = None if rank is None else {"X-Data-Parallel-Rank": str(rank)}
         async with self._connection.open(path, msgspec.json.encode(body), headers) as reply:
             is_stream = reply.content_type == "text/event-stream"
             yield Generation(ResponseParser(request, tokenized).deltas(reply.chunks, is_stream))

@@ -1,7 +1,7 @@
 """A Stoker worker, over the routes of protocol/worker_protocol.py."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -39,14 +39,22 @@ _decode_output = msgspec.msgpack.Decoder(Output).decode
 class StokerRemote:
     kind = "stoker"
 
-    def __init__(self, connection: Connection, on_disconnect: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        on_disconnect: Callable[[], None],
+        status_headers: Callable[[], Mapping[str, str]],
+    ) -> None:
+        self._status_headers = status_headers
         self._connection = connection
         self._on_disconnect = on_disconnect
         self._version = ""
         self._loads_on_demand = False
 
     async def status(self) -> WorkerStatus:
-        status = await self._connection.fetch_json(protocol.STATUS_PATH, WorkerStatus)
+        status = await self._connection.fetch_json(
+            protocol.STATUS_PATH, WorkerStatus, headers=self._status_headers()
+        )
         self._version, self._loads_on_demand = status.version, status.on_demand is not None
         return status
 
@@ -70,7 +78,7 @@ class StokerRemote:
 
     @asynccontextmanager
     async def generate(
-        self, request: GenerationRequest, tokenized: TokenizedPrompts, rank: int | None
+        self, request: GenerationRequest, tokenized: TokenizedPrompts, headers: Mapping[str, str]
     ) -> AsyncIterator[Generation]:
         if not self._loads_on_demand:  # its models stay loaded, and release 0.1 lacks the field
             request = msgspec.structs.replace(request, keep_alive=None)
@@ -80,8 +88,8 @@ class StokerRemote:
             encoded = Encoded(tokenized.tokenizer.renderer.fingerprint, tokens)
         size = sum(map(len, tokens)) if tokens else prompt_size(*request.prompts)
         body = await off_loop_if_large(size, partial(_body, request, encoded))
-        async with self._connection.open(protocol.GENERATE_PATH, body) as reply:
-            deltas = _deltas(read_frames(reply.chunks), request.params.n)
+        async with self._connection.open(protocol.GENERATE_PATH, body, headers) as reply:
+            deltas = read_deltas(read_frames(reply.chunks), request.params.n)
             yield Generation(deltas, load_seconds=reply.load_seconds)
 
     async def _subscribe(self, path: str, feed: EventFeed) -> None:
@@ -112,7 +120,7 @@ def _path_for_model(path: str, status: WorkerStatus) -> str:
     return f"{path}?{urlencode({'model': status.models[0].name})}"
 
 
-async def _deltas(frames: AsyncIterator[bytes], n: int) -> AsyncIterator[Delta]:
+async def read_deltas(frames: AsyncIterator[bytes], n: int) -> AsyncIterator[Delta]:
     reports: dict[int, PromptReport] = {}  # by prompt, since its `n` choices each bring a copy
     async for payload in frames:
         try:

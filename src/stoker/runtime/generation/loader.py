@@ -104,7 +104,8 @@ def _open_connector(plan: LLMPlan, backend: Backend, share: float) -> KVConnecto
     config = plan.config
     if config.kv_disk_cache is None:
         return None
-    folder = EntryFolder(Path(config.kv_disk_cache).expanduser(), _kv_identity(plan, backend))
+    identity = _kv_identity(plan, backend, getattr(backend, "cache_identity", backend.description))
+    folder = EntryFolder(Path(config.kv_disk_cache).expanduser(), identity)
     max_bytes = int(config.kv_disk_cache_size * 2**30 * share)
     disk = DiskConnector(folder, max_bytes, backend.block_bytes)
     num_blocks = sum(each.content.group is CacheGroup.FULL for each in disk.snapshot())
@@ -117,10 +118,21 @@ def _open_connector(plan: LLMPlan, backend: Backend, share: float) -> KVConnecto
     return disk
 
 
-def _kv_identity(plan: LLMPlan, backend: Backend) -> bytes:
+def fleet_identity(plan: LLMPlan, backend: Backend) -> bytes | None:
+    """What workers must have in common to use each other's blocks. None if these cannot move."""
+    if not plan.config.enable_prefix_caching:
+        logger.info("KV blocks do not move to or from this worker, which has no prefix cache")
+        return None
+    group = next(group for group in CacheGroup if backend.block_bytes[group])
+    if len(backend.read_block(group, 0)) != backend.block_bytes[group]:
+        logger.info("KV blocks do not move to or from this worker, whose device keeps them")
+        return None
+    return _kv_identity(plan, backend, getattr(backend, "fleet_identity", backend.description))
+
+
+def _kv_identity(plan: LLMPlan, backend: Backend, name: str) -> bytes:
     """A digest of exactly what computes the blocks. It writes to one, so it precedes any step."""
     context_len = plan.max_model_len  # which LongRoPE depends on
-    name = getattr(backend, "cache_identity", backend.description)
     identity = sha256(f"{name}, context {context_len}".encode())
     identity.update(plan.checkpoint.content_digest())
     # A block's own bytes stand for what no setting shows: kernels, layouts and libraries' versions.

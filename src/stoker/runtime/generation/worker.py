@@ -1,10 +1,11 @@
 """A served language model: requests come from the event loop, and deltas go back to it."""
 
 import asyncio
+import logging
 import time
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -22,9 +23,12 @@ from stoker.runtime.generation.event_hub import EventHub
 from stoker.runtime.generation.llm_engine import LLMEngine, Outcome
 from stoker.runtime.generation.metrics import EngineMetrics
 from stoker.runtime.generation.output_processor import OutputProcessor
+from stoker.runtime.generation.shared_cache import SharedCache
 from stoker.runtime.lora_modules import BaseNames
 from stoker.runtime.worker import ModelWorker, WorkerContext
 from stoker.utils.lanes import in_lane, prompt_size
+
+logger = logging.getLogger(__name__)
 
 # Outcomes that a reader may fall behind by, before its request is paused.
 _MAX_UNREAD = 256
@@ -50,8 +54,12 @@ class LLMWorker(ModelWorker):
         context: WorkerContext,
         publisher: Publisher | None = None,
         shares_events: bool = True,
+        kv_identity: bytes | None = None,
     ) -> None:
-        """`cards` describe the base model, even if an adapter was given as the model."""
+        """`cards` describe the base model, even if an adapter was given as the model.
+
+        With a `kv_identity`, it shares its cache with the context's peers.
+        """
         self._base = cards[0]
         # By the names of the model itself.
         self._own: dict[str, Adapter | None] = dict.fromkeys(card.name for card in cards)
@@ -71,9 +79,15 @@ class LLMWorker(ModelWorker):
         self._loop: asyncio.AbstractEventLoop | None = None
         self._streams: dict[OutputProcessor, _Stream] = {}
         self._num_requests = 0  # unfinished
-        self._num_preparing = 0  # sequences of the requests that are being tokenised
+        self._num_preparing = 0  # sequences that are being tokenised, or that wait for peers
         # Each has one writer. Their difference is what arrived during the current step.
         self._num_submitted = self._num_added = 0
+        self._peers = context.peers
+        self.shared_cache: SharedCache | None = None
+        if kv_identity is not None:
+            self.shared_cache = SharedCache(
+                llm.engine, kv_identity, self._series, self._between_steps, self._flush_events
+            )
         self._metrics = EngineMetrics(self._series, llm.engine, lambda: self._num_arriving)
         self._events = EventHub(llm.engine, publisher, self._between_steps, self._on_loop)
         if llm.engine.limits.max_loras:
@@ -82,6 +96,10 @@ class LLMWorker(ModelWorker):
     @property
     def base_names(self) -> BaseNames:
         return BaseNames(list(self._own), self._base.source)
+
+    @property
+    def has_requests(self) -> bool:
+        return self._num_requests > 0
 
     def add_adapter(self, adapter: Adapter) -> None:
         """It replaces any of its name, for new requests."""
@@ -103,10 +121,10 @@ class LLMWorker(ModelWorker):
             owed = [choice.last_delta for choice in choices if choice.last_delta]
             self._attach_loop()
             self._streams.update(dict.fromkeys(stream.choices, stream))
-            self._num_submitted += len(stream.choices)
-            self._between_steps(partial(self._add, stream))
             try:
-                yield Generation(self._deltas(stream, owed))
+                with ExitStack() as offers:
+                    self._start(request, stream, offers)
+                    yield Generation(self._deltas(stream, owed))
             finally:
                 for choice in stream.choices:
                     del self._streams[choice]
@@ -134,7 +152,7 @@ class LLMWorker(ModelWorker):
 
     async def status(self) -> WorkerStatus:
         limits, stats = self._engine.limits, self._engine.stats()
-        num_waiting = stats.num_waiting + self._num_arriving
+        num_waiting, cache = stats.num_waiting + self._num_arriving, self.shared_cache
         return WorkerStatus(
             self.cards,
             num_sequences=stats.num_running + num_waiting,
@@ -145,6 +163,7 @@ class LLMWorker(ModelWorker):
             hash_scheme=HASH_SCHEME if self._shares_events else "",
             tokenizer=self.renderer.fingerprint,
             load_id=self._load_id,
+            transfer=cache.status(self._peers.role) if cache and self._peers else None,
         )
 
     def kv_events(self) -> AsyncGenerator[bytes, None]:
@@ -219,6 +238,29 @@ class LLMWorker(ModelWorker):
         finally:
             self._num_preparing -= request.num_choices
 
+    def _start(self, request: GenerationRequest, stream: _Stream, offers: ExitStack) -> None:
+        """Peers are asked in the background, so that a stream's head does not wait for them."""
+        if self._peers and self.shared_cache:
+            sequences = [choice.sequence for choice in stream.choices]
+            if search := self._peers.search(self.shared_cache, request, sequences, offers):
+                self._num_preparing += len(sequences)
+                task = asyncio.create_task(search)
+                task.add_done_callback(partial(self._end_search, stream))
+                offers.callback(task.cancel)
+                return
+        self._submit(stream)
+
+    def _end_search(self, stream: _Stream, task: asyncio.Task[None]) -> None:
+        self._num_preparing -= len(stream.choices)
+        if not task.cancelled() and (error := task.exception()):
+            logger.error("The search for other workers' KV blocks failed", exc_info=error)
+        if any(choice in self._streams for choice in stream.choices):  # its client is still there
+            self._submit(stream)
+
+    def _submit(self, stream: _Stream) -> None:
+        self._num_submitted += len(stream.choices)
+        self._between_steps(partial(self._add, stream))
+
     async def _deltas(self, stream: _Stream, owed: list[Delta]) -> AsyncIterator[Delta]:
         for delta in owed:
             yield delta
@@ -254,6 +296,9 @@ class LLMWorker(ModelWorker):
                 self._loop.call_soon_threadsafe(callback)
 
     # The rest run on the model thread.
+
+    def _flush_events(self) -> None:
+        self._events.flush()
 
     def _add(self, stream: _Stream) -> None:
         self._llm.add_request(stream.choices)

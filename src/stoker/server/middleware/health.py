@@ -6,11 +6,13 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.protocol.errors import UnavailableError
+from stoker.protocol.kv_transfer import BLOCKS_PATH, LOOKUP_PATH
 from stoker.protocol.worker_protocol import EVENTS_PATH, LIVE_PATH, STATUS_PATH
 from stoker.server.errors import error_response
 
 # Refused during a shutdown. Other GETs pass, so that metrics can be watched to the end.
 _REFUSED_GETS = ("/health", "/ready", STATUS_PATH, EVENTS_PATH)
+_ALLOWED_POSTS = (LOOKUP_PATH, BLOCKS_PATH)  # with which others save what it has cached
 
 
 class Health:
@@ -42,7 +44,7 @@ class HealthMiddleware:
         health, app, path = self._health, self._app, scope["path"]
         is_work = scope["method"] != "GET"
         try:
-            if is_work or path.endswith(_REFUSED_GETS):
+            if (is_work and path not in _ALLOWED_POSTS) or path.endswith(_REFUSED_GETS):
                 health.check_open()
             elif path == LIVE_PATH:
                 health.check_alive()

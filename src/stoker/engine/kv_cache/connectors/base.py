@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple, Protocol
 
-from stoker.engine.kv_cache.changes import BlockChange, BlockContent, ChangeLog
+from stoker.engine.kv_cache.changes import BlockChange, BlockContent, BlockKey, ChangeLog
 from stoker.protocol.arrays import Bytes
 from stoker.protocol.kv_events.events import CacheGroup
 
@@ -14,14 +14,13 @@ class ConnectorStats(NamedTuple):
     num_failed_loads: int  # blocks, since start
 
 
-class KVConnector(Protocol):
-    """It deals in the bytes of blocks, named by their hashes, and never sees a block id.
+class KVSource(Protocol):
+    """The half of a connector that loads, which is all that other workers' caches offer.
 
-    All but `stats` and `close` is called on the model thread, between steps, and must neither
-    raise nor wait: a block that cannot be had is a miss.
+    It deals in the bytes of blocks, named by their hashes, and never sees a block id. It is called
+    on the model thread, between steps, and must neither raise nor wait: a block that cannot be had
+    is a miss.
     """
-
-    changes: ChangeLog  # what it stores and evicts, for KV events
 
     def has(self, group: CacheGroup, block_hash: bytes) -> bool: ...
 
@@ -30,6 +29,17 @@ class KVConnector(Protocol):
 
         The future may be cancelled. If it raises or is late, nothing is loaded for a while.
         """
+
+
+class KVConnector(KVSource, Protocol):
+    """It also stores blocks. Any thread may call `stats` and `close`, and for another worker's
+    sake `peek` and `load`.
+    """
+
+    changes: ChangeLog  # what it stores and evicts, for KV events
+
+    def peek(self, key: BlockKey) -> BlockContent | None:
+        """What `load` takes to fetch that block, if it is held."""
 
     def save(self, run: Sequence[BlockContent], read: Callable[[BlockContent], Bytes]) -> None:
         """Is offered blocks that it lacks, each continuing the one before, and keeps as many of

@@ -1,20 +1,21 @@
-"""Fills one sequence's blocks from a KV connector, while other sequences run."""
+"""Fills one sequence's blocks from KV connectors, while other sequences run."""
 
 import time
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from stoker.backends.base import BlockStorage
 from stoker.engine.kv_cache.changes import BlockContent
-from stoker.engine.kv_cache.connectors.base import KVConnector
+from stoker.engine.kv_cache.connectors.base import KVSource
 from stoker.protocol.arrays import Bytes
 from stoker.protocol.errors import first_line
 
 # Written into the cache between two steps, so that running sequences hardly notice. As much again
 # is being fetched meanwhile.
-_STEP_BYTES = 2**25
-_PIECE_SECONDS = 10  # the longest wait for those bytes
+STEP_BYTES = 2**25
+PIECE_SECONDS = 10  # the longest wait for those bytes
 # Writing mostly waits for pages of the cache that have never been touched. Each thread takes a run
 # of neighbours, so that they seldom wait for the same huge page.
 _NUM_WRITERS = 4
@@ -33,15 +34,16 @@ class BlockLoad:
     """Only `advance` writes to the cache, so a load may be dropped between any two steps."""
 
     def __init__(
-        self, connector: KVConnector, storage: BlockStorage, blocks: list[EmptyBlock]
+        self, sources: Sequence[KVSource], storage: BlockStorage, blocks: list[EmptyBlock]
     ) -> None:
+        """Each block comes from the first of `sources` that has it."""
         self.has_failed = False
         self.fault: str | None = None  # why the connector itself failed, unless it was only a miss
-        self._connector = connector
+        self._sources = sources
         self._storage = storage
         self._unasked = deque(blocks)
         self._pieces = deque([self._fetch_piece(), self._fetch_piece()])
-        self._due_at = time.monotonic() + _PIECE_SECONDS
+        self._due_at = time.monotonic() + PIECE_SECONDS
 
     @property
     def is_complete(self) -> bool:
@@ -51,9 +53,9 @@ class BlockLoad:
         """Writes the next piece if it has come, up to a lost block. Returns the blocks filled."""
         if not all(future.done() for _, future in self._pieces[0]):
             if time.monotonic() > self._due_at:
-                self.has_failed, self.fault = True, f"no answer in {_PIECE_SECONDS} s"
+                self.has_failed, self.fault = True, f"no answer in {PIECE_SECONDS} s"
             return []
-        self._due_at = time.monotonic() + _PIECE_SECONDS
+        self._due_at = time.monotonic() + PIECE_SECONDS
         fetched = []
         for block, future in self._pieces.popleft():
             try:
@@ -79,9 +81,10 @@ class BlockLoad:
 
     def _fetch_piece(self) -> list[tuple[EmptyBlock, Future[Bytes | None]]]:
         piece, num_bytes = [], 0
-        while self._unasked and num_bytes < _STEP_BYTES:
+        while self._unasked and num_bytes < STEP_BYTES:
             block = self._unasked.popleft()
-            piece.append((block, self._connector.load(block.content)))
+            holders = (each for each in self._sources if each.has(*block.content.key))
+            piece.append((block, next(holders, self._sources[-1]).load(block.content)))
             num_bytes += self._storage.block_bytes[block.content.group]
         return piece
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from stoker.backends.base import PerGroup
-from stoker.engine.kv_cache.changes import BlockChange, BlockContent, ChangeLog
+from stoker.engine.kv_cache.changes import BlockChange, BlockContent, BlockKey, ChangeLog
 from stoker.engine.kv_cache.connectors.base import ConnectorStats
 from stoker.engine.kv_cache.connectors.disk.entries import EntryFile, EntryFolder
 from stoker.engine.kv_cache.connectors.disk.writer import Writer
@@ -53,6 +53,10 @@ class DiskConnector:
             self._remove(self._unreadable.popleft())
         entry = self._entries.get(self.folder.name(group, block_hash))
         return entry is not None and entry.content is not None
+
+    def peek(self, key: BlockKey) -> BlockContent | None:
+        entry = self._entries.get(self.folder.name(*key))
+        return entry.content if entry else None
 
     def save(self, run: Sequence[BlockContent], read: Callable[[BlockContent], Bytes]) -> None:
         keep = last = None

@@ -20,9 +20,8 @@ from xxhash import xxh3_128
 
 from stoker.engine.kv_cache.changes import BlockContent
 from stoker.protocol.arrays import Bytes
-from stoker.protocol.block_hash import chain_hash, root_hash
 from stoker.protocol.errors import StokerError
-from stoker.protocol.kv_events.events import CacheGroup, unpack_tokens
+from stoker.protocol.kv_events.events import CacheGroup
 
 FORMAT_VERSION = 1
 
@@ -142,9 +141,7 @@ class EntryFolder:
                     return None
                 header = msgspec.msgpack.decode(file.read(length), type=_Header)
             content = header.content
-            parent = content.parent_hash or root_hash(content.cache_salt, content.adapter_digest)
-            # Routers are told of it before its checksum is ever read.
-            is_sound = content.block_hash == chain_hash(parent, unpack_tokens(content.tokens))
+            is_sound = content.is_sound  # routers are told of it before its checksum is ever read
         except (OSError, ValueError, struct.error, msgspec.DecodeError):
             return None
         is_ours = header.identity == self._identity and path.name == self.name_of(content)

@@ -1,0 +1,119 @@
+"""The KV cache as other workers see it: they read its blocks, and hand theirs over to it."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from stoker.backends.base import BlockStorage
+from stoker.engine.kv_cache.block_pool import BlockPool, CachedBlock
+from stoker.engine.kv_cache.changes import BlockContent, BlockKey
+from stoker.engine.kv_cache.connectors.base import KVConnector
+from stoker.engine.kv_cache.prefix_cache import read_block
+from stoker.protocol.arrays import Bytes
+from stoker.protocol.kv_events.events import CacheGroup
+
+
+class Prefix(NamedTuple):
+    # Its full-attention blocks from the first on, and then any window blocks and states.
+    contents: list[BlockContent]
+    used_at: float  # of its last block, by time.monotonic
+
+
+class BlockExchange:
+    """Each method says on which threads it may be called."""
+
+    def __init__(
+        self,
+        pools: Mapping[CacheGroup, BlockPool],
+        storage: BlockStorage,
+        connector: KVConnector | None,
+    ) -> None:
+        self.groups = list(pools)
+        self.block_bytes = storage.block_bytes
+        self.can_read_during_step: bool = getattr(storage, "can_read_during_step", False)
+        self._pools = pools
+        self._storage = storage
+        self._connector = connector
+
+    def is_in_memory(self, key: BlockKey) -> bool:
+        """On any thread."""
+        return key[0] in self._pools and self._pools[key[0]].find(key[1]) is not None
+
+    def holds(self, key: BlockKey) -> bool:
+        """On any thread."""
+        return self.is_in_memory(key) or bool(self._connector and self._connector.peek(key))
+
+    def read(self, key: BlockKey) -> Bytes | None:
+        """From memory. Between steps, or on any thread if `can_read_during_step`.
+
+        A cached block is written to only after its eviction. So if the very same entry is there
+        before and after the copy, the copy is whole.
+        """
+        group, block_hash = key
+        if group not in self._pools or not (before := self._pools[group].peek(block_hash)):
+            return None
+        data = read_block(self._storage, group, before[0])
+        after = self._pools[group].peek(block_hash)
+        return data if after and after[1] is before[1] else None
+
+    def load(self, key: BlockKey) -> Future[Bytes | None] | None:
+        """From the connector, if it has the block. On any thread."""
+        if self._connector is None or (content := self._connector.peek(key)) is None:
+            return None
+        return self._connector.load(content)
+
+    def hot_prefixes(self) -> Iterator[Prefix]:
+        """Each that no other continues, the latest used first.
+
+        The call belongs between steps. What it returns may be read later, on any thread.
+        """
+        return _prefixes([pool.by_recency() for pool in self._pools.values()])
+
+    def adopt(self, prefix: Prefix, blocks: Mapping[BlockKey, Bytes]) -> bool:
+        """Caches those blocks of the prefix, evicting only what was used before it. Between steps.
+
+        Returns whether there was room for the full-attention ones, without which none is of use.
+        """
+        held: dict[CacheGroup, list[int]] = {group: [] for group in self._pools}
+        has_room = True
+        for content in prefix.contents:
+            pool = self._pools[content.group]
+            if (block := pool.find(content.block_hash)) is not None:
+                pool.hold([block])
+            elif content.key in blocks and pool.has_room_for(prefix.used_at):
+                (block,) = pool.allocate(1)
+                if len(data := blocks[content.key]):
+                    self._storage.write_block(content.group, block, data)
+                pool.publish(block, content)
+            elif content.group is CacheGroup.FULL:
+                has_room = content.key not in blocks
+                break
+            else:
+                continue
+            held[content.group].append(block)
+        for group, own in held.items():
+            self._pools[group].release(own)
+        return has_room
+
+
+def _prefixes(pools: Sequence[list[CachedBlock]]) -> Iterator[Prefix]:
+    full, *others = pools
+    by_hash = {content.block_hash: content for content, _ in full}
+    parents = {content.parent_hash for content, _ in full}
+    beside: defaultdict[bytes, list[BlockContent]] = defaultdict(list)
+    for blocks in others:
+        for content, used_at in blocks:
+            if used_at > -math.inf:  # else it is at no resume point
+                beside[content.block_hash].append(content)
+    for last, used_at in full:
+        if last.block_hash in parents:
+            continue
+        chain = [last]
+        while parent := by_hash.get(chain[-1].parent_hash or b""):
+            chain.append(parent)
+        if chain[-1].parent_hash is None:
+            # The nearest to its end first, since those pools are small.
+            rest = [each for content in chain for each in beside.get(content.block_hash, ())]
+            yield Prefix([*reversed(chain), *rest], used_at)

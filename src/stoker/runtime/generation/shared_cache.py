@@ -1,0 +1,119 @@
+"""A language model's KV cache as the event loop shares it with the fleet, through transfer/."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
+from typing import Any, Protocol, TypeVar
+
+from stoker.engine import sequence
+from stoker.engine.engine import Engine
+from stoker.engine.kv_cache.changes import BlockKey
+from stoker.engine.kv_cache.connectors.peers import PeerConnector
+from stoker.engine.kv_cache.exchange import Prefix
+from stoker.protocol.arrays import Bytes
+from stoker.protocol.kv_transfer import TransferStatus, WorkerRole
+from stoker.protocol.request import GenerationRequest
+from stoker.runtime.metric_families import ModelSeries
+
+T = TypeVar("T")
+
+_SPEED_HALF_LIFE_SECONDS = 60
+_MIN_TIMED_TOKENS = 128  # fewer mostly measure the round trip
+
+
+class Peers(Protocol):
+    """The other workers of a fleet."""
+
+    @property
+    def role(self) -> WorkerRole: ...
+
+    def search(
+        self,
+        cache: "SharedCache",
+        request: GenerationRequest,
+        sequences: Sequence[sequence.Sequence],
+        offers: ExitStack,
+    ) -> Coroutine[Any, Any, None] | None:
+        """What offers the cache the peers' blocks for the request, until `offers` is closed.
+
+        None if no peer is known to have any.
+        """
+
+
+class SharedCache:
+    def __init__(
+        self,
+        engine: Engine,
+        identity: bytes,
+        series: ModelSeries,
+        between_steps: Callable[[Callable[[], None]], None],
+        announce: Callable[[], None],
+    ) -> None:
+        """The engine must not have run yet. `announce` sends the KV events that are due."""
+        self.identity = identity
+        self.block_size = engine.limits.block_size
+        self.connector = PeerConnector()
+        exchange = self._exchange = engine.share_cache(self.connector)
+        self.groups, self.block_bytes = exchange.groups, exchange.block_bytes
+        self.holds, self.is_in_memory = exchange.holds, exchange.is_in_memory
+        self.sent_bytes = series.counter("kv_transfer_sent_bytes")
+        self.received_bytes = series.counter("kv_transfer_received_bytes")
+        self.failures = series.counter("kv_transfer_failures")
+        self.remote_prefills = series.counter("remote_prefills")
+        self._between_steps = between_steps
+        self._announce = announce
+        self._timed_tokens = self._timed_seconds = self._timed_at = 0.0
+
+    def status(self, role: WorkerRole) -> TransferStatus:
+        self.record_pull(0, 0)
+        is_timed = self._timed_tokens >= _MIN_TIMED_TOKENS
+        speed = self._timed_seconds / self._timed_tokens if is_timed else None
+        return TransferStatus(self.identity.hex(), role, speed)
+
+    def record_pull(self, num_tokens: int, seconds: float) -> None:
+        now = time.monotonic()
+        kept = 0.5 ** ((now - self._timed_at) / _SPEED_HALF_LIFE_SECONDS)
+        self._timed_tokens = self._timed_tokens * kept + num_tokens
+        self._timed_seconds = self._timed_seconds * kept + seconds
+        self._timed_at = now
+
+    async def read(self, keys: Sequence[BlockKey]) -> list[Bytes]:
+        """The blocks, from memory or the disk, up to the first that is not here."""
+        run = asyncio.to_thread if self._exchange.can_read_during_step else self._on_model_thread
+        in_memory = await run(lambda: [self._exchange.read(key) for key in keys])
+        loads = [
+            self._exchange.load(key) if data is None else None
+            for key, data in zip(keys, in_memory, strict=True)
+        ]
+        blocks = []
+        for data, load in zip(in_memory, loads, strict=True):
+            if (data := await asyncio.wrap_future(load) if load else data) is None:
+                break
+            blocks.append(data)
+        return blocks
+
+    async def hot_prefixes(self) -> Iterator[Prefix]:
+        return await self._on_model_thread(self._exchange.hot_prefixes)
+
+    async def adopt(self, prefix: Prefix, blocks: Mapping[BlockKey, Bytes]) -> bool:
+        """As `BlockExchange.adopt`."""
+
+        def adopt() -> bool:
+            has_room = self._exchange.adopt(prefix, blocks)
+            self._announce()
+            return has_room
+
+        return await self._on_model_thread(adopt)
+
+    async def _on_model_thread(self, work: Callable[[], T]) -> T:
+        """It never returns if the model has died or been unloaded, so callers need a deadline."""
+        result: Future[T] = Future()
+
+        def run() -> None:
+            if result.set_running_or_notify_cancel():
+                result.set_result(work())
+
+        self._between_steps(run)
+        return await asyncio.wrap_future(result)
