@@ -417,3 +417,13 @@ def test_questions_about_one_image_stay_together(router, model):
     assert place(2, "First?")[1] < 64
     again, matched = place(1, "Second?")
     assert (again, matched >= 128) == (url, True)
+
+
+@pytest.mark.parametrize("name", ["plain", "vllm", "sglang", "ranked"])
+def test_ollamas_clients_can_chat_whether_or_not_tokens_can_be_counted(router, name):
+    messages = [*TALK["messages"], {"role": "assistant", "content": "Yes?"}, *TALK["messages"]]
+    model, settings = f"{name}:latest", {"stream": False, "options": {"num_predict": 5}}
+    answer = router.post("/api/chat", model=model, messages=messages, **settings).json
+    assert (answer["message"]["content"], answer["eval_count"]) == ("abcde", 5)
+    assert model in [each["name"] for each in router.get("/api/tags").json["models"]]
+    assert "completion" in router.post("/api/show", model=model).json["capabilities"]

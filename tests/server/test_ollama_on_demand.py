@@ -6,7 +6,9 @@ import time
 from datetime import datetime
 
 import pytest
+from support.gguf_files import save_llama_gguf
 from support.hub import MODEL, serve_hub
+from support.ollama_store import write_manifest
 from support.on_demand import OnDemandServer, cache_model
 from support.routing import Router
 from support.server import wait_until
@@ -29,6 +31,9 @@ def cache(tmp_path_factory, tiny_llama):
         cache_model(folder, name, tiny_llama)
     (cache_model(folder, BROKEN, tiny_llama) / "tokenizer.json").write_text("{")
     (folder / "config.yaml").write_text(f"models: {{vectors: {{model: {A}, runner: pooling}}}}")
+    save_llama_gguf(file := folder / "model.gguf", tiny_llama)
+    layers = {"model": file, "system": "Be brief.", "params": {"num_predict": 3, "temperature": 0}}
+    write_manifest(folder / "none", "registry.ollama.ai/library/own/1b", **layers)
     return folder
 
 
@@ -129,3 +134,11 @@ def test_a_pulled_model_answers_at_once(server, cache, tiny_llama):
         assert api(server, "generate", model=name, prompt="a", **SHORT)["eval_count"] > 0
     missing = server.post("/api/pull", model="acme/absent", stream=False)
     assert missing.status >= 400 and "acme/absent" in missing.json["error"]
+
+
+def test_a_model_in_ollamas_store_keeps_its_name_and_its_settings(server):
+    assert "own:1b" in [each["name"] for each in server.get("/api/tags").json["models"]]
+    assert api(server, "show", model="own:1b")["system"] == "Be brief."
+    answer = api(server, "generate", model="Own:1B", prompt="a", raw=True, stream=False)
+    assert (answer["eval_count"], answer["done_reason"]) == (3, "length")
+    assert list(seconds_left(server)) == ["own:1b"]

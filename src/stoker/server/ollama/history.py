@@ -4,7 +4,7 @@ from itertools import takewhile
 
 from msgspec.structs import replace
 
-from stoker.protocol.errors import RequestError, UnsupportedError
+from stoker.protocol.errors import StokerError
 from stoker.protocol.generator import Generator, ModelCard
 from stoker.protocol.request import (
     SYSTEM_ROLES,
@@ -73,11 +73,9 @@ async def truncated(
     async def fits(start: int) -> bool:
         try:
             return len(await generator.tokenize(card.name, from_message(start))) <= limit
-        except RequestError as error:
+        except StokerError as error:
             # Another fault is for generation to report. Some workers can generate but not count.
-            return error.code != "context_length_exceeded"
-        except UnsupportedError:
-            return True
+            return getattr(error, "code", None) != "context_length_exceeded"
 
     if await fits(0):
         return request, 0
