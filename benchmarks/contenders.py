@@ -68,8 +68,11 @@ class Server:
         return seconds
 
     def post(self, path, **body):
+        return self.request("POST", path, json.dumps(body).encode())
+
+    def request(self, method, path, data=None):
         headers = {"Content-Type": "application/json"}
-        request = urllib.request.Request(self.url + path, json.dumps(body).encode(), headers)
+        request = urllib.request.Request(self.url + path, data, headers, method=method)
         with urllib.request.urlopen(request) as response:
             return json.load(response)
 
@@ -98,8 +101,8 @@ def _free_port():
 
 
 @contextmanager
-def server(*command, health_path="/health"):
-    port = _free_port()
+def server(*command, health_path="/health", port=None):
+    port = port or _free_port()
     command = [*command, "--host", "127.0.0.1", "--port", str(port)]
     with tempfile.TemporaryFile("w+") as log, running(command, stdout=log, stderr=log) as process:
         started = Server(f"http://127.0.0.1:{port}", process)
@@ -118,8 +121,8 @@ def _is_healthy(url):
     return False
 
 
-def stoker(model, *flags):
-    return server(sys.executable, "-m", "stoker", "serve", model, *flags)
+def stoker(model, *flags, port=None):
+    return server(sys.executable, "-m", "stoker", "serve", model, *flags, port=port)
 
 
 def stoker_router(workers, *flags):

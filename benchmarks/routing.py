@@ -8,6 +8,7 @@ import asyncio
 import json
 import random
 import re
+import secrets
 import statistics
 import time
 from contextlib import ExitStack, contextmanager
@@ -22,10 +23,12 @@ NUM_CHATS, NUM_TURNS, CONCURRENCY = 12, 10, 2
 SYSTEM_WORDS, DOCUMENT_WORDS, QUESTION_WORDS, ANSWER_TOKENS = 60, 850, 10, 8
 WORDS = re.findall(r"[a-z]+", " ".join(topics.values()))
 
+KEYED = "--fleet-key", secrets.token_hex(24)  # with which KV blocks move
+
 ROUTERS = {
-    "Stoker, cache-aware": contenders.stoker_router,
+    "Stoker, cache-aware": lambda workers: contenders.stoker_router(workers, *KEYED),
     "Stoker, round-robin": lambda workers: contenders.stoker_router(
-        workers, "--policy", "round-robin"
+        workers, *KEYED, "--policy", "round-robin"
     ),
     "sglang-router, cache_aware": contenders.sglang_router,
 }
@@ -40,7 +43,7 @@ def prose(rng, num_words):
 def fresh_workers(model):
     flags = ["--threads", "1", "--kv-cache-tokens", str(CACHE_TOKENS), "--served-model-name", MODEL]
     with ExitStack() as stack:
-        yield [stack.enter_context(contenders.stoker(model, *flags)) for _ in range(2)]
+        yield [stack.enter_context(contenders.stoker(model, *flags, *KEYED)) for _ in range(2)]
 
 
 async def chat(session, url, messages, max_tokens):
@@ -58,8 +61,8 @@ async def chat(session, url, messages, max_tokens):
     return seconds, text, chunk["usage"]
 
 
-async def run_chats(url, seed):
-    """Every chat takes its next turn, in a new order each time. First turns count too."""
+async def take_turns(url, seed, num_turns, before_turn=None, scale=1):
+    """Every chat takes its next turn, in a new order each time. `scale` is the documents'."""
     rng = random.Random(seed)
     system = {"role": "system", "content": prose(rng, SYSTEM_WORDS)}
     chats = [[system] for _ in range(NUM_CHATS)]
@@ -73,21 +76,29 @@ async def run_chats(url, seed):
             results.append((seconds, usage))
 
     async with aiohttp.ClientSession() as session:
-        for turn in range(NUM_TURNS):
-            num_words = QUESTION_WORDS if turn else DOCUMENT_WORDS
+        for turn in range(num_turns):
+            if before_turn:
+                await before_turn(turn)
+            num_words = QUESTION_WORDS if turn else round(DOCUMENT_WORDS * scale)
             order = rng.sample(chats, NUM_CHATS)
             await asyncio.gather(*(take_turn(each, prose(rng, num_words)) for each in order))
+    return results
+
+
+async def run_chats(url, seed):
+    """First turns count too."""
+    results = await take_turns(url, seed, NUM_TURNS)
     cached = sum(usage["prompt_tokens_details"]["cached_tokens"] for _, usage in results)
     hit_rate = cached / sum(usage["prompt_tokens"] for _, usage in results)
     final_tokens = sum(usage["total_tokens"] for _, usage in results[-NUM_CHATS:])
     return statistics.mean(seconds for seconds, _ in results), hit_rate, final_tokens
 
 
-def chats(model, rounds):
-    means = {name: [] for name in ROUTERS}
+def chats(model, rounds, names):
+    means = {name: [] for name in names}
     for seed in range(rounds):
-        for name, start_router in ROUTERS.items():
-            with fresh_workers(model) as workers, start_router(workers) as router:
+        for name in names:
+            with fresh_workers(model) as workers, ROUTERS[name](workers) as router:
                 mean, hit_rate, tokens = asyncio.run(run_chats(router.url, seed))
             means[name].append(mean)
             print(
@@ -110,7 +121,7 @@ async def time_paths(urls, num_words):
 
 
 def overhead(model, rounds):
-    with fresh_workers(model) as workers, contenders.stoker_router(workers[:1]) as router:
+    with fresh_workers(model) as workers, contenders.stoker_router(workers[:1], *KEYED) as router:
         for _ in range(rounds):
             (direct, routed), tokens = asyncio.run(time_paths([workers[0].url, router.url], 900))
             print(
@@ -124,7 +135,9 @@ if __name__ == "__main__":
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", choices=["chats", "overhead"])
+    parser.add_argument("--routers", nargs="+", choices=ROUTERS, default=list(ROUTERS))
     arguments = parser.parse_args()
-    for part in (overhead, chats):
-        if arguments.only in (None, part.__name__):
-            part(arguments.model, arguments.rounds)
+    if arguments.only != "chats":
+        overhead(arguments.model, arguments.rounds)
+    if arguments.only != "overhead":
+        chats(arguments.model, arguments.rounds, arguments.routers)

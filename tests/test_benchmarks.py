@@ -38,6 +38,7 @@ RUNS = {
     "static_shapes.py fit trace.jsonl": "Chunks of 2048",
     "structure.py toy --schemas 2": "1 queued at once",
     "switching.py toy wordy --switches 4": ", 0 failed",
+    "transfer.py toy --rounds 1 --tokens 200 --seconds 0.5 --only move roles": "| p99 gap, s |",
     "tensors.py memory --rounds 1": "Python model  grpc",
 }
 JUDGE_SPEED = {"neighbours.py", "soak.py"}  # and so may exit with 1 at this size
