@@ -48,7 +48,7 @@ def fleet(settings, start_router, *flags_of_each):
 
 
 def random_prompt(rng, length):
-    return [rng.randrange(100, 500) for _ in range(length)]
+    return [rng.randrange(100, 300) for _ in range(length)]
 
 
 def move(settings):

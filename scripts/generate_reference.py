@@ -17,6 +17,7 @@ import inspect
 import json
 import os
 import re
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -190,13 +191,14 @@ class Servers:
     def __init__(self):
         flags = ["--model-repository", ROOT / "examples/repository", "--kv-cache-tokens", 256]
         flags += ["--allow-runtime-lora-updating", "--load-on-demand"]
+        key = "--fleet-key", secrets.token_hex(24)
         with (
             tempfile.TemporaryDirectory() as folder,
             running(
-                *("serve", TINY_MODEL, *flags, "--kv-disk-cache", folder),
+                *("serve", TINY_MODEL, *flags, *key, "--kv-disk-cache", folder),
                 **dict.fromkeys(("HF_HUB_CACHE", "OLLAMA_MODELS"), folder),  # no other model
             ) as worker,
-            running("route", "--discover", worker.replace("http:", "dns:")) as router,
+            running("route", *key, "--discover", worker.replace("http:", "dns:")) as router,
         ):
             # A router's series for a worker begin with its first request.
             fetch(f"{router}/v1/completions", {"prompt": [1, 2, 3], "max_tokens": 2})
