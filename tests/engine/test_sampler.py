@@ -25,6 +25,14 @@ def test_repetition_penalty_covers_the_prompt_once_per_token():
     assert edited([2, 2], repetition_penalty=2) == [[1, -4, 0.5, 1]]
 
 
+def test_a_window_limits_every_penalty_to_the_last_tokens():
+    rows = edited([2], [3], repetition_penalty=2, repeat_last_n=2)
+    assert rows == [[2, -4, 0.5, 1], [2, -2, 0.5, 0.5]]
+    assert edited([2, 2, 3], frequency_penalty=0.5, repeat_last_n=2) == [[2, -2, 0.5, 0.5]]
+    penalties = {"repetition_penalty": 2, "frequency_penalty": 0.5, "presence_penalty": 0.25}
+    assert edited([2, 2], [3], **penalties, repeat_last_n=9) == edited([2, 2], [3], **penalties)
+
+
 def test_frequency_and_presence_penalties_cover_only_the_output():
     assert edited([2, 2, 3], frequency_penalty=0.5, presence_penalty=0.25) == [[2, -2, -0.25, 0.25]]
 

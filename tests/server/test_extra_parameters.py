@@ -141,7 +141,7 @@ def test_older_calls_refusals_and_prefills_reach_the_template():
         (structured(regex="a", disable_any_whitespace=True), "only false is accepted"),
         ({"typical_p": 0.9, "best_of": 2}, "typical_p, best_of are not supported; for typical_p"),
         ({"repeat_penalty": 1.1, "repetition_penalty": 1.2}, "disagree"),
-        ({"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n must be -1 or 0"),
+        ({"repeat_penalty": 1.1, "repeat_last_n": 4097}, "repeat_last_n must be"),
         ({"guided_regex": "a", "format": "json"}, "guided_regex and format ask for different"),
         ({"think": False, "reasoning_effort": "low"}, "reasoning_effort and think disagree"),
         ({"logit_bias": [["word", 1]]}, "token ids"),

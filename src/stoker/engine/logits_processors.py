@@ -10,6 +10,9 @@ from stoker.engine.sequence import Sequence
 from stoker.engine.tokens import TokenCounts
 from stoker.protocol.arrays import Floats, Ints
 
+# As `LogitsProcessors.repetition` and `LogitsProcessors.penalty`.
+_Penalties = tuple[tuple[Ints, float] | None, tuple[Ints, Floats] | None]
+
 
 def logits_processors(
     sequence: Sequence, row: int, drafted: list[int], allowed: Ints | None = None
@@ -38,15 +41,14 @@ def _bias(sequence: Sequence, drafted: list[int]) -> tuple[Ints, Floats] | None:
     return (tokens, amounts) if len(tokens) else None
 
 
-def _penalties(
-    sequence: Sequence, drafted: list[int]
-) -> tuple[tuple[Ints, float] | None, tuple[Ints, Floats] | None]:
-    """As `LogitsProcessors.repetition` and `LogitsProcessors.penalty`."""
+def _penalties(sequence: Sequence, drafted: list[int]) -> _Penalties:
     params = sequence.params
     factor = params.repetition_penalty or 1
     is_counted = params.frequency_penalty or params.presence_penalty
     if factor == 1 and not is_counted:
         return None, None
+    if window := params.repeat_last_n:
+        return _windowed_penalties(sequence, drafted, window)
     in_prompt = sequence.prompt.distinct_ids if factor != 1 else np.empty(0, np.int32)
     seen = sequence.counts = sequence.counts or TokenCounts()
     seen.add(sequence.token_ids.output[seen.num_counted :] + drafted, in_prompt)
@@ -57,6 +59,20 @@ def _penalties(
         amounts = params.frequency_penalty * np.array(seen.counts) + params.presence_penalty
         penalty = np.array(seen.token_ids, np.int32), -amounts.astype(np.float32)
     seen.take_back(drafted)
+    return repetition, penalty
+
+
+def _windowed_penalties(sequence: Sequence, drafted: list[int], window: int) -> _Penalties:
+    params = sequence.params
+    recent = np.array((sequence.token_ids[-window:] + drafted)[-window:], np.int32)
+    generated = recent[max(len(recent) - sequence.num_generated - len(drafted), 0) :]
+    repetition = penalty = None
+    if (factor := params.repetition_penalty or 1) != 1:
+        repetition = np.unique(recent), factor
+    if len(generated) and (params.frequency_penalty or params.presence_penalty):
+        tokens, counts = np.unique(generated, return_counts=True)
+        amounts = params.frequency_penalty * counts + params.presence_penalty
+        penalty = tokens, -amounts.astype(np.float32)
     return repetition, penalty
 
 

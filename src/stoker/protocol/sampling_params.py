@@ -16,6 +16,7 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_STRING_LENGTH = 1024
 MAX_BAD_WORDS = 128
 MAX_BAD_WORD_LENGTH = 128
+MAX_PENALTY_WINDOW = 4096  # tokens, which each step goes through
 MAX_LISTED_TOKENS = 4096  # in logit_bias, and in stop_token_ids
 
 # name: (type, lowest, highest), both ends included
@@ -30,6 +31,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "presence_penalty": (Real, -2, 2),
     "frequency_penalty": (Real, -2, 2),
     "repetition_penalty": (Real, 0.01, 100),
+    "repeat_last_n": (Integral, 1, MAX_PENALTY_WINDOW),
     "seed": (Integral, -(2**63), 2**64 - 1),
     "logprobs": (Integral, 0, MAX_LOGPROBS),
     "prompt_logprobs": (Integral, 0, MAX_LOGPROBS),
@@ -55,6 +57,7 @@ class SamplingParams:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float | None = None
+    repeat_last_n: int | None = None  # llama.cpp's: the penalties count only so many last tokens
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     bad_words: Sequence[str] = ()
     seed: int | None = None

@@ -58,7 +58,7 @@ def test_options_sample_as_openais_parameters_do(server):
     shared = {"temperature": 1.5, "top_k": 50, "top_p": 0.95, "min_p": 0.001, "seed": 7}
     shared |= {"presence_penalty": 0.5, "frequency_penalty": 0.5, "repeat_penalty": 1.3}
     idle = {"num_ctx": 8, "num_gpu": 99, "use_mmap": True, "mirostat": 0, "typical_p": 1}
-    options = shared | idle | {"num_predict": 12.0, "repeat_last_n": -1, "stop": ["zzz"]}
+    options = shared | idle | {"num_predict": 12.0, "repeat_last_n": 4096, "stop": ["zzz"]}
     answer = ask(
         server, GENERATE, prompt="a", raw=True, options=options, logprobs=True, top_logprobs=2
     )
@@ -161,7 +161,7 @@ def test_a_chat_loses_its_oldest_turns_unless_it_forbids_it(server):
     ("path", "body", "words"),
     [
         (CHAT, {"options": {"mirostat": 2, "topk": 1}}, "options.mirostat, options.topk are not"),
-        (CHAT, {"options": {"repeat_penalty": 1.1, "repeat_last_n": 64}}, "repeat_last_n must be"),
+        (CHAT, {"options": {"repeat_penalty": 1.1, "repeat_last_n": -2}}, "repeat_last_n must be"),
         (CHAT, {"options": {"top_k": 1.5}}, "options.top_k"),
         (CHAT, {"options": {"stop": 1}}, "stop must be a list"),
         (CHAT, {"options": []}, "options"),

@@ -60,6 +60,7 @@ def too_new(request: GenerationRequest | PoolingRequest, version: str) -> list[s
         added = {
             "suffix": request.is_infill,
             "images": request.has_images,
+            "repeat_last_n": request.params.repeat_last_n,
             "bad_words": request.params.bad_words,
             "truncate_prompt_tokens": request.truncation,
             "priority": request.priority,

@@ -58,6 +58,8 @@ def unsupported_param(request: GenerationRequest, kind: str) -> str | None:
         return "tools with a structured answer"
     if request.is_infill and kind == "openai":  # it could not be told where to stop
         return "suffix"
+    if request.params.repeat_last_n:
+        return "repeat_last_n"
     if request.params.bad_words and kind != "vllm":
         return "bad_words"
     if request.truncation and kind != "vllm":

@@ -51,17 +51,14 @@ def _check_pairs(given: list[object]) -> None:
 
 
 def penalty_overrides(repeat_last_n: int, settings: Json) -> Json:
-    """The settings that `repeat_last_n` overrides. A window is refused only with a penalty."""
+    """The settings that `repeat_last_n` stands for.
+
+    Clients send a window with no penalty too, and that must not rule out a worker that has none.
+    """
     if repeat_last_n == 0:
         return NO_PENALTIES
     is_penalised = any(settings[name] not in (None, off) for name, off in NO_PENALTIES.items())
-    if repeat_last_n != -1 and is_penalised:
-        raise RequestError(
-            "repeat_last_n must be -1 or 0, since penalties have no window; "
-            "presence_penalty and frequency_penalty leave out the prompt",
-            "repeat_last_n",
-        )
-    return {}
+    return {"repeat_last_n": repeat_last_n} if repeat_last_n != -1 and is_penalised else {}
 
 
 class StreamOptions(Body):
