@@ -110,7 +110,9 @@ def test_a_bad_row_is_reported_and_stops_no_other(batch, caplog, monkeypatch):
         (b'{"custom_id": "\xe9"}', "", 400, "not UTF-8"),
         (b"[1]", "", 400, "not a JSON object"),
         (row("d", prompt="x" * 9000), "", 413, "longer than the limit of 4000"),
-        (row("e") | {"method": "GET"}, "e", 400, "method must be POST"),
+        (row("e") | {"method": "GET"}, "e", 400, "method must be POST, not 'GET'"),
+        (row("n") | {"method": " post ", "url": "/v1/completions "}, "n", 200, None),
+        (row("o", temperature=float("nan")), "o", 400, "body holds NaN or Infinity"),
         (row("f", "/v1/responses"), "f", 400, "url must be one of /v1/chat/completions"),
         (row("g") | {"body": "{}"}, "g", 400, "body must be a JSON object"),
         (row("h", stream=True), "h", 400, "cannot stream"),
@@ -126,7 +128,7 @@ def test_a_bad_row_is_reported_and_stops_no_other(batch, caplog, monkeypatch):
         assert (result["custom_id"], result["response"]["status_code"]) == (custom_id, status)
         assert words is None or (words in message(result) and not result["response"]["body"])
     assert len({result["id"] for result in results}) == len(cases)
-    assert "19 rows" in caplog.text and "17 failed" in caplog.text
+    assert "21 rows" in caplog.text and "18 failed" in caplog.text
     assert "being outside `body`: 'seed'" in caplog.text
     assert "SECRET" not in caplog.text and "\x1b" not in caplog.text
 
@@ -135,7 +137,7 @@ def test_a_later_run_keeps_answers_and_runs_what_failed_or_is_new(batch):
     first = batch.run([row("a"), row("b", max_tokens=-5), row("c")])
     batch.output.chmod(0o640)
     # Saved again by another program, with a row mended and one added.
-    rows = [row("new"), row("c"), row("b"), row("a")]
+    rows = [row("new", max_tokens=2.0), row("c", temperature=0.0), row("b"), row("a")]
     spelt = "\ufeff" + "\r\n\r\n".join(json.dumps(e, separators=(" , ", " : ")) for e in rows)
     new, c, b, a = batch.run(spelt.encode())
     assert [a, c] == first[::2]

@@ -91,16 +91,17 @@ def parse_row(text: bytes) -> Row:
         fields = _parse_object(text)
         row.unknown_keys = frozenset(fields.keys() - _KEYS)
         row.custom_id = _custom_id(fields.get("custom_id"))
-        if str(fields.get("method", "POST")).upper() != "POST":
-            raise RequestError("method must be POST", "method")
-        url = fields.get("url")
-        if not isinstance(url, str) or (url := _OTHER_URLS.get(url, url)) not in URLS:
+        if (method := str(fields.get("method", "POST")).strip()).upper() != "POST":
+            raise RequestError(f"method must be POST, not {method[:40]!a}", "method")
+        url = str(fields.get("url")).strip()
+        if (url := _OTHER_URLS.get(url, url)) not in URLS:
             raise RequestError(f"url must be one of {', '.join(URLS)}", "url")
         if not isinstance(body := fields.get("body"), dict):
             raise RequestError("body must be a JSON object", "body")
         if body.get("stream"):
             raise RequestError("a batch cannot stream; leave stream out", "stream")
-        row.url, row.body = url, body
+        _check_finite(body)
+        row.url, row.body = url, {key: _whole(value) for key, value in body.items()}
     except RequestError as error:
         row.problem = error
     return row
@@ -116,7 +117,7 @@ def _parse_object(text: bytes) -> dict[str, Any]:
         raise TooLargeError(f"it is longer than the limit of {MAX_LINE_BYTES} bytes")
     try:
         (text := _stripped(text)).decode()
-        fields = parse_client_json(text)
+        fields = parse_client_json(text, allow_inf_nan=True)
     except TooLargeError:
         raise
     except UnicodeDecodeError:
@@ -128,6 +129,19 @@ def _parse_object(text: bytes) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise RequestError("it is not a JSON object")
     return fields
+
+
+def _check_finite(body: dict[str, Any]) -> None:
+    """Python's json module writes NaN for a table's empty cell."""
+    try:
+        json.dumps(body, allow_nan=False)
+    except ValueError:
+        raise RequestError("body holds NaN or Infinity, which JSON does not have", "body") from None
+
+
+def _whole(value: object) -> object:
+    """pandas writes 20.0 for a column of integers that has a gap, and jq may write 0.0 as 0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _custom_id(given: object) -> str | int:

@@ -14,6 +14,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+import uvloop
 from prometheus_client import CollectorRegistry, start_http_server
 from starlette.types import ASGIApp
 
@@ -82,7 +83,9 @@ def run_batch(batch: BatchConfig, language: LanguageConfig, server: ServerConfig
 def _run(runner: BatchRunner, index: BatchIndex, max_inflight: int) -> None:
     count, started_at = index.num_rows - index.num_answered, time.monotonic()
     logger.info("Running %d rows", count)
-    if not asyncio.run(_unless_signalled(runner.run(max_inflight))):
+    with asyncio.Runner(loop_factory=uvloop.new_event_loop) as loop:  # it wakes for each token
+        is_whole = loop.run(_unless_signalled(runner.run(max_inflight)))
+    if not is_whole:
         counts = index.num_answered, index.num_rows
         logger.warning("Stopped after %d of %d rows; the same command goes on", *counts)
         raise KeyboardInterrupt
