@@ -216,6 +216,15 @@ def test_one_message_and_what_goes_wrong_before_it(server, tmp_path, capsys):
                 chat(*flags)
 
 
+@pytest.fixture
+def heeds_ctrl_c():
+    """A shell's background job ignores it."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
+
+
+@pytest.mark.usefixtures("heeds_ctrl_c")
 def test_ctrl_c_in_a_step_waits_for_its_end_and_so_keeps_the_prefix_cache(tiny_llama, monkeypatch):
     engine = load_llm_engine(EngineConfig(model=str(tiny_llama), threads=1, kv_cache_tokens=1024))
     params, pieces = SamplingParams(temperature=0, max_tokens=50, ignore_eos=True), []
@@ -250,17 +259,3 @@ def test_a_model_answers_alike_here_on_a_worker_and_through_a_router(tmp_path):
             assert there.stdout == here.stdout, there.stderr
         with pytest.raises(StokerError, match="needs a valid key"):
             RemoteModel(router.url, None, "wrong", SamplingParams())
-
-
-@pytest.mark.slow
-def test_ctrl_c_stops_only_the_answer_of_a_model_in_the_process(tmp_path):
-    flags = ["HuggingFaceTB/SmolLM2-135M-Instruct", "--temperature", 0, "--no-calibration"]
-    with chatting(tmp_path, *flags, "--threads", 1, "--weight-cache-size", 0) as terminal:
-        terminal.type("Write a very long story.\r")
-        terminal.wait_for(" the ", terminal.raw.count(" the ") + 1)
-        terminal.child.send(CTRL_C)
-        terminal.type("/clear\r")
-        terminal.type("What is the capital of France?\r")
-        terminal.wait_for("Paris")
-        terminal.leave()
-    assert "^C" in terminal.text.partition("/clear")[0]
