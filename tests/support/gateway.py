@@ -181,6 +181,8 @@ def _headers(headers, end_of_stream=False):
 
 
 def _mutate(headers, mutation):
+    for name in mutation.remove_headers:
+        headers.pop(name, None)
     for option in mutation.set_headers:
         key, value = option.header.key, option.header.raw_value.decode()
         is_appended = key in headers and option.append_action == option.APPEND_IF_EXISTS_OR_ADD

@@ -9,6 +9,7 @@ from support.routing import BLOCK_SIZE, CHAT, COMPLETIONS, fresh_tokens, warm
 from support.server import wait_until
 
 from stoker.protocol.client_json import MAX_BODY_BYTES
+from stoker.protocol.kv_transfer import HEIRS_HEADER, PLAN_HEADER
 
 HELLO = {"prompt": "Hello", "max_tokens": 1}
 
@@ -114,6 +115,14 @@ def test_a_gateway_that_sends_no_bodies_holds_load_until_it_closes(router, shows
         exchange.finish()
         assert sum(router.in_flight()) == 0
     assert router.total("router_requests_total") == accepted + 1
+
+
+@pytest.mark.parametrize("mode", [DUPLEX, "BUFFERED", "NONE"])
+def test_a_client_cannot_name_peers(router, mode):
+    given = {PLAN_HEADER: "mine", HEIRS_HEADER: "mine", "x-other": "mine"}
+    with Exchange(router, mode) as exchange:
+        exchange.request(COMPLETIONS, HELLO, headers=given)
+    assert given.keys() & exchange.headers.keys() == {"x-other"}
 
 
 def test_requests_without_a_body_take_turns(router, workers):

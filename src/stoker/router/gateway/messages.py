@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from stoker.protocol.errors import RequestError
+from stoker.protocol.kv_transfer import HEIRS_HEADER, PLAN_HEADER
 from stoker.router.gateway.picker import Pick
 from stoker.router.gateway.protos import OVERWRITE_IF_EXISTS_OR_ADD, ProcessingResponse
 from stoker.server.errors import error_response, retry_headers
 
 _DESTINATION = "x-gateway-destination-endpoint"
 _NAMESPACE = "envoy.lb"
+_ROUTERS_OWN = (PLAN_HEADER, HEIRS_HEADER)  # a client's are dropped, as on the router's own port
 _PHASES = [
     f"{side}_{part}" for side in ("request", "response") for part in ("headers", "body", "trailers")
 ]
@@ -59,6 +61,9 @@ def destination(phase: str, pick: Pick) -> Any:
     if phase != "request_trailers":  # whose reply cannot reach the headers
         common = getattr(reply, phase).response
         _set_headers(common.header_mutation, {_DESTINATION: endpoints, **pick.headers})
+        common.header_mutation.remove_headers.extend(
+            name for name in _ROUTERS_OWN if name not in pick.headers
+        )
         common.clear_route_cache = True  # a route may match on the header
     return reply
 

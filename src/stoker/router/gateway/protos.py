@@ -63,7 +63,10 @@ _MESSAGES = {
         "body_mutation": (3, "BodyMutation"),
         "clear_route_cache": (5, "bool"),
     },
-    "HeaderMutation": {"set_headers": (1, "repeated HeaderValueOption")},
+    "HeaderMutation": {
+        "set_headers": (1, "repeated HeaderValueOption"),
+        "remove_headers": (2, "repeated string"),
+    },
     "HeaderValueOption": {"header": (1, "HeaderValue"), "append_action": (3, "int32")},
     "BodyMutation": {"streamed_response": (3, "StreamedBodyResponse")},
     "StreamedBodyResponse": {"body": (1, "bytes"), "end_of_stream": (2, "bool")},
