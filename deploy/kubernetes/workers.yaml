@@ -5,6 +5,8 @@ metadata:
 spec:
   # The autoscaler sets the number of replicas.
   progressDeadlineSeconds: 1800 # for downloading a model
+  # Time for routers to admit a new worker, and name it as the heir of the one that is stopped next.
+  minReadySeconds: 10
   strategy:
     rollingUpdate:
       maxSurge: 1

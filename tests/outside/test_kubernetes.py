@@ -3,16 +3,20 @@
 import asyncio
 import base64
 import copy
+import json
 import logging
+import signal
 import sys
-from contextlib import ExitStack, aclosing
+import time
+from contextlib import aclosing
 from pathlib import Path
 
 import pytest
 from support.access import FLEET_KEY
 from support.control_plane import ApiServer, Etcd, free_ports
-from support.routing import Router
+from support.routing import BLOCK_SIZE, Router, fresh_tokens
 from support.server import PATIENCE, Server, wait_until
+from support.transfer import started, total
 
 from stoker import StokerError
 from stoker.router.fleet.discovery import kubernetes
@@ -21,6 +25,7 @@ from stoker.router.fleet.discovery.source import open_source
 pytestmark = pytest.mark.outside
 
 MANIFESTS = Path(__file__).parents[2] / "deploy" / "kubernetes"
+ROLES = MANIFESTS.with_name("kubernetes-roles")
 NAMESPACE = "serving"
 CORE = f"/api/v1/namespaces/{NAMESPACE}"
 API_KEY = "client-key"
@@ -35,7 +40,10 @@ class Cluster(ApiServer):
         keys = {"api-key": API_KEY, "fleet-key": FLEET_KEY}
         secret = {"metadata": {"name": "stoker"}, "stringData": keys}
         self.call("POST", f"{CORE}/secrets", secret)
-        self.kubectl("apply", "-n", NAMESPACE, "--validate=strict", "-k", MANIFESTS)
+        self.apply(MANIFESTS)
+
+    def apply(self, folder):
+        self.kubectl("apply", "-n", NAMESPACE, "--validate=strict", "-k", folder)
 
     def get(self, group, kind, name):
         return self.call("GET", f"/apis/{group}/namespaces/{NAMESPACE}/{kind}/{name}")
@@ -83,6 +91,20 @@ class Cluster(ApiServer):
                 variables[each["name"]] = base64.b64decode(data[wanted["key"]]).decode()
         arguments = [each for each in container["args"][1:] if each != "--host=0.0.0.0"]
         return [*arguments, "--port=0"], variables
+
+    def worker(self, role, checkpoint):
+        flags, variables = self.container(role)
+        variables |= {"STOKER_MODEL": checkpoint, "STOKER_KV_CACHE_TOKENS": 2048}
+        worker = Server(*flags, env=variables, wait=False)
+        worker.api_key = API_KEY
+        return worker
+
+    def router(self, account):
+        flags, variables = self.container("router")
+        router = Router([], *(f"{each}&{account}" if "k8s://" in each else each for each in flags))
+        router._env |= variables
+        router.api_key = API_KEY
+        return router
 
     def probe(self, role, server):
         (container,) = self.template(role)["spec"]["containers"]
@@ -137,15 +159,10 @@ def test_the_role_allows_no_more_than_discovery_needs(cluster):
 
 
 def test_the_manifests_run_a_fleet(cluster, account, tiny_llama):
-    flags, variables = cluster.container("worker")
-    variables |= {"STOKER_MODEL": tiny_llama, "STOKER_KV_CACHE_TOKENS": 2048}
-    route_flags, route_variables = cluster.container("router")
-    route_flags = [f"{each}&{account}" if "k8s://" in each else each for each in route_flags]
-    with ExitStack() as stack:
-        worker = stack.enter_context(Server(*flags, env=variables))
-        router = Router([], *route_flags)
-        router._env |= route_variables
-        stack.enter_context(router).api_key = API_KEY
+    with (
+        started(cluster.worker("worker", tiny_llama)) as (worker,),
+        cluster.router(account) as router,
+    ):
         assert cluster.probe("worker", worker) == [200, 200, 200]
         assert cluster.probe("router", router) == [200, 200, 503]
         scaler = cluster.get("autoscaling/v2", "horizontalpodautoscalers", "stoker-worker")
@@ -176,6 +193,53 @@ def test_the_manifests_run_a_fleet(cluster, account, tiny_llama):
         assert ending["status"]["conditions"][0]["status"] == "True"
         wait_until(lambda: not router.workers())
         assert "Traceback" not in router.log
+
+
+@pytest.fixture
+def with_roles(cluster):
+    cluster.apply(ROLES)
+    yield
+    cluster.apply(MANIFESTS)
+
+
+def test_roles_and_a_rolling_update(cluster, with_roles, account, tiny_llama):
+    specs = [
+        cluster.get("apps/v1", "deployments", f"stoker-{each}") for each in ("prefill", "worker")
+    ]
+    one, other = (json.dumps(each["spec"] | {"replicas": 1}, sort_keys=True) for each in specs)
+    other = other.replace('component": "worker', 'component": "prefill')
+    other = other.replace("--role=decode", "--role=prefill")
+    assert one == other
+    assert specs[1]["spec"]["minReadySeconds"] > 0
+    scaler = cluster.get("autoscaling/v2", "horizontalpodautoscalers", "stoker-worker")
+    assert scaler["spec"]["scaleTargetRef"]["name"] == "stoker-worker"
+
+    roles = "prefill", "worker", "worker"
+    with (
+        started(*(cluster.worker(role, tiny_llama) for role in roles)) as (prefill, old, new),
+        cluster.router(account) as router,
+    ):
+
+        def add(name, worker, role="worker"):
+            cluster.add_pod(name, "127.0.0.1", role=role, port=worker.port)
+            wait_until(lambda: router.workers().get(worker.url, {}).get("kv_events") == "exact")
+
+        add("prefill", prefill, "prefill")
+        add("outgoing", old)
+        prompt = fresh_tokens(10 * BLOCK_SIZE + 1)
+        assert router.place(prompt=prompt) == (old.url, 0, 0)
+        assert total(old, "remote_prefills") == 1
+
+        add("incoming", new)
+        time.sleep(1)  # of minReadySeconds
+        cluster.call("DELETE", f"{CORE}/pods/outgoing")
+        wait_until(lambda: old.url not in router.workers())
+        old.process.send_signal(signal.SIGTERM)
+        assert old.process.wait(PATIENCE) == 0
+        assert f"Handed {10 * BLOCK_SIZE} cached tokens over to {new.url}" in old.log
+        assert new.complete(prompt=prompt, max_tokens=1)["usage"]["prompt_tokens_details"] == {
+            "cached_tokens": 10 * BLOCK_SIZE
+        }
 
 
 def test_an_expired_watch_lists_again(cluster, account, caplog):
