@@ -123,6 +123,7 @@ class Server(Endpoint):
     """`stoker serve` on a free loopback port, for the length of a `with` block."""
 
     subcommand = "serve"
+    ip = "127.0.0.1"
     address_line = r"Listening at http://127\.0\.0\.1:(\d+)"
 
     def __init__(self, *arguments, env=None, program=STOKER, wait=True):
@@ -142,7 +143,7 @@ class Server(Endpoint):
         except BaseException:
             self.__exit__()
             raise
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"http://{self.ip}:{self.port}"
         self.client = openai.OpenAI(
             base_url=f"{self.url}/v1", api_key="none", max_retries=0, timeout=PATIENCE
         )
