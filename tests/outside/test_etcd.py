@@ -7,6 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 from support.control_plane import Etcd, certificate, free_ports, program
+from support.registered import assert_served, tensor_worker, wait_for_workers
 from support.repositories import ECHO, write_python, x_to_y
 from support.routing import Router, Worker
 from support.server import PATIENCE, Server, wait_until
@@ -21,21 +22,6 @@ pytestmark = pytest.mark.outside
 def etcd(tmp_path):
     with Etcd(tmp_path) as server:
         yield server
-
-
-def tensor_worker(discover, **options):
-    spec = {"x": ("FP32", [-1])}
-    stoker.register_model("twice", lambda x: 2 * x, inputs=spec, outputs={"y": spec["x"]})
-    return stoker.ModelServer(["twice"], discover=discover, **options)
-
-
-def wait_for_workers(router, *workers):
-    wanted = {worker.url: True for worker in workers}
-    wait_until(lambda: {url: each["healthy"] for url, each in router.workers().items()} == wanted)
-
-
-def assert_served(router):
-    assert infer(router, "twice", {"x": floats(2)})["y"].tolist() == [4]
 
 
 def problem(router):

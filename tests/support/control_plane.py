@@ -6,7 +6,8 @@ import shutil
 import socket
 import ssl
 import subprocess
-from contextlib import ExitStack, closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPSConnection
 
 import pytest
@@ -71,19 +72,22 @@ class Daemon:
 
 
 class Etcd(Daemon):
-    def __init__(self, folder, tls=None):
+    def __init__(self, folder, tls=None, ports=None, name="one", cluster=None):
         """With `tls`, which is an authority, a certificate and its key, clients need one too."""
         self.folder = folder
-        self.data = folder / "etcd-data"
-        self.port, peer_port = free_ports(2)
+        self.data = folder / f"etcd-{name}"
+        self.port, peer_port = ports or free_ports(2)
+        # Members of a cluster must not take a busy machine for the leader's death.
+        beat = 100 if cluster else 20  # ms
         self.address = f"127.0.0.1:{self.port}"
         self.url = f"{'https' if tls else 'http'}://{self.address}"
         peer = f"http://127.0.0.1:{peer_port}"
         self.command = [
-            *(program("etcd"), f"--data-dir={self.data}", "--name=one"),
+            *(program("etcd"), f"--data-dir={self.data}", f"--name={name}"),
             *(f"--listen-client-urls={self.url}", f"--advertise-client-urls={self.url}"),
             *(f"--listen-peer-urls={peer}", f"--initial-advertise-peer-urls={peer}"),
-            *(f"--initial-cluster=one={peer}", "--heartbeat-interval=20", "--election-timeout=100"),
+            f"--initial-cluster={cluster or f'{name}={peer}'}",
+            *(f"--heartbeat-interval={beat}", f"--election-timeout={5 * beat}"),
         ]
         self.client = [program("etcdctl"), f"--endpoints={self.url}", "--command-timeout=60s"]
         if tls:
@@ -103,8 +107,25 @@ class Etcd(Daemon):
         assert result.returncode == 0, result.stderr
         return result.stdout
 
+    def is_leader(self):
+        status = json.loads(self.ctl("endpoint", "status", "--write-out=json"))[0]["Status"]
+        return status.get("leader") == status["header"]["member_id"]
+
     def entries(self):
         return self.ctl("get", "--prefix", "--keys-only", "/fleet/").split()
+
+
+@contextmanager
+def etcd_cluster(folder):
+    """Yields three members, the leader first."""
+    ports = free_ports(6)
+    pairs = dict(zip("abc", zip(ports[:3], ports[3:], strict=True), strict=True))
+    cluster = ",".join(f"{name}=http://127.0.0.1:{pair[1]}" for name, pair in pairs.items())
+    members = [Etcd(folder, None, pair, name, cluster) for name, pair in pairs.items()]
+    with ExitStack() as stack:
+        with ThreadPoolExecutor() as pool:  # none is ready without another
+            list(pool.map(stack.enter_context, members))
+        yield sorted(members, key=Etcd.is_leader, reverse=True)
 
 
 class ApiServer(Daemon):

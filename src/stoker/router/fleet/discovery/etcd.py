@@ -20,7 +20,8 @@ from stoker.router.fleet.discovery.source import Listing, SkipWarnings
 
 RECORD_VERSION = 1
 
-_WATCH_SECONDS = 20  # it then lists again, so that a connection that died in silence is noticed
+# It then lists again. Nothing else tells a quiet watch from one on a frozen or vanished member.
+_WATCH_SECONDS = 5
 
 
 class Record(msgspec.Struct, omit_defaults=True):
