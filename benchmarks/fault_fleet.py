@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import secrets
 import shutil
 import signal
 import socket
@@ -23,6 +24,7 @@ BLOWS = {signal.SIGKILL: "killed", signal.SIGSTOP: "frozen", signal.SIGTERM: "dr
 class Member(NamedTuple):
     port: int
     process: subprocess.Popen
+    role: str | None = None
 
     @property
     def url(self):
@@ -30,20 +32,23 @@ class Member(NamedTuple):
 
 
 class Fleet:
-    def __init__(self, session, model, folder):
+    def __init__(self, session, model, folder, bandwidth):
+        self.key, self.bandwidth = secrets.token_hex(), bandwidth  # MB/s
         self._session, self._model, self._folder = session, model, folder
         (folder / "logs").mkdir()
         self._processes = []
         self._etcd_port, self._peer_port = _free_port(), _free_port()
         self._discover = "--discover", f"etcd://127.0.0.1:{self._etcd_port}/stoker"
-        self.workers = []  # those that are well, oldest first
+        self.workers = []  # those that are well, oldest first, without the prefill worker
+        self._blows = {}
         self.seconds_to_out = defaultdict(list)  # by blow
 
-    async def start(self, num_workers):
+    async def start(self):
         await self.start_etcd()
         self.router = self._stoker(_free_port(), "route")
         await self._until(lambda: self._answers(f"{self.router.url}/workers"), self.router)
-        await asyncio.gather(*(self.start_worker() for _ in range(num_workers)))
+        roles = "both", "both", "prefill"
+        await asyncio.gather(*(self.start_worker(role=role) for role in roles))
 
     def close(self):
         for process in self._processes:
@@ -67,9 +72,11 @@ class Fleet:
         if lose_data:
             shutil.rmtree(self._folder / "etcd")
 
-    async def start_worker(self, port=None):
-        flags = "--backend", "native", "--threads", 1, "--kv-cache-tokens", 16384
-        await self._admit(self._stoker(port or _free_port(), "serve", self._model, *flags))
+    async def start_worker(self, port=None, role="both"):
+        flags = "--backend", "native", "--threads", 1, "--kv-cache-tokens", 4096, "--role", role
+        flags += "--max-model-len", 512, "--kv-transfer-bandwidth", self.bandwidth
+        worker = self._stoker(port or _free_port(), "serve", self._model, *flags)
+        await self._admit(worker._replace(role=role))
 
     async def thaw(self, worker):
         worker.process.send_signal(signal.SIGCONT)
@@ -78,28 +85,43 @@ class Fleet:
     async def strike(self, blow):
         """Signals the oldest worker while it has requests, and returns it once it is out."""
         worker = self.workers.pop(0)
+        await self._until(lambda: self._state(worker, "requests_in_flight"), worker)
+        self.signal(worker, blow)
+        await self.wait_until_out(worker)
+        return worker
 
+    def signal(self, worker, blow):
+        self._blows[worker] = blow, time.monotonic()
+        worker.process.send_signal(blow)
+        if worker in self.workers:
+            self.workers.remove(worker)
+
+    async def wait_until_out(self, worker):
         async def is_out():
             return not await self._state(worker, "healthy")
 
-        await self._until(lambda: self._state(worker, "requests_in_flight"), worker)
-        struck_at = time.monotonic()
-        worker.process.send_signal(blow)
+        blow, struck_at = self._blows.pop(worker)
         await self._until(is_out, self.router)
         self.seconds_to_out[BLOWS[blow]].append(time.monotonic() - struck_at)
         if blow == signal.SIGKILL:
             await asyncio.to_thread(worker.process.wait)  # so that its port is free
-        return worker
 
-    async def num_moved(self):
-        async with self._session.get(f"{self.router.url}/metrics") as response:
-            families = text_string_to_metric_families(await response.text())
-        samples = (sample for family in families for sample in family.samples)
-        return round(sum(s.value for s in samples if s.name == "stoker_router_failures_total"))
+    async def total(self, server, name):
+        """The sum of a counter's series. None if the server has ended."""
+        with suppress(aiohttp.ClientError):
+            async with self._session.get(f"{server.url}/metrics") as response:
+                lines = (await response.text()).splitlines()
+            own = "\n".join(line for line in lines if line.startswith(name))  # it is polled
+            families = text_string_to_metric_families(own)
+            return round(sum(sample.value for family in families for sample in family.samples))
+        return None
 
     async def _admit(self, worker):
         await self._until(lambda: self._state(worker, "healthy"), worker)
-        self.workers.append(worker)
+        if worker.role == "prefill":
+            self.prefiller = worker
+        else:
+            self.workers.append(worker)
 
     async def _state(self, worker, field):
         """As the router has it. None if it does not list the worker."""
@@ -125,10 +147,9 @@ class Fleet:
         return self._spawn(subcommand, port, *command, "--host", "127.0.0.1", "--port", port)
 
     def _spawn(self, name, port, *command):
+        env = os.environ | NO_TELEMETRY | {"STOKER_FLEET_KEY": self.key}
         with (self._folder / "logs" / f"{name}-{port}.log").open("a") as log:
-            process = subprocess.Popen(
-                list(map(str, command)), env=os.environ | NO_TELEMETRY, stdout=log, stderr=log
-            )
+            process = subprocess.Popen(list(map(str, command)), env=env, stdout=log, stderr=log)
         self._processes.append(process)
         return Member(port, process)
 

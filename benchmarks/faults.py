@@ -1,7 +1,8 @@
 """Three workers, found through etcd, answer requests while they and etcd are killed and frozen.
 
-python benchmarks/faults.py [--model M] [--requests N] [--concurrency N] [--logs DIR]
+python benchmarks/faults.py [--model M] [--requests N] [--concurrency N] [--faults NAME...]
 
+One worker only prefills. All move KV blocks, and some are struck in mid-transfer.
 Needs `etcd` on PATH. Exits with 1 if a request fails, an answer differs from the undisturbed one,
 or a worker is taken out too late.
 """
@@ -9,7 +10,6 @@ or a worker is taken out too late.
 import argparse
 import asyncio
 import itertools
-import json
 import random
 import re
 import shutil
@@ -22,15 +22,19 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import aiohttp
+from fault_clients import Clients, ask
 from fault_fleet import Fleet
+from fault_transfers import Cutter
 
 WORDS = re.findall(r"[a-z]+", " ".join(topics.values()))
 REPEATS = 10  # of each prompt, half of them streamed
 OUT_WITHIN_SECONDS = {"killed": 2, "frozen": 10}
 REQUEST_SECONDS = 300
+DOCUMENT_TOKENS = 384  # with which every fifth prompt begins
 
 
-def make_bodies(count, max_tokens):
+def make_bodies(count, max_tokens, tokens):
+    """The first is long. `tokens` are those of some text."""
     rng, bodies = random.Random(0), []
     for number in range(count):
         start = rng.randrange(len(WORDS) - 20)
@@ -38,59 +42,11 @@ def make_bodies(count, max_tokens):
         prompt = (
             {"messages": [{"role": "user", "content": text}]} if number % 2 else {"prompt": text}
         )
+        if number % 5 == 0:
+            prompt = {"prompt": tokens[:DOCUMENT_TOKENS] + rng.sample(tokens, 8)}
         settings = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
         bodies.append(prompt | settings | {"max_tokens": max_tokens})
     return bodies
-
-
-async def ask(session, url, body, stream):
-    """The text, its tokens and the reasons for its end. Raises if the request fails."""
-    path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-    async with session.post(url + path, json=body | {"stream": stream}) as response:
-        content = await response.text()
-    if response.status != 200:
-        raise RuntimeError(f"{response.status}: {content}")
-    payloads = re.findall(r"^data: (.*)$", content, re.MULTILINE) if stream else [content]
-    if stream and payloads.pop() != "[DONE]":
-        raise RuntimeError("the stream was cut off")
-    text, tokens, ends = "", [], []
-    for chunk in map(json.loads, payloads):
-        if "error" in chunk:
-            raise RuntimeError(chunk["error"])
-        for choice in chunk["choices"]:
-            message = choice.get("delta") or choice.get("message") or {}
-            text += choice.get("text") or message.get("content") or ""
-            tokens += choice.get("token_ids") or []
-            ends += filter(None, [choice["finish_reason"]])
-    return text, tokens, ends
-
-
-class Clients:
-    """They never retry."""
-
-    def __init__(self, session, url, cases):
-        self._session, self._url, self._cases = session, url, cases
-        self.num_sent = 0
-        self.failures, self.differences, self.seconds = [], [], []
-
-    async def run(self, concurrency, is_done):
-        await asyncio.gather(*(self._client(is_done) for _ in range(concurrency)))
-
-    async def _client(self, is_done):
-        while not is_done():
-            lap, position = divmod(self.num_sent, len(self._cases))
-            self.num_sent += 1
-            body, expected = self._cases[position]
-            stream, sent_at = (lap + position // 2) % 2 == 0, time.monotonic()
-            try:
-                answer = await ask(self._session, self._url, body, stream)
-            except Exception as error:
-                self.failures.append(repr(error))
-                await asyncio.sleep(0.1)
-            else:
-                self.seconds.append(time.monotonic() - sent_at)
-                if answer != expected:
-                    self.differences.append(f"{answer} instead of {expected}")
 
 
 async def kill_and_restart(fleet):
@@ -130,7 +86,7 @@ async def restart_etcd_without_its_data(fleet):
     await fleet.start_worker()
 
 
-FAULTS = [
+PLAIN_FAULTS = [
     kill_and_restart,
     freeze_and_thaw,
     drain_and_replace,
@@ -138,6 +94,12 @@ FAULTS = [
     freeze_one_and_kill_another,
     restart_etcd_without_its_data,
 ]
+TRANSFER_FAULTS = {
+    f"{verb}_{victim}": (victim, blow)
+    for victim in ("source", "puller", "prefiller", "donor", "heir")
+    for verb, blow in (("kill", signal.SIGKILL), ("freeze", signal.SIGSTOP))
+}
+FAULTS = {fault.__name__: fault for fault in PLAIN_FAULTS} | TRANSFER_FAULTS
 
 
 async def undisturbed(session, url, bodies, concurrency):
@@ -152,41 +114,55 @@ async def undisturbed(session, url, bodies, concurrency):
     return await asyncio.gather(*map(case, bodies))
 
 
-async def disturb(fleet, clients, num_requests, dealt):
+async def disturb(fleet, clients, cutter, arguments, dealt):
     """Each fault at least once, and then in turn for as long as requests remain."""
-    for fault in itertools.cycle(FAULTS):
-        if clients.num_sent >= num_requests and len(dealt) >= len(FAULTS):
+    for name in itertools.cycle(arguments.faults):
+        if clients.num_sent >= arguments.requests and len(dealt) >= len(arguments.faults):
             return
-        print(f"At request {clients.num_sent}: {fault.__name__.replace('_', ' ')}", flush=True)
-        await fault(fleet)
-        dealt.append(fault)
-        await asyncio.sleep(1)
+        print(f"At request {clients.num_sent}: {name.replace('_', ' ')}", flush=True)
+        await (cutter.cut(*FAULTS[name]) if name in TRANSFER_FAULTS else FAULTS[name](fleet))
+        dealt.append(name)
+        await clients.settle()
+
+
+async def make_cases(session, url, arguments):
+    async with session.post(f"{url}/tokenize", json={"prompt": " ".join(WORDS[:500])}) as response:
+        tokens = (await response.json())["tokens"]
+    bodies = make_bodies(max(arguments.requests // REPEATS, 2), arguments.max_tokens, tokens)
+    return await undisturbed(session, url, bodies, arguments.concurrency)
 
 
 async def run(arguments, folder):
     timeout = aiohttp.ClientTimeout(total=REQUEST_SECONDS)
     async with aiohttp.ClientSession(timeout=timeout) as session:
-        with closing(Fleet(session, arguments.model, folder)) as fleet:
-            await fleet.start(num_workers=3)
-            bodies = make_bodies(max(arguments.requests // REPEATS, 2), arguments.max_tokens)
-            cases = await undisturbed(session, fleet.workers[0].url, bodies, arguments.concurrency)
+        with closing(Fleet(session, arguments.model, folder, arguments.bandwidth)) as fleet:
+            await fleet.start()
+            cases = await make_cases(session, fleet.workers[0].url, arguments)
             clients, dealt = Clients(session, fleet.router.url, cases), []
+            cutter = Cutter(fleet, clients, cases[0])
+            await cutter.measure()
 
             def is_done():
                 has_enough = clients.num_sent >= arguments.requests
-                return has_enough and len(dealt) >= len(FAULTS)
+                return has_enough and len(dealt) >= len(arguments.faults)
 
             started_at = time.monotonic()
             load = asyncio.create_task(clients.run(arguments.concurrency, is_done))
-            faults = asyncio.create_task(disturb(fleet, clients, arguments.requests, dealt))
+            faults = asyncio.create_task(disturb(fleet, clients, cutter, arguments, dealt))
             await asyncio.wait([load, faults], return_when=asyncio.FIRST_COMPLETED)
             if faults.done():
                 faults.result()
             faults.cancel()  # one that is under way has no requests left to disturb
             await load
+            await clients.settle()
             seconds = time.monotonic() - started_at
             print(f"\n{clients.num_sent} requests and {len(dealt)} faults in {seconds:.0f} s")
-            return report(clients, fleet.seconds_to_out, await fleet.num_moved(), arguments.timed)
+            kinds = ", ".join(f"{count} {kind}" for kind, count in cutter.num_cut.items())
+            print(f"Transfers cut: {cutter.num_cut.total()} ({kinds})")
+            num_pulled = await fleet.total(fleet.router, "stoker_router_moved_tokens_total")
+            print(f"Cached tokens that the router had workers pull: {num_pulled}")
+            num_moved = await fleet.total(fleet.router, "stoker_router_failures_total")
+            return report(clients, fleet.seconds_to_out, num_moved, arguments.timed)
 
 
 def report(clients, seconds_to_out, num_moved, is_timed):
@@ -214,6 +190,10 @@ def main():
     parser.add_argument("--requests", type=int, default=2000, help="more, if faults remain")
     parser.add_argument("--concurrency", type=int, default=12)
     parser.add_argument("--max-tokens", type=int, default=16)
+    parser.add_argument("--faults", nargs="+", choices=FAULTS, default=list(FAULTS))
+    parser.add_argument(
+        "--bandwidth", type=float, default=20, help="MB/s, at which a transfer can be seen"
+    )
     parser.add_argument("--timed", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--logs", type=Path, help="a folder in which to keep the processes' logs")
     arguments = parser.parse_args()
