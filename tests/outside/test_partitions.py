@@ -150,3 +150,20 @@ def test_a_handover_passes_over_an_heir_that_is_cut_off(
             answer, num_cached = ask(heirs[-1], prompt=prompt)
             assert answer == ask(other, prompt=prompt, cache_salt="apart")[0]
             assert (num_cached == WHOLE) == has_other_heir
+
+
+@pytest.mark.chaos
+def test_a_handover_reaches_an_heir_that_was_cut_off_just_before(network, pair, tiny_llama):
+    heir = pair[0]
+    with (
+        started(worker_on(network.hosts[2], tiny_llama)) as (donor,),
+        router_on(network.hosts[3], [donor, heir]) as router,
+    ):
+        with router.at_rest([donor, heir]):
+            warm(donor, router, prompt := fresh_tokens(LENGTH))
+            network.cut(donor.host, heir.host)
+            assert pull(heir, donor) == 0
+        network.heal()
+        donor.process.send_signal(signal.SIGTERM)
+        assert donor.process.wait(PATIENCE) == 0
+        assert ask(heir, prompt=prompt)[1] == WHOLE

@@ -27,6 +27,7 @@ _POLL_SECONDS = 0.02
 
 async def hand_over(peers: FleetPeers, models: Iterable[LLMWorker]) -> None:
     """The donor's side."""
+    peers.end_rests()  # an heir that was silent may be well again, and there is no later chance
     shared = ((each, each.shared_cache) for each in models if not each.has_failed)
     await asyncio.gather(*(_Handover(peers, cache).run(each) for each, cache in shared if cache))
 

@@ -59,6 +59,9 @@ class Peer:
     def is_in_use(self) -> bool:
         return self._connection.num_open > 0
 
+    def end_rest(self) -> None:
+        self._rests_until = 0.0
+
     async def close(self) -> None:
         await self._connection.close()
 

@@ -54,6 +54,10 @@ class FleetPeers:
             self._peers[url] = Peer(url, self.fleet_key, self._timeout, self._tls)
         return self._peers[url]
 
+    def end_rests(self) -> None:
+        for peer in self._peers.values():
+            peer.end_rest()
+
     def note_donor(self, peer: Peer, cache: SharedCache) -> None:
         """Routers have dropped a draining worker, though it has blocks that no other has yet."""
         self._donors[peer] = cache.identity, time.monotonic() + DONOR_SECONDS
