@@ -8,6 +8,8 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
+from stoker.checkpoint.ollama.tool_templates import GEMMA4, HARMONY, QWEN3_5
+
 _GO_ACTION = re.compile(r"\{\{.*?\}\}", re.DOTALL)
 _MARKUP = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{3,40}\]|^#{3} \w+", re.MULTILINE)
 
@@ -36,11 +38,6 @@ _NO_SYSTEM = (
     "{% if messages | selectattr('role', 'eq', 'system') | list %}"
     "{{ raise_exception('this format has no system role') }}{% endif %}"
 )
-_GEMMA4_THINKING = (
-    "{% if enable_thinking %}{% set own = messages[0].role == 'system' %}"
-    r"{% set text = '<|think|>\n' + (messages[0].content if own else '') %}"
-    "{% set messages = [{'role': 'system', 'content': text}] + messages[own | int:] %}{% endif %}"
-)
 _MISTRAL = (
     _BOS + "{% for message in messages %}"
     "{% if message.role == 'system' %}"
@@ -49,82 +46,9 @@ _MISTRAL = (
     "{% elif message.role == 'assistant' %}{{ message.content + eos_token }}"
     "{% else %}{{ raise_exception('this format has no such role') }}{% endif %}{% endfor %}"
 )
-_HARMONY = r"""
-{%- macro type_of(schema) -%}
-  {%- if schema.enum -%}{{ schema.enum | map('tojson') | join(' | ') }}
-  {%- elif schema.type == 'array' and schema['items'] -%}{{ type_of(schema['items']) }}[]
-  {%- elif schema.type in ['integer', 'number'] -%}number
-  {%- elif schema.type in ['string', 'boolean'] -%}{{ schema.type }}
-  {%- else -%}{{ schema | tojson }}
-  {%- endif -%}
-{%- endmacro -%}
-{{- '<|start|>system<|message|>You are ChatGPT, a large language model trained by OpenAI.\n' -}}
-{{- 'Knowledge cutoff: 2024-06\nCurrent date: ' + strftime_now('%Y-%m-%d') -}}
-{{- '\n\nReasoning: ' + reasoning_effort | default('medium') + '\n\n# Valid channels: ' -}}
-{{- 'analysis, commentary, final. Channel must be included for every message.' -}}
-{%- if tools -%}
-  {{- "\nCalls to these tools must go to the commentary channel: 'functions'." -}}
-{%- endif -%}
-<|end|>
-{%- set has_system = messages[0].role in ['system', 'developer'] -%}
-{%- if has_system or tools -%}
-  <|start|>developer<|message|>
-  {%- if has_system -%}{{ '# Instructions\n\n' + messages[0].content + '\n\n' }}{%- endif -%}
-  {%- if tools -%}
-    {{- '# Tools\n\n## functions\n\nnamespace functions {\n\n' -}}
-    {%- for tool in tools | map(attribute='function') -%}
-      {{- '// ' + tool.description | default('', true) + '\ntype ' + tool.name + ' = (' -}}
-      {%- if tool.parameters and tool.parameters.properties -%}
-        {{- '_: {\n' -}}
-        {%- for name, schema in tool.parameters.properties.items() -%}
-          {%- if schema.description -%}{{ '// ' + schema.description + '\n' }}{%- endif -%}
-          {{- name + ('' if name in tool.parameters.required | default([]) else '?') -}}
-          {{- ': ' + type_of(schema) + ',\n' -}}
-        {%- endfor -%}
-        {{- '}' -}}
-      {%- endif -%}
-      {{- ') => any;\n\n' -}}
-    {%- endfor -%}
-    {{- '} // namespace functions' -}}
-  {%- endif -%}
-  <|end|>
-{%- endif -%}
-{%- set last = namespace(call='', answer=-1) -%}
-{%- for message in messages -%}
-  {%- if message.role == 'assistant' and not message.tool_calls -%}
-    {%- set last.answer = loop.index0 -%}
-  {%- endif -%}
-{%- endfor -%}
-{%- for message in messages -%}
-  {%- if message.role == 'user' -%}
-    {{- '<|start|>user<|message|>' + message.content + '<|end|>' -}}
-  {%- elif message.role == 'tool' -%}
-    {{- '<|start|>functions.' + last.call + ' to=assistant<|channel|>commentary<|message|>' -}}
-    {{- message.content | tojson + '<|end|>' -}}
-  {%- elif message.tool_calls -%}
-    {%- if message.thinking and loop.index0 > last.answer -%}
-      {{- '<|start|>assistant<|channel|>analysis<|message|>' + message.thinking + '<|end|>' -}}
-    {%- endif -%}
-    {%- if message.content -%}
-      {{- '<|start|>assistant<|channel|>commentary<|message|>' + message.content + '<|end|>' -}}
-    {%- endif -%}
-    {%- set call = message.tool_calls[0].function -%}
-    {%- set last.call = call.name -%}
-    {{- '<|start|>assistant to=functions.' + call.name + '<|channel|>commentary json<|message|>' -}}
-    {{- call.arguments | tojson + '<|call|>' -}}
-  {%- elif message.role == 'assistant' -%}
-    {{- '<|start|>assistant<|channel|>final<|message|>' + message.content + '<|end|>' -}}
-  {%- endif -%}
-{%- endfor -%}
-{%- if add_generation_prompt -%}<|start|>assistant{%- endif -%}
-""".strip()
-
-_CHATML = _turns("<|im_start|>{}\n", "<|im_end|>\n")
 _FORMATS = [
-    ChatFormat("gpt-oss", "<|channel|>", _HARMONY),
-    ChatFormat(
-        "Gemma 4", "<|turn>", _turns("<|turn>{}\n", "<turn|>\n", _GEMMA4_THINKING + _BOS, "model")
-    ),
+    ChatFormat("gpt-oss", "<|channel|>", HARMONY),
+    ChatFormat("Gemma 4", "<|turn>", GEMMA4),
     ChatFormat(
         "Gemma 3",
         "<start_of_turn>",
@@ -141,13 +65,13 @@ _FORMATS = [
         _turns("<|start_of_role|>{}<|end_of_role|>", "<|end_of_text|>\n"),
     ),
     ChatFormat("Phi-4", "<|im_sep|>", _turns("<|im_start|>{}<|im_sep|>", "<|im_end|>")),
-    ChatFormat("ChatML", "<|im_start|>", _CHATML),
+    ChatFormat("ChatML", "<|im_start|>", _turns("<|im_start|>{}\n", "<|im_end|>\n")),
     ChatFormat("Mistral", "[SYSTEM_PROMPT]", _MISTRAL),
     ChatFormat("Phi-3", "<|end|>", _turns("<|{}|>\n", "<|end|>\n")),
 ]
 _NO_THOUGHTS = (
     "{% if add_generation_prompt and enable_thinking is false %}"
-    r"{{ '<think>\n\n</think>\n\n' }}"
+    r"{{ '<think>\n\n</think>\n\n' }}{% endif %}"
 )
 
 
@@ -159,19 +83,15 @@ def builtin_format(
     fitting = (each for each in _FORMATS if each.sign in tokens and (each.sign in text or not text))
     if (found := next(fitting, None)) is None:
         return None
+    if found.title == "Phi-3" and "<|tool|>" in tokens:
+        return found._replace(title="Phi-4 mini", source=_turns("<|{}|>", "<|end|>"))
+    if found.title != "ChatML":
+        return found
+    if architecture.startswith("qwen35") and "<think>" in tokens:
+        return found._replace(title="Qwen3.5", source=QWEN3_5)
     # The renderer learns from a template's text how the model writes calls and reasoning.
-    source = found.source
-    if found.title == "Gemma 4":
-        source += '{# <|tool_call> <|"|> <|channel>thought <channel|> #}'
-    elif found.title == "ChatML":
-        is_qwen3_5 = architecture.startswith("qwen35")
-        if "<tool_call>" in tokens:
-            source += "{# <tool_call> <function= #}" if is_qwen3_5 else "{# <tool_call> #}"
-        if "<think>" in tokens:
-            opening = r"{% elif add_generation_prompt %}{{ '<think>\n' }}" * is_qwen3_5
-            source += _NO_THOUGHTS + opening + "{% endif %}"
-        if architecture.startswith("lfm2"):
-            source = _BOS + source
+    source = _BOS * architecture.startswith("lfm2") + found.source
+    source += "{# <tool_call> #}" * ("<tool_call>" in tokens) + _NO_THOUGHTS * ("<think>" in tokens)
     return found._replace(source=source)
 
 
