@@ -245,7 +245,8 @@ class ModelRegistry:
         if not isinstance(found, Entry):
             yield _InUse(found, card.name)
             return
-        async with self._demanded.residency.use(found, keep_alive) as (resident, seconds):
+        use = self._demanded.residency.use(found, keep_alive, lingers=task is None)
+        async with use as (resident, seconds):
             if task is not None:  # the model has the last word on what it is for
                 check_task(resident.worker.cards[0], task)
             yield _InUse(resident.worker, card.name, seconds)

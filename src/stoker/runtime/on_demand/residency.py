@@ -23,6 +23,7 @@ from stoker.runtime.worker import ModelWorker
 
 logger = logging.getLogger(__name__)
 
+_LINGER_SECONDS = 5  # with keep_alive 0, after a use that a generation is likely to follow
 
 # Unloads models until its argument, which is given those that are left, holds or none is left.
 MakeRoom = Callable[[Callable[[list[Footprint]], bool]], Awaitable[None]]
@@ -46,6 +47,7 @@ class Resident:
     num_requests: int = 0
     used_at: float = field(default_factory=time.monotonic)
     is_outdated: bool = False  # its files have changed since
+    lingers: bool = False
     expiry: asyncio.TimerHandle | None = None
 
     @property
@@ -108,9 +110,12 @@ class Residency:
 
     @asynccontextmanager
     async def use(
-        self, entry: Entry, keep_alive: float | None
+        self, entry: Entry, keep_alive: float | None, lingers: bool = False
     ) -> AsyncIterator[tuple[Resident, float]]:
-        """Keeps the model loaded. Also yields the seconds that it had to wait for it."""
+        """Keeps the model loaded. Also yields the seconds that it had to wait for it.
+
+        `lingers` is for a step before a generation, such as counting its prompt's tokens.
+        """
         resident, waited = self.residents.get(entry.name), 0.0
         if resident and resident.entry.stored.digest != entry.stored.digest:
             resident.is_outdated = True
@@ -125,12 +130,13 @@ class Residency:
         try:
             yield resident, waited
         finally:
+            resident.lingers = lingers
             self._release(resident)
 
     async def unload(self, name: str) -> None:
         """Returns once it is freed, or at once if it has to finish requests first."""
         if resident := self.residents.get(name):
-            resident.keep_alive = 0
+            resident.keep_alive, resident.lingers = 0, False
             self._settle(resident)
         await self._until_freed()
 
@@ -196,14 +202,15 @@ class Residency:
             resident.expiry = None
         if resident.num_requests or self._is_closed:
             return
+        seconds = resident.keep_alive or _LINGER_SECONDS * resident.lingers
         if resident.worker.has_failed:
             self._evict(resident, "its engine has died")
-        elif resident.keep_alive == 0:
+        elif seconds == 0:
             self._evict(resident, "its keep_alive is 0")
-        elif resident.keep_alive > 0:
-            why = f"it has been idle for {resident.keep_alive:g} s"
+        elif seconds > 0:
+            why = f"it has been idle for {seconds:g} s"
             resident.expiry = asyncio.get_running_loop().call_later(
-                resident.keep_alive, self._evict, resident, why, context=Context()
+                seconds, self._evict, resident, why, context=Context()
             )
 
     def _evict(self, resident: Resident, why: str) -> None:
