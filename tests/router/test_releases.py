@@ -8,11 +8,12 @@ from support.image_files import noise, said
 from support.routing import CHAT, Router
 from support.server import Server
 
-# Only its version is that of the first release, so it would serve what it must not be sent.
+# It has the first release's version and refuses presets, but serves all else it must not be sent.
 AS_FIRST_RELEASE = [
     sys.executable,
     "-c",
-    "import stoker.version as v; v.VERSION = '0.1.0'; import stoker.cli.main as m; m.main()",
+    "import stoker.version as v; v.VERSION = '0.1.0'; import stoker.protocol.request as r; "
+    "r.PRESETS = (); import stoker.cli.main as m; m.main()",
 ]
 BODY = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}
 
@@ -30,7 +31,7 @@ def test_a_request_goes_only_to_workers_whose_release_knows_its_parameters(tiny_
         assert workers() == {old.url, new.url}
         assert workers(bad_words=["b"]) == workers(truncate_prompt_tokens=4) == {new.url}
         assert workers(priority=-1) == {new.url}
-        assert workers(priority=0) == {old.url, new.url}
+        assert workers(priority=0, presence_penalty=0) == {old.url, new.url}
         new.process.kill()
         router.wait_for(new, healthy=False)
         reply = router.post(CHAT, messages=[said("user", noise(0))])

@@ -2,6 +2,7 @@
 
 import json
 
+import msgspec
 import pydantic
 import pytest
 from hypothesis import given
@@ -81,7 +82,21 @@ def refusal(make, **body):
     ],
 )
 def test_another_spelling_makes_the_same_request(make, theirs, ours):
-    assert make(**theirs) == make(**ours)
+    one, other = (msgspec.structs.replace(make(**body), presets={}) for body in (theirs, ours))
+    assert one == other
+
+
+@pytest.mark.parametrize(
+    ("body", "presets"),
+    [
+        ({"presence_penalty": None}, {}),
+        ({"stop": [], "seed": -1}, {"stop": None, "seed": None}),
+        ({"repeat_last_n": 64}, {"repeat_last_n": 64}),
+        ({"repeat_last_n": -1}, {"repeat_last_n": None}),
+    ],
+)
+def test_a_setting_that_is_off_or_idle_still_replaces_the_models_own(body, presets):
+    assert chat(**body).presets == presets
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from support.server import wait_until
 A, B, BROKEN = "acme/a", "acme/b", "acme/broken"
 USER = {"role": "user", "content": "a"}
 SHORT = {"stream": False, "options": {"num_predict": 2}}
+PENALTIES = {"presence_penalty": -2, "frequency_penalty": -2}
 REQUESTS = {
     "chat": {"model": A, "messages": [USER], **SHORT},
     "generate": {"model": A, "prompt": "a", **SHORT},
@@ -30,10 +31,13 @@ def cache(tmp_path_factory, tiny_llama):
     for name in (A, B):
         cache_model(folder, name, tiny_llama)
     (cache_model(folder, BROKEN, tiny_llama) / "tokenizer.json").write_text("{")
-    (folder / "config.yaml").write_text(f"models: {{vectors: {{model: {A}, runner: pooling}}}}")
+    models = {"vectors": {"model": A, "runner": "pooling"}, "brief": {"model": A, "keep-alive": 0}}
+    (folder / "config.yaml").write_text(json.dumps({"models": models}))
     save_llama_gguf(file := folder / "model.gguf", tiny_llama)
     layers = {"model": file, "system": "Be brief.", "params": {"num_predict": 3, "temperature": 0}}
     write_manifest(folder / "none", "registry.ollama.ai/library/own/1b", **layers)
+    layers["params"] = PENALTIES | {"temperature": 0, "num_predict": 24, "seed": 1}
+    write_manifest(folder / "none", "registry.ollama.ai/library/own/varied", **layers)
     return folder
 
 
@@ -105,14 +109,17 @@ def test_an_empty_request_only_loads_or_unloads(server, route):
     assert reasons == (["load", "unload"] if name == A else [None, None])
 
 
-def test_a_first_request_that_is_truncated_loads_its_model_once(server, servers):
+@pytest.mark.parametrize(("name", "keep_alive"), [(A, 0), ("brief", None)], ids=["own", "server's"])
+def test_a_first_request_that_is_truncated_loads_its_model_once(server, servers, name, keep_alive):
     api(server, "generate", model=B)
-    before = servers["worker"].log.count(f"Unloading {A}")
+    before = servers["worker"].log.count(f"Unloading {name}")
     turn = [{"role": role, "content": "~" * 60} for role in ("user", "assistant")]
-    answer = api(server, "chat", model=A, messages=[*turn * 9, USER], keep_alive=0, **SHORT)
+    answer = api(
+        server, "chat", model=name, messages=[*turn * 9, USER], keep_alive=keep_alive, **SHORT
+    )
     assert answer["dropped_messages"] > 0 and answer["load_duration"] > 0
     wait_until(lambda: seconds_left(server) == {})
-    assert servers["worker"].log.count(f"Unloading {A}") == before + 1
+    assert servers["worker"].log.count(f"Unloading {name}") == before + 1
 
 
 @pytest.mark.parametrize("body", [{}, {"messages": [USER]}], ids=["empty", "chat"])
@@ -142,3 +149,18 @@ def test_a_model_in_ollamas_store_keeps_its_name_and_its_settings(server):
     answer = api(server, "generate", model="Own:1B", prompt="a", raw=True, stream=False)
     assert (answer["eval_count"], answer["done_reason"]) == (3, "length")
     assert list(seconds_left(server)) == ["own:1b"]
+
+
+def test_a_request_turns_a_modelfiles_penalties_off_or_changes_their_window(server):
+    def answer(model="own:varied", **options):
+        body = {"model": model, "prompt": "abc", "raw": True, "stream": False}
+        return api(server, "generate", **body, options={"num_predict": 24} | options)["response"]
+
+    off = dict.fromkeys(PENALTIES, 0)
+    penalised, narrow = answer(), answer(repeat_last_n=1)
+    plain = answer("own:1b")
+    assert penalised == answer("own:1b", **PENALTIES, repeat_last_n=64) != plain
+    assert narrow == answer("own:1b", **PENALTIES, repeat_last_n=1) != penalised
+    assert answer(**off) == answer(repeat_last_n=0) == plain
+    reply = server.post("/v1/completions", model="own:varied", prompt="abc", max_tokens=24, **off)
+    assert reply.json["choices"][0]["text"] == plain

@@ -62,12 +62,15 @@ class GenerationDefaults:
             self, sampling=sampling | changed, max_tokens=limit or max_tokens, presets=presets
         )
 
-    def fill(self, params: SamplingParams) -> SamplingParams:
-        """`params`, with the checkpoint's value wherever the request gave none."""
+    def fill(self, params: SamplingParams, presets: Mapping[str, Any] = {}) -> SamplingParams:
+        """`params`, with the checkpoint's value wherever the request gave none.
+
+        `presets` are the request's, which replace the checkpoint's.
+        """
         unset = {key: value for key, value in self.sampling.items() if getattr(params, key) is None}
-        if self.presets:
+        if presets := {**self.presets, **presets}:
             given = changed_settings(params)
-            unset |= {key: value for key, value in self.presets.items() if key not in given}
+            unset |= {k: v for k, v in presets.items() if k not in given and v is not None}
         if self.suppressed_ids:
             unset["logit_bias"] = {**dict.fromkeys(self.suppressed_ids, -100), **params.logit_bias}
         return replace(params, **unset) if unset else params

@@ -17,6 +17,8 @@ MAX_INFILL_FILES = 1024
 # In tokenizer_config.json: messages that start each conversation, such as a stored system prompt.
 PREAMBLE_KEY = "stoker_preamble"
 SYSTEM_ROLES = ("system", "developer")
+# The sampling settings that only a Modelfile of Ollama's has defaults for.
+PRESETS = ("stop", "seed", "presence_penalty", "frequency_penalty", "repeat_last_n")
 
 # Refused here, before any routing: other servers hand these to `apply_chat_template`.
 _RESERVED_KWARGS = {
@@ -143,9 +145,13 @@ class GenerationRequest(_Message, frozen=True):
     truncation: Truncation | None = None
     priority: int = 0  # lower is sooner
     keep_alive: float | None = None  # seconds, as ModelHost takes them
+    # In place of the model's PRESETS, with None for off. In `params`, off looks like unset.
+    presets: Mapping[str, int | None] = {}
 
     def __post_init__(self) -> None:
         check_keep_alive(self.keep_alive)
+        if unknown := self.presets.keys() - PRESETS:
+            raise RequestError(f"there is no preset {min(unknown)!r:.80}", "presets")
         if not 0 < self.num_choices <= MAX_SEQUENCES:
             raise RequestError(
                 f"the request asks for {self.num_choices} choices; the limit is {MAX_SEQUENCES}",

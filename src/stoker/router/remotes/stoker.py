@@ -19,7 +19,7 @@ from stoker.protocol.outputs import Delta, PromptReport
 from stoker.protocol.request import Encoded, GenerationRequest, TokenPrompt
 from stoker.protocol.worker_protocol import Output, WorkerStatus, read_frames
 from stoker.router.placement.kv_events.feed import EventFeed
-from stoker.router.remotes.base import EventSubscriber, too_new
+from stoker.router.remotes.base import FIRST_RELEASE, EventSubscriber, too_new
 from stoker.router.remotes.connection import Connection, WorkerError
 from stoker.router.tokenization import (
     LocalTokenizer,
@@ -82,6 +82,8 @@ class StokerRemote:
     ) -> AsyncIterator[Generation]:
         if not self._loads_on_demand:  # its models stay loaded, and release 0.1 lacks the field
             request = msgspec.structs.replace(request, keep_alive=None)
+        if self._version == FIRST_RELEASE:  # it lacks the field, and no model has presets there
+            request = msgspec.structs.replace(request, presets={})
         # Another release may turn messages into text differently, and tokens do not carry images.
         encoded, tokens = None, None if request.has_images else tokenized.tokens
         if tokens is not None and tokenized.tokenizer.renderer and self._version == VERSION:

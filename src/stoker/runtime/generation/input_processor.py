@@ -67,7 +67,7 @@ class InputProcessor:
                 "tower; merge it into its model to use it with them",
                 "model",
             )
-        params = self.defaults.fill(request.params)
+        params = self.defaults.fill(request.params, request.presets)
         self.renderer.check_token_ids(params.logit_bias, "logit_bias")
         self.renderer.check_token_ids(params.stop_token_ids, "stop_token_ids")
         stop_token_ids = frozenset(params.stop_token_ids)

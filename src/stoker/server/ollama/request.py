@@ -14,7 +14,7 @@ from stoker.server.conversations import effort_kwargs, tool_use
 from stoker.server.ollama.messages import MESSAGE, chat_messages, content
 from stoker.server.ollama.options import Options
 from stoker.server.openai import fields
-from stoker.server.openai.request import LogprobCount, TokenIds, completion_prompt
+from stoker.server.openai.request import LogprobCount, TokenIds, completion_prompt, stated_presets
 from stoker.server.validation import Body, Objects
 from stoker.text.adaptation.reasoning_effort import EFFORTS
 
@@ -78,6 +78,7 @@ class OllamaGenerationBody(OllamaBody):
             tool_use=tool_use("auto", bool(getattr(prompt, "tools", None)), is_parallel=True),
             priority=self.priority,
             keep_alive=self.keep_alive_seconds,
+            presets=stated_presets(self.options, self.options.repeat_last_n),
         )
 
     def _prompt(self) -> Prompt:

@@ -9,6 +9,7 @@ from stoker.protocol.errors import RequestError
 from stoker.protocol.keep_alive import parse_keep_alive
 from stoker.protocol.request import (
     MAX_SEQUENCES,
+    PRESETS,
     GenerationRequest,
     InfillPrompt,
     Prompt,
@@ -16,7 +17,7 @@ from stoker.protocol.request import (
     TokenPrompt,
     Truncation,
 )
-from stoker.protocol.sampling_params import MAX_LOGPROBS, SamplingParams
+from stoker.protocol.sampling_params import MAX_LOGPROBS, MAX_PENALTY_WINDOW, SamplingParams
 from stoker.protocol.structured_outputs import ToolUse
 from stoker.server import conversations
 from stoker.server.openai import fields
@@ -59,6 +60,13 @@ def penalty_overrides(repeat_last_n: int, settings: Json) -> Json:
         return NO_PENALTIES
     is_penalised = any(settings[name] not in (None, off) for name, off in NO_PENALTIES.items())
     return {"repeat_last_n": repeat_last_n} if repeat_last_n != -1 and is_penalised else {}
+
+
+def stated_presets(body: Body, repeat_last_n: int) -> dict[str, int | None]:
+    """So that a penalty of 0, or an empty `stop`, overrules the model's own."""
+    off = {*PRESETS} & {*body.model_fields_set, *(NO_PENALTIES if repeat_last_n == 0 else ())}
+    window = {"repeat_last_n": repeat_last_n} if 0 < repeat_last_n <= MAX_PENALTY_WINDOW else {}
+    return dict.fromkeys(off) | window
 
 
 class StreamOptions(Body):
@@ -148,6 +156,7 @@ class GenerationBody(SamplingFields):
             truncation=None if kept is None else Truncation(kept, self.truncation_side),
             priority=self.priority,
             keep_alive=parse_keep_alive(self.keep_alive),
+            presets=stated_presets(self, self.repeat_last_n),
         )
 
     def _structured_outputs(self) -> Json | None:

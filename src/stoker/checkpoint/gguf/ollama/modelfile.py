@@ -9,14 +9,14 @@ from stoker.checkpoint.gguf.vocabulary import Vocabulary
 from stoker.checkpoint.ollama.chat_formats import builtin_format, foreign_markup
 from stoker.checkpoint.ollama.manifests import Modelfile
 from stoker.protocol.errors import RequestError, StokerError
-from stoker.protocol.request import PREAMBLE_KEY
-from stoker.protocol.sampling_params import SamplingParams
+from stoker.protocol.request import PREAMBLE_KEY, PRESETS
+from stoker.protocol.sampling_params import MAX_PENALTY_WINDOW, SamplingParams
 
 _OLLAMAS_DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
 _SAMPLING_KEYS = {key: key for key in (*_OLLAMAS_DEFAULTS, "min_p")} | {
     "repeat_penalty": "repetition_penalty"
 }
-_PRESET_KEYS = ("stop", "seed", "presence_penalty", "frequency_penalty")
+_OLLAMAS_WINDOW = 64  # tokens, which its penalties count
 # These say how Ollama runs a model, or when it cuts a prompt, which Stoker never does.
 _OF_THE_RUNNER = {
     *("num_ctx", "num_keep", "num_batch", "num_gpu", "main_gpu", "num_thread", "use_mmap"),
@@ -49,9 +49,14 @@ def _apply_parameters(
     parameters: dict[str, Any], vocabulary: Vocabulary, generation: dict[str, Any]
 ) -> str | None:
     sampling = {own: parameters[key] for key, own in _SAMPLING_KEYS.items() if key in parameters}
-    presets = {key: parameters[key] for key in _PRESET_KEYS if key in parameters}
+    presets = {key: parameters[key] for key in PRESETS if key in parameters}
     if presets.get("seed") == -1:
         del presets["seed"]
+    if (window := presets.pop("repeat_last_n", _OLLAMAS_WINDOW)) == 0:
+        sampling["repetition_penalty"] = 1
+        presets |= {"presence_penalty": 0, "frequency_penalty": 0}
+    elif window in range(1, MAX_PENALTY_WINDOW + 1):  # with any other, they count all
+        presets["repeat_last_n"] = window
     limit = parameters.get("num_predict")
     limit = None if limit in (0, -1, -2) else limit
     try:
@@ -69,7 +74,7 @@ def _apply_parameters(
         "max_new_tokens": limit,
         PRESETS_KEY: {k: v for k, v in presets.items() if v != []},
     }
-    unused = parameters.keys() - {*_SAMPLING_KEYS, *_PRESET_KEYS, *_OF_THE_RUNNER, "num_predict"}
+    unused = parameters.keys() - {*_SAMPLING_KEYS, *PRESETS, *_OF_THE_RUNNER, "num_predict"}
     return (
         f"these parameters of its Modelfile are not used: {sorted(unused)!r:.200}"
         if unused
