@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from support.fake_backend import fake_engine, held_blocks, make_sequence, run_to_end
 
 from stoker.engine.kv_cache.connectors.peers import PeerConnector
+from stoker.protocol.kv_events.events import CacheGroup
 
 PROMPT = [0, 1, 2, 3, 4, 5, 5, 4, 3, 2, 1, 0, 2, 2, 4, 4, 1]  # four blocks and a token
 KINDS = [{}, {"window": 6}, {"num_states": 8, "checkpoint_interval": 8}]
@@ -84,3 +85,88 @@ def test_a_handover_changes_no_answer_and_orphans_no_block(kind, theirs, ours, n
     for prompt in theirs + ours:
         assert outcome(heir, prompt)[1] == outcome(shared(**kind)[0], prompt)[1]
     assert not any(held_blocks(heir))
+
+
+def chain(first, num_blocks=4):
+    return [first] * (4 * num_blocks + 1)
+
+
+def cached(engine, *prompts):
+    find = engine.scheduler.cache.prefix_cache.find
+    return [find(make_sequence(each)).length for each in prompts]
+
+
+def look_up(exchange, prompt):
+    """Returns the keys that the peer is to pull."""
+    sequence = make_sequence(prompt)
+    hashes = [sequence.block_hash(at, 4) for at in range((len(prompt) - 1) // 4)]
+    exchange.touch(runs := exchange.runs_of(hashes))
+    exchange.expect_move(runs)
+    return [(CacheGroup.FULL, each) for each in hashes]
+
+
+@pytest.mark.parametrize(("num_pulled", "kept"), [(0, [4, 0]), (3, [4, 0]), (4, [0, 4])])
+def test_a_prefix_is_kept_until_all_of_it_has_moved_and_then_goes_first(num_pulled, kept):
+    engine, exchange = shared(chain(0), chain(1), num_blocks=9)
+    for key in look_up(exchange, chain(0))[:num_pulled]:
+        exchange.demote(exchange.take_moved([key]))
+    run_to_end(engine, make_sequence(chain(2), 1))
+    assert cached(engine, chain(0), chain(1)) == kept
+
+
+@pytest.mark.parametrize(
+    ("num_blocks", "is_reused", "kept"), [(1, False, 0), (1, True, 3), (3, False, 5)]
+)
+def test_only_a_short_branch_that_was_used_once_goes_with_a_moved_prefix(
+    num_blocks, is_reused, kept
+):
+    branch = chain(0)[:8] + chain(3, num_blocks)
+    engine, exchange = shared(chain(1), chain(0), num_blocks=9 + num_blocks)
+    sequence = make_sequence(branch, 1)
+    sequence.num_reused_tokens = is_reused * len(branch)
+    run_to_end(engine, sequence)
+    exchange.demote(exchange.take_moved(look_up(exchange, chain(0))))
+    run_to_end(engine, make_sequence(chain(2, 5), 1))
+    assert cached(engine, branch) == [kept]
+
+
+def test_a_reused_prefix_outlives_new_ones_but_not_for_ever():
+    engine, _ = shared(num_blocks=13)
+    sequence = make_sequence(chain(0), 1)
+    sequence.num_reused_tokens = 8
+    run_to_end(engine, sequence)
+    lengths = []
+    for number in range(40):
+        run_to_end(engine, make_sequence([1 + number % 5, number // 5 % 6, *chain(1)[2:]], 1))
+        lengths += cached(engine, chain(0))
+    assert (lengths[0], lengths[8], lengths[-1]) == (4, 2, 0)
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(
+        st.tuples(
+            st.lists(st.integers(0, 1), max_size=5),
+            st.integers(0, 20),
+            st.sampled_from(["finish", "start", "look up", "move"]),
+        ),
+        min_size=8,
+        max_size=20,
+    )
+)
+def test_no_order_of_moves_and_reuse_orphans_a_block(actions):
+    engine, exchange = shared(num_blocks=9)
+    for blocks, num_reused, action in actions:
+        sequence = make_sequence(prompt := [token for token in blocks for _ in range(4)] + [2], 3)
+        sequence.num_reused_tokens = num_reused
+        if action == "finish":
+            run_to_end(engine, sequence)
+        elif action == "start":
+            engine.add_request([sequence])
+            engine.step()
+        elif (keys := look_up(exchange, prompt)) and action == "move":
+            exchange.demote(exchange.take_moved(keys))
+        known = {None}
+        for content, _, _ in engine.cache_snapshot():
+            assert content.parent_hash in known
+            known.add(content.block_hash)

@@ -121,7 +121,7 @@ def test_nor_through_a_connector_that_is_slow_and_loses_blocks(
         if not step % delay:
             connector.deliver(lose)
 
-    with patch("stoker.engine.kv_cache.connectors.block_load._STEP_BYTES", step_bytes):
+    with patch("stoker.engine.kv_cache.connectors.block_load.STEP_BYTES", step_bytes):
         for _ in range(2):
             check_traffic(limits | {"connector": connector}, traffic, before_step=deliver)
 

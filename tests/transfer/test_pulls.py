@@ -35,10 +35,11 @@ def fleet(tiny_llama, tmp_path_factory):
     adapter = {"name": "tuned", "path": str(save_adapter(root / "lora")), "base_model_name": "tiny"}
     flags += ["--lora-modules", str(adapter).replace("'", '"'), "--backend", "native"]
     flags += ["--max-model-len", 512, "--kv-cache-tokens", 1024]
+    small = "--max-model-len", 512, "--kv-cache-tokens", 1024
     with started(
         Server(*flags, "--kv-disk-cache", root / "holder", wait=False),
         Server(*flags, "--kv-disk-cache", root / "puller", wait=False),
-        Worker(tiny_llama, *KEYED, "--max-model-len", 512, "--kv-transfer-timeout", 1, wait=False),
+        Worker(tiny_llama, *KEYED, *small, "--kv-transfer-timeout", 1, wait=False),
         keyed(tiny_llama, "--max-model-len", 512, "--weights", "int4"),
     ) as (holder, puller, hasty, other):
         yield SimpleNamespace(holder=holder, puller=puller, hasty=hasty, other=other)
@@ -71,6 +72,21 @@ def test_blocks_come_from_a_peers_disk_and_reach_the_pullers(fleet):
     assert ask(fleet.puller, plan(fleet.holder), prompt=prompt) == (computed, WHOLE)
     evict(fleet.puller)
     assert ask(fleet.puller, prompt=prompt) == (computed, WHOLE)
+
+
+def test_what_has_moved_is_evicted_first_and_what_is_reused_last(fleet):
+    reused, older, moved = (fresh_tokens(LENGTH) for _ in range(3))
+    header = signed_header(FLEET_KEY, TransferPlan(num_reused_tokens=LENGTH))
+    ask(fleet.hasty, {PLAN_HEADER: header}, prompt=reused)
+    ask(fleet.hasty, prompt=older)
+    ask(fleet.hasty, prompt=moved)
+    assert ask(fleet.puller, plan(fleet.hasty), prompt=moved)[1] == WHOLE
+    for length in (500, 130):  # six blocks more than the cache holds
+        ask(fleet.hasty, prompt=fresh_tokens(length), max_tokens=1)
+    assert [ask(fleet.hasty, prompt=each)[1] for each in (older, moved)] == [WHOLE, 0]
+    for _ in range(3):
+        ask(fleet.hasty, prompt=fresh_tokens(500), max_tokens=1)
+    assert [ask(fleet.hasty, prompt=each)[1] for each in (reused, older)] == [WHOLE, 0]
 
 
 def test_only_what_is_lacking_moves_and_choices_share_it(fleet):

@@ -82,6 +82,7 @@ class Sequence:
     num_computed: int = 0  # tokens whose keys and values are in the cache
     num_cached_tokens: int | None = None  # of the prompt, when it was first admitted
     max_cached_tokens: int | None = None  # if another worker computed the rest just for it
+    num_reused_tokens: int = 0  # of the prompt: those that a router has seen before
     block_ids: list[int] = field(default_factory=list)
     window_block_ids: list[int] = field(default_factory=list)  # from first_window_block on
     first_window_block: int = 0

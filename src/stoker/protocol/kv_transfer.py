@@ -41,6 +41,8 @@ class TransferPlan(msgspec.Struct, frozen=True, omit_defaults=True):
     sources: tuple[str, ...] = ()  # they hold a longer prefix than it does
     prefiller: str | None = None  # it is to compute the prompt
     prefiller_sources: tuple[str, ...] = ()
+    # How much of each prompt the fleet has been asked for before. Those blocks are kept longer.
+    num_reused_tokens: int = 0
 
 
 class Heirs(msgspec.Struct, frozen=True):

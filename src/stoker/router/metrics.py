@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from stoker.router.fleet.fleet import Fleet
 from stoker.router.fleet.worker import Worker
-from stoker.router.placement.balancer import Lease
+from stoker.router.placement.lease import Lease
 from stoker.router.placement.target import Target
 from stoker.utils.units import SECONDS_BUCKETS
 

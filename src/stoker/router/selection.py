@@ -15,8 +15,9 @@ from stoker.router.dispatch import Placement, Shortlist, all_lowest
 from stoker.router.fleet.served_models import ServedModel
 from stoker.router.fleet.worker import RequestKind, Worker
 from stoker.router.image_estimates import takes_images
-from stoker.router.placement.balancer import Balancer, Lease, RequestInfo
+from stoker.router.placement.balancer import Balancer
 from stoker.router.placement.kv_index.keys import PromptKeys
+from stoker.router.placement.lease import Lease, RequestInfo
 from stoker.router.placement.loading import prefer_loaded
 from stoker.router.tokenization import Prediction, TokenizedPrompts, predict
 from stoker.utils.lanes import LARGE, in_lane

@@ -65,9 +65,13 @@ class Peer:
     async def close(self) -> None:
         await self._connection.close()
 
-    async def lookup(self, cache: SharedCache, hashes: list[bytes]) -> list[BlockKey]:
+    async def lookup(
+        self, cache: SharedCache, hashes: list[bytes], is_for_prefill: bool = False
+    ) -> list[BlockKey]:
         """The blocks of those hashes that it holds."""
-        query = wire.LookupQuery(hashes, identity=cache.identity, version=wire.FORMAT_VERSION)
+        query = wire.LookupQuery(
+            hashes, is_for_prefill, identity=cache.identity, version=wire.FORMAT_VERSION
+        )
         async with self._call(cache):
             masks = await self._connection.fetch_json(kv_transfer.LOOKUP_PATH, list[int], query)
         held = zip(hashes, masks, strict=False)

@@ -81,11 +81,13 @@ class FleetPeers:
     ) -> Coroutine[Any, Any, None] | None:
         plan, now = current_plan.get(), time.monotonic()
         self._donors = {peer: entry for peer, entry in self._donors.items() if entry[1] > now}
+        for sequence in (sequences := list(sequences)):
+            sequence.num_reused_tokens = plan.num_reused_tokens
         sources = [self.peer(url) for url in plan.sources]
         sources += (peer for peer, (own, _) in self._donors.items() if own == cache.identity)
         if not (sources or plan.prefiller):
             return None
-        return self._search(cache, request, list(sequences), offers, plan, sources)
+        return self._search(cache, request, sequences, offers, plan, sources)
 
     async def _search(
         self,
@@ -111,7 +113,7 @@ class FleetPeers:
 
         async def lookup(peer: Peer) -> tuple[Peer, list[BlockKey]]:
             with suppress(StokerError):
-                return peer, await peer.lookup(cache, hashes)
+                return peer, await peer.lookup(cache, hashes, self.role == "prefill")
             return peer, []
 
         for peer, keys in await asyncio.gather(*map(lookup, dict.fromkeys(sources))):
@@ -135,7 +137,8 @@ class FleetPeers:
         prefill = msgspec.structs.replace(
             prefill, params=SamplingParams(max_tokens=1), priority=request.priority
         )
-        own_plan = signed_header(self.fleet_key, TransferPlan(plan.prefiller_sources))
+        its_plan = TransferPlan(plan.prefiller_sources, num_reused_tokens=plan.num_reused_tokens)
+        own_plan = signed_header(self.fleet_key, its_plan)
         num_cached = await peer.prefill(cache, prefill, {PLAN_HEADER: own_plan})
         cache.remote_prefills.inc()
         for index, sequence in enumerate(firsts):

@@ -73,7 +73,12 @@ def transfer_routes(
         def mask(block_hash: bytes) -> int:
             return sum(1 << group for group in cache.groups if cache.holds((group, block_hash)))
 
-        return json_response(await process_body(lambda: list(map(mask, query.hashes))))
+        def masks() -> list[int]:
+            # A prefill worker keeps its prefixes, to compute the next turn from them.
+            cache.note_lookup(query.hashes, not (query.is_for_prefill or peers.role == "prefill"))
+            return list(map(mask, query.hashes))
+
+        return json_response(await process_body(masks))
 
     @router.post(kv_transfer.BLOCKS_PATH)
     async def blocks(request: Request) -> Response:
@@ -83,6 +88,7 @@ def transfer_routes(
         async def records() -> AsyncIterator[bytes]:
             for keys in wire.in_pieces(query.keys, cache.block_bytes, _READ_BYTES):
                 found = await cache.read(keys)
+                cache.note_sent(keys[: len(found)])
                 for key, data in zip(keys, found, strict=False):
                     await bandwidth.spend(len(data))
                     yield wire.record_header(cache.identity, key, data) + data.data

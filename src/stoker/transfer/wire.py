@@ -35,6 +35,7 @@ class LookupQuery(_Query, frozen=True):
     """The answer has a number for each hash, with bit `1 << group` set for each block held."""
 
     hashes: Annotated[list[_Hash], msgspec.Meta(max_length=MAX_BLOCKS)]
+    is_for_prefill: bool = False  # of a request that another worker answers, perhaps this one
 
 
 class BlocksQuery(_Query, frozen=True):

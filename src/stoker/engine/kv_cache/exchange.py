@@ -1,8 +1,9 @@
 """The KV cache as other workers see it: they read its blocks, and hand theirs over to it."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -13,6 +14,15 @@ from stoker.engine.kv_cache.connectors.base import KVConnector
 from stoker.engine.kv_cache.prefix_cache import read_block
 from stoker.protocol.arrays import Bytes
 from stoker.protocol.kv_events.events import CacheGroup
+
+_MAX_EXPECTED_RUNS = 1024  # beyond which the oldest is forgotten, as one that no peer pulled
+
+
+class Run(NamedTuple):
+    """Full-attention blocks, each continuing the one before."""
+
+    last_hash: bytes
+    num_blocks: int
 
 
 class Prefix(NamedTuple):
@@ -36,6 +46,8 @@ class BlockExchange:
         self._pools = pools
         self._storage = storage
         self._connector = connector
+        self._expected: OrderedDict[bytes, int] = OrderedDict()  # runs, the oldest first
+        self._lock = threading.Lock()  # over those
 
     def is_in_memory(self, key: BlockKey) -> bool:
         """On any thread."""
@@ -63,6 +75,39 @@ class BlockExchange:
         if self._connector is None or (content := self._connector.peek(key)) is None:
             return None
         return self._connector.load(content)
+
+    def runs_of(self, hashes: Iterable[bytes]) -> list[Run]:
+        """What is in memory of those blocks, which come each after its parent. On any thread."""
+        lengths: dict[bytes, int] = {}
+        parents = set()
+        for block_hash in hashes:
+            if found := self._pools[CacheGroup.FULL].peek(block_hash):
+                parents.add(parent := found[1].parent_hash or b"")
+                lengths[block_hash] = lengths.get(parent, 0) + 1
+        return [Run(*run) for run in lengths.items() if run[0] not in parents]
+
+    def touch(self, runs: Iterable[Run]) -> None:
+        """Keeps them from being evicted while a peer's pull waits its turn. Between steps."""
+        for run in runs:
+            self._pools[CacheGroup.FULL].touch(run.last_hash)
+
+    def expect_move(self, runs: Iterable[Run]) -> None:
+        """A peer pulls in pieces, and only its lookup tells which is the last. On any thread."""
+        with self._lock:
+            self._expected.update(runs)
+            while len(self._expected) > _MAX_EXPECTED_RUNS:
+                self._expected.popitem(last=False)
+
+    def take_moved(self, sent: Iterable[BlockKey]) -> list[Run]:
+        """The expected runs that those blocks complete. On any thread."""
+        hashes = (block_hash for group, block_hash in sent if group is CacheGroup.FULL)
+        with self._lock:
+            return [Run(each, count) for each in hashes if (count := self._expected.pop(each, 0))]
+
+    def demote(self, runs: Iterable[Run]) -> None:
+        """Makes them the first to be evicted, as far as nothing here needs them. Between steps."""
+        for run in runs:
+            self._pools[CacheGroup.FULL].demote(*run)
 
     def hot_prefixes(self) -> Iterator[Prefix]:
         """Each that no other continues, the latest used first.

@@ -222,6 +222,8 @@ class KVCacheManager:
             if self._states:
                 self._states.release(self._loading.checkpoints)
             self._end_load(self._loading)
+        num_reused = sequence.num_reused_tokens // self._limits.block_size
+        self._full.mark_reused(sequence.block_ids[:num_reused])
         self._full.release(sequence.block_ids)
         if self._windows:
             self._windows.release(sequence.window_block_ids)

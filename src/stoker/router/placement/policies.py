@@ -6,7 +6,7 @@ from typing import NamedTuple
 from stoker.config.engine import PolicyName
 from stoker.router.placement.approximate_prefix_cache import UNKNOWN_CACHE_TOKENS
 from stoker.router.placement.target import Target
-from stoker.router.placement.transfers import Move
+from stoker.router.placement.transfers import NO_MOVE, Move
 
 # Generating a token takes about as long as prefilling two, and most answers are short.
 _DECODE_COST = 2
@@ -18,6 +18,9 @@ _MISS_WEIGHT = 8.0
 # It exceeds the miss weight so that even a perfect match gives way to an empty cache in the end;
 # otherwise a shared system prompt would draw all chats of a quiet fleet to one worker.
 _CROWDING_WEIGHT = 1.5 * _MISS_WEIGHT
+# A token that another worker is computing can soon be pulled, so it is worth a longer wait. That
+# is scaled by the share of the prompt that the two have in common: a system prompt is not worth it.
+_TOO_SOON_WEIGHT = 64.0
 _PRIOR_TOKENS = 2000  # a worker counts as of average speed until it has been timed on this many
 
 
@@ -26,7 +29,7 @@ class Candidate(NamedTuple):
     num_tokens: int  # in the prompts
     matched: int
     uncached: float  # what it lacks, counting the cost of loading from lower tiers
-    move: Move = Move()  # the part of that which it would pull from other workers
+    move: Move = NO_MOVE  # the part of that which it would pull from other workers
 
 
 class PolicyContext(NamedTuple):
@@ -83,20 +86,33 @@ def cache_aware(candidates: Sequence[Candidate], context: PolicyContext) -> list
     now, speeds = context.now, context.speeds
     # A second copy of a prefix that many are using is no waste, so a hot one spills over sooner.
     spread = 1 / (1 + context.num_sharers)
+    miss_weight = 1 + (_MISS_WEIGHT - 1) * spread
+    sizes = cache_sizes(candidates)
+    holder, holder_size = max(zip(candidates, sizes, strict=True), key=lambda pair: pair[0].matched)
+    holder_crowding = holder.target.load.cache_inflow / holder_size
     costs = []
-    for (target, num_tokens, _, uncached, move), size in zip(
-        candidates, cache_sizes(candidates), strict=True
-    ):
-        # Where blocks move, that copy can be had without computing it again.
-        miss_weight = _MISS_WEIGHT if target.transfer else 1 + (_MISS_WEIGHT - 1) * spread
+    for (target, num_tokens, matched, uncached, move), size in zip(candidates, sizes, strict=True):
         load = target.load
-        own = miss_weight * (uncached - move.num_tokens) + move.cost
         ahead = load.backlog(now, speeds.seconds_per_token(target)) + load.decode_work
         ahead += decode_work(load.num_other_sequences) if load.num_other_sequences else 0
-        crowding = (load.cache_inflow + uncached - move.num_tokens * (1 - spread)) / size
-        costs.append(
-            (own + ahead) * speeds.slowness(target) + _CROWDING_WEIGHT * num_tokens * crowding
-        )
+        if target.transfer is None:
+            costs.append(
+                (miss_weight * uncached + ahead) * speeds.slowness(target)
+                + _CROWDING_WEIGHT * num_tokens * ((load.cache_inflow + uncached) / size)
+            )
+            continue
+        computed = uncached - move.num_tokens
+        wait = (computed + move.cost + ahead) * speeds.slowness(target)
+        waste = (miss_weight - 1) * computed
+        if move.num_too_soon:
+            shared = (matched + move.num_tokens + move.num_too_soon) / num_tokens
+            waste += _TOO_SOON_WEIGHT * move.num_too_soon * shared
+        # What moves here frees as much on its source, and a copy of a hot prefix is nearly free.
+        # The rest of the cached prefix stays where it is, which costs the same for any target.
+        staying = matched + move.num_tokens * (1 - spread)
+        added = num_tokens - staying
+        crowding = added * (load.cache_inflow + added) / size + staying * holder_crowding
+        costs.append(wait + waste + _CROWDING_WEIGHT * crowding)
     return costs
 
 

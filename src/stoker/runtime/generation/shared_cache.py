@@ -5,12 +5,13 @@ import time
 from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from stoker.engine import sequence
 from stoker.engine.engine import Engine
 from stoker.engine.kv_cache.changes import BlockKey
-from stoker.engine.kv_cache.connectors.peers import PeerConnector
+from stoker.engine.kv_cache.connectors.peers import PeerConnector, PullSpeed
 from stoker.engine.kv_cache.exchange import Prefix
 from stoker.protocol.arrays import Bytes
 from stoker.protocol.kv_transfer import TransferStatus, WorkerRole
@@ -18,9 +19,6 @@ from stoker.protocol.request import GenerationRequest
 from stoker.runtime.metric_families import ModelSeries
 
 T = TypeVar("T")
-
-_SPEED_HALF_LIFE_SECONDS = 60
-_MIN_TIMED_TOKENS = 128  # fewer mostly measure the round trip
 
 
 class Peers(Protocol):
@@ -64,20 +62,26 @@ class SharedCache:
         self.remote_prefills = series.counter("remote_prefills")
         self._between_steps = between_steps
         self._announce = announce
-        self._timed_tokens = self._timed_seconds = self._timed_at = 0.0
+        self._speed = PullSpeed()
 
     def status(self, role: WorkerRole) -> TransferStatus:
-        self.record_pull(0, 0)
-        is_timed = self._timed_tokens >= _MIN_TIMED_TOKENS
-        speed = self._timed_seconds / self._timed_tokens if is_timed else None
+        speed = self._speed.seconds_per_token(time.monotonic())
         return TransferStatus(self.identity.hex(), role, speed)
 
     def record_pull(self, num_tokens: int, seconds: float) -> None:
-        now = time.monotonic()
-        kept = 0.5 ** ((now - self._timed_at) / _SPEED_HALF_LIFE_SECONDS)
-        self._timed_tokens = self._timed_tokens * kept + num_tokens
-        self._timed_seconds = self._timed_seconds * kept + seconds
-        self._timed_at = now
+        self._speed.record(num_tokens, seconds, time.monotonic())
+
+    def note_lookup(self, hashes: Sequence[bytes], is_move: bool) -> None:
+        """A peer is about to pull those blocks. On any thread. Unless `is_move`, both keep them."""
+        if runs := self._exchange.runs_of(hashes):
+            self._between_steps(partial(self._exchange.touch, runs))
+            if is_move:
+                self._exchange.expect_move(runs)
+
+    def note_sent(self, keys: Sequence[BlockKey]) -> None:
+        """A prefix that a peer has pulled whole is then a duplicate here, and is evicted first."""
+        if runs := self._exchange.take_moved(keys):
+            self._between_steps(partial(self._exchange.demote, runs))
 
     async def read(self, keys: Sequence[BlockKey]) -> list[Bytes]:
         """The blocks, from memory or the disk, up to the first that is not here."""

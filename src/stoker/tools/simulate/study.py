@@ -11,6 +11,7 @@ from rich.table import Table
 from stoker.config.engine import PolicyName
 from stoker.protocol.errors import StokerError
 from stoker.tools.simulate.fleet import Outcome, SimulatedFleet
+from stoker.tools.simulate.network import Network
 from stoker.tools.simulate.traffic import Arrival, TracedRequest, arrivals_of, ideal_hits
 from stoker.tools.simulate.worker import Hardware
 
@@ -25,6 +26,7 @@ class Study:
     seconds: float  # over which the requests arrive
     pooled_hit_rate: float  # of one ideal cache as large as all of the workers'
     outcomes: dict[PolicyName, Outcome]
+    network: Network | None = None  # None: no blocks move
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -32,6 +34,7 @@ class Study:
             "simulated": True,
             "workers": self.num_workers,
             **asdict(self.hardware),
+            "network": asdict(self.network) if self.network else None,
             "seconds": self.seconds,
             "pooled_hit_rate": self.pooled_hit_rate,
             "policies": {name: self._summary(each) for name, each in self.outcomes.items()},
@@ -40,12 +43,18 @@ class Study:
     def _summary(self, outcome: Outcome) -> dict[str, Any]:
         hit_rate = outcome.hit_tokens / self.num_prompt_tokens
         capacity = self.num_workers * self.hardware.prefill_speed * self.seconds
+        link_speed = self.network.bytes_per_second if self.network else 0
+        sendable = self.num_workers * link_speed * self.seconds
         ttft = np.array(outcome.ttft_seconds)
         return {
             "requests": len(ttft),
             "hit_rate": hit_rate,
             "share_of_pooled": hit_rate / self.pooled_hit_rate if self.pooled_hit_rate else None,
             "utilization": sum(outcome.computed_tokens) / capacity if capacity else None,
+            "moved_tokens": outcome.moved_tokens,
+            "moved_share": outcome.moved_tokens / self.num_prompt_tokens,
+            "network_bytes": outcome.network_bytes,
+            "network_utilization": outcome.network_bytes / sendable if sendable else None,
             "ttft_s": {
                 "mean": float(ttft.mean()),
                 **{f"p{rank}": float(np.percentile(ttft, rank)) for rank in (50, 90, 99)},
@@ -60,8 +69,12 @@ def run_study(
     policies: Sequence[PolicyName],
     utilization: float | None,
     on_arrival: Callable[[], object] = lambda: None,
+    network: Network | None = None,
 ) -> Study:
-    """Time is stretched to give `utilization` under round-robin; None keeps the trace's own."""
+    """Time is stretched to give `utilization` under round-robin; None keeps the trace's own.
+
+    That load is without transfer, so that runs with and without a `network` get the same arrivals.
+    """
     size = hardware.block_size
     arrivals = arrivals_of(trace, size)
     longest = max(arrival.num_prompt_tokens + arrival.num_output_tokens for arrival in arrivals)
@@ -78,28 +91,38 @@ def run_study(
     num_prompt_tokens = sum(arrival.num_prompt_tokens for arrival in arrivals)
     pooled_hits = ideal_hits(arrivals, size, num_workers * hardware.cache_tokens)
     outcomes = {
-        policy: SimulatedFleet(num_workers, hardware, policy).run(arrivals, on_arrival)
+        policy: SimulatedFleet(num_workers, hardware, policy, network).run(arrivals, on_arrival)
         for policy in policies
     }
     pooled_hit_rate = pooled_hits / num_prompt_tokens
     return Study(
-        hardware, num_workers, num_prompt_tokens, arrivals[-1].seconds, pooled_hit_rate, outcomes
+        hardware,
+        num_workers,
+        num_prompt_tokens,
+        arrivals[-1].seconds,
+        pooled_hit_rate,
+        outcomes,
+        network,
     )
 
 
 def title(study: Study) -> str:
-    return (
-        f"Simulated: {study.num_workers} workers of {study.hardware.cache_tokens:,} cached tokens"
-    )
+    fleet = f"{study.num_workers} workers of {study.hardware.cache_tokens:,} cached tokens"
+    return f"Simulated: {fleet}{', with KV transfer' if study.network else ''}"
 
 
 def table(study: Study) -> Table:
     caption = f"One pooled cache of the same total size hits {study.pooled_hit_rate:.1%}."
+    policies = study.summary()["policies"]
+    for policy, figures in policies.items() if study.network else ():
+        caption += f"\n{policy} moves {figures['moved_share']:.1%} of prompt tokens"
+        use = figures["network_utilization"]
+        caption += "." if use is None else f", on {use:.1%} of the network."
     result = Table(title=title(study), caption=caption, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
     result.add_column("Policy", no_wrap=True)
     for name in ("Hit rate", "Of pooled", "Load", "TTFT mean", "p50", "p90", "p99"):
         result.add_column(name, justify="right")
-    for policy, figures in study.summary()["policies"].items():
+    for policy, figures in policies.items():
         shares = (figures[key] for key in ("hit_rate", "share_of_pooled", "utilization"))
         result.add_row(
             policy,

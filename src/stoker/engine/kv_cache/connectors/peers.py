@@ -9,6 +9,27 @@ from stoker.engine.kv_cache.changes import BlockContent, BlockKey
 from stoker.protocol.arrays import Bytes
 from stoker.protocol.kv_events.events import CacheGroup
 
+_SPEED_HALF_LIFE_SECONDS = 60
+_MIN_TIMED_TOKENS = 128  # fewer mostly measure the round trip
+
+
+class PullSpeed:
+    """How fast a worker's recent pulls were. Times are in seconds."""
+
+    def __init__(self) -> None:
+        self._num_tokens = self._seconds = self._timed_at = 0.0
+
+    def record(self, num_tokens: int, seconds: float, now: float) -> None:
+        kept = 0.5 ** ((now - self._timed_at) / _SPEED_HALF_LIFE_SECONDS)
+        self._num_tokens = self._num_tokens * kept + num_tokens
+        self._seconds = self._seconds * kept + seconds
+        self._timed_at = now
+
+    def seconds_per_token(self, now: float) -> float | None:
+        """None if there were too few."""
+        self.record(0, 0, now)
+        return self._seconds / self._num_tokens if self._num_tokens >= _MIN_TIMED_TOKENS else None
+
 
 class Pull(Protocol):
     """Fetches blocks from one peer. The model thread calls it, so it must not wait."""
