@@ -205,14 +205,14 @@ def test_a_launched_triton_drains_on_sigterm(repository, tmp_path):
         TensorStream(router) as stream,
     ):
         assert [each["state"] for each in index_of(router).values()] == ["UNAVAILABLE", "READY"]
-        (launched,) = psutil.Process(worker.process.pid).children()
+        launched = psutil.Process(worker.process.pid).children(recursive=True)
         stream.send("count", {"x": np.int32([3, 500])})
         assert stream.receive().as_numpy("y") == 0
         worker.process.terminate()
         wait_until(lambda: not router.workers())
         assert stream.rest() == [[1], [2]]
         assert worker.process.wait(PATIENCE) == 0
-        assert not launched.is_running()
+        assert launched and not psutil.wait_procs(launched, PATIENCE)[1]
 
 
 def test_a_triton_that_fails_to_start_ends_the_worker(repository):

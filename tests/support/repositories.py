@@ -64,8 +64,8 @@ def python_source(methods):
     return PRELUDE + textwrap.indent(textwrap.dedent(methods), "    ")
 
 
-def write_python(repository, name, config, methods, files=None):
-    config = f'backend: "python"\ninstance_group {{ kind: KIND_CPU }}\n{config}'
+def write_python(repository, name, config, methods, files=None, instances=1):
+    config = f'backend: "python"\ninstance_group {{ kind: KIND_CPU count: {instances} }}\n{config}'
     write_model(repository, name, config, {"1/model.py": python_source(methods)} | (files or {}))
 
 

@@ -12,10 +12,14 @@ from support.server import Server, error_line, run_stoker
 from support.tensors import INTEGERS, SAMPLES, assert_same, client, floats, index_of, infer, refused
 
 from stoker.backends.openvino.runtime import ov
+from stoker.protocol.errors import StokerError
+from stoker.tensor.kserve.protos import config_pb
+from stoker.tensor.repository.graphs.loader import load_graph
 
 FP32, INT64 = np.dtype("float32"), np.dtype("int64")
 DATATYPES = [name for name in SAMPLES if name != "BYTES"]
 ACCEPT_FP32 = 'parameters { key: "INFERENCE_PRECISION_HINT" value { string_value: "f32" } }'
+RUNTIME = 'parameters { key: "stoker_runtime" value { string_value: "%s" } }'
 
 
 def unary(nodes, dtype=FP32, shape=("n", 3), result=None, **constants):
@@ -55,8 +59,21 @@ INEXACT = {
         [3e9, 0],
     ),
 }
+# Why OpenVINO cannot serve it, a graph, and an input.
+BEYOND_OPENVINO = {
+    "computes in FP32": (doubled("FP64"), np.array([[0.1, 1e300, 0, -1]])),
+    "holds the integer 5000000000": (
+        integers(("Add", "x k", "y"), k=np.array(5 * 10**9)),
+        np.array([2**40, 1]),
+    ),
+    "Divide of 8-bit": (integers(("Div", "x x", "y"), dtype="int8"), np.int8([7, -3])),
+    "cannot read model.onnx": (
+        unary([("Det", "x", "y")], shape=(1, 2, 2)),
+        floats([[1, 2], [3, 4]]),
+    ),
+}
 UNAVAILABLE = {
-    "sequence_batching": ("sequence_batching {}", times(1)),
+    "batch_input": ("batch_input {}", times(1)),
     "KIND_GPU": ("instance_group { kind: KIND_GPU }", times(1)),
     "tensorrt_plan": ('platform: "tensorrt_plan"', times(1)),
     "line 2": ("max_batch_size: 1\nmax_batch_sise: 1", times(1)),
@@ -67,9 +84,9 @@ UNAVAILABLE = {
     "cannot read model.onnx": ("", b"version https://git-lfs.github.com/spec/v1"),
     "no version folder": ("version_policy { specific { versions: 2 } }", times(1)),
     "nowhere.txt": (tensor("output", "y", extra='label_filename: "nowhere.txt"'), times(1)),
-    "computes in FP32": ("", doubled("FP64")),
-    "holds the integer 5000000000": ("", integers(("Add", "x k", "y"), k=np.array(5 * 10**9))),
-    "Divide of 8-bit": ("", integers(("Div", "x x", "y"), dtype="int8")),
+    "ONNX Runtime cannot load": ("", unary([("Unheard", "x", "y")])),
+    "stoker_runtime must be": (RUNTIME % "tensorrt", times(1)),
+    "computes in FP32": (RUNTIME % "openvino", doubled("FP64")),
     "no model 'absent'": (ensemble_config(x_to_y(), ("absent", "x", "y")), b""),
     "gives the tensor 'z'": (ensemble_config(x_to_y(), ("bare", "z", "y")), b""),
 }
@@ -111,6 +128,10 @@ def repository(tmp_path_factory):
         ov.save_model(graph, root / f"ir_{datatype}/1/model.xml")
     for name, (model, _, _) in INEXACT.items():
         add(name, None, model)
+    for number, (model, _) in enumerate(BEYOND_OPENVINO.values()):
+        add(f"beyond{number}", None, model)
+    add("strings", None, doubled("BYTES"))
+    add("chosen", RUNTIME % "onnxruntime", INEXACT["square"][0])
     for number, (config, model) in enumerate(UNAVAILABLE.values()):
         add(f"broken{number}", config, model)
     steps = ("default", "middle", "y"), ("bare", "x", "middle")
@@ -182,6 +203,32 @@ def test_integers_are_exact_or_refused(server, name):
     assert_same(infer(server, name, arrays)["y"], expected)
     with refused(400, "OpenVINO computes"):
         infer(server, name, {"x": np.array(inexact, dtype)})
+
+
+@pytest.mark.parametrize(("number", "cause"), list(enumerate(BEYOND_OPENVINO)))
+def test_onnx_runtime_takes_what_openvino_cannot(server, number, cause):
+    model, x = BEYOND_OPENVINO[cause]
+    (expected,) = onnxruntime.InferenceSession(model).run(None, {"x": x})
+    assert_same(infer(server, f"beyond{number}", {"x": x})["y"], expected)
+    server.wait_for_log(f"beyond{number} runs on ONNX Runtime.*{cause}")
+
+
+def test_a_config_can_choose_onnx_runtime(server):
+    assert infer(server, "chosen", {"x": np.array([2**31, 3])})["y"].tolist() == [2**62, 9]
+
+
+def test_strings(server, protocol):
+    row = SAMPLES["BYTES"][None]
+    assert_same(infer(server, "strings", {"x": row}, protocol)["y"], np.tile(row, 2))
+    with refused(400, "not UTF-8"):
+        infer(server, "strings", {"x": np.array([[b"\xff"] * 4], object)}, protocol)
+
+
+def test_without_onnx_runtime_the_cause_names_it(repository, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    config = config_pb.ModelConfig(name="strings", backend="onnxruntime")
+    with pytest.raises(StokerError, match=r"type string.*pip install onnxruntime"):
+        load_graph(repository / "strings/1/model.onnx", config, 1)
 
 
 @pytest.mark.parametrize(("number", "cause"), list(enumerate(UNAVAILABLE)))

@@ -74,11 +74,42 @@ def auto_complete_config(config):
 
 def execute(self, requests):
     from beside import FACTOR
-    return [reply(y=get(request) * FACTOR) for request in requests]
+    from .parts.offsets import OFFSET
+    return [reply(y=get(request) * FACTOR + OFFSET) for request in requests]
+"""
+# Each request adds its x to three metrics, and gets the counter's value and the errors of misuse.
+METERED = """
+def initialize(self, args):
+    def new(name, kind, **options):
+        return pb.MetricFamily(name, f"A {name}.", getattr(pb.MetricFamily, kind)).Metric(**options)
+
+    self.new, labels = new, {"model": 'a "b"'}
+    self.counter = new("spent", "COUNTER", labels=labels)
+    self.histogram = new("sizes", "HISTOGRAM", buckets=[1, 2.5])
+    self.gauge = new("level", "GAUGE")
+    new("fleeting", "GAUGE").set(1)
+
+def execute(self, requests):
+    (x,) = get(requests[0])
+    self.counter.increment(x), self.gauge.set(x), self.histogram.observe(x)
+    errors = []
+    for misuse in (
+        lambda: self.counter.increment(-1),
+        lambda: self.counter.set(1),
+        lambda: self.new("spent", "GAUGE"),
+        lambda: self.new("no name", "GAUGE"),
+        lambda: self.new("nv_inference_count", "GAUGE"),
+        lambda: self.new("other", "HISTOGRAM", buckets=[2, 1]),
+    ):
+        try:
+            misuse()
+        except pb.TritonModelException as error:
+            errors.append(error)
+    return [reply(y=np.float32([self.counter.value(), len(errors)]))]
 """
 UNAVAILABLE = {
     "OSError: no weights": "def initialize(self, args): raise OSError('no weights')\n" + ECHO,
-    "business logic": "def execute(self, requests): pb.InferenceRequest(model_name='a').exec()",
+    "uses load_model": "def execute(self, requests): pb.load_model('a')",
     "SyntaxError": "def execute(",
 }
 
@@ -89,6 +120,7 @@ def repository(tmp_path_factory):
     write_common_models(root)
     write_python(root, "actor", ACTOR_CONFIG, ACTOR)
     files = {"1/model.py": python_source(SELF_DESCRIBED), "1/beside.py": "FACTOR = 3"}
+    files |= {"1/parts/offsets.py": "from ..beside import FACTOR\nOFFSET = FACTOR - 3"}
     write_model(root, "bare", None, files)
     steps = ("bare", "x", "middle"), ("scores", "middle", "y")
     write_model(root, "chain", ensemble_config("max_batch_size: 2\n" + x_to_y(), *steps))
@@ -206,6 +238,23 @@ def test_priorities_and_the_bound_on_the_queue(server, repository, protocol):
 def test_a_request_times_out_in_the_queue(server, repository, protocol):
     with held(server, repository), refused(503, "timed out"):
         act(server, protocol=protocol, timeout=1000)
+
+
+def test_instances_share_their_metrics_until_the_model_is_unloaded(tmp_path):
+    write_python(tmp_path, "metered", x_to_y(), METERED, instances=2)
+    flags = "--model-control-mode", "explicit", "--load-model", "metered"
+    with Server("--model-repository", tmp_path, *flags) as server:
+        results = [infer(server, "metered", {"x": floats(x)})["y"].tolist() for x in (1, 2, 4)]
+        assert results == [[1, 6], [3, 6], [7, 6]]
+        text = server.get("/metrics").text
+        assert {
+            *("# HELP spent A spent.", "# TYPE spent counter", r'spent{model="a \"b\""} 7.0'),
+            *("# TYPE level gauge", "level 4.0", "# TYPE sizes histogram", "sizes_sum 7.0"),
+            *('sizes_bucket{le="1.0"} 1.0', 'sizes_bucket{le="2.5"} 2.0', "sizes_count 3.0"),
+        } <= set(text.splitlines())
+        assert "fleeting" not in text
+        assert server.post("/v2/repository/models/metered/unload").status == 200
+        assert "TYPE spent" not in server.get("/metrics").text
 
 
 def test_sigterm_lets_a_request_finish_and_then_finalizes(tmp_path):

@@ -1,12 +1,14 @@
 """`stoker triton-worker`: a Triton server as a worker, which a router can use like any other."""
 
 import logging
+import os
 import shutil
+import signal
 import socket
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from stoker.config.server import ServerConfig
@@ -19,6 +21,9 @@ from stoker.tensor import TritonWorker
 logger = logging.getLogger(__name__)
 
 _EXIT_SECONDS = 35  # Triton waits 30 for its models
+# Leads Triton's process group. Its input ends when this process does, however that comes about,
+# and it then ends the group: first gently, so that Triton can remove its shared memory.
+_GUARD = "trap '' TERM HUP; read -r _; kill -s TERM 0; sleep 5; kill -s KILL 0"
 
 
 def attach(
@@ -70,18 +75,19 @@ def launch(program: str, repository: Path, flags: Sequence[str], config: ServerC
 
 @contextmanager
 def _running(command: list[str]) -> Iterator[subprocess.Popen[bytes]]:
-    try:
-        # A group of its own, so that Ctrl-C does not end it before its requests have drained.
-        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=0)
-    except OSError as error:
-        raise StokerError(f"cannot run {command[0]}: {error.strerror}") from None
-    try:
-        yield child
-    finally:
-        child.terminate()
+    # A group of their own, so that Ctrl-C does not end Triton before its requests have drained.
+    guard = subprocess.Popen(["/bin/sh", "-c", _GUARD], stdin=subprocess.PIPE, process_group=0)
+    with guard, ExitStack() as stack:
+        stack.callback(os.killpg, guard.pid, signal.SIGKILL)
         try:
-            child.wait(_EXIT_SECONDS)
-        except subprocess.TimeoutExpired:
-            logger.warning("Triton did not end in %d seconds", _EXIT_SECONDS)
+            child = subprocess.Popen(command, stdin=subprocess.DEVNULL, process_group=guard.pid)
+        except OSError as error:
+            raise StokerError(f"cannot run {command[0]}: {error.strerror}") from None
+        try:
+            yield child
         finally:
-            child.kill()
+            child.terminate()
+            try:
+                child.wait(_EXIT_SECONDS)
+            except subprocess.TimeoutExpired:
+                logger.warning("Triton did not end in %d seconds", _EXIT_SECONDS)

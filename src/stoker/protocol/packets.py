@@ -72,7 +72,7 @@ class PacketReader(Generic[T]):
         self._header_size = self._filled = 0
         self._body: memoryview | None = None
 
-    def feed(self, chunk: bytes) -> Iterator[T]:
+    def feed(self, chunk: Buffer) -> Iterator[T]:
         rest = memoryview(chunk)
         while rest:
             if self._body is None:

@@ -52,6 +52,7 @@ class InferResponse(msgspec.Struct, omit_defaults=True):
     version: str
     outputs: Tensors
     parameters: Parameters = {}
+    is_final: bool = False  # the model has said with it that no more will follow
 
 
 class Predictor(Protocol):

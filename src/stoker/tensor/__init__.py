@@ -16,6 +16,8 @@ _MODULES = {
     "MODEL_PATH": "kserve.service",
     "KServe": "kserve.service",
     "Repository": "repository.loader",
+    "Position": "sequence_controls",
+    "idle_seconds": "sequence_controls",
     "TritonWorker": "triton",
     "TensorWorker": "worker",
     "tensor_routes": "worker_routes",
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
     from stoker.tensor.kserve.service import MODEL_PATH as MODEL_PATH
     from stoker.tensor.kserve.service import KServe as KServe
     from stoker.tensor.repository.loader import Repository as Repository
+    from stoker.tensor.sequence_controls import Position as Position
+    from stoker.tensor.sequence_controls import idle_seconds as idle_seconds
     from stoker.tensor.triton import TritonWorker as TritonWorker
     from stoker.tensor.worker import TensorWorker as TensorWorker
     from stoker.tensor.worker_routes import tensor_routes as tensor_routes

@@ -61,6 +61,7 @@ class Batcher:
         self._delay = settings.max_queue_delay_microseconds / 1e6
         self._name = config.name
         self._loop = asyncio.get_running_loop()  # asking for it costs a system call
+        self._instances = frozenset(runners)
         self._free = deque(runners)
         self._counters = counters
         self._batch_key = batch_key
@@ -74,6 +75,9 @@ class Batcher:
     def blocked_seconds(self) -> float:
         """For how long every instance has been busy with its current batch; 0 if one is free."""
         return 0 if self._free else time.monotonic() - self._last_began_at
+
+    def instances_for(self, call: Call) -> frozenset[Runner]:
+        return self._instances
 
     def submit(self, call: Call) -> None:
         priority = self._priority(call)
@@ -186,21 +190,29 @@ class Batcher:
                 self._dispatch_soon()
 
     async def _run(self, runner: Runner, batch: list[Call]) -> StokerError | None:
-        self._last_began_at = started_at = time.monotonic()
-        for call in batch:
-            call.started_at = started_at
-        try:
-            await runner.run(batch)
-        except StokerError as error:
-            return error
-        except (Exception, asyncio.CancelledError):  # a model may await a task that was cancelled
-            if (task := asyncio.current_task()) is not None and task.cancelling():
-                raise
-            logger.exception("The model %r failed", self._name)
-            return StokerError(f"the model {self._name!r} failed; the server's log has the cause")
-        num_rows = sum(call.num_rows for call in batch)
-        self._counters.record_batch(num_rows, time.monotonic() - started_at)
-        return None
+        self._last_began_at = time.monotonic()
+        return await run_batch(runner, batch, self._counters, self._name)
+
+
+async def run_batch(
+    runner: Runner, batch: list[Call], counters: Counters, name: str
+) -> StokerError | None:
+    """Runs and counts a batch of the model `name`. Returns the error if it fails as a whole."""
+    started_at, num_rows = time.monotonic(), 0
+    for call in batch:
+        call.started_at = started_at
+        num_rows += call.num_rows
+    try:
+        await runner.run(batch)
+    except StokerError as error:
+        return error
+    except (Exception, asyncio.CancelledError):  # a model may await a task that was cancelled
+        if (task := asyncio.current_task()) is not None and task.cancelling():
+            raise
+        logger.exception("The model %r failed", name)
+        return StokerError(f"the model {name!r} failed; the server's log has the cause")
+    counters.record_batch(num_rows, time.monotonic() - started_at)
+    return None
 
 
 def _count(call: Call, name: str) -> int:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from operator import attrgetter
 from typing import Protocol
 
@@ -17,6 +17,7 @@ from stoker.protocol.predictor import (
     Parameters,
     Tensors,
 )
+from stoker.tensor.nesting import Caller, Hold
 
 _MAX_UNREAD = 65_536  # responses
 _num_bytes = attrgetter("nbytes")
@@ -25,21 +26,29 @@ _num_bytes = attrgetter("nbytes")
 class Call:
     """The runner sends responses and finishes; the caller receives. Only for the event loop."""
 
-    def __init__(self, request: InferRequest, inputs: Tensors, num_rows: int) -> None:
+    def __init__(
+        self, request: InferRequest, inputs: Tensors, num_rows: int, caller: Caller | None = None
+    ) -> None:
         self.request = request
         self.inputs = inputs  # as the model takes them
         self.num_rows = num_rows
+        self.caller = caller  # None for a client's request
         self.arrived_at = time.monotonic()
         self.started_at: float | None = None
         self.has_responded = False
         self.is_finished = False  # also once the caller has left
         self.on_abandon: Callable[[], None] | None = None  # for the runner to set
+        self.on_outputs: Callable[[Tensors], None] | None = None  # for the scheduler to set
         self._unread: deque[InferResponse] = deque()
         self._unread_bytes = 0
         self._error: StokerError | None = None
         self._changed: asyncio.Future[None] | None = None
 
-    def send(self, outputs: Tensors, parameters: Parameters | None = None) -> None:
+    def send(
+        self, outputs: Tensors, parameters: Parameters | None = None, is_final: bool = False
+    ) -> None:
+        if self.on_outputs is not None:
+            self.on_outputs(outputs)
         if self.is_finished:
             return
         if self._unread and (
@@ -48,7 +57,7 @@ class Call:
             self.finish(StokerError("the model's responses come faster than the client reads"))
             return
         self.has_responded = True
-        self._unread.append(InferResponse("", outputs, parameters or {}))
+        self._unread.append(InferResponse("", outputs, parameters or {}, is_final))
         self._unread_bytes += _size(outputs)
         self._wake()
 
@@ -98,6 +107,9 @@ def _size(tensors: Tensors) -> int:
 
 class Runner(Protocol):
     """One instance of a model."""
+
+    holds: Collection[Hold] = ()  # its calls to other models that keep it from the next batch
+    num_restarts: int = 0  # each loses what the model had kept in memory
 
     async def run(self, calls: list[Call]) -> None:
         """Runs a batch, and returns when it can take the next. A decoupled model may respond later.

@@ -13,7 +13,7 @@ import numpy as np
 from stoker.protocol.datatypes import DATATYPES, DTYPES, Tensor, as_tensor, check_range
 from stoker.protocol.errors import StokerError, UnavailableError, first_line
 from stoker.protocol.predictor import ModelInfo, Tensors, TensorSpec
-from stoker.tensor.call import Call, send_outputs, stack_inputs
+from stoker.tensor.call import Call, Runner, send_outputs, stack_inputs
 from stoker.tensor.signature import fits
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ def _is(function: Function, test: Callable[[Any], bool]) -> bool:
     return any(map(test, (function, inspect.unwrap(function), type(function).__call__)))
 
 
-class FunctionRunner:
+class FunctionRunner(Runner):
     """Async code runs on the server's event loop, and other code on `num_threads` threads."""
 
     def __init__(

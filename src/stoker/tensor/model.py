@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Hashable, Mapping, Sequence
+from pathlib import Path
 
 from stoker.config.server import DEFAULT_QUEUE_SIZE
 from stoker.protocol.errors import StokerError, UnavailableError, UnsupportedError
@@ -10,6 +11,8 @@ from stoker.protocol.predictor import InferRequest, InferResponse, Statistics
 from stoker.tensor.batcher import Batcher
 from stoker.tensor.call import Call, Runner
 from stoker.tensor.kserve.protos import ModelConfig, model_info
+from stoker.tensor.nesting import Caller, admit_nested, release_nested
+from stoker.tensor.sequence_batcher import SequenceBatcher
 from stoker.tensor.signature import Signature
 from stoker.tensor.statistics import Counters
 
@@ -25,13 +28,18 @@ class TensorModel:
         labels: Mapping[str, Sequence[str]] | None = None,
         batches_by_parameters: bool = False,
         queue_size: int = DEFAULT_QUEUE_SIZE,
+        folder: Path | None = None,
     ) -> None:
         """A runner that is listed n times is given up to n batches at once."""
         self.info = model_info(config, version)
         self._signature = Signature(config, self.info, labels or {})
         self._runners = set(runners)
         self.counters = Counters()
-        self._batcher = Batcher(config, runners, self.counters, self._batch_key, queue_size)
+        self._batcher = (
+            SequenceBatcher(config, runners, self.counters, queue_size, folder)
+            if config.HasField("sequence_batching")
+            else Batcher(config, runners, self.counters, self._batch_key, queue_size)
+        )
         self._ragged = {entry.name for entry in config.input if entry.allow_ragged_batch}
         self._batches_by_parameters = batches_by_parameters
         self._has_one_layout = not batches_by_parameters and not any(
@@ -53,17 +61,18 @@ class TensorModel:
     def statistics(self) -> Statistics:
         return self.counters.report(self.info.name, self.info.version)
 
-    async def infer(self, request: InferRequest) -> InferResponse:
+    async def infer(self, request: InferRequest, caller: Caller | None = None) -> InferResponse:
         if self.info.is_decoupled:
             raise UnsupportedError(
-                f"the model {self.info.name!r} is decoupled, so it needs gRPC's ModelStreamInfer"
+                f"the model {self.info.name!r} is decoupled, so it needs gRPC's ModelStreamInfer "
+                "or generate_stream"
             )
         if not self._keeps_order:
-            return await self._infer(request)
+            return await self._infer(request, caller)
         earlier, end = self._latest_end, asyncio.get_running_loop().create_future()
         self._latest_end = end
         try:
-            response = await self._infer(request)
+            response = await self._infer(request, caller)
             if earlier is not None:
                 await asyncio.shield(earlier)
             return response
@@ -73,11 +82,13 @@ class TensorModel:
             else:
                 earlier.add_done_callback(lambda _: end.set_result(None))
 
-    async def stream(self, request: InferRequest) -> AsyncGenerator[InferResponse, None]:
+    async def stream(
+        self, request: InferRequest, caller: Caller | None = None
+    ) -> AsyncGenerator[InferResponse, None]:
         if not self.info.is_decoupled:
-            yield await self.infer(request)
+            yield await self.infer(request, caller)
             return
-        call, succeeded = self._begin(request), False
+        call, succeeded = self._begin(request, caller), False
         try:
             while (response := await call.receive()) is not None:
                 yield self._for_client(request, response)
@@ -99,8 +110,8 @@ class TensorModel:
             call.finish(UnavailableError(f"the model {self.info.name!r} has been stopped"))
         self._batcher.cancel_running()
 
-    async def _infer(self, request: InferRequest) -> InferResponse:
-        call, succeeded = self._begin(request), False
+    async def _infer(self, request: InferRequest, caller: Caller | None) -> InferResponse:
+        call, succeeded = self._begin(request, caller), False
         try:
             if (response := await call.receive()) is None:
                 raise StokerError(f"the model {self.info.name!r} gave no response")
@@ -109,11 +120,16 @@ class TensorModel:
         finally:
             self._end(call, succeeded)
 
-    def _begin(self, request: InferRequest) -> Call:
+    def _begin(self, request: InferRequest, caller: Caller | None) -> Call:
+        call = None
         try:
-            call = Call(request, *self._signature.prepare_inputs(request))
+            call = Call(request, *self._signature.prepare_inputs(request), caller)
+            if caller is not None:
+                admit_nested(call, caller, self._batcher.instances_for(call))
             self._batcher.submit(call)
         except StokerError:
+            if call is not None and caller is not None:
+                release_nested(call, caller)
             self.counters.record_failure(0)
             raise
         self._calls.add(call)
@@ -121,6 +137,8 @@ class TensorModel:
 
     def _end(self, call: Call, succeeded: bool) -> None:
         self._calls.remove(call)
+        if call.caller is not None:
+            release_nested(call, call.caller)
         if succeeded and call.started_at is not None:
             self.counters.record_success(call.num_rows, call.arrived_at, call.started_at)
         else:

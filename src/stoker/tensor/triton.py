@@ -94,7 +94,7 @@ class TritonWorker:
                 if message.error_message:
                     raise StokerError(message.error_message)
                 response = grpc_messages.read_response(message.infer_response)
-                is_final = response.parameters.pop(FINAL_RESPONSE, False)
+                response.is_final = is_final = bool(response.parameters.pop(FINAL_RESPONSE, False))
                 if response.outputs or not is_final:
                     yield response
                 if is_final:

@@ -11,7 +11,9 @@ from stoker.config.server import BUSY_STEP_FACTOR, ServerConfig
 from stoker.protocol.errors import UnavailableError
 from stoker.protocol.predictor import InferRequest, InferResponse, ModelInfo, ModelState, Statistics
 from stoker.tensor.catalogue import Catalogue
+from stoker.tensor.custom_metrics import CustomMetrics
 from stoker.tensor.model import TensorModel
+from stoker.tensor.nesting import Caller
 
 _UNLOAD_GRACE_SECONDS = 30
 
@@ -37,6 +39,7 @@ class TensorWorker(Collector):
     def __init__(self) -> None:
         self.is_loading = True
         self.stuck_timeout = ServerConfig.stuck_timeout  # a server sets its own
+        self.custom_metrics = CustomMetrics()
         self._entries: dict[str, Versions] = {}
         self._models: dict[tuple[str, str], TensorModel] = {}
         self._catalogue = Catalogue()
@@ -94,11 +97,13 @@ class TensorWorker(Collector):
         chosen = self._catalogue.select(name, version)
         return [self._models[info.name, info.version].statistics() for info in chosen]
 
-    async def infer(self, request: InferRequest) -> InferResponse:
-        return await self._model(request).infer(request)
+    async def infer(self, request: InferRequest, caller: Caller | None = None) -> InferResponse:
+        return await self._model(request).infer(request, caller)
 
-    def stream(self, request: InferRequest) -> AsyncGenerator[InferResponse, None]:
-        return self._model(request).stream(request)
+    def stream(
+        self, request: InferRequest, caller: Caller | None = None
+    ) -> AsyncGenerator[InferResponse, None]:
+        return self._model(request).stream(request, caller)
 
     def collect(self) -> Iterator[Metric]:
         # Untyped, since the library would add _total to a counter's name.
@@ -130,6 +135,7 @@ class TensorWorker(Collector):
                 families[name].add_metric(labels, value)
         yield from families.values()
         yield rejected
+        yield from self.custom_metrics.collect()
 
     def _check_loaded(self) -> None:
         if self.is_loading:

@@ -39,6 +39,11 @@ BODIES = VALID | {
     "/v1/score": VALID["/score"],
     INFER: TENSORS,
     "/v2/models/echo/versions/1/infer": TENSORS,
+    **{
+        f"/v2/models/echo{version}/{route}": {"x": [1, 2]}
+        for version in ("", "/versions/1")
+        for route in ("generate", "generate_stream")
+    },
     "/v2/repository/index": {},
     "/stoker/v1/generate": encode_request(
         GenerationRequest([TextPrompt("a")], SamplingParams(max_tokens=2), "tiny")

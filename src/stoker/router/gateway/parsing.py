@@ -62,7 +62,7 @@ _POOLING_BODIES: dict[
     "token_classify": TokenClassifyBody,
 }
 _NAMING_A_MODEL = {"/tokenize", "/detokenize", "/v1/messages/count_tokens", "/api/show"}
-_INFER = re.compile(f"{MODEL_PATH}/infer")
+_INFER = re.compile(f"{MODEL_PATH}/(?:infer|generate|generate_stream)")
 _ABOUT_A_MODEL = re.compile(f"{MODEL_PATH}(?:/ready|/config|/stats)?")
 
 

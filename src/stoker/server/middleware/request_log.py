@@ -36,7 +36,10 @@ _MAX_LOGGED_PATH = 200
 _PROBES = ("/health", "/ready", LIVE_PATH, STATUS_PATH)  # for which "not now" is an answer
 _MAX_SEGMENTS = 6
 _PACKAGE = Path(__file__).parents[2]
-_KSERVE_WORDS = "v2 models versions infer ready live config stats repository index load unload"
+_KSERVE_WORDS = (
+    "v2 models versions infer generate generate_stream ready live config stats repository index "
+    "load unload"
+)
 
 
 @dataclass

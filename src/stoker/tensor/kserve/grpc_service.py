@@ -111,14 +111,13 @@ class _Stream:
             request = grpc_messages.read_request(message, raw)
             wants_end = request.parameters.pop(WANTS_EMPTY_FINAL, False)
             info = self._service.predictor.info(request.model, request.version)
+            is_final = False
             async with aclosing(self._service.stream(request)) as responses:
                 async for response in responses:
-                    response.parameters = {
-                        **response.parameters,
-                        FINAL_RESPONSE: not info.is_decoupled,
-                    }
+                    is_final = response.is_final or not info.is_decoupled
+                    response.parameters = {**response.parameters, FINAL_RESPONSE: is_final}
                     yield grpc_messages.write_response(request, response, streamed=True)
-            if info.is_decoupled and wants_end:
+            if wants_end and not is_final:
                 end = InferResponse(info.version, {}, {FINAL_RESPONSE: True})
                 yield grpc_messages.write_response(request, end, streamed=True)
         except Exception as error:

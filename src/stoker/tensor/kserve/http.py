@@ -12,18 +12,20 @@ from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from stoker.protocol.client_json import MAX_BODY_BYTES
 from stoker.protocol.datatypes import Buffer
 from stoker.protocol.errors import ModelNotReadyError, RequestError, StokerError, TooLargeError
-from stoker.protocol.predictor import MAX_TENSOR_BYTES
+from stoker.protocol.predictor import MAX_TENSOR_BYTES, InferRequest
 from stoker.server.errors import describe_for_kserve, is_kserve_path
-from stoker.tensor.kserve import http_messages
+from stoker.tensor.kserve import generate, http_messages
 from stoker.tensor.kserve.http_bodies import Headers, header_number, read_body, send_body
 from stoker.tensor.kserve.protos import config_pb, to_json
 from stoker.tensor.kserve.request_checks import MAX_PARSED_BYTES
 from stoker.tensor.kserve.service import MODEL_PATH, KServe
-from stoker.utils.lanes import in_lane
+from stoker.utils.lanes import in_lane, off_loop_if_large
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +47,7 @@ class _Reply(msgspec.Struct):
     status: int = 200
 
 
-_Handler = Callable[[_Request], Awaitable[_Reply]]
+_Handler = Callable[[_Request], Awaitable[_Reply | Response]]
 
 
 class _Options(msgspec.Struct):
@@ -64,6 +66,8 @@ class KServeRoutes:
         self._predictor = service.predictor
         routes: list[tuple[str, str, _Handler]] = [
             ("POST", f"{MODEL_PATH}/infer", self._infer),
+            ("POST", f"{MODEL_PATH}/generate", self._generate),
+            ("POST", f"{MODEL_PATH}/generate_stream", self._generate_stream),
             ("GET", "/v2", self._server_metadata),
             ("GET", "/v2/health/ready", self._ready),
             ("GET", "/v2/models/stats", self._statistics),
@@ -84,6 +88,8 @@ class KServeRoutes:
         headers = dict(scope["headers"])
         try:
             reply = await self._dispatch(scope, headers, receive)
+            if isinstance(reply, Response):
+                return await reply(scope, receive, send)
             parts, status = reply.parts, reply.status
         except Exception as error:
             if not isinstance(error, StokerError):
@@ -101,7 +107,9 @@ class KServeRoutes:
         accepted = headers.get(b"accept-encoding", b"") if status == 200 else b""
         return await send_body(send, status, reply_headers, parts, accepted)
 
-    async def _dispatch(self, scope: Scope, headers: Headers, receive: Receive) -> _Reply:
+    async def _dispatch(
+        self, scope: Scope, headers: Headers, receive: Receive
+    ) -> _Reply | Response:
         path = scope["path"]
         if (route := self._route(path)) is None:
             return _json({"error": f"there is no route {path[:200]}"}, 404)
@@ -150,6 +158,20 @@ class KServeRoutes:
             ):
                 return _Reply(await asyncio.to_thread(write, parsed, response))
         return _Reply(write(parsed, response))
+
+    async def _generate(self, request: _Request) -> Response:
+        """Runs a tensor model on a flat JSON object of inputs and parameters (Triton's)."""
+        return generate.generate(self._predictor, await self._read_flat(request), False)
+
+    async def _generate_stream(self, request: _Request) -> Response:
+        """Like `generate`, with a server-sent event for each of the model's responses."""
+        return generate.generate(self._predictor, await self._read_flat(request), True)
+
+    async def _read_flat(self, request: _Request) -> InferRequest:
+        info = self._predictor.info(request.name, request.version)
+        body = await read_body(request.headers, request.receive, MAX_BODY_BYTES)
+        read = partial(generate.read_request, info, request.version, body)
+        return await off_loop_if_large(len(body), read)
 
     async def _server_metadata(self, request: _Request) -> _Reply:
         """Returns the server's name, version and KServe extensions."""

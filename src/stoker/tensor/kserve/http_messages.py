@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 from functools import partial
 from itertools import chain
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -32,6 +32,8 @@ from stoker.tensor.kserve.request_checks import (
     refuse_shared_memory,
 )
 
+T = TypeVar("T")
+
 _Integer = Annotated[int, msgspec.Meta(ge=-(2**63))]
 _Parameters = dict[str, bool | _Integer | float | str]
 
@@ -47,7 +49,7 @@ _JSON_TYPES: dict[str, set[type]] = {
 }
 
 
-class _Input(msgspec.Struct):
+class Input(msgspec.Struct):
     name: str
     datatype: str
     shape: list[int]
@@ -61,13 +63,12 @@ class _Output(msgspec.Struct):
 
 
 class _Body(msgspec.Struct):
-    inputs: list[_Input]
+    inputs: list[Input]
     outputs: list[_Output] | None = None
     parameters: _Parameters | None = None
     id: str | None = None
 
 
-_decode_body = msgspec.json.Decoder(_Body).decode
 _encode = msgspec.json.Encoder().encode
 
 
@@ -77,7 +78,7 @@ class Parsed(msgspec.Struct):
 
 
 def read_request(model: str, version: str, header: Buffer, binary: memoryview) -> Parsed:
-    body = _parse(header)
+    body = parse_json(header, _Body)
     check_counts(body.inputs, body.outputs or ())
     inputs: Tensors = {}
     used = 0
@@ -86,7 +87,7 @@ def read_request(model: str, version: str, header: Buffer, binary: memoryview) -
         refuse_shared_memory(name, settings)
         size = settings.get("binary_data_size")
         if size is None:
-            tensor = _from_json(entry)
+            tensor = from_json(entry)
         elif entry.data is not None:
             raise RequestError(f"{name!r} has both data and binary_data_size")
         elif type(size) is not int or not 0 <= size <= len(binary) - used:
@@ -144,7 +145,7 @@ def write_response(parsed: Parsed, response: InferResponse) -> list[Buffer]:
             parts.append(to_binary(tensor))
             entry["parameters"] = {"binary_data_size": len(parts[-1])}
         else:
-            entry["data"] = _to_json(name, datatype, tensor)
+            entry["data"] = to_json(name, datatype, tensor)
             is_finite = is_finite and (tensor.dtype.kind != "f" or np.isfinite(tensor).all())
         outputs.append(entry)
     body: dict[str, Any] = {"model_name": parsed.request.model, "model_version": response.version}
@@ -157,19 +158,19 @@ def write_response(parsed: Parsed, response: InferResponse) -> list[Buffer]:
     return parts
 
 
-def _parse(header: Buffer) -> _Body:
+def parse_json(header: Buffer, kind: type[T]) -> T:
     try:
         if len(header) > _WHOLE_BYTES:
             data = bytes(header).removeprefix(codecs.BOM_UTF8)
             parse = partial(pydantic_core.from_json, allow_inf_nan=True)
-            return msgspec.convert(parse_in_slices(data, parse, _LIMITS), _Body)
+            return msgspec.convert(parse_in_slices(data, parse, _LIMITS), kind)
         try:
-            return _decode_body(header)
+            return msgspec.json.decode(header, type=kind)
         except msgspec.DecodeError:
             # The slower parser also takes NaN and Infinity, as Triton does, and a BOM.
             given = json.loads(bytes(header))
             json.dumps(given, ensure_ascii=False).encode()  # refuses a lone surrogate
-            return msgspec.convert(given, _Body)
+            return msgspec.convert(given, kind)
     except TooLargeError:
         raise
     except msgspec.ValidationError as error:
@@ -178,7 +179,7 @@ def _parse(header: Buffer) -> _Body:
         raise RequestError(f"the body is not valid JSON: {first_line(error)}") from None
 
 
-def _from_json(entry: _Input) -> Tensor:
+def from_json(entry: Input) -> Tensor:
     name, datatype, values = entry.name, entry.datatype, entry.data
     check_layout(name, datatype, entry.shape)
     if datatype in _BINARY_ONLY:
@@ -200,7 +201,7 @@ def _from_json(entry: _Input) -> Tensor:
     return from_values(name, datatype, entry.shape, values)
 
 
-def _to_json(name: str, datatype: str, tensor: Tensor) -> Any:
+def to_json(name: str, datatype: str, tensor: Tensor) -> Any:
     if datatype in _BINARY_ONLY:
         raise RequestError(f"the output {name!r} is {datatype}; ask for it with binary_data")
     if datatype != "BYTES":

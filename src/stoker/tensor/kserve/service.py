@@ -20,10 +20,12 @@ MODEL_PATH = r"/v2/models/(?P<name>.+?)(?:/versions/(?P<version>[^/]+))?"  # a r
 _EXTENSIONS = [
     "binary_tensor_data",
     "classification",
+    "generate",
     "model_configuration",
     "model_repository",
     "parameters",
     "schedule_policy",
+    "sequence",
     "statistics",
 ]
 

@@ -7,6 +7,7 @@ from typing import Any
 from stoker.protocol.datatypes import DTYPES, MAX_RANK
 from stoker.protocol.errors import StokerError
 from stoker.tensor.kserve.protos import ModelConfig, config_pb, datatype_of
+from stoker.tensor.sequence_controls import finish_sequence_batching
 
 MAX_INSTANCES = 256
 
@@ -16,7 +17,7 @@ _GROUP = config_pb.ModelInstanceGroup
 def check_supported(config: ModelConfig) -> None:
     """Refuses unsupported features. Settings that only tune Triton, like `optimization`, pass."""
     used = {
-        "sequence_batching": config.HasField("sequence_batching"),
+        "iterative_sequence": config.sequence_batching.iterative_sequence,
         "batch_input": config.batch_input,
         "batch_output": config.batch_output,
         "model_repository_agents": config.model_repository_agents.agents,
@@ -48,6 +49,8 @@ def finish_config(config: ModelConfig) -> int:
             _check_tensor(entry)
     if config.HasField("dynamic_batching"):
         _finish_batching(config.dynamic_batching, config.max_batch_size)
+    if config.HasField("sequence_batching"):
+        finish_sequence_batching(config)
     if config.platform == "ensemble":
         return 0
     if not config.instance_group:

@@ -5,8 +5,9 @@ from typing import Any
 
 from stoker.protocol.errors import ModelNotReadyError, StokerError, error_of_status, http_status
 from stoker.protocol.predictor import InferRequest, ModelInfo, Tensors, TensorSpec
-from stoker.tensor.call import Call
+from stoker.tensor.call import Call, Runner
 from stoker.tensor.kserve.protos import ModelConfig, datatype_of
+from stoker.tensor.nesting import caller_within
 from stoker.tensor.worker import TensorWorker
 
 CONCURRENT_CALLS = 1024  # many, since its steps do the queueing and the batching
@@ -16,7 +17,7 @@ def step_version(step: Any) -> str:
     return str(step.model_version) if step.model_version > 0 else ""
 
 
-class EnsembleRunner:
+class EnsembleRunner(Runner):
     def __init__(self, config: ModelConfig, infos: list[ModelInfo], worker: TensorWorker) -> None:
         """`infos` describes each step's model."""
         self._worker = worker
@@ -31,11 +32,19 @@ class EnsembleRunner:
             needed = {producers[name] for name in step.input_map.values() if name in producers}
             tasks.append(asyncio.create_task(self._run_step(step, needed, values, call)))
             producers |= dict.fromkeys(step.output_map.values(), tasks[-1])
-        try:
-            await asyncio.gather(*tasks)
-        finally:
+
+        def cancel() -> None:
             for task in tasks:
                 task.cancel()
+
+        call.on_abandon = cancel
+        try:
+            await asyncio.gather(*tasks)
+        except asyncio.CancelledError:
+            if not call.is_finished:
+                raise
+        finally:
+            cancel()
         call.send(values)
         call.finish()
 
@@ -59,7 +68,7 @@ class EnsembleRunner:
             call.request.id,
         )
         try:
-            response = await self._worker.infer(request)
+            response = await self._worker.infer(request, caller_within([call]))
         except StokerError as error:
             status = 503 if isinstance(error, ModelNotReadyError) else http_status(error)
             raise error_of_status(status, f"in the step {step.model_name!r}, {error}") from None

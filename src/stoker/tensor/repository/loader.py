@@ -13,6 +13,7 @@ from stoker.tensor.model import TensorModel
 from stoker.tensor.repository import layout
 from stoker.tensor.repository.checks import check_supported, finish_config
 from stoker.tensor.repository.ensemble import CONCURRENT_CALLS, EnsembleRunner, step_version
+from stoker.tensor.repository.graphs.loader import load_graph
 from stoker.tensor.repository.python_backend.runner import start_python_model
 from stoker.tensor.worker import TensorWorker, Versions
 
@@ -110,23 +111,23 @@ class Repository:
         if config.platform == "ensemble":
             runners = [await self._ensemble(config, tried)] * CONCURRENT_CALLS
         elif config.backend == "python":
-            runners = await start_python_model(layout.model_file(config, folder), folder, config)
+            path = layout.model_file(config, folder)
+            runners = await start_python_model(path, folder, config, self._worker)
         else:
-            runners = await asyncio.to_thread(
-                self._graph, layout.model_file(config, folder), config
-            )
+            path = layout.model_file(config, folder)
+            runners = await asyncio.to_thread(load_graph, path, config, self._threads)
         try:
-            return TensorModel(config, folder.name, runners, labels, queue_size=self._queue_size)
+            return TensorModel(
+                config,
+                folder.name,
+                runners,
+                labels,
+                queue_size=self._queue_size,
+                folder=folder.parent,
+            )
         except StokerError:
             await asyncio.gather(*(runner.close() for runner in set(runners)))
             raise
-
-    def _graph(self, path: Path, config: ModelConfig) -> Sequence[Runner]:
-        from stoker.tensor.repository.graph_backend import Graph
-
-        graph = Graph(path)
-        graph.complete(config)
-        return graph.compile(config, finish_config(config), self._threads)
 
     async def _ensemble(self, config: ModelConfig, tried: set[str]) -> EnsembleRunner:
         finish_config(config)

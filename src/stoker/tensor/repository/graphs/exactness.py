@@ -7,14 +7,16 @@ run. A graph that only looks ids up, or converts them to floats, gains none.
 """
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from stoker.backends.openvino.runtime import opset
 from stoker.protocol.datatypes import DTYPES, Tensor
-from stoker.protocol.errors import RequestError, StokerError
+from stoker.protocol.errors import RequestError
 from stoker.tensor.kserve.protos import ModelConfig, datatype_of
+from stoker.tensor.repository.graphs.graph import RuntimeLimitError, all_tensors
 
 _PRECISION = "INFERENCE_PRECISION_HINT"
 _INT32 = np.iinfo(np.int32)
@@ -59,9 +61,9 @@ def check_input(name: str, tensor: Tensor) -> None:
 def check_precision(config: ModelConfig) -> None:
     if _PRECISION in config.parameters and config.parameters[_PRECISION].string_value == "f32":
         return
-    for entry in (*config.input, *config.output):
+    for entry in chain(*all_tensors(config)):
         if datatype_of(entry.data_type) == "FP64":
-            raise StokerError(
+            raise RuntimeLimitError(
                 f"{entry.name!r} is FP64, which OpenVINO computes in FP32; to accept that, add "
                 f'parameters {{ key: "{_PRECISION}" value {{ string_value: "f32" }} }}'
             )
@@ -102,7 +104,9 @@ def _at_risk(model: Any) -> Iterator[tuple[Any, Any, int, int]]:
             yield node, smaller, -_EXACT_IN_FP32, _EXACT_IN_FP32
         elif kind not in _MOVES and results:
             if kind in ("Divide", "ReduceMean") and _bits(results[0]) == 8:
-                raise StokerError(f"OpenVINO rounds the graph's {kind} of 8-bit integers wrongly")
+                raise RuntimeLimitError(
+                    f"OpenVINO rounds the graph's {kind} of 8-bit integers wrongly"
+                )
             for value in (*operands, *results):
                 yield node, _real(value), *_range(value, _EXACT_IN_FP32)
             if (bound := _partial_sums(node)) is not None:
@@ -124,7 +128,7 @@ def _check_constant(node: Any) -> None:
     if node.get_element_type().get_type_name() in ("i64", "u64"):
         sizes = np.abs(node.data.astype(np.float64))
         if (beyond := (sizes > 2**31) & (sizes < _UNBOUNDED)).any():
-            raise StokerError(
+            raise RuntimeLimitError(
                 f"the graph holds the integer {node.data[beyond].flat[0]}, which is beyond the 32 "
                 "bits that OpenVINO computes in"
             )

@@ -1,0 +1,78 @@
+"""Calls that one model makes to another: how deep they go, and whether they could ever run."""
+
+from collections.abc import Iterable
+from itertools import chain
+from typing import TYPE_CHECKING, NamedTuple
+
+from stoker.protocol.errors import StokerError
+
+if TYPE_CHECKING:
+    from stoker.tensor.call import Call, Runner
+
+MAX_DEPTH = 32  # calls within calls, where an ensemble's step counts as one
+
+Instances = frozenset["Runner"]
+
+
+class Hold:
+    """Keeps an instance from taking a batch until a call of its own has been answered."""
+
+    def __init__(self) -> None:
+        # That call and the ones that it leads to, each with the instances that could run it.
+        self.calls: dict[Call, Instances] = {}
+
+
+class Caller(NamedTuple):
+    """What waits for a request that comes from a model and not from a client."""
+
+    depth: int
+    holds: frozenset[Hold]
+
+
+def caller_within(parents: Iterable["Call"], is_for_all: bool = True) -> Caller:
+    """The caller of a request that is made for all of `parents`, or for an unknown one of them."""
+    callers = [call.caller or Caller(0, frozenset()) for call in parents]
+    depths, holds = [each.depth for each in callers], [each.holds for each in callers]
+    if not callers:
+        return Caller(1, frozenset())
+    if is_for_all:
+        return Caller(max(depths) + 1, frozenset.union(*holds))
+    return Caller(min(depths) + 1, frozenset.intersection(*holds))
+
+
+def admit_nested(call: "Call", caller: Caller, instances: Instances) -> None:
+    """Records who waits for the call. Raises StokerError if it is too deep or would never run."""
+    name = call.request.model
+    if caller.depth > MAX_DEPTH:
+        raise StokerError(f"the call to {name!r} is more than {MAX_DEPTH} calls deep")
+    for hold in caller.holds:
+        hold.calls[call] = instances
+    if instances <= _stuck(instances):
+        raise StokerError(
+            f"the call to {name!r} would deadlock: each instance that could run it waits for a "
+            "call that cannot run either; raise the count in its instance_group"
+        )
+
+
+def release_nested(call: "Call", caller: Caller) -> None:
+    for hold in caller.holds:
+        hold.calls.pop(call, None)
+
+
+def _stuck(instances: Instances) -> set["Runner"]:
+    """Of these instances and those that they wait for, the ones that will wait forever."""
+    waits: dict[Runner, set[Instances]] = {}
+    unvisited = list(instances)
+    while unvisited:
+        if (instance := unvisited.pop()) not in waits:
+            waits[instance] = {
+                able
+                for hold in instance.holds
+                for call, able in hold.calls.items()
+                if call.started_at is None and not call.is_finished
+            }
+            unvisited += chain.from_iterable(waits[instance])
+    stuck = set(waits)
+    while free := {each for each in stuck if not any(able <= stuck for able in waits[each])}:
+        stuck -= free
+    return stuck

@@ -1,0 +1,1 @@
+"""ONNX and OpenVINO models, on OpenVINO or on ONNX Runtime."""

@@ -1,0 +1,162 @@
+"""What the server does for a model's process: calls to other models, and custom metrics."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import aclosing
+from dataclasses import dataclass
+from functools import partial
+
+from stoker.protocol.errors import OverloadedError, StokerError, UnsupportedError, http_status
+from stoker.protocol.predictor import InferRequest
+from stoker.tensor.call import Call
+from stoker.tensor.custom_metrics import Series
+from stoker.tensor.nesting import Caller, Hold, caller_within
+from stoker.tensor.repository.python_backend import messages
+from stoker.tensor.repository.python_backend.messages import Failure, Response, pack, unpack
+from stoker.tensor.worker import TensorWorker
+
+logger = logging.getLogger(__name__)
+
+# Of one instance. It also bounds a recursion through threads, whose depth cannot be known.
+MAX_CALLS = 2048
+
+
+@dataclass
+class _Nested:
+    task: asyncio.Task[Response | None]
+    parents: set[int]  # the items that may still want its answer
+
+
+class Services:
+    def __init__(self, worker: TensorWorker, reply: Callable[[Response], None]) -> None:
+        self.holds: dict[Hold, messages.Blocking] = {}
+        self._worker = worker
+        self._reply = reply
+        self._nested: dict[int, _Nested] = {}  # by the call's number
+        self._series: dict[int, Series] = {}
+
+    def handle(self, message: object, items: Mapping[int, Call]) -> None:
+        """`items` are the requests that the model is working on."""
+        match message:
+            case messages.ChangeMetric():
+                self._change_metric(message)
+            case messages.Infer():
+                self._begin(message, items)
+            case messages.Cancel() if nested := self._nested.get(message.number):
+                nested.task.cancel()
+            case messages.ReadMetric():
+                self._answer(message.number, lambda: self._series[message.metric].value)
+            case messages.AddMetric():
+                self._answer(message.number, partial(self._add_metric, message))
+            case messages.IsReady():
+                self._answer(message.number, partial(self._is_ready, message))
+
+    def end_batch(self) -> None:
+        for hold in [hold for hold, blocking in self.holds.items() if blocking == "batch"]:
+            del self.holds[hold]
+
+    def abandon(self, item: int) -> None:
+        """Cancels the calls that were made only for requests whose callers have left."""
+        for nested in self._nested.values():
+            if item in nested.parents:
+                nested.parents.remove(item)
+                if not nested.parents:
+                    nested.task.cancel()
+
+    def close(self) -> None:
+        for nested in self._nested.values():
+            nested.task.cancel()
+        while self._series:
+            self._worker.custom_metrics.release(self._series.popitem()[1])
+
+    def _begin(self, message: messages.Infer, items: Mapping[int, Call]) -> None:
+        number = message.item.number
+        if len(self._nested) >= MAX_CALLS:
+            full = OverloadedError(f"the model has its limit of {MAX_CALLS} calls in flight")
+            return self._reply(_failed(number, full))
+        named = items if message.parents is None else message.parents
+        parents = {each: items[each] for each in named if each in items}
+        is_known = message.parents is not None or message.blocking == "batch"
+        caller, hold = caller_within(parents.values(), is_known), Hold()
+        if message.blocking != "no":
+            self.holds[hold] = message.blocking
+            caller = Caller(caller.depth, caller.holds | {hold})
+        task = asyncio.create_task(self._infer(message, caller))
+        wanting = {each for each, call in parents.items() if not call.is_finished}
+        self._nested[number] = _Nested(task, wanting)
+        return task.add_done_callback(partial(self._end, number, hold))
+
+    async def _infer(self, message: messages.Infer, caller: Caller) -> Response | None:
+        """Returns the last response, so that it is sent only once the instance is free again."""
+        item = message.item
+        outputs = dict.fromkeys(item.outputs, 0)
+        request = InferRequest(
+            message.model, message.version, unpack(item.inputs), outputs, item.parameters, item.id
+        )
+        is_decoupled = self._worker.info(request.model, request.version).is_decoupled
+        if is_decoupled and not message.is_decoupled:
+            raise UnsupportedError(
+                f"the model {request.model!r} is decoupled, so the call needs decoupled=True"
+            )
+        last = None
+        async with aclosing(self._worker.stream(request, caller)) as responses:
+            async for each in responses:
+                is_final = each.is_final or not is_decoupled
+                response = Response(
+                    item.number, pack(each.outputs), each.parameters, None, is_final
+                )
+                if is_final:
+                    last = response
+                else:
+                    self._reply(response)
+        return last
+
+    def _end(self, number: int, hold: Hold, task: asyncio.Task[Response | None]) -> None:
+        del self._nested[number]
+        self.holds.pop(hold, None)
+        if task.cancelled():
+            failure = Failure(messages.CANCELLED, "the call was cancelled")
+            self._reply(Response(number, None, {}, failure, True))
+        elif error := task.exception():
+            self._reply(_failed(number, error))
+        else:
+            self._reply(task.result() or Response(number, None, {}, None, True))
+
+    def _answer(self, number: int, value: Callable[[], float]) -> None:
+        try:
+            self._reply(Response(number, None, {"value": value()}, None, True))
+        except StokerError as error:
+            self._reply(_failed(number, error))
+
+    def _is_ready(self, message: messages.IsReady) -> bool:
+        try:
+            self._worker.info(message.model, message.version)
+        except StokerError:
+            return False
+        return True
+
+    def _add_metric(self, message: messages.AddMetric) -> int:
+        self._series[message.number] = self._worker.custom_metrics.acquire(
+            message.name, message.description, message.kind, message.labels, message.buckets
+        )
+        return message.number
+
+    def _change_metric(self, message: messages.ChangeMetric) -> None:
+        series = self._series[message.metric]
+        match message.change:
+            case "increment":
+                series.value += message.value
+            case "set":
+                series.value = message.value
+            case "observe":
+                series.observe(message.value)
+            case "remove":
+                self._worker.custom_metrics.release(self._series.pop(message.metric))
+
+
+def _failed(number: int, error: BaseException) -> Response:
+    if not isinstance(error, StokerError):
+        logger.error("A call between models failed", exc_info=error)
+        error = StokerError("the call failed; the server's log has the cause")
+    return Response(number, None, {}, Failure(http_status(error), str(error)), True)
