@@ -130,11 +130,11 @@ def stoker_router(workers, *flags):
     return server(sys.executable, "-m", "stoker", "route", *listed, *flags)
 
 
-def sglang_router(workers):
+def sglang_router(workers, *flags):
     return server(
         *(sys.executable, "-m", "sglang_router.launch_router", "--policy", "cache_aware"),
         *("--prometheus-host", "127.0.0.1", "--prometheus-port", str(_free_port())),
-        *("--worker-urls", *(worker.url for worker in workers)),
+        *("--worker-urls", *(worker.url for worker in workers), *flags),
         health_path="/readiness",
     )
 

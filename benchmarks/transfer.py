@@ -26,6 +26,10 @@ ROUTERS = {
     "Stoker": lambda workers: contenders.stoker_router(workers, *KEYED),
     "Stoker without transfer": lambda workers: contenders.stoker_router(workers, *KEYED),
     "sglang-router": contenders.sglang_router,
+    # By default, it leaves a prefix on one worker until that has 64 more requests than another.
+    "sglang-router, tuned": lambda workers: contenders.sglang_router(
+        workers, "--balance-abs-threshold", "2"
+    ),
 }
 QUESTION_WORDS = 40
 RESTART_TURNS, NUM_TURNS = (2, 5), 8  # a worker has three turns to come back
@@ -70,6 +74,7 @@ def move(settings):
             computed, moved = answers
             assert moved["choices"] == computed["choices"], "the logprobs differ"
             cached = moved["usage"]["prompt_tokens_details"]["cached_tokens"]
+            assert cached >= settings.tokens - 32, "the prefix did not move"
             print(f"computed in {seconds[0]:.3f} s; {cached} tokens moved in {seconds[1]:.3f} s")
             times.append(seconds)
     computed, moved = np.median(times, axis=0)
@@ -143,7 +148,7 @@ class Restarter:
 
     def restart(self, old):
         # It does not watch its workers closely, so it is told, as its service discovery would.
-        is_told = self._name == "sglang-router"
+        is_told = self._name.startswith("sglang")
         if is_told:
             self._router.request("DELETE", f"/workers/{self._listed(old)['id']}")
             while self._listed(old):

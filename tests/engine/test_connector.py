@@ -121,3 +121,15 @@ def test_a_better_strict_priority_takes_over_the_load():
         engine.connector.deliver()
     assert served == [better, worse]
     assert [each.num_cached_tokens for each in served] == [16, 16]
+
+
+def test_a_stalled_load_holds_up_only_its_own_prefix(monkeypatch):
+    engine = cold_engine(PROMPT, other := [5, *PROMPT[1:]])
+    first, same, apart = (make_sequence(each, 1) for each in (PROMPT, PROMPT, other))
+    engine.add_request([first, same, apart])
+    assert engine.step() == engine.step() == []
+    monkeypatch.setattr(block_load, "_STALL_SECONDS", 0)
+    assert [output.sequence for output in engine.step()] == [apart]
+    engine.connector.deliver()
+    run_to_end(engine)
+    assert [each.num_cached_tokens for each in (first, same, apart)] == [16, 16, 0]

@@ -21,11 +21,10 @@ def shared(*prompts, **limits):
 
 
 def hand_over(donor, heir):
-    """Whether there was room for each prefix."""
-    return [
-        heir.adopt(prefix, {each.key: donor.read(each.key) for each in prefix.contents})
-        for prefix in donor.hot_prefixes()
-    ]
+    """For how many prefixes there was room."""
+    prefixes = list(donor.hot_prefixes())
+    keys = (each.key for prefix in prefixes for each in prefix.contents)
+    return heir.adopt(prefixes, {key: donor.read(key) for key in keys})
 
 
 def outcome(engine, prompt):
@@ -36,7 +35,7 @@ def outcome(engine, prompt):
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 def test_an_heir_starts_where_the_donor_could(kind):
     (donor, given), (heir, taken) = shared(PROMPT, **kind), shared(**kind)
-    assert hand_over(given, taken) == [True]
+    assert hand_over(given, taken) == 1
     assert not any(held_blocks(heir))
     assert outcome(heir, PROMPT) == outcome(donor, PROMPT)
     assert heir.scheduler.counters.hit_tokens >= 12
@@ -48,11 +47,32 @@ def test_an_heir_evicts_only_what_was_used_less_lately():
     donor, given = shared(cold)
     run_to_end(heir, make_sequence(own, 1))
     run_to_end(donor, make_sequence(hot, 1))
-    assert hand_over(given, taken) == [True, False]
+    assert hand_over(given, taken) == 1
     lengths = (
         heir.scheduler.cache.prefix_cache.find(make_sequence(each)) for each in (oldest, own, hot)
     )
     assert [hit.length for hit in lengths] == [0, 4, 4]
+
+
+def test_inherited_prefixes_keep_their_age():
+    cold, own, hot, *newer = ([first, *PROMPT[1:]] for first in range(5))
+    (donor, given), (heir, taken) = shared(cold), shared(own, num_blocks=13)
+    run_to_end(donor, make_sequence(hot, 1))
+    assert hand_over(given, taken) == 2
+    for prompt, wanted in zip(newer, ([0, 4, 4], [0, 0, 4]), strict=True):
+        run_to_end(heir, make_sequence(prompt, 1))
+        hits = (heir.scheduler.cache.prefix_cache.find(make_sequence(p)) for p in (cold, own, hot))
+        assert [hit.length for hit in hits] == wanted
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+def test_a_running_stream_can_go_on_at_the_heir(kind):
+    (donor, given), (heir, taken) = shared(**kind), shared(**kind)
+    donor.add_request([running := make_sequence(PROMPT, 80)])
+    while running.num_generated < 50:
+        donor.step()
+    hand_over(given, taken)
+    assert outcome(heir, list(running.token_ids))[0] >= 60
 
 
 def test_a_block_that_is_evicted_while_it_is_copied_is_a_miss():

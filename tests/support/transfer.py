@@ -5,8 +5,16 @@ import threading
 from contextlib import ExitStack, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from stoker.protocol.kv_transfer import BLOCKS_PATH, PLAN_HEADER, TransferPlan, signed_header
-from support.access import FLEET_KEY
+from stoker.protocol.kv_transfer import (
+    BLOCKS_PATH,
+    HEIRS_HEADER,
+    PLAN_HEADER,
+    Heirs,
+    TransferPlan,
+    signed_header,
+)
+from stoker.protocol.worker_protocol import STATUS_PATH
+from support.access import FLEET_KEY, bearer
 from support.routing import Worker, joined, path_of
 
 KEYED = "--fleet-key", FLEET_KEY
@@ -43,6 +51,17 @@ def ask(server, headers=None, **body):
     reply = server.request("POST", path_of(body), ASKED | logprobs | body, headers)
     assert reply.status == 200, reply.text
     return joined([reply.json]), reply.json["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def transfer_status(worker, headers=None):
+    reply = worker.request("GET", STATUS_PATH, None, bearer(FLEET_KEY) | (headers or {}))
+    return reply.json["transfer"]
+
+
+def name_heirs(donor, *heirs):
+    """As a router's health check would."""
+    named = Heirs(donor.url, {transfer_status(donor)["identity"]: [each.url for each in heirs]})
+    transfer_status(donor, {HEIRS_HEADER: signed_header(FLEET_KEY, named)})
 
 
 def total(worker, name):

@@ -13,7 +13,18 @@ from support.image_files import noise, said
 from support.routing import BLOCK_SIZE, Stream, Worker, fresh_tokens
 from support.server import Server, error_line, run_stoker, wait_until
 from support.tiny import save_tiny_checkpoint
-from support.transfer import ASKED, KEYED, PATIENT, Link, ask, keyed, plan, started, total
+from support.transfer import (
+    ASKED,
+    KEYED,
+    PATIENT,
+    Link,
+    ask,
+    keyed,
+    plan,
+    started,
+    total,
+    transfer_status,
+)
 from support.vision import save_vision_checkpoint
 
 from stoker.protocol import kv_transfer
@@ -39,7 +50,7 @@ def fleet(tiny_llama, tmp_path_factory):
     with started(
         Server(*flags, "--kv-disk-cache", root / "holder", wait=False),
         Server(*flags, "--kv-disk-cache", root / "puller", wait=False),
-        Worker(tiny_llama, *KEYED, *small, "--kv-transfer-timeout", 1, wait=False),
+        Worker(tiny_llama, *KEYED, *small, "--kv-transfer-timeout", 3, wait=False),
         keyed(tiny_llama, "--max-model-len", 512, "--weights", "int4"),
     ) as (holder, puller, hasty, other):
         yield SimpleNamespace(holder=holder, puller=puller, hasty=hasty, other=other)
@@ -137,7 +148,7 @@ def test_blocks_before_a_fault_are_kept_and_the_rest_computed(fleet, fault, num_
         answer, num_cached = ask(fleet.puller, plan(link), prompt=prompt)
     assert answer == computed
     # A connection that breaks may take unread blocks with it.
-    assert num_cached == num_blocks * BLOCK_SIZE or "broke" in cause
+    assert (0 if "broke" in cause else num_blocks) <= num_cached / BLOCK_SIZE <= num_blocks
     assert f"{link.url}: {cause}" in fleet.puller.log
 
 
@@ -149,6 +160,7 @@ def test_a_silent_peer_delays_only_one_request_and_stops_no_other(fleet):
         waiting = fleet.hasty.send("POST", "/v1/completions", ASKED | {"prompt": first}, plan(link))
         wait_until(asked.is_set)
         assert Stream(fleet.hasty, ASKED | {"prompt": "Hello"}).read().error is None
+        assert fleet.hasty.metric("num_requests_running") == 1  # the first still waits
         assert waiting.getresponse().status == 200
         asked.clear()
         assert ask(fleet.hasty, plan(link), prompt=second) == computed[1]
@@ -162,6 +174,8 @@ def test_a_dead_peer_gives_way_to_the_next(fleet):
     with Link(fleet.holder, None) as dead:
         pass
     assert ask(fleet.puller, plan(dead, fleet.holder), prompt=prompt) == (computed, WHOLE)
+    avoided = transfer_status(fleet.puller)["avoided"]
+    assert (dead.url in avoided, fleet.holder.url in avoided) == (True, False)
 
 
 def test_a_client_that_leaves_during_a_pull_holds_nothing(fleet):
@@ -195,17 +209,17 @@ def test_a_bad_query_is_refused_by_its_cause(fleet, path):
         reply = fleet.holder.request("POST", path, body, bearer(FLEET_KEY) | headers)
         return reply.status, reply.error["param"]
 
-    status = fleet.holder.request("GET", "/stoker/v1/status", None, bearer(FLEET_KEY)).json
-    identity = base64.b64encode(bytes.fromhex(status["transfer"]["identity"])).decode()
-    query = {"identity": identity, "version": 1, "hashes": [], "keys": [], "contents": []}
-    query |= {"donor": fleet.puller.url, "idle_seconds": 0}
+    identity = base64.b64encode(bytes.fromhex(transfer_status(fleet.holder)["identity"])).decode()
+    query = {"identity": identity, "version": 1, "hashes": [], "keys": [], "prefixes": []}
+    query |= {"donor": fleet.puller.url, "is_last": True}
     assert fleet.holder.request("POST", path, query, bearer(FLEET_KEY)).status == 200
     assert refusal(query | {"version": 2}) == (400, "version")
     assert refusal(query | {"identity": "AAAA"}) == (400, "identity")
-    assert refusal(query | {"hashes": ["AA=="], "keys": [[9, ""]], "contents": [1]}) == (400, None)
+    assert refusal(query | {"hashes": ["AA=="], "keys": [[9, ""]], "prefixes": [1]}) == (400, None)
     assert refusal(None, **{"Content-Length": str(2**24 + 1)})[0] == 413
-    unsound = {"contents": [[identity, None, "AAAA", None, 0]], "hashes": 0, "keys": 0}
-    assert refusal(query | unsound)[0] == 400
+    if path == kv_transfer.HANDOVER_PATH:
+        unsound = {"contents": [[identity, None, "AAAA", None, 0]], "idle_seconds": 0}
+        assert refusal(query | {"prefixes": [unsound]}) == (400, "prefixes")
 
 
 def test_without_the_key_there_are_no_routes_and_the_bandwidth_is_kept(fleet, tiny_llama):

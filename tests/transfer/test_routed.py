@@ -14,7 +14,7 @@ from support.routing import (
     warm,
 )
 from support.server import wait_until
-from support.transfer import ASKED, KEYED, ask, keyed, plan, started, total
+from support.transfer import ASKED, KEYED, ask, keyed, name_heirs, plan, started, total
 
 from stoker.protocol.kv_transfer import PLAN_HEADER
 
@@ -123,3 +123,20 @@ def test_a_stopped_worker_leaves_its_prefixes_and_its_stream_to_an_heir(pair, ti
         assert f"Handed {WHOLE + 9 * BLOCK_SIZE} cached tokens over to {heir.url}" in donor.log
         assert computed_tokens(heir) - before < 20 + BLOCK_SIZE
         assert router.place(prompt=idle, cache_salt="a tenant") == (heir.url, WHOLE, WHOLE)
+
+
+def test_a_stuck_heir_delays_no_other_and_a_donor_says_when_it_is_gone(pair, tiny_llama):
+    stuck, well = pair
+    with started(keyed(tiny_llama)) as (donor,):
+        ask(donor, prompt=(prompts := [fresh_tokens(BLOCK_SIZE + 1) for _ in range(12)]))
+        name_heirs(donor, stuck, well)
+        before = total(well, "kv_transfer_received_bytes")
+        with stuck.switched("hold"):
+            held = Stream(stuck, ASKED | {"prompt": "Hello"})
+            donor.process.send_signal(signal.SIGTERM)
+            wait_until(lambda: total(well, "kv_transfer_received_bytes") > before)
+        held.read()
+        assert donor.process.wait() == 0
+    num_failures = [total(each, "kv_transfer_failures") for each in pair]
+    assert [ask(each, prompt=prompts, max_tokens=1)[1] for each in pair] == [6 * BLOCK_SIZE] * 2
+    assert [total(each, "kv_transfer_failures") for each in pair] == num_failures

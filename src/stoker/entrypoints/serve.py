@@ -147,7 +147,7 @@ def _add_transfer(server: Server, models: ModelRegistry, peers: FleetPeers) -> N
     server.app.include_router(transfer_routes(peers, caches, bandwidth))
     server.middleware.append(partial(SignedHeaders, peers=peers))
     server.lifetimes.append(peers.running)
-    server.hooks.farewell.append(lambda: hand_over(peers, models.language_models()))
+    server.hooks.farewell.append(partial(hand_over, peers, models.language_models))
 
 
 def _open_publisher(config: PublisherConfig, stack: ExitStack) -> Publisher:

@@ -33,6 +33,7 @@ class TransferStatus(msgspec.Struct, frozen=True):
     role: WorkerRole = "both"
     # Of its recent pulls. None if there were none, so that a link that was slow is tried again.
     seconds_per_token: float | None = None
+    avoided: tuple[str, ...] = ()  # the URLs of peers from which it has lately failed to pull
 
 
 class TransferPlan(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -43,6 +44,7 @@ class TransferPlan(msgspec.Struct, frozen=True, omit_defaults=True):
     prefiller_sources: tuple[str, ...] = ()
     # How much of each prompt the fleet has been asked for before. Those blocks are kept longer.
     num_reused_tokens: int = 0
+    prefill_seconds: float | None = None  # after which the worker stops waiting for it
 
 
 class Heirs(msgspec.Struct, frozen=True):

@@ -174,9 +174,13 @@ class HttpServer:
     async def _drain(self) -> None:
         if count := self._health.num_running:
             logger.info("Shutting down; running requests (%d) get %g s", count, self._grace_seconds)
-        with suppress(TimeoutError):
+        try:
             async with asyncio.timeout(self._deadline - time.monotonic()):
                 await asyncio.gather(*map(asyncio.wrap_future, self._farewells))
+        except TimeoutError:
+            pass
+        except Exception:  # the running requests still get their time
+            logger.exception("A part of the shutdown failed")
         if not await self._server.until_idle(self._deadline - time.monotonic()):
             logger.warning("--shutdown-timeout has passed; ending the requests that remain")
 

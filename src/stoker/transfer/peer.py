@@ -14,13 +14,14 @@ from stoker.engine.kv_cache.changes import BlockKey
 from stoker.engine.kv_cache.exchange import Prefix
 from stoker.protocol import kv_transfer, worker_protocol
 from stoker.protocol.arrays import Bytes
-from stoker.protocol.errors import StokerError
+from stoker.protocol.errors import RequestError, StokerError
 from stoker.protocol.request import GenerationRequest
 from stoker.router.remotes.auth import WorkerKeys
 from stoker.router.remotes.connection import (
     NO_LIMIT,
     Connection,
     WorkerError,
+    WorkerFullError,
     WorkerTimeoutError,
 )
 from stoker.router.remotes.stoker import read_deltas
@@ -32,8 +33,14 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _REST_SECONDS = 10  # for which a silent peer is not asked, so that few requests wait for it
+# For which routers are told not to count on one that has failed. It doubles until blocks come.
+_FIRST_AVOID_SECONDS, _MAX_AVOID_SECONDS = 5, 300
 _LOG_SECONDS = 60
 _BUFFER_BYTES = 2**21
+
+
+class LateError(WorkerError):
+    """The peer is alive, but its work took longer than the router expected."""
 
 
 class Peer:
@@ -48,12 +55,16 @@ class Peer:
         self._timeout = timeout
         self._connection = Connection(url, timeout, tls)
         self._keys = WorkerKeys(None, fleet_key, may_be_keyless=False)
-        self._rests_until = self._next_log_at = 0.0
+        self._rests_until = self._avoided_until = self._avoid_seconds = self._next_log_at = 0.0
 
     @property
     def is_resting(self) -> bool:
         """On any thread."""
         return time.monotonic() < self._rests_until
+
+    @property
+    def is_avoided(self) -> bool:
+        return self.is_resting or time.monotonic() < self._avoided_until
 
     @property
     def is_in_use(self) -> bool:
@@ -97,9 +108,14 @@ class Peer:
             async for data in wire.read_records(chunks, cache.identity, keys, cache.block_bytes):
                 cache.received_bytes.inc(len(data))
                 yield data
+        self._avoided_until = self._avoid_seconds = 0
 
     async def prefill(
-        self, cache: SharedCache, request: GenerationRequest, headers: Mapping[str, str]
+        self,
+        cache: SharedCache,
+        request: GenerationRequest,
+        headers: Mapping[str, str],
+        seconds: float | None,
     ) -> dict[int, int]:
         """Has it compute the prompts. Returns how many tokens of each it had cached, by index."""
 
@@ -110,20 +126,24 @@ class Peer:
                 return {d.index: d.prompt.num_cached_tokens async for d in deltas if d.prompt}
 
         async with self._call(cache):
-            return await self._while_alive(run())
+            try:
+                async with asyncio.timeout(seconds):
+                    return await self._while_alive(run())
+            except TimeoutError:
+                raise LateError(f"it did not compute a prompt within {seconds:.0f} s") from None
 
-    async def hand_over(self, cache: SharedCache, own_url: str, prefix: Prefix) -> bool:
-        """Returns, once it has pulled the prefix, whether it has room for more."""
+    async def hand_over(
+        self, cache: SharedCache, own_url: str, prefixes: Sequence[Prefix], is_last: bool
+    ) -> int:
+        """Returns, once it has pulled them, for how many of the first it had room."""
+        now = time.monotonic()
+        handed = [wire.HandedPrefix(each.contents, max(now - each.used_at, 0)) for each in prefixes]
         query = wire.HandoverQuery(
-            own_url,
-            prefix.contents[: wire.MAX_BLOCKS],
-            max(time.monotonic() - prefix.used_at, 0),
-            identity=cache.identity,
-            version=wire.FORMAT_VERSION,
+            own_url, handed, is_last, identity=cache.identity, version=wire.FORMAT_VERSION
         )
         async with self._call(cache):
             path = kv_transfer.HANDOVER_PATH
-            return await self._while_alive(self._connection.fetch_json(path, bool, query, NO_LIMIT))
+            return await self._while_alive(self._connection.fetch_json(path, int, query, NO_LIMIT))
 
     @asynccontextmanager
     async def _call(self, cache: SharedCache) -> AsyncIterator[None]:
@@ -135,13 +155,21 @@ class Peer:
             yield
         except StokerError as error:
             cache.failures.inc()
-            now = time.monotonic()
-            if isinstance(error, WorkerTimeoutError | wire.DamagedBlockError):
-                self._rests_until = now + _REST_SECONDS
-            if now >= self._next_log_at:
-                self._next_log_at = now + _LOG_SECONDS
-                logger.warning("No KV blocks move between this worker and %s: %s", self.url, error)
+            self._note_failure(error)
             raise
+
+    def _note_failure(self, error: StokerError) -> None:
+        now = time.monotonic()
+        if isinstance(error, WorkerTimeoutError | wire.DamagedBlockError):
+            self._rests_until = now + _REST_SECONDS
+        is_reachable = isinstance(error, WorkerFullError | RequestError | LateError)
+        if not is_reachable and now >= self._avoided_until:  # a burst's failures count as one
+            seconds = max(2 * self._avoid_seconds, _FIRST_AVOID_SECONDS)
+            self._avoid_seconds = min(seconds, _MAX_AVOID_SECONDS)
+            self._avoided_until = now + self._avoid_seconds
+        if now >= self._next_log_at:
+            self._next_log_at = now + _LOG_SECONDS
+            logger.warning("No KV blocks move between this worker and %s: %s", self.url, error)
 
     async def _in_time(self, step: Awaitable[T], deadline: float) -> T:
         try:

@@ -29,7 +29,7 @@ from stoker.utils.lanes import off_loop_if_large
 # The router's plan for the request at hand.
 current_plan: ContextVar[TransferPlan] = ContextVar("kv_plan", default=TransferPlan())  # noqa: B039
 
-DONOR_SECONDS = 3  # for which a worker that hands its cache over is asked, after its last word
+_DONOR_SECONDS = 3  # for which a worker that hands its cache over is asked, after its last word
 
 _FORGET_SECONDS = 600  # after which an unused peer's connections are closed
 
@@ -47,7 +47,7 @@ class FleetPeers:
         if config.worker_ca_certs is not None:
             self._tls = worker_tls_context(config.worker_ca_certs)
         self._peers: dict[str, Peer] = {}
-        self._donors: dict[Peer, tuple[bytes, float]] = {}  # an identity, and until when
+        self._donors: dict[tuple[Peer, bytes], float] = {}  # until when, for each identity
 
     def peer(self, url: str) -> Peer:
         if url not in self._peers:
@@ -58,9 +58,13 @@ class FleetPeers:
         for peer in self._peers.values():
             peer.end_rest()
 
-    def note_donor(self, peer: Peer, cache: SharedCache) -> None:
+    @property
+    def avoided(self) -> tuple[str, ...]:
+        return tuple(url for url, peer in self._peers.items() if peer.is_avoided)
+
+    def note_donor(self, peer: Peer, cache: SharedCache, has_left: bool = False) -> None:
         """Routers have dropped a draining worker, though it has blocks that no other has yet."""
-        self._donors[peer] = cache.identity, time.monotonic() + DONOR_SECONDS
+        self._donors[peer, cache.identity] = 0 if has_left else time.monotonic() + _DONOR_SECONDS
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -80,11 +84,11 @@ class FleetPeers:
         offers: ExitStack,
     ) -> Coroutine[Any, Any, None] | None:
         plan, now = current_plan.get(), time.monotonic()
-        self._donors = {peer: entry for peer, entry in self._donors.items() if entry[1] > now}
         for sequence in (sequences := list(sequences)):
             sequence.num_reused_tokens = plan.num_reused_tokens
+        self._donors = {donor: until for donor, until in self._donors.items() if until > now}
         sources = [self.peer(url) for url in plan.sources]
-        sources += (peer for peer, (own, _) in self._donors.items() if own == cache.identity)
+        sources += (peer for peer, own in self._donors if own == cache.identity)
         if not (sources or plan.prefiller):
             return None
         return self._search(cache, request, sequences, offers, plan, sources)
@@ -134,12 +138,19 @@ class FleetPeers:
         else:
             prompts = [TokenPrompt(list(each.token_ids)) for each in firsts]
             prefill = GenerationRequest(prompts, request.params, request.model, request.cache_salt)
+        # A keep_alive of 0 would unload its model before the pull.
+        keep_alive = request.keep_alive or None
         prefill = msgspec.structs.replace(
-            prefill, params=SamplingParams(max_tokens=1), priority=request.priority
+            prefill,
+            params=SamplingParams(max_tokens=1),
+            priority=request.priority,
+            keep_alive=keep_alive,
         )
         its_plan = TransferPlan(plan.prefiller_sources, num_reused_tokens=plan.num_reused_tokens)
         own_plan = signed_header(self.fleet_key, its_plan)
-        num_cached = await peer.prefill(cache, prefill, {PLAN_HEADER: own_plan})
+        num_cached = await peer.prefill(
+            cache, prefill, {PLAN_HEADER: own_plan}, plan.prefill_seconds
+        )
         cache.remote_prefills.inc()
         for index, sequence in enumerate(firsts):
             sequence.max_cached_tokens = num_cached.get(index)

@@ -13,7 +13,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from stoker.protocol import kv_transfer
-from stoker.protocol.errors import ForbiddenError, RequestError
+from stoker.protocol.errors import ForbiddenError, OverloadedError, RequestError
 from stoker.protocol.kv_transfer import Heirs, TransferPlan, read_signed_header
 from stoker.runtime.generation.shared_cache import SharedCache
 from stoker.server.errors import error_response
@@ -28,6 +28,7 @@ Query = TypeVar("Query", wire.LookupQuery, wire.BlocksQuery, wire.HandoverQuery)
 
 # Each sender holds one read at a time, and each heir one piece, so these bound the memory.
 _MAX_SENDERS, _MAX_INHERITING = 8, 2
+_SLOT_SECONDS = 1  # that a peer may wait to be one of them, so as not to take this one for silent
 _READ_BYTES = 2**22
 
 
@@ -97,9 +98,16 @@ def transfer_routes(
                     return
 
         async def run(respond: Respond) -> None:
-            with suppress(TimeoutError):  # the other has given up by then, or is frozen
-                async with asyncio.timeout(2 * FETCH_SECONDS), senders:
-                    await respond(EventStream(records(), "application/octet-stream"))
+            try:
+                await asyncio.wait_for(senders.acquire(), _SLOT_SECONDS)
+            except TimeoutError:
+                raise OverloadedError(f"it is sending to {_MAX_SENDERS} others") from None
+            try:
+                with suppress(TimeoutError):  # the other has given up by then, or is frozen
+                    async with asyncio.timeout(2 * FETCH_SECONDS):
+                        await respond(EventStream(records(), "application/octet-stream"))
+            finally:
+                senders.release()
 
         return CancellableResponse(run)
 
@@ -109,7 +117,7 @@ def transfer_routes(
         query, cache = await read(request, wire.HandoverQuery)
 
         async def run(respond: Respond) -> None:
-            async with inheriting if query.contents else nullcontext():
+            async with inheriting if query.prefixes else nullcontext():
                 await respond(json_response(await inherit(peers, cache, query)))
 
         return CancellableResponse(run)

@@ -42,12 +42,21 @@ class BlocksQuery(_Query, frozen=True):
     keys: Annotated[list[tuple[CacheGroup, _Hash]], msgspec.Meta(max_length=MAX_BLOCKS)]
 
 
+class HandedPrefix(msgspec.Struct, frozen=True):
+    contents: list[BlockContent]
+    idle_seconds: Annotated[float, msgspec.Meta(ge=0)]
+
+
 class HandoverQuery(_Query, frozen=True):
-    """Asks a worker to pull a prefix. The answer says whether it has room for more."""
+    """Asks a worker to pull prefixes. The answer is for how many of the first it had room."""
 
     donor: str  # a URL
-    contents: Annotated[list[BlockContent], msgspec.Meta(max_length=MAX_BLOCKS)]
-    idle_seconds: Annotated[float, msgspec.Meta(ge=0)]
+    prefixes: list[HandedPrefix]
+    is_last: bool = False  # the donor is about to exit
+
+    def __post_init__(self) -> None:
+        if sum(len(each.contents) for each in self.prefixes) > MAX_BLOCKS:
+            raise ValueError(f"the prefixes have more than {MAX_BLOCKS} blocks")
 
 
 class DamagedBlockError(StokerError):

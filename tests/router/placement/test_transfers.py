@@ -102,8 +102,11 @@ def test_only_what_is_long_and_cached_nowhere_goes_to_a_prefill_worker():
     fleet.announce(1, PREFIX)
     assert fleet.serve(text(3, 128)).plan == TransferPlan()
     assert fleet.serve(PROMPT).plan.prefiller is None
-    lease = place_on(fleet, 1, PREFIX + text(4, 500))
-    assert lease.plan == TransferPlan((), "w0", ("w1",), 2048)
+    assert place_on(fleet, 1, PREFIX + text(20, 500)).plan.prefiller is None  # none is eligible
+    eligible = dict.fromkeys(fleet.targets[:2], (PromptKeys(PREFIX + text(4, 500)),))
+    plan = fleet.balancer.place(eligible, RequestInfo(), fleet.now).plan
+    assert plan == TransferPlan((), "w0", ("w1",), 2048, plan.prefill_seconds)
+    assert 30 < plan.prefill_seconds < 120
     assert fleet.place(text(5, 500), reads_cache=False).plan.prefiller is None
     assert {fleet.place(text(number, 500)).target.rank for number in range(6, 16)} == {1, 2}
 
@@ -118,7 +121,22 @@ def test_only_what_is_long_and_cached_nowhere_goes_to_a_prefill_worker():
     ],
 )
 def test_a_fleet_that_lacks_a_role(roles, prefiller):
-    assert place_on(moving(*roles), 0).plan.prefiller == prefiller
+    lease = moving(*roles).place(PROMPT)
+    assert (lease.target.rank, lease.plan.prefiller) == (0, prefiller)
+
+
+def test_a_prefill_worker_with_a_long_queue_is_passed_over():
+    fleet = moving("prefill", "decode")
+    plans = [fleet.place(text(number, 2000)).plan for number in range(1, 5)]
+    assert [each.prefiller for each in plans] == ["w0", "w0", None, "w0"]
+
+
+def test_a_peer_that_a_worker_cannot_reach_is_not_counted_on():
+    fleet = moving("prefill", "decode")
+    fleet.announce(0, PREFIX)
+    fleet.targets[1].transfer = TransferStatus("weights", "decode", avoided=("w0",))
+    lease = fleet.place(PROMPT)
+    assert (lease.plan, lease.matched) == (TransferPlan(), 0)
 
 
 @pytest.mark.parametrize("is_answered", [True, False])

@@ -23,6 +23,7 @@ class BlockPool:
         # A stack: reusing the latest block first leaves memory that is not needed untouched.
         self._empty = list(reversed(range(num_blocks)))
         self._idle = IdleBlocks()
+        self.used_at, self.backdate = self._idle.used_at, self._idle.backdate
         self._reused: set[int] = set()  # a cached block's parent is among them if it is
         self._block_of_hash: dict[bytes, int] = {}
         # In the order of storing. A full-attention block is evicted after all that continue it,

@@ -116,42 +116,52 @@ class BlockExchange:
         """
         return _prefixes([pool.by_recency() for pool in self._pools.values()])
 
-    def adopt(self, prefix: Prefix, blocks: Mapping[BlockKey, Bytes]) -> bool:
-        """Caches those blocks of the prefix, evicting only what was used before it. Between steps.
+    def adopt(self, prefixes: Sequence[Prefix], blocks: Mapping[BlockKey, Bytes]) -> int:
+        """Caches those of their blocks that are given. They keep the times of their last use, and
+        evict only what was used before. The hottest must come first. Between steps.
 
-        Returns whether there was room for the full-attention ones, without which none is of use.
+        Returns for how many of the first prefixes there was room.
         """
-        held: dict[CacheGroup, list[int]] = {group: [] for group in self._pools}
-        has_room = True
+        # Each block that is held meanwhile, after its parent, with the time of its last use.
+        held: dict[CacheGroup, dict[int, float]] = {group: {} for group in self._pools}
+        refused = (at for at, each in enumerate(prefixes) if not self._adopt(each, blocks, held))
+        count = next(refused, len(prefixes))
+        for group, times in held.items():
+            self._pools[group].release(list(times))
+            self._pools[group].backdate(times)
+        return count
+
+    def _adopt(
+        self,
+        prefix: Prefix,
+        blocks: Mapping[BlockKey, Bytes],
+        held: dict[CacheGroup, dict[int, float]],
+    ) -> bool:
+        """Whether there was room for the full-attention blocks, without which none is of use."""
         for content in prefix.contents:
-            pool = self._pools[content.group]
+            pool, times = self._pools[content.group], held[content.group]
             if (block := pool.find(content.block_hash)) is not None:
-                pool.hold([block])
+                if block not in times:
+                    times[block] = max(pool.used_at(block), prefix.used_at)
+                    pool.hold([block])
             elif content.key in blocks and pool.has_room_for(prefix.used_at):
                 (block,) = pool.allocate(1)
                 if len(data := blocks[content.key]):
                     self._storage.write_block(content.group, block, data)
-                pool.publish(block, content)
+                times[pool.publish(block, content)] = prefix.used_at
             elif content.group is CacheGroup.FULL:
-                has_room = content.key not in blocks
-                break
-            else:
-                continue
-            held[content.group].append(block)
-        for group, own in held.items():
-            self._pools[group].release(own)
-        return has_room
+                return content.key not in blocks
+        return True
 
 
 def _prefixes(pools: Sequence[list[CachedBlock]]) -> Iterator[Prefix]:
     full, *others = pools
     by_hash = {content.block_hash: content for content, _ in full}
     parents = {content.parent_hash for content, _ in full}
-    beside: defaultdict[bytes, list[BlockContent]] = defaultdict(list)
+    beside: defaultdict[bytes, list[CachedBlock]] = defaultdict(list)
     for blocks in others:
-        for content, used_at in blocks:
-            if used_at > -math.inf:  # else it is at no resume point
-                beside[content.block_hash].append(content)
+        for block in blocks:
+            beside[block[0].block_hash].append(block)
     for last, used_at in full:
         if last.block_hash in parents:
             continue
@@ -161,4 +171,7 @@ def _prefixes(pools: Sequence[list[CachedBlock]]) -> Iterator[Prefix]:
         if chain[-1].parent_hash is None:
             # The nearest to its end first, since those pools are small.
             rest = [each for content in chain for each in beside.get(content.block_hash, ())]
-            yield Prefix([*reversed(chain), *rest], used_at)
+            # Those at resume points, and the last state, from which a stream can go on.
+            state = next((each for each, _ in rest if each.group is CacheGroup.STATE), None)
+            kept = (each for each, at in rest if at > -math.inf or each is state)
+            yield Prefix([*reversed(chain), *kept], used_at)

@@ -3,8 +3,9 @@
 import heapq
 import math
 import time
+from bisect import bisect_left
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 # Most prompts are never continued, but one that has come back tends to come back again. So its
@@ -52,6 +53,22 @@ class IdleBlocks:
         self._reused.pop(block, None)
         self._new[block] = _NEVER
         self._new.move_to_end(block, last=False)
+
+    def used_at(self, block: int) -> float:
+        """By time.monotonic. -inf if it is not idle."""
+        return self._new.get(block, self._reused.get(block, _NEVER)).seconds
+
+    def backdate(self, times: Mapping[int, float]) -> None:
+        """Moves blocks to where they would be, had they been added at those earlier times."""
+        queues = self._new, self._reused
+        others = sorted(use for each in queues for block, use in each.items() if block not in times)
+        others.append(_LastUse(math.inf, self.num_allocated))
+        for queue in queues:
+            for block in times.keys() & queue.keys():
+                later = others[bisect_left(others, (times[block],))]
+                queue[block] = _LastUse(times[block], later.num_allocated)
+            for block in sorted(queue, key=lambda block: queue[block].seconds):
+                queue.move_to_end(block)
 
     def discard(self, block: int) -> None:
         if self._new.pop(block, None) is None:

@@ -70,6 +70,9 @@ class KVCacheManager:
         """A hit that the connectors make longer than the one in memory."""
         if not self._sources or time.monotonic() < self._paused_until:
             return None
+        load = self._loading.load if self._loading else None
+        if load and load.is_stalled and hit.first_miss not in load.hashes:
+            return None  # one slow peer must not hold up every other prefix
         longer = self.prefix_cache.find(sequence, self._sources)
         return longer if longer.length > hit.length else None
 
@@ -127,7 +130,9 @@ class KVCacheManager:
         """
         assert self._loading is not None
         sequence, load, checkpoints = self._loading
-        filled = load.advance()
+        was_stalled, filled = load.is_stalled, load.advance()
+        if load.is_stalled and not was_stalled:
+            self.load_waiters.clear()
         for table, at, content in filled:
             table[at] = self.pools[content.group].publish(table[at], content)
         if load.is_complete:

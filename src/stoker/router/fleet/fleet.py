@@ -197,6 +197,7 @@ class Fleet:
 
     def _on_new_models(self, worker: Worker) -> None:
         self._warn_of_other_weights(worker)
+        self._warn_of_other_identities(worker)
         # In a rolling restart the next is stopped at once, and in a small fleet has no other heir.
         if len(self) <= 2 * MAX_HEIRS and any(target.transfer for target in worker.targets):
             self._context.heirs.refresh()
@@ -215,6 +216,19 @@ class Fleet:
                         *(name, worker.url, card.weights, peer.url, theirs.weights),
                     )
                     break
+
+    def _warn_of_other_identities(self, worker: Worker) -> None:
+        def identities(each: Worker) -> dict[str, str]:
+            targets = ((served.names[0], served.targets[0]) for served in each.served_models)
+            return {name: target.transfer.identity for name, target in targets if target.transfer}
+
+        for name, own in identities(worker).items():
+            if peer := next((p for p in self if identities(p).get(name, own) != own), None):
+                logger.warning(
+                    "No KV blocks of %r move between %s and %s, whose weights, back ends, cache "
+                    "formats or context lengths differ",
+                    *(name, worker.url, peer.url),
+                )
 
     def _dismiss(self, worker: Worker) -> bool:
         """Undoes a join. Returns whether the worker was removed: one that is also listed stays."""

@@ -17,6 +17,12 @@ from stoker.router.placement.target import Target
 
 # The prompts of a fleet whose blocks move are remembered coarsely, for longer than they are cached.
 _HISTORY_BLOCK_SIZE, _HISTORY_TOKENS = 512, 2**26
+# A prefill worker whose queue is longer than the answering worker's by this much is passed over.
+_PREFILL_WAIT_SECONDS = 30
+# It may then take that long, and this many times what is expected, before it is given up on.
+_PREFILL_PATIENCE = 4
+_DOUBLING_TOKENS = 4096  # the depth at which attention about doubles a token's cost
+_UNTIMED_SECONDS = 0.01  # for a token, before any prefill has been timed
 
 
 class Balancer:
@@ -36,15 +42,19 @@ class Balancer:
     def place(
         self, prompts: Prompts, info: RequestInfo, now: float, others: Prompts | None = None
     ) -> Lease:
-        """`prompts` has the eligible targets. `others` can still send blocks, or compute them."""
+        """`prompts` has the eligible targets. `others` can still send blocks."""
         matches = Matches(self._index, {**(others or {}), **prompts}, info.reads_cache, now)
         speeds = PrefillSpeeds(matches.prompts, now)
         decoders = [each for each in prompts if each.role != "prefill"] or list(prompts)
         best, make_lease = self._choose(decoders, matches, speeds, now)
         prefill = None
-        if info.reads_cache and (prefillers := self._prefillers(best, matches)):
+        if info.reads_cache and (prefillers := self._prefillers(best, prompts, matches, speeds)):
             prefill = self._choose(prefillers, matches, speeds, now)[1](RequestInfo(1, 0), None)
         lease = make_lease(info, prefill)
+        if prefill is not None:
+            depth = 1 + prefill.num_tokens / _DOUBLING_TOKENS
+            expected = _backlog_seconds(prefill.target, speeds) * depth
+            lease.prefill_seconds = round(_PREFILL_WAIT_SECONDS + _PREFILL_PATIENCE * expected)
         if best.target.transfer:
             lease.num_reused_tokens = self._remember(prompts[best.target], lease.matched, now)
         return lease
@@ -56,21 +66,28 @@ class Balancer:
             self._history.add(prompt, 0, now)
         return max(seen, matched) if len(prompts) == 1 else seen
 
-    def _prefillers(self, best: Candidate, matches: Matches) -> list[Target]:
+    def _prefillers(
+        self, best: Candidate, eligible: Prompts, matches: Matches, speeds: PrefillSpeeds
+    ) -> list[Target]:
         """Those that may compute the prompt for the chosen target. None, if it is to do so."""
         target = best.target
-        if target.transfer is None or target.role == "prefill":
+        if (own := target.transfer) is None or target.role == "prefill":
             return []
         # A prompt that it is only about to have may be waiting for a prefill worker itself.
         at_hand = sum(matches.held[target]) + best.move.num_pulled
         if best.num_tokens - at_hand <= self._max_local_prefill_tokens:
             return []
-        identity = target.transfer.identity
+        longest_wait = _PREFILL_WAIT_SECONDS + _backlog_seconds(target, speeds)
         peers = [
-            each for each in matches.held if each.transfer and each.transfer.identity == identity
+            each
+            for each in eligible
+            if each.transfer
+            and each.transfer.identity == own.identity
+            and each.url not in own.avoided
+            and _backlog_seconds(each, speeds) <= longest_wait
         ]
-        if own := [each for each in peers if each.role == "prefill"]:
-            return own
+        if prefillers := [each for each in peers if each.role == "prefill"]:
+            return prefillers
         return [each for each in peers if each.role == "both"] if target.role == "decode" else []
 
     def _choose(
@@ -96,6 +113,10 @@ class Balancer:
         self._sharers[prefix] -= 1
         if not self._sharers[prefix]:
             del self._sharers[prefix]
+
+
+def _backlog_seconds(target: Target, speeds: PrefillSpeeds) -> float:
+    return target.load.prefill_tokens * (speeds.seconds_per_token(target) or _UNTIMED_SECONDS)
 
 
 def _count_inflow(candidates: Sequence[Candidate], best: Candidate, context: PolicyContext) -> None:

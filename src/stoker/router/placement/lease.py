@@ -40,7 +40,9 @@ class Lease:
         self.num_tokens = candidate.num_tokens
         self.move = candidate.move
         self.prefill = prefill
-        self.num_reused_tokens = 0  # as in a `TransferPlan`
+        # As in a `TransferPlan`.
+        self.num_reused_tokens = 0
+        self.prefill_seconds: float | None = None
         # Expected to be cached: on the target, or on one that it pulls from.
         self.matched: int = prefill.matched if prefill else candidate.matched + self.move.num_tokens
         self._prompts = prompts
@@ -60,7 +62,11 @@ class Lease:
         if (prefill := self.prefill) is None:
             return TransferPlan(sources, num_reused_tokens=self.num_reused_tokens)
         return TransferPlan(
-            sources, prefill.target.url, prefill.plan.sources, self.num_reused_tokens
+            sources,
+            prefill.target.url,
+            prefill.plan.sources,
+            self.num_reused_tokens,
+            self.prefill_seconds,
         )
 
     def end_prefill(self, now: float, *, is_timed: bool = True) -> None:

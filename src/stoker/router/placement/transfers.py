@@ -65,7 +65,8 @@ def plan_move(
     sources: dict[Target, None] = {}
     num_pulled = num_tokens = num_too_soon = 0
     for index, count in enumerate(held):
-        if (holder := holders.get((own.identity, index))) is None:
+        holder = holders.get((own.identity, index))
+        if holder is None or holder.target.url in own.avoided:
             continue
         num_too_soon += holder.num_expected - max(holder.num_tokens, matched[index])
         if holder.num_tokens > count:

@@ -14,11 +14,14 @@ from stoker.engine.kv_cache.changes import BlockKey
 from stoker.engine.kv_cache.connectors.peers import PeerConnector, PullSpeed
 from stoker.engine.kv_cache.exchange import Prefix
 from stoker.protocol.arrays import Bytes
+from stoker.protocol.errors import UnavailableError
 from stoker.protocol.kv_transfer import TransferStatus, WorkerRole
 from stoker.protocol.request import GenerationRequest
 from stoker.runtime.metric_families import ModelSeries
 
 T = TypeVar("T")
+
+_POLL_SECONDS = 0.1  # between looks at whether the model thread has dropped the model
 
 
 class Peers(Protocol):
@@ -26,6 +29,10 @@ class Peers(Protocol):
 
     @property
     def role(self) -> WorkerRole: ...
+
+    @property
+    def avoided(self) -> tuple[str, ...]:
+        """As in a `TransferStatus`."""
 
     def search(
         self,
@@ -63,10 +70,15 @@ class SharedCache:
         self._between_steps = between_steps
         self._announce = announce
         self._speed = PullSpeed()
+        self._is_closed = False
 
-    def status(self, role: WorkerRole) -> TransferStatus:
+    def close(self) -> None:
+        """When its model takes no more steps. On any thread."""
+        self._is_closed = True
+
+    def status(self, peers: Peers) -> TransferStatus:
         speed = self._speed.seconds_per_token(time.monotonic())
-        return TransferStatus(self.identity.hex(), role, speed)
+        return TransferStatus(self.identity.hex(), peers.role, speed, peers.avoided)
 
     def record_pull(self, num_tokens: int, seconds: float) -> None:
         self._speed.record(num_tokens, seconds, time.monotonic())
@@ -101,18 +113,18 @@ class SharedCache:
     async def hot_prefixes(self) -> Iterator[Prefix]:
         return await self._on_model_thread(self._exchange.hot_prefixes)
 
-    async def adopt(self, prefix: Prefix, blocks: Mapping[BlockKey, Bytes]) -> bool:
+    async def adopt(self, prefixes: Sequence[Prefix], blocks: Mapping[BlockKey, Bytes]) -> int:
         """As `BlockExchange.adopt`."""
 
-        def adopt() -> bool:
-            has_room = self._exchange.adopt(prefix, blocks)
+        def adopt() -> int:
+            count = self._exchange.adopt(prefixes, blocks)
             self._announce()
-            return has_room
+            return count
 
         return await self._on_model_thread(adopt)
 
     async def _on_model_thread(self, work: Callable[[], T]) -> T:
-        """It never returns if the model has died or been unloaded, so callers need a deadline."""
+        """Raises UnavailableError if the model has died or been unloaded."""
         result: Future[T] = Future()
 
         def run() -> None:
@@ -120,4 +132,11 @@ class SharedCache:
                 result.set_result(work())
 
         self._between_steps(run)
-        return await asyncio.wrap_future(result)
+        waiting = asyncio.wrap_future(result)
+        try:
+            while not (await asyncio.wait([waiting], timeout=_POLL_SECONDS))[0]:
+                if self._is_closed:
+                    raise UnavailableError("the model is no longer loaded")
+            return waiting.result()
+        finally:
+            waiting.cancel()

@@ -148,6 +148,8 @@ class LLMWorker(ModelWorker):
 
     def close(self, cause: str = "the server is shutting down") -> None:
         super().close(cause)
+        if self.shared_cache:
+            self.shared_cache.close()
         self._on_loop(self.end_kv_events)
 
     async def status(self) -> WorkerStatus:
@@ -163,7 +165,7 @@ class LLMWorker(ModelWorker):
             hash_scheme=HASH_SCHEME if self._shares_events else "",
             tokenizer=self.renderer.fingerprint,
             load_id=self._load_id,
-            transfer=cache.status(self._peers.role) if cache and self._peers else None,
+            transfer=cache.status(self._peers) if cache and self._peers else None,
         )
 
     def kv_events(self) -> AsyncGenerator[bytes, None]:

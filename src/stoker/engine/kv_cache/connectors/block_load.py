@@ -16,6 +16,7 @@ from stoker.protocol.errors import first_line
 # is being fetched meanwhile.
 STEP_BYTES = 2**25
 PIECE_SECONDS = 10  # the longest wait for those bytes
+_STALL_SECONDS = 2  # of that wait, after which other sequences do not queue behind it
 # Writing mostly waits for pages of the cache that have never been touched. Each thread takes a run
 # of neighbours, so that they seldom wait for the same huge page.
 _NUM_WRITERS = 4
@@ -39,11 +40,13 @@ class BlockLoad:
         """Each block comes from the first of `sources` that has it."""
         self.has_failed = False
         self.fault: str | None = None  # why the connector itself failed, unless it was only a miss
+        self.is_stalled = False
+        self.hashes = {block.content.block_hash for block in blocks}
         self._sources = sources
         self._storage = storage
         self._unasked = deque(blocks)
         self._pieces = deque([self._fetch_piece(), self._fetch_piece()])
-        self._due_at = time.monotonic() + PIECE_SECONDS
+        self._waiting_since = time.monotonic()
 
     @property
     def is_complete(self) -> bool:
@@ -52,10 +55,12 @@ class BlockLoad:
     def advance(self) -> list[EmptyBlock]:
         """Writes the next piece if it has come, up to a lost block. Returns the blocks filled."""
         if not all(future.done() for _, future in self._pieces[0]):
-            if time.monotonic() > self._due_at:
+            waited = time.monotonic() - self._waiting_since
+            self.is_stalled = waited > _STALL_SECONDS
+            if waited > PIECE_SECONDS:
                 self.has_failed, self.fault = True, f"no answer in {PIECE_SECONDS} s"
             return []
-        self._due_at = time.monotonic() + PIECE_SECONDS
+        self._waiting_since, self.is_stalled = time.monotonic(), False
         fetched = []
         for block, future in self._pieces.popleft():
             try:
