@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from stoker import SamplingParams
 
@@ -44,9 +44,18 @@ class OperationLog(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        tensors = tree_leaves((args, kwargs, result))
-        self.calls[str(func), *(each.shape for each in tensors if torch.is_tensor(each))] += 1
+        tensors = tensors_in([*args, *(kwargs or {}).values(), result])
+        self.calls[func.__name__, *(each.shape for each in tensors)] += 1
         return result
+
+
+def tensors_in(values):
+    """Several times quicker than `tree_leaves`."""
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(value)
 
 
 class FakeCudaGraph(TorchDispatchMode):

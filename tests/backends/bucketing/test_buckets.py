@@ -1,5 +1,5 @@
 import json
-from itertools import combinations
+from itertools import combinations, product
 
 import pytest
 from hypothesis import given, settings
@@ -9,7 +9,7 @@ from support.server import error_line, run_stoker
 from stoker import StokerError
 from stoker.backends.bucketing import fitting, ranges
 from stoker.backends.bucketing.calls import plan_calls
-from stoker.backends.bucketing.files import parse_buckets
+from stoker.backends.bucketing.files import format_buckets, parse_buckets
 from stoker.backends.bucketing.shapes import Bucket, Buckets, Limits
 from stoker.backends.bucketing.strategies import BucketSettings
 
@@ -94,6 +94,27 @@ def test_every_step_within_the_limits_has_its_buckets(step, strategy, from_file)
         assert max(lengths[i] for i in members) <= bucket.query
         blocks = [pasts[i] // size for i in members]
         assert (max(blocks) if bucket.query > 1 else sum(blocks) + len(blocks)) <= bucket.blocks
+
+
+@pytest.mark.parametrize("strategy", ["compact", "exp", "lin", "pad"])
+def test_every_short_context_has_buckets_that_can_run_and_be_printed(strategy):
+    for length, (seqs, budget) in product(range(1, 18), [(1, 1), (1, 2), (3, 1), (2, 64)]):
+        limits = Limits(
+            max_num_seqs=seqs,
+            max_num_batched_tokens=budget,
+            max_model_len=length,
+            block_size=4,
+            num_blocks=-(-length // 4),
+        )
+        buckets = BucketSettings(strategy).buckets(limits)
+        # A prompt bucket of one token would be run as a decode bucket without blocks.
+        assert all(each.query > 1 for each in buckets.prompt)
+        assert all(each.blocks for each in buckets.decode)
+        listed = (*buckets.prompt, *buckets.decode)
+        reread = parse_buckets(format_buckets(str(tuple(each)) for each in listed), "printed")
+        assert BucketSettings(strategy, tuple(reread)).buckets(limits).prompt == buckets.prompt
+        for count in range(1, min(budget, length) + 1):
+            assert plan_calls(buckets, [length - count], [count])
 
 
 def test_a_file_multiplies_out_as_an_editor_saves_it(tmp_path):

@@ -78,7 +78,7 @@ class Buckets:
             each
             for each in prompt
             if each.batch * each.query <= budget
-            and each.query <= limits.max_model_len
+            and 1 < each.query <= limits.max_model_len
             and each.blocks <= -(-(limits.max_model_len - 1) // limits.block_size)
         }
         decodes = {
@@ -86,10 +86,10 @@ class Buckets:
             for each in decode
             if each.batch <= each.blocks
         }
-        for found, largest in (
-            (prompts, Bucket(1, limits.max_query, limits.max_context)),
-            (decodes, Bucket(limits.max_batch, 1, limits.max_decode_blocks)),
-        ):
+        needed = [(decodes, Bucket(limits.max_batch, 1, limits.max_decode_blocks))]
+        if limits.max_query > 1:  # a chunk of one token is decoded
+            needed.append((prompts, Bucket(1, limits.max_query, limits.max_context)))
+        for found, largest in needed:
             if not any(each.holds(largest) for each in found):
                 found.add(largest)
 

@@ -112,12 +112,14 @@ def attend_prompt(
     chosen: Tensor | None = None,  # [batch, query, keys]
 ) -> None:
     blocks, shape = tables.flatten(), (len(keys), len(tables), -1, queries.shape[2])
-    k = keys.index_select(1, blocks).transpose(2, 3).reshape(shape).transpose(0, 1)
+    # Copied even where one block could be a view: fused attention needs a key's values side by
+    # side, and Inductor fails on the unfused form.
+    k = keys.index_select(1, blocks).transpose(2, 3).contiguous().view(shape).transpose(0, 1)
     v = values.index_select(1, blocks).reshape(shape).transpose(0, 1)
     distances = positions[:, None, :, None] - torch.arange(k.shape[2], device=k.device)
     q, mask = queries[rows].transpose(1, 2), _visible(distances, window)
     if lookaheads is not None:
-        mask = mask | ((distances < 0) & (-distances <= lookaheads[:, None, :, None]))
+        mask = mask | ((distances < 0) & (distances + lookaheads[:, None, :, None] >= 0))
     if chosen is not None:
         mask = mask & chosen[:, None]
     if sinks is not None:
@@ -134,7 +136,7 @@ def _with_sink(
     k, v = (functional.pad(each, (0, _SINK_COLUMNS, 0, 1)) for each in (k, v))
     q[..., -1] = products[:, None]
     k[:, :, -1, -1] = 1
-    return q, k, v, functional.pad(mask, (0, 1), value=True)
+    return q, k, v, torch.cat([mask, torch.ones_like(mask[..., :1])], -1)
 
 
 def attend_decode(
