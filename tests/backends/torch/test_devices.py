@@ -1,8 +1,5 @@
 """Choosing a device, and each one's own code against a stand-in for its library."""
 
-import sys
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 import torch
@@ -103,29 +100,10 @@ def test_a_cuda_graph_is_captured_once_and_replayed_on_new_inputs(monkeypatch, o
 
 
 @pytest.mark.parametrize("is_lazy", [False, True])
-def test_gaudi_compiles_with_its_back_end_or_wraps_graphs(
-    tiny_llama, monkeypatch, on_the_cpu, tmp_path, is_lazy
-):
-    calls = []
-
-    def noting(name):
-        return lambda given=None, **options: calls.append(options.get("backend", name)) or given
-
-    hpu = fake_accelerator()
-    hpu.wrap_in_hpu_graph = noting("graph")
-    metric = SimpleNamespace(stats=lambda: [("TotalNumber", 7)])
-    modules = {
-        "hpu": hpu,
-        "hpu.metrics": SimpleNamespace(metric_global=lambda name: metric),
-        "core": SimpleNamespace(mark_step=noting("mark_step")),
-        "utils.internal": SimpleNamespace(is_lazy=lambda: is_lazy),
-    }
-    for name, module in modules.items():
-        monkeypatch.setitem(sys.modules, f"habana_frameworks.torch.{name}", module)
-    monkeypatch.setattr(torch, "compile", noting("compile"))
-    monkeypatch.setenv("PT_HPU_RECIPE_CACHE_CONFIG", str(tmp_path))
+def test_gaudi_compiles_with_its_back_end_or_wraps_graphs(tiny_llama, gaudi, is_lazy):
+    gaudi.is_lazy = is_lazy
     backend = open_backend(tiny_llama, device="hpu", dtype="f32")
     backend.warm_up()
     assert error_against_transformers(backend, tiny_llama) < 1e-4
-    assert set(calls) == ({"graph", "mark_step"} if is_lazy else {"hpu_backend"})
+    assert set(gaudi.calls) == ({"graph", "mark_step"} if is_lazy else {"hpu_backend"})
     assert (backend.block_size, backend.counters().compilations) == (128, 7)

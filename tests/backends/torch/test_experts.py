@@ -19,7 +19,7 @@ def test_only_the_chosen_experts_are_read(way, num_tokens):
     class Reads(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             if args and args[0] is first:
-                used.update(torch.tensor(args[2:] or args[1][0].tolist()).tolist())
+                used.update(torch.as_tensor(args[2]).flatten().tolist())
             return func(*args, **(kwargs or {}))
 
     with Reads():

@@ -44,7 +44,7 @@ def adapted(product: Tensor, x: Tensor, mask: Tensor, *halves: Tensor) -> Tensor
     """`halves` are an `a` and a `b` for each of the projections that `product` joins."""
     # Not multiplied by the mask: another adapter's overflow would become a NaN here.
     changes = [
-        functional.linear(torch.where(mask != 0, functional.linear(x, a), 0), b)
+        functional.linear(torch.where(mask.bool(), functional.linear(x, a), 0), b)
         for a, b in zip(halves[::2], halves[1::2], strict=True)
     ]
     return product + torch.cat(changes, 1)

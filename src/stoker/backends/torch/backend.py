@@ -169,7 +169,7 @@ class TorchBackend:
             logits = runner.run_head(batch, runner.shapes.fit_rows(num_rows))
         if self._device.is_host:
             return HostLogits(logits.numpy()[:num_rows], self._sampler)
-        return DeviceLogits(logits, num_rows)
+        return DeviceLogits(logits, num_rows, None if self._device.has_int64 else self._sampler)
 
     def read_block(self, kind: CacheGroup, block: int) -> Bytes:
         with self._device.computing():
@@ -226,6 +226,8 @@ class TorchBackend:
 
 def _choose_dtype(config: EngineConfig, device: Device, model: Model) -> torch.dtype:
     dtype = _DTYPES.get(config.dtype) or device.default_dtype()
+    if dtype == torch.float16 and not device.has_float16:
+        logger.warning("%s leaves some float16 operations to the CPU; use bfloat16", device.name)
     if dtype == torch.float16 and model.overflows_float16:
         if config.dtype not in _DTYPES:
             return torch.float32

@@ -44,7 +44,7 @@ class ChunkedDelta:
         ]
 
     def bind(self, layer: LayerState) -> RunLaunch:
-        advance = self._device.bind(_advance, layer)
+        advance = self._device.bind(_advance, [self._device.solves_triangles, *layer])
         return lambda key, arrays: advance(*arrays)
 
     def _launch(self, batch: StepBatch, bucket: Bucket, sequences: Indices) -> Launch:
@@ -58,6 +58,7 @@ class ChunkedDelta:
 
 
 def _advance(
+    has_solver: bool,
     matrices: Tensor,
     histories: Tensor,
     inputs: Tensor,
@@ -107,6 +108,7 @@ def _advance(
     results = [
         _chunk(
             is_delta,
+            has_solver,
             state.flatten(0, 1),
             *(each[:, start : start + _CHUNK_TOKENS] for each in by_head),
         )
@@ -132,6 +134,7 @@ def _convolve(history: Tensor, x: Tensor, taps: Tensor, lengths: Tensor) -> tupl
 
 def _chunk(
     is_delta: bool,
+    has_solver: bool,
     state: Tensor,
     q: Tensor,
     k: Tensor,
@@ -154,6 +157,26 @@ def _chunk(
         answered, updates = q @ state, strengths * v
     if is_delta and q.shape[1] > 1:
         overlaps = strengths * between * (k @ k.mT)
-        updates = torch.linalg.solve_triangular(overlaps, updates, upper=False, unitriangular=True)
+        if has_solver:
+            updates = torch.linalg.solve_triangular(
+                overlaps, updates, upper=False, unitriangular=True
+            )
+        else:
+            updates = unit_lower_inverse(overlaps) @ updates
     state.mul_(from_start[:, -1:]).baddbmm_((to_end * k).mT, updates)
     return torch.baddbmm(from_start * answered, between * (q @ k.mT), updates)
+
+
+def unit_lower_inverse(matrices: Tensor) -> Tensor:
+    """From products alone. The diagonal is taken as ones, and what is above it as zeros.
+
+    Each round joins pairs of inverted diagonal blocks. A power series would take as few products,
+    but its terms overflow where tokens repeat.
+    """
+    places = torch.arange(matrices.shape[-1], device=matrices.device)
+    inverse = (places[:, None] == places).to(matrices.dtype).expand_as(matrices)
+    for level in range((len(places) - 1).bit_length()):
+        blocks = places // 2**level
+        joins = (blocks[:, None] == blocks + 1) & (blocks % 2 == 0)
+        inverse = inverse - inverse @ torch.where(joins, matrices, 0) @ inverse
+    return inverse

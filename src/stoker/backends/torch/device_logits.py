@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stoker.backends.logits import LogitsProcessors, LogprobsQuery, RowLogprobs
+from stoker.backends.logits import LogitsProcessors, LogprobsQuery, RowLogprobs, SampleTokens
 from stoker.backends.sampling import NO_TOKEN, SamplingInput
 from stoker.protocol.arrays import Floats, Ints
 from stoker.protocol.sampling_params import MAX_LOGPROBS
@@ -20,10 +20,16 @@ _LOWEST_MIN_P = 1e-13
 
 
 class DeviceLogits:
-    def __init__(self, values: Tensor, num_rows: int) -> None:
-        """`values` is float32, with padding after the first `num_rows`."""
+    def __init__(
+        self, values: Tensor, num_rows: int, host_sampler: SampleTokens | None = None
+    ) -> None:
+        """`values` is float32, with padding after the first `num_rows`.
+
+        Random draws hash 64-bit integers. A device that has none leaves them to `host_sampler`.
+        """
         self._values = values
         self._num_rows = num_rows
+        self._host_sampler = host_sampler
 
     @torch.inference_mode()
     def sample(
@@ -32,8 +38,11 @@ class DeviceLogits:
         if not inputs:
             return []
         logits = self._processed(processors) if processors else self._values
+        sampled = [each for each in inputs if each.temperature]
+        if sampled and self._host_sampler:
+            return self._host_sampler(logits.cpu().contiguous().numpy(), inputs)
         top, tokens = logits.max(1)
-        if sampled := [each for each in inputs if each.temperature]:
+        if sampled:
             tokens = self._sampled(logits, top[:, None], tokens, sampled)
         found = torch.where(top.isfinite(), tokens, NO_TOKEN).tolist()
         return [found[each.row] for each in inputs]

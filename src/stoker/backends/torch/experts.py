@@ -28,7 +28,7 @@ class Stack(NamedTuple):
     def of(self, experts: Tensor | int) -> "Stack":
         weights, scales, biases = self
         return Stack(
-            weights[experts],
+            weights[experts] if isinstance(experts, int) else weights.index_select(0, experts),
             None if scales is None else scales[experts],
             None if biases is None else biases[experts],
         )

@@ -23,7 +23,7 @@ _LEAST_ONEDNN_ROWS = 1 if "sse4a" in host.cpu_flags() else 3
 
 
 def embed(token_ids: Tensor, table: Tensor, scales: Tensor | None, scale: float) -> Tensor:
-    rows = table[token_ids]
+    rows = table.index_select(0, token_ids)
     return scaled(rows if scales is None else rows * scales[token_ids, None], scale)
 
 
@@ -101,7 +101,7 @@ def masked_attention(
         places = torch.arange(len(q), device=q.device)
         offsets = places - places[:, None]
     if radius is not None:  # padding must see something too, or its NaN would spread
-        mask = (mask & (offsets.abs() <= radius)) | (offsets == 0)
+        mask = (mask & (offsets >= -radius) & (offsets <= radius)) | (offsets == 0)
     if bias is not None:
         reach = bias.shape[1] // 2
         biases = bias.to(q.dtype)[:, offsets.clamp(-reach, reach) + reach]

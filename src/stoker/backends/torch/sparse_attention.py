@@ -74,7 +74,6 @@ def _decode(fixed: _Fixed, index: LayerIndex, most_blocks: int, *arrays: Tensor)
     slots = owners * width + places
     ranks = scores.new_zeros(len(rows) * width, scores.shape[1])
     ranks = ranks.index_add(0, slots, torch.where(is_whole, scores + _ABOVE_NONE, 0))
-    chosen = (
-        _highest(ranks.view(len(rows), -1), index.weights.top).view_as(ranks)[slots] | ~is_whole
-    )
+    highest = _highest(ranks.view(len(rows), -1), index.weights.top).view_as(ranks)
+    chosen = highest.index_select(0, slots) | ~is_whole
     attend_decode(*fixed, rows, blocks, owners, distances, chosen.repeat_interleave(group, 1))

@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from stoker.backends.base import StepBatch
 from stoker.backends.bucketing.shapes import Buckets
+from stoker.backends.sampling import sample_tokens
 from stoker.backends.torch.device_logits import DeviceLogits
 from stoker.backends.torch.devices.base import Device
 from stoker.backends.torch.runner import Runner
@@ -47,7 +48,7 @@ def pieces(runner: Runner, buckets: Buckets, device: Device) -> list[Piece]:
     def run_head(num_rows: int) -> None:
         logits = runner.run_head(EMPTY, num_rows)
         if not device.is_host:
-            DeviceLogits(logits, num_rows).exercise()
+            DeviceLogits(logits, num_rows, None if device.has_int64 else sample_tokens).exercise()
 
     work: list[Piece] = [
         (f"the bucket of {count} tokens", partial(runner.run_body, EMPTY, count))

@@ -21,6 +21,9 @@ class Device:
     is_host: ClassVar[bool] = False
     prefers_static: ClassVar[bool] = False
     has_kernels: ClassVar[bool] = False  # Triton's, whose only shape is the number of tokens
+    has_int64: ClassVar[bool] = True  # if not, the values of such a tensor must fit in 32 bits
+    has_float16: ClassVar[bool] = True  # in every operation that a step needs
+    solves_triangles: ClassVar[bool] = True  # has `linalg.solve_triangular`
     block_size: ClassVar[int] = 32
     compiler: ClassVar[str] = "inductor"
 

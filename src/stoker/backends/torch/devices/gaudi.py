@@ -15,8 +15,9 @@ _RECIPE_MEGABYTES = 8192
 
 
 def _habana(name: str = "") -> Any:
-    # The bridge reads this as it is imported. The sampler's hash needs all 64 bits.
-    os.environ.setdefault("PT_ENABLE_INT64_SUPPORT", "1")
+    # The bridge then holds int64 tensors as int32. Few of Gaudi's kernels take true int64, and
+    # every other operation on an index, such as `index_add`, would run on the CPU.
+    os.environ.setdefault("PT_ENABLE_INT64_SUPPORT", "0")
     return import_module(f"habana_frameworks.torch{name}")
 
 
@@ -34,6 +35,9 @@ class _Piece(torch.nn.Module):
 class GaudiDevice(Device):
     kind = "hpu"
     prefers_static = True
+    has_int64 = False
+    has_float16 = False
+    solves_triangles = False
     block_size = 128  # as in the tuning that Gaudi's users have
     compiler = "hpu_backend"
 
