@@ -74,6 +74,13 @@ def test_chats_move_to_an_empty_cache_until_the_two_are_level():
     assert [fleet.serve(text(chat, 1080)).target.rank for chat in range(12)] == ranks
 
 
+def test_no_chat_leaves_a_cache_that_is_far_from_full():
+    fleet = moving("both", "both", events=False)
+    for chat in range(12):
+        fleet.serve(text(chat, 1024), only=0)
+    assert {fleet.serve(text(chat, 1030)).target.rank for chat in range(12)} == {0}
+
+
 def test_a_hot_prefix_is_awaited_while_it_is_computed_and_then_copied():
     fleet = moving("both", "both")
     leases = [fleet.place(PREFIX + text(number, 100)) for number in range(2, 14)]

@@ -90,6 +90,8 @@ def cache_aware(candidates: Sequence[Candidate], context: PolicyContext) -> list
     sizes = cache_sizes(candidates)
     holder, holder_size = max(zip(candidates, sizes, strict=True), key=lambda pair: pair[0].matched)
     holder_crowding = holder.target.load.cache_inflow / holder_size
+    # Relief for a cache that is far from full saves no eviction, and is worth no move.
+    holder_room = 1 - min(holder_crowding, 1) ** 3
     costs = []
     for (target, num_tokens, matched, uncached, move), size in zip(candidates, sizes, strict=True):
         load = target.load
@@ -111,7 +113,10 @@ def cache_aware(candidates: Sequence[Candidate], context: PolicyContext) -> list
         # The rest of the cached prefix stays where it is, which costs the same for any target.
         staying = matched + move.num_tokens * (1 - spread)
         added = num_tokens - staying
-        crowding = added * (load.cache_inflow + added) / size + staying * holder_crowding
+        own_crowding = (load.cache_inflow + added) / size
+        crowding = added * own_crowding + staying * holder_crowding
+        if own_crowding < holder_crowding:
+            crowding += move.num_tokens * spread * (holder_crowding - own_crowding) * holder_room
         costs.append(wait + waste + _CROWDING_WEIGHT * crowding)
     return costs
 
