@@ -48,7 +48,7 @@ def pull(source, puller):
     return num_cached
 
 
-@pytest.mark.outside
+@pytest.mark.chaos
 def test_a_pull_outlasts_delay_and_keeps_what_came_before_a_cut(network, pair):
     source, puller = pair
     network.delay(source.host, puller.host, 0.05)

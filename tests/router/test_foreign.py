@@ -179,11 +179,17 @@ SETTINGS = {
     ],
 )
 def test_every_parameter_reaches_the_worker(router, mocks, prompt):
-    apart = {"logprobs", "prompt_logprobs", "structured_outputs"}
+    apart = {"logprobs", "prompt_logprobs", "structured_outputs", "repeat_last_n"}
     assert {f.name for f in fields(SamplingParams)} <= {*SETTINGS, *apart}
     body = SETTINGS | prompt | {"model": "vllm"}
     answer_of(router, body)
     assert ({"n": 1} | mocks["vllm"].last_body).items() >= body.items()
+
+
+def test_a_penalty_window_is_refused_only_beside_a_penalty(router):
+    body = TALK | {"model": "vllm", "repeat_last_n": 64}
+    assert router.post(CHAT, **body).status == 200
+    assert router.post(CHAT, **body, repeat_penalty=1.1).error["param"] == "repeat_last_n"
 
 
 SCHEMA = {"type": "object", "properties": {"a": {"type": "integer"}}}

@@ -35,7 +35,7 @@ def load(monkeypatch, tmp_path):
         options = options or {"backend": "torch"}  # exact, and the quickest to load
         config = EngineConfig(model=str(folder), threads=1, **options)
         registry = registries.enter_context(registry_of(config))
-        (worker,) = registry._workers
+        (worker,) = registry._workers()
 
         def pool(inputs, **fields):
             return asyncio.run(worker.pool(PoolingRequest(inputs=inputs, **fields))).values
