@@ -215,37 +215,47 @@ async def stream(session, url, prompt, max_tokens):
     return times
 
 
-async def roles_run(url, settings, seed, stream_tokens):
-    """Four clients stream one answer after another, while long prompts arrive."""
-    rng, num_output = random.Random(seed), settings.tokens // 8
+async def documents(session, url, settings, rng):
+    """Every prompt is long. Six clients each ask about two documents, starting a second apart."""
+
+    async def client(number):
+        await asyncio.sleep(number * settings.seconds / 20)
+        prompts = [random_prompt(rng, settings.tokens) for _ in range(2)]
+        return [await stream(session, url, each, settings.tokens // 10) for each in prompts]
+
+    answers = [each for own in await asyncio.gather(*map(client, range(6))) for each in own]
+    return answers, answers
+
+
+async def chats_and_documents(session, url, settings, rng):
+    """Four clients stream answers to short prompts, while a long one arrives every 5 s."""
+    ends_at = time.perf_counter() + settings.seconds
+
+    async def client():
+        answers = []
+        while time.perf_counter() < ends_at:
+            prompt = random_prompt(rng, 32)
+            answers.append(await stream(session, url, prompt, settings.tokens // 10))
+        return answers
+
+    def send_long():
+        return stream(session, url, random_prompt(rng, settings.tokens), ANSWER_TOKENS)
+
+    long, *chats = await asyncio.gather(
+        arrivals(send_long, 0.2, settings.seconds, rng), *(client() for _ in range(4))
+    )
+    return [each for own in chats for each in own], long
+
+
+async def roles_run(url, workload, settings, seed):
     async with aiohttp.ClientSession() as session:
-
-        async def client(prompt):
-            await stream(session, url, prompt, 1)
-            await ready.wait()
-            answers = []
-            while time.perf_counter() < ends_at:
-                answers.append(await stream(session, url, prompt, num_output))
-                prompt = prompt + random_prompt(rng, 8)
-            return answers
-
-        ready, ends_at = asyncio.Barrier(5), float("inf")
-        clients = asyncio.gather(*(client(random_prompt(rng, stream_tokens)) for _ in range(4)))
-        await ready.wait()
-        began_at = time.perf_counter()
-        ends_at = began_at + settings.seconds
-
-        def send_long():
-            return stream(session, url, random_prompt(rng, settings.tokens), ANSWER_TOKENS)
-
-        long = await arrivals(send_long, settings.long_rate, settings.seconds, random.Random(seed))
-        streams = [times[1:] for answers in await clients for times in answers]
-    gaps = [b - a for times in streams for a, b in pairwise(times) if a < ends_at]
+        streams, long = await workload(session, url, settings, random.Random(seed))
+    gaps = [b - a for times in streams for a, b in pairwise(times[1:])]
+    seconds = max(times[-1] for times in streams) - min(times[0] for times in streams)
     return {
         "p99 gap, s": np.percentile(gaps, 99),
         "median gap, s": np.median(gaps),
-        "streamed tokens a second": sum(t < ends_at for times in streams for t in times)
-        / settings.seconds,
+        "streamed tokens a second": (len(gaps) + len(streams)) / seconds,
         "long prompts' mean TTFT, s": statistics.mean(times[1] - times[0] for times in long),
     }
 
@@ -256,12 +266,13 @@ def roles(settings):
     for seed in range(settings.rounds):
         for name, flags in arms.items():
             with fleet(settings, ROUTERS["Stoker"], *flags) as (_, router):
-                for length in settings.stream_tokens:
-                    run = roles_run(router.url, settings, f"{seed} {length}", length)
+                # In this order, since an engine that has had short requests paces its steps.
+                for workload in (documents, chats_and_documents):
+                    run = roles_run(router.url, workload, settings, f"{seed} {workload.__name__}")
                     for title, value in asyncio.run(run).items():
-                        figures[title][f"{name}, streams with prompts of {length}"].append(value)
+                        figures[title][f"{workload.__name__}, {name}"].append(value)
     for title, rows in figures.items():
-        report(title, rows)
+        report(title, dict(sorted(rows.items())))
 
 
 def report(title, rows):
@@ -281,8 +292,6 @@ if __name__ == "__main__":
     parser.add_argument("--tokens", type=int, default=2000, help="in a prefix or a long prompt")
     parser.add_argument("--seconds", type=float, default=20, help="of arrivals, in each run")
     parser.add_argument("--loads", type=float, nargs="+", default=[0.3, 0.6])
-    parser.add_argument("--long-rate", type=float, default=0.15, help="long prompts a second")
-    parser.add_argument("--stream-tokens", type=int, nargs="+", default=[32, 512])
     arguments = parser.parse_args()
     for part in parts:
         if not arguments.only or part.__name__ in arguments.only:
