@@ -238,7 +238,7 @@ def test_the_limit_holds_after_decompression(server):
 
 
 def test_the_limit_holds_after_decompression_over_grpc(server, monkeypatch):
-    monkeypatch.setattr("stoker.server.grpc_server.MAX_TENSOR_BYTES", 2**20)
+    monkeypatch.setattr("stoker.server.grpc_call.MAX_TENSOR_BYTES", 2**20)
     with (
         serving_functions("FP32", grpc_port=0) as small,
         grpc.insecure_channel(small.grpc_address, compression=grpc.Compression.Gzip) as channel,

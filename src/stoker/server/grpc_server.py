@@ -1,12 +1,13 @@
 """A gRPC server on the running event loop, with the API key and the errors of the HTTP one."""
 
 import asyncio
-import ctypes
 import logging
+import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
-from contextvars import ContextVar
-from functools import partial
+from contextlib import asynccontextmanager
+from contextvars import Context, ContextVar
+from functools import lru_cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import grpc
@@ -14,20 +15,23 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, st
 from google.protobuf.message import DecodeError
 
 from stoker.config.server import ServerConfig
-from stoker.protocol.errors import RequestError, StokerError, UnavailableError
-from stoker.protocol.predictor import MAX_TENSOR_BYTES
+from stoker.protocol.errors import RequestError, StokerError
 from stoker.server.errors import status_and_message
+from stoker.server.grpc_call import GrpcCall
+from stoker.server.grpc_connection import GrpcConnection
 from stoker.server.middleware.auth import BAD_KEY_MESSAGE, ApiKeys, warn_if_exposed
 from stoker.server.middleware.health import Health
 from stoker.server.middleware.request_log import Cause, cause_of, log_refusal
-from stoker.server.tls import read_pems
+from stoker.server.tls import server_context
 from stoker.utils.addresses import netloc
 from stoker.utils.logs import REQUEST_ID_HEADER, adopt_request_id
 
 logger = logging.getLogger(__name__)
 
 _FLUSH_SECONDS = 1  # after the grace period, when the requests that remain have been failed
-_TRIM_BYTES = 2**24  # after a request this large, freed memory goes back to the system
+_POLL_SECONDS = 0.02
+_REQUEST_ID = REQUEST_ID_HEADER.encode()
+_TIMEOUT_UNITS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
 GRPC_CODES = {  # by HTTP status
     400: grpc.StatusCode.INVALID_ARGUMENT,
     403: grpc.StatusCode.PERMISSION_DENIED,
@@ -44,8 +48,6 @@ _HEALTH_SERVICE = "/grpc.health.v1.Health/"
 # This stream stays open when idle, so a shutdown waits only for its requests, which KServe counts.
 _SHARED_STREAM = f"/{KSERVE_SERVICE}/ModelStreamInfer"
 
-# Seconds for one message to arrive, or to be taken. gRPC shows no progress within a message.
-_client_timeout: ContextVar[float | None] = ContextVar("client_timeout", default=None)
 # The call's method, for the log. Only one that is served, since a client can name any.
 _route: ContextVar[str] = ContextVar("route", default="gRPC *")
 
@@ -92,31 +94,8 @@ def log_grpc_refusal(error: Exception, status: int) -> None:
 
 
 def unary_bytes(handle: Callable[[bytes], Awaitable[bytes]]) -> Any:
-    """A unary method over raw bytes, run as a stream so that gRPC frees the request early."""
-
-    async def run(requests: Any, context: Any) -> Any:
-        given = dict(context.invocation_metadata() or ()).get(REQUEST_ID_HEADER, "")
-        context.set_trailing_metadata(((REQUEST_ID_HEADER, adopt_request_id(given)),))
-        try:
-            return await handle(await _read(context))
-        except Exception as error:
-            failure = describe_failure(error)
-        return await context.abort(*failure)
-
-    return grpc.stream_unary_rpc_method_handler(run)
-
-
-async def _read(context: Any) -> bytes:
-    try:
-        async with asyncio.timeout(seconds := _client_timeout.get()):
-            payload = await context.read()
-    except TimeoutError:
-        raise RequestError(f"the request did not arrive within {seconds:g} s") from None
-    if not isinstance(payload, bytes):
-        raise RequestError("the call holds no request")
-    if len(payload) >= _TRIM_BYTES and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)  # gRPC has just freed two more copies, in small pieces that glibc would keep
-    return payload
+    """A unary method over raw bytes."""
+    return grpc.unary_unary_rpc_method_handler(lambda payload, context: handle(payload))
 
 
 def unary(handle: Callable[[Any], Awaitable[Any]], request_type: Any) -> Any:
@@ -126,85 +105,100 @@ def unary(handle: Callable[[Any], Awaitable[Any]], request_type: Any) -> Any:
     return unary_bytes(run)
 
 
-class _TimedWriter:
-    """Stands in for a stream's context, and expires `stall` if a write takes too long."""
+class _Dispatcher:
+    """Checks the API key, refuses new calls in a shutdown, and runs and counts the others.
 
-    def __init__(self, context: Any, stall: asyncio.Timeout, seconds: float) -> None:
-        self._context = context
-        self._stall = stall
-        self._seconds = seconds
-        self.writing: asyncio.Future[None] | None = None
+    Methods are described by grpcio's handlers, with no serializers. Each takes the request or an
+    iterator of them, and a `GrpcCall`. It returns the response, or writes a stream of them.
+    """
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._context, name)
-
-    async def write(self, message: bytes) -> None:
-        self._stall.reschedule(asyncio.get_running_loop().time() + self._seconds)
-        self.writing = asyncio.ensure_future(self._context.write(message))
-        await asyncio.shield(self.writing)
-        if not self._stall.expired():
-            self._stall.reschedule(None)
-
-
-async def _with_write_timeout(handle: Any, seconds: float, requests: Any, context: Any) -> None:
-    """Ends a stream's requests if its client stops reading."""
-    stall = asyncio.timeout(None)
-    writer = _TimedWriter(context, stall, seconds)
-    try:
-        async with stall:
-            await handle(requests, writer)
-    except TimeoutError:
-        logger.warning("Dropped a gRPC client that has read nothing for %g s", seconds)
-        if writer.writing is not None:  # gRPC can neither take it back nor send a status past it
-            with suppress(grpc.aio.BaseError):
-                await writer.writing
-        await context.abort(grpc.StatusCode.DEADLINE_EXCEEDED, "the client stopped reading")
-
-
-class _Interceptor(grpc.aio.ServerInterceptor):
-    """Checks the API key, counts running calls, refuses new ones in a shutdown, and ends stalls."""
-
-    def __init__(self, config: ServerConfig, health: Health) -> None:
+    def __init__(
+        self, services: Sequence[grpc.GenericRpcHandler], config: ServerConfig, health: Health
+    ) -> None:
+        self._services = services
         self._keys = ApiKeys(config.api_keys) if config.api_keys else None
         self._health = health
         self._client_timeout = config.client_timeout
+        self._loop = asyncio.get_running_loop()
+        self._method = lru_cache(64)(self._find_method)
 
-    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
-        """The same task goes on to run the call, so the call sees these context variables."""
-        _client_timeout.set(self._client_timeout)
-        method, handler = handler_call_details.method, await continuation(handler_call_details)
-        if handler is not None:
-            _route.set(f"gRPC {method}")
-        if method in _OPEN_METHODS or method.startswith(_HEALTH_SERVICE):
-            return handler
-        if self._keys is not None:
-            metadata = dict(handler_call_details.invocation_metadata or ())
-            if not self._keys.allow(metadata.get("authorization", "")):
-                log_refusal(_route.get(), 401, Cause())
-                return _refusal(grpc.StatusCode.UNAUTHENTICATED, BAD_KEY_MESSAGE)
+    def begin(self, call: GrpcCall) -> None:
+        call.task = self._loop.create_task(self._serve(call), context=Context())
+
+    def _find_method(self, path: bytes) -> tuple[Any, str, bool, bool]:
+        """Its handler, its name for the log, whether it needs no key, and whether it is counted."""
+        name = path.decode("latin-1")
+        details: Any = SimpleNamespace(method=name, invocation_metadata=())
+        handler = next(filter(None, (each.service(details) for each in self._services)), None)
+        is_open = name in _OPEN_METHODS or name.startswith(_HEALTH_SERVICE)
+        route = f"gRPC {name if handler else '*'}"
+        return handler, route, is_open, not is_open and name != _SHARED_STREAM
+
+    async def _serve(self, call: GrpcCall) -> None:
+        headers, health, deadline = call.headers, self._health, None
+        handler, route, is_open, is_counted = self._method(headers.get(b":path", b""))
+        _route.set(route)
+        if not (
+            is_open or self._keys is None or self._keys.allow(_text(headers, b"authorization"))
+        ):
+            log_refusal(route, 401, Cause())
+            return call.finish(grpc.StatusCode.UNAUTHENTICATED, BAD_KEY_MESSAGE)
         if handler is None:
-            return None
+            return call.finish(grpc.StatusCode.UNIMPLEMENTED, "there is no such method")
+        if not handler.response_streaming:
+            own = adopt_request_id(_text(headers, _REQUEST_ID))
+            call.trailers.append((_REQUEST_ID, own.encode()))
+        health.num_running += is_counted
         try:
-            self._health.check_open()
-        except UnavailableError as error:
-            return _refusal(*describe_failure(error))
-        if method == _SHARED_STREAM:
-            timed = partial(_with_write_timeout, handler.stream_stream, self._client_timeout)
-            return grpc.stream_stream_rpc_method_handler(timed)
-        if call := asyncio.current_task():
-            self._health.num_running += 1
-            call.add_done_callback(self._end)
-        return handler
+            if not is_open:
+                health.check_open()
+            if not headers.get(b"content-type", b"").startswith(b"application/grpc"):
+                raise RequestError("the content-type must be application/grpc")
+            if timeout := headers.get(b"grpc-timeout"):
+                late = grpc.StatusCode.DEADLINE_EXCEEDED, "Deadline Exceeded"
+                deadline = self._loop.call_later(_seconds(timeout), call.cancel, *late)
+            if handler.request_streaming:
+                response = await (handler.stream_unary or handler.stream_stream)(
+                    call.messages(), call
+                )
+            else:
+                run = handler.unary_unary or handler.unary_stream
+                response = await run(await self._only_request(call), call)
+            if not handler.response_streaming:
+                await call.write(response)
+            call.finish()
+        except grpc.aio.AbortError:
+            pass
+        except Exception as error:
+            call.finish(*describe_failure(error))
+        finally:
+            health.num_running -= is_counted
+            call.finish(grpc.StatusCode.UNAVAILABLE, "the call was given up")
+            if deadline is not None:
+                deadline.cancel()
+        return None
 
-    def _end(self, call: object) -> None:
-        self._health.num_running -= 1
+    async def _only_request(self, call: GrpcCall) -> bytes:
+        if not call.has_message:  # most have by now, and need no timer
+            try:
+                async with asyncio.timeout(seconds := self._client_timeout):
+                    await call.arrival()
+            except TimeoutError:
+                raise RequestError(f"the request did not arrive within {seconds:g} s") from None
+        if not isinstance(payload := await call.read(), bytes):
+            raise RequestError("the call holds no request")
+        return payload
 
 
-def _refusal(code: grpc.StatusCode, message: str) -> Any:
-    async def refuse(requests: Any, context: Any) -> None:
-        await context.abort(code, message)
+def _text(headers: Mapping[bytes, bytes], name: bytes) -> str:
+    return headers.get(name, b"").decode("latin-1")
 
-    return grpc.stream_stream_rpc_method_handler(refuse)
+
+def _seconds(timeout: bytes) -> float:
+    count, unit = timeout[:-1], timeout[-1:]
+    if not count.isdigit() or len(count) > 8 or unit not in _TIMEOUT_UNITS:
+        raise RequestError("grpc-timeout must be up to 8 digits and a unit")
+    return int(count) * _TIMEOUT_UNITS[unit]
 
 
 @asynccontextmanager
@@ -215,30 +209,36 @@ async def serving_grpc(
     flag: str = "--grpc-port",
 ) -> AsyncIterator[str]:
     """Serves while the context is open, and yields the address that it listens on."""
-    wanted = netloc(config.host, config.grpc_port or 0)
-    server = grpc.aio.server(
-        handlers=services,
-        interceptors=[_Interceptor(config, health)],
-        # By default, a second server would share the port and take half of the calls.
-        options=[("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", MAX_TENSOR_BYTES)],
-    )
+    if tls := server_context(config):
+        tls.set_alpn_protocols(["h2"])
+    wanted = config.host, config.grpc_port or 0
+    family = socket.AF_INET6 if ":" in config.host else socket.AF_INET
     try:
-        if (pems := read_pems(config)) is None:
-            port = server.add_insecure_port(wanted)
-        else:
-            credentials = grpc.ssl_server_credentials(
-                [(pems.key, pems.chain)], pems.authorities, config.ssl_cert_reqs == 2
-            )
-            port = server.add_secure_port(wanted, credentials)
-    except RuntimeError:
+        listener = socket.create_server(wanted, family=family, dualstack_ipv6=config.host == "::")
+    except OSError:
         raise StokerError(
-            f"cannot listen on {wanted} for gRPC; choose another with {flag}"
+            f"cannot listen on {netloc(*wanted)} for gRPC; choose another with {flag}"
         ) from None
-    await server.start()
-    address = netloc(config.host, port)
+    address = netloc(config.host, listener.getsockname()[1])
+    connections: set[GrpcConnection] = set()
+    begin = _Dispatcher(services, config, health).begin
+    loop = asyncio.get_running_loop()
+    connect = partial(GrpcConnection, begin, connections, config.client_timeout)
+    server = await loop.create_server(connect, sock=listener, ssl=tls, backlog=2048)
     logger.info("Listening for gRPC at %s", address)
     warn_if_exposed(config, f"gRPC at {address}")
     try:
         yield address
     finally:
-        await server.stop(_FLUSH_SECONDS)
+        server.close()
+        for connection in list(connections):
+            connection.say_goodbye()
+        deadline = loop.time() + _FLUSH_SECONDS
+        while any(each.is_busy for each in connections) and loop.time() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
+        calls = [call for each in connections for call in each.calls.values()]
+        for call in calls:
+            call.cancel(grpc.StatusCode.UNAVAILABLE, "the server is shutting down")
+        for connection in list(connections):
+            connection.close()
+        await asyncio.gather(*(call.task for call in calls if call.task), return_exceptions=True)

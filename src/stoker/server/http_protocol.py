@@ -163,6 +163,11 @@ class _CorkedTransport:
             head, self._head = self._head, b""
             self._transport.write(head + data if head else data)
 
+    def write_now(self, data: bytes) -> None:
+        """For a whole response, when no head is held."""
+        self.num_written += len(data)
+        self._transport.write(data)
+
     def close(self) -> None:
         self._flush()
         self._transport.close()

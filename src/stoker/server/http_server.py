@@ -22,6 +22,7 @@ from starlette.types import ASGIApp
 from stoker.config.server import ServerConfig
 from stoker.protocol.errors import StokerError
 from stoker.server.http_protocol import HttpProtocol
+from stoker.server.http_shortcut import ShortcutProtocol
 from stoker.server.middleware.health import Health
 from stoker.server.tls import server_context
 from stoker.utils.addresses import netloc
@@ -95,7 +96,7 @@ class HttpServer:
         self._grace_seconds = config.shutdown_timeout
         self._deadline = math.inf  # of the grace period, by time.monotonic
         self._farewells: list[Future[None]] = []
-        protocol: Any = partial(HttpProtocol, client_timeout=config.client_timeout)
+        protocol: Any = partial(ShortcutProtocol, client_timeout=config.client_timeout)
         settings = uvicorn.Config(
             app,
             http=protocol,

@@ -1,40 +1,25 @@
 """The server's certificate, for HTTP and for gRPC, with errors that name the file at fault."""
 
-import codecs
 import ssl
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 from stoker.config.server import ServerConfig
 from stoker.protocol.errors import StokerError
 
 
-class Pems(NamedTuple):
-    key: bytes
-    chain: bytes
-    authorities: bytes | None  # which vouch for clients
-
-
-def read_pems(config: ServerConfig) -> Pems | None:
-    """The key and the certificates, for gRPC. None if the server has no TLS."""
-    if config.ssl_certfile is None:
-        return None
-    chain = _read("--ssl-certfile", config.ssl_certfile, "CERTIFICATE")
-    if config.ssl_keyfile is None:
-        key = _read("without --ssl-keyfile, --ssl-certfile", config.ssl_certfile, "PRIVATE KEY")
-    else:
-        key = _read("--ssl-keyfile", config.ssl_keyfile, "PRIVATE KEY")
-    authorities = None
-    if config.ssl_ca_certs is not None:
-        authorities = _read("--ssl-ca-certs", config.ssl_ca_certs, "CERTIFICATE")
-    return Pems(key, chain, authorities)
-
-
 def server_context(config: ServerConfig) -> ssl.SSLContext | None:
-    """The TLS settings for HTTP. None if the server has no TLS."""
+    """The TLS settings for one port. None if the server has no TLS."""
     if config.ssl_certfile is None:
         return None
-    read_pems(config)  # OpenSSL's own errors do not say which file they mean
+    # OpenSSL's own errors do not say which file they mean.
+    _check("--ssl-certfile", config.ssl_certfile, "CERTIFICATE")
+    if config.ssl_keyfile is None:
+        _check("without --ssl-keyfile, --ssl-certfile", config.ssl_certfile, "PRIVATE KEY")
+    else:
+        _check("--ssl-keyfile", config.ssl_keyfile, "PRIVATE KEY")
+    if config.ssl_ca_certs is not None:
+        _check("--ssl-ca-certs", config.ssl_ca_certs, "CERTIFICATE")
     certfile, keyfile = config.ssl_certfile, config.ssl_keyfile or config.ssl_certfile
 
     def refuse_password() -> NoReturn:  # or OpenSSL would wait for one at the terminal
@@ -66,14 +51,13 @@ def server_context(config: ServerConfig) -> ssl.SSLContext | None:
     return context
 
 
-def _read(flag: str, path: str, label: str) -> bytes:
+def _check(flag: str, path: str, label: str) -> None:
     try:
-        pem = Path(path).read_bytes().removeprefix(codecs.BOM_UTF8)
+        pem = Path(path).read_bytes()
     except OSError as error:
         raise StokerError(f"{flag} {path} cannot be read: {error.strerror}") from None
     if f"{label}-----".encode() not in pem:
         raise StokerError(f"{flag} {path} holds no {label.lower()} in PEM format")
-    return pem
 
 
 def _cause(error: ssl.SSLError) -> str:

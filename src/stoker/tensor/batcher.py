@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 _GATHER_SECONDS = 0.002  # at most, and only while the event loop has other work
 _IDLE_TURN_SECONDS = 30e-6  # a turn of the event loop that is quicker did nothing else
-_IDLE_TURNS = 12  # gRPC takes in one request at a time, by way of another thread
+_IDLE_TURNS = 2  # a request takes one to be read, and one to be submitted
 _REJECT = 0  # ModelQueuePolicy.TimeoutAction
 
 
@@ -80,7 +80,7 @@ class Batcher:
         return self._instances
 
     def submit(self, call: Call) -> None:
-        priority = self._priority(call)
+        priority = self._priority(call) if self._num_priorities else 0
         policy = self._policies.get(priority, self._default_policy)
         limit, timeout, timer = policy.limit, policy.timeout, None
         if len(self._queues.get(priority, ())) >= limit:
@@ -92,7 +92,8 @@ class Batcher:
             timer = self._loop.call_later(timeout / 1e6, self._expire, call)
         key = self._batch_key(call) if self._max_rows else None
         self._queues.setdefault(priority, {})[call] = _Queued(call, key, timer)
-        self._dispatch_soon()
+        if self._free:
+            self._dispatch_soon()
 
     def withdraw(self, call: Call) -> None:
         for priority, queue in self._queues.items():
@@ -108,8 +109,6 @@ class Batcher:
             task.cancel()
 
     def _priority(self, call: Call) -> int:
-        if not self._num_priorities:
-            return 0
         asked = _count(call, "priority")
         return asked if 1 <= asked <= self._num_priorities else self._default_priority
 
@@ -186,8 +185,8 @@ class Batcher:
                     call.finish(own)
         finally:
             self._free.append(runner)
-            if self._queues:
-                self._dispatch_soon()
+            if self._queues:  # at once, so that the model runs while the responses are written
+                self._dispatch()
 
     async def _run(self, runner: Runner, batch: list[Call]) -> StokerError | None:
         self._last_began_at = time.monotonic()

@@ -40,7 +40,7 @@ class Call:
         self.on_abandon: Callable[[], None] | None = None  # for the runner to set
         self.on_outputs: Callable[[Tensors], None] | None = None  # for the scheduler to set
         self._unread: deque[InferResponse] = deque()
-        self._unread_bytes = 0
+        self._unread_bytes = 0  # of all but the newest
         self._error: StokerError | None = None
         self._changed: asyncio.Future[None] | None = None
 
@@ -51,14 +51,13 @@ class Call:
             self.on_outputs(outputs)
         if self.is_finished:
             return
-        if self._unread and (
-            len(self._unread) >= _MAX_UNREAD or self._unread_bytes > MAX_TENSOR_BYTES
-        ):
-            self.finish(StokerError("the model's responses come faster than the client reads"))
-            return
+        if unread := self._unread:
+            self._unread_bytes += _size(unread[-1].outputs)
+            if len(unread) >= _MAX_UNREAD or self._unread_bytes > MAX_TENSOR_BYTES:
+                self.finish(StokerError("the model's responses come faster than the client reads"))
+                return
         self.has_responded = True
-        self._unread.append(InferResponse("", outputs, parameters or {}, is_final))
-        self._unread_bytes += _size(outputs)
+        unread.append(InferResponse("", outputs, parameters or {}, is_final))
         self._wake()
 
     def finish(self, error: StokerError | None = None) -> None:
@@ -77,12 +76,22 @@ class Call:
         """The next response, or None after the last. Raises the error that the call ended with."""
         while not self._unread and not self.is_finished:
             await self._change()
+        return self.take()
+
+    def watch(self, loop: asyncio.AbstractEventLoop) -> asyncio.Future[None]:
+        """For a new call: done once `take` has a response, or the call has finished."""
+        self._changed = loop.create_future()
+        return self._changed
+
+    def take(self) -> InferResponse | None:
+        """`receive`, for when there is no need to wait."""
         if not self._unread:
             if self._error is not None:
                 raise self._error
             return None
         response = self._unread.popleft()
-        self._unread_bytes -= _size(response.outputs)
+        if self._unread:
+            self._unread_bytes -= _size(response.outputs)
         self._wake()
         return response
 
@@ -97,8 +106,10 @@ class Call:
         return self._changed
 
     def _wake(self) -> None:
-        if self._changed is not None and not self._changed.done():
-            self._changed.set_result(None)
+        if (changed := self._changed) is not None:
+            self._changed = None
+            if not changed.done():
+                changed.set_result(None)
 
 
 def _size(tensors: Tensors) -> int:

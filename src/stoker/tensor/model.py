@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Hashable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Coroutine, Hashable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from stoker.config.server import DEFAULT_QUEUE_SIZE
 from stoker.protocol.errors import StokerError, UnavailableError, UnsupportedError
@@ -47,6 +48,7 @@ class TensorModel:
         )
         self._keeps_order = config.dynamic_batching.preserve_ordering
         self._latest_end: asyncio.Future[None] | None = None
+        self._loop = asyncio.get_running_loop()  # asking for it costs a system call
         self._calls: set[Call] = set()
 
     @property
@@ -61,14 +63,17 @@ class TensorModel:
     def statistics(self) -> Statistics:
         return self.counters.report(self.info.name, self.info.version)
 
-    async def infer(self, request: InferRequest, caller: Caller | None = None) -> InferResponse:
+    def infer(
+        self, request: InferRequest, caller: Caller | None = None
+    ) -> Coroutine[Any, Any, InferResponse]:
         if self.info.is_decoupled:
             raise UnsupportedError(
                 f"the model {self.info.name!r} is decoupled, so it needs gRPC's ModelStreamInfer "
                 "or generate_stream"
             )
-        if not self._keeps_order:
-            return await self._infer(request, caller)
+        return (self._infer_in_order if self._keeps_order else self._infer)(request, caller)
+
+    async def _infer_in_order(self, request: InferRequest, caller: Caller | None) -> InferResponse:
         earlier, end = self._latest_end, asyncio.get_running_loop().create_future()
         self._latest_end = end
         try:
@@ -113,7 +118,8 @@ class TensorModel:
     async def _infer(self, request: InferRequest, caller: Caller | None) -> InferResponse:
         call, succeeded = self._begin(request, caller), False
         try:
-            if (response := await call.receive()) is None:
+            await call.watch(self._loop)
+            if (response := call.take()) is None:
                 raise StokerError(f"the model {self.info.name!r} gave no response")
             response, succeeded = self._for_client(request, response), True
             return response

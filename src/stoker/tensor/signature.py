@@ -36,6 +36,7 @@ class Signature:
             {e.name: (*batch_axis, *e.reshape.shape) for e in entries if e.HasField("reshape")}
             for entries in (config.input, config.output)
         )
+        self._is_plain = self._padding is None and not self._output_reshapes
 
     def prepare_inputs(self, request: InferRequest) -> tuple[Tensors, int]:
         """Checks a request. Returns its inputs, padded and reshaped, and its batch size."""
@@ -75,8 +76,11 @@ class Signature:
 
     def prepare_outputs(self, request: InferRequest, produced: Tensors) -> Tensors:
         """The outputs that were asked for, as clients see them."""
+        wanted = request.outputs or self._outputs
+        if self._is_plain and [*produced] == [*wanted] and not any(request.outputs.values()):
+            return produced
         outputs = {}
-        for name in request.outputs or self._outputs:
+        for name in wanted:
             if (tensor := produced.get(name)) is None:
                 continue
             if (given := self._output_reshapes.get(name)) is not None:

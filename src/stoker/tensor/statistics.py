@@ -22,8 +22,9 @@ class _Duration:
 
 class Counters:
     def __init__(self) -> None:
-        self._success, self._fail = _Duration(), _Duration()
-        self._queue, self._compute = _Duration(), _Duration()
+        self._fail = _Duration()
+        self._num_successes = 0
+        self._queue_seconds = self._compute_seconds = 0.0  # of those
         self._batches: dict[int, _Duration] = defaultdict(_Duration)  # by rows
         self.num_rejected = 0  # for a full queue
         self._num_rows = 0
@@ -32,9 +33,9 @@ class Counters:
     def record_success(self, num_rows: int, arrived_at: float, started_at: float) -> None:
         now = time.monotonic()
         self._num_rows += num_rows
-        self._success.add(now - arrived_at)
-        self._queue.add(started_at - arrived_at)
-        self._compute.add(now - started_at)
+        self._num_successes += 1
+        self._queue_seconds += started_at - arrived_at
+        self._compute_seconds += now - started_at
         self._last_at = time.time()
 
     def record_failure(self, seconds: float) -> None:
@@ -48,6 +49,14 @@ class Counters:
             unused = {key: asdict(_Duration(duration.count)) for key in _UNUSED}
             return {"compute_infer": asdict(duration), **unused}
 
+        queue, computation, success = (
+            _Duration(self._num_successes, int(seconds * 1e9))
+            for seconds in (
+                self._queue_seconds,
+                self._compute_seconds,
+                self._queue_seconds + self._compute_seconds,
+            )
+        )
         return {
             "name": name,
             "version": version,
@@ -55,10 +64,10 @@ class Counters:
             "inference_count": self._num_rows,
             "execution_count": sum(batch.count for batch in self._batches.values()),
             "inference_stats": {
-                "success": asdict(self._success),
+                "success": asdict(success),
                 "fail": asdict(self._fail),
-                "queue": asdict(self._queue),
-                **compute(self._compute),
+                "queue": asdict(queue),
+                **compute(computation),
                 "cache_hit": asdict(_Duration()),
                 "cache_miss": asdict(_Duration()),
             },

@@ -1,7 +1,8 @@
 """The tensor models that are loaded in this process, as a `Predictor`, and their metrics."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Coroutine, Iterator, Mapping
+from typing import Any
 
 from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, UnknownMetricFamily
@@ -97,8 +98,10 @@ class TensorWorker(Collector):
         chosen = self._catalogue.select(name, version)
         return [self._models[info.name, info.version].statistics() for info in chosen]
 
-    async def infer(self, request: InferRequest, caller: Caller | None = None) -> InferResponse:
-        return await self._model(request).infer(request, caller)
+    def infer(
+        self, request: InferRequest, caller: Caller | None = None
+    ) -> Coroutine[Any, Any, InferResponse]:
+        return self._model(request).infer(request, caller)
 
     def stream(
         self, request: InferRequest, caller: Caller | None = None

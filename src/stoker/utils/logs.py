@@ -2,8 +2,8 @@
 
 import json
 import logging
+import os
 import re
-import secrets
 import threading
 import traceback
 from collections.abc import Iterator
@@ -27,7 +27,7 @@ _REQUEST_LOGGERS = ("uvicorn", "stoker.server", "stoker.tensor.kserve")
 
 def adopt_request_id(given: str) -> str:
     """Sets `request_id` to the client's if that is sane, else to a new one, and returns it."""
-    request_id.set(own := given if _SANE_ID.fullmatch(given) else secrets.token_hex(16))
+    request_id.set(own := given if given and _SANE_ID.fullmatch(given) else os.urandom(16).hex())
     return own
 
 

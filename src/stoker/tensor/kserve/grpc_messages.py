@@ -4,7 +4,7 @@ protobuf would copy a tensor twice in each direction, so raw contents are cut ou
 message before it is parsed, and are appended to one after it is serialised.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -21,6 +21,12 @@ from stoker.protocol.datatypes import (
 )
 from stoker.protocol.errors import RequestError, TooLargeError
 from stoker.protocol.predictor import InferRequest, InferResponse, Parameters, Tensors
+from stoker.tensor.kserve.known_requests import (
+    MAX_KNOWN_BYTES,
+    KnownRequest,
+    Memory,
+    has_plain_inputs,
+)
 from stoker.tensor.kserve.protos import service_pb
 from stoker.tensor.kserve.request_checks import (
     MAX_PARSED_BYTES,
@@ -34,10 +40,10 @@ from stoker.tensor.kserve.request_checks import (
 _RAW_INPUTS, _RAW_OUTPUTS, _STREAMED_RESPONSE = 7, 6, 2
 _LARGE_BYTES = 2**16
 _MAX_FIELDS = 10_000  # Python steps over each, so a message with more is left to protobuf
-_MAX_KNOWN_REQUESTS = 256
+_KEY_BYTES = 16  # fewer than a request has before its raw contents
 
-_Layout = list[tuple[str, str, Sequence[int]]]  # names, datatypes and shapes
-_known_requests: dict[bytes, tuple[_Layout, dict[str, int], Parameters]] = {}
+# By a message's length and first bytes: what lies where around its tensors, and the request.
+_known: Memory[tuple[list[tuple[bytes, int]], KnownRequest]] = Memory()
 
 _CONTENTS = {
     "BOOL": "bool_contents",
@@ -77,26 +83,39 @@ def read_request(message: Any, raw: Sequence[Buffer]) -> InferRequest:
 
 
 def read_unary_request(payload: bytes) -> InferRequest:
-    """A client's requests often differ only in their raw contents, so the rest is remembered."""
+    key = len(payload), payload[:_KEY_BYTES]
+    if known := _known.get(key):
+        for piece, start in known[0]:
+            if not payload.startswith(piece, start):
+                break
+        else:
+            return known[1].with_tensors(payload)
     message, raw = parse_request(payload)
-    if len(payload) >= _LARGE_BYTES or not raw or message.id:
-        return read_request(message, raw)
-    raw = raw[:]
-    message.ClearField("raw_input_contents")
-    if (known := _known_requests.get(key := message.SerializeToString())) is None:
-        request = read_request(message, raw)
-        if len(_known_requests) == _MAX_KNOWN_REQUESTS:
-            _known_requests.clear()
-        layout = [(name, DATATYPES[t.dtype], t.shape) for name, t in request.inputs.items()]
-        _known_requests[key] = layout, dict(request.outputs), dict(request.parameters)
-        return request
-    layout, outputs, parameters = known
-    if len(layout) != len(raw):
-        return read_request(message, raw)
-    inputs = {each[0]: from_binary(*each, data) for each, data in zip(layout, raw, strict=True)}
-    return InferRequest(
-        message.model_name, message.model_version, inputs, dict(outputs), dict(parameters)
-    )
+    request = read_request(message, raw)
+    if raw and not request.id and has_plain_inputs(request):
+        _remember(key, payload, request)
+    return request
+
+
+def _remember(key: Hashable, payload: bytes, request: InferRequest) -> None:
+    """Only if the raw contents end the message, where protobuf's libraries put them."""
+    sizes = [tensor.nbytes for tensor in request.inputs.values()]
+    marks = [_field_start(_RAW_INPUTS, size) for size in sizes]
+    end = len(payload) - sum(sizes) - sum(map(len, marks))
+    if not 0 <= end <= MAX_KNOWN_BYTES:
+        return
+    pieces, starts = [(payload[:end], 0)], []
+    try:  # What precedes them must be whole fields, or a tensor's bytes could pass for a mark.
+        if service_pb.ModelInferRequest.FromString(payload[:end]).raw_input_contents:
+            return
+    except DecodeError:
+        return
+    for mark, size in zip(marks, sizes, strict=True):
+        pieces.append((mark, end))
+        starts.append(end + len(mark))
+        end += len(mark) + size
+    if all(payload.startswith(*each) for each in pieces):
+        _known.remember(key, (pieces, KnownRequest(request, starts)))
 
 
 def write_request(request: InferRequest) -> bytes:

@@ -8,6 +8,7 @@ from typing import Any
 import grpc
 from google.protobuf import json_format
 
+from stoker.protocol.errors import StokerError
 from stoker.protocol.predictor import InferResponse
 from stoker.server.grpc_server import KSERVE_SERVICE, describe_failure, unary, unary_bytes
 from stoker.tensor.kserve import grpc_messages
@@ -88,20 +89,20 @@ class _Stream:
         self._slots = asyncio.Semaphore(_MAX_STREAM_REQUESTS)
 
     async def serve(self, payloads: AsyncIterator[bytes]) -> None:
-        async with asyncio.TaskGroup() as group:
-            async for payload in payloads:
-                await self._slots.acquire()
-                task = group.create_task(self._answer(payload))
-                task.add_done_callback(lambda _: self._slots.release())
+        try:
+            async with asyncio.TaskGroup() as group:
+                async for payload in payloads:
+                    await self._slots.acquire()
+                    task = group.create_task(self._answer(payload))
+                    task.add_done_callback(lambda _: self._slots.release())
+        except* StokerError as errors:  # a message that cannot be read, which ends the stream
+            raise errors.exceptions[0] from None
 
     async def _answer(self, payload: bytes) -> None:
         async with aclosing(self._messages(payload)) as messages:
             async for message in messages:
                 async with self._writing:
-                    try:
-                        await self._context.write(message)
-                    except (grpc.aio.BaseError, asyncio.InvalidStateError):  # the client has left
-                        return
+                    await self._context.write(message)
 
     async def _messages(self, payload: bytes) -> AsyncGenerator[bytes, None]:
         request_id = ""

@@ -20,8 +20,16 @@ from stoker.protocol.datatypes import Buffer
 from stoker.protocol.errors import ModelNotReadyError, RequestError, StokerError, TooLargeError
 from stoker.protocol.predictor import MAX_TENSOR_BYTES, InferRequest
 from stoker.server.errors import describe_for_kserve, is_kserve_path
+from stoker.server.http_shortcut import Reply, Shortcut, offer
+from stoker.server.middleware.request_log import cause_of, log_refusal
 from stoker.tensor.kserve import generate, http_messages
-from stoker.tensor.kserve.http_bodies import Headers, header_number, read_body, send_body
+from stoker.tensor.kserve.http_bodies import (
+    Headers,
+    encode_body,
+    header_number,
+    read_body,
+    send_body,
+)
 from stoker.tensor.kserve.protos import config_pb, to_json
 from stoker.tensor.kserve.request_checks import MAX_PARSED_BYTES
 from stoker.tensor.kserve.service import MODEL_PATH, KServe
@@ -30,6 +38,8 @@ from stoker.utils.lanes import in_lane, off_loop_if_large
 logger = logging.getLogger(__name__)
 
 _HEADER_LENGTH = b"inference-header-content-length"
+_JSON_TYPE = b"content-type", b"application/json"
+_BINARY_TYPE = b"content-type", b"application/octet-stream"
 _MAX_OPTIONS_BYTES = 2**20
 _SLOW_BYTES = 2**18  # of JSON or of strings, past which they are converted off the event loop
 _encode = msgspec.json.Encoder().encode
@@ -57,6 +67,26 @@ class _Options(msgspec.Struct):
 
 def _json(body: object, status: int = 200) -> _Reply:
     return _Reply([_encode(body)], status)
+
+
+def _refusal(error: Exception) -> _Reply:
+    if not isinstance(error, StokerError):
+        logger.exception("A KServe request failed")
+    status, body = describe_for_kserve(error)
+    return _json(body, status)
+
+
+def _encoded(reply: _Reply, accepted_encodings: bytes) -> Reply:
+    parts, status = reply.parts, reply.status
+    if len(parts) > 1:
+        headers = [_BINARY_TYPE, (_HEADER_LENGTH, b"%d" % len(parts[0]))]
+    else:
+        headers = [_JSON_TYPE, (b"retry-after", b"1")] if status in (429, 503) else [_JSON_TYPE]
+    return (
+        status,
+        headers,
+        encode_body(headers, parts, accepted_encodings if status == 200 else b""),
+    )
 
 
 class KServeRoutes:
@@ -90,22 +120,9 @@ class KServeRoutes:
             reply = await self._dispatch(scope, headers, receive)
             if isinstance(reply, Response):
                 return await reply(scope, receive, send)
-            parts, status = reply.parts, reply.status
         except Exception as error:
-            if not isinstance(error, StokerError):
-                logger.exception("A KServe request failed")
-            status, body = describe_for_kserve(error)
-            parts = [_encode(body)]
-        reply_headers = [(b"content-type", b"application/json")]
-        if len(parts) > 1:
-            reply_headers = [
-                (b"content-type", b"application/octet-stream"),
-                (_HEADER_LENGTH, b"%d" % len(parts[0])),
-            ]
-        elif status in (429, 503):
-            reply_headers.append((b"retry-after", b"1"))
-        accepted = headers.get(b"accept-encoding", b"") if status == 200 else b""
-        return await send_body(send, status, reply_headers, parts, accepted)
+            reply = _refusal(error)
+        return await send_body(send, *_encoded(reply, headers.get(b"accept-encoding", b"")))
 
     async def _dispatch(
         self, scope: Scope, headers: Headers, receive: Receive
@@ -116,7 +133,11 @@ class KServeRoutes:
         method, handle, name, version = route
         if method != scope["method"]:
             return _json({"error": f"{path[:200]} takes {method}"}, 405)
-        return await handle(_Request(name, version, headers, receive))
+        reply = await handle(_Request(name, version, headers, receive))
+        if handle == self._infer:
+            answer = partial(self._infer_again, name, version, headers.get(b"accept-encoding", b""))
+            offer(scope, Shortcut(answer, self._service.health))
+        return reply
 
     def _find_route(self, path: str) -> tuple[str, _Handler, str, str] | None:
         """The method, the handler, and the model's name and version."""
@@ -135,19 +156,26 @@ class KServeRoutes:
             raise TooLargeError(f"the JSON is larger than the limit of {MAX_PARSED_BYTES} bytes")
         limit = MAX_PARSED_BYTES if json_size is None else MAX_TENSOR_BYTES
         body = await read_body(headers, request.receive, limit, json_size or 0)
-        if json_size is None:
-            json_size = len(body)
-        elif json_size > len(body):
-            raise RequestError(
-                f"Inference-Header-Content-Length is {json_size}, but the body has {len(body)}"
-            )
-        elif not json_size:
-            return await self._answer(http_messages.read_raw_request(info, body))
-        arguments = name, version, body[:json_size], body[json_size:]
+        read = partial(http_messages.read_whole, info, version, body, json_size)
         if len(body) > _SLOW_BYTES:
-            read = partial(http_messages.read_request, *arguments)
-            return await self._answer(await in_lane(json_size, read))
-        return await self._answer(http_messages.read_request(*arguments))
+            return await self._answer(
+                await in_lane(len(body) if json_size is None else json_size, read)
+            )
+        return await self._answer(read())
+
+    async def _infer_again(
+        self, name: str, version: str, accepted: bytes, headers: Headers, body: bytes
+    ) -> Reply:
+        """`_infer` for a small request that takes the shortcut."""
+        try:
+            info = self._predictor.info(name, version)
+            json_size = header_number(headers, _HEADER_LENGTH)
+            reply = await self._answer(http_messages.read_whole(info, version, body, json_size))
+        except Exception as error:
+            reply = _refusal(error)
+            route = f"POST /v2/models/*{'/versions/*' if version else ''}/infer"
+            log_refusal(route, reply.status, cause_of(error, reply.status, None))
+        return _encoded(reply, accepted)
 
     async def _answer(self, parsed: http_messages.Parsed) -> _Reply:
         response = await self._predictor.infer(parsed.request)

@@ -62,23 +62,27 @@ async def read_body(
     return body[:size]
 
 
-async def send_body(
-    send: Send,
-    status: int,
-    headers: list[tuple[bytes, bytes]],
-    parts: Sequence[Buffer],
-    accepted_encodings: bytes = b"",
-) -> None:
+def encode_body(
+    headers: list[tuple[bytes, bytes]], parts: list[Buffer], accepted_encodings: bytes
+) -> list[Buffer]:
+    """Compresses a body if the client accepts that, and adds to `headers` what describes it."""
     size = sum(map(len, parts))
     if accepted_encodings and 0 < size <= _MAX_COMPRESSED_BYTES:
         offered = [item.replace(b" ", b"") for item in accepted_encodings.lower().split(b",")]
         names = [item.partition(b";")[0] for item in offered if item.rstrip(b"0.")[-3:] != b";q="]
         if encoding := next((name for name in names if name in _WINDOW_BITS), None):
             parts = [zlib.compress(b"".join(parts), 1, _WINDOW_BITS[encoding])]
-            size, headers = len(parts[0]), [*headers, (b"content-encoding", encoding)]
+            size = len(parts[0])
+            headers.append((b"content-encoding", encoding))
     headers.append((b"content-length", b"%d" % size))
+    return parts
+
+
+async def send_body(
+    send: Send, status: int, headers: list[tuple[bytes, bytes]], parts: Sequence[Buffer]
+) -> None:
     await send({"type": "http.response.start", "status": status, "headers": headers})
-    if size <= PIECE_BYTES:
+    if sum(map(len, parts)) <= PIECE_BYTES:
         return await send({"type": "http.response.body", "body": b"".join(parts)})
     for piece in in_pieces(parts):
         await send({"type": "http.response.body", "body": piece, "more_body": True})

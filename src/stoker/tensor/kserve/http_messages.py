@@ -4,7 +4,7 @@ import codecs
 import json
 from collections.abc import Callable
 from functools import partial
-from itertools import chain
+from itertools import accumulate, chain
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -25,6 +25,12 @@ from stoker.protocol.datatypes import (
 from stoker.protocol.errors import RequestError, TooLargeError, first_line
 from stoker.protocol.json_slices import Limits, parse_in_slices
 from stoker.protocol.predictor import InferRequest, InferResponse, ModelInfo, Tensors
+from stoker.tensor.kserve.known_requests import (
+    MAX_KNOWN_BYTES,
+    KnownRequest,
+    Memory,
+    has_plain_inputs,
+)
 from stoker.tensor.kserve.request_checks import (
     add_tensor,
     check_counts,
@@ -75,6 +81,36 @@ _encode = msgspec.json.Encoder().encode
 class Parsed(msgspec.Struct):
     request: InferRequest
     wants_binary: Callable[[str], object]  # for an output
+    has_binary_inputs: bool = False  # and no others
+
+
+_known: Memory[tuple[KnownRequest, Callable[[str], object]]] = Memory()
+_known_heads: Memory[bytes] = Memory()  # the JSON of responses whose outputs are all binary
+
+
+def read_whole(info: ModelInfo, version: str, body: Buffer, json_size: int | None) -> Parsed:
+    """`json_size` is the Inference-Header-Content-Length, if the request has that header."""
+    if json_size is None:
+        return read_request(info.name, version, body, memoryview(b""))
+    if json_size > len(body):
+        raise RequestError(
+            f"Inference-Header-Content-Length is {json_size}, but the body has {len(body)}"
+        )
+    if not json_size:
+        return read_raw_request(info, memoryview(body))
+    key = None
+    if json_size <= MAX_KNOWN_BYTES:
+        key = info.name, version, len(body), bytes(body[:json_size])
+        if known := _known.get(key):
+            return Parsed(known[0].with_tensors(body), known[1])
+    parsed = read_request(info.name, version, body[:json_size], memoryview(body)[json_size:])
+    request = parsed.request
+    if key and parsed.has_binary_inputs and not request.id and has_plain_inputs(request):
+        *starts, _ = accumulate(
+            (each.nbytes for each in request.inputs.values()), initial=json_size
+        )
+        _known.remember(key, (KnownRequest(request, starts), parsed.wants_binary))
+    return parsed
 
 
 def read_request(model: str, version: str, header: Buffer, binary: memoryview) -> Parsed:
@@ -112,7 +148,8 @@ def read_request(model: str, version: str, header: Buffer, binary: memoryview) -
         outputs[output.name] = class_count(output.name, settings)
         is_binary[output.name] = settings.get("binary_data", default)
     request = InferRequest(model, version, inputs, outputs, parameters, body.id or "")
-    return Parsed(request, lambda name: is_binary.get(name, default))
+    has_binary_inputs = all(entry.data is None for entry in body.inputs)
+    return Parsed(request, lambda name: is_binary.get(name, default), has_binary_inputs)
 
 
 def read_raw_request(info: ModelInfo, data: memoryview) -> Parsed:
@@ -135,15 +172,24 @@ def read_raw_request(info: ModelInfo, data: memoryview) -> Parsed:
 
 def write_response(parsed: Parsed, response: InferResponse) -> list[Buffer]:
     """The parts of the body: the JSON, and then each binary tensor."""
-    parts: list[Buffer] = [b""]
+    request, tensors = parsed.request, response.outputs
+    data = {name: to_binary(each) for name, each in tensors.items() if parsed.wants_binary(name)}
+    if request.id or response.parameters or len(data) < len(tensors):
+        return [_response_json(parsed, response, data), *data.values()]
+    layout = [(name, each.dtype, each.shape, len(data[name])) for name, each in tensors.items()]
+    if (head := _known_heads.get(key := (request.model, response.version, *layout))) is None:
+        _known_heads.remember(key, head := _response_json(parsed, response, data))
+    return [head, *data.values()]
+
+
+def _response_json(parsed: Parsed, response: InferResponse, binary: dict[str, Buffer]) -> bytes:
     outputs = []
     is_finite = True
     for name, tensor in response.outputs.items():
         datatype = DATATYPES[tensor.dtype]
         entry = {"name": name, "datatype": datatype, "shape": tensor.shape}
-        if parsed.wants_binary(name):
-            parts.append(to_binary(tensor))
-            entry["parameters"] = {"binary_data_size": len(parts[-1])}
+        if name in binary:
+            entry["parameters"] = {"binary_data_size": len(binary[name])}
         else:
             entry["data"] = to_json(name, datatype, tensor)
             is_finite = is_finite and (tensor.dtype.kind != "f" or np.isfinite(tensor).all())
@@ -154,8 +200,7 @@ def write_response(parsed: Parsed, response: InferResponse) -> list[Buffer]:
     if response.parameters:
         body["parameters"] = response.parameters
     body["outputs"] = outputs
-    parts[0] = _encode(body) if is_finite else json.dumps(body).encode()
-    return parts
+    return _encode(body) if is_finite else json.dumps(body).encode()
 
 
 def parse_json(header: Buffer, kind: type[T]) -> T:

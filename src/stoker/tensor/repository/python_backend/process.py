@@ -34,8 +34,8 @@ class ModelProcess(asyncio.Protocol):
         (orders, first), (interrupts, second) = socket.socketpair(), socket.socketpair()
         with first, second:
             theirs = first.fileno(), second.fileno()
-            # Not through the event loop, whose fork() would run gRPC's fork handlers. -P keeps the
-            # working directory off the model's import path.
+            # Not through the event loop, whose fork() would run grpcio's fork handlers. -P keeps
+            # the working directory off the model's import path.
             self._child = subprocess.Popen(
                 [sys.executable, "-P", "-m", _HOST, *map(str, theirs)],
                 stdin=subprocess.DEVNULL,

@@ -1,0 +1,178 @@
+"""gRPC over HTTP/2: framing, flow control, deadlines and cancellation."""
+
+import asyncio
+import socket
+import struct
+import threading
+import zlib
+
+import grpc
+import ngh2
+import numpy as np
+import pytest
+from support.server import PATIENCE
+from support.tensors import floats, infer, refused, serving_functions
+
+import stoker
+from stoker.protocol.predictor import InferRequest
+from stoker.server.grpc_server import KSERVE_SERVICE
+from stoker.tensor.kserve.grpc_messages import parse_response, write_request
+from stoker.tensor.kserve.protos import service_pb
+
+INFER, STREAM = f"/{KSERVE_SERVICE}/ModelInfer", f"/{KSERVE_SERVICE}/ModelStreamInfer"
+began, ended = threading.Event(), threading.Event()
+
+
+async def endless(x):
+    try:
+        began.set()
+        while True:
+            yield x
+            await asyncio.sleep(0.01)
+    finally:
+        ended.set()
+
+
+async def complain(x):
+    raise stoker.RequestError("100% naïve\n" + "é" * 9000)
+
+
+@pytest.fixture(scope="module")
+def server():
+    specs = {"inputs": {"x": ("FP32", [-1])}, "outputs": {"y": ("FP32", [-1])}}
+    for name, function in {"echo": lambda x: x, "endless": endless, "complain": complain}.items():
+        stoker.register_model(name, function, **specs)
+    with serving_functions(["echo", "endless", "complain"], grpc_port=0) as running:
+        yield running
+
+
+def request(x, model="echo"):
+    return write_request(InferRequest(model, "", {"x": x}))
+
+
+def framed(message, is_compressed=False):
+    return struct.pack(">?I", is_compressed, len(message)) + message
+
+
+def connect(server):
+    return socket.create_connection(server.grpc_address.split(":"), PATIENCE)
+
+
+def exchange(server, path, pieces, headers=None):
+    """Sends each piece in a DATA frame of its own. Returns the body, and headers with trailers."""
+    h2, body, received = ngh2.Connection(ngh2.Role.CLIENT), b"", {}
+    h2.initiate_connection()
+    sent = {":method": "POST", ":scheme": "http", ":authority": "x", ":path": path}
+    sent |= {"content-type": "application/grpc"} | (headers or {})
+    stream = h2.send_request([(name.encode(), text.encode()) for name, text in sent.items()])
+    wire = b""
+    for piece in pieces:
+        h2.send_data(stream, piece)
+        wire += h2.data_to_send()
+    h2.end_stream(stream)
+    with connect(server) as connection:
+        connection.sendall(wire + h2.data_to_send())
+        while b"grpc-status" not in received:
+            data = connection.recv(2**16)
+            assert data
+            h2.receive_data(data)
+            for event in h2.events():
+                body += getattr(event, "data", b"")
+                received |= dict(getattr(event, "headers", ()))
+    return body, {name.decode(): text.decode() for name, text in received.items()}
+
+
+@pytest.mark.parametrize("size", [1, 7, 1000])
+def test_messages_may_be_cut_anywhere(server, size):
+    data = b"".join(framed(request(floats(n))) for n in range(3))
+    body, received = exchange(
+        server, STREAM, [data[n : n + size] for n in range(0, len(data), size)]
+    )
+    values = []
+    while body:
+        end = 5 + int.from_bytes(body[1:5])
+        message, body = service_pb.ModelStreamInferResponse.FromString(body[5:end]), body[end:]
+        values += np.frombuffer(message.infer_response.raw_output_contents[0], "f4").tolist()
+    assert (sorted(values), received["grpc-status"]) == ([0, 1, 2], "0")
+
+
+@pytest.mark.parametrize("path", [INFER, STREAM])
+@pytest.mark.parametrize(
+    ("data", "headers", "code", "cause"),
+    [
+        (framed(b"abc")[:-1], {}, "3", "cut off"),
+        (b"\0\0", {}, "3", "cut off"),
+        (struct.pack(">?I", False, 2**29 + 1), {}, "8", "larger than the limit"),
+        (framed(b"a", True), {"grpc-encoding": "zstd"}, "3", "gzip or deflate"),
+        (framed(b"abc", True), {"grpc-encoding": "gzip"}, "3", "cannot be decompressed"),
+        (framed(zlib.compress(b"a")[:-1], True), {"grpc-encoding": "deflate"}, "3", "one whole"),
+        (framed(b""), {"content-type": "text/plain"}, "3", "application/grpc"),
+        (framed(b""), {"grpc-timeout": "soon"}, "3", "grpc-timeout"),
+    ],
+    ids=range(8),
+)
+def test_a_bad_call_gets_its_cause(server, path, data, headers, code, cause):
+    _, received = exchange(server, path, [data], headers)
+    assert received["grpc-status"] == code and cause in received["grpc-message"]
+
+
+def test_the_server_keeps_a_deadline_that_the_client_does_not(server):
+    ended.clear()
+    pieces = [framed(request(floats(1), "endless"))]
+    assert exchange(server, STREAM, pieces, {"grpc-timeout": "100m"})[1]["grpc-status"] == "4"
+    assert ended.wait(PATIENCE)
+
+
+def test_a_lost_connection_ends_its_calls(server):
+    began.clear(), ended.clear()
+    with grpc.insecure_channel(server.grpc_address) as channel:
+        responses = channel.stream_stream(STREAM)(iter([request(floats(1), "endless")]))
+        assert next(responses) and began.is_set()
+    assert ended.wait(PATIENCE)
+
+
+def test_a_long_message_in_any_script_reaches_the_client(server):
+    with refused(400, "100% naïve\néé"):
+        infer(server, "complain", {"x": floats(1)}, "grpc")
+
+
+def test_large_and_small_calls_share_a_connection(server):
+    arrays = [np.arange(size, dtype="f4") for size in [2**21, 1, 2**18, 3, 2**17]]
+    options = [("grpc.max_receive_message_length", -1)]
+    with grpc.insecure_channel(server.grpc_address, options) as channel:
+        futures = [channel.unary_unary(INFER).future(request(x), PATIENCE) for x in arrays]
+        for x, future in zip(arrays, futures, strict=True):
+            assert np.array_equal(parse_response(future.result()).outputs["y"], x)
+
+
+def test_refused_uploads_give_their_room_back(server, monkeypatch):
+    """Together they are larger than the connection's window."""
+    monkeypatch.setattr("stoker.server.grpc_connection._CONNECTION_WINDOW", 2**17)
+    with grpc.insecure_channel(server.grpc_address) as channel:
+        for _ in range(20):
+            error = channel.unary_unary("/no/such").future(bytes(2**17), PATIENCE).exception()
+            assert error.code() == grpc.StatusCode.UNIMPLEMENTED
+        assert channel.unary_unary(INFER)(request(floats(1)), PATIENCE)
+
+
+def test_requests_of_one_length_are_not_confused(server):
+    def outputs(payload):
+        return parse_response(channel.unary_unary(INFER)(payload, PATIENCE)).outputs["y"].tolist()
+
+    with grpc.insecure_channel(server.grpc_address) as channel:
+        assert [outputs(request(floats(n, 9))) for n in range(3)] == [[0, 9], [1, 9], [2, 9]]
+        with pytest.raises(grpc.RpcError, match="must be FP32"):
+            outputs(
+                request(floats(0, 9)).replace(b"FP32", b"BOOL").replace(b"\x01\x02", b"\x01\x08")
+            )
+
+
+def test_http_1_is_turned_away(server, caplog):
+    with connect(server) as connection:
+        connection.sendall(b"GET / HTTP/1.1\r\nHost: a.long.enough.name\r\n\r\n")
+        with pytest.raises(ConnectionError):
+            while connection.recv(4096):
+                pass
+            raise ConnectionError
+    assert infer(server, "echo", {"x": floats(1)}, "grpc")["y"] == 1
+    assert "Traceback" not in caplog.text
