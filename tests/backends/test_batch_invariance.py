@@ -9,6 +9,7 @@ from support.tiny import random_tokens, save_tiny_checkpoint
 from stoker import LLM, SamplingParams
 from stoker.backends.base import Chunk, StepBatch
 from stoker.backends.native import _kernels
+from stoker.protocol.kv_events.events import CacheGroup
 
 # Longer than two spans of keys, so that dividing attention among threads is covered.
 PROMPT = random_tokens(1_200)
@@ -70,6 +71,19 @@ def test_chunks_batch_and_threads_do_not_matter(logits_of, chunk_sizes, num_neig
 def test_the_instruction_set_does_not_matter(logits_of, monkeypatch, instruction_set):
     monkeypatch.setattr(_kernels, "instruction_sets", lambda: [instruction_set])
     assert np.array_equal(logits_of([1, 2, 50]), logits_of.whole)
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen3.5"])
+def test_every_instruction_set_caches_the_same_bytes(tmp_path, monkeypatch, name):
+    """So workers on different CPUs may use each other's blocks."""
+    folder, found = save_tiny_checkpoint(tmp_path, **FAMILIES[name]), set()
+    for instruction_set in _kernels.instruction_sets():
+        monkeypatch.setattr(_kernels, "instruction_sets", lambda own=instruction_set: [own])
+        backend = open_backend(folder, backend="native", threads=1)
+        backend.forward(StepBatch.from_chunks([Chunk(PROMPT[:32], 0, [0], 1)]))
+        blocks = (backend.read_block(g, 0).tobytes() for g in CacheGroup if backend.block_bytes[g])
+        found.add((backend.fleet_identity, *blocks))
+    assert len(found) == 1
 
 
 @pytest.mark.parametrize("threads", [1, 5])
