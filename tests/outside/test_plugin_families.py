@@ -14,8 +14,10 @@ from support.hosts import (
     CACHE_TOKENS,
     KINDS,
     PREEMPTIONS,
+    ask,
     cramped_flags,
     last_words,
+    own_tokens,
     run_script,
     started,
 )
@@ -63,21 +65,6 @@ def make_multimodal(folder, architecture):
     # transformers would otherwise take the family's own, which does not fit the tiny vocabulary.
     tokenizer = {"eos_token": "<|im_end|>", "tokenizer_class": "PreTrainedTokenizerFast"}
     (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer))
-
-
-def own_tokens(checkpoint, prompts, count):
-    params = SamplingParams(temperature=0, max_tokens=count, min_tokens=count)
-    results = LLM(str(checkpoint), backend="native", threads=1).generate(prompts, params)
-    return [list(result.outputs[0].token_ids) for result in results]
-
-
-def ask(host, prompt, count):
-    """The greedy tokens, and how many of the prompt's were cached."""
-    body = {"model": "tiny", "prompt": prompt, "max_tokens": count, "temperature": 0}
-    # Given ignore_eos, SGLang would keep room for all the tokens, and never retract.
-    reply = host.complete(**body, return_token_ids=True, min_tokens=count)
-    details = reply["usage"]["prompt_tokens_details"] or {}
-    return reply["choices"][0]["token_ids"], details.get("cached_tokens", 0)
 
 
 def check_text_only(host):
@@ -136,15 +123,15 @@ def test_recurrent_layers_when_chunked_preempted_and_short_of_states(kind, tmp_p
     checkpoint, count = save_family(tmp_path, "qwen3.5-moe"), 300
     prompts = [random_tokens(70 + 9 * seed, seed) for seed in range(2 * CACHE_TOKENS // count)]
     expected = own_tokens(checkpoint, prompts, count)
-    with started(kind, checkpoint, *cramped_flags(kind), STOKER_STATE_CACHE_SLOTS=9) as host:
+    with started(kind, checkpoint, *cramped_flags(kind), STOKER_STATE_CACHE_SLOTS=18) as host:
         host.wait_until_ready()
-        assert "The host's prefix cache is off" in host.log
         assert "At most 9 requests run at once" in host.log
         with ThreadPoolExecutor(len(prompts)) as pool:
             found = list(pool.map(lambda prompt: ask(host, prompt, count), prompts))
         assert found == [(tokens, 0) for tokens in expected]
         assert host.total(PREEMPTIONS[kind]) > 0
-        assert ask(host, prompts[-1], 5) == (expected[-1][:5], 0)
+        ask(host, prompts[0], 1)
+        assert ask(host, prompts[0], 5) in [(expected[0][:5], cached) for cached in (32, 64)]
         check_text_only(host)
 
 
@@ -188,11 +175,13 @@ def test_a_request_keeps_its_state_while_vllm_waits_for_more_of_its_input(tmp_pa
 
 @pytest.mark.parametrize(
     ("kind", "flag"),
-    [("vllm", "--enable-prefix-caching"), ("sglang", "--enable-streaming-session")],
+    [("vllm", "--distributed-executor-backend=mp"), ("sglang", "--enable-streaming-session")],
 )
-def test_reuse_of_pages_is_refused_with_recurrent_layers(kind, flag, tmp_path):
+def test_what_would_bypass_the_states_is_refused_with_recurrent_layers(kind, flag, tmp_path):
     last = last_words(kind, save_family(tmp_path, "qwen3.5"), flag).splitlines()[-1]
-    assert last.endswith(f"does not support {flag} for a model with recurrent layers")
+    assert last.endswith(
+        f"does not support {flag.partition('=')[0]} for a model with recurrent layers"
+    )
 
 
 @pytest.mark.parametrize("kind", KINDS)

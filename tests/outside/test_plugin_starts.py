@@ -1,11 +1,12 @@
 """What shows only in a host's start: its defaults, its refusals, `vllm.LLM`."""
 
 import json
+import time
 
 import numpy as np
 import psutil
 import pytest
-from support.hosts import KINDS, last_words, run_script, started
+from support.hosts import KINDS, START_PATIENCE, last_words, run_script, started
 from support.server import Server
 from support.tiny import random_tokens, save_tiny_checkpoint
 
@@ -20,12 +21,16 @@ QUANTIZATION = "--quantization other than the checkpoint's (set STOKER_WEIGHTS)"
 @pytest.mark.parametrize(
     ("kind", "flags", "names"),
     [
-        ("vllm", "--tensor-parallel-size 2 --enable-lora", "--tensor-parallel-size; --enable-lora"),
+        (
+            "vllm",
+            "--tensor-parallel-size 2 --enable-lora --lora-target-modules o_proj",
+            "--tensor-parallel-size; --lora-target-modules",
+        ),
         ("vllm", "--pipeline-parallel-size 2", "--pipeline-parallel-size"),
         ("vllm", "--block-size 16", "--block-size other than a multiple of 32"),
         ("vllm", "--quantization fp8", QUANTIZATION),
         ("sglang", "--quantization fp8", QUANTIZATION),
-        ("sglang", "--tp-size 2 --enable-lora", "--enable-lora; --tp-size"),
+        ("sglang", "--tp-size 2 --enable-multimodal", "--enable-multimodal; --tp-size"),
         ("sglang", "--page-size 1", "--page-size other than a multiple of 32"),
     ],
 )
@@ -48,6 +53,17 @@ def test_a_failure_to_load_ends_the_host(tiny_llama, kind):
 
 def test_vllm_may_not_choose_its_own_platform(tiny_llama):
     assert "unset VLLM_TARGET_DEVICE" in last_words("vllm", tiny_llama, VLLM_TARGET_DEVICE="cpu")
+
+
+@pytest.mark.parametrize(
+    ("kind", "variable"), [("vllm", "VLLM_PLUGINS"), ("sglang", "SGLANG_PLUGINS")]
+)
+def test_the_log_says_what_left_the_plugin_out(tiny_llama, kind, variable):
+    with started(kind, tiny_llama, **{variable: "other"}) as host:
+        deadline = time.monotonic() + START_PATIENCE
+        while f"will not use Stoker: {variable} leaves out stoker" not in host.log:
+            assert host.process.poll() is None and time.monotonic() < deadline, host.log
+            time.sleep(0.1)
 
 
 @pytest.mark.parametrize(("kind", "package"), [("vllm", "vllm"), ("sglang", "sglang.srt")])

@@ -6,6 +6,7 @@ import sys
 import pytest
 from support.server import environment, run_stoker
 
+from stoker.plugins import entry
 from stoker.plugins.settings import read_settings
 from stoker.plugins.startup import version_warning
 from stoker.plugins.vllm.openvino_variables import read_vllm_settings
@@ -21,11 +22,40 @@ import os, sys
 before, modules = dict(os.environ), set(sys.modules)
 from stoker.plugins import entry
 print(entry.vllm_platform(), entry.vllm_general(), entry.sglang_platform(), entry.sglang_general())
+entry.warn_if_left_out()
 added = {name.partition(".")[0] for name in sys.modules.keys() - modules}
 print(os.environ == before, added - sys.stdlib_module_names)
 """
     printed = subprocess.check_output([sys.executable, "-c", script], env=environment(**variables))
     assert printed.decode().splitlines() == ["None None None None", "True {'stoker'}"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("VLLM_PLUGINS=other", "vLLM will not use Stoker: VLLM_PLUGINS leaves out stoker"),
+        ("VLLM_PLUGINS=", "VLLM_PLUGINS leaves out"),
+        ("VLLM_PLUGINS=other, stoker", "VLLM_PLUGINS leaves out"),
+        ("VLLM_TARGET_DEVICE=CPU", "turns platform plugins off"),
+        ("SGLANG_PLUGINS=other", "SGLang will not use Stoker: SGLANG_PLUGINS leaves out stoker"),
+        ("SGLANG_PLATFORM=other", "names another platform"),
+        *((each, "") for each in ("VLLM_PLUGINS=other,stoker", "SGLANG_PLUGINS=other, stoker")),
+        *((each, "") for each in ("SGLANG_PLUGINS=", "SGLANG_PLATFORM=stoker")),
+    ],
+)
+def test_a_setting_that_leaves_the_plugin_out_is_named(setting, words, monkeypatch, capsys):
+    def printed():
+        entry.warn_if_left_out()
+        return capsys.readouterr().err
+
+    monkeypatch.setenv(*setting.split("="))
+    monkeypatch.setenv("STOKER_PLUGIN", "1")
+    assert not printed()  # there is no host here
+    for host in "vllm", "sglang":
+        monkeypatch.setitem(sys.modules, host, sys)
+    assert words in printed() if words else not printed()
+    monkeypatch.delenv("STOKER_PLUGIN")
+    assert not printed()
 
 
 def test_settings_are_read_as_stoker_serve_reads_them():

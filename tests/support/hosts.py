@@ -10,6 +10,7 @@ import socket
 import subprocess
 import tempfile
 import time
+import tomllib
 from pathlib import Path
 
 import openai
@@ -18,6 +19,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 import stoker
+from stoker import LLM, LoRARequest, SamplingParams
 from support.server import PATIENCE, Server, environment
 
 KINDS = ["vllm", "sglang"]
@@ -151,12 +153,23 @@ def host_environment(folder, **variables):
     metadata.mkdir()
     (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: pace\nVersion: 0\n")
     (metadata / "entry_points.txt").write_text(_PACE_ENTRY_POINTS)
+    _declare_entry_points(folder)
     places = dict.fromkeys(("PYTHONPATH", "VLLM_CACHE_ROOT", "SGLANG_CACHE_DIR"), folder)
     places["TIKTOKEN_ENCODINGS_BASE"] = folder  # or gpt-oss's vocabulary would be downloaded
     # torch's TCP store would listen on all interfaces.
     places["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/store"
     chosen = _ENVIRONMENT | places | variables
     return environment(**{name: value for name, value in chosen.items() if value is not None})
+
+
+def _declare_entry_points(folder):
+    """This checkout's, which hide those of the copy in the host's venv."""
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    (metadata := folder / "stoker-0.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: stoker\nVersion: 0\n")
+    groups = project["entry-points"].items()
+    text = "".join(f"[{group}]\nstoker = {points['stoker']}\n" for group, points in groups)
+    (metadata / "entry_points.txt").write_text(text)
 
 
 @contextlib.contextmanager
@@ -199,6 +212,23 @@ def run_script(kind, folder, script, *arguments, **variables):
     )
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
     return result.stdout
+
+
+def own_tokens(checkpoint, prompts, count, adapter=None, **settings):
+    params = SamplingParams(temperature=0, max_tokens=count, min_tokens=count)
+    llm = LLM(str(checkpoint), backend="native", threads=1, enable_lora=bool(adapter), **settings)
+    lora = adapter and LoRARequest("adapter", 1, str(adapter))
+    results = llm.generate(prompts, params, lora_request=lora, use_tqdm=False)
+    return [list(result.outputs[0].token_ids) for result in results]
+
+
+def ask(host, prompt, count, **fields):
+    """The greedy tokens, and how many of the prompt's were cached."""
+    body = {"model": "tiny", "prompt": prompt, "max_tokens": count, "temperature": 0}
+    # Given ignore_eos, SGLang would keep room for all the tokens, and never retract.
+    reply = host.complete(**body | fields, return_token_ids=True, min_tokens=count)
+    details = reply["usage"]["prompt_tokens_details"] or {}
+    return reply["choices"][0]["token_ids"], details.get("cached_tokens", 0)
 
 
 def cramped_flags(kind):

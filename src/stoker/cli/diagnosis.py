@@ -11,7 +11,7 @@ from typing import NamedTuple
 from stoker.backends.choice import choose_backend
 from stoker.checkpoint.safetensors import SafetensorsCheckpoint
 from stoker.config.engine import EngineConfig
-from stoker.plugins.entry import is_on
+from stoker.plugins.entry import is_on, obstacles
 from stoker.plugins.settings import read_settings
 from stoker.plugins.startup import TESTED_VERSIONS, installed_version, version_warning
 from stoker.protocol.errors import StokerError, first_line
@@ -116,13 +116,4 @@ def _obstacles(name: str) -> Iterator[str]:
     groups = _ENTRY_POINT_GROUPS[name]
     if not all(metadata.entry_points(group=group, name="stoker") for group in groups):
         yield "Stoker's entry points are missing; install Stoker again"
-    variable = f"{name.upper()}_PLUGINS"
-    allowed = os.environ.get(variable)
-    # An empty list allows nothing in vLLM, and everything in SGLang.
-    is_limited = allowed is not None if name == "vllm" else bool(allowed)
-    if is_limited and "stoker" not in map(str.strip, (allowed or "").split(",")):
-        yield f"{variable} leaves out stoker"
-    if name == "vllm" and os.environ.get("VLLM_TARGET_DEVICE") == "cpu":
-        yield "VLLM_TARGET_DEVICE=cpu turns platform plugins off"
-    if name == "sglang" and os.environ.get("SGLANG_PLATFORM") not in (None, "", "stoker"):
-        yield "SGLANG_PLATFORM names another platform"
+    yield from obstacles(name)

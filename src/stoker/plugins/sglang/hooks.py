@@ -11,6 +11,7 @@ from sglang.srt.layers.sampler import register_sampler_backend
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 from stoker.plugins.sglang.config import PARSER, PlainConfigParser
+from stoker.plugins.sglang.lora import LoRAManager
 from stoker.plugins.sglang.options import choose_options
 from stoker.plugins.sglang.sampler import SAMPLER, StokerSampler
 from stoker.plugins.startup import refusal
@@ -32,6 +33,7 @@ def register() -> None:
         f"{_CONFIGURATOR}.config_from_budget": _size_cache,
         f"{_CONFIGURATOR}.resolve_max_num_reqs": _limit_requests,
         "managers.tokenizer_manager.TokenizerManager._validate_one_request": _check_request,
+        "model_executor.model_runner.ModelRunner.init_lora_manager": _manage_adapters,
     }
     for name, hook in hooks.items():
         pkgutil.resolve_name(f"sglang.srt.{name}")  # SGLang would only log a missing target
@@ -55,6 +57,11 @@ def _size_cache(original: Callable[..., Any], configurator: Any, budget_bytes: i
 def _limit_requests(original: Callable[..., int], configurator: Any, num_tokens: int) -> int:
     most = original(configurator, num_tokens)
     return min(most, configurator.model.stoker_runner.num_states or most)
+
+
+def _manage_adapters(original: Callable[..., None], runner: Any) -> None:
+    model = runner.model
+    runner.lora_manager = LoRAManager(model.stoker_runner.adapters, model.loaded_adapters)
 
 
 def _check_request(

@@ -3,10 +3,19 @@
 from typing import Any
 
 from stoker.config.engine import EngineConfig
-from stoker.plugins.runner import engine_config, gguf_folder, open_source
+from stoker.plugins.adapters import read_adapter
+from stoker.plugins.runner import (
+    POOLING,
+    Source,
+    engine_config,
+    gguf_folder,
+    open_source,
+    refuse_other_models,
+)
 from stoker.plugins.settings import read_settings
 from stoker.plugins.sglang.config import PARSER
 from stoker.plugins.startup import refuse, refuse_other_quantization, refuse_with_state
+from stoker.runtime.generation.adapters import fit_adapter_limits
 
 _CHUNK_TOKENS = 512  # SGLang's default suits a GPU; on a CPU it would stall decoding for seconds
 
@@ -25,7 +34,7 @@ _ALLOWED: dict[str, tuple[object, ...]] = {
     "sampling_backend": (None, "pytorch"),
 }
 _UNSUPPORTED = (
-    *("enable_lora", "lora_paths", "speculative_algorithm", "dllm_algorithm"),
+    *("enable_lora_overlap_loading", "speculative_algorithm", "dllm_algorithm"),
     *("is_embedding", "enable_multimodal", "enable_mis", "enable_torch_compile", "download_dir"),
     *("enable_return_hidden_states", "return_hidden_states_mode", "enable_return_routed_experts"),
     *("enable_hierarchical_cache", "enable_lmcache", "enable_flexkv", "enable_hisparse"),
@@ -35,11 +44,12 @@ _UNSUPPORTED = (
 )
 _INSTEAD = {
     "download_dir": " (set HF_HOME)",
+    "is_embedding": f" ({POOLING})",
     "dp_size": " (use `stoker route`)",
     "device": " (set STOKER_DEVICE)",
     "kv_cache_dtype": " (set STOKER_KV_CACHE_DTYPE)",
 }
-# Each lets a request start from another's pages.
+# Each lets a request start from another's pages, without asking whether there is state for that.
 _REUSING = ("radix_cache_backend", "enable_session_radix_cache", "enable_streaming_session")
 
 
@@ -70,6 +80,7 @@ def _replace_gguf(args: Any) -> None:
 
 def choose_options(args: Any) -> None:
     """`args` is what the user asked for, before SGLang has filled anything in."""
+    refuse_other_models(args.model_path, args.revision)
     _replace_gguf(args)
     _refuse_unsupported(args)
     args.device = "cpu"  # where SGLang's own tensors are, whatever runs the model
@@ -80,6 +91,8 @@ def choose_options(args: Any) -> None:
     args.sleep_on_idle = True  # or the scheduler spins on a core
     args.chunked_prefill_size = args.chunked_prefill_size or max(_CHUNK_TOKENS, args.page_size or 0)
     args.max_running_requests = args.max_running_requests or EngineConfig.max_num_seqs
+    if args.enable_lora is None and args.lora_paths:
+        args.enable_lora = True
     source = open_source(translate(args))
     size = source.page_size
     args.page_size = args.page_size or size
@@ -96,9 +109,28 @@ def choose_options(args: Any) -> None:
         args.quantization = None
     if source.is_recurrent:
         refuse_with_state({_flag(name): getattr(args, name, None) for name in _REUSING})
-        args.disable_radix_cache = True
+    if args.enable_lora:
+        _fit_adapters(args, source)
     args.mem_fraction_static = args.mem_fraction_static or EngineConfig.gpu_memory_utilization
     args.context_length = source.max_model_len
+
+
+def _fit_adapters(args: Any, source: Source) -> None:
+    """Reads those that are given, since the back end's slots are sized before SGLang loads any."""
+    given, config = args.lora_paths or [], translate(args)
+    pairs = given.items() if isinstance(given, dict) else map(_name_and_path, given)
+    adapters = [read_adapter(name, path, config, source.model) for name, path in pairs]
+    args.max_lora_rank = fit_adapter_limits(config, source.checkpoint, adapters).max_lora_rank
+    args.lora_target_modules = args.lora_target_modules or ["all"]  # SGLang insists on some
+
+
+def _name_and_path(given: Any) -> tuple[str, str]:
+    if isinstance(given, str):
+        name, _, path = given.partition("=")
+        return name, path or name
+    if isinstance(given, dict):
+        return given["lora_name"], given["lora_path"]
+    return given.lora_name, given.lora_path
 
 
 def translate(args: Any) -> EngineConfig:
@@ -110,6 +142,10 @@ def translate(args: Any) -> EngineConfig:
     if (most := args.chunked_prefill_size) <= 0:
         # Unchunked, a prompt is admitted whole even if it is past the budget.
         most = max(args.max_prefill_tokens, args.context_length or 0)
+    if args.enable_lora:
+        settings |= {"max_loras": args.max_device_loras, "max_lora_rank": args.max_lora_rank}
+    settings["enable_lora"] = bool(args.enable_lora)
+    settings["enable_prefix_caching"] = not args.disable_radix_cache
     settings["max_num_seqs"] = args.max_running_requests
     settings["max_num_batched_tokens"] = max(most, args.max_running_requests)
     return engine_config(args.model_path, args.revision, **settings)

@@ -5,8 +5,7 @@ from typing import Any
 
 from stoker.checkpoint.loader import locate
 from stoker.config.engine import EngineConfig
-from stoker.models import describe_model
-from stoker.plugins.runner import engine_config, gguf_folder, open_source, read_config
+from stoker.plugins.runner import POOLING, engine_config, gguf_folder, open_source, read_config
 from stoker.plugins.startup import refuse, refuse_other_quantization, refuse_with_state
 from stoker.plugins.vllm.openvino_variables import read_vllm_settings
 
@@ -23,7 +22,11 @@ def translate(config: Any) -> tuple[EngineConfig, int | None]:
         max_num_batched_tokens=scheduler.max_num_batched_tokens,
         gpu_memory_utilization=cache.gpu_memory_utilization or EngineConfig.gpu_memory_utilization,
         max_model_len=model.max_model_len if (model.original_max_model_len or 0) > 0 else None,
+        enable_prefix_caching=bool(cache.enable_prefix_caching),
     )
+    if lora := config.lora_config:
+        limits = {"max_loras": lora.max_loras, "max_lora_rank": lora.max_lora_rank}
+        engine = replace(engine, enable_lora=True, **limits)
     checkpoint = locate(engine.model, engine.revision, mmproj=False)
     settings = read_vllm_settings(checkpoint.is_exported)
     engine = replace(engine, **settings.engine)
@@ -56,11 +59,6 @@ def hide_quantization(model: Any) -> None:
         vars(config).pop("quantization_config", None)
 
 
-def can_reuse_pages(model: Any) -> bool:
-    """vLLM's default for prefix caching."""
-    return not describe_model(read_config(model.model, model.revision)).state_specs
-
-
 def choose_options(config: Any) -> None:
     model, cache = config.model_config, config.cache_config
     _refuse_unsupported(config)
@@ -77,10 +75,14 @@ def choose_options(config: Any) -> None:
             ),
         }
     )
+    # For these two, the worker and the scheduler share objects.
+    is_apart = config.parallel_config.distributed_executor_backend not in (None, "uni")
+    refuse({"--distributed-executor-backend with --enable-lora": is_apart and config.lora_config})
     if source.is_recurrent:
-        executor = config.parallel_config.distributed_executor_backend
-        used = {"--enable-prefix-caching": cache.enable_prefix_caching}
-        refuse_with_state(used | {"--distributed-executor-backend": executor not in (None, "uni")})
+        is_replaced = cache.enable_prefix_caching and config.scheduler_config.scheduler_cls
+        refuse_with_state(
+            {"--distributed-executor-backend": is_apart, "--scheduler-cls": is_replaced}
+        )
     model.max_model_len = min(model.max_model_len, source.max_model_len)
     if model.original_max_model_len is None:
         model.original_max_model_len = -1  # vLLM then shortens the context to fit the cache
@@ -91,7 +93,7 @@ def choose_options(config: Any) -> None:
 
 def _refuse_unsupported(config: Any) -> None:
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
-    offload = config.offload_config
+    offload, lora = config.offload_config, config.lora_config
     refuse(
         {
             "--tensor-parallel-size": parallel.tensor_parallel_size > 1,
@@ -99,7 +101,10 @@ def _refuse_unsupported(config: Any) -> None:
             "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
             "--data-parallel-size (use `stoker route`)": parallel.data_parallel_size > 1,
             "--worker-cls": parallel.worker_cls != "auto",
-            "--enable-lora": config.lora_config,
+            "--lora-target-modules": lora and lora.target_modules,
+            "--enable-lora-embedding-modules": lora and lora.enable_embedding_modules,
+            "--enable-tower-connector-lora": lora and lora.enable_tower_connector_lora,
+            "--default-mm-loras": lora and lora.default_mm_loras,
             "--speculative-config": config.speculative_config,
             "--kv-transfer-config": config.kv_transfer_config,
             "--watermark-config": config.watermark_config,
@@ -107,7 +112,7 @@ def _refuse_unsupported(config: Any) -> None:
             "--cpu-offload-gb": offload.uva.cpu_offload_gb,
             "--load-format": config.load_config.load_format not in ("auto", "hf", "safetensors"),
             "--download-dir (set HF_HOME)": config.load_config.download_dir,
-            "--runner pooling": model.runner_type != "generate",
+            f"{POOLING} (--runner pooling)": model.runner_type != "generate",
             "--quantization-config (set STOKER_WEIGHTS)": model.quantization_config,
             "--model-impl": model.model_impl not in ("auto", "vllm"),
             "--hf-overrides": model.hf_overrides,

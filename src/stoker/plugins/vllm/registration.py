@@ -9,16 +9,16 @@ from vllm.engine import arg_utils
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 from vllm.platforms import current_platform
 
-from stoker.plugins.runner import gguf_folder
+from stoker.plugins.runner import gguf_folder, refuse_other_models
 from stoker.plugins.startup import enter_host
-from stoker.plugins.vllm.options import can_reuse_pages, hide_quantization, replace_gguf
+from stoker.plugins.vllm.options import hide_quantization, replace_gguf
 from stoker.protocol.errors import StokerError
 
 
 class Placeholder(torch.nn.Module):
     """Never built: vLLM reads from these signatures that the model generates text."""
 
-    # vLLM would blame the model for these, before the plugin can refuse them.
+    # vLLM would blame the model for pipelines, before the plugin can refuse them.
     supports_lora = supports_pp = True
     packed_modules_mapping = embedding_modules = make_empty_intermediate_tensors = None
 
@@ -41,7 +41,7 @@ def register() -> None:
         ModelRegistry.register_model(architecture, Placeholder)
     # The platform is asked only after vLLM has acted on all of these.
     ModelConfig._verify_quantization = hide_quantization
-    ModelConfig.is_prefix_caching_supported = property(can_reuse_pages)
+    ModelConfig.is_prefix_caching_supported = True
     for suffix in "ForCausalLM", "ForConditionalGeneration", "UnifiedForConditionalGeneration":
         MODELS_CONFIG_MAP.pop(f"Gemma4{suffix}", None)  # it only chooses among GPU kernels
     _accept_gguf()
@@ -55,6 +55,7 @@ def _accept_gguf() -> None:
     )
 
     def create_engine_config(args: Any, *others: Any, **options: Any) -> Any:
+        refuse_other_models(args.model, args.revision)
         replace_gguf(args)
         return create_config(args, *others, **options)
 

@@ -35,6 +35,8 @@ class Request:
         self._given = given = data.sampling_params
         self._vocab_size = vocab_size
         self._reasoning = reasoning
+        self.adapter = data.lora_request and data.lora_request.adapter
+        self.adapter_slot = 0  # in this step
         self.sequence = sequence = Sequence(
             SharedPrompt(list(data.prefill_token_ids[: data.prompt_len])),
             sampling_params(given),
@@ -65,7 +67,8 @@ class Request:
         first_wanted = self._scored.start if self._scored else len(sequence.token_ids) - 1
         num_wanted = max(end - max(start, first_wanted), 0)
         tokens, pages = sequence.token_ids[start:end], sequence.block_ids
-        return Chunk(tokens, start, pages, num_wanted, state_id=sequence.state_id)
+        state, slot = sequence.state_id, self.adapter_slot
+        return Chunk(tokens, start, pages, num_wanted, state_id=state, adapter_slot=slot)
 
     def advance(self, chunk: Chunk, logits: Logits, first_row: int) -> None:
         """Past a chunk that has been run."""

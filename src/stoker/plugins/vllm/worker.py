@@ -14,7 +14,11 @@ from stoker.backends.logits import Logits, RowLogprobs, max_logprob_rows
 from stoker.backends.sampling import NO_TOKEN
 from stoker.engine.sampler import sampling_input
 from stoker.plugins.runner import Runner
+from stoker.plugins.startup import refuse
+from stoker.plugins.states import Progress
+from stoker.plugins.vllm.lora import LoadedAdapters
 from stoker.plugins.vllm.options import translate
+from stoker.plugins.vllm.prefix_cache import scheduler_for
 from stoker.plugins.vllm.requests import Request
 
 logger = logging.getLogger(__name__)
@@ -23,6 +27,7 @@ logger = logging.getLogger(__name__)
 class StokerWorker(WorkerBase):
     def init_device(self) -> None:
         self._requests: dict[str, Request] = {}
+        self._starts: dict[str, Progress] = {}
 
     def load_model(self, **_: object) -> None:
         config, cache_bytes = translate(self.vllm_config)
@@ -32,6 +37,10 @@ class StokerWorker(WorkerBase):
             # The scheduler is made later, in this process.
             limits = self.scheduler_config
             limits.max_num_active_seqs = min(limits.max_num_active_seqs or count, count)
+        if self._runner.states and config.enable_prefix_caching:
+            self.scheduler_config.scheduler_cls = scheduler_for(self._runner.states, self._starts)
+        if self.lora_config:
+            self.loras = LoadedAdapters(self._runner.adapters, self.lora_config.max_cpu_loras)
         # vLLM only counts blocks, so one made-up layer stands for all, with a block's true size.
         size = self._runner.page_size
         head_size = -(-self._runner.page_bytes // (2 * size))
@@ -68,6 +77,20 @@ class StokerWorker(WorkerBase):
     def reset_encoder_cache(self) -> None:
         """There is none, but vLLM asks when it is paused."""
 
+    def add_lora(self, lora_request: Any) -> bool:
+        refuse({"adapters without --enable-lora": not self.lora_config})
+        self.loras.load(lora_request)
+        return True
+
+    def remove_lora(self, lora_id: int) -> bool:
+        return self.loras.remove(lora_id)
+
+    def pin_lora(self, lora_id: int) -> bool:
+        return self.loras.pin(lora_id)
+
+    def list_loras(self) -> set[int]:
+        return self.loras.ids() if self.lora_config else set()
+
     def execute_model(self, step: Any) -> Any:
         for request_id in (*step.finished_req_ids, *(step.preempted_req_ids or ())):
             if (request := self._requests.pop(request_id, None)) and self._runner.num_states:
@@ -86,15 +109,18 @@ class StokerWorker(WorkerBase):
         request = Request(data, self._runner.vocab_size, self.vllm_config.reasoning_config)
         if earlier := self._requests.get(data.req_id):  # more of its streamed input has come
             request.sequence.state_id = earlier.sequence.state_id
-        elif self._runner.num_states:
+        elif states := self._runner.states:
             request.sequence.state_id = self._free_states.pop()
+            states.begin(request.sequence.state_id, self._starts.get(data.req_id, Progress()))
         self._requests[data.req_id] = request
 
     def _run(self, scheduled: dict[str, int]) -> None:
         most_rows = max_logprob_rows(self._runner.vocab_size)
+        requests = [self._requests[request_id] for request_id in scheduled]
+        slots = self._runner.adapters.slots([request.adapter for request in requests])
         chunks = []
-        for request_id, num_tokens in scheduled.items():
-            request = self._requests[request_id]
+        for request, num_tokens, slot in zip(requests, scheduled.values(), slots, strict=True):
+            request.adapter_slot = slot
             # A scored prompt reads no other request's blocks, so it can run ahead in slices.
             while (chunk := request.chunk(num_tokens)).num_wanted > most_rows:
                 part = request.chunk(num_tokens - chunk.num_wanted + most_rows)

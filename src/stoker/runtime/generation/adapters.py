@@ -43,7 +43,7 @@ class AdapterReader:
 
     config: EngineConfig
     model: Model
-    renderer: Renderer
+    renderer: Renderer | None  # None where another server renders the prompts
     backend: Backend | None = None  # once it is loaded, which fixes the limits
 
     def read(self, name: str, files: AdapterFiles) -> Adapter:
@@ -65,7 +65,8 @@ class AdapterReader:
             "Read the LoRA adapter %r, of rank %d on %d matrices, which was trained on %.200r",
             *(name, _rank(adapter), len(changes), files.config.base_model_name_or_path),
         )
-        self._warn_of_own_tokenizer(name, files.folder)
+        if self.renderer:
+            _warn_of_own_tokenizer(name, files.folder, self.renderer)
         return adapter
 
     def check(self, adapter: Adapter) -> None:
@@ -75,29 +76,30 @@ class AdapterReader:
                 raise StokerError(f"the {self.config.backend} back end takes no LoRA adapters")
             self.backend.check_adapter(adapter.changes)
 
-    def _warn_of_own_tokenizer(self, name: str, folder: Path) -> None:
-        """Trainers save both with every adapter, and mostly they are the base's."""
-        advice = "to use the adapter's, serve it as the model itself"
-        with suppress(StokerError):  # it is not used, so it may as well be unreadable
-            own = own_templates(folder).get("default")
-            if own and own != self.renderer.template.sources.get("default"):
+
+def _warn_of_own_tokenizer(name: str, folder: Path, renderer: Renderer) -> None:
+    """Trainers save both with every adapter, and mostly they are the base's."""
+    advice = "to use the adapter's, serve it as the model itself"
+    with suppress(StokerError):  # it is not used, so it may as well be unreadable
+        own = own_templates(folder).get("default")
+        if own and own != renderer.template.sources.get("default"):
+            logger.warning(
+                "The adapter %r has another chat template than the model's, which is the one "
+                "in use; %s, or give --chat-template",
+                *(name, advice),
+            )
+    with suppress(OSError, ValueError, RecursionError, msgspec.DecodeError):
+        text = (folder / "tokenizer.json").read_bytes()
+        to_bytes = renderer.tokenizer.uncached_token_bytes
+        for token in msgspec.json.decode(text, type=_TokenizerFile).added_tokens:
+            spellings = token.content, token.content.replace("▁", " ")  # SentencePiece's
+            if to_bytes(token.id).decode(errors="replace") not in spellings:
                 logger.warning(
-                    "The adapter %r has another chat template than the model's, which is the one "
-                    "in use; %s, or give --chat-template",
-                    *(name, advice),
+                    "The adapter %r has the token %.60r, which the model's tokenizer lacks, "
+                    "and that is the one in use; %s",
+                    *(name, token.content, advice),
                 )
-        with suppress(OSError, ValueError, RecursionError, msgspec.DecodeError):
-            text = (folder / "tokenizer.json").read_bytes()
-            to_bytes = self.renderer.tokenizer.uncached_token_bytes
-            for token in msgspec.json.decode(text, type=_TokenizerFile).added_tokens:
-                spellings = token.content, token.content.replace("▁", " ")  # SentencePiece's
-                if to_bytes(token.id).decode(errors="replace") not in spellings:
-                    logger.warning(
-                        "The adapter %r has the token %.60r, which the model's tokenizer lacks, "
-                        "and that is the one in use; %s",
-                        *(name, token.content, advice),
-                    )
-                    break
+                break
 
 
 @contextmanager

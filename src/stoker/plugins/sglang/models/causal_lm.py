@@ -9,8 +9,10 @@ from sglang.srt.model_executor.forward_context import get_req_to_token_pool
 from sglang.srt.runtime_context import get_server_args
 
 from stoker.backends.base import Chunk
+from stoker.engine.adapters import Adapter
 from stoker.plugins.runner import Runner
 from stoker.plugins.sglang.options import translate
+from stoker.plugins.sglang.prefix_cache import resume_from, state_id
 from stoker.protocol.errors import StokerError
 
 
@@ -32,6 +34,9 @@ class StokerForCausalLM(torch.nn.Module):
         torch.set_num_threads(1)
         args = resolving_view(get_server_args())
         self.stoker_runner = Runner(translate(args), args.page_size)
+        if self.stoker_runner.states and not args.disable_radix_cache:
+            resume_from(self.stoker_runner.states)
+        self.loaded_adapters: dict[str, Adapter] = {}
         self.logits_processor = _Lookup(config)
 
     def load_weights(self, weights: object) -> None:
@@ -59,16 +64,17 @@ class StokerForCausalLM(torch.nn.Module):
         size = self.stoker_runner.page_size
         slots = get_req_to_token_pool().req_to_token[:, : max(lengths) : size]
         tables = (slots[batch.req_pool_indices] // size).tolist()
-        # A request keeps its row of that table until it ends or is retracted. Row 0 is kept back.
-        states = (batch.req_pool_indices - 1).tolist()
+        states = map(state_id, batch.req_pool_indices.tolist())
+        adapters = self.stoker_runner.adapters.slots(
+            [None if id_ is None else self.loaded_adapters[id_] for id_ in batch.lora_ids]
+        )
         chunks, end = [], 0
-        for length, count, pages, num_wanted, state in zip(
-            lengths, counts, tables, wanted, states, strict=True
+        for length, count, pages, num_wanted, state, adapter in zip(
+            lengths, counts, tables, wanted, states, adapters, strict=True
         ):
             start, end = end, end + count
-            chunks.append(
-                Chunk(tokens[start:end], length - count, pages, num_wanted, state_id=state)
-            )
+            chunk = Chunk(tokens[start:end], length - count, pages, num_wanted)
+            chunks.append(chunk._replace(state_id=state, adapter_slot=adapter))
         return chunks
 
 
