@@ -48,7 +48,7 @@ def mocks(publishers):
         "plain": MockOpenAI("plain"),
         "plain2": MockOpenAI("plain"),
         "vllm": MockOpenAI("vllm", "vllm"),
-        "sglang": MockOpenAI("sglang", "sglang"),
+        "sglang": MockOpenAI("sglang", "sglang", adapters=["legal"]),
         "ranked": MockOpenAI("ranked", "vllm", pages, ["sql"], as_bytes),
         "flagged": MockOpenAI("flagged", tokenize=as_bytes),
         "blind": MockOpenAI("blind"),
@@ -238,6 +238,8 @@ def test_sglang_is_asked_in_its_own_terms(router, mocks):
     answer_of(router, TEXT | asked | {"model": "sglang"})
     sent = {"echo": True, "logprobs": 1, "top_k": -1, "no_stop_trim": True}
     assert mocks["sglang"].last_body.items() >= sent.items()
+    answer_of(router, TEXT | {"model": "legal"})
+    assert mocks["sglang"].last_body["model"] == "sglang:legal"
 
 
 def test_a_plain_server_gets_no_extensions_unasked(router, mocks):

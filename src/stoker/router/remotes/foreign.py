@@ -56,6 +56,7 @@ class ForeignRemote:
         self._connection = connection
         self._address = address
         self._missing_paths: set[str] = set()
+        self._parents: dict[str, str] = {}  # by an adapter's name
         self.kind = "openai"
 
     async def status(self) -> WorkerStatus:
@@ -63,6 +64,7 @@ class ForeignRemote:
         if not models:
             raise WorkerError("it lists no model")
         self.kind = models[0].owned_by if models[0].owned_by in ("vllm", "sglang") else "openai"
+        self._parents = {model.id: model.parent for model in models if model.parent}
         await self._optional("/health", _SGLANG_HEALTH_SECONDS if self.kind == "sglang" else None)
         metrics = b""
         with suppress(WorkerError):  # it can serve without them
@@ -106,6 +108,9 @@ class ForeignRemote:
         self, request: GenerationRequest, tokenized: TokenizedPrompts, headers: Mapping[str, str]
     ) -> AsyncIterator[Generation]:
         path, body = foreign_request.translate(request, tokenized, self.kind)
+        # SGLang lists an adapter by its name, but would answer to that with the base model.
+        if self.kind == "sglang" and (parent := self._parents.get(body["model"])):
+            body["model"] = f"{parent}:{body['model']}"
         async with self._connection.open(path, msgspec.json.encode(body), headers) as reply:
             is_stream = reply.content_type == "text/event-stream"
             yield Generation(ResponseParser(request, tokenized).deltas(reply.chunks, is_stream))
