@@ -33,7 +33,7 @@ def host(request, files):
     given = [f"{name}={path}" for name, path in files.adapters.items()]
     flags = {
         "vllm": ["--enable-lora", "--max-loras", 2, "--lora-modules", *given],
-        "sglang": ["--max-device-loras", 2, "--lora-paths", *given],
+        "sglang": ["--admin-api-key", "admin", "--max-device-loras", 2, "--lora-paths", *given],
     }[kind := request.param]
     variables = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": 1}
     with started(kind, files.model, *cramped_flags(kind), *flags, **variables) as host:
@@ -47,7 +47,8 @@ def named(host, adapter):
 
 
 def manage(host, verb, **body):
-    return host.post(f"{'/v1' * (host.kind == 'vllm')}/{verb}_lora_adapter", **body)
+    path = f"{'/v1' * (host.kind == 'vllm')}/{verb}_lora_adapter"
+    return host.request("POST", path, body, {"Authorization": "Bearer admin"})
 
 
 def test_a_chat_resumes_near_its_last_prompt_and_others_at_their_fork(host, files):

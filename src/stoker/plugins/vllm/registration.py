@@ -3,13 +3,18 @@
 from typing import Any
 
 import torch
+from transformers import CONFIG_MAPPING
 from vllm import ModelRegistry
 from vllm.config import ModelConfig
+from vllm.config import model as model_config
 from vllm.engine import arg_utils
 from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 from vllm.platforms import current_platform
+from vllm.transformers_utils.config import HFConfigParser
 
-from stoker.plugins.runner import gguf_folder, refuse_other_models
+from stoker.models import FAMILIES
+from stoker.plugins.plain_config import ARCHITECTURE, plain_config
+from stoker.plugins.runner import gguf_folder, read_config, refuse_other_models
 from stoker.plugins.startup import enter_host
 from stoker.plugins.vllm.options import hide_quantization, replace_gguf
 from stoker.protocol.errors import StokerError
@@ -37,14 +42,36 @@ def register() -> None:
         )
     # vLLM would import its own model in a subprocess, just to inspect it. That is slow, and fails
     # where GPU libraries are missing. Which models are supported is for Stoker to say.
-    for architecture in list(ModelRegistry.get_supported_archs()):
+    for architecture in (*ModelRegistry.get_supported_archs(), ARCHITECTURE):
         ModelRegistry.register_model(architecture, Placeholder)
     # The platform is asked only after vLLM has acted on all of these.
     ModelConfig._verify_quantization = hide_quantization
     ModelConfig.is_prefix_caching_supported = True
     for suffix in "ForCausalLM", "ForConditionalGeneration", "UnifiedForConditionalGeneration":
         MODELS_CONFIG_MAP.pop(f"Gemma4{suffix}", None)  # it only chooses among GPU kernels
+    # To ask for audio, it would import the model's processor, which may need torchvision.
+    model_config.processor_has_attr = lambda *_, **__: False
     _accept_gguf()
+    _accept_newer_families()
+
+
+def _accept_newer_families() -> None:
+    """vLLM pins a transformers that may not know all of Stoker's."""
+    parse = HFConfigParser.parse
+
+    def parse_any(
+        parser: Any, model: Any, trust_remote_code: bool, revision: str | None = None, **others: Any
+    ) -> Any:
+        try:
+            return parse(parser, model, trust_remote_code, revision, **others)
+        except ValueError:
+            config = read_config(str(model), revision)
+            if (kind := config.get("model_type")) in CONFIG_MAPPING or kind not in FAMILIES:
+                raise
+            plain = plain_config(config)
+            return plain.to_dict(), plain
+
+    HFConfigParser.parse = parse_any
 
 
 def _accept_gguf() -> None:
