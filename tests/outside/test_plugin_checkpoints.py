@@ -36,7 +36,7 @@ SETTINGS = {
 BY_TYPE = {family.get("model_type", "llama"): name for name, family in FAMILIES.items()}
 GROUPS = {
     "formats": [*QUANTIZED, *SETTINGS, "gguf"],
-    "families": list(BY_TYPE.values()),
+    **{f"families{part}": list(BY_TYPE.values())[part::3] for part in range(3)},
     "towers": [f"{name} with its tower" for name in VISION_FAMILIES],
 }
 
