@@ -27,6 +27,7 @@ CHUNK = 128  # so that most tokens attend to cached keys and values
 VARIANTS = """
     native-int8 native-int8-u8 native-int6 native-int5 native-int4
     native-int8-uncalibrated native-int4-uncalibrated openvino-float openvino-int8 openvino-int4
+    openvino-int8-uncalibrated openvino-int4-uncalibrated
     llama-q8_0 llama-q6_k llama-q5_k_m llama-q4_k_m llama-q4_0
 """.split()  # noqa: SIM905
 # Stoker on llama.cpp's files. "exact" is the file decoded to float32.

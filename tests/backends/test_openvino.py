@@ -13,10 +13,17 @@ from stoker.checkpoint.quantize import quantize_signed
 from stoker.protocol.errors import StokerError
 
 
-@pytest.mark.parametrize(("weights", "code_type"), [("int8", "u8"), ("int4", "u4")])
-def test_the_graph_is_fused_and_its_weights_stay_compressed(tiny_llama, weights, code_type):
-    graph = open_backend(tiny_llama, backend="openvino", weights=weights).compiled
-    nodes = graph.get_runtime_model().get_ordered_ops()
+@pytest.mark.parametrize(
+    ("options", "least"),
+    [
+        ({}, {"u8": 8}),
+        ({"weights": "int4", "calibration": False}, {"u4": 8}),
+        ({"weights": "int4"}, {"u4": 6, "u8": 3}),  # two matrices have 8 bits, beside the head
+    ],
+)
+def test_the_graph_is_fused_and_its_weights_stay_compressed(tiny_llama, options, least):
+    backend = open_backend(tiny_llama, backend="openvino", **options)
+    nodes = backend.compiled.get_runtime_model().get_ordered_ops()
     kinds = [node.get_rt_info()["layerType"].value for node in nodes]
     counts = Counter(kinds)
     assert (counts["PagedAttention"], counts["RoPE"], counts["RMS"]) == (2, 4, 5)
@@ -25,7 +32,7 @@ def test_the_graph_is_fused_and_its_weights_stay_compressed(tiny_llama, weights,
         for node, kind in zip(nodes, kinds, strict=True)
         if kind == "FullyConnected"
     )
-    assert matrices[code_type] >= 8
+    assert matrices >= Counter(least)
 
 
 @pytest.mark.parametrize(
@@ -33,8 +40,8 @@ def test_the_graph_is_fused_and_its_weights_stay_compressed(tiny_llama, weights,
 )
 def test_experts_and_recurrent_layers_run_on_their_own_kernels(tmp_path, weights, stored_type):
     save_tiny_checkpoint(tmp_path, **FAMILIES["qwen3.5-moe"])
-    graph = open_backend(tmp_path, backend="openvino", weights=weights).compiled
-    nodes = graph.get_runtime_model().get_ordered_ops()
+    backend = open_backend(tmp_path, backend="openvino", weights=weights)
+    nodes = backend.compiled.get_runtime_model().get_ordered_ops()
     kinds = [node.get_rt_info()["layerType"].value for node in nodes]
     assert (kinds.count("PagedCausalConv1D"), kinds.count("PagedGatedDeltaNet")) == (1, 1)
     matrices = [
@@ -42,7 +49,26 @@ def test_experts_and_recurrent_layers_run_on_their_own_kernels(tmp_path, weights
         for node, kind in zip(nodes, kinds, strict=True)
         if kind == "GatherMatmul"  # reads only the chosen experts
     ]
-    assert matrices == [stored_type] * 4
+    assert matrices == [stored_type] * 6
+    assert not {"Tile", "SearchSorted"} & set(kinds)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "searches"),
+    [
+        ("gemma4-moe", {}, False),  # its gate is a GELU
+        ("deepseek-v3", {}, False),  # it also has a matrix for each head
+        ("gpt-oss", {}, True),
+        ("mixtral", {"calibration": False}, True),
+    ],
+)
+def test_no_layer_runs_every_expert(tmp_path, family, options, searches):
+    save_tiny_checkpoint(tmp_path, **FAMILIES[family])
+    backend = open_backend(tmp_path, backend="openvino", **options)
+    nodes = backend.compiled.get_runtime_model().get_ordered_ops()
+    counts = Counter(node.get_rt_info()["layerType"].value for node in nodes)
+    assert not counts["Tile"] and counts["GatherMatmul"]
+    assert bool(counts["SearchSorted"]) == searches
 
 
 @pytest.mark.parametrize("bits", [4, 8])

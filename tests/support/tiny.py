@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import numpy as np
 import tokenizers
@@ -74,6 +75,28 @@ def save_tiny_checkpoint(
                 values.copy_(0.7 * values[:1] + 0.4 * values.roll(1, 0).flip(1))
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
     save_tiny_tokenizer(folder)
+    return folder
+
+
+def rewrite(folder, change):
+    from safetensors.numpy import load_file, save_file
+
+    tensors = load_file(folder / "model.safetensors")
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def unbalanced_copy(source, folder):
+    """The same function, but with inputs of very unequal sizes, as trained models have."""
+
+    def unbalance(tensors):
+        for name, values in tensors.items():
+            if name.endswith(("layernorm.weight", "model.norm.weight", "up_proj.weight")):
+                values[::32] *= 16
+            if re.search(r"(q|k|v|gate|up|down)_proj|mlp\.gate\.|lm_head", name):
+                values[:, ::32] /= 16
+
+    rewrite(shutil.copytree(source, folder), unbalance)
     return folder
 
 

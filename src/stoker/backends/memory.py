@@ -1,8 +1,11 @@
 """Host memory for weights and the KV cache."""
 
 import mmap
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 from weakref import WeakSet
 
 import numpy as np
@@ -12,6 +15,7 @@ from stoker.protocol.errors import StokerError
 from stoker.utils import host
 from stoker.utils.units import format_bytes
 
+_UNMAP_SECONDS = 0.02
 _SMALLER = {"float": "; try --weights int8", "int4": ""}
 
 
@@ -58,6 +62,41 @@ def mapped_file(path: Path) -> Bytes:
     _ask_for_huge_pages(pages)
     _file_maps.add(pages)
     return np.frombuffer(pages, np.uint8)
+
+
+@contextmanager
+def copied_from(mapped: Bytes) -> Iterator[None]:
+    """Around work that copies most of a `mapped_file`, and leaves those parts unread thereafter.
+
+    The pages that have been read are unmapped as it goes, so that the process holds one copy. Any
+    that are needed come back from the file.
+    """
+    pages = _map_under(mapped)
+    is_done = threading.Event()
+
+    def unmap() -> None:
+        while not is_done.wait(_UNMAP_SECONDS):
+            pages.madvise(mmap.MADV_DONTNEED)
+
+    (thread := threading.Thread(target=unmap, name="unmap-weights", daemon=True)).start()
+    try:
+        yield
+    finally:
+        is_done.set()
+        thread.join()
+        pages.madvise(mmap.MADV_DONTNEED)
+
+
+def count_as_free(mapped: Bytes) -> None:
+    """For a `mapped_file` that has been copied, so that the copy is what takes memory."""
+    _file_maps.discard(_map_under(mapped))
+
+
+def _map_under(mapped: Bytes) -> mmap.mmap:
+    owner: Any = mapped
+    while not isinstance(owner, mmap.mmap):
+        owner = owner.obj if isinstance(owner, memoryview) else owner.base
+    return owner
 
 
 def _ask_for_huge_pages(pages: mmap.mmap) -> None:

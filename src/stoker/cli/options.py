@@ -176,8 +176,8 @@ _OPTIONS = {
         "int5 exist too. Default: int8, or float on PyTorch."
     ),
     "calibration": _backend(
-        "On native, fit the weights to a built-in text at the first start, which lowers "
-        "their error. Without it, they have the bits of release 0.1."
+        "On native and OpenVINO, fit the weights to a built-in text at the first start, which "
+        "lowers their error. Without it, they have the bits of release 0.1."
     ),
     "cache_dir": _backend(
         "Where packed weights and compiled graphs are kept. Default: ~/.cache/stoker.", "DIR"

@@ -73,6 +73,9 @@ class ModelPlan:
                 config, self.model, self.checkpoint.tensors(self.model.weights_mapper)
             )
             self.checkpoint.release_tensors()
+        if config.backend == "openvino" and held_as in ("int8", "int4"):
+            is_calibrated = config.calibration and not self.checkpoint.is_exported
+            held_as = "calibrated " * is_calibrated + held_as
         if config.backend == "native":
             held_as = "calibrated " * config.calibration + held_as
             held_as += " with a u8 KV cache" * (config.kv_cache_dtype == "u8")

@@ -10,7 +10,13 @@ import numpy as np
 import pytest
 from support.families import FAMILIES
 from support.steps import open_backend, relative_error, run_together
-from support.tiny import random_tokens, reference_logits, save_tiny_checkpoint
+from support.tiny import (
+    random_tokens,
+    reference_logits,
+    rewrite,
+    save_tiny_checkpoint,
+    unbalanced_copy,
+)
 
 from stoker.backends.memory import zeroed_pages
 from stoker.backends.native import _kernels
@@ -23,27 +29,9 @@ def logits(folder, **options):
     return run_together(backend, [PROMPT], [100])[0]
 
 
-def rewrite(folder, change):
-    from safetensors.numpy import load_file, save_file
-
-    tensors = load_file(folder / "model.safetensors")
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-
-
 @pytest.mark.parametrize("weights", ["int8", "int6", "int5", "int4"])
 def test_large_channels_lose_their_cost(tiny_llama, tmp_path, weights):
-    """The same function, but with inputs of very unequal sizes, as trained models have."""
-    folder = shutil.copytree(tiny_llama, tmp_path / "uneven")
-
-    def unbalance(tensors):
-        for name, values in tensors.items():
-            if name.endswith(("norm.weight", "up_proj.weight")):
-                values[::32] *= 16
-            if any(part in name for part in ("q_", "k_", "v_", "gate_", "up_", "down_", "lm_head")):
-                values[:, ::32] /= 16
-
-    rewrite(folder, unbalance)
+    folder = unbalanced_copy(tiny_llama, tmp_path / "uneven")
     (expected,) = reference_logits(tiny_llama, [PROMPT])
     even, calibrated, plain = (
         relative_error(logits(each, weights=weights, calibration=calibration), expected).mean()

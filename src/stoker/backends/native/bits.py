@@ -3,14 +3,17 @@ lower the KL divergence most (benchmarks/accuracy.py)."""
 
 import math
 from collections.abc import Mapping
+from itertools import pairwise
+from typing import TypeVar
 
 from stoker.backends.native.packing import Stack
+from stoker.backends.precision import PROJECTIONS, is_narrow
 from stoker.checkpoint.weights import Role, Tensors, Weight
 from stoker.config.engine import WeightFormat
 
-_MAX_NARROW_OUTPUTS = 64  # gates and decays: few bytes, and each output scales a whole head or MLP
+Bits = TypeVar("Bits", int, float)
+
 _LEAST_EMBEDDING_BITS = 5
-_PROJECTIONS = (Role.QKV, Role.OUTPUT, Role.OTHER)
 # Calibrated 7-bit matrices are as accurate as uncalibrated 8-bit ones, and faster without VNNI.
 _MAX_MEAN_BITS = 7.25
 _STORED_GROWTH = 1.22  # over a quantised file's size
@@ -25,8 +28,8 @@ def default_bits(
     """By its place in the model alone."""
     role, layer = matrix.role, matrix.layer
     if weight_format == "int8":
-        return 8 if _is_narrow(matrix) or role in (Role.QKV, Role.GATE_UP) else 7
-    if _is_narrow(matrix) or (role in _PROJECTIONS and follows_experts):
+        return 8 if is_narrow(matrix) or role in (Role.QKV, Role.GATE_UP) else 7
+    if is_narrow(matrix) or (role in PROJECTIONS and follows_experts):
         return 7
     if weight_format != "int4":
         return int(weight_format[3:]) + (role in (Role.QKV, Role.EMBEDDING))
@@ -45,7 +48,7 @@ def stored_bits(stack: Stack, tensors: Tensors, most: int) -> float:
     can spend a fraction of one.
     """
     weights = [part.weight for part in stack.matrices[0].parts]
-    if any(map(_is_narrow, weights)):
+    if any(map(is_narrow, weights)):
         return most
     size = sum(each.size for each in weights)
     stored = sum((tensors.bits(each) or most) * each.size for each in weights) / size
@@ -67,38 +70,41 @@ def share_bits(defaults: Mapping[Stack, float], errors: Mapping[Stack, float]) -
         )
         mean = int(budget / max(sum(stack.size for stack in stacks), 1))
         least = {stack: _least_bits(stack, bits[stack], mean) for stack in stacks}
-        bits |= _spend(least, errors, budget)
+        bits |= spend_bits(least, errors, budget, _NOISE)
     return bits
 
 
-def _spend(
-    least: Mapping[Stack, int], errors: Mapping[Stack, float], budget: float
-) -> dict[Stack, int]:
-    """One bit at a time, where it removes the most error for each weight."""
+def spend_bits(
+    least: Mapping[Stack, Bits],
+    errors: Mapping[Stack, float],
+    budget: float,
+    noise: Mapping[Bits, float],
+) -> dict[Stack, Bits]:
+    """One step up at a time, where it removes the most error for each bit.
+
+    `noise` has the choices of bits, in ascending order.
+    """
     bits = dict(least)
     budget -= sum(stack.size * bits[stack] for stack in least)
     # An error is only an estimate. Its root lies halfway to taking all weights for equal, which
     # came closer to the divergence's true gradients than either did.
     gains = [
-        (math.sqrt(errors[stack] / stack.size) * (_NOISE[count] - _NOISE[count + 1]), stack, count)
+        (math.sqrt(errors[stack] / stack.size) * (noise[low] - noise[high]), stack, low, high)
         for stack in least
-        for count in range(bits[stack], max(_NOISE))
+        for low, high in pairwise(noise)
+        if low >= bits[stack]
     ]
-    for _, stack, count in sorted(gains, key=lambda gain: -gain[0]):
-        if bits[stack] == count and stack.size <= budget:
-            bits[stack] += 1
-            budget -= stack.size
+    for _, stack, low, high in sorted(gains, key=lambda gain: -gain[0] / (gain[3] - gain[2])):
+        if bits[stack] == low and (cost := stack.size * (high - low)) <= budget:
+            bits[stack] = high
+            budget -= cost
     return bits
 
 
 def _least_bits(stack: Stack, default: int, mean: int) -> int:
     """A short text shows neither a rare token's row nor a gate's effect on a long context."""
-    if any(_is_narrow(part.weight) for part in stack.matrices[0].parts):
+    if any(is_narrow(part.weight) for part in stack.matrices[0].parts):
         return default
     if stack.first_weight.role is Role.EMBEDDING:
         return min(default, max(mean, _LEAST_EMBEDDING_BITS))
     return min(_NOISE)
-
-
-def _is_narrow(matrix: Weight) -> bool:
-    return matrix.role in _PROJECTIONS and matrix.shape[0] <= _MAX_NARROW_OUTPUTS

@@ -8,6 +8,7 @@ The kernels give the same bits everywhere. So does what is done with them here: 
 and square roots, in a fixed order, and never BLAS.
 """
 
+import logging
 from collections.abc import Iterator, Sequence
 from importlib.resources import files
 from typing import Any, NamedTuple
@@ -23,10 +24,13 @@ from stoker.backends.native.recorder import Recorder
 from stoker.backends.native.tape import Lookups
 from stoker.backends.native.values import Value
 from stoker.backends.precision import HeldFormat
+from stoker.checkpoint.base import Checkpoint
 from stoker.checkpoint.weights import Role, Weight
 from stoker.models.ops import Linear, Model
 from stoker.protocol.arrays import Floats
-from stoker.text.tokenizer import Tokenizer
+from stoker.text.tokenizer import Tokenizer, find_tokenizer
+
+logger = logging.getLogger(__name__)
 
 Doubles = NDArray[np.float64]
 
@@ -80,6 +84,17 @@ class _Observer(Recorder):
     def _stack(self, *matrices: Sequence[Linear], interleaved: bool = False) -> Stack:
         self._recent.append(super()._stack(*matrices, interleaved=interleaved))
         return self._recent[-1]
+
+
+def calibrate_checkpoint(
+    checkpoint: Checkpoint, model: Model, weight_format: HeldFormat, packer: Packer
+) -> Calibration:
+    if find_tokenizer(checkpoint.tokenizer_folder) is None:
+        logger.warning("The weights are not calibrated, since the model has no tokenizer")
+        return Calibration({}, {})
+    prompts = calibration_prompts(Tokenizer.read(checkpoint.tokenizer_folder), model)
+    logger.info("Calibrating the weights on %d built-in tokens", sum(map(len, prompts)))
+    return calibrate(model, weight_format, packer, prompts)
 
 
 def calibration_prompts(tokenizer: Tokenizer, model: Model) -> list[list[int]]:

@@ -2,6 +2,7 @@
 
 A file is the packed memory, then a JSON trailer, then the trailer's length in four bytes. It is
 written under another name and renamed, and never changed after that, so processes may share it.
+The OpenVINO back end keeps its matrices here too, so this imports nothing that needs the kernels.
 """
 
 import logging
@@ -10,16 +11,22 @@ import shutil
 import tempfile
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
+from hashlib import sha256
 from itertools import accumulate
 from pathlib import Path
+from typing import Generic, TypeVar
 
 import msgspec
 from xxhash import xxh3_128
 
 from stoker.backends.memory import mapped_file
-from stoker.backends.native.packing import Precision
+from stoker.checkpoint.base import Checkpoint
+from stoker.config.engine import EngineConfig
 from stoker.protocol.arrays import Bytes
+from stoker.protocol.errors import StokerError
 from stoker.utils.units import format_bytes
 
 logger = logging.getLogger(__name__)
@@ -31,23 +38,26 @@ _SPARE_DISK_BYTES = 2**30  # are left for others
 _QUICK_BYTES = 2**27
 _ABANDONED_SECONDS = 3600  # since a partial file was last written to
 
+Layout = TypeVar("Layout")  # what a back end must know to find its matrices in the memory
+
 
 class _Trailer(msgspec.Struct):
     version: int
-    precisions: list[Precision]
-    checksum: str  # of the key, the precisions and the memory
+    layout: msgspec.Raw
+    checksum: str  # of the key, the layout and the memory
 
 
-class WeightCache:
+class WeightCache(Generic[Layout]):
     """One model's entry. No fault of the disk is an error: the weights are then packed anew."""
 
-    def __init__(self, cache_folder: Path, max_bytes: int, key: str) -> None:
+    def __init__(self, cache_folder: Path, max_bytes: int, key: str, layout: type[Layout]) -> None:
+        self._layout_type = layout
         self._folder = cache_folder / f"weights-v{_VERSION}"
         self._max_bytes = max_bytes
         self._key = key
         self.path = self._folder / f"{key}.weights"
 
-    def load(self) -> tuple[list[Precision], Bytes] | None:
+    def load(self) -> tuple[Layout, Bytes] | None:
         """The memory is mapped, and read-only."""
         try:
             found = self._read()
@@ -60,23 +70,25 @@ class WeightCache:
             self.path.touch()
         return found
 
-    def save(self, precisions: list[Precision], memory: Bytes) -> None:
+    def save(self, layout: Layout, memory: Bytes) -> None:
         """A large entry is written while the model serves. Python waits for it as it exits."""
         writer = threading.Thread(
-            target=self._write, args=(precisions, memory), name="weight-cache", daemon=False
+            target=self.write, args=(layout, [memory]), name="weight-cache", daemon=False
         )
         writer.start()
         if len(memory) <= _QUICK_BYTES:
             writer.join()
 
-    def _write(self, precisions: list[Precision], memory: Bytes) -> None:
-        trailer = msgspec.json.encode(_Trailer(_VERSION, precisions, self._sum(precisions, memory)))
+    def write(self, layout: Layout, pieces: Sequence[Bytes]) -> bool:
+        """The memory is the pieces, end to end. Returns whether the entry was kept."""
+        encoded = msgspec.Raw(msgspec.json.encode(layout))
+        trailer = msgspec.json.encode(_Trailer(_VERSION, encoded, self._sum(encoded, pieces)))
         try:
-            self._make_room(len(memory) + len(trailer) + _LENGTH_BYTES)
+            self._make_room(sum(map(len, pieces)) + len(trailer) + _LENGTH_BYTES)
             with tempfile.TemporaryDirectory(".partial", dir=self._folder) as folder:
                 partial = Path(folder, "weights")
                 with partial.open("wb") as file:
-                    file.write(memory.data)
+                    file.writelines(piece.data for piece in pieces)
                     file.write(trailer + len(trailer).to_bytes(_LENGTH_BYTES, "little"))
                 # Not synced: the checksum finds a file that a power cut has left incomplete.
                 partial.replace(self.path)
@@ -86,8 +98,10 @@ class WeightCache:
                 self._folder,
                 error.strerror,
             )
+            return False
+        return True
 
-    def _read(self) -> tuple[list[Precision], Bytes]:
+    def _read(self) -> tuple[Layout, Bytes]:
         pages = mapped_file(self.path)
         length = int.from_bytes(pages[-_LENGTH_BYTES:].data, "little")
         size = len(pages) - length - _LENGTH_BYTES
@@ -97,13 +111,14 @@ class WeightCache:
         if trailer.version != _VERSION:
             raise ValueError(f"it is of version {trailer.version}")
         memory = pages[:size]
-        if trailer.checksum != self._sum(trailer.precisions, memory):
+        if trailer.checksum != self._sum(trailer.layout, [memory]):
             raise ValueError("its checksum is wrong")
-        return trailer.precisions, memory
+        return msgspec.json.decode(trailer.layout, type=self._layout_type), memory
 
-    def _sum(self, precisions: list[Precision], memory: Bytes) -> str:
-        digest = xxh3_128(msgspec.json.encode([self._key, precisions]))
-        digest.update(memory.data)
+    def _sum(self, layout: msgspec.Raw, pieces: Sequence[Bytes]) -> str:
+        digest = xxh3_128(msgspec.json.encode([self._key, layout]))
+        for piece in pieces:
+            digest.update(piece.data)
         return digest.hexdigest()
 
     def _make_room(self, size: int) -> None:
@@ -133,3 +148,29 @@ class WeightCache:
             raise OSError(0, f"the disk has no room for {format_bytes(size)}")
         for *_, path in surplus:
             Path(path).unlink(missing_ok=True)
+
+
+def open_weight_cache(
+    config: EngineConfig, checkpoint: Checkpoint, settings: object, layout: type[Layout]
+) -> WeightCache[Layout] | None:
+    """The text of `settings` must hold all else that the packed weights depend on."""
+    if not config.weight_cache_size:
+        return None
+    key = sha256(f"{_code_digest()} {checkpoint.quick_digest()} {settings}".encode()).hexdigest()
+    key = checkpoint.cache_prefix + key[:32]
+    try:
+        return WeightCache(config.cache_folder, int(config.weight_cache_size * 2**30), key, layout)
+    except StokerError as error:
+        logger.warning("The packed weights are not kept: %s", error)
+        return None
+
+
+@cache
+def _code_digest() -> str:
+    """Of all that turns a checkpoint into packed weights, so that another version packs its own."""
+    package, digest = Path(__file__).parents[2], sha256()
+    for folder in ("backends/native", "backends/openvino", "checkpoint", "models"):
+        for path in sorted((package / folder).rglob("*")):
+            if path.suffix in (".py", ".so", ".txt"):
+                digest.update(path.read_bytes())
+    return digest.hexdigest()

@@ -1,25 +1,27 @@
 """Compiles a graph for a device and runs steps on it."""
 
+import platform
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
-from stoker.backends.adapters import check_changes, slot_values
+from stoker.backends.adapters import check_changes
 from stoker.backends.base import ENCODER_STEP_TOKENS, DynamicBackend, PerGroup, StepBatch
 from stoker.backends.logits import HostLogits, fastest_sampler
-from stoker.backends.memory import check_weights_fit, free_host_memory
+from stoker.backends.memory import check_weights_fit, copied_from, count_as_free, free_host_memory
 from stoker.backends.openvino import paged_attention, recurrence, weights
 from stoker.backends.openvino.adapters import Slots
 from stoker.backends.openvino.cache import Pools
 from stoker.backends.openvino.exported import read_exported
-from stoker.backends.openvino.graph import Graph, build_graph
+from stoker.backends.openvino.graph import Graph
+from stoker.backends.openvino.loading import load_graph
 from stoker.backends.openvino.runtime import ov, shared_core
-from stoker.backends.openvino.stored import has_few_bits
 from stoker.backends.openvino.tower import OpenVINOTower
 from stoker.backends.precision import HeldFormat, held_format
 from stoker.backends.sizing import longest_window
 from stoker.checkpoint.base import Checkpoint
-from stoker.checkpoint.weights import LowRanks, Tensors, Weight
+from stoker.checkpoint.weights import LowRanks
 from stoker.config.engine import EngineConfig
 from stoker.models.loader import open_tensors
 from stoker.models.ops import Model
@@ -29,11 +31,10 @@ from stoker.protocol.errors import StokerError, last_line
 from stoker.protocol.kv_events.events import CacheGroup
 from stoker.utils import host
 
-# The CPU plugin repacks the weights for its kernels, and keeps the originals too.
-_COPIES_OF_WEIGHTS = 2
 _PRECISION = "INFERENCE_PRECISION_HINT"
 # Without one of these, an encoder's int8 weights are widened: less accurate, and no faster.
 _VNNI_FLAGS = {"avx512_vnni", "avx_vnni"}
+_X86 = "x86_64", "AMD64"
 _FIRST_ROW = np.zeros(1, np.int32)
 
 
@@ -62,7 +63,9 @@ class OpenVINOBackend(DynamicBackend):
         graph, weight_format = self._load_graph(config, checkpoint, model, max_model_len, threads)
         self._token_inputs = graph.token_inputs
         properties = self._properties(config, model, graph, threads)
-        self.compiled = _compile(self._core, graph.model, self._device, properties)
+        self._constants = graph.constants
+        with self._repacking():
+            self.compiled = _compile(self._core, graph.model, self._device, properties)
         self._request = self.compiled.create_infer_request()
         self._slots.bind(self._request)
         self._pools = Pools(self.compiled, graph.cache_inputs, on_host=self._is_cpu)
@@ -73,7 +76,8 @@ class OpenVINOBackend(DynamicBackend):
         self.block_bytes = self._pools.block_bytes
         self.can_read_during_step = self._is_cpu
         self.step_tokens = config.max_num_batched_tokens
-        self.description = f"OpenVINO on {self._device}, {weight_format} weights"
+        held = f"{'calibrated ' * graph.constants.is_balanced}{weight_format} weights"
+        self.description = f"OpenVINO on {self._device}, {held}"
         if model.is_encoder:
             self.step_tokens = max(self.step_tokens, ENCODER_STEP_TOKENS)
         else:
@@ -103,19 +107,18 @@ class OpenVINOBackend(DynamicBackend):
                 raise StokerError(f"the weights {constants} are missing")
             check_weights_fit(constants.stat().st_size, "exported")
             return read_exported(self._core, path, model.cache_specs), "exported"
-        tensors = open_tensors(model, checkpoint)
         weight_format: HeldFormat
         if model.is_encoder:
             weight_format = config.weights or self._encoder_format()
-            size = sum(weights.served_bytes(each, "float", tensors) for each in model.weights)
         else:
-            weight_format = held_format(config, model, tensors)
-            size = sum(_served_bytes(each, weight_format, tensors) for each in model.weights)
-            size *= _COPIES_OF_WEIGHTS if self._is_cpu else 1
-        size += slot_values(model.weights, config.adapter_limits) * np.float32().itemsize
-        check_weights_fit(size, weight_format)
-        slots = self._slots if config.adapter_limits.slots else None
-        graph = build_graph(model, tensors, weight_format, max_model_len, threads, slots)
+            weight_format = held_format(config, model, open_tensors(model, checkpoint))
+        graph = load_graph(
+            *(config, checkpoint, model, weight_format, max_model_len, threads),
+            slots=self._slots if config.adapter_limits.slots else None,
+            # Without calibration, the arithmetic is that of release 0.1.
+            tiles_experts=self._is_cpu and platform.machine() in _X86 and config.calibration,
+            is_repacked=self._is_cpu and not model.is_encoder,
+        )
         return graph, weight_format
 
     def _encoder_format(self) -> HeldFormat:
@@ -182,6 +185,17 @@ class OpenVINOBackend(DynamicBackend):
     def allocate_cache(self, num_blocks: PerGroup, commit: bool = False) -> None:
         self._pools.allocate(self._request, num_blocks, commit)
 
+    def warm_up(self) -> None:
+        """The CPU repacks each matrix at its first product, and then never reads the original."""
+        with self._repacking():
+            super().warm_up()
+        if self._constants.mapped is not None:
+            count_as_free(self._constants.mapped)
+
+    def _repacking(self) -> AbstractContextManager[None]:
+        mapped = self._constants.mapped
+        return nullcontext() if mapped is None else copied_from(mapped)
+
     def read_block(self, kind: CacheGroup, block: int) -> Bytes:
         return self._pools.read(kind, block)
 
@@ -213,13 +227,9 @@ class OpenVINOBackend(DynamicBackend):
             self._request.set_tensor(name, ov.Tensor(values, shared_memory=True))
         self._request.infer(share_outputs=True)
         logits: Floats = self._request.get_output_tensor(0).data
+        if not logits.size:  # on one thread, OpenVINO does not report a kernel that it cannot make
+            raise RuntimeError("OpenVINO gave no output; with more --threads, it says why")
         return HostLogits(logits.reshape(-1, logits.shape[-1])[:num_wanted], self._draw_tokens)
-
-
-def _served_bytes(weight: Weight, held: HeldFormat, tensors: Tensors) -> int:
-    if held == "stored":  # at the least
-        held = "int4" if has_few_bits(weight, tensors) else "int8"
-    return weights.served_bytes(weight, held, tensors)
 
 
 def _compile(core: Any, model: Any, device: str, properties: dict[str, Any]) -> Any:

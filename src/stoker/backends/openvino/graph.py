@@ -11,6 +11,8 @@ from threadpoolctl import threadpool_limits
 from stoker.backends.base import StepBatch
 from stoker.backends.openvino import weights
 from stoker.backends.openvino.adapters import Slots, slot_inputs
+from stoker.backends.openvino.calibration import Tuning
+from stoker.backends.openvino.constants import Constants
 from stoker.backends.openvino.full_attention import grid_inputs
 from stoker.backends.openvino.nodes import Node
 from stoker.backends.openvino.ops import GraphOps
@@ -24,6 +26,7 @@ from stoker.models.ops import (
 from stoker.protocol.kv_events.events import CacheGroup
 
 _INPUT_GROUP = "DYNAMIC_QUANTIZATION_GROUP_SIZE"
+_LEAST_INPUT_GROUP = 32
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class Graph:
     cache_inputs: dict[str, CacheGroup]
     properties: dict[str, Any] = field(default_factory=dict)  # how the CPU should compile it
     has_experts: bool = False
+    constants: Constants = field(default_factory=Constants)
 
 
 def cache_inputs(attention: PagedAttention, states: Sequence[Node] = ()) -> dict[str, CacheGroup]:
@@ -51,10 +55,18 @@ def build_graph(
     threads: int,
     slots: Slots | None,
     emit: Callable[[GraphOps], list[Node]] | None = None,
+    constants: Constants | None = None,
+    tuning: Tuning | None = None,
+    tiles_experts: bool = False,
 ) -> Graph:
-    """`emit` gives the outputs of a graph of only a part of the model."""
+    """`emit` gives the outputs of a graph of only a part of the model.
+
+    `tuning` is for the matrices that `constants` lacks.
+    """
+    constants = constants or Constants()
     with ThreadPoolExecutor(threads) as pool, threadpool_limits(1, "blas"):
-        ops = GraphOps(tensors, weight_format, pool, slots)
+        source = weights.Matrices(tensors, pool, constants, tuning or Tuning())
+        ops = GraphOps(source, weight_format, slots, tiles_experts)
         outputs = emit(ops) if emit else [model(ops)]
     rotations = [
         (rope, rope.frequencies(max_model_len), np.float32(rope.gain)) for rope in ops.ropes
@@ -86,8 +98,12 @@ def build_graph(
     if weight_format != "float":
         matrices = [*model.weights, *ops.head_matrices]
         properties[_INPUT_GROUP] = weights.input_group_size(matrices, weight_format)
+        # Rounded inputs cost these models most: errors add up in a state, and tip a choice.
+        if constants.is_balanced and (model.state_specs or model.has_experts):
+            chooses_keys = any(spec.index_size for spec in model.cache_specs)
+            properties[_INPUT_GROUP] = 0 if chooses_keys else _LEAST_INPUT_GROUP
     elif model.is_encoder:
         properties[_INPUT_GROUP] = 0
     caches = cache_inputs(ops.attention, ops.recurrence.tables)
     built = ov.Model(outputs, ops.parameters)
-    return Graph(built, token_inputs, caches, properties, model.has_experts)
+    return Graph(built, token_inputs, caches, properties, model.has_experts, constants)

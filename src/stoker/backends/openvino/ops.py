@@ -5,13 +5,11 @@ only slow, so the tests look for the fused nodes in the compiled graph.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Executor
 
 import numpy as np
 
 from stoker.backends.base import StepBatch
 from stoker.backends.ngrams import NgramLookup
-from stoker.backends.openvino import weights
 from stoker.backends.openvino.adapters import Slots
 from stoker.backends.openvino.full_attention import GridAttention
 from stoker.backends.openvino.matrix_ops import MatrixOps
@@ -25,8 +23,9 @@ from stoker.backends.openvino.nodes import (
 from stoker.backends.openvino.paged_attention import PagedAttention
 from stoker.backends.openvino.recurrence import Recurrence
 from stoker.backends.openvino.runtime import opset, ov
+from stoker.backends.openvino.weights import Matrices
 from stoker.backends.precision import HeldFormat
-from stoker.checkpoint.weights import Tensors, Weight
+from stoker.checkpoint.weights import Weight
 from stoker.models.cache_specs import CacheSpec
 from stoker.models.ops import (
     Activation,
@@ -57,14 +56,18 @@ _ACTIVATIONS: dict[Activation, Callable[[Node], Node]] = {
 
 class GraphOps(MatrixOps):
     def __init__(
-        self, tensors: Tensors, weight_format: HeldFormat, pool: Executor, slots: Slots | None
+        self,
+        matrices: Matrices,
+        weight_format: HeldFormat,
+        slots: Slots | None,
+        tiles_experts: bool,
     ) -> None:
-        super().__init__(tensors, weight_format, pool, slots)
+        super().__init__(matrices, weight_format, slots, tiles_experts)
         self._token_ids = parameter("input_ids", [-1], ov.Type.i32)
         self._wanted_rows = parameter("wanted_rows", [-1], ov.Type.i32)
         self.attention = PagedAttention()
         self.recurrence = Recurrence()
-        self._full_attention = GridAttention(tensors)
+        self._full_attention = GridAttention(matrices.tensors)
         self.encoder_ids: dict[str, Node] = {}  # positions and segments
         self.ropes: dict[Rope, tuple[Node, Node]] = {}  # the cosine and sine inputs
         self.host_inputs: dict[Hashable, tuple[Node, HostInput]] = {}
@@ -88,7 +91,7 @@ class GraphOps(MatrixOps):
         ]
 
     def embed(self, table: Weight, scale: float) -> Node:
-        return scaled(self._rotated(opset.gather(self._table(table), self._token_ids, 0)), scale)
+        return scaled(self._looked_up(table, self._token_ids), scale)
 
     def rms_norm(self, x: Node, norm: Norm) -> Node:
         mean_square = opset.reduce_mean(opset.power(x, np.float32(2)), [-1], True)
@@ -191,7 +194,7 @@ class GraphOps(MatrixOps):
 
     def embed_inputs(self, tokens: Weight, positions: Weight, segments: Weight | None) -> Node:
         def rows(table: Weight, ids: Node) -> Node:
-            return opset.gather(weights.matrix([table], "float", self._tensors, self._pool), ids, 0)
+            return opset.gather(self._floats(table), ids, 0)
 
         x = rows(tokens, self._token_ids)
         for name, table in ("segment_ids", segments), ("positions", positions):

@@ -26,6 +26,7 @@ _INDEX_INPUTS = {
     12: "max_context_len",
 }
 _KEYS, _VALUES, _SCALE, _WINDOW, _SINKS, _TOKEN_TYPES = 3, 4, 9, 10, 20, 25
+_LANES = 16
 _EMPTY_I32, _EMPTY_F32, _ZERO = np.zeros(0, np.int32), np.zeros(0, np.float32), np.int32(0)
 # These values switch off features that Stoker does not use, such as ALiBi and cache rotation.
 _OPTIONAL_INPUTS: dict[int, Any] = {
@@ -84,6 +85,11 @@ class PagedAttention:
     ) -> Node:
         """`index` is the indexer's query, key, cosines, sines, and its two norms' weights."""
         size, rotary, group = cache.index_size, indexer.rope.rotary_size, indexer.group_size
+        query, *others = index
+        # With AVX-512, the op scores a lone token wrongly if it has more than 16 heads and they do
+        # not fill whole registers. A head of zeros adds nothing to a score.
+        if (heads := width_of(query) // size) > _LANES and heads % _LANES:
+            query = opset.pad(query, [0, 0], [0, -heads % _LANES * size], "constant")
         tokens = block_size("CPU")
         shapes = [1, tokens, size], [tokens // group, 2 * rotary], [1, tokens // group, size]
         own = [
@@ -99,7 +105,7 @@ class PagedAttention:
             "indexer_head_dim": size,
             "epsilon": indexer.key_norm.eps,
         }
-        chosen = private_op("PagedQSAIndexer", [*index, *tables, *own], settings).outputs()
+        chosen = private_op("PagedQSAIndexer", [query, *others, *tables, *own], settings).outputs()
         constants = map(opset.constant, (np.float32(scale), _EMPTY_F32))
         inputs = [*qkv, *self._add_cache(cache), *tables, *chosen, *constants]
         node = private_op("PagedSparseAttention", inputs, {"key_block_size": group})

@@ -1,14 +1,14 @@
 """Matrices that their file holds in 4 bits or fewer, with the very values that it gives them."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
 from typing import NamedTuple
 
 import numpy as np
 
+from stoker.backends.openvino.constants import Array, Arrays
 from stoker.backends.openvino.nodes import Node, reshaped, width_of
 from stoker.backends.openvino.runtime import opset, ov
-from stoker.backends.openvino.weights import allocate, constant, laid_out, nibbles
+from stoker.backends.openvino.weights import Matrices, laid_out, nibbles, row_axes, widened
 from stoker.checkpoint.quantize import find_grid
 from stoker.checkpoint.weights import Tensors, Weight
 
@@ -39,40 +39,51 @@ def has_few_bits(weight: Weight, tensors: Tensors) -> bool:
 
 
 def stored_matrix(
-    parts: Sequence[Weight], tensors: Tensors, pool: Executor, num_experts: int | None = None
+    parts: Sequence[Weight], matrices: Matrices, groups: int = 0
 ) -> StoredMatrix | None:
-    """Shaped as `weights.matrix` or `expert_matrices`. None unless every group is evenly spaced."""
-    width = parts[0].shape[1]
-    if not all(has_few_bits(part, tensors) for part in parts):
+    """Shaped as by `Matrices.stacked`. None unless every group is evenly spaced."""
+    arrays = matrices.constants.get(
+        (parts, "stored", groups), lambda: _grid(parts, matrices, groups)
+    )
+    if not arrays:
         return None
+    codes, scales, offsets = arrays["codes"], arrays["scales"], arrays["offsets"]
+    float_type, size = getattr(ov.Type, scales.dtype), codes.shape[-1]
+    values = opset.convert(codes.node(), float_type)
+    if not groups:
+        centre = opset.convert(opset.constant(np.uint8(_CENTRE)), float_type)
+        values = opset.subtract(values, centre)
+    shape = [*codes.shape[:-2], parts[0].shape[1]]
+    values = opset.reshape(opset.multiply(values, scales.node()), shape, False)
+    if groups:
+        return StoredMatrix(values, offsets.node(), size)
+    return StoredMatrix(opset.convert(values, ov.Type.f32), widened(offsets), size)
+
+
+def _grid(parts: Sequence[Weight], matrices: Matrices, groups: int) -> Arrays:
+    tensors, width = matrices.tensors, parts[0].shape[1]
+    if not all(has_few_bits(part, tensors) for part in parts):
+        return {}
     samples = np.concatenate([tensors.read(part.rows(0, 1)) for part in parts[:3]])
     size = next((n for n in _GROUPS if width % n == 0 and find_grid(samples, n)), None)
     if size is None:
-        return None
+        return {}
     pieces, spans = laid_out(parts)
-    rows = [num_experts, spans[-1].stop // num_experts] if num_experts else [spans[-1].stop]
-    # As in `expert_matrices`, experts' codes are signed and their scales float32.
-    code_type, float_type = (ov.Type.i4, ov.Type.f32) if num_experts else (ov.Type.u4, ov.Type.f16)
-    codes, raw_codes = allocate(code_type, rows, [width // size, size])
-    scales, raw_scales = allocate(float_type, rows, [width // size, 1])
-    offsets, raw_offsets = allocate(float_type, rows, [width // size])
+    outer = *row_axes(spans[-1].stop, groups), width // size
+    # The grouped kernel's codes are signed, and its scales float32.
+    code_type, float_type, dtype = ("i4", "f32", "float32") if groups else ("u4", "f16", "float16")
+    arrays = {
+        "codes": Array.zeros(code_type, *outer, size),
+        "scales": Array.zeros(float_type, *outer, 1),
+        "offsets": Array.zeros(float_type, *outer),
+    }
+    codes, scales, offsets = (each.rows(spans[-1].stop) for each in arrays.values())
 
     def fill(slab: Weight, span: slice) -> bool:
         if grid := find_grid(tensors.read(slab), size):
-            raw_codes[span] = nibbles(grid.codes ^ np.uint8(_CENTRE) if num_experts else grid.codes)
-            raw_scales.view(float_type.to_dtype())[span] = grid.steps
-            raw_offsets.view(float_type.to_dtype())[span] = grid.lowest + _CENTRE * grid.steps
+            codes[span] = nibbles(grid.codes ^ np.uint8(_CENTRE) if groups else grid.codes)
+            scales.view(dtype)[span] = grid.steps
+            offsets.view(dtype)[span] = grid.lowest + _CENTRE * grid.steps
         return grid is not None
 
-    if not all(list(pool.map(fill, pieces, spans))):
-        return None
-    values = opset.convert(constant(codes), float_type)
-    if not num_experts:
-        centre = opset.convert(opset.constant(np.uint8(_CENTRE)), float_type)
-        values = opset.subtract(values, centre)
-    values = opset.reshape(opset.multiply(values, constant(scales)), [*rows, width], False)
-    if num_experts:
-        return StoredMatrix(values, constant(offsets), size)
-    widened = opset.convert(constant(offsets), ov.Type.f32)
-    widened.get_rt_info()["decompression_0"] = ""  # or it is folded into a float32 copy
-    return StoredMatrix(opset.convert(values, ov.Type.f32), widened, size)
+    return arrays if all(list(matrices.pool.map(fill, pieces, spans))) else {}

@@ -1,36 +1,41 @@
 """Checkpoint matrices as graph constants, in the patterns that OpenVINO keeps compressed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
+from stoker.backends.openvino.calibration import INT4_GROUP, Tuning
+from stoker.backends.openvino.constants import Array, Arrays, Constants
 from stoker.backends.openvino.nodes import Node
 from stoker.backends.openvino.runtime import opset, ov
 from stoker.backends.precision import HeldFormat
 from stoker.checkpoint.quantize import quantize, quantize_signed, rotate, slabs
 from stoker.checkpoint.weights import Tensors, Weight
 from stoker.config.engine import WeightFormat
-from stoker.protocol.arrays import Bytes
+from stoker.models.ops import GatedMlp
+from stoker.protocol.arrays import Bytes, Floats
 
 _F32_BYTES = 4
-_INT4_GROUP = 32
 _INPUT_GROUPS = range(32, 161, 32)
-_FLOAT_TYPES = {"bfloat16": ov.Type.bf16, "float16": ov.Type.f16, "float32": ov.Type.f32}
+_MLP_PARTS = "gate", "up", "down"
+_Read = Callable[[Weight, int], Floats]  # a copy of a slab, given its first row in the stack
+_FLOAT_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
 
 
 @dataclass(frozen=True)
 class _Packing:
     bits: int
-    group_size: int
+    size: int  # of a group
 
     def group_axis(self, width: int) -> list[int]:
         """Absent where a row is one group."""
-        return [width // self.group_size] * (width > self.group_size)
+        return [width // self.size] * (width > self.size)
 
     def packed(self, codes: Bytes) -> Bytes:
         flat = codes.reshape(len(codes), -1)
@@ -41,9 +46,9 @@ def nibbles(codes: Bytes) -> Bytes:
     return (codes[:, ::2] & 15 | codes[:, 1::2] << 4).astype(np.uint8, copy=False)
 
 
-def _packing(weight_format: WeightFormat, width: int) -> _Packing:
-    if weight_format == "int4" and width % _INT4_GROUP == 0:
-        return _Packing(4, _INT4_GROUP)
+def _packing(weight_format: WeightFormat, width: int, group: int | None = INT4_GROUP) -> _Packing:
+    if weight_format == "int4" and group and width % group == 0:
+        return _Packing(4, group)
     return _Packing(8, width)
 
 
@@ -54,7 +59,7 @@ def input_group_size(model_weights: Sequence[Weight], weight_format: HeldFormat)
     divide every width.
     """
     if weight_format in ("int4", "stored"):
-        return _INT4_GROUP
+        return INT4_GROUP
     common = math.gcd(*(weight.shape[1] for weight in model_weights if len(weight.shape) == 2))
     return max((size for size in _INPUT_GROUPS if common % size == 0), default=_INPUT_GROUPS[0])
 
@@ -66,86 +71,154 @@ def served_bytes(weight: Weight, weight_format: WeightFormat, tensors: Tensors) 
         return weight.size * (_F32_BYTES if weight.is_expert else tensors.dtype(weight).itemsize)
     packing = _packing(weight_format, weight.shape[1])
     group_bytes = _F32_BYTES if weight.is_expert else 3  # else an f16 scale and a u8 zero point
-    return weight.size * packing.bits // 8 + group_bytes * weight.size // packing.group_size
+    return weight.size * packing.bits // 8 + group_bytes * weight.size // packing.size
 
 
-def matrix(
-    parts: Sequence[Weight], weight_format: WeightFormat, tensors: Tensors, pool: Executor
-) -> Node:
-    """The parts' rows, stacked, as a float32 node `[rows, width]`; rotated, if quantised."""
-    pieces, spans = laid_out(parts)
-    num_rows, width = spans[-1].stop, parts[0].shape[1]
+class Matrix(NamedTuple):
+    """Rows of weights: floats, or else rotated codes with their scales."""
 
-    if weight_format == "float":
-        stored = {tensors.dtype(part) for part in parts}
-        dtype = stored.pop() if len(stored) == 1 else np.dtype(np.float32)
-        tensor, raw = allocate(_FLOAT_TYPES[dtype.name], [num_rows], [width])
+    arrays: Arrays
+
+    @property
+    def balance(self) -> Floats | None:
+        """`[inputs, width]`: what to multiply an input by, before it is rotated."""
+        return self.arrays["balance"].floats() if "balance" in self.arrays else None
+
+    def node(self) -> Node:
+        """As float32: `[rows, width]`, or `[experts, rows, width]` for the grouped kernel."""
+        if floats := self.arrays.get("floats"):
+            return floats.node() if len(floats.shape) == 3 else widened(floats)
+        codes, scales = self.arrays["codes"], self.arrays["scales"]
+        float_type = getattr(ov.Type, scales.dtype)
+        values = opset.convert(codes.node(), float_type)
+        if zero_points := self.arrays.get("zero_points"):
+            values = opset.subtract(values, opset.convert(zero_points.node(), float_type))
+        values = opset.multiply(values, scales.node())
+        if len(codes.shape) > (rank := 2 if zero_points else 3):
+            shape = [*codes.shape[: rank - 1], math.prod(codes.shape[-2:])]
+            values = opset.reshape(values, shape, False)
+        return opset.convert(values, ov.Type.f32) if zero_points else values
+
+
+@dataclass(frozen=True)
+class Matrices:
+    """Takes each from the constants, or makes it there."""
+
+    tensors: Tensors
+    pool: Executor
+    constants: Constants
+    tuning: Tuning
+
+    def stacked(
+        self, inputs: Sequence[Sequence[Weight]], weight_format: WeightFormat, groups: int = 0
+    ) -> Matrix:
+        """The rows of all parts, end to end. The parts in one list of `inputs` share a balance.
+
+        With `groups`, the rows are shared out in order, for the CPU's grouped kernel. That reads
+        floats, scales and zero points only as float32, and would keep a widened copy of any other
+        type. So they are then float32 already, and there are no zero points.
+        """
+        parts = [part for each in inputs for part in each]
+
+        def make() -> Arrays:
+            if weight_format == "float":
+                return self._floats(parts, groups)
+            balances = self._balances(inputs)
+
+            def read(slab: Weight, first_row: int) -> Floats:
+                values = self.tensors.read(slab)
+                if balances is not None:
+                    values = values / balances[first_row * len(balances) // count]
+                return rotate(values)
+
+            count = sum(part.shape[0] for part in parts)
+            arrays = self._quantized(parts, weight_format, groups, read)
+            return arrays if balances is None else arrays | {"balance": Array.of(balances)}
+
+        return Matrix(self.constants.get((inputs, weight_format, groups), make))
+
+    def experts(self, mlps: Sequence[GatedMlp], weight_format: WeightFormat) -> list[Matrix]:
+        """Gates, ups and downs, for a graph that can do nothing to the downs' inputs.
+
+        So the downs are not rotated, and the ups' rows carry their balance.
+        """
+        gates, ups, downs = ([getattr(m, name).weight for m in mlps] for name in _MLP_PARTS)
+        count = len(mlps)
+        if weight_format == "float":
+            return [self.stacked([parts], "float", count) for parts in (gates, ups, downs)]
+        outer, inner = self._balances([gates]), self._balances([[down] for down in downs])
+
+        def read_up(slab: Weight, first_row: int) -> Floats:
+            values = self.tensors.read(slab)
+            if inner is not None:
+                values = values * inner.reshape(-1, 1)[first_row : first_row + len(values)]
+            return rotate(values if outer is None else values / outer)
+
+        def read_down(slab: Weight, first_row: int) -> Floats:
+            own = np.float32(1) if inner is None else inner[first_row // downs[0].shape[0]]
+            return self.tensors.read(slab) / own
+
+        def held(parts: list[Weight], read: _Read) -> Matrix:
+            make = partial(self._quantized, parts, weight_format, count, read)
+            return Matrix(self.constants.get((parts, weight_format, "tiled"), make))
+
+        gate = self.stacked([gates], weight_format, count)
+        return [gate, held(ups, read_up), held(downs, read_down)]
+
+    def _balances(self, inputs: Sequence[Sequence[Weight]]) -> Floats | None:
+        balances = [each for each in map(self.tuning.balance, inputs) if each is not None]
+        return np.stack(balances) if balances else None
+
+    def _floats(self, parts: Sequence[Weight], groups: int) -> Arrays:
+        pieces, spans = laid_out(parts)
+        stored = {self.tensors.dtype(part) for part in parts}
+        dtype = stored.pop() if len(stored) == 1 and not groups else np.dtype(np.float32)
+        rows = row_axes(spans[-1].stop, groups)
+        floats = Array.zeros(_FLOAT_TYPES[dtype.name], *rows, parts[0].shape[1])
+        read = self.tensors.read if groups else self.tensors.read_stored
         for slab, span in zip(pieces, spans, strict=True):
-            raw.view(dtype)[span] = tensors.read_stored(slab)
-        widened = opset.convert(constant(tensor), ov.Type.f32)
-        widened.get_rt_info()["decompression_0"] = ""  # or it is folded into a float32 copy
-        return widened
+            floats.rows(spans[-1].stop).view(dtype)[span] = read(slab)
+        return {"floats": floats}
 
-    packing = _packing(weight_format, width)
-    groups = packing.group_axis(width)
-    code_type = ov.Type.u8 if packing.bits == 8 else ov.Type.u4
-    codes, raw_codes = allocate(code_type, [num_rows], [*groups, packing.group_size])
-    zero_points, raw_zero_points = allocate(ov.Type.u8, [num_rows], [*groups, 1])
-    scales, raw_scales = allocate(ov.Type.f16, [num_rows], [*groups, 1])
+    def _quantized(
+        self, parts: Sequence[Weight], weight_format: WeightFormat, groups: int, read: _Read
+    ) -> Arrays:
+        pieces, spans = laid_out(parts)
+        count, width = spans[-1].stop, parts[0].shape[1]
+        packing = _packing(weight_format, width, self.tuning.int4_group(parts))
+        outer = *row_axes(count, groups), *packing.group_axis(width)
+        arrays = {
+            "codes": Array.zeros(f"{'i' if groups else 'u'}{packing.bits}", *outer, packing.size),
+            "scales": Array.zeros("f32" if groups else "f16", *outer, 1),
+        }
+        if not groups:
+            arrays["zero_points"] = Array.zeros("u8", *outer, 1)
+        raw = {name: array.rows(count) for name, array in arrays.items()}
 
-    def fill(slab: Weight, span: slice) -> None:
-        quantized = quantize(rotate(tensors.read(slab)), packing.bits, packing.group_size)
-        raw_codes[span] = packing.packed(quantized.codes)
-        raw_zero_points[span] = quantized.zero_points[..., 0]
-        raw_scales.view(np.float16)[span] = quantized.scales[..., 0]
+        def fill(slab: Weight, span: slice) -> None:
+            values = read(slab, span.start)
+            if groups:
+                signed, scales = quantize_signed(values, packing.bits, packing.size)
+                raw["codes"][span] = packing.packed(signed.view(np.uint8))
+                raw["scales"].view(np.float32)[span] = scales[..., 0]
+            else:
+                quantized = quantize(values, packing.bits, packing.size)
+                raw["codes"][span] = packing.packed(quantized.codes)
+                raw["scales"].view(np.float16)[span] = quantized.scales[..., 0]
+                raw["zero_points"][span] = quantized.zero_points[..., 0]
 
-    list(pool.map(fill, pieces, spans))
-    centred = opset.subtract(
-        opset.convert(constant(codes), ov.Type.f16),
-        opset.convert(constant(zero_points), ov.Type.f16),
-    )
-    values = opset.multiply(centred, constant(scales))
-    if groups:
-        values = opset.reshape(values, [num_rows, width], False)
-    return opset.convert(values, ov.Type.f32)
+        list(self.pool.map(fill, pieces, spans))
+        return arrays
 
 
-def expert_matrices(
-    parts: Sequence[Weight],
-    num_experts: int,
-    weight_format: WeightFormat,
-    tensors: Tensors,
-    pool: Executor,
-) -> Node:
-    """As `matrix`, with the rows shared out in order: `[experts, rows, width]`.
+def widened(floats: Array) -> Node:
+    node = opset.convert(floats.node(), ov.Type.f32)
+    node.get_rt_info()["decompression_0"] = ""  # or it is folded into a float32 copy
+    return node
 
-    The CPU's kernel for experts reads floats, scales and zero points only as float32, and would
-    keep a widened copy of any other type. So these are float32 already, and have no zero points.
-    """
-    pieces, spans = laid_out(parts)
-    rows, width = [num_experts, spans[-1].stop // num_experts], parts[0].shape[1]
 
-    if weight_format == "float":
-        tensor, raw = allocate(ov.Type.f32, rows, [width])
-        for slab, span in zip(pieces, spans, strict=True):
-            raw.view(np.float32)[span] = tensors.read(slab)
-        return constant(tensor)
-
-    packing = _packing(weight_format, width)
-    groups = packing.group_axis(width)
-    code_type = ov.Type.i8 if packing.bits == 8 else ov.Type.i4
-    codes, raw_codes = allocate(code_type, rows, [*groups, packing.group_size])
-    scales, raw_scales = allocate(ov.Type.f32, rows, [*groups, 1])
-
-    def fill(slab: Weight, span: slice) -> None:
-        rotated = rotate(tensors.read(slab))
-        signed, steps = quantize_signed(rotated, packing.bits, packing.group_size)
-        raw_codes[span] = packing.packed(signed.view(np.uint8))
-        raw_scales.view(np.float32)[span] = steps[..., 0]
-
-    list(pool.map(fill, pieces, spans))
-    values = opset.multiply(opset.convert(constant(codes), ov.Type.f32), constant(scales))
-    return opset.reshape(values, [*rows, width], False) if groups else values
+def row_axes(num_rows: int, groups: int) -> tuple[int, ...]:
+    return (groups, num_rows // groups) if groups else (num_rows,)
 
 
 def laid_out(parts: Sequence[Weight]) -> tuple[list[Weight], list[slice]]:
@@ -153,13 +226,3 @@ def laid_out(parts: Sequence[Weight]) -> tuple[list[Weight], list[slice]]:
     pieces = [slab for part in parts for slab in slabs(part)]
     bounds = accumulate((slab.shape[0] for slab in pieces), initial=0)
     return pieces, [slice(start, stop) for start, stop in pairwise(bounds)]
-
-
-def allocate(dtype: Any, rows: list[int], row_shape: list[int]) -> tuple[Any, Any]:
-    """A tensor that owns its memory, and that memory as bytes `[all rows, -1]`."""
-    tensor = ov.Tensor(dtype, [*rows, *row_shape])
-    return tensor, tensor.data.reshape(-1).view(np.uint8).reshape(math.prod(rows), -1)
-
-
-def constant(tensor: Any) -> Node:
-    return ov.op.Constant(tensor, shared_memory=True)
