@@ -12,7 +12,7 @@ import re
 from collections.abc import Awaitable, Callable
 from contextvars import Context
 from http import HTTPStatus
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from starlette.types import Scope
 
@@ -122,7 +122,7 @@ class ShortcutProtocol(HttpProtocol):
 
     def on_response_complete(self) -> None:
         head, scope = self._latest
-        if head and self.cycle.scope is scope and (shortcut := scope.get(_SCOPE_KEY)):
+        if head and self.cycle.scope is scope and (shortcut := cast(Scope, scope).get(_SCOPE_KEY)):
             self._template = _Template(head, shortcut)
         super().on_response_complete()
 
