@@ -242,6 +242,16 @@ def test_sglang_is_asked_in_its_own_terms(router, mocks):
     assert mocks["sglang"].last_body["model"] == "sglang:legal"
 
 
+def test_sglang_does_not_pool_with_the_base_in_an_adapters_place(router, mocks):
+    answer = {"data": [{"index": 0, "embedding": [1.0]}]}
+    mocks["sglang"].misbehave = lambda handler, _: handler.reply(200, answer)
+    for name, sent in ("legal", "sglang:legal"), ("sglang", "sglang"):
+        assert router.post("/v1/embeddings", model=name, input="a").status == 200
+        assert mocks["sglang"].last_body["model"] == sent
+    refused = router.post("/v1/rerank", model="legal", query="a", documents=["b"])
+    assert refused.status == 400 and "rerank with an adapter" in refused.text
+
+
 def test_a_plain_server_gets_no_extensions_unasked(router, mocks):
     answer_of(router, TALK | {"model": "blind"})
     assert mocks["blind"].last_body.keys() == {*TALK, "model", "stream", "stream_options"}

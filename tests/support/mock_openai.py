@@ -51,7 +51,8 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         if self.path == "/tokenize" and mock.tokenize:
             return self.reply(200, {"tokens": mock.tokenize(body)})
-        if not self.path.endswith("completions"):
+        is_embedded = self.path == "/v1/embeddings" and mock.misbehave
+        if not (self.path.endswith("completions") or is_embedded):
             return self.reply(404, {"detail": "Not Found"})
         mock.requests.append((self.path, self.headers, body))
         if mock.misbehave:

@@ -53,6 +53,8 @@ class PoolingRemote:
         """Names a parameter of the request that the worker would ignore or refuse."""
         if not self.has_route(request.task):
             return TASKS[request.task].route
+        if request.task == "rerank" and self._sglang_base(model):  # it would use the base model
+            return f"{TASKS[request.task].route} with an adapter"
         request = self._adapted(request, model)
         options = (_OPTIONS[field] for field in _changed(request))
         ignored = [name for name, kinds in options if self._kind not in kinds]
@@ -61,7 +63,8 @@ class PoolingRemote:
     async def pool(self, request: PoolingRequest, model: str) -> Pooled:
         request, kind = self._adapted(request, model), self._kind
         body = {_OPTIONS[field][0]: getattr(request, field) for field in _changed(request)}
-        body |= {"model": model} | _inputs(request, kind)
+        base = self._sglang_base(model)
+        body |= {"model": f"{base}:{model}" if base else model} | _inputs(request, kind)
         if kind == "vllm" and request.truncate_to is not None:
             body["truncation_side"] = request.truncation_side  # it has its own default
         if self._status.on_demand and request.keep_alive is not None:
@@ -101,6 +104,11 @@ class PoolingRemote:
     def _tokenizing_seconds(self) -> float | None:
         """The worker may have to load the model first."""
         return NO_LIMIT if self._status.on_demand else None
+
+    def _sglang_base(self, model: str) -> str | None:
+        """Of an adapter there. SGLang lists its name, but would answer to that with the base."""
+        parents = {card.name: card.parent for card in self._status.cards}
+        return parents[model] if self._kind == "sglang" else None
 
     def _adapted(self, request: PoolingRequest, model: str) -> PoolingRequest:
         """Leaves out the parameters that would change nothing here, since few workers know them."""
