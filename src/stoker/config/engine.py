@@ -72,7 +72,7 @@ class EngineConfig:
     backend: str = "auto"
     device: str = "auto"
     weights: WeightFormat | None = None  # None: int8, but float on PyTorch, or an export's own
-    calibration: bool = True  # of the native back end's weights
+    calibration: bool = True  # of the weights, on the native back end and OpenVINO
     weight_cache_size: float = 32  # GiB of packed weights under `cache_dir`; 0 keeps none
     kv_cache_dtype: KVCacheDtype = "auto"
     threads: int | None = None

@@ -169,7 +169,7 @@ def open_weight_cache(
 def _code_digest() -> str:
     """Of all that turns a checkpoint into packed weights, so that another version packs its own."""
     package, digest = Path(__file__).parents[2], sha256()
-    for folder in ("backends/native", "backends/openvino", "checkpoint", "models"):
+    for folder in ("backends", "checkpoint", "models"):
         for path in sorted((package / folder).rglob("*")):
             if path.suffix in (".py", ".so", ".txt"):
                 digest.update(path.read_bytes())
