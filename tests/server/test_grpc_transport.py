@@ -15,11 +15,13 @@ from support.tensors import floats, infer, refused, serving_functions
 
 import stoker
 from stoker.protocol.predictor import InferRequest
+from stoker.server.grpc_connection import GrpcConnection
 from stoker.server.grpc_server import KSERVE_SERVICE
 from stoker.tensor.kserve.grpc_messages import parse_response, write_request
 from stoker.tensor.kserve.protos import service_pb
 
 INFER, STREAM = f"/{KSERVE_SERVICE}/ModelInfer", f"/{KSERVE_SERVICE}/ModelStreamInfer"
+LIVE = f"/{KSERVE_SERVICE}/ServerLive"
 began, ended = threading.Event(), threading.Event()
 
 
@@ -58,13 +60,29 @@ def connect(server):
     return socket.create_connection(server.grpc_address.split(":"), PATIENCE)
 
 
+def open_call(h2, path, headers=None):
+    sent = {":method": "POST", ":scheme": "http", ":authority": "x", ":path": path}
+    sent |= {"content-type": "application/grpc"} | (headers or {})
+    return h2.send_request([(name.encode(), text.encode()) for name, text in sent.items()])
+
+
+def next_event(h2, connection, kind):
+    """Sends what is due, and reads until an event of that kind. Also returns that read's."""
+    while True:
+        connection.sendall(h2.data_to_send())
+        data = connection.recv(2**16)
+        assert data
+        h2.receive_data(data)
+        events = h2.events()
+        if found := [event for event in events if isinstance(event, kind)]:
+            return found[0], events
+
+
 def exchange(server, path, pieces, headers=None):
     """Sends each piece in a DATA frame of its own. Returns the body, and headers with trailers."""
     h2, body, received = ngh2.Connection(ngh2.Role.CLIENT), b"", {}
     h2.initiate_connection()
-    sent = {":method": "POST", ":scheme": "http", ":authority": "x", ":path": path}
-    sent |= {"content-type": "application/grpc"} | (headers or {})
-    stream = h2.send_request([(name.encode(), text.encode()) for name, text in sent.items()])
+    stream = open_call(h2, path, headers)
     wire = b""
     for piece in pieces:
         h2.send_data(stream, piece)
@@ -143,6 +161,48 @@ def test_large_and_small_calls_share_a_connection(server):
         futures = [channel.unary_unary(INFER).future(request(x), PATIENCE) for x in arrays]
         for x, future in zip(arrays, futures, strict=True):
             assert np.array_equal(parse_response(future.result()).outputs["y"], x)
+
+
+def test_a_small_answer_does_not_wait_for_a_large_one(server):
+    h2 = ngh2.Connection(ngh2.Role.CLIENT)  # whose connection window is 64 KiB
+    h2.initiate_connection({ngh2.Setting.INITIAL_WINDOW_SIZE: 2**24})
+    h2.send_data(open_call(h2, INFER), framed(request(np.zeros(2**19, "f4"))), end_stream=True)
+    with connect(server) as connection:
+        next_event(h2, connection, ngh2.DataReceived)
+        h2.send_data(small := open_call(h2, LIVE), framed(b""), end_stream=True)
+        assert next_event(h2, connection, ngh2.TrailersReceived)[0].stream_id == small
+
+
+def test_a_status_waits_for_a_client_that_has_no_room(server):
+    message = framed(request(floats(1)))
+    size = len(exchange(server, STREAM, [message])[0])
+    h2 = ngh2.Connection(ngh2.Role.CLIENT, ngh2.Configuration(auto_window_update=False))
+    h2.initiate_connection({ngh2.Setting.INITIAL_WINDOW_SIZE: size})
+    h2.send_data(stream := open_call(h2, STREAM), message)
+    with connect(server) as connection:
+        next_event(h2, connection, ngh2.DataReceived)
+        h2.send_data(stream, struct.pack(">?I", False, 2**30))
+        for _ in range(3):  # in which time the server ends the call
+            h2.ping()
+            _, events = next_event(h2, connection, ngh2.PingAcknowledged)
+            assert not any(isinstance(each, ngh2.StreamClosed) for each in events)
+        h2.acknowledge_received_data(size, stream)
+        event, _ = next_event(h2, connection, ngh2.TrailersReceived)
+    assert dict(event.headers)[b"grpc-status"] == b"8"
+
+
+def test_an_idle_client_is_probed(server, monkeypatch):
+    """Or the calls of a machine that has vanished would stay open for ever."""
+    probed, made = [], GrpcConnection.connection_made
+
+    def spy(self, transport):
+        own = transport.get_extra_info("socket")
+        probed.append(own.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE))
+        made(self, transport)
+
+    monkeypatch.setattr(GrpcConnection, "connection_made", spy)
+    exchange(server, LIVE, [framed(b"")])
+    assert probed and all(probed)
 
 
 def test_refused_uploads_give_their_room_back(server, monkeypatch):

@@ -1,12 +1,15 @@
 """Repeated requests on one connection get what they would have got on a new one."""
 
+import gc
 import gzip
 import http.client
 import json
 import logging
 import socket
+import struct
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
@@ -18,6 +21,7 @@ from support.tensors import floats, serving_functions
 import stoker
 from stoker import model_server
 from stoker.config.server import ServerConfig
+from stoker.server.http_shortcut import ShortcutProtocol
 from stoker.server.middleware import request_log
 from stoker.tensor import KServeRoutes
 
@@ -67,6 +71,7 @@ def message(*x, headers=KEY, name="x"):
 
 class Client:
     def __init__(self, connection):
+        self.connection = connection
         self.send, self._file = connection.sendall, connection.makefile("rb")
 
     def read(self):
@@ -152,6 +157,18 @@ def test_requests_in_pieces_and_behind_each_other(server, shortcuts):
         client.send(message(1, 2) + message(1, 3))
         opened.set()
         assert [y_of(client.read()) for _ in range(3)] == [[], [1, 2], [1, 3]]
+
+
+def test_a_connection_that_is_reset_within_a_request_is_forgotten(server, monkeypatch):
+    seen, received = [], ShortcutProtocol.data_received
+    spy = lambda self, data: received(self, data) or seen.append(weakref.ref(self))  # noqa: E731
+    monkeypatch.setattr(ShortcutProtocol, "data_received", spy)
+    with connected(server) as client:
+        client.ask(message(1))
+        client.send(message(1)[:-1])
+        wait_until(lambda: len(seen) == 2)
+        client.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    wait_until(lambda: gc.collect() >= 0 and seen[0]() is None)
 
 
 def test_a_refusal_is_logged(server, shortcuts, caplog, monkeypatch):

@@ -37,7 +37,7 @@ _COMMON = {
     "ssl_keyfile": _security("The certificate's key, unless it is in the same file.", "FILE"),
     "ssl_ca_certs": _security("The CAs that sign clients' certificates.", "FILE"),
     "ssl_cert_reqs": _security("A client's certificate is 0: unasked, 1: optional, 2: required."),
-    "ssl_ciphers": _security("OpenSSL's cipher list, for HTTP over TLS 1.2.", "LIST"),
+    "ssl_ciphers": _security("OpenSSL's cipher list, for TLS 1.2.", "LIST"),
     "shutdown_timeout": _timeout("How long running requests get to finish after SIGTERM."),
     "client_timeout": _timeout("How long a client may stall, sending or reading."),
 }

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from urllib.parse import quote
 
 import grpc
+import ngh2
 
 from stoker.protocol.errors import RequestError, StokerError, TooLargeError
 from stoker.protocol.predictor import MAX_TENSOR_BYTES
@@ -34,6 +35,7 @@ _RESPONSE_HEADERS = (
     (b"content-type", b"application/grpc"),
     (b"grpc-accept-encoding", b"identity,deflate,gzip"),
 )
+_TAKES_TURNS = ngh2.Priority(incremental=True)  # by default, an older call's data all goes first
 _STATUSES = {code: (b"grpc-status", b"%d" % code.value[0]) for code in grpc.StatusCode}
 
 
@@ -109,6 +111,7 @@ class GrpcCall:
         connection, h2 = self._connection, self._connection.h2
         if not self._has_responded:
             self._has_responded = True
+            h2.set_stream_priority(self.stream_id, _TAKES_TURNS)
             h2.send_response(self.stream_id, _RESPONSE_HEADERS)
         prefix = _PREFIX.pack(False, len(message))
         for part in (prefix, message) if len(message) > _MAX_UNSENT_BYTES else (prefix + message,):

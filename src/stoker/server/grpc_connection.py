@@ -20,6 +20,7 @@ _SETTINGS: dict[int, int] = {
     ngh2.Setting.MAX_CONCURRENT_STREAMS: 2**14,  # more calls wait in the client
     ngh2.Setting.INITIAL_WINDOW_SIZE: 2**22,
     ngh2.Setting.MAX_FRAME_SIZE: 2**18,
+    ngh2.Setting.NO_RFC7540_PRIORITIES: 1,  # or nghttp2 ignores the priority that a call sets
 }
 # A gateway sends all of its traffic over a few connections, and ends many of its calls by a reset.
 _CONFIGURATION = ngh2.Configuration(
@@ -151,11 +152,16 @@ class GrpcConnection(asyncio.Protocol):
     def _reset_unwanted(self) -> bool:
         """Tells the client to stop sending where the status has left. False if there is none."""
         self._unwanted &= self.calls.keys()
-        done = {each for each in self._unwanted if not self.h2.queued_body_size(each)}
+        done = {each for each in self._unwanted if self._has_sent_status(each)}
         for stream_id in done:
             self.h2.reset_stream(stream_id, ngh2.ErrorCode.NO_ERROR)
         self._unwanted -= done
         return bool(done)
+
+    def _has_sent_status(self, stream_id: int) -> bool:
+        """After a flush. nghttp2 holds trailers back while a window is shut, as it does data."""
+        window = min(self.h2.remote_window_size, self.h2.stream_remote_window_size(stream_id))
+        return window > 0 and not self.h2.queued_body_size(stream_id)
 
     def _flush(self) -> None:
         self._is_due = False

@@ -219,6 +219,8 @@ async def serving_grpc(
         raise StokerError(
             f"cannot listen on {netloc(*wanted)} for gRPC; choose another with {flag}"
         ) from None
+    # Connections inherit it. The system then closes one whose client has vanished.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     address = netloc(config.host, listener.getsockname()[1])
     connections: set[GrpcConnection] = set()
     begin = _Dispatcher(services, config, health).begin

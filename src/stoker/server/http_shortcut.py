@@ -92,6 +92,10 @@ class ShortcutProtocol(HttpProtocol):
         self._answering: asyncio.Task[None] | None = None
         self._was_used = False  # since the keep-alive timer was set
 
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._unset_keepalive_if_required()  # after a reset, uvicorn leaves the timer running
+        super().connection_lost(exc)
+
     def data_received(self, data: bytes) -> None:
         if self._answering is not None:
             self._held += data
