@@ -25,6 +25,7 @@ KEY = "key-of-a-client"
 @pytest.fixture
 def hub(tiny_llama, tmp_path, monkeypatch):
     monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
+    monkeypatch.setenv("STOKER_CACHE_DIR", str(tmp_path / "stoker"))  # which `rm` frees too
     monkeypatch.setenv("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # or else `pull` leaves it set
     with serve_hub(tiny_llama) as hub:
         use_hub(hub, tmp_path / "hub", monkeypatch)

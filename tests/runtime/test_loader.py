@@ -47,12 +47,12 @@ def test_a_cache_on_an_accelerator_takes_nothing_from_the_hosts(tiny_llama, monk
     (alone,) = load(tiny_llama, 1)
     places = iter([("cuda:0", lambda: 2**24), (None, host.free_memory)])
 
-    def load_weights(plan, original=loader._load_weights):
+    def load_weights(plan, original=loader.load_weights):
         backend = original(plan)
         backend.accelerator, backend.free_memory = next(places)
         return backend
 
-    monkeypatch.setattr(loader, "_load_weights", load_weights)
+    monkeypatch.setattr(loader, "load_weights", load_weights)
     on_device, on_host = load(tiny_llama, 2)
     assert cache_bytes(on_device) > 2**22
     assert cache_bytes(on_host) == cache_bytes(alone)

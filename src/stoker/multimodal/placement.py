@@ -39,7 +39,9 @@ class ImageSupport(msgspec.Struct, frozen=True):
 
     def key(self, image: ImageFile) -> bytes:
         """Equal for images of which the model sees the same."""
-        return sha256(msgspec.json.encode(self.processor) + image.digest).digest()
+        # As a router reads it, to which a setting of 1 has become 1.0.
+        settings = msgspec.convert(msgspec.to_builtins(self.processor), type(self.processor))
+        return sha256(msgspec.json.encode(settings) + image.digest).digest()
 
 
 class PlacedImage(NamedTuple):
