@@ -11,6 +11,7 @@ from support.mock_openai import MockOpenAI
 from support.on_demand import OnDemandServer, cache_model
 from support.routing import Router, Worker
 from support.server import PATIENCE
+from support.tiny import endless_copy
 from support.vision import save_vision_checkpoint
 
 pytestmark = pytest.mark.outside
@@ -479,9 +480,10 @@ def test_a_request_that_is_too_large_is_not_sent(pages, routed):
     leave(page)
 
 
-def test_the_picker_and_the_errors_follow_a_server_that_restarts(both, tiny_llama):
+def test_the_picker_and_the_errors_follow_a_server_that_restarts(both, tiny_llama, tmp_path):
     first, second = LONG_NAME + "M", LONG_NAME + "S"
-    with Worker(tiny_llama, name=first) as server, server.switched("slow"):
+    endless = endless_copy(tiny_llama, tmp_path / "model")
+    with Worker(endless, name=first) as server, server.switched("slow"):
         for page in both:
             page.goto(server.url)
             say(page, "Hello")

@@ -12,6 +12,7 @@ from support.mock_openai import MockOpenAI
 from support.repositories import write_common_models
 from support.routing import COMPLETIONS, Router, Worker, fresh_tokens
 from support.server import Server, read_reply, wait_until
+from support.tiny import endless_copy
 
 pytestmark = pytest.mark.outside
 
@@ -34,8 +35,8 @@ def page(browser):
 
 
 @pytest.fixture(scope="module")
-def worker(tiny_llama):
-    with Worker(tiny_llama) as running:
+def worker(tiny_llama, tmp_path_factory):
+    with Worker(endless_copy(tiny_llama, tmp_path_factory.mktemp("page") / "model")) as running:
         yield running
 
 

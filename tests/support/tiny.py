@@ -78,6 +78,15 @@ def save_tiny_checkpoint(
     return folder
 
 
+def endless_copy(source, folder):
+    """It never samples an end token, so a test can count on an answer that is still running."""
+    shutil.copytree(source, folder)
+    added = json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
+    defaults = {"suppress_tokens": [token["id"] for token in added]}
+    (folder / "generation_config.json").write_text(json.dumps(defaults))
+    return folder
+
+
 def rewrite(folder, change):
     from safetensors.numpy import load_file, save_file
 
