@@ -62,7 +62,11 @@ def test_a_pull_outlasts_delay_and_keeps_what_came_before_a_cut(network, pair):
 @pytest.mark.parametrize("after_bytes", [0, MIDWAY])
 def test_a_cut_is_a_miss_until_it_heals(network, pair, after_bytes):
     puller, source = pair
-    with router_on(network.hosts[3], pair, "--policy", "round-robin") as router:
+    # At its own speed, the tiny model computes a prefix as fast as it can pull it.
+    with (
+        router_on(network.hosts[3], pair, "--policy", "round-robin") as router,
+        puller.switched("slow"),
+    ):
 
         def cached_on_the_puller():
             with router.at_rest(pair):

@@ -21,6 +21,7 @@ from starlette.types import ASGIApp
 
 from stoker.config.server import ServerConfig
 from stoker.protocol.errors import StokerError
+from stoker.protocol.kv_transfer import BLOCKS_PATH
 from stoker.server.http_protocol import HttpProtocol
 from stoker.server.http_shortcut import ShortcutProtocol
 from stoker.server.middleware.health import Health
@@ -72,7 +73,7 @@ class _SleepingServer(uvicorn.Server):
     async def until_idle(self, seconds: float) -> bool:
         """Waits until no request runs and all output is read. False if the time ran out first."""
         deadline = time.monotonic() + seconds
-        while self._health.num_running or any(each.has_unread for each in self._connections()):
+        while self._health.num_running or any(map(_awaits_a_client, self._connections())):
             if time.monotonic() >= deadline:
                 return False
             await asyncio.sleep(_POLL_SECONDS)
@@ -199,6 +200,13 @@ class HttpServer:
         finally:
             self._socket.close()
             self._ended.set()
+
+
+def _awaits_a_client(connection: HttpProtocol) -> bool:
+    """KV blocks that are not read are only a miss, and their worker may be cut off for good."""
+    return connection.has_unread and not (
+        connection.cycle and connection.cycle.scope["path"] == BLOCKS_PATH
+    )
 
 
 def _allow_many_connections() -> None:

@@ -67,18 +67,19 @@ class PeerPull:
 
     async def _fetch(self, batch: deque[_Wanted]) -> None:
         """Takes each block off the batch as it comes."""
-        began_at, num_blocks = self._loop.time(), 0
+        began_at = came_at = self._loop.time()
+        num_blocks = 0
         blocks = self._peer.blocks(self._cache, [each.key for each in batch], batch[0].deadline)
         try:
             async with aclosing(blocks):
                 async for data in blocks:
                     key, result, _ = batch.popleft()
+                    came_at = self._loop.time()
                     num_blocks += key[0] is CacheGroup.FULL
                     if result.set_running_or_notify_cancel():
                         result.set_result(data)
                     elif all(each.result.cancelled() for each in batch):
                         return
         finally:
-            if not (batch and self._peer.is_resting and not num_blocks):  # dead, rather than slow
-                seconds = self._loop.time() - began_at
-                self._cache.record_pull(num_blocks * self._cache.block_size, seconds)
+            # A silence after the last block is this peer's failure, and not the speed of pulls.
+            self._cache.record_pull(num_blocks * self._cache.block_size, came_at - began_at)
