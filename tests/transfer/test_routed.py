@@ -14,7 +14,17 @@ from support.routing import (
     warm,
 )
 from support.server import wait_until
-from support.transfer import ASKED, KEYED, ask, keyed, name_heirs, plan, started, total
+from support.transfer import (
+    ASKED,
+    KEYED,
+    ask,
+    keyed,
+    name_heirs,
+    plan,
+    started,
+    total,
+    transfer_status,
+)
 
 from stoker.protocol.kv_transfer import PLAN_HEADER
 
@@ -137,6 +147,5 @@ def test_a_stuck_heir_delays_no_other_and_a_donor_says_when_it_is_gone(pair, tin
             wait_until(lambda: total(well, "kv_transfer_received_bytes") > before)
         held.read()
         assert donor.process.wait() == 0
-    num_failures = [total(each, "kv_transfer_failures") for each in pair]
     assert [ask(each, prompt=prompts, max_tokens=1)[1] for each in pair] == [6 * BLOCK_SIZE] * 2
-    assert [total(each, "kv_transfer_failures") for each in pair] == num_failures
+    assert not any(donor.url in transfer_status(each)["avoided"] for each in pair)
