@@ -15,11 +15,13 @@ from stoker.protocol.kv_transfer import (
 )
 from stoker.protocol.worker_protocol import STATUS_PATH
 from support.access import FLEET_KEY, bearer
-from support.routing import Worker, joined, path_of
+from support.routing import BLOCK_SIZE, Worker, joined, path_of
 
 KEYED = "--fleet-key", FLEET_KEY
 # A busy machine must not make a healthy peer look silent.
 PATIENT = *KEYED, "--kv-transfer-timeout", 30
+# A prompt, and the part of it that fills whole blocks.
+LENGTH, WHOLE = 6 * BLOCK_SIZE + 20, 6 * BLOCK_SIZE
 ASKED = {"model": "tiny", "max_tokens": 6, "temperature": 0, "ignore_eos": True}
 
 

@@ -16,7 +16,9 @@ from support.tiny import save_tiny_checkpoint
 from support.transfer import (
     ASKED,
     KEYED,
+    LENGTH,
     PATIENT,
+    WHOLE,
     Link,
     ask,
     keyed,
@@ -30,8 +32,6 @@ from support.vision import save_vision_checkpoint
 from stoker.protocol import kv_transfer
 from stoker.protocol.kv_transfer import PLAN_HEADER, TransferPlan, signed_header
 
-LENGTH = 6 * BLOCK_SIZE + 20
-WHOLE = 6 * BLOCK_SIZE
 PATHS = kv_transfer.LOOKUP_PATH, kv_transfer.BLOCKS_PATH, kv_transfer.HANDOVER_PATH
 
 

@@ -17,6 +17,8 @@ from support.server import wait_until
 from support.transfer import (
     ASKED,
     KEYED,
+    LENGTH,
+    WHOLE,
     ask,
     keyed,
     name_heirs,
@@ -27,9 +29,6 @@ from support.transfer import (
 )
 
 from stoker.protocol.kv_transfer import PLAN_HEADER
-
-LENGTH = 6 * BLOCK_SIZE + 20
-WHOLE = 6 * BLOCK_SIZE
 
 
 @pytest.fixture(scope="module")

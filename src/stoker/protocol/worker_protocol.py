@@ -5,7 +5,7 @@ Streams are made of frames: a length in four big-endian bytes, then that much ms
 
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
 from dataclasses import fields
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 
@@ -18,6 +18,8 @@ from stoker.protocol.predictor import InferRequest, InferResponse
 from stoker.protocol.request import GenerationRequest
 from stoker.protocol.sampling_params import SamplingParams, changed_settings
 from stoker.protocol.stored import PullProgress
+
+T = TypeVar("T")
 
 LIVE_PATH = "/v2/health/live"  # tells a worker that is draining from one that is stuck
 STATUS_PATH = "/stoker/v1/status"
@@ -149,11 +151,16 @@ def encode_request(request: GenerationRequest) -> bytes:
     return msgspec.json.encode(body)
 
 
-def decode_request(body: Any) -> GenerationRequest:
+def decode_body(body: object, kind: type[T]) -> T:
+    """A parsed JSON body from a router or another worker."""
     try:
-        request = msgspec.convert(body, GenerationRequest, str_keys=True)
+        return msgspec.convert(body, kind, str_keys=True)
     except msgspec.ValidationError as error:
         raise RequestError(f"the request is not valid: {error}") from None
+
+
+def decode_request(body: Any) -> GenerationRequest:
+    request = decode_body(body, GenerationRequest)
     if unknown := body["params"].keys() - _PARAMS:
         raise RequestError(f"the parameter {min(unknown)} is not supported", min(unknown))
     return request

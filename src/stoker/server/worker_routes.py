@@ -10,7 +10,7 @@ from fastapi import APIRouter, Request
 from starlette.responses import Response
 
 from stoker.protocol import worker_protocol as protocol
-from stoker.protocol.errors import RequestError, StokerError, UnavailableError, http_status
+from stoker.protocol.errors import StokerError, UnavailableError, http_status
 from stoker.protocol.keep_alive import parse_keep_alive
 from stoker.protocol.model_host import ModelHost
 from stoker.protocol.outputs import Delta
@@ -119,7 +119,7 @@ def model_host_routes(host: ModelHost) -> APIRouter:
     @router.post(protocol.LOAD_PATH)
     async def load(request: Request) -> Response:
         """Loads or unloads a model for a router."""
-        query = _model_query(await request.json())
+        query = protocol.decode_body(await request.json(), ModelQuery)
 
         async def run(respond: Respond) -> None:
             seconds = await host.load(query.model, parse_keep_alive(query.keep_alive))
@@ -130,7 +130,7 @@ def model_host_routes(host: ModelHost) -> APIRouter:
     @router.post(protocol.PULL_PATH)
     async def pull(request: Request) -> Response:
         """Downloads a model for a router, with --allow-pull, and streams the progress."""
-        query = _model_query(await request.json())
+        query = protocol.decode_body(await request.json(), ModelQuery)
 
         async def run(respond: Respond) -> None:
             async with aclosing(host.pull(query.model)) as events:
@@ -139,13 +139,6 @@ def model_host_routes(host: ModelHost) -> APIRouter:
         return CancellableResponse(run)
 
     return router
-
-
-def _model_query(body: object) -> ModelQuery:
-    try:
-        return msgspec.convert(body, ModelQuery)
-    except msgspec.ValidationError as error:
-        raise RequestError(f"the request is not valid: {error}") from None
 
 
 async def _pull_outputs(events: AsyncIterator[PullProgress]) -> AsyncIterator[bytes]:

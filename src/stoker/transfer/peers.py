@@ -80,11 +80,11 @@ class FleetPeers:
         self,
         cache: SharedCache,
         request: GenerationRequest,
-        sequences: Iterable[Sequence],
+        sequences: list[Sequence],
         offers: ExitStack,
     ) -> Coroutine[Any, Any, None] | None:
         plan, now = current_plan.get(), time.monotonic()
-        for sequence in (sequences := list(sequences)):
+        for sequence in sequences:
             sequence.num_reused_tokens = plan.num_reused_tokens
         self._donors = {donor: until for donor, until in self._donors.items() if until > now}
         sources = [self.peer(url) for url in plan.sources]

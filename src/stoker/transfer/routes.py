@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import nullcontext, suppress
 from typing import TypeVar
 
-import msgspec
 from fastapi import APIRouter, Request
 from starlette.datastructures import Headers
 from starlette.responses import Response
@@ -15,6 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from stoker.protocol import kv_transfer
 from stoker.protocol.errors import ForbiddenError, OverloadedError, RequestError
 from stoker.protocol.kv_transfer import Heirs, TransferPlan, read_signed_header
+from stoker.protocol.worker_protocol import decode_body
 from stoker.runtime.generation.shared_cache import SharedCache
 from stoker.server.errors import error_response
 from stoker.server.http_responses import CancellableResponse, EventStream, Respond, json_response
@@ -56,10 +56,7 @@ def transfer_routes(
 
     async def read(request: Request, kind: type[Query]) -> tuple[Query, SharedCache]:
         fields = await request.json()
-        try:
-            query = await process_body(lambda: msgspec.convert(fields, kind))
-        except msgspec.ValidationError as error:
-            raise RequestError(f"the request is not valid: {error}") from None
+        query = await process_body(lambda: decode_body(fields, kind))
         if query.version != wire.FORMAT_VERSION:
             raise RequestError(f"this worker's transfer format is {wire.FORMAT_VERSION}", "version")
         if cache := next((each for each in caches() if each.identity == query.identity), None):

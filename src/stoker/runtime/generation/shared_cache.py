@@ -38,7 +38,7 @@ class Peers(Protocol):
         self,
         cache: "SharedCache",
         request: GenerationRequest,
-        sequences: Sequence[sequence.Sequence],
+        sequences: list[sequence.Sequence],
         offers: ExitStack,
     ) -> Coroutine[Any, Any, None] | None:
         """What offers the cache the peers' blocks for the request, until `offers` is closed.
