@@ -105,9 +105,13 @@ class GenerationSelector:
         self, request: GenerationRequest, shortlist: Shortlist
     ) -> GenerationPlacement | None:
         """A model is loaded only if no worker that has it loaded can take the request."""
-        if placement := await self._select(request, shortlist, is_loaded=True):
-            return placement
-        return await self._select(request, shortlist, is_loaded=False)
+        known = None
+        # A model that is loaded or unloaded during an await can be missed in both of its states.
+        while known != (known := self._served_models()):
+            for is_loaded in (True, False):
+                if placement := await self._select(request, shortlist, is_loaded):
+                    return placement
+        return None
 
     async def _select(
         self, request: GenerationRequest, shortlist: Shortlist, is_loaded: bool
