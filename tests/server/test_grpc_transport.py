@@ -134,6 +134,22 @@ def test_a_bad_call_gets_its_cause(server, path, data, headers, code, cause):
     assert received["grpc-status"] == code and cause in received["grpc-message"]
 
 
+@pytest.mark.parametrize(
+    ("count", "size", "code"), [(1100, 1, b"0"), (3000, 1, b"8"), (20, 40_000, b"8")]
+)
+def test_large_headers_harm_no_other_call(server, count, size, code):
+    h2 = ngh2.Connection(ngh2.Role.CLIENT, ngh2.Configuration(max_send_header_block_length=2**21))
+    h2.initiate_connection()
+    other = open_call(h2, LIVE)
+    large = open_call(h2, LIVE, {f"h{n}": "a" * size for n in range(count)})
+    with connect(server) as connection:
+        for stream, expected in (large, code), (other, b"0"):
+            h2.send_data(stream, framed(b""), end_stream=True)
+            kind = ngh2.TrailersReceived if expected == b"0" else ngh2.ResponseReceived
+            event, _ = next_event(h2, connection, kind)
+            assert (event.stream_id, dict(event.headers)[b"grpc-status"]) == (stream, expected)
+
+
 def test_the_server_keeps_a_deadline_that_the_client_does_not(server):
     ended.clear()
     pieces = [framed(request(floats(1), "endless"))]

@@ -6,8 +6,9 @@ import logging
 import struct
 import zlib
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NoReturn
 from urllib.parse import quote
 
@@ -23,7 +24,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-Headers = dict[bytes, bytes]
+MAX_HEADER_BYTES = 2**16  # of a call, as HTTP/2 counts them
+FIELD_OVERHEAD = 32  # bytes that it adds for each header
 
 _PREFIX = struct.Struct(">?I")  # whether a message is compressed, and its length
 _WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
@@ -42,9 +44,12 @@ _STATUSES = {code: (b"grpc-status", b"%d" % code.value[0]) for code in grpc.Stat
 class GrpcCall:
     """A handler's `context`, with the methods of grpcio's that Stoker uses."""
 
-    def __init__(self, connection: "GrpcConnection", stream_id: int, headers: Headers) -> None:
+    def __init__(
+        self, connection: "GrpcConnection", stream_id: int, headers: Sequence[tuple[bytes, bytes]]
+    ) -> None:
         self.stream_id = stream_id
-        self.headers = headers
+        self.headers = dict(headers)
+        self.header_bytes = len(b"".join(chain(*headers))) + FIELD_OVERHEAD * len(headers)
         self.trailers: list[tuple[bytes, bytes]] = []
         self.task: asyncio.Task[None] | None = None
         self.has_all_input = False

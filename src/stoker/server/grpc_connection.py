@@ -12,7 +12,7 @@ from typing import Any
 
 import ngh2
 
-from stoker.server.grpc_call import GrpcCall
+from stoker.server.grpc_call import FIELD_OVERHEAD, GrpcCall
 
 _WRITE_BYTES = 2**18
 _CONNECTION_WINDOW = 2**28  # bytes; far more than a stream's, so a stalled one holds up no other
@@ -22,11 +22,16 @@ _SETTINGS: dict[int, int] = {
     ngh2.Setting.MAX_FRAME_SIZE: 2**18,
     ngh2.Setting.NO_RFC7540_PRIORITIES: 1,  # or nghttp2 ignores the priority that a call sets
 }
+# Past this, ngh2 can only close the connection. It is far above the limit that refuses one call.
+_FATAL_HEADER_BYTES = 2**20
 # A gateway sends all of its traffic over a few connections, and ends many of its calls by a reset.
 _CONFIGURATION = ngh2.Configuration(
     auto_window_update=False,
     stream_reset_rate_limit=(2**16, 2**14),
     glitch_rate_limit=(2**16, 2**14),
+    max_inbound_header_list_size=_FATAL_HEADER_BYTES,
+    max_inbound_header_count=_FATAL_HEADER_BYTES // FIELD_OVERHEAD,
+    max_continuations=_FATAL_HEADER_BYTES // 2**14,  # in frames of the default size
 )
 
 
@@ -130,7 +135,7 @@ class GrpcConnection(asyncio.Protocol):
     def _handle_events(self) -> None:
         for event in self.h2.events():
             if isinstance(event, ngh2.RequestReceived):
-                call = GrpcCall(self, event.stream_id, dict(event.headers))
+                call = GrpcCall(self, event.stream_id, event.headers)
                 self.calls[event.stream_id], call.has_all_input = call, event.end_stream
                 self._begin(call)
             elif isinstance(event, ngh2.DataReceived):

@@ -15,9 +15,9 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, st
 from google.protobuf.message import DecodeError
 
 from stoker.config.server import ServerConfig
-from stoker.protocol.errors import RequestError, StokerError
+from stoker.protocol.errors import RequestError, StokerError, TooLargeError
 from stoker.server.errors import status_and_message
-from stoker.server.grpc_call import GrpcCall
+from stoker.server.grpc_call import MAX_HEADER_BYTES, GrpcCall
 from stoker.server.grpc_connection import GrpcConnection
 from stoker.server.middleware.auth import BAD_KEY_MESSAGE, ApiKeys, warn_if_exposed
 from stoker.server.middleware.health import Health
@@ -138,6 +138,11 @@ class _Dispatcher:
         headers, health, deadline = call.headers, self._health, None
         handler, route, is_open, is_counted = self._method(headers.get(b":path", b""))
         _route.set(route)
+        if call.header_bytes > MAX_HEADER_BYTES:
+            large = TooLargeError(
+                f"the headers are larger than the limit of {MAX_HEADER_BYTES} bytes"
+            )
+            return call.finish(*describe_failure(large))
         if not (
             is_open or self._keys is None or self._keys.allow(_text(headers, b"authorization"))
         ):
