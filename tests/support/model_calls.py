@@ -13,7 +13,15 @@ CALLER = """
 FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 
 def initialize(self, args):
+    from concurrent.futures import ThreadPoolExecutor
     self.folder = pathlib.Path(args["model_repository"])
+    self.background = ThreadPoolExecutor(1)
+    self.background.submit(int)  # which starts its thread
+
+def record(self, request, steps, path):
+    text = json.dumps([self.act(request, step) for step in steps])
+    pathlib.Path(path + ".partial").write_text(text)
+    os.rename(path + ".partial", path)
 
 def call_of(self, step):
     x = step.pop("x", [])
@@ -51,6 +59,13 @@ def act(self, request, step):
         while not (self.folder.parent / step["meet"][1]).exists():
             time.sleep(0.005)
         return None
+    if "record" in step:
+        return self.record(request, *step["record"])
+    if "background" in step:
+        self.background.submit(self.record, request, *step["background"])
+        return None
+    if "join" in step:
+        return self.background.submit(self.act, request, step["join"]).result()
     if "linger" in step:
         (self.folder / "lingering").touch()
         while not request.is_cancelled():

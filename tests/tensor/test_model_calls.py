@@ -1,24 +1,56 @@
 """Python models that call other models: Triton's business logic scripting."""
 
+import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
-from support.model_calls import call, plan_input, run_plan, write_callers
+from google.protobuf import text_format
+from support.model_calls import CALLER, PLAIN, THREADED, call, plan_input, run_plan, write_callers
 from support.repositories import (
     COUNT,
     DECOUPLED,
     ensemble_config,
+    tensor,
     write_model,
     write_python,
     x_to_y,
 )
-from support.server import Server, wait_until
-from support.tensors import TensorStream
+from support.server import PATIENCE, Server, wait_until
+from support.tensors import TensorStream, infer, wait_for_queue
 
+from stoker.protocol.errors import StokerError
+from stoker.protocol.predictor import InferRequest
+from stoker.tensor.call import Call
+from stoker.tensor.kserve.protos import config_pb
 from stoker.tensor.nesting import MAX_DEPTH
+from stoker.tensor.repository.python_backend.runner import start_python_model
+from stoker.tensor.worker import TensorWorker
 
-SHOW = {"show": True}
+SHOW, SHOWN = {"show": True}, [["", 0, 0, {}]]
+# It sends x[0] strings of x[1] bytes.
+BURST = """
+def execute(self, requests):
+    (count, size, _), sender = get(requests[0]), requests[0].get_response_sender()
+    for _ in range(count):
+        sender.send(reply(y=np.array([bytes(size)], object)))
+    sender.send(flags=pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+"""
+# It has room for 8 responses and x[2] bytes, and reads a burst late. It returns how that has ended.
+SLOW_READER = """
+def execute(self, requests):
+    from stoker.tensor.repository.python_backend import link
+    link.MAX_UNREAD, link.MAX_TENSOR_BYTES = 8, get(requests[0])[2]
+    unread, later = (
+        pb.InferenceRequest("", 0, [pb.Tensor("x", x)], ["y"], "burst").exec(decoupled=True)
+        for x in (get(requests[0]), np.int32([0, 0, 0]))
+    )
+    list(later)
+    *before, last = unread
+    ending = f"{len(before)} {last.error().message() if last.has_error() else 'in all'}"
+    return [reply(y=np.array([ending], object))]
+"""
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +58,9 @@ def repository(tmp_path_factory):
     root = tmp_path_factory.mktemp("calls")
     write_callers(root)
     write_python(root, "count", x_to_y("INT32") + DECOUPLED, COUNT)
+    numbers_to_text = tensor("input", "x", "INT32") + tensor("output", "y", "BYTES")
+    write_python(root, "burst", numbers_to_text + DECOUPLED, BURST)
+    write_python(root, "slow_reader", numbers_to_text, SLOW_READER)
     write_model(root, "chain", ensemble_config(x_to_y("BYTES", [1]), ("plain", "x", "y")))
     return root
 
@@ -39,6 +74,16 @@ def server(repository):
 
 def nested(model, depth, **options):
     return call(model, nested(model, depth - 1, **options), **options) if depth else SHOW
+
+
+def recorded(path):
+    wait_until(path.exists)
+    return json.loads(path.read_text())
+
+
+def wait_for(path):
+    """A step that makes the file's sibling `waiting`, and ends once the file exists."""
+    return {"meet": [str(path.with_name("waiting")), str(path)]}
 
 
 @pytest.mark.parametrize("model", ["pair", "threaded", "async"])
@@ -80,7 +125,6 @@ def test_more_async_calls_than_a_queue_holds(server):
         ("plain", call("plain")),
         ("plain", call("chain")),
         ("plain", call("pair", call("plain"))),
-        ("plain", call("threaded", call("plain"), decoupled=True)),
         ("plain", call("async", call("plain"), decoupled=True)),
         ("pair", nested("pair", 2)),
     ],
@@ -88,6 +132,42 @@ def test_more_async_calls_than_a_queue_holds(server):
 def test_a_call_that_could_never_run_is_refused(server, model, step):
     assert "would deadlock" in json.dumps(run_plan(server, model, step))
     assert run_plan(server, "pair", nested("pair", 1)) == [[["", 0, 0, {}]]]
+
+
+def test_the_thread_of_an_idle_model_can_call_it(server, tmp_path):
+    steps = [wait_for(tmp_path / "go"), call("plain", SHOW)]
+    run_plan(server, "plain", {"background": [steps, str(tmp_path / "result")]})
+    (tmp_path / "go").touch()
+    assert recorded(tmp_path / "result") == [None, SHOWN]
+
+
+@pytest.mark.parametrize("through", [None, "pair", "threaded"])
+def test_a_background_call_waits_for_a_batch_that_does_not_wait_for_it(server, tmp_path, through):
+    plan = [
+        {"background": [[call("plain", SHOW)], str(tmp_path / "result")]},
+        wait_for(tmp_path / "go"),
+    ]
+    plan = [call(through, *plan, decoupled=True)] if through else plan
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(run_plan, server, "plain", *plan)
+        try:
+            wait_for_queue(server, "plain", 1)
+        finally:
+            (tmp_path / "go").touch()
+    running.result()
+    assert recorded(tmp_path / "result") == [SHOWN]
+
+
+def test_a_deadlock_through_a_thread_ends_after_the_stuck_timeout(tmp_path):
+    text = x_to_y("BYTES", [1])
+    write_python(tmp_path, "plain", text, CALLER + PLAIN)
+    write_python(tmp_path, "threaded", text + DECOUPLED, CALLER + THREADED)
+    with Server("--model-repository", tmp_path, "--stuck-timeout", 0.1) as server:
+        for step in {"join": call("plain")}, call("threaded", call("plain"), decoupled=True):
+            assert "deadlock: it has waited for 0.1 s" in json.dumps(
+                run_plan(server, "plain", step)
+            )
+        assert run_plan(server, "plain", SHOW) == SHOWN
 
 
 def test_of_two_requests_that_would_wait_for_each_other_one_is_refused(server):
@@ -123,3 +203,71 @@ def test_a_client_that_leaves_cancels_the_calls_made_for_it(server, repository, 
         stream.send(model, plan_input(call("chain", {"linger": True})))
         wait_until(marker.exists)
     wait_until(lambda: not marker.exists())
+
+
+def leave_during(server, marker, model, *plan):
+    """Leaves at the plan's step `linger`, and returns once the model has seen that."""
+    with TensorStream(server) as stream:
+        stream.send(model, plan_input(*plan))
+        wait_until(marker.exists)
+    wait_until(lambda: not marker.exists())
+
+
+@pytest.mark.parametrize("model", ["plain", "threaded"])
+def test_a_call_for_a_client_that_has_left_is_cancelled(server, repository, tmp_path, model):
+    late = {"record": [[call("pair")], str(tmp_path / "result")]}
+    leave_during(server, repository / model / "lingering", model, {"linger": True}, late)
+    assert recorded(tmp_path / "result") == ["the call was cancelled"]
+
+
+def test_a_model_learns_of_a_client_that_left_just_before_its_batch(repository, tmp_path):
+    async def run():
+        folder = repository / "plain/1"
+        config = text_format.Parse(f'name: "plain" {x_to_y("BYTES", [1])}', config_pb.ModelConfig())
+        (runner,) = await start_python_model(folder / "model.py", folder, config, TensorWorker())
+        inputs = plan_input(
+            {"linger": True}, {"record": [[call("pair")], str(tmp_path / "result")]}
+        )
+        left = Call(InferRequest("plain", "", inputs), inputs, 1)
+        left.abandon()
+        try:
+            await asyncio.wait_for(runner.run([left]), PATIENCE)
+        finally:
+            await runner.close()
+
+    asyncio.run(run())
+    assert recorded(tmp_path / "result") == ["the call was cancelled"]
+
+
+@pytest.mark.parametrize("model", ["plain", "threaded"])
+def test_a_client_that_leaves_cancels_no_background_call(server, repository, tmp_path, model):
+    steps = [call("pair", wait_for(tmp_path / "go")), call("pair", SHOW)]
+    begin = {"background": [steps, str(tmp_path / "result")]}
+    begun = {"meet": [str(tmp_path / "unused"), str(tmp_path / "waiting")]}
+    leave_during(server, repository / model / "lingering", model, begin, begun, {"linger": True})
+    (tmp_path / "go").touch()
+    assert recorded(tmp_path / "result") == [[None], SHOWN]
+
+
+@pytest.mark.parametrize(
+    ("count", "size", "room", "ending"),
+    [
+        (8, 1, 1000, "8 in all"),
+        (4, 2**21, 2**24, "4 in all"),  # more than the socket holds
+        (9, 1, 1000, "8 the model's responses come faster than the caller reads"),
+        (5, 600, 1000, "2 the model's responses come faster than the caller reads"),
+    ],
+)
+def test_a_caller_may_fall_only_so_far_behind(server, count, size, room, ending):
+    (text,) = infer(server, "slow_reader", {"x": np.int32([count, size, room])})["y"]
+    assert text.decode().startswith(ending)
+
+
+def test_unread_strings_count_with_their_length(monkeypatch):
+    monkeypatch.setattr("stoker.tensor.call.MAX_TENSOR_BYTES", 1000)
+    unread = Call(InferRequest("any", "", {}), {}, 1)
+    for _ in range(3):
+        unread.send({"y": np.array([bytes(600)], object)})
+    assert unread.take() and unread.take()
+    with pytest.raises(StokerError, match="faster than the client reads"):
+        unread.take()

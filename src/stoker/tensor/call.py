@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable, Collection
-from operator import attrgetter
 from typing import Protocol
 
 import numpy as np
@@ -19,8 +18,7 @@ from stoker.protocol.predictor import (
 )
 from stoker.tensor.nesting import Caller, Hold
 
-_MAX_UNREAD = 65_536  # responses
-_num_bytes = attrgetter("nbytes")
+MAX_UNREAD = 65_536  # responses to one request
 
 
 class Call:
@@ -52,9 +50,9 @@ class Call:
         if self.is_finished:
             return
         if unread := self._unread:
-            self._unread_bytes += _size(unread[-1].outputs)
-            if len(unread) >= _MAX_UNREAD or self._unread_bytes > MAX_TENSOR_BYTES:
-                self.finish(StokerError("the model's responses come faster than the client reads"))
+            self._unread_bytes += size_of(unread[-1].outputs)
+            if len(unread) >= MAX_UNREAD or self._unread_bytes > MAX_TENSOR_BYTES:
+                self.finish(StokerError(too_many_unread("client")))
                 return
         self.has_responded = True
         unread.append(InferResponse("", outputs, parameters or {}, is_final))
@@ -91,7 +89,7 @@ class Call:
             return None
         response = self._unread.popleft()
         if self._unread:
-            self._unread_bytes -= _size(response.outputs)
+            self._unread_bytes -= size_of(response.outputs)
         self._wake()
         return response
 
@@ -112,8 +110,19 @@ class Call:
                 changed.set_result(None)
 
 
-def _size(tensors: Tensors) -> int:
-    return sum(map(_num_bytes, tensors.values()))
+def size_of(tensors: Tensors) -> int:
+    """In bytes. For a tensor of strings, `nbytes` counts only the pointers."""
+    return sum(
+        each.nbytes + (sum(map(len, each.flat)) if each.dtype.hasobject else 0)
+        for each in tensors.values()
+    )
+
+
+def too_many_unread(reader: str) -> str:
+    return (
+        f"the model's responses come faster than the {reader} reads: at most {MAX_UNREAD} may "
+        f"wait, in {MAX_TENSOR_BYTES} bytes"
+    )
 
 
 class Runner(Protocol):

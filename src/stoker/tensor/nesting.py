@@ -25,18 +25,20 @@ class Hold:
 class Caller(NamedTuple):
     """What waits for a request that comes from a model and not from a client."""
 
-    depth: int
-    holds: frozenset[Hold]
+    depth: int = 0
+    holds: frozenset[Hold] = frozenset()  # all that may wait for it
+    # Those that surely do. Whether anything waits for a model's own thread cannot be known.
+    sure_holds: frozenset[Hold] = frozenset()
 
 
 def caller_within(parents: Iterable["Call"], is_for_all: bool = True) -> Caller:
-    """The caller of a request that is made for all of `parents`, or for an unknown one of them."""
-    callers = [call.caller or Caller(0, frozenset()) for call in parents]
-    depths, holds = [each.depth for each in callers], [each.holds for each in callers]
+    """The caller of a request that is made for all of `parents`, or perhaps for one of them."""
+    callers = [_waiting_for(call) for call in parents]
     if not callers:
-        return Caller(1, frozenset())
+        return Caller(1)
+    depths, holds, sure_holds = zip(*callers, strict=True)
     if is_for_all:
-        return Caller(max(depths) + 1, frozenset.union(*holds))
+        return Caller(max(depths) + 1, frozenset.union(*holds), frozenset.union(*sure_holds))
     return Caller(min(depths) + 1, frozenset.intersection(*holds))
 
 
@@ -47,11 +49,16 @@ def admit_nested(call: "Call", caller: Caller, instances: Instances) -> None:
         raise StokerError(f"the call to {name!r} is more than {MAX_DEPTH} calls deep")
     for hold in caller.holds:
         hold.calls[call] = instances
-    if instances <= _stuck(instances):
+    if instances <= _stuck(instances, is_sure=True):
         raise StokerError(
             f"the call to {name!r} would deadlock: each instance that could run it waits for a "
             "call that cannot run either; raise the count in its instance_group"
         )
+
+
+def may_be_deadlocked(instances: Instances) -> bool:
+    """Whether they would wait forever, if each model waits for the calls of its own threads."""
+    return instances <= _stuck(instances, is_sure=False)
 
 
 def release_nested(call: "Call", caller: Caller) -> None:
@@ -59,7 +66,12 @@ def release_nested(call: "Call", caller: Caller) -> None:
         hold.calls.pop(call, None)
 
 
-def _stuck(instances: Instances) -> set["Runner"]:
+def _waiting_for(call: "Call") -> Caller:
+    caller = call.caller or Caller()
+    return Caller(caller.depth) if call.is_finished else caller
+
+
+def _stuck(instances: Instances, is_sure: bool) -> set["Runner"]:
     """Of these instances and those that they wait for, the ones that will wait forever."""
     waits: dict[Runner, set[Instances]] = {}
     unvisited = list(instances)
@@ -70,6 +82,7 @@ def _stuck(instances: Instances) -> set["Runner"]:
                 for hold in instance.holds
                 for call, able in hold.calls.items()
                 if call.started_at is None and not call.is_finished
+                if not is_sure or (call.caller is not None and hold in call.caller.sure_holds)
             }
             unvisited += chain.from_iterable(waits[instance])
     stuck = set(waits)

@@ -187,6 +187,7 @@ def main() -> None:
     interrupts, orders = (socket.socket(fileno=int(sys.argv.pop())) for _ in range(2))
     for connection in (orders, interrupts):
         connection.set_inheritable(False)
+    link.track_threads()
     link.server = link.Link(orders, interrupts)
     Host(link.server).serve()
 

@@ -93,9 +93,9 @@ class ResponseIterator:
     def __next__(self) -> InferenceResponse:
         if self._is_over:
             raise StopIteration
-        answer = self._answers.unread.get()
+        answer, outputs = self._answers.take()
         self._is_over = answer.is_final
-        tensors = [Tensor(*pair) for pair in unpack(answer.outputs or []).items()]
+        tensors = [Tensor(*pair) for pair in outputs.items()]
         error = error_of(answer.failure) if answer.failure else None
         return InferenceResponse(tensors, error, answer.parameters)
 
@@ -221,18 +221,19 @@ class InferenceRequest:
     def _send(
         self, decoupled: bool, stalls_thread: bool, on_first: Callable[[], None] | None = None
     ) -> link.Answers:
-        batch, thread = link.current_batch.get(), threading.current_thread()
+        batch, thread = link.originating_batch(), threading.current_thread()
+        is_from_thread = link.current_batch.get() is None
         blocking: messages.Blocking = "no"
-        if not link.server.is_decoupled or thread is threading.main_thread():
-            blocking = "batch"
-        elif stalls_thread and thread.name == link.LOOP_THREAD:
+        if stalls_thread and thread.name == link.LOOP_THREAD:
             blocking = "call"
-        parents = batch.numbers if batch else None
+        elif is_from_thread or not link.server.is_decoupled or thread is threading.main_thread():
+            blocking = "batch"
+        parents = batch.numbers if batch else []
 
         def message(number: int) -> messages.Infer:
             item = Item(number, pack(self._arrays), self._outputs, self._parameters, self._id)
             return messages.Infer(
-                item, self._model, self._version, bool(decoupled), parents, blocking
+                item, self._model, self._version, bool(decoupled), parents, is_from_thread, blocking
             )
 
         return link.server.call(message, on_first)

@@ -11,11 +11,13 @@ from collections import deque
 from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from functools import wraps
 from typing import Any
 from weakref import WeakValueDictionary
 
 from stoker.protocol.packets import PIECE_BYTES, PacketReader, encode_packet
+from stoker.protocol.predictor import MAX_TENSOR_BYTES, Tensors
+from stoker.tensor.call import MAX_UNREAD, size_of, too_many_unread
 from stoker.tensor.repository.python_backend import messages
 from stoker.tensor.repository.python_backend.messages import Failure, Item, Response
 
@@ -39,13 +41,48 @@ class Batch:
 current_batch: ContextVar[Batch | None] = ContextVar("current_batch", default=None)
 
 
-@dataclass(eq=False)
+def track_threads() -> None:
+    """Has each new thread note the batch that started it, which Python does not keep."""
+    start = threading.Thread.start
+
+    @wraps(start)
+    def start_tracked(self: Any) -> None:
+        self._stoker_batch = originating_batch()
+        start(self)
+
+    threading.Thread.start = start_tracked  # type: ignore[method-assign]
+
+
+def originating_batch() -> Batch | None:
+    """The batch that runs this code or that started its thread, which may be long over."""
+    return current_batch.get() or getattr(threading.current_thread(), "_stoker_batch", None)
+
+
 class Answers:
     """The server's responses to one call. They are dropped once nothing refers to this."""
 
-    number: int
-    on_first: Callable[[], None] | None = None  # runs on the reading thread
-    unread: queue.SimpleQueue[Response] = field(default_factory=queue.SimpleQueue)
+    def __init__(self, number: int, on_first: Callable[[], None] | None) -> None:
+        self.number = number
+        self.on_first = on_first  # runs on the reading thread
+        self._unread = queue.SimpleQueue[tuple[Response, Tensors, int]]()
+        self._bytes_put = self._bytes_taken = 0  # apart, since two threads count them
+
+    @property
+    def is_full(self) -> bool:
+        unread_bytes = self._bytes_put - self._bytes_taken
+        return self._unread.qsize() >= MAX_UNREAD or unread_bytes > MAX_TENSOR_BYTES
+
+    def put(self, response: Response) -> None:
+        outputs = messages.unpack(response.outputs or [])
+        size = 0 if response.is_final else size_of(outputs)
+        self._bytes_put += size
+        self._unread.put((response, outputs, size))
+
+    def take(self) -> tuple[Response, Tensors]:
+        """Waits for the next response, and returns it with its outputs."""
+        response, outputs, size = self._unread.get()
+        self._bytes_taken += size
+        return response, outputs
 
 
 class Link:
@@ -98,7 +135,7 @@ class Link:
             if isinstance(message, messages.Cancel):
                 self.cancelled.add(message.number)
             else:
-                self._deliver(self._calls.get(message.number), message)
+                self._receive(message)
             del message  # and its tensors
         with self._calling:
             self._is_closed = True
@@ -108,13 +145,23 @@ class Link:
         time.sleep(FINALIZE_SECONDS)
         os._exit(1)
 
-    def _deliver(self, answers: Answers | None, response: Response) -> None:
-        if answers is not None:
-            answers.unread.put(response)
-            on_first, answers.on_first = answers.on_first, None
-            if on_first is not None:
-                on_first()
-            self._awaited.discard(answers)
+    def _receive(self, response: Response) -> None:
+        """Ends a call that is too far behind. To pause it could deadlock the callee's instance."""
+        if (answers := self._calls.get(number := response.number)) is None:
+            return
+        if not response.is_final and answers.is_full:
+            with self._calling:
+                del self._calls[number]
+            self.write(messages.Cancel(number))
+            response = Response(number, None, {}, Failure(500, too_many_unread("caller")), True)
+        self._deliver(answers, response)
+
+    def _deliver(self, answers: Answers, response: Response) -> None:
+        answers.put(response)
+        on_first, answers.on_first = answers.on_first, None
+        if on_first is not None:
+            on_first()
+        self._awaited.discard(answers)
 
 
 def _messages(connection: socket.socket, kind: Any) -> Iterator[Any]:

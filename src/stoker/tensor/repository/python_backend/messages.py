@@ -19,8 +19,8 @@ _INLINE_BYTES = 2**12
 # an array without a copy, but at a cost that is several times that of copying a small one.
 Packed = list[tuple[str, str, tuple[int, ...], bytearray, Any]]
 
-# For how long a model's call keeps its instance from taking a batch: until the call is answered,
-# until then or the end of the running batch, or not at all.
+# For how long a model's call may keep its instance from taking a batch: until the call is
+# answered, until then or the end of the running batch, or not at all.
 Blocking = Literal["call", "batch", "no"]
 
 
@@ -104,7 +104,8 @@ class Infer(_Message):
     model: str
     version: str
     is_decoupled: bool
-    parents: list[int] | None  # the items that it is made for, if that is known
+    parents: list[int]  # the items of the batch that makes it, or that started its thread
+    is_from_thread: bool  # one of the model's own, which may work for any item or for none
     blocking: Blocking
 
 

@@ -75,7 +75,7 @@ class MetricFamily:
 def ask(message: Callable[[int], object]) -> Any:
     """Makes a call whose answer is one value."""
     answers = link.server.call(message)
-    answer = answers.unread.get()
+    answer, _ = answers.take()
     if answer.failure is not None:
         raise TritonModelException(answer.failure.message)
     return answer.parameters["value"]

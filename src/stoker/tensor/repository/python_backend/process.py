@@ -19,9 +19,22 @@ from stoker.tensor.worker import TensorWorker
 _HOST = f"{__package__}.host"
 
 
+class _Interrupts(asyncio.Protocol):
+    def __init__(self) -> None:
+        self.has_room = asyncio.Event()
+        self.has_room.set()
+
+    def pause_writing(self) -> None:
+        self.has_room.clear()
+
+    def resume_writing(self) -> None:
+        self.has_room.set()
+
+
 class ModelProcess(asyncio.Protocol):
     def __init__(self, name: str, worker: TensorWorker) -> None:
-        self.services = Services(worker, self._interrupt)
+        self._flow = _Interrupts()
+        self.services = Services(worker, self._interrupt, self._flow.has_room)
         self._name = name
         self._loop = asyncio.get_running_loop()
         self._reader = PacketReader[Any](messages.FromModel)
@@ -42,7 +55,9 @@ class ModelProcess(asyncio.Protocol):
                 pass_fds=theirs,
             )
         self._orders, _ = await self._loop.create_connection(lambda: self, sock=orders)
-        self._interrupts, _ = await self._loop.create_connection(asyncio.Protocol, sock=interrupts)
+        self._interrupts, _ = await self._loop.create_connection(
+            lambda: self._flow, sock=interrupts
+        )
         self.ended = asyncio.create_task(self._wait())
 
     async def ask(self, order: object) -> messages.Done:
@@ -61,11 +76,15 @@ class ModelProcess(asyncio.Protocol):
     async def execute(self, items: list[messages.Item], batch: dict[int, Call]) -> None:
         self._batch = batch
         self._calls.update(batch)
+        for number, call in batch.items():
+            if call.is_finished:  # its caller left after the batch was formed
+                self.cancel(number)
         try:
             await self.ask(messages.Execute(items))
         except StokerError:
             for number in batch:
                 self._calls.pop(number, None)
+                self.services.forget(number)
             raise
         finally:
             self._batch = {}
@@ -90,15 +109,17 @@ class ModelProcess(asyncio.Protocol):
             if isinstance(message, messages.Done):
                 for response in message.responses:
                     self._deliver(response)
+                self._batch = {}  # at once, since a thread's call may follow in this read
                 if self.services.holds:
                     self.services.end_batch()
                 if self._reply is not None and not self._reply.done():
                     self._reply.set_result(message)
             elif isinstance(message, messages.Response):
                 self._deliver(message)
+            elif isinstance(message, messages.Infer):
+                self.services.begin_call(message, self._calls | self._batch, self._batch)
             else:
-                is_call = isinstance(message, messages.Infer)
-                self.services.handle(message, self._calls | self._batch if is_call else {})
+                self.services.handle(message)
 
     def connection_lost(self, exc: Exception | None) -> None:
         # Threads of the model's can keep a process alive that no longer answers.
@@ -109,6 +130,8 @@ class ModelProcess(asyncio.Protocol):
 
     def _deliver(self, response: messages.Response) -> None:
         if (call := self._calls.get(response.number)) is None:
+            if response.is_final:
+                self.services.forget(response.number)
             return
         if response.failure is not None:
             call.finish(error_of_status(response.failure.status, response.failure.message))

@@ -21,6 +21,9 @@ logger = logging.getLogger(__name__)
 # Of one instance. It also bounds a recursion through threads, whose depth cannot be known.
 MAX_CALLS = 2048
 
+_MAX_ABANDONED = 4096  # items that are remembered, since a model may never answer them
+_CANCELLED = Failure(messages.CANCELLED, "the call was cancelled")
+
 
 @dataclass
 class _Nested:
@@ -29,20 +32,22 @@ class _Nested:
 
 
 class Services:
-    def __init__(self, worker: TensorWorker, reply: Callable[[Response], None]) -> None:
+    def __init__(
+        self, worker: TensorWorker, reply: Callable[[Response], None], has_room: asyncio.Event
+    ) -> None:
+        """`has_room` is set while the process keeps up with what is sent to it."""
         self.holds: dict[Hold, messages.Blocking] = {}
         self._worker = worker
         self._reply = reply
+        self._has_room = has_room
+        self._abandoned: dict[int, None] = {}  # items, the oldest first, until they are answered
         self._nested: dict[int, _Nested] = {}  # by the call's number
         self._series: dict[int, Series] = {}
 
-    def handle(self, message: object, items: Mapping[int, Call]) -> None:
-        """`items` are the requests that the model is working on."""
+    def handle(self, message: object) -> None:
         match message:
             case messages.ChangeMetric():
                 self._change_metric(message)
-            case messages.Infer():
-                self._begin(message, items)
             case messages.Cancel() if nested := self._nested.get(message.number):
                 nested.task.cancel()
             case messages.ReadMetric():
@@ -58,11 +63,18 @@ class Services:
 
     def abandon(self, item: int) -> None:
         """Cancels the calls that were made only for requests whose callers have left."""
+        self._abandoned[item] = None
+        if len(self._abandoned) > _MAX_ABANDONED:
+            self.forget(next(iter(self._abandoned)))
         for nested in self._nested.values():
             if item in nested.parents:
                 nested.parents.remove(item)
                 if not nested.parents:
                     nested.task.cancel()
+
+    def forget(self, item: int) -> None:
+        """The model is done with the item, so what it does next is not for that."""
+        self._abandoned.pop(item, None)
 
     def close(self) -> None:
         for nested in self._nested.values():
@@ -70,20 +82,30 @@ class Services:
         while self._series:
             self._worker.custom_metrics.release(self._series.popitem()[1])
 
-    def _begin(self, message: messages.Infer, items: Mapping[int, Call]) -> None:
+    def begin_call(
+        self, message: messages.Infer, items: Mapping[int, Call], batch: Mapping[int, Call]
+    ) -> None:
+        """`items` are the requests that the model is working on. `batch` is empty if none runs."""
         number = message.item.number
         if len(self._nested) >= MAX_CALLS:
             full = OverloadedError(f"the model has its limit of {MAX_CALLS} calls in flight")
             return self._reply(_failed(number, full))
-        named = items if message.parents is None else message.parents
+        named = items if message.is_from_thread else message.parents
         parents = {each: items[each] for each in named if each in items}
-        is_known = message.parents is not None or message.blocking == "batch"
-        caller, hold = caller_within(parents.values(), is_known), Hold()
-        if message.blocking != "no":
-            self.holds[hold] = message.blocking
-            caller = Caller(caller.depth, caller.holds | {hold})
-        task = asyncio.create_task(self._infer(message, caller))
         wanting = {each for each, call in parents.items() if not call.is_finished}
+        if any(each in self._abandoned for each in message.parents):
+            if not wanting:
+                return self._reply(Response(number, None, {}, _CANCELLED, True))
+        elif wanting.isdisjoint(message.parents):
+            wanting = set()  # it is work in the background, which no client's leaving stops
+        caller, hold = caller_within(parents.values(), not message.is_from_thread), Hold()
+        if message.blocking == "call" or (message.blocking == "batch" and batch):
+            self.holds[hold] = message.blocking
+            caller = caller._replace(holds=caller.holds | {hold})
+            is_of_batch = not message.is_from_thread and message.parents[0] in batch
+            if message.blocking == "call" or is_of_batch:
+                caller = caller._replace(sure_holds=caller.sure_holds | {hold})
+        task = asyncio.create_task(self._infer(message, caller))
         self._nested[number] = _Nested(task, wanting)
         return task.add_done_callback(partial(self._end, number, hold))
 
@@ -110,14 +132,14 @@ class Services:
                     last = response
                 else:
                     self._reply(response)
+                    await self._has_room.wait()
         return last
 
     def _end(self, number: int, hold: Hold, task: asyncio.Task[Response | None]) -> None:
         del self._nested[number]
         self.holds.pop(hold, None)
         if task.cancelled():
-            failure = Failure(messages.CANCELLED, "the call was cancelled")
-            self._reply(Response(number, None, {}, failure, True))
+            self._reply(Response(number, None, {}, _CANCELLED, True))
         elif error := task.exception():
             self._reply(_failed(number, error))
         else:
