@@ -1,8 +1,10 @@
-"""LoRA adapters, and the prefix cache of a model with recurrent layers, in each host."""
+"""LoRA adapters, a server's seed, and the prefix cache with recurrent layers, in each host."""
 
 from concurrent.futures import ThreadPoolExecutor
+from random import Random
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from support.adapters import random_factors, save_adapter
 from support.families import FAMILIES
@@ -10,9 +12,12 @@ from support.hosts import KINDS, ask, cramped_flags, own_tokens, run_script, sta
 from support.routing import Router, fresh_tokens
 from support.tiny import save_tiny_checkpoint
 
+from stoker import LLM, SamplingParams
+
 pytestmark = pytest.mark.hosts
 
 COUNT = 12
+SEED = 5
 
 
 def save_mlp_adapter(folder, seed, rank=4):
@@ -35,6 +40,11 @@ def host(request, files):
         "vllm": ["--enable-lora", "--max-loras", 2, "--lora-modules", *given],
         "sglang": ["--admin-api-key", "admin", "--max-device-loras", 2, "--lora-paths", *given],
     }[kind := request.param]
+    flags += {
+        "vllm": ["--seed", SEED],
+        # The adapters change up_proj, which SGLang counts as one module with gate_proj.
+        "sglang": ["--random-seed", SEED, "--lora-target-modules", "gate_proj", "o_proj"],
+    }[kind]
     variables = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": 1}
     with started(kind, files.model, *cramped_flags(kind), *flags, **variables) as host:
         host.wait_until_ready()
@@ -93,6 +103,32 @@ def test_adapters_come_and_go_and_a_bad_one_harms_nothing(host, files, tmp_path)
             assert refused.status >= 400 and words in refused.text
         assert ask(host, prompt, COUNT, model=named(host, "new")) == (expected, 64)
         assert manage(host, "unload", lora_name="new").status == 200
+
+
+def test_sglang_loads_only_adapters_within_its_target_modules(host, tmp_path):
+    name = "base_model.model.model.layers.0.mlp.down_proj"
+    shapes = {"A": (4, 192), "B": (128, 4)}
+    tensors = {f"{name}.lora_{part}.weight": np.ones(shapes[part], "f4") for part in shapes}
+    folder = save_adapter(tmp_path / "down", tensors=tensors)
+    reply = manage(host, "load", lora_name="down", lora_path=str(folder))
+    if host.kind == "sglang":
+        assert reply.status == 400
+        assert "it changes down_proj, which --lora-target-modules leaves out" in reply.text
+    else:  # which was given no such bound
+        assert reply.status == manage(host, "unload", lora_name="down").status == 200
+
+
+def test_the_hosts_seed_decides_requests_that_bring_none(host, files):
+    """The other requests in this file are greedy, and use up no seeds."""
+    prompt, random = fresh_tokens(10), Random(SEED)
+    params = [
+        SamplingParams(temperature=2, max_tokens=1, min_tokens=1, seed=random.getrandbits(63))
+        for _ in range(4)
+    ]
+    own = LLM(str(files.model), backend="native", threads=1).generate([prompt] * 4, params)
+    expected = [list(each.outputs[0].token_ids) for each in own]
+    assert len(set(map(tuple, expected))) > 1
+    assert [ask(host, prompt, 1, temperature=2)[0] for _ in params] == expected
 
 
 def test_a_router_passes_an_adapters_request_on(host, files):

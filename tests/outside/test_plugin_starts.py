@@ -26,11 +26,19 @@ QUANTIZATION = "--quantization other than the checkpoint's (set STOKER_WEIGHTS)"
             "--tensor-parallel-size 2 --enable-lora --lora-target-modules o_proj",
             "--tensor-parallel-size; --lora-target-modules",
         ),
-        ("vllm", "--pipeline-parallel-size 2", "--pipeline-parallel-size"),
+        (
+            "vllm",
+            "--pipeline-parallel-size 2 --offload-group-size 2",
+            "--pipeline-parallel-size; --offload-group-size",
+        ),
         ("vllm", "--block-size 16", "--block-size other than a multiple of 32"),
         ("vllm", "--quantization fp8", QUANTIZATION),
         ("sglang", "--quantization fp8", QUANTIZATION),
-        ("sglang", "--tp-size 2 --enable-multimodal", "--enable-multimodal; --tp-size"),
+        (
+            "sglang",
+            "--tp-size 2 --enable-multimodal --enable-mfu-metrics --model-checksum",
+            "--enable-multimodal; --enable-mfu-metrics; --tp-size; --model-checksum",
+        ),
         ("sglang", "--page-size 1", "--page-size other than a multiple of 32"),
     ],
 )

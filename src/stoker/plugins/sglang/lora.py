@@ -1,8 +1,10 @@
 """Stands in for SGLang's LoRA manager, which would wrap the layers of a model that has none."""
 
+from collections.abc import Collection
 from types import SimpleNamespace
 from typing import Any
 
+from sglang.srt.lora.lora_config import get_normalized_target_modules
 from sglang.srt.managers.io_struct import LoRAUpdateOutput
 from sglang.srt.runtime_context import get_lora
 
@@ -10,6 +12,28 @@ from stoker.engine.adapters import Adapter
 from stoker.plugins.adapters import Adapters
 from stoker.plugins.startup import refusal
 from stoker.protocol.errors import StokerError
+from stoker.runtime.generation.adapters import errors_naming_adapter
+
+
+def check_targets(adapter: Adapter, targets: Collection[str]) -> None:
+    """As in SGLang, `--lora-target-modules` bounds the adapters that load, and trims none.
+
+    The matrices that SGLang fuses stand for one another: q_proj allows k_proj and v_proj.
+    """
+    if "all" in targets:
+        return
+    allowed = get_normalized_target_modules(targets)
+    modules = (name.removesuffix(".weight") for name in adapter.changes)
+    others = {
+        module.rpartition(".")[2]
+        for module in modules
+        if not get_normalized_target_modules([module]) <= allowed
+    }
+    if others:
+        with errors_naming_adapter(adapter.name):
+            raise StokerError(
+                f"it changes {', '.join(sorted(others))}, which --lora-target-modules leaves out"
+            )
 
 
 class LoRAManager:
@@ -51,7 +75,9 @@ class LoRAManager:
     fetch_new_loras = reset_lora_batch = prepare_lora_batch
 
     def _load(self, ref: Any) -> None:
-        self._loaded[ref.lora_id] = self._adapters.read(ref.lora_name, ref.lora_path)
+        adapter = self._adapters.read(ref.lora_name, ref.lora_path)
+        check_targets(adapter, get_lora().lora_target_modules)
+        self._loaded[ref.lora_id] = adapter
         self.lora_refs[ref.lora_id] = ref
 
     def _result(self, error: str | None = None) -> Any:

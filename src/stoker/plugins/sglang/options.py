@@ -14,6 +14,7 @@ from stoker.plugins.runner import (
 )
 from stoker.plugins.settings import read_settings
 from stoker.plugins.sglang.config import PARSER
+from stoker.plugins.sglang.lora import check_targets
 from stoker.plugins.startup import refuse, refuse_other_quantization, refuse_with_state
 from stoker.runtime.generation.adapters import fit_adapter_limits
 
@@ -25,13 +26,18 @@ _ALLOWED: dict[str, tuple[object, ...]] = {
     "attention_backend": (None, "torch_native"),
     "cpu_offload_gb": (0,),
     "device": (None, "cpu"),
+    "device_lora_eviction_policy": ("lru",),
     "disaggregation_mode": ("null",),
     "json_model_override_args": ("{}",),
     "kv_cache_dtype": ("auto",),
+    "kv_canary": ("none",),
     "load_format": ("auto", "safetensors"),
+    "model_checksum": (None,),  # given without a value, it is an empty string
     "model_config_parser": ("auto", "hf"),
     "model_impl": ("auto", "sglang"),
+    "offload_group_size": (-1, 0),
     "sampling_backend": (None, "pytorch"),
+    "weight_cache_mode": ("off",),
 }
 _UNSUPPORTED = (
     *("enable_lora_overlap_loading", "speculative_algorithm", "dllm_algorithm"),
@@ -41,12 +47,21 @@ _UNSUPPORTED = (
     *("enable_unified_memory", "enable_page_major_kv_layout", "enable_memory_saver"),
     *("enable_watermark", "enable_deterministic_inference", "rl_on_policy_target"),
     *("prefill_attention_backend", "decode_attention_backend"),
+    # SGLang acts on these as it loads or runs layers of its own, so it would pass over them.
+    *("modelopt_quant", "modelopt_checkpoint_restore_path", "modelopt_checkpoint_save_path"),
+    *("modelopt_export_path", "quantize_and_serve", "quantization_param_path"),
+    *("decrypted_config_file", "training_free_loop", "enable_paged_experts", "kt_weight_path"),
+    *("enable_return_aux_hidden_states", "enable_return_indexer_topk", "encoder_only"),
+    *("enable_eplb", "expert_distribution_recorder_mode"),
+    *("debug_tensor_dump_output_folder", "forward_hooks", "msprobe_dump_config"),
+    "enable_mfu_metrics",  # it would count the one small layer that SGLang is told of
 )
 _INSTEAD = {
     "download_dir": " (set HF_HOME)",
     "is_embedding": f" ({POOLING})",
     "dp_size": " (use `stoker route`)",
     "device": " (set STOKER_DEVICE)",
+    "modelopt_quant": " (set STOKER_WEIGHTS)",
     "kv_cache_dtype": " (set STOKER_KV_CACHE_DTYPE)",
 }
 # Each lets a request start from another's pages, without asking whether there is state for that.
@@ -122,6 +137,8 @@ def _fit_adapters(args: Any, source: Source) -> None:
     adapters = [read_adapter(name, path, config, source.model) for name, path in pairs]
     args.max_lora_rank = fit_adapter_limits(config, source.checkpoint, adapters).max_lora_rank
     args.lora_target_modules = args.lora_target_modules or ["all"]  # SGLang insists on some
+    for adapter in adapters:
+        check_targets(adapter, args.lora_target_modules)
 
 
 def _name_and_path(given: Any) -> tuple[str, str]:

@@ -3,10 +3,12 @@
 SGLang's own makes several passes over the vocabulary, and needs a GPU kernel for seeds.
 """
 
+from random import Random
 from typing import Any
 
 import torch
 from sglang.srt.layers.sampler import Sampler
+from sglang.srt.runtime_context import get_device
 
 from stoker.backends.logits import fastest_sampler
 from stoker.backends.sampling import SamplingInput
@@ -19,6 +21,7 @@ class StokerSampler(Sampler):
     def __init__(self) -> None:
         super().__init__()
         self._sampler = fastest_sampler()
+        self._random = Random(get_device().random_seed)  # SGLang draws one if none is given
 
     def forward(
         self,
@@ -30,7 +33,7 @@ class StokerSampler(Sampler):
         positions: torch.Tensor,
     ) -> Any:
         logits = output.next_token_logits.contiguous().numpy()
-        tokens = self._sampler(logits, _sampling_inputs(info, positions.tolist()))
+        tokens = self._sampler(logits, _sampling_inputs(info, positions.tolist(), self._random))
         # For a row with nothing to draw, SGLang's own gives an arbitrary token too.
         self._tokens = torch.tensor(tokens, dtype=torch.int32).clamp_(min=0)
         if not return_logprob:
@@ -42,8 +45,12 @@ class StokerSampler(Sampler):
         return self._tokens, None
 
 
-def _sampling_inputs(info: Any, positions: list[int]) -> list[SamplingInput]:
-    seeds = [None] * len(positions) if info.sampling_seeds is None else info.sampling_seeds.tolist()
+def _sampling_inputs(info: Any, positions: list[int], random: Random) -> list[SamplingInput]:
+    if info.sampling_seeds is None:
+        # Greedy rows take none, so that health checks do not shift what --random-seed gives.
+        seeds = [0 if top_k == 1 else random.getrandbits(63) for top_k in info.top_ks.tolist()]
+    else:
+        seeds = info.sampling_seeds.tolist()
     columns = (info.temperatures.flatten(), info.top_ks, info.top_ps, info.min_ps)
     rows = zip(seeds, positions, *(column.tolist() for column in columns), strict=True)
     return [
@@ -55,6 +62,6 @@ def _sampling_inputs(info: Any, positions: list[int]) -> list[SamplingInput]:
     ]
 
 
-def _key(seed: int | None, num_tokens: int) -> int:
+def _key(seed: int, num_tokens: int) -> int:
     """The one that `stoker serve` uses for the token after so many."""
     return sampling_key(sampling_seed(seed, 0), num_tokens)

@@ -1,5 +1,6 @@
 """A request's state in the worker, and what vLLM's sampling parameters ask of the logits."""
 
+from random import Random
 from typing import Any
 
 import numpy as np
@@ -31,18 +32,20 @@ def sampling_params(given: Any) -> SamplingParams:
 class Request:
     """Made anew after a preemption, since vLLM then sends every token again."""
 
-    def __init__(self, data: Any, vocab_size: int, reasoning: Any) -> None:
+    def __init__(self, data: Any, vocab_size: int, reasoning: Any, random: Random) -> None:
+        """`random` gives a seed to a request that brings none."""
         self._given = given = data.sampling_params
         self._vocab_size = vocab_size
         self._reasoning = reasoning
         self.adapter = data.lora_request and data.lora_request.adapter
         self.adapter_slot = 0  # in this step
+        seed = random.getrandbits(63) if given.seed is None and given.temperature else given.seed
         self.sequence = sequence = Sequence(
             SharedPrompt(list(data.prefill_token_ids[: data.prompt_len])),
             sampling_params(given),
             given.max_tokens,
             frozenset(given.all_stop_token_ids),
-            sampling_seed(given.seed, 0),
+            sampling_seed(seed, 0),
             # A tokenizer can have tokens that the model has no row for.
             bad_words=tuple(w for w in given.bad_words_token_ids or () if w[-1] < vocab_size),
             num_computed=data.num_computed_tokens,

@@ -1,6 +1,7 @@
 """Runs the steps that vLLM's scheduler decides on."""
 
 import logging
+from random import Random
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,7 @@ class StokerWorker(WorkerBase):
     def init_device(self) -> None:
         self._requests: dict[str, Request] = {}
         self._starts: dict[str, Progress] = {}
+        self._random = Random(self.model_config.seed)
 
     def load_model(self, **_: object) -> None:
         config, cache_bytes = translate(self.vllm_config)
@@ -106,7 +108,8 @@ class StokerWorker(WorkerBase):
         return None  # vLLM makes the grammar masks, and then calls sample_tokens
 
     def _add(self, data: Any) -> None:
-        request = Request(data, self._runner.vocab_size, self.vllm_config.reasoning_config)
+        reasoning = self.vllm_config.reasoning_config
+        request = Request(data, self._runner.vocab_size, reasoning, self._random)
         if earlier := self._requests.get(data.req_id):  # more of its streamed input has come
             request.sequence.state_id = earlier.sequence.state_id
         elif states := self._runner.states:
