@@ -20,6 +20,22 @@ def test_help_imports_nothing_heavy(command):
     assert not imported & {"openvino", "torch", "transformers", "fastapi", "numpy"}
 
 
+def test_ctrl_c_during_the_first_imports_shows_no_traceback():
+    script = """
+import runpy, sys
+
+class Interrupter:
+    def find_spec(self, name, *_):
+        if name == "typer":
+            raise KeyboardInterrupt
+
+sys.meta_path.insert(0, Interrupter())
+runpy.run_module("stoker", run_name="__main__")
+"""
+    result = run_stoker("serve", program=[sys.executable, "-c", script])
+    assert (result.returncode, result.stderr) == (130, "")
+
+
 def commands(command, words=()):
     yield pytest.param(command, words, id=" ".join(words) or "stoker")
     for name, inner in getattr(command, "commands", {}).items():
