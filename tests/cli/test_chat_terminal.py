@@ -205,7 +205,10 @@ def test_one_message_and_what_goes_wrong_before_it(server, tmp_path, capsys):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         for flags, words in (
-            (["--url", f"u:secret@127.0.0.1:{unused.getsockname()[1]}"], "cannot reach http://127"),
+            (
+                ["--url", f"u:secret@127.0.0.1:{unused.getsockname()[1]}"],
+                r"reach http://127.*refused$",
+            ),
             (["--url", "ftp://127.0.0.1"], "--url must be"),
             (["--url", server.url, "-q", "refuse"], r"too long]0;title\[2J31m$"),
             (["--url", server.url, "-q", "\udcff"], "not valid Unicode"),

@@ -64,7 +64,7 @@ def test_a_mirror_without_a_listing_serves_and_may_then_go_down(hub, env):
 @pytest.mark.parametrize("name", ["config.json", "chat_template.jinja", "model.safetensors"])
 def test_a_refused_file_is_named_and_not_taken_for_an_absent_one(hub, env, name):
     hub.is_mirror, hub.refused = True, {name: 403}
-    assert f"refuses {name} of {MODEL} with status 403" in failure(env, MODEL)
+    assert f"refuses {name} of {MODEL} with status 403; check the name" in failure(env, MODEL)
 
 
 def test_a_name_that_a_mirror_lacks(hub, env):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import socket
 
 import pytest
@@ -10,6 +11,7 @@ from aiohttp.test_utils import TestServer as MockServer
 from support.server import Server, error_line, run_stoker
 from support.tiny import save_tiny_checkpoint
 
+from stoker.protocol.errors import StokerError
 from stoker.tools.bench.load import Run, Timing, run_load
 from stoker.tools.bench.report import summarize
 from stoker.tools.bench.workload import Workload
@@ -33,6 +35,7 @@ def test_the_table_and_the_json_agree_with_the_server(server, tmp_path):
     report = json.loads(path.read_text())
     assert (report["model"], report["completed"], report["total_input_tokens"]) == ("wide", 5, 100)
     assert report["total_output_tokens"] == server.metric("generation_tokens_total") - before == 30
+    assert result.stdout.split()[0] == "wide"
     assert f"{report['output_throughput']:.2f}" in result.stdout
     assert f"{report['ttft_ms']['p99']:.1f}" in result.stdout
 
@@ -47,7 +50,28 @@ def test_a_closed_port_is_one_line():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         result = run_stoker("bench", f"127.0.0.1:{unused.getsockname()[1]}")
-    assert "cannot reach http://127.0.0.1" in error_line(result)
+    assert re.search(r"cannot reach http://127.0.0.1:\d+: Connection refused$", error_line(result))
+
+
+def test_the_default_is_a_language_model_that_is_loaded():
+    cards = [
+        {"id": "embedder", "task": "embed", "loaded": True},
+        {"id": "on disk", "task": "generate", "loaded": False},
+        {"id": "loaded", "task": "generate", "loaded": True},
+    ]
+
+    async def chosen(listed):
+        async def models(request):
+            return web.json_response({"data": listed})
+
+        app = web.Application()
+        app.router.add_get("/v1/models", models)
+        async with MockServer(app, host="127.0.0.1") as mock:
+            return (await run_load(str(mock.make_url("")), Workload(1, 1, 1, 1), None, None)).model
+
+    assert [asyncio.run(chosen(cards[:count])) for count in (3, 2)] == ["loaded", "on disk"]
+    with pytest.raises(StokerError, match="lists no language model"):
+        asyncio.run(chosen(cards[:1]))
 
 
 def test_the_statistics():

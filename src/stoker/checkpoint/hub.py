@@ -299,7 +299,7 @@ def _hub_errors(
         if status in (401, 403):
             raise StokerError(
                 f"the hub refuses {file} of {model} with status {status}; "
-                "check HF_TOKEN, and that a mirror in HF_ENDPOINT has this model"
+                "check the name, HF_TOKEN, and that a mirror in HF_ENDPOINT has this model"
             ) from None
         is_offline = isinstance(cause, errors.OfflineModeIsEnabled)
         why = "offline mode is on" if is_offline else first_line(cause or error)

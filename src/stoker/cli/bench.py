@@ -20,7 +20,8 @@ _output = partial(typer.Option, rich_help_panel=Group.OUTPUT)
 def bench(
     url: Annotated[str, typer.Argument(help="An OpenAI-style server, with or without /v1.")],
     model: Annotated[
-        str | None, typer.Option(help="The name to request. Default: the first that is listed.")
+        str | None,
+        typer.Option(help="The name to request. Default: a language model, loaded ones first."),
     ] = None,
     api_key: Annotated[str | None, option(Group.OPTIONS, "The server's API key.", "KEY")] = None,
     num_prompts: Annotated[int, _workload(help="Requests in all.", min=1)] = 16,

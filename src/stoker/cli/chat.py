@@ -22,7 +22,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_MODEL_HELP = "A Hugging Face name or a folder. With --url, a name there; by default, the first."
+_MODEL_HELP = (
+    "A Hugging Face name, a folder or a GGUF file. With --url, a name there; by default, the first."
+)
 _INTERRUPTED = 130
 
 

@@ -19,7 +19,7 @@ from stoker.protocol.errors import StokerError
 
 logger = logging.getLogger(__name__)
 
-MODEL_HELP = "A Hugging Face name or a folder."
+MODEL_HELP = "A Hugging Face name, a folder or a GGUF file."
 VARIABLE = "STOKER_{}"  # a command fills in the flag's name
 
 Handler = Callable[..., None]

@@ -20,7 +20,7 @@ from stoker.config.server import ServerConfig
 from stoker.protocol.errors import StokerError
 from stoker.utils.signals import until_signalled
 
-_MODELS_HELP = "Hugging Face names or folders. Also --model, or STOKER_MODEL."
+_MODELS_HELP = "Hugging Face names, folders or GGUF files. Also --model, or STOKER_MODEL."
 _INTERRUPTED = 130
 
 _batch = partial(option, Group.OPTIONS)

@@ -19,7 +19,10 @@ from stoker.config.server import ServerConfig
 from stoker.protocol.errors import StokerError
 from stoker.utils.signals import until_signalled
 
-_MODELS_HELP = "Hugging Face names or folders. Also --model, or STOKER_MODEL. Default: all on disk."
+_MODELS_HELP = (
+    "Hugging Face names, folders or GGUF files. Also --model, or STOKER_MODEL. "
+    "Default: all on disk."
+)
 
 
 @with_model_settings

@@ -1,5 +1,6 @@
 """Errors whose message is meant for the user, as it stands."""
 
+import os
 from collections.abc import Iterable
 
 # Marks the token count in a "prompt too long" message as a lower bound. It is a phrase, and no
@@ -94,6 +95,14 @@ def first_line(error: BaseException) -> str:
     """A library's exception, short enough to quote inside a one-line message."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def connection_failure(error: BaseException) -> str:
+    """As "Connection refused", where aiohttp would only repeat the address, and omit the cause."""
+    cause = getattr(error, "os_error", error)
+    if isinstance(cause, ConnectionError) and cause.errno:
+        return os.strerror(cause.errno)
+    return first_line(error)
 
 
 def last_line(error: BaseException) -> str:

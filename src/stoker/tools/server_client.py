@@ -8,12 +8,22 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from stoker.protocol.errors import RequestError, StokerError, first_line
+from stoker.protocol.errors import RequestError, StokerError, connection_failure
 
 # By default there is no limit on silence: a model may have to load, and Ctrl-C ends the wait.
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=10)
 _MAX_LINE_BYTES = 2**20
 _MAX_ERROR_BYTES = 2**14
+
+
+class _Card(msgspec.Struct):
+    id: str
+    task: str | None = None
+    loaded: bool | None = None
+
+
+class _Cards(msgspec.Struct):
+    data: list[_Card]
 
 
 class ServerClient:
@@ -49,7 +59,7 @@ class ServerClient:
                     raise await self._refusal(response)
                 yield response
         except aiohttp.ClientConnectorError as error:
-            raise StokerError(f"cannot reach {self.address}: {first_line(error)}") from None
+            raise StokerError(f"cannot reach {self.address}: {connection_failure(error)}") from None
         except (aiohttp.ClientError, TimeoutError) as error:
             cause = type(error).__name__
             raise StokerError(f"the connection to {self.address} failed ({cause})") from None
@@ -65,6 +75,13 @@ class ServerClient:
         with suppress(ValueError, LookupError, TypeError, RecursionError):
             return server_error(msgspec.json.decode(text)["error"])
         return StokerError(f"{self.address} answered with status {response.status}")
+
+
+def first_language_model(listing: bytes) -> str | None:
+    """In an answer of /v1/models. A loaded one comes before any that waits on disk."""
+    cards = msgspec.json.decode(listing, type=_Cards).data
+    cards = [card for card in cards if card.task in (None, "generate")]
+    return min(cards, key=lambda card: card.loaded is False).id if cards else None
 
 
 def server_error(given: object) -> RequestError:

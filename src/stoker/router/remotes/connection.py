@@ -3,7 +3,6 @@
 import asyncio
 import errno
 import math
-import os
 import ssl
 import time
 from collections.abc import AsyncIterator, Awaitable, Mapping
@@ -13,7 +12,13 @@ from typing import Any, NamedTuple, TypeVar
 import aiohttp
 import msgspec
 
-from stoker.protocol.errors import LoadError, RequestError, StokerError, first_line
+from stoker.protocol.errors import (
+    LoadError,
+    RequestError,
+    StokerError,
+    connection_failure,
+    first_line,
+)
 from stoker.protocol.fleet_key import HELLO_PATH
 from stoker.protocol.worker_protocol import LOAD_SECONDS_HEADER
 from stoker.utils.logs import REQUEST_ID_HEADER, request_id
@@ -260,9 +265,7 @@ def _worker_error(error: Exception) -> WorkerError:
     if isinstance(error, aiohttp.ClientConnectorError):
         if error.errno in (errno.EMFILE, errno.ENFILE):  # which is no fault of the worker's
             return WorkerFullError("the router has too many open files to connect to it")
-        is_plain = isinstance(error.os_error, ConnectionError) and error.errno
-        cause = os.strerror(error.errno or 0) if is_plain else first_line(error)
-        return WorkerUnreachableError(f"it cannot be reached: {cause}")
+        return WorkerUnreachableError(f"it cannot be reached: {connection_failure(error)}")
     if isinstance(error, TimeoutError):
         return WorkerTimeoutError("it did not answer in time")
     return WorkerError("the connection to it broke")

@@ -9,8 +9,9 @@ from typing import Any
 import aiohttp
 import msgspec
 
-from stoker.protocol.errors import StokerError, first_line
+from stoker.protocol.errors import StokerError, connection_failure, first_line
 from stoker.tools.bench.workload import Workload
+from stoker.tools.server_client import first_language_model
 
 _CONNECT_SECONDS = 10
 _SILENCE_SECONDS = 600
@@ -78,11 +79,14 @@ async def _first_model(session: aiohttp.ClientSession, base: str) -> str:
         async with session.get(f"{base}/v1/models") as response:
             if response.status != 200:
                 raise StokerError(f"{base}/v1/models answered {await _failure(response)}")
-            return str(msgspec.json.decode(await response.read())["data"][0]["id"])
+            name = first_language_model(await response.read())
     except (aiohttp.ClientError, TimeoutError) as error:
-        raise StokerError(f"cannot reach {base}: {first_line(error)}") from None
-    except (msgspec.DecodeError, LookupError, TypeError):
-        raise StokerError(f"{base}/v1/models lists no model; name one with --model") from None
+        raise StokerError(f"cannot reach {base}: {connection_failure(error)}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        name = None
+    if name is None:
+        raise StokerError(f"{base}/v1/models lists no language model; name one with --model")
+    return name
 
 
 async def _time_request(session: aiohttp.ClientSession, url: str, body: dict[str, Any]) -> Timing:

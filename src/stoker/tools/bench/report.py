@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from rich.table import Table
+from rich.text import Text
 
 from stoker.tools.bench.load import Run
 from stoker.tools.bench.workload import Workload
@@ -55,6 +56,7 @@ def summarize(run: Run, workload: Workload) -> dict[str, Any]:
 
 def tables(report: dict[str, Any]) -> list[Table]:
     totals = Table("Completed", "Failed", "Seconds", "Requests/s", "Input tok/s", "Output tok/s")
+    totals.title = Text(report["model"])  # as Text, brackets in a name are no markup
     rates = ("duration_s", "request_throughput", "input_throughput", "output_throughput")
     totals.add_row(
         str(report["completed"]), str(report["failed"]), *(f"{report[key]:.2f}" for key in rates)

@@ -9,7 +9,7 @@ import msgspec
 from stoker.protocol.errors import RequestError, StokerError
 from stoker.protocol.sampling_params import SamplingParams
 from stoker.tools.chat.models import Message, Piece
-from stoker.tools.server_client import ServerClient, server_error
+from stoker.tools.server_client import ServerClient, first_language_model, server_error
 
 _LISTING_SECONDS = 60
 
@@ -35,16 +35,6 @@ class _Chunk(msgspec.Struct):
     error: Any = None
 
 
-class _Card(msgspec.Struct):
-    id: str
-    task: str | None = None
-    loaded: bool | None = None
-
-
-class _Cards(msgspec.Struct):
-    data: list[_Card]
-
-
 class RemoteModel:
     """With no `name`, it is the server's first language model, and a loaded one if there is any."""
 
@@ -66,10 +56,10 @@ class RemoteModel:
 
     async def _default_model(self) -> str:
         async with self._client.request("GET", "models", seconds=_LISTING_SECONDS) as response:
-            cards = msgspec.json.decode(await response.read(), type=_Cards).data
-        if not (cards := [card for card in cards if card.task in (None, "generate")]):
+            name = first_language_model(await response.read())
+        if name is None:
             raise StokerError(f"{self._client.address} lists no language model")
-        return min(cards, key=lambda card: card.loaded is False).id
+        return name
 
     async def _stream(self, data: bytes, on_piece: Callable[[Piece], None]) -> None:
         is_finished = False

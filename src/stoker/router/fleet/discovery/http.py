@@ -1,6 +1,5 @@
 """What etcd and Kubernetes share: JSON over HTTP, with watches as streams of lines."""
 
-import os
 import ssl
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from typing import TypeVar
 import aiohttp
 import msgspec
 
-from stoker.protocol.errors import StokerError, UnavailableError, first_line
+from stoker.protocol.errors import StokerError, UnavailableError, connection_failure, first_line
 
 T = TypeVar("T")
 
@@ -48,8 +47,7 @@ def reaching(server: str) -> Iterator[None]:
         cause = getattr(error.certificate_error, "verify_message", "it is invalid")
         raise StokerError(f"the certificate of {server} is not trusted: {cause}") from None
     except aiohttp.ClientConnectorError as error:
-        is_plain = isinstance(error.os_error, ConnectionError) and error.errno
-        cause = os.strerror(error.errno or 0) if is_plain else first_line(error.os_error)
+        cause = connection_failure(error.os_error)
         raise UnavailableError(f"cannot reach {server}: {cause}") from None
     except TimeoutError:
         raise UnavailableError(f"{server} did not answer in time") from None
