@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from support import quantized
 from support.families import FAMILIES
 from support.steps import open_backend, relative_error, run_together
 from support.tiny import random_tokens, reference_logits, save_tiny_checkpoint
@@ -58,7 +59,8 @@ def test_experts_and_recurrent_layers_run_on_their_own_kernels(tmp_path, weights
     [
         ("gemma4-moe", {}, False),  # its gate is a GELU
         ("deepseek-v3", {}, False),  # it also has a matrix for each head
-        ("gpt-oss", {}, True),
+        ("gpt-oss", {}, False),  # it has biases, and clamps its gates
+        ("gpt-oss", {"weights": "float"}, False),
         ("mixtral", {"calibration": False}, True),
     ],
 )
@@ -69,6 +71,15 @@ def test_no_layer_runs_every_expert(tmp_path, family, options, searches):
     counts = Counter(node.get_rt_info()["layerType"].value for node in nodes)
     assert not counts["Tile"] and counts["GatherMatmul"]
     assert bool(counts["SearchSorted"]) == searches
+
+
+def test_nor_does_one_whose_biases_are_zero(tmp_path):
+    tensors = quantized.load(save_tiny_checkpoint(tmp_path, **FAMILIES["gpt-oss"]))
+    zeros = {name: 0 * each for name, each in tensors.items() if name.endswith("_proj_bias")}
+    assert zeros
+    backend = open_backend(quantized.save(tmp_path, tensors | zeros), backend="openvino")
+    nodes = backend.compiled.get_runtime_model().get_ordered_ops()
+    assert "Tile" not in {node.get_rt_info()["layerType"].value for node in nodes}
 
 
 @pytest.mark.parametrize("bits", [4, 8])

@@ -116,7 +116,16 @@ def test_gpt_oss_with_mxfp4_experts(tmp_path):
         floats[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
     folder = shutil.copytree(source, tmp_path / "quantized")
     quantized.save(folder, stored, quantization_config={"quant_method": "mxfp4"})
-    assert_logits(folder, reference_logits(quantized.save(source, floats), [PROMPT])[0])
+    (expected,) = reference_logits(quantized.save(source, floats), [PROMPT])
+    assert_logits(folder, expected)
+
+    def error(**options):
+        (actual,) = run_together(
+            open_backend(folder, backend="openvino", **options), [PROMPT], [60]
+        )
+        return np.median(relative_error(actual, expected))
+
+    assert error() < error(weights="int8", calibration=False)  # which rotates all the matrices
 
 
 @pytest.mark.parametrize("backend", ["native", "openvino", "torch"])
@@ -152,6 +161,11 @@ def test_a_4_bit_checkpoint_is_neither_widened_nor_rounded_coarsely_again(tmp_pa
         op for op in backend.compiled.get_runtime_model().get_ops() if op.get_output_size()
     )
     assert {"u4"} <= {op.get_output_element_type(0).get_type_name() for op in constants}
+    kinds = {
+        op.get_rt_info()["layerType"].value for op in backend.compiled.get_runtime_model().get_ops()
+    }
+    assert ("GatherMatmul" in kinds) == (variant == "mixtral")
+    assert not kinds & {"Tile", "SearchSorted"}
     assert "int8 weights" in error(backend="torch")[1].description
 
 

@@ -1,6 +1,6 @@
 """The ops that multiply by the model's matrices, in whichever format those are held."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import groupby
 from typing import Literal
@@ -12,10 +12,10 @@ from stoker.backends.openvino.adapters import Slots
 from stoker.backends.openvino.mlp import (
     Choices,
     Routing,
-    can_be_tiled,
     choose,
     gated,
     tiled_experts,
+    tiled_stacks,
 )
 from stoker.backends.openvino.nodes import (
     Node,
@@ -25,7 +25,7 @@ from stoker.backends.openvino.nodes import (
     width_of,
 )
 from stoker.backends.openvino.runtime import grouped_matmul, opset
-from stoker.backends.openvino.stored import has_few_bits, stored_matrix
+from stoker.backends.openvino.stored import has_few_bits, stored_experts, stored_matrix
 from stoker.backends.openvino.weights import Matrices
 from stoker.backends.precision import HeldFormat, is_narrow
 from stoker.checkpoint.quantize import hadamard
@@ -49,7 +49,7 @@ class MatrixOps:
     ) -> None:
         self._matrices, self._tensors = matrices, matrices.tensors
         self._is_calibrated = bool(matrices.tuning.balances) or matrices.constants.is_balanced
-        self._tiles_experts = tiles_experts and weight_format != "stored"
+        self._tiles_experts = tiles_experts
         self._keeps_stored = weight_format == "stored"  # where it can; the rest are int8
         self._format: WeightFormat = "int8" if weight_format == "stored" else weight_format
         self._tables: dict[Weight, tuple[Node, Floats | None]] = {}
@@ -87,31 +87,42 @@ class MatrixOps:
         scales = self._constant(experts.scales, -1) if experts.scales else None
         bias = self._constant(experts.choice.bias, 1, -1) if experts.choice else None
         choices = choose(scores, experts, scales, bias)
-        if self._tiles_experts and can_be_tiled(experts):
-            return self._tiled(x, choices, experts)
+        if self._tiles_experts and (stacks := tiled_stacks(experts)):
+            return self._tiled(x, choices, experts, stacks)
         return self._sorted(x, Routing(choices, experts), experts.mlps)
 
-    def _tiled(self, x: Node, choices: Choices, experts: Experts) -> Node:
-        gate, up, down = self._matrices.experts(experts.mlps, self._format)
-        rotated = self._rotated(_balanced(x, gate.balance))
-        return tiled_experts(rotated, choices, experts, gate.node(), up.node(), down.node())
+    def _tiled(
+        self, x: Node, choices: Choices, experts: Experts, stacks: Sequence[Sequence[Linear]]
+    ) -> Node:
+        count, source = len(experts.mlps), self._matrices
+        parts = [[layer.weight for layer in stack] for stack in stacks]
+        if self._keeps_stored:
+            matrices = [
+                stored_experts(each, source, count) or source.unrotated(each, "int8", count)
+                for each in parts
+            ]
+        else:
+            matrices = source.experts(parts, self._format)
+            x = self._rotated(_balanced(x, matrices[0].balance))
+        biases = [self._biases(stack, count, 1) for stack in stacks]
+        return tiled_experts(x, choices, experts, [each.node() for each in matrices], biases)
 
     def _sorted(self, x: Node, routing: Routing, mlps: Sequence[GatedMlp]) -> Node:
         def product(x: Node, layers: Sequence[Linear], is_spread: bool) -> Node:
             """Gates and ups have one input. Each down has its own, in the pairs' rows."""
-            spread: Callable[[Node], Node] = (lambda pairs: pairs) if is_spread else routing.spread
             parts = [layer.weight for layer in layers]
-            if self._keeps_stored and (stored := stored_matrix(parts, self._matrices, len(mlps))):
-                products = stored.product(spread(x), routing.product)
-            else:
+            matrix = self._keeps_stored and stored_experts(parts, self._matrices, len(mlps))
+            if not matrix:
                 inputs = [[part] for part in parts] if is_spread else [parts]
                 matrix = self._matrices.stacked(inputs, self._format, len(mlps))
                 if is_spread and matrix.balance is not None:
                     x = opset.multiply(x, routing.own_rows(opset.constant(matrix.balance)))
-                pairs = spread(self._rotated(x if is_spread else _balanced(x, matrix.balance)))
-                products = routing.product(pairs, matrix.node())
+                x = self._rotated(x if is_spread else _balanced(x, matrix.balance))
+            products = routing.product(x if is_spread else routing.spread(x), matrix.node())
             biases = self._biases(layers, len(mlps))
-            return products if biases is None else opset.add(products, routing.own_rows(biases))
+            if biases is None:
+                return products
+            return opset.add(products, routing.own_rows(opset.constant(biases)))
 
         both = product(x, [layer for mlp in mlps for layer in (mlp.gate, mlp.up)], False)
         gates, ups = split_columns(both, [width_of(both) // 2] * 2)
@@ -159,24 +170,24 @@ class MatrixOps:
     def _multiplied(self, x: Node, parts: Sequence[Weight]) -> Node:
         multiply = partial(opset.matmul, transpose_a=False, transpose_b=True)
         if self._keeps_stored and (stored := stored_matrix(parts, self._matrices)):
-            return stored.product(x, multiply)
+            return stored.product(x)
         if self._kind(parts[0]) == "float":
             return multiply(x, self._matrices.stacked([parts], "float").node())
         matrix = self._matrices.stacked([parts], self._format)
         return multiply(self._rotated(_balanced(x, matrix.balance)), matrix.node())
 
     def _biased(self, product: Node, layers: Sequence[Linear]) -> Node:
-        biases = self._biases(layers)
-        return product if biases is None else opset.add(product, biases)
+        biases = self._biases(layers, 1)
+        return product if biases is None else opset.add(product, opset.constant(biases))
 
-    def _biases(self, layers: Sequence[Linear], num_rows: int = 1) -> Node | None:
+    def _biases(self, layers: Sequence[Linear], *outer: int) -> Floats | None:
         if not any(layer.bias for layer in layers):
             return None
         values = [
             self._tensors.read(layer.bias) if layer.bias else np.zeros(layer.weight.shape[0])
             for layer in layers
         ]
-        return opset.constant(np.concatenate(values, dtype=np.float32).reshape(num_rows, -1))
+        return np.concatenate(values, dtype=np.float32).reshape(*outer, -1)
 
     def _table(self, table: Weight) -> tuple[Node, Floats | None]:
         """The embedding or the head, with its balance: shared if tied, and never below 8 bits."""

@@ -1,15 +1,18 @@
 """Gates, and the routing of tokens to experts."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from stoker.backends.openvino.nodes import Node, reshaped, width_of
 from stoker.backends.openvino.runtime import NodeFactory, grouped_matmul, opset
-from stoker.models.ops import GELU_TANH, SILU, Experts, Gating, SigmoidChoice
+from stoker.models.ops import GELU_TANH, SILU, Experts, Gating, Linear, SigmoidChoice
+from stoker.protocol.arrays import Floats
 
+# Added to biases: the sum with one of only zeros would be removed, and the form with it.
+_NOT_ZERO = np.float32(1e-30)
 _TILED_GATES: dict[Gating, Callable[[Node], Node]] = {
     # `opset.swish` would add a second input, which the compiler does not recognise.
     SILU: lambda gates: NodeFactory("opset4").create("Swish", [gates.output(0)]),
@@ -76,25 +79,55 @@ def choose(scores: Node, experts: Experts, scales: Node | None, bias: Node | Non
     return Choices(shares, chosen)
 
 
-def can_be_tiled(experts: Experts) -> bool:
-    mlp = experts.mlps[0]
-    return mlp.gating in _TILED_GATES and not (mlp.gate.bias or mlp.up.bias or mlp.down.bias)
+def tiled_stacks(experts: Experts) -> list[list[Linear]] | None:
+    """The layers of each product in `tiled_experts`. None if neither of its forms fits."""
+    mlps, first = experts.mlps, experts.mlps[0]
+    downs, gating = [mlp.down for mlp in mlps], first.gating
+    biases = [layer.bias is not None for layer in (first.gate, first.up, first.down)]
+    if gating in _TILED_GATES and not any(biases):
+        return [[mlp.gate for mlp in mlps], [mlp.up for mlp in mlps], downs]
+    if math.isfinite(gating.limit) and gating.up_offset and not gating.cubic and all(biases):
+        return [[layer for mlp in mlps for layer in (mlp.gate, mlp.up)], downs]
+    return None
 
 
 def tiled_experts(
-    x: Node, choices: Choices, experts: Experts, gate: Node, up: Node, down: Node
+    x: Node,
+    choices: Choices,
+    experts: Experts,
+    matrices: Sequence[Node],
+    biases: Sequence[Floats | None],
 ) -> Node:
-    """Every expert on every token, in just the form that an x86 CPU's compiler recognises.
+    """Every expert on every token, in just the forms that an x86 CPU's compiler recognises.
 
     It then runs only the chosen pairs, with none of `Routing`'s sorting and copying, nor the search
-    that it adds to `grouped_matmul`, whose time grows with the square of the tokens. The form has
-    no place for a bias, or for a rotation before `down`.
+    that it adds to `grouped_matmul`, whose time grows with the square of the tokens. The forms have
+    no place for a rotation before `down`.
+
+    `matrices` and `biases` follow `tiled_stacks`: `[experts, outputs, inputs]` and
+    `[experts, 1, outputs]`.
     """
-    count, width = len(experts.mlps), down.get_output_partial_shape(0)[1].get_length()
+
+    def product(inputs: Node, at: int) -> Node:
+        outputs = opset.matmul(inputs, matrices[at], False, True)
+        bias = biases[at]
+        return outputs if bias is None else opset.add(outputs, opset.constant(bias + _NOT_ZERO))
+
+    count, gating = len(experts.mlps), experts.mlps[0].gating
+    width, inner = experts.mlps[0].down.weight.shape
+    if len(matrices) == 2:  # this form starts with a reshape, which must not look needless
+        x = reshaped(opset.unsqueeze(x, 0), width_of(x))
     copies = opset.reshape(opset.tile(x, [count, 1]), [count, -1, width_of(x)], False)
-    gates, ups = (opset.matmul(copies, each, False, True) for each in (gate, up))
-    hidden = opset.multiply(_TILED_GATES[experts.mlps[0].gating](gates), ups)
-    outputs = opset.reshape(opset.matmul(hidden, down, False, True), [count, 1, -1, width], False)
+    if len(matrices) == 2:
+        both = product(copies, 0)
+        # Slices of one axis would become a split before the form is looked for.
+        gates, ups = (
+            opset.slice(both, [0, at], [count, at + inner], [1, 1], [0, 2]) for at in (0, inner)
+        )
+        hidden = gated(gates, ups, gating)
+    else:
+        hidden = opset.multiply(_TILED_GATES[gating](product(copies, 0)), product(copies, 1))
+    outputs = opset.reshape(product(hidden, -1), [count, 1, -1, width], False)
 
     num_tokens = opset.gather(opset.shape_of(x, "i32"), [0], 0)
     zeros = opset.broadcast(

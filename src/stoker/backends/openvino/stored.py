@@ -1,6 +1,6 @@
 """Matrices that their file holds in 4 bits or fewer, with the very values that it gives them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from stoker.backends.openvino.constants import Array, Arrays
 from stoker.backends.openvino.nodes import Node, reshaped, width_of
 from stoker.backends.openvino.runtime import opset, ov
-from stoker.backends.openvino.weights import Matrices, laid_out, nibbles, row_axes, widened
+from stoker.backends.openvino.weights import Matrices, Matrix, laid_out, nibbles, row_axes, widened
 from stoker.checkpoint.quantize import find_grid
 from stoker.checkpoint.weights import Tensors, Weight
 
@@ -28,36 +28,37 @@ class StoredMatrix(NamedTuple):
     offsets: Node
     group_size: int
 
-    def product(self, x: Node, multiply: Callable[[Node, Node], Node]) -> Node:
+    def product(self, x: Node) -> Node:
         groups = reshaped(x, width_of(x) // self.group_size, self.group_size)
         sums = opset.reduce_sum(groups, [2], False)
-        return opset.add(multiply(x, self.centred), multiply(sums, self.offsets))
+        return opset.add(
+            opset.matmul(x, self.centred, False, True),
+            opset.matmul(sums, self.offsets, False, True),
+        )
 
 
 def has_few_bits(weight: Weight, tensors: Tensors) -> bool:
     return (tensors.bits(weight) or np.inf) <= _MOST_BITS
 
 
-def stored_matrix(
-    parts: Sequence[Weight], matrices: Matrices, groups: int = 0
-) -> StoredMatrix | None:
-    """Shaped as by `Matrices.stacked`. None unless every group is evenly spaced."""
-    arrays = matrices.constants.get(
-        (parts, "stored", groups), lambda: _grid(parts, matrices, groups)
-    )
+def stored_matrix(parts: Sequence[Weight], matrices: Matrices) -> StoredMatrix | None:
+    """The rows of all parts, end to end. None unless every group is evenly spaced."""
+    arrays = matrices.constants.get((parts, "stored"), lambda: _grid(parts, matrices, 0))
     if not arrays:
         return None
-    codes, scales, offsets = arrays["codes"], arrays["scales"], arrays["offsets"]
-    float_type, size = getattr(ov.Type, scales.dtype), codes.shape[-1]
-    values = opset.convert(codes.node(), float_type)
-    if not groups:
-        centre = opset.convert(opset.constant(np.uint8(_CENTRE)), float_type)
-        values = opset.subtract(values, centre)
-    shape = [*codes.shape[:-2], parts[0].shape[1]]
-    values = opset.reshape(opset.multiply(values, scales.node()), shape, False)
-    if groups:
-        return StoredMatrix(values, offsets.node(), size)
-    return StoredMatrix(opset.convert(values, ov.Type.f32), widened(offsets), size)
+    codes = arrays["codes"]
+    centre = opset.convert(opset.constant(np.uint8(_CENTRE)), ov.Type.f16)
+    values = opset.subtract(opset.convert(codes.node(), ov.Type.f16), centre)
+    values = opset.multiply(values, arrays["scales"].node())
+    values = opset.reshape(values, [codes.shape[0], parts[0].shape[1]], False)
+    centred = opset.convert(values, ov.Type.f32)
+    return StoredMatrix(centred, widened(arrays["offsets"]), codes.shape[-1])
+
+
+def stored_experts(parts: Sequence[Weight], matrices: Matrices, count: int) -> Matrix | None:
+    """The same for the grouped kernel, which multiplies floats, and so takes any zero points."""
+    arrays = matrices.constants.get((parts, "stored", count), lambda: _grid(parts, matrices, count))
+    return Matrix(arrays) if arrays else None
 
 
 def _grid(parts: Sequence[Weight], matrices: Matrices, groups: int) -> Arrays:
@@ -70,20 +71,27 @@ def _grid(parts: Sequence[Weight], matrices: Matrices, groups: int) -> Arrays:
         return {}
     pieces, spans = laid_out(parts)
     outer = *row_axes(spans[-1].stop, groups), width // size
-    # The grouped kernel's codes are signed, and its scales float32.
-    code_type, float_type, dtype = ("i4", "f32", "float32") if groups else ("u4", "f16", "float16")
+    float_type, dtype = ("f32", np.float32) if groups else ("f16", np.float16)
     arrays = {
-        "codes": Array.zeros(code_type, *outer, size),
+        "codes": Array.zeros("u4", *outer, size),
         "scales": Array.zeros(float_type, *outer, 1),
-        "offsets": Array.zeros(float_type, *outer),
     }
-    codes, scales, offsets = (each.rows(spans[-1].stop) for each in arrays.values())
+    if groups:
+        arrays["zero_points"] = Array.zeros(float_type, *outer, 1)
+    else:
+        arrays["offsets"] = Array.zeros(float_type, *outer)
+    codes, scales, shifts = (each.rows(spans[-1].stop) for each in arrays.values())
 
     def fill(slab: Weight, span: slice) -> bool:
-        if grid := find_grid(tensors.read(slab), size):
-            codes[span] = nibbles(grid.codes ^ np.uint8(_CENTRE) if groups else grid.codes)
+        if not (grid := find_grid(tensors.read(slab), size)):
+            return False
+        codes[span] = nibbles(grid.codes)
+        if groups:
+            steps = np.where(grid.steps == 0, 1, grid.steps)  # such a group's codes are all 0
+            scales.view(dtype)[span], shifts.view(dtype)[span] = steps, -grid.lowest / steps
+        else:
             scales.view(dtype)[span] = grid.steps
-            offsets.view(dtype)[span] = grid.lowest + _CENTRE * grid.steps
-        return grid is not None
+            shifts.view(dtype)[span] = grid.lowest + _CENTRE * grid.steps
+        return True
 
     return arrays if all(list(matrices.pool.map(fill, pieces, spans))) else {}

@@ -18,12 +18,11 @@ from stoker.backends.precision import HeldFormat
 from stoker.checkpoint.quantize import quantize, quantize_signed, rotate, slabs
 from stoker.checkpoint.weights import Tensors, Weight
 from stoker.config.engine import WeightFormat
-from stoker.models.ops import GatedMlp
 from stoker.protocol.arrays import Bytes, Floats
 
 _F32_BYTES = 4
 _INPUT_GROUPS = range(32, 161, 32)
-_MLP_PARTS = "gate", "up", "down"
+_UNROTATED_GROUPS = 64, 32
 _Read = Callable[[Weight, int], Floats]  # a copy of a slab, given its first row in the stack
 _FLOAT_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32"}
 
@@ -92,12 +91,16 @@ class Matrix(NamedTuple):
         float_type = getattr(ov.Type, scales.dtype)
         values = opset.convert(codes.node(), float_type)
         if zero_points := self.arrays.get("zero_points"):
-            values = opset.subtract(values, opset.convert(zero_points.node(), float_type))
+            zeros = zero_points.node()
+            if zero_points.dtype != scales.dtype:
+                zeros = opset.convert(zeros, float_type)
+            values = opset.subtract(values, zeros)
         values = opset.multiply(values, scales.node())
-        if len(codes.shape) > (rank := 2 if zero_points else 3):
+        is_grouped = scales.dtype == "f32"
+        if len(codes.shape) > (rank := 3 if is_grouped else 2):
             shape = [*codes.shape[: rank - 1], math.prod(codes.shape[-2:])]
             values = opset.reshape(values, shape, False)
-        return opset.convert(values, ov.Type.f32) if zero_points else values
+        return values if is_grouped else opset.convert(values, ov.Type.f32)
 
 
 @dataclass(frozen=True)
@@ -132,38 +135,62 @@ class Matrices:
                 return rotate(values)
 
             count = sum(part.shape[0] for part in parts)
-            arrays = self._quantized(parts, weight_format, groups, read)
+            arrays = self._quantized(parts, self._packed_as(parts, weight_format), groups, read)
             return arrays if balances is None else arrays | {"balance": Array.of(balances)}
 
         return Matrix(self.constants.get((inputs, weight_format, groups), make))
 
-    def experts(self, mlps: Sequence[GatedMlp], weight_format: WeightFormat) -> list[Matrix]:
-        """Gates, ups and downs, for a graph that can do nothing to the downs' inputs.
+    def experts(self, stacks: Sequence[list[Weight]], weight_format: WeightFormat) -> list[Matrix]:
+        """For a graph that can do nothing to the downs' inputs, so the downs are not rotated.
 
-        So the downs are not rotated, and the ups' rows carry their balance.
+        `stacks` has gates, ups and downs, where the ups' rows can carry the downs' balance; or
+        gates with ups, and downs.
         """
-        gates, ups, downs = ([getattr(m, name).weight for m in mlps] for name in _MLP_PARTS)
-        count = len(mlps)
+        *firsts, downs = stacks
+        count = len(downs)
         if weight_format == "float":
-            return [self.stacked([parts], "float", count) for parts in (gates, ups, downs)]
-        outer, inner = self._balances([gates]), self._balances([[down] for down in downs])
+            return [self.stacked([parts], "float", count) for parts in stacks]
+        inner = self._balances([[down] for down in downs]) if len(firsts) == 2 else None
+        if inner is None:
+            rotated = [self.stacked([parts], weight_format, count) for parts in firsts]
+            return [*rotated, self.unrotated(downs, weight_format, count)]
+        gates, ups = firsts
+        outer = self._balances([gates])
 
         def read_up(slab: Weight, first_row: int) -> Floats:
-            values = self.tensors.read(slab)
-            if inner is not None:
-                values = values * inner.reshape(-1, 1)[first_row : first_row + len(values)]
+            factors = inner.reshape(-1, 1)[first_row : first_row + slab.shape[0]]
+            values = self.tensors.read(slab) * factors
             return rotate(values if outer is None else values / outer)
 
         def read_down(slab: Weight, first_row: int) -> Floats:
-            own = np.float32(1) if inner is None else inner[first_row // downs[0].shape[0]]
-            return self.tensors.read(slab) / own
+            return self.tensors.read(slab) / inner[first_row // downs[0].shape[0]]
 
         def held(parts: list[Weight], read: _Read) -> Matrix:
-            make = partial(self._quantized, parts, weight_format, count, read)
+            make = partial(
+                self._quantized, parts, self._packed_as(parts, weight_format), count, read
+            )
             return Matrix(self.constants.get((parts, weight_format, "tiled"), make))
 
         gate = self.stacked([gates], weight_format, count)
         return [gate, held(ups, read_up), held(downs, read_down)]
+
+    def unrotated(
+        self, parts: Sequence[Weight], weight_format: WeightFormat, groups: int
+    ) -> Matrix:
+        """Nothing has evened out their rows, so even at 8 bits a scale is for a part of one."""
+        packing = self._packed_as(parts, weight_format)
+        if packing.bits == 8:
+            sizes = (size for size in _UNROTATED_GROUPS if packing.size % size == 0)
+            packing = _Packing(8, next(sizes, packing.size))
+
+        def read(slab: Weight, _: int) -> Floats:
+            return self.tensors.read(slab).copy()
+
+        make = partial(self._quantized, parts, packing, groups, read)
+        return Matrix(self.constants.get((parts, weight_format, "unrotated"), make))
+
+    def _packed_as(self, parts: Sequence[Weight], weight_format: WeightFormat) -> _Packing:
+        return _packing(weight_format, parts[0].shape[1], self.tuning.int4_group(parts))
 
     def _balances(self, inputs: Sequence[Sequence[Weight]]) -> Floats | None:
         balances = [each for each in map(self.tuning.balance, inputs) if each is not None]
@@ -181,11 +208,10 @@ class Matrices:
         return {"floats": floats}
 
     def _quantized(
-        self, parts: Sequence[Weight], weight_format: WeightFormat, groups: int, read: _Read
+        self, parts: Sequence[Weight], packing: _Packing, groups: int, read: _Read
     ) -> Arrays:
         pieces, spans = laid_out(parts)
         count, width = spans[-1].stop, parts[0].shape[1]
-        packing = _packing(weight_format, width, self.tuning.int4_group(parts))
         outer = *row_axes(count, groups), *packing.group_axis(width)
         arrays = {
             "codes": Array.zeros(f"{'i' if groups else 'u'}{packing.bits}", *outer, packing.size),
