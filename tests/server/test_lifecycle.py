@@ -1,10 +1,12 @@
 """/health and signals, from loading to the end."""
 
 import json
+import os
 import select
 import shutil
 import signal
 import time
+from pathlib import Path
 
 import pytest
 from support.server import PATIENCE, Server, read_reply, wait_until
@@ -61,6 +63,15 @@ def test_a_signal_while_loading_ends_it_cleanly(rigged, tmp_path, number):
         server.process.send_signal(number)
         assert server.process.wait(PATIENCE) == 0
         assert "Traceback" not in server.log
+
+
+def test_a_signal_that_lands_on_another_thread_ends_it_too(rigged):
+    with rigged() as server:
+        pid = server.process.pid
+        wait_until(lambda: "Serving" in server.log)
+        threads = {int(each.name) for each in Path(f"/proc/{pid}/task").iterdir()} - {pid}
+        os.kill(min(threads), signal.SIGTERM)  # Linux prefers the thread that is named
+        assert server.process.wait(PATIENCE) == 0
 
 
 def test_sigterm_lets_a_short_request_finish_and_cuts_a_long_one(rigged, tmp_path):

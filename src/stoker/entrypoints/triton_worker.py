@@ -17,6 +17,7 @@ from stoker.entrypoints.server import Server
 from stoker.protocol.errors import StokerError
 from stoker.server.worker_routes import status_route
 from stoker.tensor import TritonWorker
+from stoker.utils.signals import WAKE_SECONDS
 
 logger = logging.getLogger(__name__)
 
@@ -50,9 +51,9 @@ def attach(
         with joined(config, http.url):
             ready = dict.fromkeys(state.name for state in triton.states() if state.info)
             logger.info("Serving %s at %s", ", ".join(ready) or "no models yet", http.url)
-            if child is not None:
-                child.wait()
+            while child is not None:
                 check_child()
+                time.sleep(WAKE_SECONDS)
             http.wait()
 
 

@@ -27,6 +27,7 @@ from stoker.server.http_shortcut import ShortcutProtocol
 from stoker.server.middleware.health import Health
 from stoker.server.tls import server_context
 from stoker.utils.addresses import netloc
+from stoker.utils.signals import WAKE_SECONDS
 
 Lifetime = Callable[[], AbstractAsyncContextManager[object]]
 
@@ -156,7 +157,8 @@ class HttpServer:
     def wait(self) -> None:
         """Blocks until a signal interrupts it, or another thread has stopped the server."""
         try:
-            self._ended.wait()
+            while not self._ended.wait(WAKE_SECONDS):
+                pass
         except KeyboardInterrupt:
             self._begin_draining()  # at once: leaving a router comes next, and can take a while
             raise

@@ -10,6 +10,9 @@ from contextlib import contextmanager
 
 logger = logging.getLogger(__name__)
 
+# A signal may land on any thread, as it does when a stopped process continues, and Python then acts
+# on it only once the main thread wakes. So that thread never waits longer than this.
+WAKE_SECONDS = 1.0
 _RETRY_SECONDS = 0.05
 _EXIT_SECONDS = 5
 
