@@ -232,19 +232,18 @@ static uint32_t checksum(const Kernels *kernels) {
     for (int32_t past = 0, step = 0; past < TOKENS; past += sizes[step++]) {
         int32_t count = sizes[step], starts[] = {0, count}, block_starts[] = {0, BLOCKS},
                 last = count - 1, slot = step % 2;
-        Step batch = {{tokens + past, count},
-                      {positions + past, count},
-                      {&past, 1},
-                      {starts, 2},
-                      {blocks, BLOCKS},
-                      {block_starts, 2},
-                      {&last, 1},
-                      {blocks, BLOCKS},
-                      {blocks + 1, 1},
-                      {NULL, 0},
-                      {&slot, 1},
-                      {pools[FULL], pools[WINDOW], pools[STATE]},
-                      logits};
+        Step batch = {.token_ids = {tokens + past, count},
+                      .positions = {positions + past, count},
+                      .past_lens = {&past, 1},
+                      .token_starts = {starts, 2},
+                      .block_ids = {blocks, BLOCKS},
+                      .block_starts = {block_starts, 2},
+                      .wanted_rows = {&last, 1},
+                      .window_block_ids = {blocks, BLOCKS},
+                      .state_ids = {blocks + 1, 1},
+                      .adapter_slots = {&slot, 1},
+                      .pools = {pools[FULL], pools[WINDOW], pools[STATE]},
+                      .logits = logits};
         check(plan_run(plan, &batch));
         SamplingInput draw = {logits.data, 0.8, 0.9, 0, 20, past, 0};
         check(sample_tokens(plan, &draw, 1, VOCAB));
