@@ -224,6 +224,16 @@ def test_strings(server, protocol):
         infer(server, "strings", {"x": np.array([[b"\xff"] * 4], object)}, protocol)
 
 
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_request_that_fails_does_not_get_the_last_one_s_answer(tmp_path, threads):
+    pairs = unary([("Reshape", "x k", "y")], shape=(3, "n"), k=np.array([2, -1]))
+    write_model(tmp_path, "pairs", files={"1/model.onnx": pairs})
+    with Server("--model-repository", tmp_path, "--threads", threads) as server:
+        assert infer(server, "pairs", {"x": np.ones((3, 2), FP32)})["y"].shape == (2, 3)
+        with refused(500, "cannot run the request"):
+            infer(server, "pairs", {"x": np.ones((3, 1), FP32)})
+
+
 def test_without_onnx_runtime_the_cause_names_it(repository, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     config = config_pb.ModelConfig(name="strings", backend="onnxruntime")

@@ -16,7 +16,7 @@ from stoker.backends.openvino.cache import Pools
 from stoker.backends.openvino.exported import read_exported
 from stoker.backends.openvino.graph import Graph
 from stoker.backends.openvino.loading import load_graph
-from stoker.backends.openvino.runtime import ov, shared_core
+from stoker.backends.openvino.runtime import infer, ov, shared_core
 from stoker.backends.openvino.tower import OpenVINOTower
 from stoker.backends.precision import HeldFormat, held_format
 from stoker.backends.sizing import longest_window
@@ -225,10 +225,8 @@ class OpenVINOBackend(DynamicBackend):
             self._pools.clear_states(batch.state_ids[batch.past_lens == 0].tolist())
         for name, values in inputs.items():
             self._request.set_tensor(name, ov.Tensor(values, shared_memory=True))
-        self._request.infer(share_outputs=True)
+        infer(self._request)
         logits: Floats = self._request.get_output_tensor(0).data
-        if not logits.size:  # on one thread, OpenVINO does not report a kernel that it cannot make
-            raise RuntimeError("OpenVINO gave no output; with more --threads, it says why")
         return HostLogits(logits.reshape(-1, logits.shape[-1])[:num_wanted], self._draw_tokens)
 
 

@@ -25,6 +25,7 @@ __all__ = [
     "NodeFactory",
     "PagedAttentionOp",
     "grouped_matmul",
+    "infer",
     "opset",
     "ov",
     "paged_attention_transformation",
@@ -37,3 +38,9 @@ def shared_core() -> Any:
     """Each Core swaps in a signal stack of its own. Freed out of order, they leave a dangling one,
     and the next signal crashes the process."""
     return ov.Core()
+
+
+def infer(request: Any, inputs: list[Any] | None = None) -> None:
+    """Not `request.infer`: on one thread, that hides any error and leaves the last outputs."""
+    request.start_async(inputs, share_inputs=True)
+    request.wait()

@@ -7,7 +7,7 @@ from stoker.backends.base import StepBatch
 from stoker.backends.openvino.graph import Graph, build_graph
 from stoker.backends.openvino.nodes import Node, parameter, width_of
 from stoker.backends.openvino.ops import GraphOps
-from stoker.backends.openvino.runtime import ov
+from stoker.backends.openvino.runtime import infer, ov
 from stoker.backends.precision import HeldFormat
 from stoker.backends.towers import TileRun
 from stoker.checkpoint.weights import Tensors
@@ -49,7 +49,10 @@ class OpenVINOTower:
             given = graph.token_inputs(batch) | {"wanted_rows": batch.wanted_rows}
             given |= {f"carried.{at}": rows for at, rows in enumerate(values)}
             inputs = [given[each.get_node().friendly_name] for each in compiled.inputs]
-            values = list(compiled.create_infer_request().infer(inputs, True).values())
+            request = compiled.create_infer_request()
+            infer(request, inputs)
+            values = [tensor.data.copy() for tensor in request.output_tensors]
+            del request
             compiled.release_memory()  # or every stage would keep its largest activations
             yield cost
         return values[0]

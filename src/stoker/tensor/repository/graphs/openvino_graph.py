@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.backends.openvino.runtime import ov, shared_core
+from stoker.backends.openvino.runtime import infer, ov, shared_core
 from stoker.protocol.datatypes import DTYPES, Tensor
 from stoker.protocol.errors import StokerError
 from stoker.protocol.predictor import Tensors
@@ -74,7 +74,7 @@ class _Instance:
             for name, tensor in inputs.items():
                 exactness.check_input(name, tensor)
                 self._request.set_tensor(name, _shared(tensor, self._input_types[name]))
-            self._request.infer()
+            infer(self._request)
         except RuntimeError as error:
             raise StokerError(f"OpenVINO cannot run the request: {_cause(error)}") from None
         for check in self._range_checks:
