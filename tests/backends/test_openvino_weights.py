@@ -13,6 +13,8 @@ from support.steps import open_backend, relative_error, run_together
 from support.tiny import random_tokens, reference_logits, save_tiny_checkpoint, unbalanced_copy
 
 from stoker.checkpoint.weights import Tensors
+from stoker.config.engine import EngineConfig
+from stoker.runtime.model_plan import plan_model
 
 PROMPT = random_tokens(60)
 
@@ -37,7 +39,8 @@ def logits(backend):
 
 
 def entries(cache):
-    return sorted(cache.glob("weights-v1/*"))
+    """Of weights, and not of compiled graphs."""
+    return sorted(path for path in cache.glob("weights-v1/*") if b"<net " not in path.read_bytes())
 
 
 @pytest.mark.parametrize(("model", "weights"), [("tiny_llama", "int4"), ("tiny_moe", "int8")])
@@ -64,6 +67,16 @@ def test_without_the_native_kernels_weights_are_not_calibrated(tiny_llama, monke
     assert calibrated.description.startswith("OpenVINO on CPU, calibrated int8 weights, ")
     for each in (plain, unbuilt):
         assert each.description.startswith("OpenVINO on CPU, int8 weights, ")
+    card = plan_model(EngineConfig(model=str(tiny_llama), backend="openvino")).describe_weights
+    assert card(calibrated.description).endswith(" as calibrated int8 on openvino")
+    assert card(unbuilt.description).endswith(" as int8 on openvino")
+
+
+def test_the_slow_calibration_of_the_portable_kernels_is_announced(tiny_llama, monkeypatch, caplog):
+    expected = logits(start(tiny_llama))
+    monkeypatch.setattr("stoker.backends.native._kernels.instruction_sets", lambda: ["portable"])
+    assert np.array_equal(logits(start(tiny_llama)), expected)
+    assert "--no-calibration skips it" in caplog.text
 
 
 def test_a_second_start_reads_no_large_matrix(tiny_moe, cache, monkeypatch):

@@ -95,12 +95,12 @@ def start_worker(
 ) -> ModelWorker:
     """Puts a loaded model on the model thread, under its names."""
     max_len, now = model.input_processor.max_model_len, int(time.time())
-    weights = plan.describe_weights()
+    backend = model.engine.backend
+    weights = plan.describe_weights(backend.description)
     cards = [
         ModelCard(name, plan.config.model, max_len, now, task=plan.task, weights=weights)
         for name in names
     ]
-    backend = model.engine.backend
     footprint = footprint_of(plan, backend, cache_bytes(model.engine.limits.num_blocks, backend))
     worker: ModelWorker
     if isinstance(model, PoolingModel):

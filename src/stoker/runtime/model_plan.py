@@ -64,7 +64,7 @@ class ModelPlan:
             self.checkpoint.fetch_weights()
             check_weights(self.model, self.checkpoint)
 
-    def describe_weights(self) -> str:
+    def describe_weights(self, backend_description: str) -> str:
         """Differs between workers whose answers would."""
         config = self.config
         held_as: str = config.weights or "int8"
@@ -73,11 +73,9 @@ class ModelPlan:
                 config, self.model, self.checkpoint.tensors(self.model.weights_mapper)
             )
             self.checkpoint.release_tensors()
-        if config.backend == "openvino" and held_as in ("int8", "int4"):
-            is_calibrated = config.calibration and not self.checkpoint.is_exported
-            held_as = "calibrated " * is_calibrated + held_as
+        # Asking for calibration is not enough: it needs the native kernels and a tokenizer.
+        held_as = "calibrated " * ("calibrated" in backend_description) + held_as
         if config.backend == "native":
-            held_as = "calibrated " * config.calibration + held_as
             held_as += " with a u8 KV cache" * (config.kv_cache_dtype == "u8")
         return f"{self.checkpoint.sample_digest()} as {held_as} on {config.backend}"
 

@@ -57,6 +57,11 @@ def tune(
     from stoker.backends.native.packing import Packer, Stack
 
     packer = Packer(tensors, _kernels.instruction_sets()[0], threads)
+    if packer.instruction_set == "portable":
+        logger.warning(
+            "Calibrating on the portable kernels, which takes about 3 minutes of one core for each "
+            "billion weights; --no-calibration skips it"
+        )
     try:
         balances, errors = calibrate_checkpoint(checkpoint, model, weight_format, packer)
     except ValueError as error:
