@@ -1,15 +1,18 @@
 """A folder that optimum-intel exported, against transformers on the original."""
 
+import logging
+
 import numpy as np
 import pytest
 from support.families import FAMILIES
 from support.server import Server, error_line, run_stoker
+from support.steps import open_backend, run_together
 from support.tiny import random_tokens, reference_logits, save_tiny_checkpoint
 
 pytestmark = pytest.mark.outside
 
 
-def test_an_export_is_served_with_the_same_logits(run_program, tmp_path):
+def test_an_export_is_served_with_the_same_logits(run_program, tmp_path, caplog):
     # One layer sees all tokens and the other a window, so each needs its own pool.
     original = save_tiny_checkpoint(tmp_path / "original", **FAMILIES["qwen2-late-window"])
     exported = tmp_path / "exported"
@@ -28,6 +31,12 @@ def test_an_export_is_served_with_the_same_logits(run_program, tmp_path):
         rows = (logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))[:-1]
         expected = rows[np.arange(len(rows)), ids[1:]]
         assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(expected, abs=5e-3)
+
+    options = {"backend": "openvino", "cache_dir": str(tmp_path / "cache")}
+    with caplog.at_level(logging.INFO):
+        starts = [open_backend(exported, **options) for _ in range(2)]
+    assert caplog.text.count("Imported the graph") == 1
+    assert np.array_equal(*(run_together(each, prompts[2:], [40, 1])[0] for each in starts))
 
     serve = ["serve", exported, "--port", 0]
     assert "leave out --weights" in error_line(run_stoker(*serve, "--weights", "int4"))

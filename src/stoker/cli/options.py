@@ -183,7 +183,9 @@ _OPTIONS = {
         "Where packed weights and compiled graphs are kept. Default: ~/.cache/stoker.", "DIR"
     ),
     "weight_cache_size": _backend(
-        "The most packed weights that are kept there for the next start. 0 keeps none.", "GIB"
+        "The most packed weights and OpenVINO graphs that are kept there for the next start. "
+        "0 keeps none.",
+        "GIB",
     ),
     "kv_cache_dtype": _backend(
         "u8 halves the KV cache. f16, bf16 and f32 select OpenVINO.",

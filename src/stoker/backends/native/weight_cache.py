@@ -2,7 +2,8 @@
 
 A file is the packed memory, then a JSON trailer, then the trailer's length in four bytes. It is
 written under another name and renamed, and never changed after that, so processes may share it.
-The OpenVINO back end keeps its matrices here too, so this imports nothing that needs the kernels.
+The OpenVINO back end keeps its matrices and its compiled graphs here too, so this imports nothing
+that needs the kernels.
 """
 
 import logging
@@ -32,6 +33,7 @@ from stoker.utils.units import format_bytes
 logger = logging.getLogger(__name__)
 
 _VERSION = 1
+_WEIGHTS = "packed weights"
 _LENGTH_BYTES = 4
 _MAX_TRAILER_BYTES = 2**20
 _SPARE_DISK_BYTES = 2**30  # are left for others
@@ -50,7 +52,17 @@ class _Trailer(msgspec.Struct):
 class WeightCache(Generic[Layout]):
     """One model's entry. No fault of the disk is an error: the weights are then packed anew."""
 
-    def __init__(self, cache_folder: Path, max_bytes: int, key: str, layout: type[Layout]) -> None:
+    def __init__(
+        self,
+        cache_folder: Path,
+        max_bytes: int,
+        key: str,
+        layout: type[Layout],
+        contents: str = _WEIGHTS,
+    ) -> None:
+        self._contents = contents  # as the log calls them
+        self.checksum = ""  # once it is loaded
+        self.file_bytes = 0  # once it is loaded or written
         self._layout_type = layout
         self._folder = cache_folder / f"weights-v{_VERSION}"
         self._max_bytes = max_bytes
@@ -64,7 +76,9 @@ class WeightCache(Generic[Layout]):
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (OSError, ValueError, msgspec.DecodeError) as error:
-            logger.warning("Packing the weights again, since %s is unusable: %s", self.path, error)
+            logger.warning(
+                "Making the %s again, since %s is unusable: %s", self._contents, self.path, error
+            )
             return None
         with suppress(OSError):  # the folder may be read-only
             self.path.touch()
@@ -79,12 +93,16 @@ class WeightCache(Generic[Layout]):
         if len(memory) <= _QUICK_BYTES:
             writer.join()
 
-    def write(self, layout: Layout, pieces: Sequence[Bytes]) -> bool:
-        """The memory is the pieces, end to end. Returns whether the entry was kept."""
+    def write(self, layout: Layout, pieces: Sequence[Bytes], beside: int = 0) -> bool:
+        """The memory is the pieces, end to end. Returns whether the entry was kept.
+
+        `beside` is the bytes of entries that were just used, which must still fit.
+        """
         encoded = msgspec.Raw(msgspec.json.encode(layout))
         trailer = msgspec.json.encode(_Trailer(_VERSION, encoded, self._sum(encoded, pieces)))
+        size = sum(map(len, pieces)) + len(trailer) + _LENGTH_BYTES
         try:
-            self._make_room(sum(map(len, pieces)) + len(trailer) + _LENGTH_BYTES)
+            self._make_room(size, beside)
             with tempfile.TemporaryDirectory(".partial", dir=self._folder) as folder:
                 partial = Path(folder, "weights")
                 with partial.open("wb") as file:
@@ -94,11 +112,13 @@ class WeightCache(Generic[Layout]):
                 partial.replace(self.path)
         except OSError as error:
             logger.warning(
-                "The packed weights are not kept in %s, so the next start is as slow: %s",
+                "The %s are not kept in %s, so the next start is as slow: %s",
+                self._contents,
                 self._folder,
                 error.strerror,
             )
             return False
+        self.file_bytes = size
         return True
 
     def _read(self) -> tuple[Layout, Bytes]:
@@ -113,6 +133,7 @@ class WeightCache(Generic[Layout]):
         memory = pages[:size]
         if trailer.checksum != self._sum(trailer.layout, [memory]):
             raise ValueError("its checksum is wrong")
+        self.checksum, self.file_bytes = trailer.checksum, len(pages)
         return msgspec.json.decode(trailer.layout, type=self._layout_type), memory
 
     def _sum(self, layout: msgspec.Raw, pieces: Sequence[Bytes]) -> str:
@@ -121,10 +142,11 @@ class WeightCache(Generic[Layout]):
             digest.update(piece.data)
         return digest.hexdigest()
 
-    def _make_room(self, size: int) -> None:
+    def _make_room(self, size: int, beside: int) -> None:
         """Removes the entries that were loaded longest ago. Their maps on this host stay valid."""
-        if size > self._max_bytes:
-            raise OSError(0, f"their {format_bytes(size)} are more than --weight-cache-size")
+        if size + beside > self._max_bytes:
+            needed = format_bytes(size + beside)
+            raise OSError(0, f"they need {needed}, which is more than --weight-cache-size")
         self._folder.mkdir(0o700, parents=True, exist_ok=True)
         self.path.unlink(missing_ok=True)
         entries = []
@@ -151,7 +173,11 @@ class WeightCache(Generic[Layout]):
 
 
 def open_weight_cache(
-    config: EngineConfig, checkpoint: Checkpoint, settings: object, layout: type[Layout]
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    settings: object,
+    layout: type[Layout],
+    contents: str = _WEIGHTS,
 ) -> WeightCache[Layout] | None:
     """The text of `settings` must hold all else that the packed weights depend on."""
     if not config.weight_cache_size:
@@ -159,9 +185,11 @@ def open_weight_cache(
     key = sha256(f"{_code_digest()} {checkpoint.quick_digest()} {settings}".encode()).hexdigest()
     key = checkpoint.cache_prefix + key[:32]
     try:
-        return WeightCache(config.cache_folder, int(config.weight_cache_size * 2**30), key, layout)
+        return WeightCache(
+            config.cache_folder, int(config.weight_cache_size * 2**30), key, layout, contents
+        )
     except StokerError as error:
-        logger.warning("The packed weights are not kept: %s", error)
+        logger.warning("The %s are not kept: %s", contents, error)
         return None
 
 

@@ -1,5 +1,6 @@
 """Compiles a graph for a device and runs steps on it."""
 
+import logging
 import platform
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -10,12 +11,14 @@ from stoker.backends.adapters import check_changes
 from stoker.backends.base import ENCODER_STEP_TOKENS, DynamicBackend, PerGroup, StepBatch
 from stoker.backends.logits import HostLogits, fastest_sampler
 from stoker.backends.memory import check_weights_fit, copied_from, count_as_free, free_host_memory
-from stoker.backends.openvino import paged_attention, recurrence, weights
+from stoker.backends.openvino import paged_attention, recurrence
 from stoker.backends.openvino.adapters import Slots
 from stoker.backends.openvino.cache import Pools
-from stoker.backends.openvino.exported import read_exported
+from stoker.backends.openvino.compiled import Source, load_compiled
+from stoker.backends.openvino.entries import Entries
+from stoker.backends.openvino.exported import exported_source, read_exported
 from stoker.backends.openvino.graph import Graph
-from stoker.backends.openvino.loading import load_graph
+from stoker.backends.openvino.loading import load_graph, load_stages
 from stoker.backends.openvino.runtime import infer, ov, shared_core
 from stoker.backends.openvino.tower import OpenVINOTower
 from stoker.backends.precision import HeldFormat, held_format
@@ -27,9 +30,11 @@ from stoker.models.loader import open_tensors
 from stoker.models.ops import Model
 from stoker.models.vision.tower import Tower
 from stoker.protocol.arrays import Bytes, Floats
-from stoker.protocol.errors import StokerError, last_line
+from stoker.protocol.errors import StokerError
 from stoker.protocol.kv_events.events import CacheGroup
 from stoker.utils import host
+
+logger = logging.getLogger(__name__)
 
 _PRECISION = "INFERENCE_PRECISION_HINT"
 # Without one of these, an encoder's int8 weights are widened: less accurate, and no faster.
@@ -59,13 +64,22 @@ class OpenVINOBackend(DynamicBackend):
         if model.state_specs and not self._is_cpu:
             raise StokerError("recurrent layers do not work with OpenVINO on a GPU")
         self._model, self._adapter_limits = model, config.adapter_limits
+        self._entries = Entries(config, checkpoint)
         self._slots = Slots(config.adapter_limits)
-        graph, weight_format = self._load_graph(config, checkpoint, model, max_model_len, threads)
+        graph, source, weight_format = self._load_graph(
+            config, checkpoint, model, max_model_len, threads
+        )
         self._token_inputs = graph.token_inputs
         properties = self._properties(config, model, graph, threads)
         self._constants = graph.constants
+        if self._is_cpu and model.has_experts:
+            source = None  # OpenVINO cannot import the GatherMatmul that it compiles them to
         with self._repacking():
-            self.compiled = _compile(self._core, graph.model, self._device, properties)
+            self.compiled, self._imported_from = load_compiled(
+                self._entries, graph.model, source, self._device, properties
+            )
+        if self._imported_from:
+            logger.info("Imported the graph that an earlier start compiled")
         self._request = self.compiled.create_infer_request()
         self._slots.bind(self._request)
         self._pools = Pools(self.compiled, graph.cache_inputs, on_host=self._is_cpu)
@@ -91,7 +105,7 @@ class OpenVINOBackend(DynamicBackend):
         model: Model,
         max_model_len: int,
         threads: int,
-    ) -> tuple[Graph, str]:
+    ) -> tuple[Graph, Source | None, str]:
         if checkpoint.is_exported:
             if config.weights is not None:
                 raise StokerError(
@@ -106,20 +120,21 @@ class OpenVINOBackend(DynamicBackend):
             if not constants.exists():
                 raise StokerError(f"the weights {constants} are missing")
             check_weights_fit(constants.stat().st_size, "exported")
-            return read_exported(self._core, path, model.cache_specs), "exported"
+            graph = read_exported(self._core, path, model.cache_specs)
+            return graph, exported_source(constants, model.cache_specs), "exported"
         weight_format: HeldFormat
         if model.is_encoder:
             weight_format = config.weights or self._encoder_format()
         else:
             weight_format = held_format(config, model, open_tensors(model, checkpoint))
-        graph = load_graph(
-            *(config, checkpoint, model, weight_format, max_model_len, threads),
+        graph, source = load_graph(
+            *(self._entries, config, checkpoint, model, weight_format, max_model_len, threads),
             slots=self._slots if config.adapter_limits.slots else None,
             # Without calibration, the arithmetic is that of release 0.1.
             tiles_experts=self._is_cpu and platform.machine() in _X86 and config.calibration,
             is_repacked=self._is_cpu and not model.is_encoder,
         )
-        return graph, weight_format
+        return graph, source, weight_format
 
     def _encoder_format(self) -> HeldFormat:
         has_integers = self._is_cpu and not _VNNI_FLAGS.isdisjoint(host.cpu_flags())
@@ -127,17 +142,13 @@ class OpenVINOBackend(DynamicBackend):
 
     def load_tower(self, tower: Tower) -> OpenVINOTower:
         config, checkpoint, threads = self._source
-        tensors = open_tensors(tower, checkpoint)
         held = "float" if config.weights == "float" else self._encoder_format()
-        check_weights_fit(
-            sum(weights.served_bytes(w, "float", tensors) for w in tower.weights), held
-        )
-
-        def compile_graph(graph: Graph) -> Any:
+        stages = []
+        for graph, source in load_stages(self._entries, checkpoint, tower, held, threads):
             properties = self._properties(config, tower, graph, threads)
-            return _compile(self._core, graph.model, self._device, properties)
-
-        return OpenVINOTower(tower, tensors, held, threads, compile_graph)
+            compiled = load_compiled(self._entries, graph.model, source, self._device, properties)
+            stages.append((graph, compiled))
+        return OpenVINOTower(tower, stages)
 
     def _properties(
         self, config: EngineConfig, model: Model, graph: Graph, threads: int
@@ -228,15 +239,6 @@ class OpenVINOBackend(DynamicBackend):
         infer(self._request)
         logits: Floats = self._request.get_output_tensor(0).data
         return HostLogits(logits.reshape(-1, logits.shape[-1])[:num_wanted], self._draw_tokens)
-
-
-def _compile(core: Any, model: Any, device: str, properties: dict[str, Any]) -> Any:
-    try:
-        return core.compile_model(model, device, properties)
-    except RuntimeError as error:
-        raise StokerError(
-            f"OpenVINO cannot compile the model for {device}: {last_line(error)}"
-        ) from None
 
 
 def _find_device(core: Any, requested: str) -> str:

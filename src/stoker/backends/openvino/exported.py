@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from stoker.backends.base import StepBatch
+from stoker.backends.openvino.compiled import Source
 from stoker.backends.openvino.graph import Graph, cache_inputs
 from stoker.backends.openvino.nodes import Node, parameter
 from stoker.backends.openvino.paged_attention import PagedAttention
@@ -40,6 +41,13 @@ def read_exported(core: Any, path: Path, caches: Sequence[CacheSpec]) -> Graph:
     # Float weights are chosen for exactness, which the bf16 that some CPUs default to would undo.
     properties = {} if _is_quantised(model) else {"INFERENCE_PRECISION_HINT": "f32"}
     return Graph(model, token_inputs, cache_inputs(attention), properties)
+
+
+def exported_source(weights: Path, caches: Sequence[CacheSpec]) -> Source | None:
+    """OpenVINO has noted each constant's place in the .bin file as it read the graph."""
+    if not weights.stat().st_size:
+        return None
+    return Source(np.memmap(weights, np.uint8, "r"), repr(caches))
 
 
 def _is_quantised(model: Any) -> bool:

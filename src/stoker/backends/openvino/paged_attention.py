@@ -17,6 +17,9 @@ from stoker.models.ops import Indexer
 from stoker.protocol.errors import StokerError
 from stoker.protocol.kv_events.events import CacheGroup
 
+OP_NAME = "PagedAttentionExtension"
+_HEAD_SIZES = "num_k_heads", "num_v_heads", "k_head_size", "v_head_size"  # keys of its `rt_info`
+ATTRIBUTES = "write_kv_cache", *_HEAD_SIZES
 # The inputs that say where each sequence's tokens are, by their number. Each kind has its own.
 _INDEX_INPUTS = {
     5: "past_lens",
@@ -114,7 +117,7 @@ class PagedAttention:
 
     def adopt(self, model: Any, specs: Sequence[CacheSpec]) -> None:
         """Gives the nodes that `paged_attention_transformation` made our windows and indices."""
-        nodes = [op for op in model.get_ops() if op.get_type_name() == "PagedAttentionExtension"]
+        nodes = [op for op in model.get_ops() if op.get_type_name() == OP_NAME]
         key_names = [node.input_value(_KEYS).any_name for node in nodes]
         numbered = {f"key_cache.{number}": spec for number, spec in enumerate(specs)}
         if set(key_names) != numbered.keys():
@@ -158,6 +161,25 @@ def _described(node: Node, cache: CacheSpec, width: int) -> Node:
     info["num_k_heads"] = info["num_v_heads"] = cache.num_kv_heads
     info["k_head_size"] = info["v_head_size"] = cache.head_size
     return reshaped(node.output(0), width)
+
+
+def head_sizes(model: Any) -> dict[str, dict[str, int]]:
+    """Of each of its nodes, by name."""
+    return {
+        node.friendly_name: {key: node.rt_info[key].astype(int) for key in _HEAD_SIZES}
+        for node in model.get_ops()
+        if node.get_type_name() == OP_NAME
+    }
+
+
+def restore(inputs: list[Node], attributes: dict[str, str]) -> Node:
+    """A node of an exported model, from the text of its `ATTRIBUTES`."""
+    node = PagedAttentionOp(inputs)
+    if attributes["write_kv_cache"] == "false":
+        node.set_attribute("write_kv_cache", False)
+    for key in _HEAD_SIZES:
+        node.rt_info[key] = int(attributes[key])
+    return node
 
 
 def block_size(device: str) -> int:

@@ -16,6 +16,7 @@ try:
     from openvino._offline_transformations import paged_attention_transformation
     from openvino._pyopenvino.op import _PagedAttentionExtension as PagedAttentionOp
     from openvino.opset17 import grouped_matmul
+    from openvino.utils import replace_node
     from openvino.utils.node_factory import NodeFactory
 finally:
     if _hide_converter:
@@ -29,6 +30,7 @@ __all__ = [
     "opset",
     "ov",
     "paged_attention_transformation",
+    "replace_node",
     "shared_core",
 ]
 

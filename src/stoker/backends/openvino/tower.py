@@ -1,9 +1,11 @@
 """A vision tower as a graph for each of its stages."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
 
 from stoker.backends.base import StepBatch
+from stoker.backends.openvino.compiled import Compiled
+from stoker.backends.openvino.constants import Constants
 from stoker.backends.openvino.graph import Graph, build_graph
 from stoker.backends.openvino.nodes import Node, parameter, width_of
 from stoker.backends.openvino.ops import GraphOps
@@ -15,37 +17,32 @@ from stoker.models.vision.tower import Stage, Tower
 from stoker.protocol.arrays import Floats
 
 
+def stage_graphs(
+    tower: Tower, tensors: Tensors, weight_format: HeldFormat, threads: int, constants: Constants
+) -> list[Graph]:
+    widths: list[int] = []
+
+    def emit(stage: Stage[Node], ops: GraphOps) -> list[Node]:
+        ops.carried = [
+            parameter(f"carried.{at}", [-1, width], ov.Type.f32) for at, width in enumerate(widths)
+        ]
+        outputs = stage(ops, ops.carried)
+        widths[:] = map(width_of, outputs)
+        return outputs
+
+    build = partial(build_graph, tower, tensors, weight_format, tower.max_len, threads, None)
+    stages: Sequence[Stage[Node]] = tower.stages()
+    return [build(partial(emit, stage), constants) for stage in stages]
+
+
 class OpenVINOTower:
-    def __init__(
-        self,
-        tower: Tower,
-        tensors: Tensors,
-        weight_format: HeldFormat,
-        threads: int,
-        compile_graph: Callable[[Graph], Any],
-    ) -> None:
-        self._tower = tower
-        self._stages: list[tuple[Graph, Any]] = []
-        widths: list[int] = []
-        stage: Stage[Node]
-        for stage in tower.stages():
-
-            def emit(ops: GraphOps, stage: Stage[Node] = stage) -> list[Node]:
-                ops.carried = [
-                    parameter(f"carried.{at}", [-1, width], ov.Type.f32)
-                    for at, width in enumerate(widths)
-                ]
-                outputs = stage(ops, ops.carried)
-                widths[:] = map(width_of, outputs)
-                return outputs
-
-            graph = build_graph(tower, tensors, weight_format, tower.max_len, threads, None, emit)
-            self._stages.append((graph, compile_graph(graph)))
+    def __init__(self, tower: Tower, stages: list[tuple[Graph, Compiled]]) -> None:
+        self._tower, self._stages = tower, stages
 
     def run(self, batch: StepBatch) -> TileRun:
         cost = sum(self._tower.cost(len(batch.token_ids))) / len(self._stages)
         values: list[Floats] = []
-        for graph, compiled in self._stages:
+        for graph, (compiled, _) in self._stages:
             given = graph.token_inputs(batch) | {"wanted_rows": batch.wanted_rows}
             given |= {f"carried.{at}": rows for at, rows in enumerate(values)}
             inputs = [given[each.get_node().friendly_name] for each in compiled.inputs]
