@@ -72,9 +72,12 @@ class Constants:
     def is_balanced(self) -> bool:
         return any("balance" in arrays for arrays in self._matrices.values())
 
+    def __contains__(self, description: object) -> bool:
+        return _key(description) in self._matrices
+
     def get(self, description: object, make: Callable[[], Arrays]) -> Arrays:
         """The text of `description` must tell this matrix from the model's others."""
-        key = sha256(repr(description).encode()).hexdigest()[:32]
+        key = _key(description)
         if key not in self._matrices:
             self._matrices[key] = make()
         return self._matrices[key]
@@ -90,3 +93,7 @@ class Constants:
                 pieces += data, np.zeros(-len(data) % _ALIGNMENT, np.uint8)
                 start += len(data) + len(pieces[-1])
         return layout, pieces
+
+
+def _key(description: object) -> str:
+    return sha256(repr(description).encode()).hexdigest()[:32]

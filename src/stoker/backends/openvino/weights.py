@@ -151,19 +151,23 @@ class Matrices:
         if weight_format == "float":
             return [self.stacked([parts], "float", count) for parts in stacks]
         inner = self._balances([[down] for down in downs]) if len(firsts) == 2 else None
-        if inner is None:
+        # A second start has no tuning, so the constants say which form the first one made.
+        if inner is None and (downs, weight_format, "tiled") not in self.constants:
             rotated = [self.stacked([parts], weight_format, count) for parts in firsts]
             return [*rotated, self.unrotated(downs, weight_format, count)]
         gates, ups = firsts
         outer = self._balances([gates])
 
         def read_up(slab: Weight, first_row: int) -> Floats:
+            assert inner is not None
             factors = inner.reshape(-1, 1)[first_row : first_row + slab.shape[0]]
             values = self.tensors.read(slab) * factors
             return rotate(values if outer is None else values / outer)
 
         def read_down(slab: Weight, first_row: int) -> Floats:
-            return self.tensors.read(slab) / inner[first_row // downs[0].shape[0]]
+            assert inner is not None
+            own: Floats = inner[first_row // downs[0].shape[0]]
+            return self.tensors.read(slab) / own
 
         def held(parts: list[Weight], read: _Read) -> Matrix:
             make = partial(
