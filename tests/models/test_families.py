@@ -77,10 +77,13 @@ def errors_and_limits(family, variant):
     return (typical, errors.max()), limits
 
 
-@pytest.mark.parametrize(
-    "variant",
-    [pytest.param(name, marks=[pytest.mark.cuda] * ("cuda" in name)) for name in VARIANTS],
-)
+def marked(variant):
+    is_slow = variant.startswith("torch") and variant != "torch-float32"
+    marks = [pytest.mark.cuda] * ("cuda" in variant) + [pytest.mark.slow] * is_slow
+    return pytest.param(variant, marks=marks)
+
+
+@pytest.mark.parametrize("variant", list(map(marked, VARIANTS)))
 def test_logits_match_transformers(family, variant, monkeypatch, tmp_path):
     # Padding is under test here, and compiling each family would take an hour.
     monkeypatch.setattr("torch.compile", lambda function, **_: function)

@@ -31,6 +31,7 @@ def engine_of(llm):
     return llm._engine.engine
 
 
+@pytest.mark.slow
 def test_the_compiler_reports_nothing_after_warm_up(tiny_llama, monkeypatch):
     # The tracer decides when to compile again. Generating code would only add minutes.
     monkeypatch.setattr(CpuDevice, "compiler", "eager")
