@@ -9,6 +9,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Coroutine
+from concurrent import futures
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, field
@@ -150,6 +151,8 @@ class HttpServer:
         """Runs `work` on the server's event loop, and waits for it. A signal cancels it."""
         running = asyncio.run_coroutine_threadsafe(work, self._loop)
         try:
+            while not futures.wait([running], WAKE_SECONDS).done:
+                pass
             running.result()
         finally:
             running.cancel()
