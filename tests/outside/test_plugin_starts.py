@@ -26,25 +26,23 @@ QUANTIZATION = "--quantization other than the checkpoint's (set STOKER_WEIGHTS)"
             "--tensor-parallel-size 2 --enable-lora --lora-target-modules o_proj",
             "--tensor-parallel-size; --lora-target-modules",
         ),
-        (
-            "vllm",
-            "--pipeline-parallel-size 2 --offload-group-size 2",
-            "--pipeline-parallel-size; --offload-group-size",
-        ),
+        ("vllm", "--pipeline-parallel-size 2 --offload-group-size 2", "--pipeline-parallel-size"),
         ("vllm", "--block-size 16", "--block-size other than a multiple of 32"),
         ("vllm", "--quantization fp8", QUANTIZATION),
         ("sglang", "--quantization fp8", QUANTIZATION),
         (
             "sglang",
             "--tp-size 2 --enable-multimodal --enable-mfu-metrics --model-checksum",
-            "--enable-multimodal; --enable-mfu-metrics; --tp-size; --model-checksum",
+            "--enable-multimodal; --tp-size; --model-checksum",
         ),
         ("sglang", "--page-size 1", "--page-size other than a multiple of 32"),
     ],
 )
 def test_an_unsupported_option_is_refused_by_name(tiny_llama, kind, flags, names):
-    last = last_words(kind, tiny_llama, *flags.split()).splitlines()[-1]
-    assert last.endswith(f"error: Stoker's plugin does not support {names}")
+    log = last_words(kind, tiny_llama, *flags.split())
+    assert log.splitlines()[-1].endswith(f"error: Stoker's plugin does not support {names}")
+    for harmless in {"--offload-group-size", "--enable-mfu-metrics"} & set(flags.split()):
+        assert f"these have no effect: {harmless}" in log
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -65,6 +65,12 @@ def refuse(options: Mapping[str, object]) -> None:
         raise StokerError(message)
 
 
+def warn_of_unused(options: Mapping[str, object]) -> None:
+    """As `refuse`, for options that change no answer."""
+    if names := [name for name, is_used in options.items() if is_used]:
+        logger.warning("With Stoker's plugin, these have no effect: %s", "; ".join(names))
+
+
 def refuse_with_state(options: Mapping[str, object]) -> None:
     refuse({f"{name} for a model with recurrent layers": used for name, used in options.items()})
 

@@ -15,7 +15,12 @@ from stoker.plugins.runner import (
 from stoker.plugins.settings import read_settings
 from stoker.plugins.sglang.config import PARSER
 from stoker.plugins.sglang.lora import check_targets
-from stoker.plugins.startup import refuse, refuse_other_quantization, refuse_with_state
+from stoker.plugins.startup import (
+    refuse,
+    refuse_other_quantization,
+    refuse_with_state,
+    warn_of_unused,
+)
 from stoker.runtime.generation.adapters import fit_adapter_limits
 
 _CHUNK_TOKENS = 512  # SGLang's default suits a GPU; on a CPU it would stall decoding for seconds
@@ -26,18 +31,14 @@ _ALLOWED: dict[str, tuple[object, ...]] = {
     "attention_backend": (None, "torch_native"),
     "cpu_offload_gb": (0,),
     "device": (None, "cpu"),
-    "device_lora_eviction_policy": ("lru",),
     "disaggregation_mode": ("null",),
     "json_model_override_args": ("{}",),
     "kv_cache_dtype": ("auto",),
-    "kv_canary": ("none",),
     "load_format": ("auto", "safetensors"),
     "model_checksum": (None,),  # given without a value, it is an empty string
     "model_config_parser": ("auto", "hf"),
     "model_impl": ("auto", "sglang"),
-    "offload_group_size": (-1, 0),
     "sampling_backend": (None, "pytorch"),
-    "weight_cache_mode": ("off",),
 }
 _UNSUPPORTED = (
     *("enable_lora_overlap_loading", "speculative_algorithm", "dllm_algorithm"),
@@ -50,12 +51,24 @@ _UNSUPPORTED = (
     # SGLang acts on these as it loads or runs layers of its own, so it would pass over them.
     *("modelopt_quant", "modelopt_checkpoint_restore_path", "modelopt_checkpoint_save_path"),
     *("modelopt_export_path", "quantize_and_serve", "quantization_param_path"),
-    *("decrypted_config_file", "training_free_loop", "enable_paged_experts", "kt_weight_path"),
+    *("decrypted_config_file", "training_free_loop"),
     *("enable_return_aux_hidden_states", "enable_return_indexer_topk", "encoder_only"),
-    *("enable_eplb", "expert_distribution_recorder_mode"),
-    *("debug_tensor_dump_output_folder", "forward_hooks", "msprobe_dump_config"),
-    "enable_mfu_metrics",  # it would count the one small layer that SGLang is told of
 )
+# These change no answer. Each has the values, beside the false ones, that mean it is not in use.
+_UNUSED: dict[str, tuple[object, ...]] = {
+    "debug_tensor_dump_output_folder": (),
+    "device_lora_eviction_policy": ("lru",),
+    "enable_eplb": (),
+    "enable_mfu_metrics": (),  # it counts the one small layer that SGLang is told of
+    "enable_paged_experts": (),
+    "expert_distribution_recorder_mode": (),
+    "forward_hooks": (),
+    "kt_weight_path": (),
+    "kv_canary": ("none",),
+    "msprobe_dump_config": (),
+    "offload_group_size": (-1,),
+    "weight_cache_mode": ("off",),
+}
 _INSTEAD = {
     "download_dir": " (set HF_HOME)",
     "is_embedding": f" ({POOLING})",
@@ -69,6 +82,8 @@ _REUSING = ("radix_cache_backend", "enable_session_radix_cache", "enable_streami
 
 
 def _refuse_unsupported(args: Any) -> None:
+    given = {name: value for name in _UNUSED if (value := getattr(args, name, None))}
+    warn_of_unused({_flag(name): value not in _UNUSED[name] for name, value in given.items()})
     used = {name: getattr(args, name, None) for name in _UNSUPPORTED}
     used |= {name: getattr(args, name, fine[0]) not in fine for name, fine in _ALLOWED.items()}
     refuse({_flag(name): used[name] for name in used})

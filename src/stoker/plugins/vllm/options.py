@@ -6,7 +6,12 @@ from typing import Any
 from stoker.checkpoint.loader import locate
 from stoker.config.engine import EngineConfig
 from stoker.plugins.runner import POOLING, engine_config, gguf_folder, open_source, read_config
-from stoker.plugins.startup import refuse, refuse_other_quantization, refuse_with_state
+from stoker.plugins.startup import (
+    refuse,
+    refuse_other_quantization,
+    refuse_with_state,
+    warn_of_unused,
+)
 from stoker.plugins.vllm.openvino_variables import read_vllm_settings
 
 WORKER = "stoker.plugins.vllm.worker.StokerWorker"
@@ -94,6 +99,12 @@ def choose_options(config: Any) -> None:
 def _refuse_unsupported(config: Any) -> None:
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
     offload, lora = config.offload_config, config.lora_config
+    warn_of_unused(
+        {
+            "--profiler-config": config.profiler_config.profiler,
+            "--offload-group-size": offload.prefetch.offload_group_size,
+        }
+    )
     refuse(
         {
             "--tensor-parallel-size": parallel.tensor_parallel_size > 1,
@@ -111,11 +122,9 @@ def _refuse_unsupported(config: Any) -> None:
             "--mm-encoder-only": config.is_mm_encoder_only,
             "--weight-transfer-config": config.weight_transfer_config,
             "--diffusion-config": config.diffusion_config,
-            "--profiler-config": config.profiler_config.profiler,
             "--watermark-config": config.watermark_config,
             "--enable-return-routed-experts": config.aux_output_config.enable_return_routed_experts,
             "--cpu-offload-gb": offload.uva.cpu_offload_gb,
-            "--offload-group-size": offload.prefetch.offload_group_size,
             "--load-format": config.load_config.load_format not in ("auto", "hf", "safetensors"),
             "--download-dir (set HF_HOME)": config.load_config.download_dir,
             f"{POOLING} (--runner pooling)": model.runner_type != "generate",

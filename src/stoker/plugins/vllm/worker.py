@@ -29,7 +29,7 @@ class StokerWorker(WorkerBase):
     def init_device(self) -> None:
         self._requests: dict[str, Request] = {}
         self._starts: dict[str, Progress] = {}
-        self._random = Random(self.model_config.seed)
+        self._random = Random(self.model_config.seed or None)  # or every replica would draw alike
 
     def load_model(self, **_: object) -> None:
         config, cache_bytes = translate(self.vllm_config)
