@@ -10,7 +10,13 @@ import numpy as np
 from stoker.backends.adapters import check_changes
 from stoker.backends.base import ENCODER_STEP_TOKENS, DynamicBackend, PerGroup, StepBatch
 from stoker.backends.logits import HostLogits, fastest_sampler
-from stoker.backends.memory import check_weights_fit, copied_from, count_as_free, free_host_memory
+from stoker.backends.memory import (
+    check_weights_fit,
+    copied_from,
+    count_as_free,
+    free_host_memory,
+    move_to_huge_pages,
+)
 from stoker.backends.openvino import paged_attention, recurrence
 from stoker.backends.openvino.adapters import Slots
 from stoker.backends.openvino.cache import Pools
@@ -19,7 +25,7 @@ from stoker.backends.openvino.entries import Entries
 from stoker.backends.openvino.exported import exported_source, read_exported
 from stoker.backends.openvino.graph import Graph
 from stoker.backends.openvino.loading import load_graph, load_stages
-from stoker.backends.openvino.runtime import infer, ov, shared_core
+from stoker.backends.openvino.runtime import has_one_thread, infer, ov, shared_core
 from stoker.backends.openvino.tower import OpenVINOTower
 from stoker.backends.precision import HeldFormat, held_format
 from stoker.backends.sizing import longest_window
@@ -40,6 +46,7 @@ _PRECISION = "INFERENCE_PRECISION_HINT"
 # Without one of these, an encoder's int8 weights are widened: less accurate, and no faster.
 _VNNI_FLAGS = {"avx512_vnni", "avx_vnni"}
 _X86 = "x86_64", "AMD64"
+_LEAST_MOVED_WEIGHTS = 2**23  # fewer stay in the CPU's caches
 _FIRST_ROW = np.zeros(1, np.int32)
 
 
@@ -81,6 +88,7 @@ class OpenVINOBackend(DynamicBackend):
         if self._imported_from:
             logger.info("Imported the graph that an earlier start compiled")
         self._request = self.compiled.create_infer_request()
+        self._has_one_thread = has_one_thread(self.compiled)
         self._slots.bind(self._request)
         self._pools = Pools(self.compiled, graph.cache_inputs, on_host=self._is_cpu)
         self._window = longest_window(model)
@@ -202,6 +210,8 @@ class OpenVINOBackend(DynamicBackend):
             super().warm_up()
         if self._constants.mapped is not None:
             count_as_free(self._constants.mapped)
+        if self._is_cpu and sum(each.size for each in self._model.weights) >= _LEAST_MOVED_WEIGHTS:
+            move_to_huge_pages()
 
     def _repacking(self) -> AbstractContextManager[None]:
         mapped = self._constants.mapped
@@ -236,7 +246,7 @@ class OpenVINOBackend(DynamicBackend):
             self._pools.clear_states(batch.state_ids[batch.past_lens == 0].tolist())
         for name, values in inputs.items():
             self._request.set_tensor(name, ov.Tensor(values, shared_memory=True))
-        infer(self._request)
+        infer(self._request, self._has_one_thread)
         logits: Floats = self._request.get_output_tensor(0).data
         return HostLogits(logits.reshape(-1, logits.shape[-1])[:num_wanted], self._draw_tokens)
 

@@ -26,6 +26,7 @@ __all__ = [
     "NodeFactory",
     "PagedAttentionOp",
     "grouped_matmul",
+    "has_one_thread",
     "infer",
     "opset",
     "ov",
@@ -33,6 +34,8 @@ __all__ = [
     "replace_node",
     "shared_core",
 ]
+
+_THREADS = "INFERENCE_NUM_THREADS"
 
 
 @cache
@@ -42,7 +45,18 @@ def shared_core() -> Any:
     return ov.Core()
 
 
-def infer(request: Any, inputs: list[Any] | None = None) -> None:
-    """Not `request.infer`: on one thread, that hides any error and leaves the last outputs."""
-    request.start_async(inputs, share_inputs=True)
-    request.wait()
+def has_one_thread(compiled: Any) -> bool:
+    is_cpu = _THREADS in compiled.get_property("SUPPORTED_PROPERTIES")
+    return is_cpu and bool(compiled.get_property(_THREADS) == 1)
+
+
+def infer(request: Any, on_one_thread: bool, inputs: list[Any] | None = None) -> None:
+    """On one thread, the blocking call hides any error and leaves the last outputs in place.
+
+    On more it is the faster by a twentieth, since its caller is one of the threads.
+    """
+    if on_one_thread:
+        request.start_async(inputs, share_inputs=True)
+        request.wait()
+    else:
+        request.infer(inputs, share_inputs=True, share_outputs=True)

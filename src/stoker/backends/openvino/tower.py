@@ -9,7 +9,7 @@ from stoker.backends.openvino.constants import Constants
 from stoker.backends.openvino.graph import Graph, build_graph
 from stoker.backends.openvino.nodes import Node, parameter, width_of
 from stoker.backends.openvino.ops import GraphOps
-from stoker.backends.openvino.runtime import infer, ov
+from stoker.backends.openvino.runtime import has_one_thread, infer, ov
 from stoker.backends.precision import HeldFormat
 from stoker.backends.towers import TileRun
 from stoker.checkpoint.weights import Tensors
@@ -47,7 +47,7 @@ class OpenVINOTower:
             given |= {f"carried.{at}": rows for at, rows in enumerate(values)}
             inputs = [given[each.get_node().friendly_name] for each in compiled.inputs]
             request = compiled.create_infer_request()
-            infer(request, inputs)
+            infer(request, has_one_thread(compiled), inputs)
             values = [tensor.data.copy() for tensor in request.output_tensors]
             del request
             compiled.release_memory()  # or every stage would keep its largest activations

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from stoker.backends.openvino.runtime import infer, ov, shared_core
+from stoker.backends.openvino.runtime import has_one_thread, infer, ov, shared_core
 from stoker.protocol.datatypes import DTYPES, Tensor
 from stoker.protocol.errors import StokerError
 from stoker.protocol.predictor import Tensors
@@ -64,6 +64,7 @@ class _Instance:
         self, compiled: Any, config: ModelConfig, checks: list[exactness.RangeCheck]
     ) -> None:
         self._request = compiled.create_infer_request()
+        self._has_one_thread = has_one_thread(compiled)
         self._range_checks = checks
         inputs, outputs = all_tensors(config)
         self._input_types = {e.name: compiled.input(e.name).element_type for e in inputs}
@@ -74,7 +75,7 @@ class _Instance:
             for name, tensor in inputs.items():
                 exactness.check_input(name, tensor)
                 self._request.set_tensor(name, _shared(tensor, self._input_types[name]))
-            infer(self._request)
+            infer(self._request, self._has_one_thread)
         except RuntimeError as error:
             raise StokerError(f"OpenVINO cannot run the request: {_cause(error)}") from None
         for check in self._range_checks:
