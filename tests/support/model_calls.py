@@ -15,8 +15,7 @@ FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 def initialize(self, args):
     from concurrent.futures import ThreadPoolExecutor
     self.folder = pathlib.Path(args["model_repository"])
-    self.background = ThreadPoolExecutor(1)
-    self.background.submit(int)  # which starts its thread
+    self.background = ThreadPoolExecutor(1)  # whose thread starts in an `execute`
 
 def record(self, request, steps, path):
     text = json.dumps([self.act(request, step) for step in steps])
@@ -100,6 +99,32 @@ async def execute(self, requests):
     results = [self.gather(result, None) for result in await asyncio.gather(*calls)]
     request.get_response_sender().send(self.answer(results), self.FINAL)
 """
+# One consumer makes every request's call, and a request without one stays open. The consumer is a
+# task that the first `execute` starts, or that `execute` itself, as its request's id says.
+CONSUMING = """
+async def execute(self, requests):
+    import asyncio
+    if is_first := not hasattr(self, "queue"):
+        self.queue = asyncio.Queue()
+    self.queue.put_nowait(requests[0])
+    if is_first and requests[0].request_id() == "task":
+        self.task = asyncio.create_task(self.consume())
+    elif is_first:
+        await self.consume()
+
+async def consume(self):
+    while request := await self.queue.get():
+        (self.folder / "taken").touch()
+        for step in json.loads(get(request)[0]):
+            result = self.described(await self.call_of(step).async_exec())
+            request.get_response_sender().send(self.answer([result]), self.FINAL)
+"""
+# Its calls block the event loop.
+BLOCKING = """
+async def execute(self, requests):
+    results = [self.act(requests[0], step) for step in json.loads(get(requests[0])[0])]
+    requests[0].get_response_sender().send(self.answer(results), self.FINAL)
+"""
 # Sums x over a sequence, in the row of the batch that the sequence has. 4 ends the process, and 5
 # waits for a file. It returns the sum, the row, its pid, and the controls for start, end and id.
 TALLY = """
@@ -156,7 +181,7 @@ def call(model, *x, **options):
 
 
 def run_plan(server, model, *steps):
-    if model in ("threaded", "async"):
+    if model not in ("plain", "pair", "other"):
         ((text,),) = streamed(server, model, plan_input(*steps))
     else:
         (text,) = infer(server, model, plan_input(*steps))["y"]

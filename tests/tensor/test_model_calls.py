@@ -7,7 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from google.protobuf import text_format
-from support.model_calls import CALLER, PLAIN, THREADED, call, plan_input, run_plan, write_callers
+from support.model_calls import (
+    BLOCKING,
+    CALLER,
+    CONSUMING,
+    PLAIN,
+    THREADED,
+    call,
+    plan_input,
+    run_plan,
+    write_callers,
+)
 from support.repositories import (
     COUNT,
     DECOUPLED,
@@ -29,6 +39,14 @@ from stoker.tensor.repository.python_backend.runner import start_python_model
 from stoker.tensor.worker import TensorWorker
 
 SHOW, SHOWN = {"show": True}, [["", 0, 0, {}]]
+DEADLOCK = "deadlock: it has waited for 0.1 s"
+ORDERED = """
+def execute(self, requests):
+    if get(requests[0]).item() == b"inner":
+        return [reply(y=get(requests[0]))]
+    inner = pb.Tensor("x", np.array([[b"inner"]], object))
+    return [pb.InferenceRequest("", 0, [inner], ["y"], "ordered").exec()]
+"""
 # It sends x[0] strings of x[1] bytes.
 BURST = """
 def execute(self, requests):
@@ -58,6 +76,9 @@ def repository(tmp_path_factory):
     root = tmp_path_factory.mktemp("calls")
     write_callers(root)
     write_python(root, "count", x_to_y("INT32") + DECOUPLED, COUNT)
+    write_python(root, "fresh", x_to_y("BYTES", [1]), CALLER + PLAIN)
+    for name in "task", "execute":
+        write_python(root, name, x_to_y("BYTES", [1]) + DECOUPLED, CALLER + CONSUMING)
     numbers_to_text = tensor("input", "x", "INT32") + tensor("output", "y", "BYTES")
     write_python(root, "burst", numbers_to_text + DECOUPLED, BURST)
     write_python(root, "slow_reader", numbers_to_text, SLOW_READER)
@@ -158,16 +179,64 @@ def test_a_background_call_waits_for_a_batch_that_does_not_wait_for_it(server, t
     assert recorded(tmp_path / "result") == [SHOWN]
 
 
-def test_a_deadlock_through_a_thread_ends_after_the_stuck_timeout(tmp_path):
-    text = x_to_y("BYTES", [1])
-    write_python(tmp_path, "plain", text, CALLER + PLAIN)
-    write_python(tmp_path, "threaded", text + DECOUPLED, CALLER + THREADED)
-    with Server("--model-repository", tmp_path, "--stuck-timeout", 0.1) as server:
-        for step in {"join": call("plain")}, call("threaded", call("plain"), decoupled=True):
-            assert "deadlock: it has waited for 0.1 s" in json.dumps(
-                run_plan(server, "plain", step)
-            )
-        assert run_plan(server, "plain", SHOW) == SHOWN
+@pytest.fixture(scope="module")
+def impatient(tmp_path_factory):
+    root, text = tmp_path_factory.mktemp("impatient"), x_to_y("BYTES", [1])
+    write_python(root, "plain", text, CALLER + PLAIN)
+    write_python(root, "other", text, CALLER + PLAIN)
+    write_python(root, "threaded", text + DECOUPLED, CALLER + THREADED)
+    write_python(root, "blocking", text + DECOUPLED, CALLER + BLOCKING)
+    ordered = text + "max_batch_size: 1 dynamic_batching { preserve_ordering: true }"
+    write_python(root, "ordered", ordered, ORDERED, instances=2)
+    write_model(root, "chain", ensemble_config(text, ("plain", "x", "y")))
+    with Server("--model-repository", root, "--grpc-port", 0, "--stuck-timeout", 0.1) as running:
+        yield running
+        assert "Traceback" not in running.log
+
+
+@pytest.mark.parametrize(
+    ("model", "step"),
+    [
+        ("plain", {"join": call("plain")}),
+        ("plain", {"join": call("chain")}),
+        ("plain", call("threaded", call("plain"), decoupled=True)),
+        ("blocking", call("threaded", call("blocking", decoupled=True), decoupled=True)),
+    ],
+)
+def test_a_deadlock_through_a_thread_ends_after_the_stuck_timeout(impatient, tmp_path, model, step):
+    with TensorStream(impatient) as bystander:  # for which the thread might be working
+        bystander.send("threaded", plan_input(wait_for(tmp_path / "go")))
+        wait_until((tmp_path / "waiting").exists)
+        assert DEADLOCK in json.dumps(run_plan(impatient, model, step))
+        (tmp_path / "go").touch()
+    assert run_plan(impatient, model, SHOW) == SHOWN
+
+
+def test_a_batch_can_close_a_deadlock_with_an_earlier_call(impatient, tmp_path):
+    begun, go, result = (str(tmp_path / name) for name in ("begun", "go", "result"))
+    back = call("other", wait_for(tmp_path / "go"), call("plain", SHOW))
+    run_plan(impatient, "plain", {"background": [[{"meet": [result + "0", begun]}, back], result]})
+    (tmp_path / "begun").touch()  # so the thread calls while its model is idle
+    wait_until((tmp_path / "waiting").exists)
+    assert run_plan(impatient, "plain", {"meet": [go, go]}, {"join": SHOW}) == [None, *SHOWN]
+    assert DEADLOCK in json.dumps(recorded(tmp_path / "result"))
+
+
+def test_a_call_that_queues_behind_a_deadlock_is_served(impatient, tmp_path):
+    with ThreadPoolExecutor() as pool:
+        plan = wait_for(tmp_path / "go"), {"join": call("plain")}
+        guilty = pool.submit(run_plan, impatient, "plain", *plan)
+        try:
+            wait_until((tmp_path / "waiting").exists)
+            innocent = pool.submit(run_plan, impatient, "other", call("plain", SHOW))
+            wait_for_queue(impatient, "plain", 1)
+        finally:
+            (tmp_path / "go").touch()
+    assert DEADLOCK in guilty.result()[1] and innocent.result() == [SHOWN]
+
+
+def test_a_model_that_preserves_ordering_can_call_itself(impatient):
+    assert infer(impatient, "ordered", {"x": np.array([[b"outer"]], object)})["y"] == b"inner"
 
 
 def test_of_two_requests_that_would_wait_for_each_other_one_is_refused(server):
@@ -196,7 +265,7 @@ def test_a_model_can_cancel_its_call(server):
     assert (values[0], values[-1]) == (0, "the call was cancelled")
 
 
-@pytest.mark.parametrize("model", ["pair", "threaded", "async"])
+@pytest.mark.parametrize("model", ["pair", "async"])
 def test_a_client_that_leaves_cancels_the_calls_made_for_it(server, repository, model):
     marker = repository / "plain/lingering"
     with TensorStream(server) as stream:
@@ -213,11 +282,41 @@ def leave_during(server, marker, model, *plan):
     wait_until(lambda: not marker.exists())
 
 
-@pytest.mark.parametrize("model", ["plain", "threaded"])
-def test_a_call_for_a_client_that_has_left_is_cancelled(server, repository, tmp_path, model):
+def test_a_call_for_a_client_that_has_left_is_cancelled(server, repository, tmp_path):
     late = {"record": [[call("pair")], str(tmp_path / "result")]}
-    leave_during(server, repository / model / "lingering", model, {"linger": True}, late)
+    leave_during(server, repository / "plain/lingering", "plain", {"linger": True}, late)
     assert recorded(tmp_path / "result") == ["the call was cancelled"]
+
+
+@pytest.mark.parametrize("consumer", ["task", "execute"])
+def test_a_client_that_leaves_cancels_no_call_for_another(server, repository, tmp_path, consumer):
+    marker = repository / "plain/lingering"
+    with TensorStream(server) as staying:
+        with TensorStream(server) as leaving:
+            leaving.send(consumer, plan_input(), request_id=consumer)
+            wait_until((repository / consumer / "taken").exists)
+            staying.send(consumer, plan_input(call("pair", wait_for(tmp_path / "go"))))
+            wait_until((tmp_path / "waiting").exists)
+            leaving.send("plain", plan_input({"linger": True}))  # which shows when it has left
+            wait_until(marker.exists)
+        wait_until(lambda: not marker.exists())
+        (tmp_path / "go").touch()
+        assert staying.rest() == [[b"[[null]]"]]
+    assert run_plan(server, consumer, call("pair", SHOW)) == [SHOWN]
+
+
+def test_an_unwanted_call_is_cancelled_once_the_other_requests_end(server, repository, tmp_path):
+    marker, witness = repository / "pair/lingering", repository / "plain/lingering"
+    with TensorStream(server) as staying:
+        staying.send("async", plan_input(call("pair", wait_for(tmp_path / "go"))))
+        wait_until((tmp_path / "waiting").exists)
+        with TensorStream(server) as leaving:
+            leaving.send("async", plan_input(call("pair", {"linger": True})))
+            leaving.send("plain", plan_input({"linger": True}))
+            wait_until(lambda: marker.exists() and witness.exists())
+        wait_until(lambda: not witness.exists())
+        (tmp_path / "go").touch()
+        wait_until(lambda: not marker.exists())
 
 
 def test_a_model_learns_of_a_client_that_left_just_before_its_batch(repository, tmp_path):
@@ -239,8 +338,9 @@ def test_a_model_learns_of_a_client_that_left_just_before_its_batch(repository, 
     assert recorded(tmp_path / "result") == ["the call was cancelled"]
 
 
-@pytest.mark.parametrize("model", ["plain", "threaded"])
+@pytest.mark.parametrize("model", ["fresh", "threaded"])
 def test_a_client_that_leaves_cancels_no_background_call(server, repository, tmp_path, model):
+    """The pool of `fresh` starts its thread for this client."""
     steps = [call("pair", wait_for(tmp_path / "go")), call("pair", SHOW)]
     begin = {"background": [steps, str(tmp_path / "result")]}
     begun = {"meet": [str(tmp_path / "unused"), str(tmp_path / "waiting")]}

@@ -1,9 +1,11 @@
 """A `Call` is one request on its way through a model, and a `Runner` runs batches of them."""
 
 import asyncio
+import math
 import time
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
+from types import MappingProxyType
 from typing import Protocol
 
 import numpy as np
@@ -16,7 +18,7 @@ from stoker.protocol.predictor import (
     Parameters,
     Tensors,
 )
-from stoker.tensor.nesting import Caller, Hold
+from stoker.tensor.nesting import Caller, Hold, Instances
 
 MAX_UNREAD = 65_536  # responses to one request
 
@@ -33,6 +35,7 @@ class Call:
         self.caller = caller  # None for a client's request
         self.arrived_at = time.monotonic()
         self.started_at: float | None = None
+        self.runner: Runner | None = None  # set by one that can call other models
         self.has_responded = False
         self.is_finished = False  # also once the caller has left
         self.on_abandon: Callable[[], None] | None = None  # for the runner to set
@@ -128,7 +131,11 @@ def too_many_unread(reader: str) -> str:
 class Runner(Protocol):
     """One instance of a model."""
 
-    holds: Collection[Hold] = ()  # its calls to other models that keep it from the next batch
+    # These three are kept by one that can call other models.
+    outgoing: Mapping[Call, Instances] = MappingProxyType({})  # its calls in flight
+    holds: Collection[Hold] = ()  # the oldest first
+    busy_since: float = math.inf  # when the running batch began
+
     num_restarts: int = 0  # each loses what the model had kept in memory
 
     async def run(self, calls: list[Call]) -> None:

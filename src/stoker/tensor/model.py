@@ -6,13 +6,13 @@ from collections.abc import AsyncGenerator, Coroutine, Hashable, Mapping, Sequen
 from pathlib import Path
 from typing import Any
 
-from stoker.config.server import DEFAULT_QUEUE_SIZE, ServerConfig
+from stoker.config.server import DEFAULT_QUEUE_SIZE
 from stoker.protocol.errors import StokerError, UnavailableError, UnsupportedError
 from stoker.protocol.predictor import InferRequest, InferResponse, Statistics
 from stoker.tensor.batcher import Batcher
 from stoker.tensor.call import Call, Runner
 from stoker.tensor.kserve.protos import ModelConfig, model_info
-from stoker.tensor.nesting import Caller, admit_nested, may_be_deadlocked, release_nested
+from stoker.tensor.nesting import Caller, admit_nested, release_nested
 from stoker.tensor.sequence_batcher import SequenceBatcher
 from stoker.tensor.signature import Signature
 from stoker.tensor.statistics import Counters
@@ -30,7 +30,6 @@ class TensorModel:
         batches_by_parameters: bool = False,
         queue_size: int = DEFAULT_QUEUE_SIZE,
         folder: Path | None = None,
-        stuck_timeout: float = ServerConfig.stuck_timeout,
     ) -> None:
         """A runner that is listed n times is given up to n batches at once."""
         self.info = model_info(config, version)
@@ -51,8 +50,6 @@ class TensorModel:
         self._latest_end: asyncio.Future[None] | None = None
         self._loop = asyncio.get_running_loop()  # asking for it costs a system call
         self._calls: set[Call] = set()
-        self._stuck_timeout = stuck_timeout
-        self._suspects: dict[Call, asyncio.TimerHandle] = {}  # calls that may be deadlocked
 
     @property
     def num_waiting(self) -> int:
@@ -74,7 +71,10 @@ class TensorModel:
                 f"the model {self.info.name!r} is decoupled, so it needs gRPC's ModelStreamInfer "
                 "or generate_stream"
             )
-        return (self._infer_in_order if self._keeps_order else self._infer)(request, caller)
+        # An earlier request may be waiting for a Python model's call.
+        if self._keeps_order and (caller is None or caller.outgoing is None):
+            return self._infer_in_order(request, caller)
+        return self._infer(request, caller)
 
     async def _infer_in_order(self, request: InferRequest, caller: Caller | None) -> InferResponse:
         earlier, end = self._latest_end, asyncio.get_running_loop().create_future()
@@ -134,11 +134,11 @@ class TensorModel:
         try:
             call = Call(request, *self._signature.prepare_inputs(request), caller)
             if caller is not None:
-                self._admit(call, caller)
+                admit_nested(call, caller, self._batcher.instances_for(call))
             self._batcher.submit(call)
         except StokerError:
             if call is not None and caller is not None:
-                self._release(call, caller)
+                release_nested(call, caller)
             self.counters.record_failure(0)
             raise
         self._calls.add(call)
@@ -147,34 +147,13 @@ class TensorModel:
     def _end(self, call: Call, succeeded: bool) -> None:
         self._calls.remove(call)
         if call.caller is not None:
-            self._release(call, call.caller)
+            release_nested(call, call.caller)
         if succeeded and call.started_at is not None:
             self.counters.record_success(call.num_rows, call.arrived_at, call.started_at)
         else:
             self.counters.record_failure(time.monotonic() - call.arrived_at)
             self._batcher.withdraw(call)
             call.abandon()
-
-    def _admit(self, call: Call, caller: Caller) -> None:
-        instances = self._batcher.instances_for(call)
-        admit_nested(call, caller, instances)
-        if may_be_deadlocked(instances):
-            self._suspects[call] = self._loop.call_later(self._stuck_timeout, self._unblock, call)
-
-    def _release(self, call: Call, caller: Caller) -> None:
-        release_nested(call, caller)
-        if timer := self._suspects.pop(call, None):
-            timer.cancel()
-
-    def _unblock(self, call: Call) -> None:
-        if call.started_at is None and may_be_deadlocked(self._batcher.instances_for(call)):
-            self._batcher.withdraw(call)
-            message = (
-                f"the call to {self.info.name!r} seems to be in a deadlock: it has waited for "
-                f"{self._stuck_timeout:g} s (--stuck-timeout), and each instance that could run it "
-                "has a call that cannot run either; raise the count in its instance_group"
-            )
-            call.finish(StokerError(message))
 
     def _for_client(self, request: InferRequest, response: InferResponse) -> InferResponse:
         response.version = self.info.version

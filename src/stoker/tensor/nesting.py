@@ -1,8 +1,15 @@
-"""Calls that one model makes to another: how deep they go, and whether they could ever run."""
+"""Calls that one model makes to another: how deep they go, and whether they could ever run.
 
-from collections.abc import Iterable
+A deadlock in which each wait is certain is refused when it forms. Whether anything waits for a
+model's own thread or task cannot be known, so one through those is broken once it has lasted.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterable
+from functools import cache, partial
 from itertools import chain
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stoker.protocol.errors import StokerError
 
@@ -12,23 +19,24 @@ if TYPE_CHECKING:
 MAX_DEPTH = 32  # calls within calls, where an ensemble's step counts as one
 
 Instances = frozenset["Runner"]
+Calls = dict["Call", Instances]  # each with the instances that could run it
+_Waits = dict["Runner", set[Instances]]  # an instance needs one member of each of its sets
 
 
 class Hold:
-    """Keeps an instance from taking a batch until a call of its own has been answered."""
+    """Keeps an instance from running a batch until a call of its own has been answered."""
 
     def __init__(self) -> None:
-        # That call and the ones that it leads to, each with the instances that could run it.
-        self.calls: dict[Call, Instances] = {}
+        self.since = time.monotonic()
+        self.calls: Calls = {}  # that call, and the ones that it surely waits for
 
 
 class Caller(NamedTuple):
     """What waits for a request that comes from a model and not from a client."""
 
     depth: int = 0
-    holds: frozenset[Hold] = frozenset()  # all that may wait for it
-    # Those that surely do. Whether anything waits for a model's own thread cannot be known.
-    sure_holds: frozenset[Hold] = frozenset()
+    holds: frozenset[Hold] = frozenset()
+    outgoing: Calls | None = None  # of the Python instance that calls, perhaps through ensembles
 
 
 def caller_within(parents: Iterable["Call"], is_for_all: bool = True) -> Caller:
@@ -36,10 +44,10 @@ def caller_within(parents: Iterable["Call"], is_for_all: bool = True) -> Caller:
     callers = [_waiting_for(call) for call in parents]
     if not callers:
         return Caller(1)
-    depths, holds, sure_holds = zip(*callers, strict=True)
+    depths, holds, outgoing = zip(*callers, strict=True)
     if is_for_all:
-        return Caller(max(depths) + 1, frozenset.union(*holds), frozenset.union(*sure_holds))
-    return Caller(min(depths) + 1, frozenset.intersection(*holds))
+        return Caller(max(depths) + 1, frozenset.union(*holds), outgoing[0])
+    return Caller(min(depths) + 1)
 
 
 def admit_nested(call: "Call", caller: Caller, instances: Instances) -> None:
@@ -49,21 +57,42 @@ def admit_nested(call: "Call", caller: Caller, instances: Instances) -> None:
         raise StokerError(f"the call to {name!r} is more than {MAX_DEPTH} calls deep")
     for hold in caller.holds:
         hold.calls[call] = instances
-    if instances <= _stuck(instances, is_sure=True):
+    if caller.outgoing is not None:
+        caller.outgoing[call] = instances
+    if instances <= _stuck(_waits(instances, _surely_awaited)):
         raise StokerError(
             f"the call to {name!r} would deadlock: each instance that could run it waits for a "
             "call that cannot run either; raise the count in its instance_group"
         )
 
 
-def may_be_deadlocked(instances: Instances) -> bool:
-    """Whether they would wait forever, if each model waits for the calls of its own threads."""
-    return instances <= _stuck(instances, is_sure=False)
-
-
 def release_nested(call: "Call", caller: Caller) -> None:
     for hold in caller.holds:
         hold.calls.pop(call, None)
+    if caller.outgoing is not None:
+        caller.outgoing.pop(call, None)
+
+
+def break_deadlock(instance: "Runner", seconds: float) -> None:
+    """Fails the calls by which the instance may be waiting for itself, for `seconds` or more."""
+    awaited_by: Callable[[Any], Calls] = cache(
+        partial(_perhaps_awaited, since=time.monotonic() - seconds)
+    )
+    stuck, awaited = _stuck(_waits([instance], awaited_by)), awaited_by(instance)
+    # A call that only queues behind a deadlock runs once that is broken.
+    in_cycle = {
+        able
+        for able in set(awaited.values())
+        if able <= stuck and instance in _waits(able, awaited_by)
+    }
+    for call, able in awaited.items():
+        if able in in_cycle:
+            message = (
+                f"the call to {call.request.model!r} seems to be in a deadlock: it has waited for "
+                f"{seconds:g} s (--stuck-timeout), and each instance that could run it has a call "
+                "that cannot run either; raise the count in its instance_group"
+            )
+            call.finish(StokerError(message))
 
 
 def _waiting_for(call: "Call") -> Caller:
@@ -71,20 +100,54 @@ def _waiting_for(call: "Call") -> Caller:
     return Caller(caller.depth) if call.is_finished else caller
 
 
-def _stuck(instances: Instances, is_sure: bool) -> set["Runner"]:
-    """Of these instances and those that they wait for, the ones that will wait forever."""
-    waits: dict[Runner, set[Instances]] = {}
+def _surely_awaited(instance: "Runner") -> Calls:
+    return {
+        call: able
+        for hold in instance.holds
+        for call, able in hold.calls.items()
+        if call.started_at is None and not call.is_finished
+    }
+
+
+def _perhaps_awaited(instance: "Runner", since: float) -> Calls:
+    """If it has been blocked `since` then, the calls as old that it leads to and cannot begin."""
+    awaited: Calls = {}
+    if min(instance.busy_since, _held_since(instance)) > since:
+        return awaited
+    reached, unvisited = {instance}, [instance]
+    while unvisited:
+        for call, able in unvisited.pop().outgoing.items():
+            if call.is_finished or call.arrived_at > since:
+                continue
+            if call.started_at is None:
+                awaited[call] = able
+            elif (runner := call.runner) is None:
+                continue
+            elif call.started_at > _held_since(runner):  # it waits for a blocked event loop
+                awaited[call] = frozenset([runner])
+            elif runner not in reached:
+                reached.add(runner)
+                unvisited.append(runner)
+    return awaited
+
+
+def _held_since(instance: "Runner") -> float:
+    return next((hold.since for hold in instance.holds), math.inf)
+
+
+def _waits(instances: Iterable["Runner"], awaited_by: Callable[["Runner"], Calls]) -> _Waits:
+    """Of these instances, and of all that they wait for in turn."""
+    waits: _Waits = {}
     unvisited = list(instances)
     while unvisited:
         if (instance := unvisited.pop()) not in waits:
-            waits[instance] = {
-                able
-                for hold in instance.holds
-                for call, able in hold.calls.items()
-                if call.started_at is None and not call.is_finished
-                if not is_sure or (call.caller is not None and hold in call.caller.sure_holds)
-            }
+            waits[instance] = set(awaited_by(instance).values())
             unvisited += chain.from_iterable(waits[instance])
+    return waits
+
+
+def _stuck(waits: _Waits) -> set["Runner"]:
+    """The instances that will wait forever."""
     stuck = set(waits)
     while free := {each for each in stuck if not any(able <= stuck for able in waits[each])}:
         stuck -= free

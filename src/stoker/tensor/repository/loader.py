@@ -124,7 +124,6 @@ class Repository:
                 labels,
                 queue_size=self._queue_size,
                 folder=folder.parent,
-                stuck_timeout=self._worker.stuck_timeout,
             )
         except StokerError:
             await asyncio.gather(*(runner.close() for runner in set(runners)))

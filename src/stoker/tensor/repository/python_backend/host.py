@@ -98,10 +98,10 @@ class Host:
         senders = list(map(InferenceRequest.get_response_sender, requests))
         if is_decoupled:
             self._senders.update((sender._number, sender) for sender in senders)
-        link.current_batch.set(link.Batch(items))
+        link.current_batch.set(batch := link.Batch(items))
         responses = self._model.execute(requests)
         if inspect.iscoroutine(responses):
-            running = asyncio.run_coroutine_threadsafe(responses, self._event_loop())
+            running = asyncio.run_coroutine_threadsafe(batch.run(responses), self._event_loop())
             if is_decoupled:  # such calls overlap
                 running.add_done_callback(lambda done: _report(done.exception(), senders))
                 return Done()
@@ -187,7 +187,6 @@ def main() -> None:
     interrupts, orders = (socket.socket(fileno=int(sys.argv.pop())) for _ in range(2))
     for connection in (orders, interrupts):
         connection.set_inheritable(False)
-    link.track_threads()
     link.server = link.Link(orders, interrupts)
     Host(link.server).serve()
 

@@ -194,14 +194,17 @@ class InferenceRequest:
         return self._sender is not None and self._sender.is_cancelled()
 
     def exec(self, decoupled: bool = False) -> InferenceResponse | ResponseIterator:
-        responses = ResponseIterator(self._send(decoupled, stalls_thread=True))
+        responses = ResponseIterator(self._send(decoupled, link.executing_items()))
         return responses if decoupled else next(responses)
 
     def async_exec(self, decoupled: bool = False) -> "asyncio.Task[Any]":
         """As in Triton, the call begins whether or not it is awaited."""
-        return asyncio.get_running_loop().create_task(self._exec_async(decoupled))
+        loop = asyncio.get_running_loop()
+        return loop.create_task(self._exec_async(decoupled, link.executing_items()))
 
-    async def _exec_async(self, decoupled: bool) -> InferenceResponse | ResponseIterator:
+    async def _exec_async(
+        self, decoupled: bool, parents: list[int]
+    ) -> InferenceResponse | ResponseIterator:
         loop, arrived = asyncio.get_running_loop(), asyncio.Event()
 
         def wake() -> None:
@@ -210,7 +213,7 @@ class InferenceRequest:
 
         batch = link.current_batch.get()
         async with batch.slots_on(loop) if batch else nullcontext():
-            responses = ResponseIterator(self._send(decoupled, stalls_thread=False, on_first=wake))
+            responses = ResponseIterator(self._send(decoupled, parents, wake))
             try:
                 await arrived.wait()
             except asyncio.CancelledError:
@@ -219,21 +222,20 @@ class InferenceRequest:
         return responses if decoupled else next(responses)
 
     def _send(
-        self, decoupled: bool, stalls_thread: bool, on_first: Callable[[], None] | None = None
+        self, decoupled: bool, parents: list[int], on_first: Callable[[], None] | None = None
     ) -> link.Answers:
-        batch, thread = link.originating_batch(), threading.current_thread()
-        is_from_thread = link.current_batch.get() is None
+        """Without `on_first`, the thread is going to wait for the answers."""
+        is_on_loop = threading.current_thread().name == link.LOOP_THREAD
         blocking: messages.Blocking = "no"
-        if stalls_thread and thread.name == link.LOOP_THREAD:
+        if is_on_loop and on_first is None:
             blocking = "call"
-        elif is_from_thread or not link.server.is_decoupled or thread is threading.main_thread():
+        elif parents and not (is_on_loop and link.server.is_decoupled):
             blocking = "batch"
-        parents = batch.numbers if batch else []
 
         def message(number: int) -> messages.Infer:
             item = Item(number, pack(self._arrays), self._outputs, self._parameters, self._id)
             return messages.Infer(
-                item, self._model, self._version, bool(decoupled), parents, is_from_thread, blocking
+                item, self._model, self._version, bool(decoupled), parents, blocking
             )
 
         return link.server.call(message, on_first)

@@ -8,10 +8,9 @@ import socket
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Coroutine, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
-from functools import wraps
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -31,31 +30,35 @@ _GONE = Failure(503, "the server has gone")
 class Batch:
     def __init__(self, items: list[Item]) -> None:
         self.numbers = [item.number for item in items]
+        self._task: asyncio.Task[Any] | None = None
         self._slots: dict[asyncio.AbstractEventLoop, asyncio.Semaphore] = {}
+
+    async def run(self, execution: Coroutine[Any, Any, Any]) -> Any:
+        self._task = asyncio.current_task()
+        try:
+            return await execution
+        finally:
+            self._task = None  # which holds the responses, and this in its context
+
+    def is_executing(self) -> bool:
+        """Whether this code is the batch's `execute`, and no thread or task that it has started."""
+        thread = threading.current_thread()
+        if thread.name == LOOP_THREAD:
+            return self._task is not None and asyncio.current_task() is self._task
+        return thread is threading.main_thread()
 
     def slots_on(self, loop: asyncio.AbstractEventLoop) -> asyncio.Semaphore:
         return self._slots.setdefault(loop, asyncio.Semaphore(_CALLS_AT_ONCE))
 
 
-# Tasks inherit it. A thread that the model starts does not.
+# Tasks inherit it, and keep it while they work for later batches.
 current_batch: ContextVar[Batch | None] = ContextVar("current_batch", default=None)
 
 
-def track_threads() -> None:
-    """Has each new thread note the batch that started it, which Python does not keep."""
-    start = threading.Thread.start
-
-    @wraps(start)
-    def start_tracked(self: Any) -> None:
-        self._stoker_batch = originating_batch()
-        start(self)
-
-    threading.Thread.start = start_tracked  # type: ignore[method-assign]
-
-
-def originating_batch() -> Batch | None:
-    """The batch that runs this code or that started its thread, which may be long over."""
-    return current_batch.get() or getattr(threading.current_thread(), "_stoker_batch", None)
+def executing_items() -> list[int]:
+    """Those of the batch whose `execute` runs this code."""
+    batch = current_batch.get()
+    return batch.numbers if batch and batch.is_executing() else []
 
 
 class Answers:

@@ -104,8 +104,9 @@ class Infer(_Message):
     model: str
     version: str
     is_decoupled: bool
-    parents: list[int]  # the items of the batch that makes it, or that started its thread
-    is_from_thread: bool  # one of the model's own, which may work for any item or for none
+    # The items of the batch whose `execute` makes it. Empty for a thread or a task of the model's
+    # own, which may work for any item or for none.
+    parents: list[int]
     blocking: Blocking
 
 

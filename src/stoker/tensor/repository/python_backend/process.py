@@ -10,7 +10,7 @@ from typing import Any
 
 from stoker.protocol.errors import StokerError, error_of_status
 from stoker.protocol.packets import PacketReader, encode_packet
-from stoker.tensor.call import Call
+from stoker.tensor.call import Call, Runner
 from stoker.tensor.repository.python_backend import messages
 from stoker.tensor.repository.python_backend.link import FINALIZE_SECONDS
 from stoker.tensor.repository.python_backend.services import Services
@@ -32,15 +32,17 @@ class _Interrupts(asyncio.Protocol):
 
 
 class ModelProcess(asyncio.Protocol):
-    def __init__(self, name: str, worker: TensorWorker) -> None:
+    def __init__(self, name: str, worker: TensorWorker, instance: Runner) -> None:
         self._flow = _Interrupts()
-        self.services = Services(worker, self._interrupt, self._flow.has_room)
         self._name = name
         self._loop = asyncio.get_running_loop()
         self._reader = PacketReader[Any](messages.FromModel)
         self._reply: asyncio.Future[messages.Done] | None = None
         self._calls: dict[int, Call] = {}  # by number, until their last response
         self._batch: dict[int, Call] = {}  # the one that is running
+        self.services = Services(
+            worker, instance, self._calls, self._interrupt, self._flow.has_room
+        )
         self.ended: asyncio.Task[StokerError]
 
     async def spawn(self) -> None:
@@ -117,7 +119,7 @@ class ModelProcess(asyncio.Protocol):
             elif isinstance(message, messages.Response):
                 self._deliver(message)
             elif isinstance(message, messages.Infer):
-                self.services.begin_call(message, self._calls | self._batch, self._batch)
+                self.services.begin_call(message, self._batch)
             else:
                 self.services.handle(message)
 
@@ -140,6 +142,7 @@ class ModelProcess(asyncio.Protocol):
         if response.is_final:
             del self._calls[response.number]
             call.finish()
+            self.services.cancel_unwanted()
         elif call.is_finished:
             self.cancel(response.number)
 

@@ -4,6 +4,8 @@ import asyncio
 import itertools
 import json
 import logging
+import math
+import time
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -38,7 +40,7 @@ class PythonRunner(Runner):
         self._keeper: asyncio.Task[None] | None = None
 
     async def start(self, completes_config: bool = False) -> ModelProcess:
-        process = ModelProcess(self._config.name, self._worker)
+        process = ModelProcess(self._config.name, self._worker, self)
         await process.spawn()
         try:
             done = await process.ask(messages.Import(str(self._path), to_json(self._config)))
@@ -48,7 +50,8 @@ class PythonRunner(Runner):
         except BaseException:
             process.kill()
             raise
-        self._process, self.holds = process, process.services.holds
+        self._process = process
+        self.holds, self.outgoing = process.services.holds, process.services.outgoing
         process.ended.add_done_callback(self._count_restart)
         self._outputs = [entry.name for entry in self._config.output]
         self._states = [state.output_name for state in self._config.sequence_batching.state]
@@ -66,8 +69,12 @@ class PythonRunner(Runner):
             inputs = messages.pack(call.inputs)
             items.append(messages.Item(number, inputs, outputs, request.parameters, request.id))
             batch[number] = call
-            call.on_abandon = partial(process.cancel, number)
-        await process.execute(items, batch)
+            call.runner, call.on_abandon = self, partial(process.cancel, number)
+        self.busy_since = time.monotonic()
+        try:
+            await process.execute(items, batch)
+        finally:
+            self.busy_since = math.inf
 
     async def close(self) -> None:
         if self._keeper is not None:

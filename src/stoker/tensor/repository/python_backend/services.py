@@ -9,9 +9,9 @@ from functools import partial
 
 from stoker.protocol.errors import OverloadedError, StokerError, UnsupportedError, http_status
 from stoker.protocol.predictor import InferRequest
-from stoker.tensor.call import Call
+from stoker.tensor.call import Call, Runner
 from stoker.tensor.custom_metrics import Series
-from stoker.tensor.nesting import Caller, Hold, caller_within
+from stoker.tensor.nesting import Caller, Calls, Hold, break_deadlock, caller_within
 from stoker.tensor.repository.python_backend import messages
 from stoker.tensor.repository.python_backend.messages import Failure, Response, pack, unpack
 from stoker.tensor.worker import TensorWorker
@@ -22,22 +22,35 @@ logger = logging.getLogger(__name__)
 MAX_CALLS = 2048
 
 _MAX_ABANDONED = 4096  # items that are remembered, since a model may never answer them
+_CHECKS_PER_TIMEOUT = 4  # for a deadlock, in each --stuck-timeout
 _CANCELLED = Failure(messages.CANCELLED, "the call was cancelled")
 
 
 @dataclass
 class _Nested:
     task: asyncio.Task[Response | None]
-    parents: set[int]  # the items that may still want its answer
+    parents: list[int]  # the items of the batch whose `execute` has made it
 
 
 class Services:
     def __init__(
-        self, worker: TensorWorker, reply: Callable[[Response], None], has_room: asyncio.Event
+        self,
+        worker: TensorWorker,
+        instance: Runner,
+        requests: Mapping[int, Call],
+        reply: Callable[[Response], None],
+        has_room: asyncio.Event,
     ) -> None:
-        """`has_room` is set while the process keeps up with what is sent to it."""
+        """`requests` are the items that are neither answered nor cancelled, as they come and go.
+
+        `has_room` is set while the process keeps up with what is sent to it.
+        """
         self.holds: dict[Hold, messages.Blocking] = {}
+        self.outgoing: Calls = {}
         self._worker = worker
+        self._instance = instance
+        self._requests = requests
+        self._is_watching = False
         self._reply = reply
         self._has_room = has_room
         self._abandoned: dict[int, None] = {}  # items, the oldest first, until they are answered
@@ -62,14 +75,16 @@ class Services:
             del self.holds[hold]
 
     def abandon(self, item: int) -> None:
-        """Cancels the calls that were made only for requests whose callers have left."""
+        """The item's caller has left."""
         self._abandoned[item] = None
         if len(self._abandoned) > _MAX_ABANDONED:
             self.forget(next(iter(self._abandoned)))
-        for nested in self._nested.values():
-            if item in nested.parents:
-                nested.parents.remove(item)
-                if not nested.parents:
+        self.cancel_unwanted()
+
+    def cancel_unwanted(self) -> None:
+        if self._abandoned and not self._requests:
+            for nested in self._nested.values():
+                if self._is_unwanted(nested.parents):
                     nested.task.cancel()
 
     def forget(self, item: int) -> None:
@@ -82,32 +97,44 @@ class Services:
         while self._series:
             self._worker.custom_metrics.release(self._series.popitem()[1])
 
-    def begin_call(
-        self, message: messages.Infer, items: Mapping[int, Call], batch: Mapping[int, Call]
-    ) -> None:
-        """`items` are the requests that the model is working on. `batch` is empty if none runs."""
+    def begin_call(self, message: messages.Infer, batch: Mapping[int, Call]) -> None:
+        """`batch` is the one that is running, or empty."""
         number = message.item.number
         if len(self._nested) >= MAX_CALLS:
             full = OverloadedError(f"the model has its limit of {MAX_CALLS} calls in flight")
             return self._reply(_failed(number, full))
-        named = items if message.is_from_thread else message.parents
-        parents = {each: items[each] for each in named if each in items}
-        wanting = {each for each, call in parents.items() if not call.is_finished}
-        if any(each in self._abandoned for each in message.parents):
-            if not wanting:
-                return self._reply(Response(number, None, {}, _CANCELLED, True))
-        elif wanting.isdisjoint(message.parents):
-            wanting = set()  # it is work in the background, which no client's leaving stops
-        caller, hold = caller_within(parents.values(), not message.is_from_thread), Hold()
-        if message.blocking == "call" or (message.blocking == "batch" and batch):
+        if self._is_unwanted(message.parents):
+            return self._reply(Response(number, None, {}, _CANCELLED, True))
+        items = {**self._requests, **batch}
+        parents = (items[each] for each in message.parents or items if each in items)
+        depth, holds, _ = caller_within(parents, is_for_all=bool(message.parents))
+        hold = Hold()
+        if message.blocking == "call" or (
+            message.blocking == "batch" and message.parents[0] in batch
+        ):
             self.holds[hold] = message.blocking
-            caller = caller._replace(holds=caller.holds | {hold})
-            is_of_batch = not message.is_from_thread and message.parents[0] in batch
-            if message.blocking == "call" or is_of_batch:
-                caller = caller._replace(sure_holds=caller.sure_holds | {hold})
-        task = asyncio.create_task(self._infer(message, caller))
-        self._nested[number] = _Nested(task, wanting)
-        return task.add_done_callback(partial(self._end, number, hold))
+            holds |= {hold}
+        task = asyncio.create_task(self._infer(message, Caller(depth, holds, self.outgoing)))
+        task.add_done_callback(partial(self._end, number, hold))
+        self._nested[number] = _Nested(task, message.parents)
+        return self._watch()
+
+    def _is_unwanted(self, parents: list[int]) -> bool:
+        """Never while a request is open, since `execute` may work for other batches' too."""
+        is_left = bool(parents) and all(each in self._abandoned for each in parents)
+        return is_left and not self._requests
+
+    def _watch(self) -> None:
+        """Looks for a deadlock from time to time, for as long as there are calls."""
+        if self._nested and not self._is_watching:
+            self._is_watching = True
+            pause = self._worker.stuck_timeout / _CHECKS_PER_TIMEOUT
+            asyncio.get_running_loop().call_later(pause, self._check)
+
+    def _check(self) -> None:
+        self._is_watching = False
+        self._watch()
+        break_deadlock(self._instance, self._worker.stuck_timeout)
 
     async def _infer(self, message: messages.Infer, caller: Caller) -> Response | None:
         """Returns the last response, so that it is sent only once the instance is free again."""
