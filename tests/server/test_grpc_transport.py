@@ -4,6 +4,7 @@ import asyncio
 import socket
 import struct
 import threading
+import tracemalloc
 import zlib
 
 import grpc
@@ -17,6 +18,7 @@ import stoker
 from stoker.protocol.predictor import InferRequest
 from stoker.server.grpc_connection import GrpcConnection
 from stoker.server.grpc_server import KSERVE_SERVICE
+from stoker.server.grpc_slicer import BLOCKS_PER_SLICE, Slicer
 from stoker.tensor.kserve.grpc_messages import parse_response, write_request
 from stoker.tensor.kserve.protos import service_pb
 
@@ -135,7 +137,7 @@ def test_a_bad_call_gets_its_cause(server, path, data, headers, code, cause):
 
 
 @pytest.mark.parametrize(
-    ("count", "size", "code"), [(1100, 1, b"0"), (3000, 1, b"8"), (20, 40_000, b"8")]
+    ("count", "size", "code"), [(1100, 1, b"0"), (3000, 1, b"8"), (3, 40_000, b"8")]
 )
 def test_large_headers_harm_no_other_call(server, count, size, code):
     h2 = ngh2.Connection(ngh2.Role.CLIENT, ngh2.Configuration(max_send_header_block_length=2**21))
@@ -148,6 +150,48 @@ def test_large_headers_harm_no_other_call(server, count, size, code):
             kind = ngh2.TrailersReceived if expected == b"0" else ngh2.ResponseReceived
             event, _ = next_event(h2, connection, kind)
             assert (event.stream_id, dict(event.headers)[b"grpc-status"]) == (stream, expected)
+
+
+def test_repeated_headers_take_little_memory(server):
+    h2 = ngh2.Connection(
+        ngh2.Role.CLIENT,
+        ngh2.Configuration(max_send_header_block_length=2**18, peer_max_concurrent_streams=500),
+    )
+    h2.initiate_connection()
+    headers = [(b":method", b"POST"), (b":scheme", b"http"), (b":authority", b"x")]
+    headers += [(b":path", LIVE.encode()), *[(b"h", b"a" * 2500)] * 50]
+    for _ in range(400):  # 50 MB in all
+        h2.send_request(headers)
+    wire = h2.data_to_send()
+    assert len(wire) < 50_000
+    h2.ping()
+    tracemalloc.start()
+    try:
+        with connect(server) as connection:
+            connection.sendall(wire)
+            next_event(h2, connection, ngh2.PingAcknowledged)
+        assert tracemalloc.get_traced_memory()[1] < 10e6
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 7, 100])
+def test_slices_follow_the_frames_wherever_a_read_ends(size):
+    h2, slicer = ngh2.Connection(ngh2.Role.CLIENT), Slicer()
+    h2.initiate_connection()
+
+    def calls(count):
+        for _ in range(count):
+            h2.send_data(open_call(h2, LIVE), framed(b"\1" * 50), end_stream=True)
+        return h2.data_to_send()
+
+    wire = calls(3)
+    slices = [each for n in range(0, len(wire), size) for each in slicer.cut(wire[n : n + size])]
+    assert b"".join(slices) == wire
+    few = calls(BLOCKS_PER_SLICE)
+    assert slicer.cut(few)[0] is few
+    full, rest = calls(BLOCKS_PER_SLICE), calls(1)
+    assert slicer.cut(full + rest) == [full, rest]
 
 
 def test_the_server_keeps_a_deadline_that_the_client_does_not(server):

@@ -12,7 +12,8 @@ from typing import Any
 
 import ngh2
 
-from stoker.server.grpc_call import FIELD_OVERHEAD, GrpcCall
+from stoker.server.grpc_call import FIELD_OVERHEAD, MAX_HEADER_BYTES, GrpcCall
+from stoker.server.grpc_slicer import Slicer
 
 _WRITE_BYTES = 2**18
 _CONNECTION_WINDOW = 2**28  # bytes; far more than a stream's, so a stalled one holds up no other
@@ -22,8 +23,8 @@ _SETTINGS: dict[int, int] = {
     ngh2.Setting.MAX_FRAME_SIZE: 2**18,
     ngh2.Setting.NO_RFC7540_PRIORITIES: 1,  # or nghttp2 ignores the priority that a call sets
 }
-# Past this, ngh2 can only close the connection. It is far above the limit that refuses one call.
-_FATAL_HEADER_BYTES = 2**20
+# Past this, ngh2 can only close the connection. Up to it, one call is refused.
+_FATAL_HEADER_BYTES = 2 * MAX_HEADER_BYTES
 # A gateway sends all of its traffic over a few connections, and ends many of its calls by a reset.
 _CONFIGURATION = ngh2.Configuration(
     auto_window_update=False,
@@ -31,7 +32,7 @@ _CONFIGURATION = ngh2.Configuration(
     glitch_rate_limit=(2**16, 2**14),
     max_inbound_header_list_size=_FATAL_HEADER_BYTES,
     max_inbound_header_count=_FATAL_HEADER_BYTES // FIELD_OVERHEAD,
-    max_continuations=_FATAL_HEADER_BYTES // 2**14,  # in frames of the default size
+    max_continuations=_FATAL_HEADER_BYTES // 2**11,  # in frames of an eighth of the default size
 )
 
 
@@ -49,6 +50,7 @@ class GrpcConnection(asyncio.Protocol):
         self.calls: dict[int, GrpcCall] = {}  # by stream, until that closes
         self._begin = begin
         self._others = others
+        self._slicer = Slicer()
         self._context = Context()  # so that no call inherits another's request id
         self._unwanted: set[int] = set()  # streams that are answered, but still open to the client
         self._flushed: asyncio.Event | None = None
@@ -72,14 +74,15 @@ class GrpcConnection(asyncio.Protocol):
         self._end_calls()
 
     def data_received(self, data: bytes) -> None:
-        if self._is_closed:
-            return
-        try:
-            self.h2.receive_data(data)
-        except ngh2.NGH2Error:  # it is no HTTP/2, or is past one of nghttp2's limits
-            self.close()
-            return
-        self._handle_events()
+        for piece in self._slicer.cut(data):
+            if self._is_closed:
+                return
+            try:
+                self.h2.receive_data(piece)
+            except ngh2.NGH2Error:  # it is no HTTP/2, or is past one of nghttp2's limits
+                self.close()
+                return
+            self._handle_events()
         if not self._is_closed and self.h2.want_write:
             self.flush_soon()
 
