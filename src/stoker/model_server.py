@@ -3,8 +3,8 @@
 import atexit
 import logging
 import os
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Self
 
 from stoker.config.server import ServerConfig
@@ -17,6 +17,18 @@ from stoker.utils.logs import set_up_logging
 from stoker.utils.signals import until_signalled
 
 logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def _naming_port_arguments() -> Iterator[None]:
+    """The error for a busy port advises a flag, which this caller does not have."""
+    try:
+        yield
+    except StokerError as error:
+        error.args = (
+            str(error).replace(" --port", " port=").replace(" --grpc-port", " grpc_port="),
+        )
+        raise
 
 
 class ModelServer:
@@ -93,7 +105,8 @@ class ModelServer:
         server.add_tensor_worker(worker)
         server.app.include_router(status_route(None, worker))
         with ExitStack() as stack:
-            self._http = http = stack.enter_context(server.listen())
+            with _naming_port_arguments():
+                self._http = http = stack.enter_context(server.listen())
             http.run(self._install(worker))
             stack.enter_context(joined(self._config, http.url))
             self._running = stack.pop_all()

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import itertools
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -227,3 +228,12 @@ def test_instances_run_at_once():
     barrier = threading.Barrier(2, timeout=PATIENCE)
     with serving(lambda x: [barrier.wait()], instances=2) as server, ThreadPoolExecutor() as pool:
         assert {each["y"].item() for each in pool.map(run, [server] * 2)} == {0, 1}
+
+
+@pytest.mark.parametrize("argument", ["port", "grpc_port"])
+def test_a_busy_port_is_blamed_on_its_argument(argument):
+    stoker.register_model("unheard", lambda x: x, **X_TO_Y)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        ports = {"port": 0, argument: taken.getsockname()[1]}
+        with pytest.raises(stoker.StokerError, match=f"choose another with {argument}=$"):
+            stoker.ModelServer("unheard", **ports).start()
