@@ -275,6 +275,25 @@ def test_refused_uploads_give_their_room_back(server, monkeypatch):
         assert channel.unary_unary(INFER)(request(floats(1)), PATIENCE)
 
 
+def test_an_upload_that_is_refused_within_a_frame_gives_its_room_back(server, monkeypatch):
+    monkeypatch.setattr("stoker.server.grpc_connection._CONNECTION_WINDOW", 2**16)
+    h2 = ngh2.Connection(ngh2.Role.CLIENT)
+    h2.initiate_connection()
+    with connect(server) as connection:
+        next_event(h2, connection, ngh2.SettingsReceived)
+        for _ in range(3):  # past half of the window, where the server renews it
+            h2.send_data(open_call(h2, "/no/such"), framed(bytes(16_000)))
+            wire = h2.data_to_send()
+            connection.sendall(wire[:-1])
+            _, events = next_event(h2, connection, ngh2.ResponseReceived)
+            connection.sendall(wire[-1:])
+            if not any(isinstance(each, ngh2.StreamClosed) for each in events):
+                next_event(h2, connection, ngh2.StreamClosed)
+        h2.ping()
+        next_event(h2, connection, ngh2.PingAcknowledged)
+    assert h2.remote_window_size > 2**15
+
+
 def test_requests_of_one_length_are_not_confused(server):
     def outputs(payload):
         return parse_response(channel.unary_unary(INFER)(payload, PATIENCE)).outputs["y"].tolist()

@@ -83,7 +83,7 @@ class GrpcConnection(asyncio.Protocol):
                 self.close()
                 return
             self._handle_events()
-        if not self._is_closed and self.h2.want_write:
+        if not self._is_closed and (self.h2.want_write or self._unwanted):
             self.flush_soon()
 
     def pause_writing(self) -> None:
@@ -159,6 +159,10 @@ class GrpcConnection(asyncio.Protocol):
 
     def _reset_unwanted(self) -> bool:
         """Tells the client to stop sending where the status has left. False if there is none."""
+        # ngh2 drops the part of a frame that it has when the stream closes, and never gives that
+        # room back to the connection. So a reset must leave at once, and between frames.
+        if self._is_paused or self._slicer.is_within_frame:
+            return False
         self._unwanted &= self.calls.keys()
         done = {each for each in self._unwanted if self._has_sent_status(each)}
         for stream_id in done:

@@ -19,6 +19,11 @@ class Slicer:
         self._kept = b""  # the start of a frame, too short to show its length and type
         self._next_frame = _PREFACE_BYTES  # its offset in what comes next, with `_kept` before that
 
+    @property
+    def is_within_frame(self) -> bool:
+        """Whether the slices so far end in the middle of one."""
+        return self._next_frame > 0
+
     def cut(self, data: bytes) -> list[bytes]:
         """Takes the connection's reads in order."""
         data = self._kept + data
