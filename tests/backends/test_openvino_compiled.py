@@ -79,10 +79,12 @@ def test_nor_does_an_encoder(tmp_path, compilations):
 
 def test_nor_a_tower(tmp_path, compilations):
     folder, content = save_vision_checkpoint(tmp_path / "m", "idefics3"), [random_picture(24, 24)]
-    first = logits_of_a_chat(folder, content, 1, backend="openvino", threads=1)[2]
+    # In float32: with fewer bits, the logits vary from run to run, imported or not.
+    options = {"backend": "openvino", "threads": 1, "kv_cache_dtype": "f16"}
+    first = logits_of_a_chat(folder, content, 1, **options)[2]
     assert len(compilations) > 2
     compilations.clear()
-    second = logits_of_a_chat(folder, content, 1, backend="openvino", threads=1)[2]
+    second = logits_of_a_chat(folder, content, 1, **options)[2]
     assert np.array_equal(first, second) and not compilations
 
 
