@@ -25,9 +25,10 @@ def draw_line(panel, program, speeds, divergences):
     above = [max(speeds[name]) - median for name, median in zip(names, medians, strict=True)]
     places = [divergences[name] for name in names]
     panel.errorbar(places, medians, [below, above], marker="o", color=colour, label=label)
-    for name, *point in zip(names, places, medians, strict=True):
+    for name, place in zip(names, places, strict=True):
         weights = name.partition("-")[2]
-        text, lift = (weights.upper(), -15) if program == "llama" else (weights, 9)
+        text, lift = (weights.upper(), -13) if program == "llama" else (weights, 6)
+        point = place, (min if lift < 0 else max)(speeds[name])
         panel.annotate(
             text, point, (0, lift), textcoords="offset points", ha="center", color=colour
         )
