@@ -2,12 +2,13 @@
 
 import asyncio
 import json
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
 from google.protobuf import text_format
 from support.model_calls import (
+    ASYNC,
     BLOCKING,
     CALLER,
     CONSUMING,
@@ -185,6 +186,7 @@ def impatient(tmp_path_factory):
     write_python(root, "plain", text, CALLER + PLAIN)
     write_python(root, "other", text, CALLER + PLAIN)
     write_python(root, "threaded", text + DECOUPLED, CALLER + THREADED)
+    write_python(root, "async", text + DECOUPLED, CALLER + ASYNC)
     write_python(root, "blocking", text + DECOUPLED, CALLER + BLOCKING)
     ordered = text + "max_batch_size: 1 dynamic_batching { preserve_ordering: true }"
     write_python(root, "ordered", ordered, ORDERED, instances=2)
@@ -233,6 +235,20 @@ def test_a_call_that_queues_behind_a_deadlock_is_served(impatient, tmp_path):
         finally:
             (tmp_path / "go").touch()
     assert DEADLOCK in guilty.result()[1] and innocent.result() == [SHOWN]
+
+
+def test_a_call_that_queues_behind_a_slow_one_through_its_own_model_is_served(impatient, tmp_path):
+    slow = call("async", call("other", wait_for(tmp_path / "go")), decoupled=True)
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(run_plan, impatient, "plain", slow)
+        try:
+            wait_until((tmp_path / "waiting").exists)
+            second = pool.submit(run_plan, impatient, "async", call("plain", SHOW))
+            wait_for_queue(impatient, "plain", 1)
+            wait([second], 0.6)  # well past the stuck timeout
+        finally:
+            (tmp_path / "go").touch()
+    assert second.result() == [SHOWN] and DEADLOCK not in json.dumps(first.result())
 
 
 def test_a_model_that_preserves_ordering_can_call_itself(impatient):

@@ -37,6 +37,9 @@ class Caller(NamedTuple):
     depth: int = 0
     holds: frozenset[Hold] = frozenset()
     outgoing: Calls | None = None  # of the Python instance that calls, perhaps through ensembles
+    parents: frozenset["Call"] = (
+        frozenset()
+    )  # that instance's; none for a thread or task of its own
 
 
 def caller_within(parents: Iterable["Call"], is_for_all: bool = True) -> Caller:
@@ -44,9 +47,9 @@ def caller_within(parents: Iterable["Call"], is_for_all: bool = True) -> Caller:
     callers = [_waiting_for(call) for call in parents]
     if not callers:
         return Caller(1)
-    depths, holds, outgoing = zip(*callers, strict=True)
+    depths, holds, outgoing, origins = zip(*callers, strict=True)
     if is_for_all:
-        return Caller(max(depths) + 1, frozenset.union(*holds), outgoing[0])
+        return Caller(max(depths) + 1, frozenset.union(*holds), outgoing[0], origins[0])
     return Caller(min(depths) + 1)
 
 
@@ -114,9 +117,10 @@ def _perhaps_awaited(instance: "Runner", since: float) -> Calls:
     awaited: Calls = {}
     if min(instance.busy_since, _held_since(instance)) > since:
         return awaited
-    reached, unvisited = {instance}, [instance]
+    reached: set[Call] = set()
+    unvisited = [instance.outgoing]
     while unvisited:
-        for call, able in unvisited.pop().outgoing.items():
+        for call, able in unvisited.pop().items():
             if call.is_finished or call.arrived_at > since:
                 continue
             if call.started_at is None:
@@ -125,10 +129,20 @@ def _perhaps_awaited(instance: "Runner", since: float) -> Calls:
                 continue
             elif call.started_at > _held_since(runner):  # it waits for a blocked event loop
                 awaited[call] = frozenset([runner])
-            elif runner not in reached:
-                reached.add(runner)
-                unvisited.append(runner)
+            elif call not in reached:
+                reached.add(call)
+                unvisited.append(_perhaps_needed_by(call, runner))
     return awaited
+
+
+def _perhaps_needed_by(started: "Call", runner: "Runner") -> Calls:
+    """The runner's calls, less those that are known to be for other requests and block nothing."""
+    return {
+        call: able
+        for call, able in runner.outgoing.items()
+        if (by := call.caller or Caller())
+        and (not by.parents or started in by.parents or not by.holds.isdisjoint(runner.holds))
+    }
 
 
 def _held_since(instance: "Runner") -> float:

@@ -106,15 +106,16 @@ class Services:
         if self._is_unwanted(message.parents):
             return self._reply(Response(number, None, {}, _CANCELLED, True))
         items = {**self._requests, **batch}
-        parents = (items[each] for each in message.parents or items if each in items)
-        depth, holds, _ = caller_within(parents, is_for_all=bool(message.parents))
+        parents = [items[each] for each in message.parents or items if each in items]
+        depth, holds, *_ = caller_within(parents, is_for_all=bool(message.parents))
         hold = Hold()
         if message.blocking == "call" or (
             message.blocking == "batch" and message.parents[0] in batch
         ):
             self.holds[hold] = message.blocking
             holds |= {hold}
-        task = asyncio.create_task(self._infer(message, Caller(depth, holds, self.outgoing)))
+        caller = Caller(depth, holds, self.outgoing, frozenset(parents if message.parents else ()))
+        task = asyncio.create_task(self._infer(message, caller))
         task.add_done_callback(partial(self._end, number, hold))
         self._nested[number] = _Nested(task, message.parents)
         return self._watch()
