@@ -43,7 +43,10 @@ def host(request, files):
     flags += {
         "vllm": ["--seed", SEED],
         # The adapters change up_proj, which SGLang counts as one module with gate_proj.
-        "sglang": ["--random-seed", SEED, "--lora-target-modules", "gate_proj", "o_proj"],
+        "sglang": [
+            *("--random-seed", SEED, "--lora-target-modules", "gate_proj", "o_proj"),
+            *("--enable-eplb", "--enable-paged-experts"),  # these must do nothing
+        ],
     }[kind]
     variables = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": 1}
     with started(kind, files.model, *cramped_flags(kind), *flags, **variables) as host:

@@ -54,20 +54,20 @@ _UNSUPPORTED = (
     *("decrypted_config_file", "training_free_loop"),
     *("enable_return_aux_hidden_states", "enable_return_indexer_topk", "encoder_only"),
 )
-# These change no answer. Each has the values, beside the false ones, that mean it is not in use.
-_UNUSED: dict[str, tuple[object, ...]] = {
-    "debug_tensor_dump_output_folder": (),
-    "device_lora_eviction_policy": ("lru",),
-    "enable_eplb": (),
-    "enable_mfu_metrics": (),  # it counts the one small layer that SGLang is told of
-    "enable_paged_experts": (),
-    "expert_distribution_recorder_mode": (),
-    "forward_hooks": (),
-    "kt_weight_path": (),
-    "kv_canary": ("none",),
-    "msprobe_dump_config": (),
-    "offload_group_size": (-1,),
-    "weight_cache_mode": ("off",),
+# These change no answer, so they are put back to their defaults with a warning.
+_UNUSED: dict[str, object] = {
+    "debug_tensor_dump_output_folder": None,
+    "device_lora_eviction_policy": "lru",
+    "enable_eplb": False,
+    "enable_mfu_metrics": False,  # it would count the one small layer that SGLang is told of
+    "enable_paged_experts": False,
+    "expert_distribution_recorder_mode": None,
+    "forward_hooks": None,
+    "kt_weight_path": None,
+    "kv_canary": "none",
+    "msprobe_dump_config": None,
+    "offload_group_size": -1,
+    "weight_cache_mode": "off",
 }
 _INSTEAD = {
     "download_dir": " (set HF_HOME)",
@@ -81,9 +81,14 @@ _INSTEAD = {
 _REUSING = ("radix_cache_backend", "enable_session_radix_cache", "enable_streaming_session")
 
 
+def _clear_unused(args: Any) -> None:
+    given = [name for name, default in _UNUSED.items() if getattr(args, name, default) != default]
+    warn_of_unused(dict.fromkeys(map(_flag, given), True))
+    for name in given:
+        setattr(args, name, _UNUSED[name])
+
+
 def _refuse_unsupported(args: Any) -> None:
-    given = {name: value for name in _UNUSED if (value := getattr(args, name, None))}
-    warn_of_unused({_flag(name): value not in _UNUSED[name] for name, value in given.items()})
     used = {name: getattr(args, name, None) for name in _UNSUPPORTED}
     used |= {name: getattr(args, name, fine[0]) not in fine for name, fine in _ALLOWED.items()}
     refuse({_flag(name): used[name] for name in used})
@@ -112,6 +117,7 @@ def choose_options(args: Any) -> None:
     """`args` is what the user asked for, before SGLang has filled anything in."""
     refuse_other_models(args.model_path, args.revision)
     _replace_gguf(args)
+    _clear_unused(args)
     _refuse_unsupported(args)
     args.device = "cpu"  # where SGLang's own tensors are, whatever runs the model
     args.attention_backend = "torch_native"  # never called, but it needs no kernels
