@@ -36,7 +36,9 @@ def router_on(host, workers, *flags):
 
 @pytest.fixture(scope="module")
 def pair(hosts, tiny_llama):
-    with started(*(worker_on(host, tiny_llama) for host in hosts.hosts[:2])) as workers:
+    # Room for all tests' prompts: those that were reused would outstay newly inherited ones.
+    roomy = "--kv-cache-tokens", 32768
+    with started(*(worker_on(host, tiny_llama, *roomy) for host in hosts.hosts[:2])) as workers:
         yield workers
 
 
