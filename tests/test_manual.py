@@ -50,7 +50,8 @@ def test_the_readme_lists_every_page():
 def test_the_source_paths_that_a_page_names_exist(name):
     paths = re.findall(r"`([\w/]+(?:\.py|\.h|/))`", prose(ROOT / "docs" / name))
     folders = [ROOT, ROOT / "src/stoker"]
-    folders += [folders[1] / each for each in ("models", "plugins", "backends/native")]
+    packages = "models", "plugins", "backends/native", "backends/openvino"
+    folders += [folders[1] / each for each in packages]
     assert paths
     assert [path for path in paths if not any((each / path).exists() for each in folders)] == []
 
