@@ -28,6 +28,7 @@ RUNS = {
     "images.py seeing --no-llama --rounds 1": "| Stoker |",
     "index.py --entries 5000": "on two tiers",
     "input_limits.py --only depth": "| depth |",
+    "instruction_sets.py toy --tokens 1 40 --rounds 1": "| 40 | ",
     "neighbours.py wordy --only choices --seconds 4": "choices",
     "plugins.py toy --contenders stoker --workloads single-stream --rounds 1": "| `stoker serve` |",
     "random_checkpoint.py toy random": "",
