@@ -50,6 +50,8 @@ static inline void _tile_loadd(int tile, const void *base, size_t stride) {
                model_tiles[tile].row_bytes);
 }
 
+#define _tile_stream_loadd _tile_loadd /* they differ only in what the caches keep */
+
 static inline void _tile_stored(int tile, void *base, size_t stride) {
     model_use(tile);
     for (int row = 0; row < model_tiles[tile].rows; row++)
@@ -57,8 +59,8 @@ static inline void _tile_stored(int tile, void *base, size_t stride) {
                model_tiles[tile].row_bytes);
 }
 
-/* sums[m][n] += left[m][4k + i], signed, times right[k][4n + i], unsigned. */
-static inline void _tile_dpbsud(int sums, int left, int right) {
+/* sums[m][n] += left[m][4k + i] times right[k][4n + i], both signed. */
+static inline void _tile_dpbssd(int sums, int left, int right) {
     model_use(sums), model_use(left), model_use(right);
     model_require(sums != left && sums != right && left != right);
     model_require(model_tiles[sums].rows == model_tiles[left].rows &&
@@ -70,7 +72,7 @@ static inline void _tile_dpbsud(int sums, int left, int right) {
             memcpy(&sum, model_tiles[sums].data[m] + 4 * n, 4);
             for (int at = 0; at < model_tiles[left].row_bytes; at++)
                 sum += (int8_t)model_tiles[left].data[m][at] *
-                       model_tiles[right].data[at / 4][4 * n + at % 4];
+                       (int8_t)model_tiles[right].data[at / 4][4 * n + at % 4];
             memcpy(model_tiles[sums].data[m] + 4 * n, &sum, 4);
         }
 }

@@ -1,4 +1,8 @@
-/* Products of many rows on Intel's AMX: Sapphire Rapids and later. All else is AVX-512 VNNI's. */
+/* Products of many rows on Intel's AMX: Sapphire Rapids and later. All else is AVX-512 VNNI's.
+ *
+ * Each group has its own scales, so its sums must leave the tiles, and scaling them takes longer
+ * than multiplying. To keep that short, codes are made signed once for all rows, which spares each
+ * sum its offset, and a row's totals stay in registers for a stretch of groups. */
 #include "kernels.h"
 
 #if defined(HAVE_AMX_KERNELS)
@@ -13,9 +17,10 @@ BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512vl,avx512dq,avx512vnni,amx-tile,am
 #include "../kernels/tiles.h"
 
 enum {
-    AMX_ROWS = 16,       /* of an AMX tile, each of 64 bytes */
-    LEAST_AMX_ROWS = 12, /* with fewer, most of a tile's work is wasted */
-    SUM_SLOTS = 4
+    AMX_ROWS = 16,      /* of an AMX tile, each of 64 bytes */
+    LEAST_AMX_ROWS = 8, /* with fewer, VNNI is as fast */
+    STRETCH_GROUPS = 4, /* with more, their weights and sums crowd the L1 cache */
+    RUNS = GROUP_LINES / RUN
 };
 _Static_assert(AMX_ROWS - 1 <= SPARE_ROWS, "a tile of inputs may go past the last row");
 
@@ -32,101 +37,142 @@ _Static_assert(sizeof TILE_CONFIG == 64, "as the instruction reads it");
 /* GCC's intrinsics do not say which memory they read. */
 #define MEMORY_BARRIER() __asm__ volatile("" ::: "memory")
 
-/* Sixteen rows times one group. Each takes three turns: it is multiplied, its sums are stored, and
- * they are scaled. The turns of three of them overlap, so that none waits for its own result. */
+/* One group of a panel, as an AMX tile of signed codes for each half. */
 typedef struct {
-    const uint8_t *tile;      /* as it is stored; NULL for none */
-    const GroupScale *scales; /* from its first row */
-    float *totals;
-    int rows;
-} Piece;
+    _Alignas(64) vb codes[PANEL_VECS][GROUP_LINES];
+    vf scales[PANEL_VECS];
+} Weights;
 
+/* AMX_ROWS rows' products with one `Weights`. */
 typedef struct {
-    _Alignas(64) int32_t rows[AMX_ROWS][PANEL];
+    _Alignas(64) vi halves[PANEL_VECS][AMX_ROWS];
 } Sums;
 
-/* A register's number must be a literal. */
-#define MULTIPLY_INTO(left, right, inputs, codes) \
-    do {                                          \
-        _tile_loadd(inputs, codes, GROUP);        \
-        _tile_zero(left);                         \
-        _tile_zero(right);                        \
-        _tile_dpbsud(left, inputs, 6);            \
-        _tile_dpbsud(right, inputs, 7);           \
-    } while (0)
+/* The next stretch's weights, which are fetched a little in each turn of every loop: memory that
+ * idles through one phase holds up the next. Its halves are two streams, which a core reads faster
+ * than one. */
+typedef struct {
+    uintptr_t due, fetched; /* addresses in the first half */
+    size_t turn_bytes, half_bytes;
+} Fetch;
 
-INLINE void multiply_piece(unsigned turn, const int8_t *codes) {
-    if (turn % 2)
-        MULTIPLY_INTO(2, 3, 5, codes);
-    else
-        MULTIPLY_INTO(0, 1, 4, codes);
-}
-
-INLINE void store_piece(unsigned turn, Sums *sums) {
-    if (turn % 2) {
-        _tile_stored(2, sums->rows[0], sizeof sums->rows[0]);
-        _tile_stored(3, sums->rows[0] + LANES, sizeof sums->rows[0]);
-    } else {
-        _tile_stored(0, sums->rows[0], sizeof sums->rows[0]);
-        _tile_stored(1, sums->rows[0] + LANES, sizeof sums->rows[0]);
+INLINE void fetch_turn(Fetch *fetch) {
+    for (fetch->due += fetch->turn_bytes; fetch->fetched < fetch->due; fetch->fetched += 64) {
+        prefetch_bytes((const void *)fetch->fetched, 0, 1);
+        prefetch_bytes((const void *)fetch->fetched, fetch->half_bytes, 1);
     }
 }
 
-INLINE void scale_piece(Piece piece, const Sums *sums) {
-    vf weight_scales[] = {tile_scales(piece.tile, 0), tile_scales(piece.tile, 1)};
-    UNROLL_BY(4)
-    for (int row = 0; row < piece.rows; row++)
-        UNROLLED_FOR (int v = 0; v < PANEL_VECS; v++) {
-            GroupScale input = piece.scales[row];
-            vi sum = (vi)((vu)load_i(sums->rows[row] + v * LANES) + (uint32_t)input.offset);
-            float *at = piece.totals + row * PANEL + v * LANES;
-            store_f(at, vfma(to_float(sum), weight_scales[v] * input.scale, load_f(at)));
-        }
+/* For as many bytes as these `groups` from `tiles` take, a whole stretch further on. */
+INLINE Fetch plan_fetch(const uint8_t *tiles, int bits, int groups, int rows) {
+    uintptr_t first = (uintptr_t)tiles + STRETCH_GROUPS * tile_bytes(bits);
+    int half_bytes = groups * (int)tile_bytes(bits) / 2;
+    int turns = groups * (PANEL_VECS * RUNS + ceil_div(rows, AMX_ROWS)) + rows;
+    return (Fetch){first, first & ~(uintptr_t)63, ceil_div(half_bytes, turns), half_bytes};
 }
 
-typedef struct {
-    Sums sums[SUM_SLOTS];
-    Piece multiplied, stored;
-    unsigned turn;
-} Pipeline;
+INLINE void expand_signed(int bits, const uint8_t *tile, Weights *out, Fetch *fetch) {
+    for (int vec = 0; vec < PANEL_VECS; vec++) {
+        out->scales[vec] = tile_scales(tile, vec);
+        for (int run = 0; run < RUNS; run++) {
+            vb lines[RUN];
+            fetch_turn(fetch);
+            expand_run(bits, stored_run(tile, bits, run, vec), false, lines);
+            UNROLLED_FOR (int i = 0; i < RUN; i++)
+                out->codes[vec][run * RUN + i] = lines[i] - (uint8_t)(1 << (bits - 1));
+        }
+    }
+}
 
-/* Moves the two earlier pieces on, once `next` is being multiplied. */
-INLINE void take_turn(Pipeline *p, Piece next) {
-    if (p->multiplied.tile) store_piece(p->turn - 1, &p->sums[(p->turn - 1) % SUM_SLOTS]);
+/* Macros, since a register's number must be a literal. Inputs are read once for each panel, so they
+ * are streamed past the L1 cache. */
+#define MULTIPLY_INTO(left, right, inputs, x, weights)   \
+    do {                                                 \
+        _tile_stream_loadd(inputs, x, GROUP);            \
+        _tile_loadd(6, (weights)->codes[0], sizeof(vb)); \
+        _tile_zero(left);                                \
+        _tile_dpbssd(left, inputs, 6);                   \
+        _tile_loadd(7, (weights)->codes[1], sizeof(vb)); \
+        _tile_zero(right);                               \
+        _tile_dpbssd(right, inputs, 7);                  \
+    } while (0)
+
+#define STORE_FROM(left, right, sums)                       \
+    do {                                                    \
+        _tile_stored(left, (sums)->halves[0], sizeof(vi));  \
+        _tile_stored(right, (sums)->halves[1], sizeof(vi)); \
+    } while (0)
+
+/* Each group is stored after the next one has begun, so that none waits for its own result. */
+INLINE void multiply_groups(int groups, const Weights *weights, const int8_t *codes, size_t stride,
+                            Sums *sums, Fetch *fetch) {
     MEMORY_BARRIER();
-    if (p->stored.tile) scale_piece(p->stored, &p->sums[(p->turn - 2) % SUM_SLOTS]);
-    p->stored = p->multiplied, p->multiplied = next, p->turn++;
+    UNROLLED_FOR (int group = 0; group <= groups; group++) {
+        if (group < groups) {
+            const int8_t *x = codes + group * stride * GROUP;
+            if (group % 2)
+                MULTIPLY_INTO(2, 3, 5, x, &weights[group]);
+            else
+                MULTIPLY_INTO(0, 1, 4, x, &weights[group]);
+            fetch_turn(fetch);
+        }
+        if (group % 2)
+            STORE_FROM(0, 1, &sums[group - 1]);
+        else if (group)
+            STORE_FROM(2, 3, &sums[group - 1]);
+    }
+    MEMORY_BARRIER();
+}
+
+INLINE void scale_sums(int groups, const Weights *weights, const GroupScale *scales, size_t stride,
+                       const Sums *sums, int rows, float *totals, Fetch *fetch) {
+    vf weight_scales[STRETCH_GROUPS][PANEL_VECS]; /* a copy, which stays in registers */
+    UNROLLED_FOR (int group = 0; group < groups; group++)
+        UNROLLED_FOR (int v = 0; v < PANEL_VECS; v++)
+            weight_scales[group][v] = weights[group].scales[v];
+    UNROLL_BY(1)
+    for (int row = 0; row < rows; row++, totals += PANEL) {
+        fetch_turn(fetch);
+        vf total[] = {load_f(totals), load_f(totals + LANES)};
+        UNROLLED_FOR (int group = 0; group < groups; group++)
+            UNROLLED_FOR (int v = 0; v < PANEL_VECS; v++) {
+                vf scale = weight_scales[group][v] * scales[group * stride + row].scale;
+                total[v] = vfma(to_float(sums[group].halves[v][row]), scale, total[v]);
+            }
+        UNROLLED_FOR (int v = 0; v < PANEL_VECS; v++) store_f(totals + v * LANES, total[v]);
+    }
+}
+
+/* `x` starts at the stretch's first group and row. `out` is given with a panel's last stretch. */
+INLINE void multiply_stretch(int groups, const Weights *weights, Codes x, int rows, float *totals,
+                             Destination out, Fetch *fetch) {
+    Sums sums[STRETCH_GROUPS];
+    for (int first = 0; first < rows; first += AMX_ROWS) {
+        int count = min_int(AMX_ROWS, rows - first);
+        multiply_groups(groups, weights, x.codes + first * GROUP, x.stride, sums, fetch);
+        for (int row = first; out.first_row && row < first + count; row++)
+            prefetch_bytes(out.first_row + row * out.stride, 0, sizeof(float) * PANEL);
+        scale_sums(groups, weights, x.scales + first, x.stride, sums, count, totals + first * PANEL,
+                   fetch);
+    }
 }
 
 static void multiply_panel(const Matrix *matrix, int panel, const Codes *x, int first_row, int rows,
                            float *totals, Destination out) {
     start_sums(matrix, panel, rows, totals);
-    _Alignas(64) Expanded buffers[2];
-    Pipeline pipeline;
-    pipeline.multiplied = pipeline.stored = (Piece){0}, pipeline.turn = 0;
-    int bits = matrix->bits, pieces = ceil_div(rows, AMX_ROWS);
+    Weights weights[STRETCH_GROUPS];
     const uint8_t *tile = panel_tiles(matrix, panel);
-    const Expanded *expanded = expand_tiles(tile, bits, 1, buffers);
-    for (int group = 0; group < matrix->groups; group++, tile += tile_bytes(bits)) {
-        MEMORY_BARRIER();
-        _tile_loadd(6, expanded->lines[0], LINE);
-        _tile_loadd(7, expanded->lines[0] + LINE / 2, LINE);
-        for (int piece = 0, row = 0; piece < pieces; piece++, row += AMX_ROWS) {
-            size_t index = (size_t)group * x->stride + first_row + row;
-            int count = min_int(AMX_ROWS, rows - row);
-            multiply_piece(pipeline.turn, x->codes + index * GROUP);
-            prefetch_part(tile + tile_bytes(bits), bits, piece, pieces);
-            prefetch_bytes(x->codes, (index + x->stride) * GROUP, AMX_ROWS * GROUP);
-            /* A group ahead, since a tile cannot be loaded from stores that are under way. */
-            if (!piece && group + 1 < matrix->groups)
-                expanded = expand_tiles(tile + tile_bytes(bits), bits, 1, &buffers[~group & 1]);
-            take_turn(&pipeline, (Piece){tile, x->scales + index, totals + row * PANEL, count});
-        }
+    for (int done = 0; done < matrix->groups; done += STRETCH_GROUPS) {
+        int groups = min_int(STRETCH_GROUPS, matrix->groups - done);
+        Fetch fetch = plan_fetch(tile, matrix->bits, groups, rows);
+        for (int group = 0; group < groups; group++, tile += tile_bytes(matrix->bits))
+            WITH_CONSTANT_BITS(matrix->bits, expand_signed, tile, &weights[group], &fetch)
+        size_t index = (size_t)done * x->stride + first_row;
+        Codes own = {
+            .codes = x->codes + index * GROUP, .scales = x->scales + index, .stride = x->stride};
+        WITH_CONSTANT_ROWS(groups, STRETCH_GROUPS, multiply_stretch, weights, own, rows, totals,
+                           done + groups == matrix->groups ? out : (Destination){0}, &fetch)
     }
-    for (int row = 0; out.first_row && row < rows; row++)
-        prefetch_bytes(out.first_row + row * out.stride, 0, sizeof(float) * PANEL);
-    take_turn(&pipeline, (Piece){0});
-    take_turn(&pipeline, (Piece){0});
 }
 
 void amx_multiply_panels(const Matrix *matrix, Range panels, const Codes *x, Range rows,
