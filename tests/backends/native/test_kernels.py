@@ -71,7 +71,7 @@ def test_products_of_every_shape_have_the_portable_kernels_bits(instruction_set,
         harness.plan.add_linear(harness.columns(), matrix, (output, 1, False))
         return harness.read(output, 70)
 
-    for shape in [(7, 5), (8, 1), (15, 2), (16, 3), (17, 4), (33, 6), (48, 7), (132, 9), (20, 16)]:
+    for shape in [(7, 5), (12, 1), (15, 2), (16, 3), (17, 4), (33, 6), (48, 7), (132, 9), (20, 8)]:
         assert np.array_equal(product(instruction_set, *shape), product("portable", *shape)), shape
 
 

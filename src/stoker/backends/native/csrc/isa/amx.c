@@ -17,9 +17,9 @@ BEGIN_TARGET("avx2,fma,avx512f,avx512bw,avx512vl,avx512dq,avx512vnni,amx-tile,am
 #include "../kernels/tiles.h"
 
 enum {
-    AMX_ROWS = 16,      /* of an AMX tile, each of 64 bytes */
-    LEAST_AMX_ROWS = 8, /* with fewer, VNNI is as fast */
-    STRETCH_GROUPS = 4, /* with more, their weights and sums crowd the L1 cache */
+    AMX_ROWS = 16,       /* of an AMX tile, each of 64 bytes */
+    LEAST_AMX_ROWS = 12, /* at 8, VNNI is as fast */
+    STRETCH_GROUPS = 4,  /* with more, their weights and sums crowd the L1 cache */
     RUNS = GROUP_LINES / RUN
 };
 _Static_assert(AMX_ROWS - 1 <= SPARE_ROWS, "a tile of inputs may go past the last row");
