@@ -1,4 +1,4 @@
-"""Steps of the native back end on each instruction set that this CPU has, taking turns in process.
+"""Steps of the native back end on each SIMD instruction set of this CPU, taking turns in process.
 
 python benchmarks/instruction_sets.py [MODEL] [--sets NAME ...] [--tokens COUNT ...]
 

@@ -206,6 +206,9 @@ static Plan *build(const Kernels *k) {
         add_linear(plan, whole(ATTENDED), 7, X);
         add_mlp(plan, layer == 1 ? 19 : 1, layer == 2 ? 5 : layer ? 8 : 4, gatings[layer]);
     }
+    /* Of 5 and 7 groups, which AMX takes in more than one stretch. */
+    add_linear(plan, columns(QKV, 0, 300), 6, X);
+    add_linear(plan, whole(QKV), 8, X);
     add_encoder_layer(plan);
     check(plan_add(plan, (Op){GATHER, 1, {whole(X)}, .output = WANTED}));
     add_linear(plan, normed(whole(WANTED), HIDDEN, NO_BUFFER), 7, LOGITS);

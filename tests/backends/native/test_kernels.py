@@ -62,14 +62,15 @@ def test_normed_product_with_bias(instruction_set, bits, rows, inputs, outputs):
 @pytest.mark.parametrize("bits", WEIGHT_ERROR)
 def test_products_of_every_shape_have_the_portable_kernels_bits(instruction_set, bits):
     """Rows and groups go in tiles and stretches, whose sizes differ from set to set."""
+    outputs = 100  # enough panels for both threads, so that the rows are not divided too
 
     def product(name, rows, groups):
         harness = Harness(name, normal(rows, groups * _kernels.GROUP))
-        weight = normal(70, groups * _kernels.GROUP, seed=1)
-        output = harness.plan.add_buffer(70, False)
-        matrix = pack(name, weight, bits, normal(70))
+        weight = normal(outputs, groups * _kernels.GROUP, seed=1)
+        output = harness.plan.add_buffer(outputs, False)
+        matrix = pack(name, weight, bits, normal(outputs))
         harness.plan.add_linear(harness.columns(), matrix, (output, 1, False))
-        return harness.read(output, 70)
+        return harness.read(output, outputs)
 
     for shape in [(7, 5), (12, 1), (15, 2), (16, 3), (17, 4), (33, 6), (48, 7), (132, 9), (20, 8)]:
         assert np.array_equal(product(instruction_set, *shape), product("portable", *shape)), shape

@@ -52,7 +52,7 @@ typedef struct {
  * idles through one phase holds up the next. Its halves are two streams, which a core reads faster
  * than one. */
 typedef struct {
-    uintptr_t due, fetched; /* addresses in the first half */
+    uintptr_t due, fetched; /* in the first half: how far it should have come, and has */
     size_t turn_bytes, half_bytes;
 } Fetch;
 
@@ -67,6 +67,7 @@ INLINE void fetch_turn(Fetch *fetch) {
 INLINE Fetch plan_fetch(const uint8_t *tiles, int bits, int groups, int rows) {
     uintptr_t first = (uintptr_t)tiles + STRETCH_GROUPS * tile_bytes(bits);
     int half_bytes = groups * (int)tile_bytes(bits) / 2;
+    /* The calls of fetch_turn in expand_signed, multiply_groups and scale_sums. */
     int turns = groups * (PANEL_VECS * RUNS + ceil_div(rows, AMX_ROWS)) + rows;
     return (Fetch){first, first & ~(uintptr_t)63, ceil_div(half_bytes, turns), half_bytes};
 }
@@ -103,7 +104,7 @@ INLINE void expand_signed(int bits, const uint8_t *tile, Weights *out, Fetch *fe
         _tile_stored(right, (sums)->halves[1], sizeof(vi)); \
     } while (0)
 
-/* Each group is stored after the next one has begun, so that none waits for its own result. */
+/* A group is stored after the next one has begun, so that only the last waits for its result. */
 INLINE void multiply_groups(int groups, const Weights *weights, const int8_t *codes, size_t stride,
                             Sums *sums, Fetch *fetch) {
     MEMORY_BARRIER();
