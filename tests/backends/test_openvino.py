@@ -108,14 +108,17 @@ def test_a_bf16_cache_is_refused_where_attention_is_in_f32(tiny_llama):
         open_backend(tiny_llama, weights="float", kv_cache_dtype="bf16")
 
 
-@pytest.mark.parametrize("has_amx", [False, True])
-def test_experts_are_computed_in_bf16_only_with_amx(tmp_path, tiny_llama, monkeypatch, has_amx):
+@pytest.mark.parametrize(("has_amx", "calibration"), [(False, True), (False, False), (True, False)])
+def test_experts_are_computed_as_dense_layers_unless_release_0_1_differed(
+    tmp_path, tiny_llama, monkeypatch, has_amx, calibration
+):
+    options = {"backend": "openvino", "calibration": calibration}
     monkeypatch.setattr("stoker.utils.host.cpu_flags", lambda: {"amx_bf16"} if has_amx else set())
     dense, sparse = (
-        "bf16 activations" in open_backend(folder, backend="openvino").description
+        "bf16 activations" in open_backend(folder, **options).description
         for folder in (tiny_llama, save_tiny_checkpoint(tmp_path, **FAMILIES["mixtral"]))
     )
-    assert sparse == (dense and has_amx)
+    assert sparse == (dense and (has_amx or calibration))
 
 
 def test_an_absent_device_is_named(tiny_llama):
