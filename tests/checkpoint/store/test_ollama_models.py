@@ -147,6 +147,8 @@ def test_a_modelfile_applies_on_a_worker_and_through_a_router(add, tiny_llama, t
         stop = plain[1][-2:]
         add(f"{LIBRARY}/stops/latest", params=parameters | {"stop": [stop]})
         with Router([worker]) as router:
+            # A listing makes the router look at once, and not at its worker's next scan.
+            assert "stops:latest" in [each.id for each in router.client.models.list()]
             for server in worker, router:
                 assert chat(server, "brief", user) == plain
                 assert chat(server, "brief:latest", own, user) == replaced
