@@ -48,8 +48,9 @@ def test_large_channels_lose_their_cost(request, tmp_path, model, weights):
     even = request.getfixturevalue(model)
     uneven = unbalanced_copy(even, tmp_path / "uneven")
     (expected,) = reference_logits(even, [PROMPT])
+    options = {"weights": weights, "kv_cache_dtype": "f16"}  # so that all compute in f32
     least, calibrated, plain = (
-        np.median(relative_error(logits(start(each, weights=weights, calibration=on)), expected))
+        np.median(relative_error(logits(start(each, calibration=on, **options)), expected))
         for each, on in ((even, True), (uneven, True), (uneven, False))
     )
     assert calibrated < 1.3 * least < plain / 1.5

@@ -120,6 +120,7 @@ def test_gpt_oss_with_mxfp4_experts(tmp_path):
     assert_logits(folder, expected)
 
     def error(**options):
+        options["kv_cache_dtype"] = "f16"  # so that both compute in f32
         (actual,) = run_together(
             open_backend(folder, backend="openvino", **options), [PROMPT], [60]
         )
