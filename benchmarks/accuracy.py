@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
+from contenders import kv_cache_dtype
 from held_out import NUM_TOKENS, held_out_prompts
 from peers import Peers
 
@@ -27,7 +28,7 @@ CHUNK = 128  # so that most tokens attend to cached keys and values
 VARIANTS = """
     native-int8 native-int8-u8 native-int6 native-int5 native-int4
     native-int8-uncalibrated native-int4-uncalibrated openvino-float openvino-int8 openvino-int4
-    openvino-int8-uncalibrated openvino-int4-uncalibrated
+    openvino-int8-f16 openvino-int8-uncalibrated openvino-int4-uncalibrated
     llama-q8_0 llama-q6_k llama-q5_k_m llama-q4_k_m llama-q4_0
 """.split()  # noqa: SIM905
 # Stoker on llama.cpp's files. "exact" is the file decoded to float32.
@@ -52,7 +53,7 @@ def stoker_logits(checkpoint, prompts, backend_name, weights, *options):
         backend=backend_name,
         weights=weights,
         calibration="uncalibrated" not in options,
-        kv_cache_dtype="u8" if "u8" in options else "auto",
+        kv_cache_dtype=kv_cache_dtype(options),
     )
     model = describe_model(checkpoint.config)
     backend = load_backend(config, checkpoint, model, model.default_len, host.usable_cores())

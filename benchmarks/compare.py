@@ -33,7 +33,8 @@ CONTENDERS = [
     *("native-int8", "native-int6", "native-int5", "native-int4", "openvino-int8", "genai-int8"),
     *("llama-q8_0", "llama-q5_k_m", "llama-q4_0", "limit"),
 ]
-MORE_CONTENDERS = ["native-int8-u8", "native-int8-uncalibrated", "llama-q6_k", "llama-q4_k_m"]
+MORE_CONTENDERS = ["native-int8-u8", "native-int8-uncalibrated", "openvino-int8-f16"]
+MORE_CONTENDERS += ["llama-q6_k", "llama-q4_k_m"]
 # Stoker on llama.cpp's own file, with its default weights; and the limit for a file of that size.
 MORE_CONTENDERS += [
     f"{program}-{quantization}"
@@ -63,7 +64,7 @@ def start(name, workloads, checkpoint, peers, threads):
                 flags += ["--weights", weights]
             # Like the peers, it takes its cache at the start.
             flags += ["--kv-cache-tokens", str(max(longest + 1024, 8192)), "--no-speculation"]
-            flags += ["--kv-cache-dtype", "u8"] * ("u8" in options)
+            flags += ["--kv-cache-dtype", contenders.kv_cache_dtype(options)]
             flags += ["--no-calibration"] * ("uncalibrated" in options)
             return contenders.stoker(model, *flags)
     return nullcontext(HardwareLimit(checkpoint, peers.folder, threads))

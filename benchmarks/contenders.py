@@ -22,6 +22,11 @@ from stoker.tools.bench.workload import Workload
 START_SECONDS = 900
 
 
+def kv_cache_dtype(options):
+    """From the options at the end of a contender's name, as in native-int8-u8."""
+    return next((each for each in options if each in ("u8", "f16")), "auto")
+
+
 @dataclass
 class Server:
     url: str

@@ -179,8 +179,8 @@ class OpenVINOBackend(DynamicBackend):
             if model.state_specs:  # the state takes this precision, and its errors would add up
                 properties[_PRECISION] = "f32"
             is_plain_bf16 = default == "bf16" and "amx_bf16" not in host.cpu_flags()
-            searches_experts = graph.has_experts and not config.calibration
-            if searches_experts and is_plain_bf16 and cache_dtype != "bf16":
+            has_former_experts = graph.has_experts and not config.calibration
+            if has_former_experts and is_plain_bf16 and cache_dtype != "bf16":
                 properties[_PRECISION] = "f32"  # as in release 0.1, whose cached blocks then match
             computes_in_bf16 = properties.get(_PRECISION, default) == "bf16"
             if cache_dtype == "auto":
