@@ -397,7 +397,8 @@ def test_a_picture_through_a_tower_gives_the_same_tokens_and_logits(name, vision
     folder, model, mmproj = vision_files(name)
     (tmp_path / "model.gguf").symlink_to(model)
     (tmp_path / "mmproj-F32.gguf").symlink_to(mmproj)
-    content = ["Look: ", random_picture(70, 45), " What is it?"]
+    # With seed 0, two experts tie to 1e-8 for one token, and the CPU's rounding picks one.
+    content = ["Look: ", random_picture(70, 45, seed=2), " What is it?"]
     options = {"backend": "torch", "threads": 1, "kv_cache_tokens": 1024}
     llm = LLM(tmp_path, mm_processor_kwargs=unrecorded_settings(name), **options)
     sampling = SamplingParams(max_tokens=3, temperature=0, ignore_eos=True, logprobs=20)
