@@ -45,7 +45,9 @@ for model in (
 
 @pytest.fixture(scope="module")
 def server():
-    with Server(MODEL, "--kv-cache-tokens", 4096, "--threads", 2) as running:
+    # Pydantic AI leaves the temperature out of its requests to /v1/messages.
+    greedy = "--override-generation-config", '{"temperature": 0}'
+    with Server(MODEL, "--kv-cache-tokens", 4096, "--threads", 2, *greedy) as running:
         yield running
 
 
